@@ -1,0 +1,3 @@
+//! The program that farprof runs on the target.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Turns perf records into ordered, unwound and interned samples.

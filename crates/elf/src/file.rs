@@ -1,0 +1,133 @@
+//! An ELF file in memory.
+
+use std::fs::File;
+use std::ops::Range;
+
+use object::read::elf::{ElfFile, FileHeader, ProgramHeader};
+use object::{Endianness, FileKind, Object, ObjectSection, elf};
+
+use crate::{ElfAddr, FileOffset, Section, Segment};
+
+#[derive(Debug, thiserror::Error)]
+pub enum ElfError {
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error("not a valid ELF file: {0}")]
+    Malformed(#[from] object::Error),
+    #[error("a section is damaged")]
+    BadSection,
+    #[error("a section of {0} bytes is too large to decompress")]
+    TooLarge(u64),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Machine {
+    X86_64,
+    Aarch64,
+    Other,
+}
+
+/// Only the program headers must be sound: they are all that a running program needs.
+pub struct Elf {
+    bytes: Box<dyn AsRef<[u8]> + Send + Sync>,
+    pub machine: Machine,
+    pub entry: ElfAddr,
+    /// Empty when there is none.
+    pub build_id: Vec<u8>,
+    pub segments: Vec<Segment>,
+    /// From `PT_GNU_EH_FRAME`.
+    pub eh_frame_hdr: Option<ElfAddr>,
+}
+
+impl Elf {
+    pub fn open(file: &File) -> Result<Self, ElfError> {
+        // SAFETY: the mapping is only read, as untrusted bytes. If the file is truncated
+        // meanwhile, a read raises SIGBUS, which the agent handles.
+        Self::from_bytes(unsafe { memmap2::Mmap::map(file)? })
+    }
+
+    pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self, ElfError> {
+        match FileKind::parse(bytes.as_ref())? {
+            FileKind::Elf32 => Self::parse::<elf::FileHeader32<Endianness>>(Box::new(bytes)),
+            _ => Self::parse::<elf::FileHeader64<Endianness>>(Box::new(bytes)),
+        }
+    }
+
+    fn parse<Header: FileHeader<Endian = Endianness>>(
+        bytes: Box<dyn AsRef<[u8]> + Send + Sync>,
+    ) -> Result<Self, ElfError> {
+        let data = (*bytes).as_ref();
+        let header = Header::parse(data)?;
+        let endian = header.endian()?;
+        let (mut segments, mut eh_frame_hdr, mut build_id) = (Vec::new(), None, None);
+        for program in header.program_headers(endian, data)? {
+            let address = ElfAddr(program.p_vaddr(endian).into());
+            match program.p_type(endian) {
+                elf::PT_LOAD => segments.push(Segment {
+                    offset: FileOffset(program.p_offset(endian).into()),
+                    file_size: program.p_filesz(endian).into(),
+                    address,
+                    executable: program.p_flags(endian).contains(elf::PF_X),
+                }),
+                elf::PT_GNU_EH_FRAME => eh_frame_hdr = Some(address),
+                _ => {}
+            }
+            if let Ok(Some(mut notes)) = program.notes(endian, data) {
+                while let Ok(Some(note)) = notes.next() {
+                    if note.name() == elf::ELF_NOTE_GNU && note.n_type(endian) == elf::NT_GNU_BUILD_ID {
+                        build_id = Some(note.desc());
+                    }
+                }
+            }
+        }
+        // Kernel modules and some debug files have the note only as a section.
+        let build_id = build_id.or_else(|| ElfFile::<Header>::parse(data).ok()?.build_id().ok()?);
+        let build_id = build_id.filter(|id| id.len() <= 64).unwrap_or_default().to_vec();
+        let machine = match header.e_machine(endian) {
+            elf::EM_X86_64 if header.is_type_64() => Machine::X86_64,
+            elf::EM_AARCH64 if header.is_type_64() => Machine::Aarch64,
+            _ => Machine::Other,
+        };
+        let entry = ElfAddr(header.e_entry(endian).into());
+        Ok(Self { bytes, machine, entry, build_id, segments, eh_frame_hdr })
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        (*self.bytes).as_ref()
+    }
+
+    /// The file with its section headers and symbol tables.
+    pub fn object(&self) -> Result<object::File<'_>, ElfError> {
+        Ok(object::File::parse(self.bytes())?)
+    }
+
+    /// `None` if it is missing or has no bytes, as `.text` in a debug file.
+    pub fn section(&self, name: &str) -> Option<Section> {
+        let object = self.object().ok()?;
+        let older_name = || object.section_by_name(&format!(".z{}", name.strip_prefix('.')?));
+        let section = object.section_by_name(name).or_else(older_name)?;
+        Section::new(section.address(), section.compressed_file_range().ok()?, self.bytes().len())
+    }
+
+    /// The address of the code at `offset`.
+    pub fn code_address(&self, offset: FileOffset) -> Option<ElfAddr> {
+        self.segments
+            .iter()
+            .filter(|segment| segment.executable)
+            .find_map(|segment| segment.address_of(offset))
+    }
+
+    /// Where the bytes from `address` to the end of its segment lie in the file.
+    pub fn range_from(&self, address: ElfAddr) -> Option<Range<usize>> {
+        self.segments.iter().find_map(|segment| {
+            let start = segment.offset_of(address)?.0;
+            let end = segment.offset.0.saturating_add(segment.file_size).min(self.bytes().len() as u64);
+            (start < end).then_some(start as usize..end as usize)
+        })
+    }
+
+    /// The bytes from `address` to the end of its segment.
+    pub fn bytes_from(&self, address: ElfAddr) -> Option<&[u8]> {
+        self.range_from(address).map(|range| &self.bytes()[range])
+    }
+}

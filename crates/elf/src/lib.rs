@@ -1,0 +1,11 @@
+//! ELF files: build-ids, sections, and file offsets as addresses.
+//!
+//! A file may hold anything. This crate knows nothing of processes.
+
+mod address;
+mod file;
+mod section;
+
+pub use address::*;
+pub use file::*;
+pub use section::*;

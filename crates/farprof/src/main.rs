@@ -1,0 +1,3 @@
+//! A profiler for programs on another Linux machine.
+
+fn main() {}

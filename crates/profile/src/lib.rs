@@ -1,0 +1,1 @@
+//! The columnar profile and the one Query over it.

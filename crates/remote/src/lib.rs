@@ -1,0 +1,1 @@
+//! Reaches a target, deploys the agent there and starts it.

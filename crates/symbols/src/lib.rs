@@ -1,0 +1,1 @@
+//! Finds debug files, and turns addresses into names and lines.

@@ -1,0 +1,1 @@
+//! Real targets and fixture programs for tests and benchmarks.

@@ -1,0 +1,1 @@
+//! Turns registers, stack bytes and unwind tables into frames.

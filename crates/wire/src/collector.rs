@@ -1,0 +1,90 @@
+//! What the supervisor and the collector say to each other, over the collector's stdin and stdout.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Analysis, SealedChunk};
+
+/// What to record. The host makes it from the command line.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Plan {
+    pub analysis: Analysis,
+    /// Samples a second for each busy thread. `None` takes the method's default.
+    pub frequency: Option<u32>,
+    pub knobs: BTreeMap<String, String>,
+    /// Sample only these CPUs. Empty means all.
+    pub cpus: Vec<u32>,
+    pub start_paused: bool,
+    /// Allows methods that stop or trap the threads of a process that we did not launch.
+    pub intrusive: bool,
+    /// Starts a new segment this often, besides whenever the tables are full.
+    pub segment_seconds: Option<f64>,
+    pub naming: Naming,
+}
+
+/// How the namer on the target works. All paths are the target's.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Naming {
+    /// Leave the reading of debug data to the host.
+    pub on_host_only: bool,
+    pub no_sources: bool,
+    pub search_dirs: Vec<String>,
+    pub source_dirs: Vec<String>,
+    pub sysroots: Vec<String>,
+}
+
+/// Which tasks to record. Their later threads and children are always included.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Subject {
+    /// A child of the supervisor that waits to exec. Recording starts at its exec.
+    Launched {
+        pid: u32,
+    },
+    Pids(Vec<u32>),
+    ProcessName(String),
+    Unit(String),
+    Cgroup(String),
+    System,
+}
+
+/// The user who logged in, whose rights the namer takes when the collector's are raised.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LoginUser {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+/// The end of stdin means `Stop`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum ToCollector {
+    /// The first message.
+    Start {
+        plan: Box<Plan>,
+        subject: Subject,
+        user: LoginUser,
+    },
+    Pause,
+    Resume,
+    Mark(String),
+    /// `reaped_cpu_ns` is the kernel's account of a launched program and its reaped descendants.
+    Stop {
+        reaped_cpu_ns: Option<u64>,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum FromCollector {
+    /// Recording is armed. A launched program may exec now, with these variables added.
+    Ready { environment: Vec<(String, String)> },
+    /// A line for the user's terminal, such as the processes that matched.
+    Notice(String),
+    /// The collector drops samples, and counts them, while its stdout is not read.
+    Chunk(SealedChunk),
+    /// Every attached process has ended. The collector finishes by itself.
+    SubjectEnded,
+    /// The cause and the next step. Nothing follows.
+    Failed(String),
+    /// Everything is sent, the `End` record included. Nothing follows.
+    Done,
+}

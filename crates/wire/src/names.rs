@@ -1,0 +1,191 @@
+//! Names and lines for the addresses of a segment.
+//!
+//! Function names are stored as the symbol table spells them, and readers demangle them.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use crate::columns::{Cursor, put_column, put_number, put_step};
+use crate::{ChunkKind, FormatError, ModuleId, SealedChunk};
+
+/// Longer names and paths are cut to this.
+pub const MAX_NAME_BYTES: usize = 1 << 14;
+pub const MAX_INLINE_DEPTH: usize = 1 << 10;
+const MALFORMED: FormatError = FormatError::Malformed("names");
+
+/// Later names replace earlier ones for the same addresses.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct ModuleNames {
+    pub module: ModuleId,
+    /// Each function that holds a sampled address, once in a segment. Smallest when sorted.
+    pub symbols: Vec<Symbol>,
+    /// For the addresses that have debug data. Smallest when sorted.
+    pub lines: Vec<AddressLines>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Symbol {
+    pub start: u64,
+    pub size: u64,
+    /// `None` when only the bounds are known. Readers then show `module+0xSTART`.
+    pub name: Option<Arc<str>>,
+    /// The kernel module or BPF program that it belongs to, shown in place of the module.
+    pub owner: Option<Arc<str>>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct AddressLines {
+    pub address: u64,
+    /// The function that holds the address, then each function inlined into the one before.
+    pub frames: Vec<SourceFrame>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct SourceFrame {
+    /// `None` in the first frame means the symbol's name.
+    pub function: Option<Arc<str>>,
+    pub file: Option<Arc<str>>,
+    /// Zero when it is not known.
+    pub line: u32,
+}
+
+const NO_TEXT: u64 = 0;
+const NEW_TEXT: u64 = 1;
+const FIRST_TEXT: u64 = 2;
+
+/// Encodes names for one segment, sending each text once. Its chunks must be stored in order.
+pub struct NamesEncoder {
+    segment: u32,
+    table: u32,
+    texts: FxHashMap<Arc<str>, u32>,
+}
+
+impl NamesEncoder {
+    /// `table` tells apart the encoders that write to one segment at the same time. A new
+    /// encoder may take the number of one that has finished.
+    pub fn new(segment: u32, table: u32) -> Self {
+        Self { segment, table, texts: FxHashMap::default() }
+    }
+
+    /// Packs names into a chunk of source 0. Keep a call under about 50,000 names and addresses.
+    pub fn seal(&mut self, names: &[ModuleNames]) -> SealedChunk {
+        let mut out = Vec::new();
+        put_number(&mut out, self.table.into());
+        put_number(&mut out, self.texts.len() as u64);
+
+        let mut columns: [Vec<u8>; 6] = Default::default();
+        let [texts, counts, addresses, sizes, references, lines] = &mut columns;
+        let mut put_text = |text: &Option<Arc<str>>| {
+            let Some(text) = text else { return put_number(references, NO_TEXT) };
+            if let Some(id) = self.texts.get(text) {
+                return put_number(references, FIRST_TEXT + u64::from(*id));
+            }
+            self.texts.insert(text.clone(), self.texts.len() as u32);
+            put_number(references, NEW_TEXT);
+            let kept = &text[..text.floor_char_boundary(MAX_NAME_BYTES)];
+            put_number(texts, kept.len() as u64);
+            texts.extend(kept.as_bytes());
+        };
+        for module in names {
+            for count in [module.module.0 as usize, module.symbols.len(), module.lines.len()] {
+                put_number(counts, count as u64);
+            }
+            let mut address = 0;
+            for symbol in &module.symbols {
+                put_step(addresses, std::mem::replace(&mut address, symbol.start), symbol.start);
+                put_number(sizes, symbol.size);
+                put_text(&symbol.name);
+                put_text(&symbol.owner);
+            }
+            // Neighbouring addresses share their outer frames.
+            let mut previous: &[SourceFrame] = &[];
+            for entry in &module.lines {
+                put_step(addresses, std::mem::replace(&mut address, entry.address), entry.address);
+                let frames = &entry.frames[..entry.frames.len().min(MAX_INLINE_DEPTH)];
+                let shared = frames.iter().zip(previous).take_while(|(new, old)| new == old).count();
+                put_number(counts, shared as u64);
+                put_number(counts, (frames.len() - shared) as u64);
+                for frame in &frames[shared..] {
+                    put_text(&frame.function);
+                    put_text(&frame.file);
+                    put_number(lines, frame.line.into());
+                }
+                previous = frames;
+            }
+        }
+        for column in &columns {
+            put_column(&mut out, column);
+        }
+        SealedChunk::new(ChunkKind::Names, 0, self.segment, &out)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct NamesDecoder {
+    tables: FxHashMap<u32, Vec<Arc<str>>>,
+}
+
+impl NamesDecoder {
+    pub fn decode(&mut self, payload: &[u8]) -> Result<Vec<ModuleNames>, FormatError> {
+        let mut cursor = Cursor(payload);
+        let table = self.tables.entry(cursor.small_number()?).or_default();
+        match cursor.number()? {
+            0 => table.clear(),
+            known if known == table.len() as u64 => {}
+            _ => return Err(MALFORMED),
+        }
+        let mut columns: [Vec<u8>; 6] = Default::default();
+        for column in &mut columns {
+            *column = cursor.column()?;
+        }
+        let [mut texts, mut counts, mut addresses, mut sizes, mut references, mut lines] =
+            columns.each_ref().map(|column| Cursor(column));
+        let mut text = || match references.number()? {
+            NO_TEXT => Ok(None),
+            NEW_TEXT => {
+                let length = texts.number()?;
+                table.push(String::from_utf8_lossy(texts.bytes(length)?).into());
+                Ok(table.last().cloned())
+            }
+            known => table.get((known - FIRST_TEXT) as usize).cloned().map(Some).ok_or(MALFORMED),
+        };
+        // Shared frames cost almost no bytes, so the payload's size does not bound them.
+        let mut entries_left: usize = 1 << 22;
+        let mut spend = |entries: usize| entries_left.checked_sub(entries).map(|left| entries_left = left);
+
+        let mut names = Vec::new();
+        while !counts.0.is_empty() {
+            let mut module = ModuleNames { module: ModuleId(counts.small_number()?), ..Default::default() };
+            let (symbols, entries) = (counts.small_number()? as usize, counts.small_number()? as usize);
+            spend(1 + symbols + entries).ok_or(MALFORMED)?;
+            let mut address = 0;
+            for _ in 0..symbols {
+                address = addresses.step(address)?;
+                module.symbols.push(Symbol {
+                    start: address,
+                    size: sizes.number()?,
+                    name: text()?,
+                    owner: text()?,
+                });
+            }
+            for _ in 0..entries {
+                address = addresses.step(address)?;
+                let (shared, new) = (counts.small_number()? as usize, counts.small_number()? as usize);
+                spend(shared + new).filter(|()| shared + new <= MAX_INLINE_DEPTH).ok_or(MALFORMED)?;
+                let previous = module.lines.last().map_or(&[][..], |entry| &entry.frames);
+                let mut frames = previous.get(..shared).ok_or(MALFORMED)?.to_vec();
+                for _ in 0..new {
+                    frames.push(SourceFrame {
+                        function: text()?,
+                        file: text()?,
+                        line: lines.small_number()?,
+                    });
+                }
+                module.lines.push(AddressLines { address, frames });
+            }
+            names.push(module);
+        }
+        Ok(names)
+    }
+}

@@ -1,0 +1,297 @@
+//! The definitions and facts in a result: all but stacks, samples and names.
+//!
+//! These types are the stored format. Once a version is released, add variants at the end of an
+//! enum, and change nothing else without a migration.
+//!
+//! Times are nanoseconds since the source's [`Record::Started`]. Ids belong to their source, and
+//! each segment repeats the definitions that it uses.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{ChunkKind, SealedChunk, columns};
+
+macro_rules! ids {
+    ($($(#[$doc:meta])* $name:ident),* $(,)?) => {$(
+        $(#[$doc])*
+        #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub struct $name(pub u32);
+    )*};
+}
+
+ids!(
+    ModuleId,
+    ProcessId,
+    ThreadId,
+    SeriesId,
+    /// A set of labels. Zero is the empty set, which needs no definition. Valid in one segment.
+    LabelsId,
+    /// An index into the segment's frames.
+    FrameId,
+    /// An index into the segment's stacks. See [`crate::StackEnd`] for the first few.
+    StackId,
+);
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Record {
+    // In the run segment.
+    Run(Run),
+    Machine(Machine),
+    /// The wall-clock time of time zero.
+    Started {
+        unix_ns: u64,
+    },
+    Method(Method),
+    Note(Note),
+    Mark {
+        time: u64,
+        name: String,
+    },
+    /// Recording was paused, or resumed, from here on.
+    Paused {
+        time: u64,
+        paused: bool,
+    },
+    Counter(Counter),
+    Source(SourceText),
+    ProgramEnded(ProgramEnd),
+    /// The recording ended as planned. A source without this was cut off.
+    End {
+        time: u64,
+    },
+
+    // In the other segments. A later definition of an id replaces the earlier one.
+    Module(ModuleId, Module),
+    Process(ProcessId, Process),
+    Thread(ThreadId, Thread),
+    Series(SeriesId, Series),
+    /// Keys and values, such as `task`. Each key can be grouped and filtered by.
+    Labels(LabelsId, Vec<(String, String)>),
+    /// Counts add up.
+    Loss {
+        time: u64,
+        kind: LossKind,
+        count: u64,
+    },
+    Gauge(Gauge),
+    SymbolStatus(ModuleId, SymbolStatus),
+    /// The machine code of a hot function.
+    Code {
+        module: ModuleId,
+        address: u64,
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+    },
+}
+
+impl Record {
+    /// Packs records into a chunk of source 0.
+    pub fn seal(segment: u32, records: &[Record]) -> SealedChunk {
+        let mut payload = Vec::new();
+        columns::put_value(&mut payload, &records);
+        SealedChunk::new(ChunkKind::Records, 0, segment, &payload)
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Analysis {
+    #[default]
+    Hotspots,
+    MemoryConsumption,
+    Threading,
+    HwEvents,
+    PerformanceSnapshot,
+}
+
+impl Analysis {
+    pub const ALL: [Self; 5] =
+        [Self::Hotspots, Self::MemoryConsumption, Self::Threading, Self::HwEvents, Self::PerformanceSnapshot];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Hotspots => "hotspots",
+            Self::MemoryConsumption => "memory-consumption",
+            Self::Threading => "threading",
+            Self::HwEvents => "hw-events",
+            Self::PerformanceSnapshot => "performance-snapshot",
+        }
+    }
+}
+
+/// What the user asked for. The host writes it first.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Run {
+    pub farprof_version: String,
+    pub analysis: Analysis,
+    /// The target as the user typed it, or `localhost`.
+    pub host: String,
+    /// The program's name, or what was attached to, such as `pid 41`.
+    pub subject: String,
+    /// The program's arguments. Exports leave them out.
+    pub arguments: Vec<String>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Machine {
+    pub hostname: String,
+    pub os: String,
+    pub kernel: String,
+    /// As `uname -m` prints it.
+    pub architecture: String,
+    pub cpu_model: String,
+    pub cpus: u32,
+}
+
+/// How the data was taken. Results compare only when their `name`s agree.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Method {
+    /// Such as `cycles`, `cpu-clock` or `ptrace`.
+    pub name: String,
+    /// For the summary, such as `cpu-clock at 999 Hz, user mode only`.
+    pub description: String,
+    /// The metric that readers show unless asked for another.
+    pub default_metric: String,
+}
+
+/// Something that the summary must say.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Note {
+    /// Whether it limits how far the profile can be trusted.
+    pub limits_trust: bool,
+    /// The fact, its cause and the next step, in a sentence or two.
+    pub text: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ProgramEnd {
+    Exited(i32),
+    Signalled(i32),
+    /// farprof ended it, at `--duration` or when told to stop.
+    Stopped,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum ModuleKind {
+    /// An ELF file or the vdso. Addresses are the file's own virtual addresses.
+    Elf,
+    /// The kernel, with its modules and BPF programs. Addresses are the running kernel's.
+    Kernel,
+    /// Generated code. Addresses are whatever its names use.
+    Jit,
+    /// Interpreted or imported frames. Addresses only pick a name.
+    Named,
+    /// A mapped file that could not be read, or anonymous memory. Addresses are offsets.
+    Opaque,
+    /// A frame that is no code, such as `[unsampled]`. The path is its name.
+    Marker,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Module {
+    pub kind: ModuleKind,
+    /// As the profiled process saw it.
+    pub path: String,
+    /// Empty when there is none.
+    pub build_id: Vec<u8>,
+}
+
+/// One program in one process: an exec starts a new one.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    pub name: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Thread {
+    pub process: ProcessId,
+    pub tid: u32,
+    pub name: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Unit {
+    Count,
+    Nanoseconds,
+    Bytes,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Metric {
+    pub name: String,
+    pub unit: Unit,
+}
+
+impl Metric {
+    pub fn new(name: &str, unit: Unit) -> Self {
+        Self { name: name.to_owned(), unit }
+    }
+}
+
+/// A kind of sample. Each of its samples has one value for each metric, and metrics of the same
+/// name add up across series: `[unsampled]` time is a series with `cpu-time` but no `samples`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Series {
+    pub name: String,
+    pub metrics: Vec<Metric>,
+    /// Each sample lasts from its time for as long as its first value, as a wait does.
+    pub spans: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum LossKind {
+    /// Records that did not fit in a ring.
+    RingFull,
+    /// Times that the kernel stopped sampling for the rest of a tick.
+    Throttled,
+    /// Samples that the agent dropped because the link or the agent was too slow.
+    Shed,
+}
+
+/// A level at one time, such as a process's resident size.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gauge {
+    pub metric: Metric,
+    pub pid: u32,
+    pub time: u64,
+    pub value: u64,
+}
+
+/// A figure for the whole run, or why the target cannot measure it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Counter {
+    pub name: String,
+    pub unit: String,
+    pub value: Result<f64, String>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum SymbolLevel {
+    #[default]
+    None,
+    /// Only the dynamic symbol table.
+    Exports,
+    Symbols,
+    Lines,
+}
+
+/// What one search for a module's names gave. The best level counts.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SymbolStatus {
+    pub level: SymbolLevel,
+    /// The files that gave names. Those on the target start with `target:`.
+    pub found: Vec<String>,
+    pub searched: Vec<String>,
+    /// What is wrong or missing, and what to do about it.
+    pub advice: Option<String>,
+}
+
+/// Some lines of a source file.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SourceText {
+    /// As the debug data spells it.
+    pub path: String,
+    pub first_line: u32,
+    pub text: String,
+    /// Why it may differ from what was compiled.
+    pub doubt: Option<String>,
+}

@@ -1,0 +1,248 @@
+//! A segment's frames, and its stacks as a tree that grows from the outermost caller.
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use crate::columns::{Cursor, put_column, put_number, put_step};
+use crate::{FormatError, FrameId, ModuleId, StackId};
+
+/// Writers cut a deeper stack, and readers refuse one.
+pub const MAX_STACK_FRAMES: usize = 1 << 14;
+/// Readers refuse a segment with more. Writers start a new one long before.
+pub const MAX_SEGMENT_STACKS: usize = 1 << 24;
+const MALFORMED: FormatError = FormatError::Malformed("stacks");
+
+/// A place in a module. A caller's address lies within its call instruction, so every address
+/// is looked up as it stands.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Frame {
+    pub module: ModuleId,
+    pub address: u64,
+}
+
+/// Why a stack goes no further out. Each reason is the root of a tree of its own: stack ids
+/// below [`StackEnd::ROOTS`] are the empty stacks.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum StackEnd {
+    /// It reaches the thread's first frame.
+    Complete,
+    /// The next frame lies past the bytes copied with the sample, and could not be inferred.
+    CopyExhausted,
+    /// The outermost frame has neither unwind rules nor a usable frame pointer.
+    NoUnwindInfo,
+    /// The next return address is in no known code.
+    Unmapped,
+    /// The rules are malformed, or need a register that is lost.
+    BadUnwindInfo,
+    TooDeep,
+    /// The method takes no callers for this sample, as for a 32-bit process.
+    NotUnwound,
+    /// Whether it is whole is not known or has no meaning, as in an import or for `[unsampled]`.
+    Unstated,
+}
+
+impl StackEnd {
+    pub const ROOTS: u32 = 16;
+    pub const ALL: [Self; 8] = [
+        Self::Complete,
+        Self::CopyExhausted,
+        Self::NoUnwindInfo,
+        Self::Unmapped,
+        Self::BadUnwindInfo,
+        Self::TooDeep,
+        Self::NotUnwound,
+        Self::Unstated,
+    ];
+
+    pub fn root(self) -> StackId {
+        StackId(self as u32)
+    }
+
+    pub fn of_root(root: StackId) -> Option<Self> {
+        Self::ALL.get(root.0 as usize).copied()
+    }
+}
+
+/// A stack: its innermost frame on top of its callers' stack, which has a lower id.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct StackNode {
+    pub parent: StackId,
+    pub frame: FrameId,
+}
+
+/// The frames and stacks of one segment, as read so far.
+#[derive(Debug, Default)]
+pub struct StackTable {
+    pub frames: Vec<Frame>,
+    /// Stack `id` is at `id - StackEnd::ROOTS`.
+    pub nodes: Vec<StackNode>,
+    depths: Vec<u16>,
+    /// For each context, the frames seen under it, in order.
+    callees: Vec<Vec<FrameId>>,
+}
+
+/// A frame is coded by its rank among the callees seen so far under its caller's frame, since a
+/// call site has few. Context zero stands for the roots.
+fn context_of(caller: Option<FrameId>) -> usize {
+    caller.map_or(0, |frame| frame.0 as usize + 1)
+}
+
+const NEW_FRAME: u64 = 0;
+const NEW_CALLEE: u64 = 1;
+const FIRST_RANK: u64 = 2;
+
+/// The address that a new frame is coded against: a sibling is most likely in the same function.
+fn neighbour(frames: &[Frame], last_sibling: Option<FrameId>, caller: Option<FrameId>) -> Frame {
+    last_sibling.or(caller).map_or(Frame { module: ModuleId(0), address: 0 }, |id| frames[id.0 as usize])
+}
+
+impl StackTable {
+    /// `None` for a root, or for an id that is not defined.
+    #[inline]
+    pub fn node(&self, stack: StackId) -> Option<StackNode> {
+        self.nodes.get(stack.0.wrapping_sub(StackEnd::ROOTS) as usize).copied()
+    }
+
+    pub(crate) fn extend(&mut self, payload: &[u8]) -> Result<(), FormatError> {
+        let mut cursor = Cursor(payload);
+        if cursor.number()? != self.nodes.len() as u64 {
+            return Err(MALFORMED);
+        }
+        let mut columns: [Vec<u8>; 6] = Default::default();
+        for column in &mut columns {
+            *column = cursor.column()?;
+        }
+        let [mut lengths, mut parents, mut ranks, mut known, mut modules, mut addresses] =
+            columns.each_ref().map(|column| Cursor(column));
+        self.callees.resize(self.frames.len() + 1, Vec::new());
+        while !lengths.0.is_empty() {
+            let next_id = self.nodes.len() as u32 + StackEnd::ROOTS;
+            let mut parent = StackId(next_id.checked_sub(parents.small_number()?).ok_or(MALFORMED)?);
+            let mut depth = match parent.0.checked_sub(StackEnd::ROOTS) {
+                Some(index) => *self.depths.get(index as usize).ok_or(MALFORMED)?,
+                None => StackEnd::of_root(parent).map(|_| 0).ok_or(MALFORMED)?,
+            };
+            for _ in 0..lengths.number()? {
+                depth += 1;
+                if usize::from(depth) > MAX_STACK_FRAMES || self.nodes.len() >= MAX_SEGMENT_STACKS {
+                    return Err(MALFORMED);
+                }
+                let caller = self.node(parent).map(|node| node.frame);
+                let context = context_of(caller);
+                let rank = ranks.number()?;
+                let frame = match rank {
+                    NEW_FRAME => {
+                        let near = neighbour(&self.frames, self.callees[context].last().copied(), caller);
+                        let module = ModuleId(modules.step(near.module.0.into())? as u32);
+                        self.frames.push(Frame { module, address: addresses.step(near.address)? });
+                        self.callees.push(Vec::new());
+                        Some(FrameId(self.frames.len() as u32 - 1))
+                    }
+                    NEW_CALLEE => Some(FrameId(known.small_number()?)),
+                    _ => self.callees[context].get((rank - FIRST_RANK) as usize).copied(),
+                };
+                let frame = frame.filter(|id| (id.0 as usize) < self.frames.len()).ok_or(MALFORMED)?;
+                if rank < FIRST_RANK {
+                    self.callees[context].push(frame);
+                }
+                self.nodes.push(StackNode { parent, frame });
+                self.depths.push(depth);
+                parent = StackId(self.nodes.len() as u32 + StackEnd::ROOTS - 1);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Gives ids to the frames and stacks of one segment, and encodes the new ones.
+#[derive(Default)]
+pub(crate) struct StackInterner {
+    pub frames: Vec<Frame>,
+    frame_ids: FxHashMap<Frame, FrameId>,
+    stack_ids: FxHashMap<(StackId, FrameId), StackId>,
+    /// The innermost frame of each stack.
+    node_frames: Vec<FrameId>,
+    /// The parents of the stacks that are not encoded yet.
+    new_parents: Vec<StackId>,
+    ranks: FxHashMap<(u32, FrameId), u32>,
+    /// For each context, how many callees it has, and the last of them.
+    callees: Vec<(u32, Option<FrameId>)>,
+    encoded_frames: usize,
+}
+
+impl StackInterner {
+    pub fn stacks(&self) -> usize {
+        self.node_frames.len()
+    }
+
+    #[inline]
+    pub fn push(&mut self, parent: StackId, frame: Frame) -> StackId {
+        let frame = *self.frame_ids.entry(frame).or_insert_with(|| {
+            self.frames.push(frame);
+            FrameId(self.frames.len() as u32 - 1)
+        });
+        *self.stack_ids.entry((parent, frame)).or_insert_with(|| {
+            self.node_frames.push(frame);
+            self.new_parents.push(parent);
+            StackId(self.node_frames.len() as u32 + StackEnd::ROOTS - 1)
+        })
+    }
+
+    pub fn frame_of(&self, stack: StackId) -> Option<FrameId> {
+        self.node_frames.get(stack.0.wrapping_sub(StackEnd::ROOTS) as usize).copied()
+    }
+
+    /// The frames that the next [`Self::take`] will define.
+    pub fn new_frames(&self) -> &[Frame] {
+        &self.frames[self.encoded_frames..]
+    }
+
+    /// Encodes the stacks made since the last call, as chains of new frames on a known stack.
+    pub fn take(&mut self) -> Option<Vec<u8>> {
+        let new_parents = std::mem::take(&mut self.new_parents);
+        let first = self.node_frames.len() - new_parents.len();
+        let mut columns: [Vec<u8>; 6] = Default::default();
+        let [lengths, parents, ranks, known, modules, addresses] = &mut columns;
+        self.callees.resize(self.frames.len() + 1, (0, None));
+        let mut length = 0;
+        for (index, &parent) in (first..).zip(&new_parents) {
+            let back = index as u32 + StackEnd::ROOTS - parent.0;
+            if length == 0 || back != 1 {
+                if length > 0 {
+                    put_number(lengths, std::mem::take(&mut length));
+                }
+                put_number(parents, back.into());
+            }
+            length += 1;
+
+            let (frame, caller) = (self.node_frames[index], self.frame_of(parent));
+            let context = context_of(caller);
+            let (count, last_sibling) = self.callees[context];
+            let rank = *self.ranks.entry((context as u32, frame)).or_insert(count);
+            if rank < count {
+                put_number(ranks, FIRST_RANK + u64::from(rank));
+                continue;
+            }
+            self.callees[context] = (count + 1, Some(frame));
+            if (frame.0 as usize) < self.encoded_frames {
+                put_number(ranks, NEW_CALLEE);
+                put_number(known, frame.0.into());
+            } else {
+                let (near, new) =
+                    (neighbour(&self.frames, last_sibling, caller), self.frames[frame.0 as usize]);
+                put_number(ranks, NEW_FRAME);
+                put_step(modules, near.module.0.into(), new.module.0.into());
+                put_step(addresses, near.address, new.address);
+                self.encoded_frames += 1;
+            }
+        }
+        (length > 0).then(|| put_number(lengths, length))?;
+
+        let mut out = Vec::new();
+        put_number(&mut out, first as u64);
+        for column in &columns {
+            put_column(&mut out, column);
+        }
+        Some(out)
+    }
+}
