@@ -1,3 +1,23 @@
-//! The program that farprof runs on the target.
+//! The program that farprof runs on the target. Its first argument picks which of the agent's
+//! processes it is.
 
-fn main() {}
+use std::process::ExitCode;
+
+fn run(role: Option<&str>) -> anyhow::Result<()> {
+    match role {
+        Some("--version") => println!("farprof-agent {}", env!("CARGO_PKG_VERSION")),
+        _ => anyhow::bail!("farprof starts this program itself\nRun `farprof collect` on the host."),
+    }
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    let role = std::env::args_os().nth(1);
+    match run(role.as_ref().and_then(|role| role.to_str())) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("farprof-agent: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

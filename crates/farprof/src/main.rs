@@ -1,3 +1,47 @@
 //! A profiler for programs on another Linux machine.
+//!
+//! This file only dispatches: each command's options and work are in its own module.
 
-fn main() {}
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Profile a program on another Linux machine, or on this one.
+#[derive(Parser)]
+#[command(
+    name = "farprof",
+    version,
+    after_help = "Start with:\n  farprof collect -t user@host -- ./app\n  farprof report hotspots"
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+/// A fault in the command line that clap cannot see. It ends farprof with status 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct UsageError(pub String);
+
+fn run(command: Option<Command>) -> anyhow::Result<ExitCode> {
+    match command {
+        None => Err(UsageError("no command was given\nSee `farprof --help`.".to_owned()).into()),
+    }
+}
+
+fn main() -> ExitCode {
+    run(Cli::parse().command).unwrap_or_else(|error| {
+        // A reader such as `head` has all that it wants.
+        let closed = |error: &std::io::Error| error.kind() == std::io::ErrorKind::BrokenPipe;
+        if error.downcast_ref().is_some_and(closed) {
+            return ExitCode::SUCCESS;
+        }
+        terminal::say(format_args!("error: {error:#}"));
+        ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })
+    })
+}
