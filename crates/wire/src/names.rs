@@ -5,6 +5,7 @@
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use crate::columns::{Cursor, put_column, put_number, put_step};
 use crate::{ChunkKind, FormatError, ModuleId, SealedChunk};
@@ -48,6 +49,18 @@ pub struct SourceFrame {
     pub file: Option<Arc<str>>,
     /// Zero when it is not known.
     pub line: u32,
+}
+
+/// What tells a file's build from any other, so that its debug data can be found later.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Identity {
+    /// The loadable kernel module that this describes, as in [`Symbol::owner`].
+    pub owner: Option<String>,
+    pub build_id: Vec<u8>,
+    /// The name and CRC of the debug file.
+    pub debug_link: Option<(String, u32)>,
+    /// The CRC of the code, for a file with no build-id.
+    pub code_crc: Option<u32>,
 }
 
 const NO_TEXT: u64 = 0;

@@ -81,6 +81,7 @@ pub enum Record {
         #[serde(with = "serde_bytes")]
         bytes: Vec<u8>,
     },
+    Identity(ModuleId, crate::Identity),
 }
 
 impl Record {
