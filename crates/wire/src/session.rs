@@ -1,0 +1,204 @@
+//! What the host and the supervisor say to each other.
+//!
+//! The host sends one [`Request`]. After it, both sides send [`Packet`]s: the host's hold
+//! [`ToSupervisor`], and the supervisor's hold [`FromSupervisor`].
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::collector::{Plan, Subject};
+use crate::{ProgramEnd, Record};
+
+/// An argument, a variable or a path on the target. It need not be UTF-8.
+pub type OsBytes = Vec<u8>;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Request {
+    Collect(Box<Collect>),
+    /// Manages detached recordings, with [`ToSupervisor::Recording`]. The supervisor starts by
+    /// sending [`FromSupervisor::Recordings`].
+    Recordings,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Collect {
+    pub plan: Plan,
+    pub work: Work,
+    pub sudo: bool,
+    pub duration: Option<Duration>,
+    pub resume_after: Option<Duration>,
+    /// Say [`FromSupervisor::Prepared`], then wait for [`ToSupervisor::Go`].
+    pub wait_for_go: bool,
+    /// The host is this machine, so silence is no sign of a dead link.
+    pub same_machine: bool,
+    pub detach: Option<Detach>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Work {
+    Launch(Launch),
+    Attach(Subject),
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    /// The program, then its arguments.
+    pub command: Vec<OsBytes>,
+    pub variables: Vec<(OsBytes, OsBytes)>,
+    pub directory: Option<OsBytes>,
+    pub setup: Option<OsBytes>,
+    pub login: bool,
+    /// The program is a file name, and this many bytes of it follow on [`Stream::Push`].
+    pub pushed_bytes: Option<u64>,
+    pub surroundings: Option<Surroundings>,
+}
+
+/// What a program on the host's own machine takes over from farprof.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Surroundings {
+    /// Copies of farprof's stdin, stdout and stderr that the supervisor has inherited.
+    pub streams: [i32; 3],
+    pub process_group: i32,
+    pub environment: Vec<(OsBytes, OsBytes)>,
+}
+
+/// A recording that stays on the target.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Detach {
+    /// What the host would have written first.
+    pub first_records: Vec<Record>,
+    pub keep: Keep,
+    /// The `--result` that the user gave, if any.
+    pub label: Option<String>,
+}
+
+/// Which segments of a result to keep. The newest always is.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Keep {
+    pub last: Option<Duration>,
+    pub bytes: Option<u64>,
+}
+
+/// A flow of bytes with its own credit, so that none holds up another.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stream {
+    /// Chunks, as a result holds them.
+    Profile,
+    Stdin,
+    Stdout,
+    Stderr,
+    Push,
+}
+
+impl Stream {
+    pub const COUNT: usize = 5;
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Packet<M> {
+    Heartbeat,
+    Message(M),
+    Data(Stream, #[serde(with = "serde_bytes")] Vec<u8>),
+    /// No more data follows.
+    End(Stream),
+    /// The reader has taken this many more bytes.
+    Credit(Stream, u32),
+    /// The reader wants no more.
+    Refuse(Stream),
+}
+
+/// What `farprof control` asks of a recording.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Control {
+    Pause,
+    Resume,
+    Mark(String),
+    Status,
+    Snapshot,
+    Stop,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum ToSupervisor {
+    /// `None` when the user has none to give.
+    Password(Option<String>),
+    AskTime,
+    /// `late` is how long ago the other targets started. `clock_ahead_ns` is by how much this
+    /// target's wall clock is ahead of the host's.
+    Go { late: Duration, clock_ahead_ns: i64 },
+    /// All but `Stop` are answered with [`FromSupervisor::Obeyed`].
+    Control(Control),
+    /// Ctrl-C: stop, and pass it on to the program. A second one kills the program.
+    Interrupt,
+    /// Answered with [`FromSupervisor::Recordings`], or for `Snapshot` and `Stop` with
+    /// [`FromSupervisor::Results`].
+    Recording { id: String, control: Control },
+    /// The results are safe on the host, so the target may delete its copies.
+    Stored,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum FromSupervisor {
+    /// sudo asks for the login user's password.
+    NeedPassword,
+    Prepared,
+    Time { unix_ns: u64 },
+    /// Recording is on, and a launched program runs.
+    Began,
+    /// In place of `Began`. Nothing follows.
+    Detached(Recording),
+    Notice(String),
+    Obeyed { paused: bool },
+    /// Recording is over, and its last data is on the way.
+    Ending,
+    /// The last message, though streams may still hold data.
+    Finished(Outcome),
+    Recordings(Vec<Recording>),
+    /// Results follow on [`Stream::Profile`], each of so many bytes and without a file header: the
+    /// recording itself, then the snapshots that were frozen on the target.
+    Results(Vec<u64>),
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Outcome {
+    pub program: Option<ProgramEnd>,
+    /// The cause and the next step.
+    pub failure: Option<String>,
+    /// The program never reached its own code, so there is no profile to keep.
+    pub never_ran: bool,
+}
+
+/// A detached recording.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Recording {
+    pub id: String,
+    pub label: Option<String>,
+    pub subject: String,
+    pub state: RecordingState,
+    pub age: Duration,
+    pub duration: Duration,
+    pub bytes: u64,
+    pub frozen_snapshots: u32,
+    /// The script on the target that freezes a snapshot.
+    pub freeze_command: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum RecordingState {
+    Starting,
+    Recording,
+    Paused,
+    Ended,
+}
+
+impl RecordingState {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Starting => "starting",
+            Self::Recording => "recording",
+            Self::Paused => "paused",
+            Self::Ended => "ended",
+        }
+    }
+}
