@@ -1,1 +1,23 @@
-//! Turns registers, stack bytes and unwind tables into frames.
+//! Turns registers, stack bytes and unwind tables into frames, and says why the stack ended.
+//!
+//! It opens nothing and reads no clock: the caller supplies the code ([`Code`]) and the stack
+//! ([`Memory`]), and caches each address's [`Rule`].
+//!
+//! Invariant: a frame is reported only on evidence. Where there is none, the stack is cut.
+#![cfg_attr(not(feature = "elf"), no_std)]
+
+#[cfg(feature = "elf")]
+mod elf_tables;
+mod general;
+mod guess;
+mod registers;
+mod rule;
+mod tables;
+mod walk;
+
+#[cfg(feature = "elf")]
+pub use elf_tables::ElfTables;
+pub use registers::{Arch, Registers};
+pub use rule::Rule;
+pub use tables::{Binary, IndexEntry, Placed, Tables};
+pub use walk::{Code, Cursor, End, Memory, StackCopy, Walker};

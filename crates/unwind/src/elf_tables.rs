@@ -1,0 +1,120 @@
+//! The unwind tables of an ELF file.
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::Arc;
+
+use farprof_elf::{Elf, ElfAddr, Machine};
+use gimli::{BaseAddresses, CieOrFde, UnwindSection};
+
+use crate::tables::Bytes;
+use crate::{Arch, Binary, IndexEntry, Placed, Tables};
+
+const MAX_DEBUG_FRAME_BYTES: u64 = 64 << 20;
+
+pub struct ElfTables {
+    elf: Arc<Elf>,
+    arch: Arch,
+    eh_frame_hdr: (u64, Range<usize>),
+    eh_frame: (u64, Range<usize>),
+    debug_frame: Vec<u8>,
+    index: Vec<IndexEntry>,
+}
+
+impl ElfTables {
+    /// Cheap for a file with `.eh_frame_hdr` and no `.debug_frame`, as nearly all are. `None`
+    /// for an architecture that cannot be unwound.
+    pub fn new(elf: Arc<Elf>) -> Option<Self> {
+        let arch = match elf.machine {
+            Machine::X86_64 => Arch::X86_64,
+            Machine::Aarch64 => Arch::Aarch64,
+            Machine::Other => return None,
+        };
+        let place = |address: u64| Some((address, elf.range_from(ElfAddr(address))?));
+        let eh_frame_hdr = elf.eh_frame_hdr.and_then(|address| place(address.0)).unwrap_or_default();
+        let header = Placed { address: eh_frame_hdr.0, bytes: &elf.bytes()[eh_frame_hdr.1.clone()] };
+        let searchable = header.search_table().and_then(|(address, _)| place(address));
+        let has_search_table = searchable.is_some();
+        let eh_frame = searchable
+            .or_else(|| elf.section(".eh_frame").map(|section| (section.address.0, section.stored)))
+            .unwrap_or_default();
+
+        let debug_frame = Self::debug_frame_of(&elf);
+        let mut tables =
+            Self { elf, arch, eh_frame_hdr, eh_frame, debug_frame: Vec::new(), index: Vec::new() };
+        if !has_search_table {
+            tables.index = tables.index_of(tables.tables().eh_frame(), &tables.tables().bases(), false);
+        }
+        tables.set_debug_frame(debug_frame.unwrap_or_default());
+        Some(tables)
+    }
+
+    /// The `.debug_frame` of a binary or of its debug file.
+    pub fn debug_frame_of(elf: &Elf) -> Option<Vec<u8>> {
+        let section = elf.section(".debug_frame").filter(|section| section.size <= MAX_DEBUG_FRAME_BYTES)?;
+        section.data(elf.bytes(), MAX_DEBUG_FRAME_BYTES).ok().map(Cow::into_owned)
+    }
+
+    /// Takes `.debug_frame` from elsewhere. Rules cached before this are out of date.
+    pub fn set_debug_frame(&mut self, debug_frame: Vec<u8>) {
+        self.debug_frame = debug_frame;
+        let entries = self.index_of(self.tables().debug_frame(), &BaseAddresses::default(), true);
+        self.index.retain(|entry| !entry.in_debug_frame);
+        self.index.extend(entries);
+        self.index.sort_unstable();
+    }
+
+    pub fn elf(&self) -> &Arc<Elf> {
+        &self.elf
+    }
+
+    pub fn function_bounds(&self, address: ElfAddr) -> Option<Range<ElfAddr>> {
+        self.tables().function_bounds(address.0).map(|bounds| ElfAddr(bounds.start)..ElfAddr(bounds.end))
+    }
+
+    fn index_of<'a, Section: UnwindSection<Bytes<'a>>>(
+        &self,
+        section: Section,
+        bases: &BaseAddresses,
+        in_debug_frame: bool,
+    ) -> Vec<IndexEntry> {
+        let mut index = Vec::new();
+        let mut entries = section.entries(bases);
+        while let Ok(Some(entry)) = entries.next() {
+            // Functions that the linker removed stay in the tables, at address 0 or -1.
+            if let CieOrFde::Fde(partial) = entry
+                && let Ok(function) = partial.parse(Section::cie_from_offset)
+                && let (start @ 1.., 1..) = (function.initial_address(), function.len())
+                && self.elf.range_from(ElfAddr(start)).is_some()
+                && let Ok(offset) = function.offset().try_into()
+            {
+                index.push(IndexEntry { start, offset, in_debug_frame });
+            }
+        }
+        index
+    }
+}
+
+impl Binary for ElfTables {
+    fn tables(&self) -> Tables<'_> {
+        let placed = |(address, range): &(u64, Range<usize>)| Placed {
+            address: *address,
+            bytes: &self.elf.bytes()[range.clone()],
+        };
+        Tables {
+            arch: self.arch,
+            eh_frame_hdr: placed(&self.eh_frame_hdr),
+            eh_frame: placed(&self.eh_frame),
+            debug_frame: &self.debug_frame,
+            index: &self.index,
+        }
+    }
+
+    fn bytes_from(&self, address: u64) -> Option<&[u8]> {
+        self.elf.bytes_from(ElfAddr(address))
+    }
+
+    fn entry(&self) -> u64 {
+        self.elf.entry.0
+    }
+}

@@ -1,0 +1,78 @@
+//! What it takes to leave the frame at one address, in a form small enough to cache.
+
+use gimli::{CfaRule, Register, RegisterRule};
+
+use crate::tables::Row;
+use crate::{Arch, Binary};
+
+/// How far past a file's entry point its start-up code reaches. The loader's has no tables.
+const START_UP_BYTES: u64 = 96;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Rule {
+    /// Nearly every frame. Slots are offsets from the CFA, which is the caller's stack pointer.
+    /// A slot of zero means that the register still holds the caller's value.
+    Simple { from_frame_pointer: bool, cfa_offset: i32, return_slot: i32, frame_pointer_slot: i32 },
+    /// The thread's first frame.
+    Root,
+    /// The trampoline that a signal handler returns to.
+    SignalReturn,
+    /// The row needs other registers or expressions, so it is evaluated each time.
+    General,
+    /// No table covers the address.
+    Missing,
+}
+
+impl Rule {
+    pub fn at(binary: &dyn Binary, address: u64) -> Self {
+        let tables = binary.tables();
+        let function = tables.function(address);
+        // Checked only here, since reading code costs a page fault.
+        if function.as_ref().is_none_or(|function| function.is_signal_trampoline()) {
+            let is_trampoline = |at| {
+                binary.bytes_from(at).is_some_and(|code| code.starts_with(tables.arch.signal_return_code()))
+            };
+            if is_trampoline(address) || is_trampoline(address.wrapping_add(1)) {
+                return Self::SignalReturn;
+            }
+        }
+        match function {
+            Some(function) if function.is_signal_trampoline() => Self::General,
+            Some(function) => function
+                .with_row(address, |row| Self::of_row(tables.arch, row, function.return_address_column()))
+                .flatten()
+                .unwrap_or(Self::General),
+            None if binary.entry() != 0
+                && address.wrapping_sub(binary.entry()) < START_UP_BYTES
+                && tables.last_start(address).is_none_or(|start| start <= binary.entry()) =>
+            {
+                Self::Root
+            }
+            None => Self::Missing,
+        }
+    }
+
+    fn of_row(arch: Arch, row: &Row, return_column: Register) -> Option<Self> {
+        if row.register(return_column) == Some(RegisterRule::Undefined) {
+            return Some(Self::Root);
+        }
+        let slot = |register| match row.register(Register(register)) {
+            None | Some(RegisterRule::SameValue) => Some(0),
+            Some(RegisterRule::Offset(offset)) => i32::try_from(offset).ok().filter(|offset| *offset != 0),
+            Some(_) => None,
+        };
+        let CfaRule::RegisterAndOffset { register: Register(base), offset } = *row.cfa() else { return None };
+        let plain = [arch.stack_pointer(), arch.frame_pointer()].contains(&base)
+            && return_column.0 == arch.return_address()
+            && matches!(
+                row.register(Register(arch.stack_pointer())),
+                None | Some(RegisterRule::ValOffset(0))
+            );
+        plain.then_some(Self::Simple {
+            from_frame_pointer: base == arch.frame_pointer(),
+            cfa_offset: offset.try_into().ok()?,
+            return_slot: slot(arch.return_address()).filter(|slot| *slot != 0 || arch == Arch::Aarch64)?,
+            frame_pointer_slot: slot(arch.frame_pointer())?,
+        })
+    }
+}

@@ -1,0 +1,259 @@
+//! Walks a stack from its innermost frame outwards.
+//!
+//! The common step tracks three registers. The rare frame that needs another has it recovered
+//! by walking again with whole rows.
+
+use crate::{Arch, Binary, Registers, Rule, general, guess};
+
+/// The executable memory of one process.
+pub trait Code {
+    /// What the caller wants to know of each frame.
+    type Place: Copy;
+    /// `None` outside executable memory. This is the hot path: cache [`Rule::at`].
+    fn locate(&mut self, address: u64) -> Option<(Self::Place, Rule)>;
+    /// The binary mapped at `address`, and the address within it.
+    fn binary(&mut self, address: u64) -> Option<(&dyn Binary, u64)>;
+}
+
+pub trait Memory {
+    fn word(&mut self, address: u64) -> Option<u64>;
+}
+
+/// Stack bytes that were copied from `start` upwards.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct StackCopy<'a> {
+    pub start: u64,
+    pub bytes: &'a [u8],
+}
+
+impl Memory for StackCopy<'_> {
+    #[inline]
+    fn word(&mut self, address: u64) -> Option<u64> {
+        let offset = usize::try_from(address.wrapping_sub(self.start)).ok()?;
+        self.bytes.get(offset..)?.first_chunk().map(|word| u64::from_le_bytes(*word))
+    }
+}
+
+/// Why a walk stopped.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum End {
+    Complete,
+    /// [`Memory`] lacks a word that the last frame needs.
+    OutOfStack,
+    NoUnwindInfo,
+    Unmapped,
+    BadUnwindInfo,
+    TooDeep,
+}
+
+/// A frame, with enough to go on from it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Cursor {
+    pub pc: u64,
+    pub sp: u64,
+    pub fp: Option<u64>,
+    /// Otherwise `sp` is only a lower bound.
+    pub sp_is_exact: bool,
+    /// `pc` is where the thread was stopped, by the sample or a signal, and no return address.
+    pub interrupted: bool,
+}
+
+impl Cursor {
+    fn of(arch: Arch, registers: &Registers, interrupted: bool) -> Option<Self> {
+        Some(Self {
+            pc: registers.get(arch.program_counter())?,
+            sp: registers.get(arch.stack_pointer())?,
+            fp: registers.get(arch.frame_pointer()),
+            sp_is_exact: true,
+            interrupted,
+        })
+    }
+
+    fn registers(&self, arch: Arch) -> Registers {
+        let mut registers = Registers::default();
+        registers.set(arch.program_counter(), Some(self.pc));
+        registers.set(arch.stack_pointer(), Some(self.sp).filter(|_| self.sp_is_exact));
+        registers.set(arch.frame_pointer(), self.fp);
+        registers
+    }
+
+    /// An address within the instruction being run. A return address may be in the next function.
+    #[inline]
+    pub fn address(&self) -> u64 {
+        self.pc.wrapping_sub(u64::from(!self.interrupted))
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Walker {
+    pub arch: Arch,
+    /// The bits of a return address that are not its signature.
+    pub code_mask: u64,
+    pub max_frames: usize,
+}
+
+/// The innermost frame so far whose registers are all known, as far as they can be.
+struct Checkpoint {
+    at: Cursor,
+    registers: Registers,
+    depth: usize,
+}
+
+impl Walker {
+    pub fn new(arch: Arch, max_frames: usize) -> Self {
+        let code_mask = if arch == Arch::Aarch64 { (1 << 48) - 1 } else { u64::MAX };
+        Self { arch, code_mask, max_frames }
+    }
+
+    /// Visits each frame of a thread that was stopped with `registers`.
+    pub fn walk<C: Code>(
+        &self,
+        registers: &Registers,
+        code: &mut C,
+        memory: &mut impl Memory,
+        visit: impl FnMut(C::Place, &Cursor),
+    ) -> End {
+        let Some(at) = Cursor::of(self.arch, registers, true) else { return End::BadUnwindInfo };
+        self.walk_from(Checkpoint { at, registers: *registers, depth: 0 }, code, memory, visit)
+    }
+
+    /// Visits the frame at `at`, then its callers.
+    pub fn resume<C: Code>(
+        &self,
+        at: Cursor,
+        code: &mut C,
+        memory: &mut impl Memory,
+        visit: impl FnMut(C::Place, &Cursor),
+    ) -> End {
+        self.walk_from(Checkpoint { at, registers: at.registers(self.arch), depth: 0 }, code, memory, visit)
+    }
+
+    fn walk_from<C: Code>(
+        &self,
+        mut checkpoint: Checkpoint,
+        code: &mut C,
+        memory: &mut impl Memory,
+        mut visit: impl FnMut(C::Place, &Cursor),
+    ) -> End {
+        let mut at = checkpoint.at;
+        let mut guessed = false;
+        for depth in 0..self.max_frames {
+            let Some((mut place, rule)) = code.locate(at.address()) else { return End::Unmapped };
+            if rule == Rule::SignalReturn {
+                // Nothing called the trampoline: its "return address" is its first instruction.
+                place = code.locate(at.pc).map_or(place, |(place, _)| place);
+            }
+            visit(place, &at);
+            let link =
+                if at.interrupted { checkpoint.registers.get(self.arch.return_address()) } else { None };
+            let caller = match rule {
+                Rule::Simple { .. } => self.simple_step(rule, &at, link, memory),
+                Rule::Root => return End::Complete,
+                // A chain of frame pointers ends with a null one.
+                Rule::Missing if guessed && at.fp == Some(0) => return End::Complete,
+                Rule::Missing => guess::step(self, &at, link, code, memory),
+                Rule::SignalReturn | Rule::General => {
+                    self.whole_step(rule, &at, depth, &checkpoint, code, memory).map(|next| {
+                        checkpoint = next;
+                        checkpoint.at
+                    })
+                }
+            };
+            guessed = rule == Rule::Missing;
+            at = match caller {
+                Ok(caller) if caller.pc == 0 => return End::Complete,
+                // Only a leaf can share its caller's stack pointer. Whole rows may switch stacks.
+                Ok(caller) if caller.sp > at.sp || caller.sp == at.sp && at.interrupted => caller,
+                Ok(caller) if checkpoint.depth > depth && caller != at => caller,
+                Ok(_) => return End::BadUnwindInfo,
+                Err(end) => return end,
+            };
+        }
+        End::TooDeep
+    }
+
+    #[inline]
+    fn simple_step(
+        &self,
+        rule: Rule,
+        at: &Cursor,
+        link: Option<u64>,
+        memory: &mut impl Memory,
+    ) -> Result<Cursor, End> {
+        let Rule::Simple { from_frame_pointer, cfa_offset, return_slot, frame_pointer_slot } = rule else {
+            return Err(End::BadUnwindInfo);
+        };
+        let cfa = match at.fp {
+            Some(fp) if from_frame_pointer => fp.wrapping_add_signed(cfa_offset.into()),
+            _ if at.sp_is_exact && !from_frame_pointer => at.sp.wrapping_add_signed(cfa_offset.into()),
+            // The frame pointer points at the slot that holds its old value.
+            Some(fp) if frame_pointer_slot != 0 => fp.wrapping_add_signed(-i64::from(frame_pointer_slot)),
+            _ => return Err(End::BadUnwindInfo),
+        };
+        if cfa < at.sp {
+            return Err(End::BadUnwindInfo);
+        }
+        let pc = match return_slot {
+            0 => link.ok_or(End::BadUnwindInfo)?,
+            slot => memory.word(cfa.wrapping_add_signed(slot.into())).ok_or(End::OutOfStack)?,
+        };
+        let slot = cfa.wrapping_add_signed(frame_pointer_slot.into());
+        // A slot below the stack pointer has been popped, though the row still names it.
+        let fp = if frame_pointer_slot == 0 || slot < at.sp { at.fp } else { memory.word(slot) };
+        Ok(Cursor { pc: pc & self.code_mask, sp: cfa, fp, sp_is_exact: true, interrupted: false })
+    }
+
+    #[cold]
+    fn whole_step(
+        &self,
+        rule: Rule,
+        at: &Cursor,
+        depth: usize,
+        checkpoint: &Checkpoint,
+        code: &mut impl Code,
+        memory: &mut impl Memory,
+    ) -> Result<Checkpoint, End> {
+        if rule == Rule::SignalReturn {
+            let sp = match at.fp {
+                // The kernel puts a frame record just above the signal frame, which is this long
+                // unless it has extra context.
+                Some(fp) if !at.sp_is_exact => fp.wrapping_sub(4688),
+                _ => at.sp,
+            };
+            let registers = Registers::from_signal_frame(self.arch, sp, memory).ok_or(End::OutOfStack)?;
+            let at =
+                Cursor::of(self.arch, &registers, true).filter(|at| at.pc != 0).ok_or(End::BadUnwindInfo)?;
+            return Ok(Checkpoint { at, registers, depth: depth + 1 });
+        }
+        let mut step = |from: &Checkpoint| self.row_step(from, code, memory);
+        if checkpoint.depth == depth {
+            return step(checkpoint);
+        }
+        match step(&Checkpoint { at: *at, registers: at.registers(self.arch), depth }) {
+            Err(End::BadUnwindInfo) => {
+                let mut again = step(checkpoint)?;
+                while again.depth <= depth {
+                    again = step(&again)?;
+                }
+                Ok(again)
+            }
+            // It lacks the other registers, so a later frame that needs one will cut the stack.
+            stepped => stepped,
+        }
+    }
+
+    fn row_step(
+        &self,
+        from: &Checkpoint,
+        code: &mut impl Code,
+        memory: &mut impl Memory,
+    ) -> Result<Checkpoint, End> {
+        let (binary, address) = code.binary(from.at.address()).ok_or(End::BadUnwindInfo)?;
+        let function = binary.tables().function(address).ok_or(End::BadUnwindInfo)?;
+        let registers = general::step(self.arch, &function, address, &from.registers, memory)?;
+        let mut at =
+            Cursor::of(self.arch, &registers, function.is_signal_trampoline()).ok_or(End::BadUnwindInfo)?;
+        at.pc &= self.code_mask;
+        Ok(Checkpoint { at, registers, depth: from.depth + 1 })
+    }
+}
