@@ -2,6 +2,8 @@
 //!
 //! Invariant: every prefix of a result that ends at a chunk is a valid result.
 
+use std::io::{self, Read};
+
 use serde::{Deserialize, Serialize};
 
 use crate::FormatError;
@@ -98,6 +100,23 @@ impl SealedChunk {
 
     pub fn parse(&self) -> Result<Chunk<'_>, FormatError> {
         Chunk::parse(&self.0)
+    }
+
+    /// Reads the next chunk of a stream and checks its checksum. `None` is the stream's end.
+    pub fn read(mut from: impl Read) -> io::Result<Option<Self>> {
+        let mut bytes = Vec::new();
+        if from.by_ref().take(CHUNK_HEADER_BYTES as u64).read_to_end(&mut bytes)? == 0 {
+            return Ok(None);
+        }
+        if let (Err(FormatError::CutOff), &[_, _, _, _, l0, l1, l2, l3, ..]) = (Chunk::parse(&bytes), &*bytes)
+        {
+            from.take(u32::from_le_bytes([l0, l1, l2, l3]).into()).read_to_end(&mut bytes)?;
+        }
+        match Chunk::parse(&bytes).and_then(|chunk| chunk.payload()) {
+            Ok(_) => Ok(Some(Self(bytes))),
+            Err(FormatError::CutOff) => Err(io::ErrorKind::UnexpectedEof.into()),
+            Err(error) => Err(io::Error::new(io::ErrorKind::InvalidData, error)),
+        }
     }
 }
 

@@ -11,6 +11,7 @@ pub mod link;
 mod names;
 mod record;
 mod samples;
+pub mod session;
 mod stacks;
 mod writer;
 

@@ -82,6 +82,11 @@ pub enum Record {
         bytes: Vec<u8>,
     },
     Identity(ModuleId, crate::Identity),
+    /// When this segment began. It is in the first chunk of every segment but the first, so a
+    /// result that lacks a run's earlier segments covers the time from its earliest one of these.
+    SegmentStart {
+        time: u64,
+    },
 }
 
 impl Record {

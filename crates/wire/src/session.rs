@@ -126,14 +126,20 @@ pub enum ToSupervisor {
     AskTime,
     /// `late` is how long ago the other targets started. `clock_ahead_ns` is by how much this
     /// target's wall clock is ahead of the host's.
-    Go { late: Duration, clock_ahead_ns: i64 },
+    Go {
+        late: Duration,
+        clock_ahead_ns: i64,
+    },
     /// All but `Stop` are answered with [`FromSupervisor::Obeyed`].
     Control(Control),
     /// Ctrl-C: stop, and pass it on to the program. A second one kills the program.
     Interrupt,
     /// Answered with [`FromSupervisor::Recordings`], or for `Snapshot` and `Stop` with
     /// [`FromSupervisor::Results`].
-    Recording { id: String, control: Control },
+    Recording {
+        id: String,
+        control: Control,
+    },
     /// The results are safe on the host, so the target may delete its copies.
     Stored,
 }
@@ -143,13 +149,17 @@ pub enum FromSupervisor {
     /// sudo asks for the login user's password.
     NeedPassword,
     Prepared,
-    Time { unix_ns: u64 },
+    Time {
+        unix_ns: u64,
+    },
     /// Recording is on, and a launched program runs.
     Began,
     /// In place of `Began`. Nothing follows.
     Detached(Recording),
     Notice(String),
-    Obeyed { paused: bool },
+    Obeyed {
+        paused: bool,
+    },
     /// Recording is over, and its last data is on the way.
     Ending,
     /// The last message, though streams may still hold data.
