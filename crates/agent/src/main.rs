@@ -1,11 +1,14 @@
 //! The program that farprof runs on the target. Its first argument picks which of the agent's
 //! processes it is.
 
+mod namer;
+
 use std::process::ExitCode;
 
 fn run(role: Option<&str>) -> anyhow::Result<()> {
     match role {
         Some("--version") => println!("farprof-agent {}", env!("CARGO_PKG_VERSION")),
+        Some("name") => namer::run()?,
         _ => anyhow::bail!("farprof starts this program itself\nRun `farprof collect` on the host."),
     }
     Ok(())

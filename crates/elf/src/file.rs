@@ -27,9 +27,23 @@ pub enum Machine {
     Other,
 }
 
+enum Bytes {
+    Mapped(memmap2::Mmap),
+    Held(Box<dyn AsRef<[u8]> + Send + Sync>),
+}
+
+impl Bytes {
+    fn get(&self) -> &[u8] {
+        match self {
+            Self::Mapped(map) => map,
+            Self::Held(bytes) => (**bytes).as_ref(),
+        }
+    }
+}
+
 /// Only the program headers must be sound: they are all that a running program needs.
 pub struct Elf {
-    bytes: Box<dyn AsRef<[u8]> + Send + Sync>,
+    bytes: Bytes,
     pub machine: Machine,
     pub entry: ElfAddr,
     /// Empty when there is none.
@@ -43,20 +57,22 @@ impl Elf {
     pub fn open(file: &File) -> Result<Self, ElfError> {
         // SAFETY: the mapping is only read, as untrusted bytes. If the file is truncated
         // meanwhile, a read raises SIGBUS, which the agent handles.
-        Self::from_bytes(unsafe { memmap2::Mmap::map(file)? })
+        Self::new(Bytes::Mapped(unsafe { memmap2::Mmap::map(file)? }))
     }
 
     pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self, ElfError> {
-        match FileKind::parse(bytes.as_ref())? {
-            FileKind::Elf32 => Self::parse::<elf::FileHeader32<Endianness>>(Box::new(bytes)),
-            _ => Self::parse::<elf::FileHeader64<Endianness>>(Box::new(bytes)),
+        Self::new(Bytes::Held(Box::new(bytes)))
+    }
+
+    fn new(bytes: Bytes) -> Result<Self, ElfError> {
+        match FileKind::parse(bytes.get())? {
+            FileKind::Elf32 => Self::parse::<elf::FileHeader32<Endianness>>(bytes),
+            _ => Self::parse::<elf::FileHeader64<Endianness>>(bytes),
         }
     }
 
-    fn parse<Header: FileHeader<Endian = Endianness>>(
-        bytes: Box<dyn AsRef<[u8]> + Send + Sync>,
-    ) -> Result<Self, ElfError> {
-        let data = (*bytes).as_ref();
+    fn parse<Header: FileHeader<Endian = Endianness>>(bytes: Bytes) -> Result<Self, ElfError> {
+        let data = bytes.get();
         let header = Header::parse(data)?;
         let endian = header.endian()?;
         let (mut segments, mut eh_frame_hdr, mut build_id) = (Vec::new(), None, None);
@@ -93,7 +109,16 @@ impl Elf {
     }
 
     pub fn bytes(&self) -> &[u8] {
-        (*self.bytes).as_ref()
+        self.bytes.get()
+    }
+
+    /// Takes the pages read so far out of this process's resident memory.
+    pub fn release_pages(&self) {
+        #[cfg(unix)]
+        if let Bytes::Mapped(map) = &self.bytes {
+            // SAFETY: the mapping is shared and never written, so its pages come back unchanged.
+            let _ = unsafe { map.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
+        }
     }
 
     /// The file with its section headers and symbol tables.

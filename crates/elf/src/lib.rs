@@ -5,7 +5,9 @@
 mod address;
 mod file;
 mod section;
+mod stream;
 
 pub use address::*;
 pub use file::*;
 pub use section::*;
+pub use stream::*;

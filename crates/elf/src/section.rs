@@ -15,7 +15,7 @@ pub struct Section {
     pub size: u64,
     /// Its bytes as stored, within the file.
     pub stored: Range<usize>,
-    format: CompressionFormat,
+    pub(crate) format: CompressionFormat,
 }
 
 impl Section {

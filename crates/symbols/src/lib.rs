@@ -1,1 +1,32 @@
 //! Finds debug files, and turns addresses into names and lines.
+//!
+//! The target and the host run the same code, and differ only in their [`Places`].
+//! Invariant: no name comes from a file that was not shown to be of the same build.
+
+mod calls;
+mod dwarf;
+mod find;
+mod intervals;
+mod kallsyms;
+mod kernel;
+mod lookup;
+mod places;
+mod plt;
+mod relocate;
+mod segment;
+mod source;
+mod spelling;
+mod symbolizer;
+mod table;
+
+pub use find::identify;
+pub use kernel::{HIDDEN_KERNEL_ADDRESSES, KernelSymbols};
+pub use lookup::{Depth, Lookup};
+pub use places::{Fetch, Places, Root, seconds};
+pub use segment::{SegmentNames, SourceLog, source_of};
+pub use symbolizer::Symbolizer;
+
+/// Lower-case hexadecimal, as build-ids are written.
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}

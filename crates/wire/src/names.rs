@@ -25,7 +25,7 @@ pub struct ModuleNames {
     pub lines: Vec<AddressLines>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Symbol {
     pub start: u64,
     pub size: u64,
@@ -61,6 +61,17 @@ pub struct Identity {
     pub debug_link: Option<(String, u32)>,
     /// The CRC of the code, for a file with no build-id.
     pub code_crc: Option<u32>,
+}
+
+/// Some lines of a source file, and what is known of the version that was compiled.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SourceSpan {
+    pub path: String,
+    pub first_line: u32,
+    pub last_line: u32,
+    pub md5: Option<[u8; 16]>,
+    /// When the program's file was written, in seconds since 1970.
+    pub built: Option<u64>,
 }
 
 const NO_TEXT: u64 = 0;

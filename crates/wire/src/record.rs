@@ -74,7 +74,7 @@ pub enum Record {
     },
     Gauge(Gauge),
     SymbolStatus(ModuleId, SymbolStatus),
-    /// The machine code of a hot function.
+    /// The machine code of a hot function. The kernel's is not read, and has no bytes.
     Code {
         module: ModuleId,
         address: u64,
@@ -82,6 +82,8 @@ pub enum Record {
         bytes: Vec<u8>,
     },
     Identity(ModuleId, crate::Identity),
+    /// In the run segment: source of a hot function that the target lacks, or may have changed.
+    SourceWanted(crate::SourceSpan),
     /// When this segment began. It is in the first chunk of every segment but the first, so a
     /// result that lacks a run's earlier segments covers the time from its earliest one of these.
     SegmentStart {

@@ -1,0 +1,234 @@
+//! The collector's end: a thread that feeds the namer, and restarts it when it dies.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use farprof_symbols::Depth;
+use farprof_wire::collector::{LoginUser, Naming};
+use farprof_wire::*;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::protocol::{Batch, Reply, Request, Stamp, send_file};
+
+/// A namer that spends this long on one module, even on a busy machine, is stuck.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+struct Source {
+    module: Module,
+    file: Option<Arc<File>>,
+    root: Option<Arc<File>>,
+    depth: Depth,
+    stamp: Option<Stamp>,
+}
+
+enum Job {
+    Add(ModuleId, Source),
+    Name { segment: u32, new_frames: Vec<Frame>, leaves: Vec<Frame> },
+}
+
+/// None of its calls but [`Namer::finish`] waits.
+pub struct Namer {
+    jobs: mpsc::Sender<Job>,
+    thread: JoinHandle<()>,
+}
+
+impl Namer {
+    /// `sink` takes the chunks of names, on another thread, and may block.
+    pub fn spawn(
+        naming: &Naming,
+        user: LoginUser,
+        sink: impl Fn(SealedChunk) + Send + 'static,
+    ) -> io::Result<Self> {
+        let process = Some(Process::start(naming, user)?);
+        let keeper = Keeper {
+            naming: naming.clone(),
+            user,
+            sink,
+            process,
+            sources: FxHashMap::default(),
+            segment: None,
+        };
+        let (jobs, queue) = mpsc::channel();
+        let thread = thread::Builder::new().name("namer".to_owned()).spawn(|| keeper.run(queue))?;
+        Ok(Self { jobs, thread })
+    }
+
+    /// Call it before the module's first frame. `elf` is the very file that was mapped, and
+    /// `root` is its process's root directory.
+    pub fn add_module(&self, id: ModuleId, module: &Module, elf: Option<Arc<File>>, root: Option<Arc<File>>) {
+        let stamp = elf.as_deref().and_then(Stamp::of);
+        let file = match module.kind {
+            ModuleKind::Kernel => File::open("/proc/kallsyms").ok().map(Arc::new),
+            _ => elf,
+        };
+        let _ = self
+            .jobs
+            .send(Job::Add(id, Source { module: module.clone(), file, root, depth: Depth::Lines, stamp }));
+    }
+
+    /// Call it once the flush's own chunks are queued.
+    pub fn name(&self, flushed: &Flushed) {
+        let (new_frames, leaves) = (flushed.new_frames.clone(), flushed.leaves.clone());
+        let _ = self.jobs.send(Job::Name { segment: flushed.segment, new_frames, leaves });
+    }
+
+    /// Waits for the last names, and for the code and source of hot functions.
+    pub fn finish(self) {
+        drop(self.jobs);
+        let _ = self.thread.join();
+    }
+}
+
+struct Process {
+    child: Child,
+    socket: UnixStream,
+    added: FxHashSet<ModuleId>,
+}
+
+impl Process {
+    fn start(naming: &Naming, user: LoginUser) -> io::Result<Self> {
+        let (socket, theirs) = UnixStream::pair()?;
+        socket.set_read_timeout(Some(PATIENCE))?;
+        let mut command = Command::new("/proc/self/exe");
+        command
+            .arg0("farprof-agent")
+            .arg("name")
+            .stdin(OwnedFd::from(theirs))
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        if rustix::process::geteuid().as_raw() != user.uid {
+            command.uid(user.uid).gid(user.gid);
+        }
+        let process = Self { child: command.spawn()?, socket, added: FxHashSet::default() };
+        link::send(&process.socket, &Request::Start(naming.clone()))?;
+        Ok(process)
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+struct Keeper<Sink> {
+    naming: Naming,
+    user: LoginUser,
+    sink: Sink,
+    process: Option<Process>,
+    sources: FxHashMap<ModuleId, Source>,
+    segment: Option<u32>,
+}
+
+impl<Sink: Fn(SealedChunk)> Keeper<Sink> {
+    fn run(mut self, queue: mpsc::Receiver<Job>) {
+        for job in queue {
+            match job {
+                Job::Add(id, source) => drop(self.sources.insert(id, source)),
+                Job::Name { segment, new_frames, leaves } => {
+                    if self.segment != Some(segment) {
+                        self.end_segment();
+                        self.segment = Some(segment);
+                    }
+                    self.name(segment, &new_frames, &leaves);
+                }
+            }
+        }
+        self.end_segment();
+    }
+
+    fn end_segment(&mut self) {
+        if self.segment.is_some() && self.process.is_some() {
+            let _ = self.ask(&Request::EndSegment);
+        }
+    }
+
+    fn name(&mut self, segment: u32, new_frames: &[Frame], leaves: &[Frame]) {
+        let mut batches = BTreeMap::<_, Batch>::new();
+        new_frames
+            .iter()
+            .for_each(|frame| batches.entry(frame.module).or_default().new_addresses.push(frame.address));
+        leaves.iter().for_each(|frame| batches.entry(frame.module).or_default().leaves.push(frame.address));
+        let modules = batches.into_iter().map(|(module, batch)| Batch { module, ..batch }).collect();
+        let mut request = Request::Name { segment, modules };
+        // A death that no module caused, such as a kill from outside, gets one more try.
+        let mut spare_tries = 1;
+        loop {
+            if let Request::Name { modules, .. } = &mut request {
+                modules.retain(|batch| self.sources.contains_key(&batch.module));
+            }
+            match self.ask(&request) {
+                Ok(()) => return,
+                Err(Some(_)) => {}
+                Err(None) if spare_tries > 0 => spare_tries -= 1,
+                Err(None) => {
+                    let text = "The process that names functions on the target keeps failing, so some have no names. \
+                                Run `farprof finalize` with --target or --search-dir.";
+                    let note = Record::Note(Note { limits_trust: true, text: text.to_owned() });
+                    self.sources.clear();
+                    return (self.sink)(Record::seal(RUN_SEGMENT, &[note]));
+                }
+            }
+        }
+    }
+
+    /// If the namer dies, gives the module that it was reading, of which less is read next time.
+    fn ask(&mut self, request: &Request) -> Result<(), Option<ModuleId>> {
+        if matches!(request, Request::Name { modules, .. } if modules.is_empty()) {
+            return Ok(());
+        }
+        let mut reading = None;
+        if self.exchange(request, &mut reading).is_ok() {
+            return Ok(());
+        }
+        self.process = None;
+        let (Some(id), Some(segment)) = (reading, self.segment) else { return Err(None) };
+        match self.sources.get_mut(&id).map(|source| &mut source.depth) {
+            Some(depth @ Depth::Lines) => *depth = Depth::Symbols,
+            Some(depth @ Depth::Symbols) => *depth = Depth::Bounds,
+            _ => {
+                self.sources.remove(&id);
+                let advice =
+                    Some("Its file is damaged, or was cut short while it was being read.".to_owned());
+                let status = SymbolStatus { advice, ..SymbolStatus::default() };
+                (self.sink)(Record::seal(segment, &[Record::SymbolStatus(id, status)]));
+            }
+        }
+        Err(reading)
+    }
+
+    fn exchange(&mut self, request: &Request, reading: &mut Option<ModuleId>) -> io::Result<()> {
+        let process = match &mut self.process {
+            Some(process) => process,
+            none => none.insert(Process::start(&self.naming, self.user)?),
+        };
+        if let Request::Name { modules, .. } = request {
+            for id in modules.iter().map(|batch| batch.module).filter(|id| process.added.insert(*id)) {
+                let Source { module, file, root, depth, stamp } = &self.sources[&id];
+                link::send(
+                    &process.socket,
+                    &Request::Add { id, module: module.clone(), depth: *depth, stamp: *stamp },
+                )?;
+                send_file(&process.socket, file.as_deref())?;
+                send_file(&process.socket, root.as_deref())?;
+            }
+        }
+        link::send(&process.socket, request)?;
+        loop {
+            match link::receive(&process.socket)? {
+                Reply::Reading(id) => *reading = Some(id),
+                Reply::Chunk(chunk) => (self.sink)(chunk),
+                Reply::Done => return Ok(()),
+            }
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! Names sampled addresses in a process of its own, so that bad debug data cannot end a run.
+//!
+//! [`Namer`] is the collector's handle, and [`run`] is the process.
+
+mod handle;
+mod heat;
+mod process;
+mod protocol;
+
+pub use handle::Namer;
+pub use process::run;

@@ -1,0 +1,194 @@
+//! The running kernel's symbols.
+//!
+//! The kernel is slow to print them, so the list is read only as far as addresses need. Its own
+//! symbols come first and in order; those of modules and BPF programs follow in any order.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Seek};
+use std::ops::Range;
+use std::sync::Arc;
+
+use farprof_wire::Symbol;
+
+use crate::spelling::{alias_rank, plain_name};
+
+/// The list has no sizes, and nothing marks the end of a module's last function.
+const LAST_FUNCTION_BYTES: u64 = 32 << 10;
+
+#[derive(Clone, Copy)]
+struct Line {
+    address: u64,
+    /// Its place in `names`.
+    name: u32,
+    name_length: u16,
+    /// Its place in `owners`, where zero is the kernel itself.
+    owner: u16,
+}
+
+pub struct Kallsyms {
+    file: BufReader<File>,
+    /// Sorted. Those that are not code have no name, and only end the one before.
+    lines: Vec<Line>,
+    names: Vec<u8>,
+    owners: Vec<Option<Arc<str>>>,
+    is_whole: bool,
+    /// The kernel shows this user zeros in place of addresses.
+    pub is_hidden: bool,
+}
+
+impl Kallsyms {
+    pub fn new(file: File) -> Self {
+        let file = BufReader::with_capacity(64 << 10, file);
+        let mut this = Self {
+            file,
+            lines: Vec::new(),
+            names: Vec::new(),
+            owners: vec![None],
+            is_whole: false,
+            is_hidden: false,
+        };
+        this.rewind();
+        this
+    }
+
+    fn rewind(&mut self) {
+        self.is_whole = self.file.rewind().is_err();
+        self.lines.clear();
+        self.names.clear();
+    }
+
+    /// Reads what is needed to name `addresses`, which are sorted.
+    pub fn prepare(&mut self, addresses: &[u64]) {
+        let (Some(lowest), Some(highest)) = (addresses.first(), addresses.last()) else { return };
+        // Code that was loaded since the last reading lies where no function is known to end.
+        if self.is_whole
+            && !self.is_hidden
+            && addresses.iter().any(|address| self.find(*address).is_none_or(|found| !found.2))
+        {
+            self.rewind();
+        }
+        let is_covered = |lines: &[Line]| {
+            lines.first().is_some_and(|first| first.address <= *lowest)
+                && lines.last().is_some_and(|last| last.owner == 0 && last.address > *highest)
+        };
+        let mut text = Vec::new();
+        while !self.is_whole && !is_covered(&self.lines) {
+            text.clear();
+            self.is_whole = self.is_hidden || !matches!(self.file.read_until(b'\n', &mut text), Ok(1..));
+            self.add(&text);
+        }
+        self.lines.sort_by_key(|line| line.address);
+    }
+
+    fn add(&mut self, text: &[u8]) -> Option<()> {
+        let mut words = str::from_utf8(text).ok()?.split_ascii_whitespace();
+        let address = u64::from_str_radix(words.next()?, 16).ok()?;
+        let (is_code, name) = (matches!(words.next()?, "t" | "T" | "w" | "W"), words.next()?);
+        self.is_hidden |= is_code && address == 0;
+        let owner = words.next();
+        // Per-CPU variables come first, with offsets for addresses. `$x` marks ARM code.
+        if address == 0 || self.lines.is_empty() && !is_code || name.starts_with(['$', '.']) {
+            return None;
+        }
+        let known = self.owners.iter().rposition(|known| known.as_deref() == owner);
+        let owner = known.unwrap_or_else(|| {
+            self.owners.push(owner.map(Arc::from));
+            self.owners.len() - 1
+        });
+        let name = if is_code { name } else { "" };
+        let (name_length, owner) = (name.len().try_into().ok()?, owner.try_into().ok()?);
+        self.lines.push(Line { address, name: self.names.len() as u32, name_length, owner });
+        self.names.extend(name.as_bytes());
+        Some(())
+    }
+
+    /// The symbols at the start of the function, its bounds, and whether its end is certain.
+    fn find(&self, address: u64) -> Option<(&[Line], Range<u64>, bool)> {
+        let (before, after) = self.lines.split_at(self.lines.partition_point(|line| line.address <= address));
+        let aliases = before.chunk_by(|a, b| a.address == b.address).next_back()?;
+        let line = aliases.iter().find(|line| line.name_length > 0)?;
+        let next = after.first();
+        // Each BPF program is allocated by itself.
+        let is_bounded = next.is_some_and(|next| next.owner == line.owner)
+            && self.owners[usize::from(line.owner)].as_deref() != Some("[bpf]");
+        let limit = if is_bounded { u64::MAX } else { line.address.saturating_add(LAST_FUNCTION_BYTES) };
+        let range = line.address..next.map_or(limit, |next| next.address.min(limit));
+        range.contains(&address).then_some((aliases, range, is_bounded))
+    }
+
+    pub fn function(&self, address: u64) -> Option<Range<u64>> {
+        self.find(address).map(|(_, range, _)| range)
+    }
+
+    pub fn symbol(&self, address: u64) -> Option<Symbol> {
+        let (aliases, range, _) = self.find(address)?;
+        let name = |line: &Line| &self.names[line.name as usize..][..line.name_length.into()];
+        // The linker's marks, such as `_stext` and `__sched_text_start`, share functions' addresses.
+        let is_mark = |name: &[u8]| {
+            name.is_empty()
+                || name.ends_with(b"text")
+                || name.ends_with(b"text_start")
+                || name.ends_with(b"text_end")
+        };
+        let best = aliases.iter().min_by_key(|line| alias_rank(name(line), is_mark(name(line))))?;
+        let owner = self.owners[usize::from(best.owner)].clone();
+        Some(Symbol {
+            start: range.start,
+            size: range.end - range.start,
+            name: Some(plain_name(name(best))),
+            owner,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    const LIST: &str = "\
+0000000000001000 A per_cpu_thing
+ffffffff81000000 T _stext
+ffffffff81000000 T __startup
+ffffffff81000100 t do_read.isra.0
+ffffffff81000200 D jiffies
+ffffffffc0002000 t crypt_last\t[aes]
+ffffffffc0001000 t crypt_first\t[aes]
+ffffffffc0100000 t bpf_prog_6deef7357e7b4530_filter\t[bpf]
+";
+
+    fn name(list: &mut Kallsyms, address: u64) -> Option<String> {
+        list.prepare(&[address]);
+        let symbol = list.symbol(address)?;
+        Some(format!("{}{}", symbol.name?, symbol.owner.as_deref().unwrap_or("")))
+    }
+
+    fn saved(text: &str) -> (tempfile::NamedTempFile, Kallsyms) {
+        let mut file = tempfile::NamedTempFile::new().unwrap();
+        file.write_all(text.as_bytes()).unwrap();
+        let list = Kallsyms::new(file.reopen().unwrap());
+        (file, list)
+    }
+
+    #[test]
+    fn names_the_kernel_its_modules_and_programs_loaded_later() {
+        let (mut file, mut list) = saved(LIST);
+        assert_eq!(name(&mut list, 0xffffffff81000010).unwrap(), "__startup");
+        assert!(!list.is_whole);
+        assert_eq!(name(&mut list, 0xffffffff810001ff).unwrap(), "do_read");
+        assert_eq!(name(&mut list, 0xffffffff81000200), None);
+        assert_eq!(name(&mut list, 0xffffffffc0001fff).unwrap(), "crypt_first[aes]");
+        assert_eq!(name(&mut list, 0xffffffffc0080000), None);
+        assert_eq!(name(&mut list, 0xffffffffc0100010).unwrap(), "bpf_prog_6deef7357e7b4530_filter[bpf]");
+        file.write_all(b"ffffffffc0100400 t bpf_prog_1_later\t[bpf]\n").unwrap();
+        assert_eq!(name(&mut list, 0xffffffffc0100410).unwrap(), "bpf_prog_1_later[bpf]");
+    }
+
+    #[test]
+    fn zeros_name_nothing() {
+        let (_file, mut list) = saved("0000000000000000 T _stext\n0000000000000000 t do_read\n");
+        assert_eq!(name(&mut list, 0xffffffff81000010), None);
+        assert!(list.is_hidden);
+    }
+}

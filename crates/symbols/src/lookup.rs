@@ -1,0 +1,43 @@
+//! What naming needs from a module, be it an ELF file or the kernel.
+
+use std::ops::Range;
+
+use farprof_wire::{AddressLines, Identity, SourceSpan, Symbol, SymbolStatus};
+
+/// How much of a module's data to read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+pub enum Depth {
+    /// Only where functions start and end.
+    Bounds,
+    Symbols,
+    Lines,
+}
+
+pub trait Lookup {
+    /// Called with each sorted batch of addresses, before they are looked up.
+    fn prepare(&mut self, _addresses: &[u64]) {}
+
+    /// The bounds of the function that holds `address`. Cheaper than [`Self::symbol`].
+    fn function(&self, address: u64) -> Option<Range<u64>>;
+
+    fn symbol(&self, address: u64) -> Option<Symbol>;
+
+    /// The frames of those of `addresses` that have any. Both are sorted.
+    fn lines(&mut self, addresses: &[u64]) -> Vec<AddressLines>;
+
+    fn code(&self, _function: Range<u64>) -> Option<&[u8]> {
+        None
+    }
+
+    /// The functions that `code` at `start` calls, and the GOT slots that it calls through.
+    fn callees(&self, _start: u64, _code: &[u8]) -> Vec<Symbol> {
+        Vec::new()
+    }
+
+    /// Adds what is known of the version of a source file that was compiled.
+    fn describe_source(&self, span: &mut SourceSpan);
+
+    fn identities(&self) -> Vec<Identity>;
+
+    fn status(&self) -> SymbolStatus;
+}

@@ -1,0 +1,104 @@
+//! PLT stubs, which have no symbols. A stub is named after the GOT slot that it jumps through,
+//! since linkers agree on nothing else about their layout.
+
+use std::cell::OnceCell;
+use std::ops::Range;
+use std::sync::Arc;
+
+use farprof_elf::{Elf, ElfAddr, Machine};
+use object::{Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, RelocationTarget, SymbolIndex};
+use rustc_hash::FxHashMap;
+
+use crate::calls::{Target, targets};
+use crate::spelling::plain_name;
+
+pub struct Plt {
+    elf: Arc<Elf>,
+    /// Each section's addresses, and the size of its stubs.
+    sections: Vec<(Range<u64>, u64)>,
+    slots: OnceCell<FxHashMap<u64, Filling>>,
+}
+
+#[derive(Clone, Copy)]
+enum Filling {
+    Import(SymbolIndex),
+    Local(u64),
+}
+
+/// What the dynamic linker puts in a slot.
+pub enum Callee {
+    Named(Arc<str>),
+    /// A function in the same file, or the resolver of an indirect one.
+    At(u64),
+}
+
+impl Plt {
+    pub fn new(elf: &Arc<Elf>) -> Self {
+        let mut sections = Vec::new();
+        if let Ok(file) = elf.object() {
+            for name in [".plt", ".plt.sec", ".plt.got", ".iplt"] {
+                let Some(section) = file.section_by_name(name) else { continue };
+                // The short form on x86-64 is a jump and two bytes of padding.
+                let is_short = matches!(section.data(), Ok([0xff, 0x25, _, _, _, _, 0x66, 0x90, ..]));
+                let addresses = section.address()..section.address().saturating_add(section.size());
+                sections.push((addresses, if is_short { 8 } else { 16 }));
+            }
+        }
+        Self { elf: elf.clone(), sections, slots: OnceCell::new() }
+    }
+
+    /// The bounds of the stub that holds `address`.
+    pub fn stub(&self, address: u64) -> Option<Range<u64>> {
+        let (section, size) = self.sections.iter().find(|(section, _)| section.contains(&address))?;
+        if self.elf.machine != Machine::Aarch64 {
+            let start = address - (address - section.start) % size;
+            return Some(start..start.saturating_add(*size).min(section.end));
+        }
+        // Stubs are longer with BTI or signed pointers, but each starts with `adrp` or `bti c`.
+        const BTI: [u8; 4] = [0x5f, 0x24, 0x03, 0xd5];
+        let is_bti = |at: u64| self.elf.bytes_from(ElfAddr(at)).is_some_and(|code| code.starts_with(&BTI));
+        let starts = |at: &u64| {
+            is_bti(*at) || self.slot_in(*at..at.saturating_add(8)).is_some() && !is_bti(at.wrapping_sub(4))
+        };
+        let word = address & !3;
+        let start = (0..8).map(|back| word.saturating_sub(back * 4).max(section.start)).find(starts);
+        let end = (1..=8)
+            .map(|on| word.saturating_add(on * 4).min(section.end))
+            .find(|at| *at == section.end || starts(at));
+        Some(start.unwrap_or(word)..end.unwrap_or(word.saturating_add(4)))
+    }
+
+    /// The slot that the code in `stub` jumps through.
+    pub fn slot_in(&self, stub: Range<u64>) -> Option<u64> {
+        let code = self.elf.bytes_from(ElfAddr(stub.start))?.get(..(stub.end - stub.start) as usize)?;
+        targets(self.elf.machine, stub.start, code).into_iter().find_map(|target| match target {
+            Target::Slot(slot) => Some(slot),
+            Target::Code(_) => None,
+        })
+    }
+
+    pub fn callee(&self, slot: u64) -> Option<Callee> {
+        match *self.slots.get_or_init(|| self.read_slots().unwrap_or_default()).get(&slot)? {
+            Filling::Local(address) => Some(Callee::At(address)),
+            Filling::Import(index) => {
+                let file = self.elf.object().ok()?;
+                let symbol = file.dynamic_symbol_table()?.symbol_by_index(index).ok()?;
+                Some(Callee::Named(plain_name(symbol.name_bytes().ok()?)))
+            }
+        }
+    }
+
+    fn read_slots(&self) -> Option<FxHashMap<u64, Filling>> {
+        let file = self.elf.object().ok()?;
+        let tables = [".got", ".got.plt"].into_iter().filter_map(|name| file.section_by_name(name));
+        let tables: Vec<_> =
+            tables.map(|got| got.address()..got.address().saturating_add(got.size())).collect();
+        let slots =
+            file.dynamic_relocations()?.filter(|(slot, _)| tables.iter().any(|got| got.contains(slot)));
+        let filling = |relocation: object::Relocation| match relocation.target() {
+            RelocationTarget::Symbol(index) => Filling::Import(index),
+            _ => Filling::Local(relocation.addend() as u64),
+        };
+        Some(slots.map(|(slot, relocation)| (slot, filling(relocation))).collect())
+    }
+}

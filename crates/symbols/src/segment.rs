@@ -1,0 +1,164 @@
+//! Gathers the names, code and source of one segment into chunks, sending each thing once.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use farprof_wire::*;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::source::{self, SourceFile};
+use crate::{Lookup, Places};
+
+/// These keep a chunk well within the format's limits.
+const CHUNK_ADDRESSES: usize = 16 << 10;
+const CHUNK_RECORD_BYTES: usize = 1 << 20;
+const MAX_SOURCE_BYTES: usize = 4 << 20;
+/// How many addresses of a hot function are looked up to learn which lines it has.
+const MAX_PROBES: u64 = 8 << 10;
+
+/// The source that a run has embedded so far.
+#[derive(Default)]
+pub struct SourceLog {
+    spans: FxHashMap<String, Vec<(u32, u32)>>,
+    bytes: usize,
+}
+
+impl SourceLog {
+    fn is_new(&mut self, span: &SourceSpan) -> bool {
+        let known = self.spans.entry(span.path.clone()).or_default();
+        let is_new = !known.iter().any(|(first, last)| *first <= span.first_line && span.last_line <= *last);
+        known.extend(is_new.then_some((span.first_line, span.last_line)));
+        is_new
+    }
+
+    /// The text of each span, and the span itself where the right text may be elsewhere.
+    pub fn read(&mut self, mut spans: Vec<SourceSpan>, places: &Places) -> Vec<Record> {
+        spans.retain(|span| self.is_new(span));
+        spans.sort_by(|a, b| a.path.cmp(&b.path));
+        let mut records = Vec::new();
+        for spans in spans.chunk_by(|a, b| a.path == b.path) {
+            let file = SourceFile::find(&spans[0], places);
+            for span in spans {
+                let text = file.as_ref().map(|file| file.excerpt(span));
+                let text = text.filter(|text| self.bytes + text.text.len() <= MAX_SOURCE_BYTES);
+                self.bytes += text.as_ref().map_or(0, |text| text.text.len());
+                let is_wanted = text.as_ref().is_none_or(|text| text.doubt.is_some());
+                records.extend(is_wanted.then(|| Record::SourceWanted(span.clone())));
+                records.extend(text.map(Record::Source));
+            }
+        }
+        records
+    }
+}
+
+pub struct SegmentNames {
+    pub segment: u32,
+    encoder: NamesEncoder,
+    sent: FxHashSet<(ModuleId, u64)>,
+    described: FxHashMap<ModuleId, Vec<Record>>,
+    names: BTreeMap<ModuleId, ModuleNames>,
+    pending_names: usize,
+    records: Vec<Record>,
+    pending_bytes: usize,
+    chunks: Vec<SealedChunk>,
+}
+
+impl SegmentNames {
+    /// `table` is as for [`NamesEncoder::new`].
+    pub fn new(segment: u32, table: u32) -> Self {
+        Self {
+            segment,
+            encoder: NamesEncoder::new(segment, table),
+            sent: FxHashSet::default(),
+            described: FxHashMap::default(),
+            names: BTreeMap::new(),
+            pending_names: 0,
+            records: Vec::new(),
+            pending_bytes: 0,
+            chunks: Vec::new(),
+        }
+    }
+
+    fn add_names(&mut self, module: ModuleId, symbols: Vec<Symbol>, lines: Vec<AddressLines>) {
+        if symbols.is_empty() && lines.is_empty() {
+            return;
+        }
+        self.pending_names += symbols.len() + lines.len();
+        let names = self.names.entry(module).or_insert_with(|| ModuleNames { module, ..Default::default() });
+        names.symbols.extend(symbols);
+        names.lines.extend(lines);
+        if self.pending_names >= CHUNK_ADDRESSES {
+            self.seal();
+        }
+    }
+
+    /// Names `addresses`, which are sorted.
+    pub fn name(&mut self, module: ModuleId, lookup: &mut dyn Lookup, addresses: &[u64]) {
+        lookup.prepare(addresses);
+        for addresses in addresses.chunks(CHUNK_ADDRESSES) {
+            let is_new = |address: &&u64| {
+                lookup.function(**address).is_some_and(|function| self.sent.insert((module, function.start)))
+            };
+            let symbols =
+                addresses.iter().filter(is_new).filter_map(|address| lookup.symbol(*address)).collect();
+            self.add_names(module, symbols, lookup.lines(addresses));
+        }
+    }
+
+    /// Records the module's identity, and what was found for it, unless nothing has changed.
+    pub fn describe(&mut self, module: ModuleId, identities: Vec<Identity>, status: SymbolStatus) {
+        let identities = identities.into_iter().map(|identity| Record::Identity(module, identity));
+        let records: Vec<_> = identities.chain([Record::SymbolStatus(module, status)]).collect();
+        let known = self.described.insert(module, records.clone()).unwrap_or_default();
+        self.records.extend(records.into_iter().filter(|record| !known.contains(record)));
+    }
+
+    pub fn add_code(&mut self, module: ModuleId, address: u64, code: &[u8]) {
+        self.records.push(Record::Code { module, address, bytes: code.to_vec() });
+        self.pending_bytes += code.len();
+        if self.pending_bytes >= CHUNK_RECORD_BYTES {
+            self.seal();
+        }
+    }
+
+    /// Names what a hot function's code calls.
+    pub fn name_callees(&mut self, module: ModuleId, lookup: &dyn Lookup, start: u64, code: &[u8]) {
+        let mut callees = lookup.callees(start, code);
+        callees.retain(|callee| self.sent.insert((module, callee.start)));
+        self.add_names(module, callees, Vec::new());
+    }
+
+    /// Adds records about the whole run.
+    pub fn add_run_records(&mut self, records: &[Record]) {
+        self.chunks.extend((!records.is_empty()).then(|| Record::seal(RUN_SEGMENT, records)));
+    }
+
+    fn seal(&mut self) {
+        let mut names: Vec<_> = std::mem::take(&mut self.names).into_values().collect();
+        names.iter_mut().for_each(|names| names.symbols.sort_unstable_by_key(|symbol| symbol.start));
+        self.chunks.extend((!names.is_empty()).then(|| self.encoder.seal(&names)));
+        self.chunks.extend(
+            std::mem::take(&mut self.records).chunks(4096).map(|records| Record::seal(self.segment, records)),
+        );
+        (self.pending_names, self.pending_bytes) = (0, 0);
+    }
+
+    /// Everything added since the last call, to be stored in this order.
+    pub fn take(&mut self) -> Vec<SealedChunk> {
+        self.seal();
+        std::mem::take(&mut self.chunks)
+    }
+}
+
+/// The source that `function` needs. `sampled` is sorted, and may reach beyond it.
+pub fn source_of(lookup: &mut dyn Lookup, function: Range<u64>, sampled: &[u64]) -> Vec<SourceSpan> {
+    let inside = |bound: u64| sampled.partition_point(|address| *address < bound);
+    let sampled = &sampled[inside(function.start)..inside(function.end)];
+    let step = ((function.end - function.start) / MAX_PROBES).max(4);
+    let mut probes: Vec<_> = function.step_by(step as usize).chain(sampled.iter().copied()).collect();
+    probes.sort_unstable();
+    probes.dedup();
+    let mut spans = source::spans(&lookup.lines(&probes), sampled);
+    spans.iter_mut().for_each(|span| lookup.describe_source(span));
+    spans
+}

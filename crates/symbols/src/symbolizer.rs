@@ -1,0 +1,276 @@
+//! The names of one ELF module, from every file that has some.
+
+use std::cell::OnceCell;
+use std::ops::Range;
+use std::sync::Arc;
+
+use farprof_elf::{Elf, ElfAddr, ElfError, Machine};
+use farprof_unwind::ElfTables;
+use farprof_wire::{AddressLines, Identity, SourceSpan, Symbol, SymbolLevel, SymbolStatus};
+use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
+
+use crate::calls::{Target, targets};
+use crate::dwarf::DebugData;
+use crate::find::{self, Found, Search};
+use crate::places::Located;
+use crate::plt::{Callee, Plt};
+use crate::table::{Entry, SymbolTable};
+use crate::{Depth, Lookup, Places, identify};
+
+pub struct Symbolizer {
+    identity: Identity,
+    machine: Machine,
+    /// A file with the module's code, which a debug file lacks.
+    binary: Option<Arc<Elf>>,
+    plt: Option<Plt>,
+    unwind: OnceCell<Option<ElfTables>>,
+    tables: Vec<SymbolTable>,
+    debug: Option<DebugData>,
+    status: SymbolStatus,
+}
+
+enum Function<'a> {
+    Listed(Entry<'a>),
+    Stub(Range<u64>),
+    /// Known from the unwind tables, and perhaps named by a symbol with no size.
+    Unwound(Range<u64>, Option<Entry<'a>>),
+}
+
+impl Symbolizer {
+    /// Names a module whose file is at hand. `path` is where the process saw it.
+    pub fn of_file(binary: Elf, path: &str, places: &Places, depth: Depth) -> Self {
+        let identity = identify(&binary);
+        let own = Found { elf: Arc::new(binary), place: Located::opened(path, places) };
+        Self::open(identity, Some(own), &[path.to_owned()], places, depth)
+    }
+
+    /// Names a module from whatever is found of its build. It may have any of `paths`.
+    pub fn of_build(identity: Identity, paths: &[String], places: &Places) -> Self {
+        Self::open(identity, None, paths, places, Depth::Lines)
+    }
+
+    fn open(identity: Identity, own: Option<Found>, paths: &[String], places: &Places, depth: Depth) -> Self {
+        let mut search = Search::new(places, &identity);
+        search.found.extend(own);
+        if depth > Depth::Bounds && !search.is_done() {
+            search = search.run(paths);
+        }
+        let Search { found, searched, other_build, .. } = search;
+        let has_code =
+            |file: &&Found| file.elf.section(".text").is_some() || file.elf.section(".shstrtab").is_none();
+        let binary = found.iter().find(has_code);
+        let mut this = Self {
+            identity,
+            machine: found.first().map_or(Machine::Other, |file| file.elf.machine),
+            binary: binary.map(|file| file.elf.clone()),
+            plt: binary.map(|file| Plt::new(&file.elf)),
+            unwind: OnceCell::new(),
+            tables: Vec::new(),
+            debug: None,
+            status: SymbolStatus::default(),
+        };
+        if depth > Depth::Bounds {
+            this.read_tables(&found, binary, places);
+        }
+        let path = paths.first().map_or("", String::as_str);
+        match found.last().filter(|file| file.has_dwarf()) {
+            Some(file) if depth == Depth::Lines => this.read_debug_data(file, path, places),
+            None if depth == Depth::Lines => {
+                this.status.advice = advice(path, this.status.level, other_build)
+            }
+            _ => {}
+        }
+        if this.status.level < SymbolLevel::Lines {
+            this.status.searched = searched;
+        }
+        this
+    }
+
+    fn credit(&mut self, file: &Found, level: SymbolLevel, places: &Places) {
+        self.status.level = self.status.level.max(level);
+        let shown = format!("{}{}", places.side, file.place.shown);
+        if !self.status.found.contains(&shown) {
+            self.status.found.push(shown);
+        }
+    }
+
+    fn read_tables(&mut self, found: &[Found], binary: Option<&Found>, places: &Places) {
+        // A debug file's table is the fullest.
+        let full =
+            found.iter().rev().find_map(|file| Some((file, SymbolTable::read(&file.elf, SHT_SYMTAB)?)));
+        let mini = || {
+            binary.and_then(|file| {
+                Some((file, SymbolTable::read(&find::mini_debug_info(&file.elf, places)?, SHT_SYMTAB)?))
+            })
+        };
+        let needs_exports = full.is_none();
+        if let Some((file, table)) = full.or_else(mini) {
+            self.tables.push(table);
+            self.credit(file, SymbolLevel::Symbols, places);
+        }
+        if let Some(file) = binary.filter(|_| needs_exports)
+            && let Some(table) = SymbolTable::read(&file.elf, SHT_DYNSYM)
+        {
+            self.tables.push(table);
+            self.credit(file, SymbolLevel::Exports, places);
+        }
+    }
+
+    fn read_debug_data(&mut self, file: &Found, path: &str, places: &Places) {
+        let shared = find::shared_file(file, places).unwrap_or_else(|missing| {
+            self.status.advice = Some(format!(
+                "Some inlined functions have no names: {missing}, which its debug file shares with others, \
+                 was not found. Give its directory with --search-dir."
+            ));
+            None
+        });
+        match DebugData::open(file, shared.as_ref(), path, places) {
+            Ok(debug) => {
+                self.debug = Some(debug);
+                [file]
+                    .into_iter()
+                    .chain(&shared)
+                    .for_each(|file| self.credit(file, SymbolLevel::Lines, places));
+            }
+            Err(ElfError::TooLarge(size)) => {
+                self.status.advice = Some(format!(
+                    "Its debug data takes {} MB once decompressed, which is over the memory limit, so only symbol \
+                     tables were read. Copy {} to the host, and run `farprof finalize --search-dir DIR`.",
+                    size >> 20,
+                    file.place.shown
+                ));
+            }
+            Err(error) => {
+                self.status.advice =
+                    Some(format!("Its debug data in {} cannot be read: {error}.", file.place.shown))
+            }
+        }
+    }
+
+    /// Every symbol's name and address.
+    pub(crate) fn all_symbols(&self) -> impl Iterator<Item = (Arc<str>, u64)> {
+        self.tables.iter().flat_map(SymbolTable::all)
+    }
+
+    fn listed(&self, address: u64) -> Option<Entry<'_>> {
+        self.tables.iter().find_map(|table| table.function(address))
+    }
+
+    fn stub(&self, address: u64) -> Option<Range<u64>> {
+        self.plt.as_ref()?.stub(address)
+    }
+
+    fn find(&self, address: u64) -> Option<Function<'_>> {
+        if let Some(stub) = self.stub(address) {
+            return Some(Function::Stub(stub));
+        }
+        if let Some(entry) = self.listed(address) {
+            return Some(Function::Listed(entry));
+        }
+        let unwind = self.unwind.get_or_init(|| ElfTables::new(self.binary.clone()?));
+        let Some(bounds) = unwind.as_ref().and_then(|tables| tables.function_bounds(ElfAddr(address))) else {
+            // Among exports, the next symbol says nothing of where this one ends.
+            let mut complete = self.tables.iter().filter(|table| table.is_complete);
+            return complete.find_map(|table| table.label(address)).map(Function::Listed);
+        };
+        let mut labels = self.tables.iter().filter_map(|table| table.label(bounds.start.0));
+        let label = labels.find(|label| label.range.start == bounds.start.0);
+        Some(Function::Unwound(bounds.start.0..bounds.end.0, label))
+    }
+
+    fn slot_name(&self, slot: u64) -> Option<Arc<str>> {
+        match self.plt.as_ref()?.callee(slot)? {
+            Callee::Named(name) => Some(name),
+            Callee::At(address) => self.listed(address).filter(|entry| entry.range.start == address)?.name(),
+        }
+    }
+}
+
+fn advice(path: &str, level: SymbolLevel, other_build: Option<String>) -> Option<String> {
+    let lacks = if level < SymbolLevel::Symbols { "It is stripped" } else { "It has no line data" };
+    let is_packaged = ["/usr/", "/lib", "/bin/", "/sbin/"].iter().any(|system| path.starts_with(system))
+        && !path.starts_with("/usr/local/");
+    let remedy = match is_packaged {
+        true => {
+            "Install its debug package on the target (NAME-dbgsym, -dbg or -debuginfo), or set DEBUGINFOD_URLS."
+        }
+        false => "Build it with -g, or give its debug file's directory with --search-dir.",
+    };
+    match other_build {
+        Some(other) => {
+            Some(format!("{lacks}, and {other} is of another build, so it was not used. {remedy}"))
+        }
+        None if path.starts_with('[') => None,
+        None => Some(format!("{lacks}. {remedy}")),
+    }
+}
+
+impl Lookup for Symbolizer {
+    fn function(&self, address: u64) -> Option<Range<u64>> {
+        let (Function::Listed(Entry { range, .. }) | Function::Stub(range) | Function::Unwound(range, _)) =
+            self.find(address)?;
+        Some(range)
+    }
+
+    fn symbol(&self, address: u64) -> Option<Symbol> {
+        let (name, range) = match self.find(address)? {
+            Function::Listed(entry) => (entry.name(), entry.range),
+            Function::Unwound(range, label) => (label.and_then(|label| label.name()), range),
+            Function::Stub(range) => {
+                let callee = self.plt.as_ref()?.slot_in(range.clone()).and_then(|slot| self.slot_name(slot));
+                (Some(callee.map_or("[plt]".into(), |callee| format!("{callee}@plt").into())), range)
+            }
+        };
+        Some(Symbol { start: range.start, size: range.end - range.start, name, owner: None })
+    }
+
+    fn lines(&mut self, addresses: &[u64]) -> Vec<AddressLines> {
+        if self.debug.is_none() {
+            return Vec::new();
+        }
+        // Looking for a stub, which no unit holds, would read every unit.
+        let addresses: Vec<_> =
+            addresses.iter().copied().filter(|address| self.stub(*address).is_none()).collect();
+        let mut lines = self.debug.as_mut().map(|debug| debug.lines(&addresses)).unwrap_or_default();
+        for entry in &mut lines {
+            if let Some(Function::Listed(_) | Function::Unwound(_, Some(_))) = self.find(entry.address) {
+                entry.frames[0].function = None;
+            }
+        }
+        lines
+    }
+
+    fn code(&self, function: Range<u64>) -> Option<&[u8]> {
+        self.binary
+            .as_ref()?
+            .bytes_from(ElfAddr(function.start))?
+            .get(..(function.end - function.start) as usize)
+    }
+
+    fn callees(&self, start: u64, code: &[u8]) -> Vec<Symbol> {
+        let callee = |target| match target {
+            Target::Code(address) if self.function(address)?.start == address => self.symbol(address),
+            Target::Code(_) => None,
+            Target::Slot(slot) => {
+                Some(Symbol { start: slot, size: 8, name: Some(self.slot_name(slot)?), owner: None })
+            }
+        };
+        targets(self.machine, start, code).into_iter().filter_map(callee).collect()
+    }
+
+    fn describe_source(&self, span: &mut SourceSpan) {
+        if let Some(debug) = &self.debug {
+            span.md5 = span.md5.or_else(|| debug.checksum(&span.path));
+            span.built = debug.written();
+        }
+    }
+
+    fn identities(&self) -> Vec<Identity> {
+        vec![self.identity.clone()]
+    }
+
+    fn status(&self) -> SymbolStatus {
+        let problem = || self.debug.as_ref()?.problem();
+        SymbolStatus { advice: self.status.advice.clone().or_else(problem), ..self.status.clone() }
+    }
+}

@@ -1,0 +1,130 @@
+//! The functions in one ELF symbol table.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use farprof_elf::Elf;
+use object::read::elf::{ElfFile, FileHeader, SectionHeader, Sym};
+use object::{Endianness, elf};
+
+use crate::intervals::{Interval, Intervals};
+use crate::relocate::section_address;
+use crate::spelling::{alias_rank, plain_name};
+
+/// Set in an interval's value, which is otherwise the offset of the symbol's name.
+const LOCAL: u32 = 1 << 31;
+
+pub struct SymbolTable {
+    elf: Arc<Elf>,
+    names: Range<usize>,
+    sized: Intervals,
+    /// Symbols with no size, as assembly often has. Each reaches to the end of its section.
+    labels: Intervals,
+    /// Whether every function is listed, and not only those that are exported.
+    pub is_complete: bool,
+}
+
+/// A function's bounds. Its name is read only when it is wanted.
+#[derive(Clone)]
+pub struct Entry<'a> {
+    pub range: Range<u64>,
+    table: &'a SymbolTable,
+    among: &'a Intervals,
+    address: u64,
+}
+
+impl SymbolTable {
+    /// Reads `.symtab` or `.dynsym`. `None` if it is missing or damaged.
+    pub fn read(elf: &Arc<Elf>, kind: elf::SectionType) -> Option<Self> {
+        match elf.object().ok()? {
+            object::File::Elf32(file) => Self::index(elf, &file, kind),
+            object::File::Elf64(file) => Self::index(elf, &file, kind),
+            _ => None,
+        }
+    }
+
+    fn index<Header: FileHeader<Endian = Endianness>>(
+        elf: &Arc<Elf>,
+        file: &ElfFile<'_, Header>,
+        kind: elf::SectionType,
+    ) -> Option<Self> {
+        let (endian, sections) = (file.endian(), file.elf_section_table());
+        let table = sections.symbols(endian, elf.bytes(), kind).ok()?;
+        let (start, size) = sections.section(table.string_section()).ok()?.file_range(endian)?;
+        let names = start as usize..start.checked_add(size)? as usize;
+        let strings = elf.bytes().get(names.clone())?;
+        let is_relocatable = file.elf_header().e_type(endian) == elf::ET_REL;
+        let (mut sized, mut labels) = (Vec::with_capacity(table.len()), Vec::new());
+        for (index, symbol) in table.enumerate() {
+            let (kind, name) = (symbol.st_type(), symbol.st_name(endian));
+            if !matches!(kind, elf::STT_FUNC | elf::STT_GNU_IFUNC | elf::STT_NOTYPE)
+                || name == 0
+                || name >= LOCAL
+            {
+                continue;
+            }
+            let Ok(Some(index)) = table.symbol_section(endian, symbol, index) else { continue };
+            let Ok(section) = sections.section(index) else { continue };
+            if !section.sh_flags(endian).contains(elf::SHF_EXECINSTR) {
+                continue;
+            }
+            let base = if is_relocatable { section_address(index) } else { 0 };
+            let start = base.wrapping_add(symbol.st_value(endian).into());
+            let value = if symbol.is_local() { name | LOCAL } else { name } as usize;
+            match symbol.st_size(endian).into() {
+                // ARM marks code and data with `$x` and `$d`; `.L` starts an assembler's label.
+                0 if matches!(strings.get(name as usize), Some(b'$' | b'.')) => {}
+                0 => {
+                    let section_start = base.wrapping_add(section.sh_addr(endian).into());
+                    let end = section_start.saturating_add(section.sh_size(endian).into());
+                    labels.extend(Interval::new(start..end, value));
+                }
+                size => sized.extend(Interval::new(start..start.saturating_add(size), value)),
+            }
+        }
+        sized.shrink_to_fit();
+        (sized.len() + labels.len() > 0).then(|| Self {
+            elf: elf.clone(),
+            names,
+            sized: Intervals::new(sized),
+            labels: Intervals::new(labels),
+            is_complete: kind == elf::SHT_SYMTAB,
+        })
+    }
+
+    /// The function whose stated size covers `address`.
+    pub fn function(&self, address: u64) -> Option<Entry<'_>> {
+        let found = self.sized.holding(address).max_by_key(|found| found.size)?;
+        Some(Entry { range: found.start..found.end(), table: self, among: &self.sized, address })
+    }
+
+    /// The symbol without a size that comes just before `address`, reaching to the next symbol.
+    pub fn label(&self, address: u64) -> Option<Entry<'_>> {
+        let label = self.labels.holding(address).next()?;
+        let is_nearest =
+            self.sized.before(address).next().is_none_or(|function| function.start < label.start);
+        let next = [self.sized.after(address), self.labels.after(address)].into_iter().flatten();
+        let end = next.map(|next| next.start).fold(label.end(), u64::min);
+        is_nearest.then_some(Entry { range: label.start..end, table: self, among: &self.labels, address })
+    }
+
+    /// Every symbol's name and address.
+    pub fn all(&self) -> impl Iterator<Item = (Arc<str>, u64)> {
+        let all = self.sized.before(u64::MAX).chain(self.labels.before(u64::MAX));
+        all.map(|symbol| (plain_name(self.spelling(symbol)), symbol.start))
+    }
+
+    fn spelling(&self, symbol: Interval) -> &[u8] {
+        let rest = self.elf.bytes()[self.names.clone()].get((symbol.value & !LOCAL) as usize..);
+        let name = rest.and_then(|rest| std::ffi::CStr::from_bytes_until_nul(rest).ok());
+        name.map_or(&[], |name| name.to_bytes())
+    }
+}
+
+impl Entry<'_> {
+    pub fn name(&self) -> Option<Arc<str>> {
+        let aliases = self.among.holding(self.address).map(|alias| (self.table.spelling(alias), alias.value));
+        let best = aliases.min_by_key(|(name, value)| (alias_rank(name, value & LOCAL != 0), *name));
+        best.filter(|(name, _)| !name.is_empty()).map(|(name, _)| plain_name(name))
+    }
+}
