@@ -1,1 +1,17 @@
-//! Turns perf records into ordered, unwound and interned samples.
+//! Turns perf records, live or from a file, into unwound and interned samples.
+//!
+//! It knows nothing of the running kernel: the caller opens files ([`Loader`]), reads live
+//! stacks ([`LiveStacks`]), and gives it events in time order.
+
+mod capture;
+mod deep;
+mod module;
+pub mod perf;
+mod space;
+mod tasks;
+
+pub use capture::{Capture, Moment, Snapshot, Unwound, UserStack};
+pub use deep::LiveStacks;
+pub use module::{FileIdentity, LoadedModule, Loader, MappedFile};
+pub use space::AddressSpace;
+pub use tasks::{TaskEvent, Tasks};

@@ -96,15 +96,22 @@ impl Registers {
     /// The registers that a signal interrupted, from the kernel's frame at `sp`.
     pub(crate) fn from_signal_frame(arch: Arch, sp: u64, memory: &mut impl Memory) -> Option<Self> {
         const X86_64_ORDER: [u16; 17] = [8, 9, 10, 11, 12, 13, 14, 15, 5, 4, 6, 3, 1, 0, 2, 7, 16];
+        const AARCH64_ORDER: [u16; REGISTERS] = {
+            let (mut order, mut index) = ([0; REGISTERS], 0);
+            while index < REGISTERS {
+                order[index] = index as u16;
+                index += 1;
+            }
+            order
+        };
         // The offset of the first register: in `ucontext`, which on aarch64 follows `siginfo`.
-        let (first, count) = match arch {
-            Arch::X86_64 => (40, X86_64_ORDER.len()),
-            Arch::Aarch64 => (312, REGISTERS),
+        let (first, order) = match arch {
+            Arch::X86_64 => (40, &X86_64_ORDER[..]),
+            Arch::Aarch64 => (312, &AARCH64_ORDER[..]),
         };
         let mut registers = Self::default();
-        for index in 0..count {
-            let register = if arch == Arch::X86_64 { X86_64_ORDER[index] } else { index as u16 };
-            registers.set(register, Some(memory.word(sp.wrapping_add(first + 8 * index as u64))?));
+        for (offset, register) in (first..).step_by(8).zip(order) {
+            registers.set(*register, Some(memory.word(sp.wrapping_add(offset))?));
         }
         Some(registers)
     }

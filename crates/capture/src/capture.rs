@@ -1,0 +1,311 @@
+//! Unwinds snapshots of threads, and writes them as samples.
+
+use farprof_elf::ProcessAddr;
+use farprof_unwind::{Cursor, End, Memory, Registers, StackCopy, Walker};
+use farprof_wire::{
+    Flushed, Frame, LabelsId, MAX_STACK_FRAMES, Module, ModuleId, ModuleKind, ResultWriter, Sample, SeriesId,
+    StackEnd, StackId, ThreadId,
+};
+
+use crate::deep::{DeepStacks, HeldSample, Released};
+use crate::{AddressSpace, LiveStacks, Loader, TaskEvent, Tasks};
+
+/// A frame at least this large is its own anchor. Among smaller ones the anchor is the frame on
+/// a multiple of `ANCHOR_GRID`, so that samples of slightly different depths share it.
+const LARGE_FRAME: u64 = 4 << 10;
+const ANCHOR_GRID: u64 = 16 << 10;
+
+/// When and where a sample was taken.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Moment {
+    /// Since the recording started.
+    pub time: u64,
+    pub pid: u32,
+    pub tid: u32,
+    pub cpu: u32,
+}
+
+pub struct Snapshot<'a> {
+    pub at: Moment,
+    /// The kernel's program counter, then its return addresses.
+    pub kernel: &'a [u64],
+    pub user: UserStack<'a>,
+}
+
+#[derive(Clone, Copy)]
+pub enum UserStack<'a> {
+    /// A kernel thread.
+    None,
+    /// The bytes start at the stack pointer.
+    Copied { registers: &'a Registers, bytes: &'a [u8] },
+    /// The program counter, then return addresses that someone else found.
+    Chain(&'a [u64], StackEnd),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Unwound {
+    /// Innermost first.
+    pub frames: Vec<Frame>,
+    pub end: StackEnd,
+}
+
+pub struct Capture {
+    pub writer: ResultWriter,
+    pub tasks: Tasks,
+    pub kernel: ModuleId,
+    /// The frame of a thread that runs outside all known code.
+    unknown: Frame,
+    walker: Walker,
+    /// `None` when no one can read the live threads.
+    deep: Option<DeepStacks>,
+    /// The last stack unwound, and a cursor for each of its user frames.
+    unwound: Unwound,
+    cursors: Vec<Cursor>,
+}
+
+/// A stack copy that remembers the first word asked for beyond it.
+struct WatchedCopy<'a> {
+    copy: StackCopy<'a>,
+    missed: Option<u64>,
+}
+
+impl Memory for WatchedCopy<'_> {
+    #[inline]
+    fn word(&mut self, address: u64) -> Option<u64> {
+        let word = self.copy.word(address);
+        if word.is_none() {
+            self.missed = Some(address);
+        }
+        word
+    }
+}
+
+impl Capture {
+    /// `kernel` describes the kernel's module. With `live`, stacks deeper than their copy are
+    /// held until [`Self::read_live_stacks`] completes them.
+    pub fn new(walker: Walker, kernel: Module, live: bool) -> Self {
+        let mut writer = ResultWriter::default();
+        Self {
+            kernel: writer.add_module(kernel),
+            unknown: marker(&mut writer, "[unknown]"),
+            writer,
+            tasks: Tasks::default(),
+            walker,
+            deep: live.then(DeepStacks::default),
+            unwound: Unwound { frames: Vec::new(), end: StackEnd::Complete },
+            cursors: Vec::new(),
+        }
+    }
+
+    /// Defines a frame that is no code, such as `[unsampled]`.
+    pub fn marker(&mut self, name: &str) -> Frame {
+        marker(&mut self.writer, name)
+    }
+
+    pub fn apply(&mut self, event: &TaskEvent, loader: &mut dyn Loader) {
+        if let TaskEvent::Exit { tid, .. }
+        | TaskEvent::Fork { tid, .. }
+        | TaskEvent::Name { tid, exec: true, .. } = *event
+        {
+            self.with_deep(|deep| deep.finish_thread(tid));
+        }
+        self.tasks.apply(event, loader, &mut self.writer);
+    }
+
+    /// Unwinds a snapshot and writes it, at once unless its stack is deeper than its copy.
+    pub fn sample(&mut self, snapshot: &Snapshot, series: SeriesId, labels: LabelsId, values: &[u64]) {
+        let at = snapshot.at;
+        let missed = self.unwind_snapshot(snapshot);
+        let thread = self.tasks.thread_id(at.pid, at.tid, &mut self.writer);
+        if let (Some(deep), Some(leaf)) = (&mut self.deep, self.cursors.first()) {
+            let anchor = missed.and_then(|missed| anchor_of(&self.cursors, missed));
+            deep.observe(at, leaf.sp, anchor.map(|(_, key)| key));
+            if let Some((index, key)) = anchor.filter(|_| deep.has_room()) {
+                let (frames, beyond_anchor) = (self.unwound.frames.clone(), self.cursors.len() - 1 - index);
+                let held =
+                    HeldSample { at, thread, series, labels, values: values.to_vec(), frames, beyond_anchor };
+                return deep.hold(key, self.cursors[index], held);
+            }
+        }
+        let stack = intern(&mut self.tasks, &mut self.writer, at, self.unwound.end, &self.unwound.frames);
+        self.writer.sample(series, sample_at(at, thread, stack, labels), values);
+    }
+
+    /// Unwinds a snapshot without writing it.
+    pub fn unwind(&mut self, snapshot: &Snapshot) -> &Unwound {
+        self.unwind_snapshot(snapshot);
+        &self.unwound
+    }
+
+    /// Unwinds a thread that is stopped or blocked, so that its live memory holds still.
+    pub fn unwind_still(&mut self, pid: u32, registers: &Registers, memory: &mut impl Memory) -> &Unwound {
+        self.unwound.frames.clear();
+        self.cursors.clear();
+        self.walk(pid, registers, memory);
+        &self.unwound
+    }
+
+    /// Writes a sample whose stack is known.
+    pub fn write(&mut self, at: Moment, stack: &Unwound, series: SeriesId, labels: LabelsId, values: &[u64]) {
+        let thread = self.tasks.thread_id(at.pid, at.tid, &mut self.writer);
+        let stack = intern(&mut self.tasks, &mut self.writer, at, stack.end, &stack.frames);
+        self.writer.sample(series, sample_at(at, thread, stack, labels), values);
+    }
+
+    /// Gives the address of the word that the copy lacked, if that is why the stack ended.
+    fn unwind_snapshot(&mut self, snapshot: &Snapshot) -> Option<u64> {
+        self.cursors.clear();
+        self.unwound.frames.clear();
+        self.unwound
+            .frames
+            .extend(lookup_addresses(snapshot.kernel).map(|address| Frame { module: self.kernel, address }));
+        match snapshot.user {
+            UserStack::None => self.unwound.end = StackEnd::Complete,
+            UserStack::Chain(addresses, end) => {
+                let space = self.tasks.space(snapshot.at.pid);
+                self.unwound.frames.extend(lookup_addresses(addresses).map(|address| {
+                    let found = space.and_then(|space| space.find(ProcessAddr(address)));
+                    found.map_or(self.unknown, |(module, address)| Frame {
+                        module: module.id,
+                        address: address.0,
+                    })
+                }));
+                self.unwound.end = end;
+            }
+            UserStack::Copied { registers, bytes } => {
+                let start = registers.get(self.walker.arch.stack_pointer()).unwrap_or(0);
+                let mut memory = WatchedCopy { copy: StackCopy { start, bytes }, missed: None };
+                self.walk(snapshot.at.pid, registers, &mut memory);
+                let exhausted = self.unwound.end == StackEnd::CopyExhausted && !bytes.is_empty();
+                return memory.missed.filter(|missed| exhausted && *missed > start);
+            }
+        }
+        None
+    }
+
+    fn walk(&mut self, pid: u32, registers: &Registers, memory: &mut impl Memory) {
+        let end = self.tasks.space(pid).map_or(End::Unmapped, |space| {
+            self.walker.walk(registers, &mut space.code(), memory, |frame, cursor| {
+                self.unwound.frames.push(frame);
+                self.cursors.push(*cursor);
+            })
+        });
+        if self.unwound.frames.is_empty() {
+            self.unwound.frames.push(self.unknown);
+        }
+        self.unwound.end = match end {
+            End::Complete => StackEnd::Complete,
+            End::OutOfStack => StackEnd::CopyExhausted,
+            End::NoUnwindInfo => StackEnd::NoUnwindInfo,
+            End::Unmapped => StackEnd::Unmapped,
+            End::BadUnwindInfo => StackEnd::BadUnwindInfo,
+            End::TooDeep => StackEnd::TooDeep,
+        };
+    }
+
+    /// Reads the outer frames of the threads whose samples are held. Call it just after taking
+    /// in samples. Returns the mean time until it should be called again, to be jittered.
+    pub fn read_live_stacks(&mut self, live: &mut impl LiveStacks) -> Option<u64> {
+        let (tasks, walker, now) = (&self.tasks, &self.walker, live.now());
+        let pause = self.deep.as_mut()?.read_all(now, |pid, tid, anchor| {
+            let callers = callers_of(walker, anchor, tasks.space(pid)?, &mut live.of_runnable(pid, tid)?);
+            Some((live.now(), callers))
+        });
+        self.with_deep(|deep| deep.release_old(now));
+        pause
+    }
+
+    /// Writes every held sample. Call it before the last flush.
+    pub fn release_held(&mut self) {
+        self.with_deep(DeepStacks::release_all);
+    }
+
+    /// What was written since the last flush. Call it about once a second, and when the writer is full.
+    pub fn flush(&mut self, end_segment: bool) -> Flushed {
+        if end_segment {
+            // Held samples have ids of labels, which end with the segment.
+            self.release_held();
+        }
+        let flushed = if end_segment { self.writer.finish_segment() } else { self.writer.flush() };
+        self.tasks.sweep(&mut self.writer);
+        flushed
+    }
+
+    fn with_deep(&mut self, change: impl FnOnce(&mut DeepStacks)) {
+        let Some(deep) = &mut self.deep else { return };
+        change(deep);
+        for Released { sample, inferred } in deep.take_released() {
+            let end = if inferred.is_some() { StackEnd::Complete } else { StackEnd::CopyExhausted };
+            let stack = intern(&mut self.tasks, &mut self.writer, sample.at, end, &sample.frames);
+            let inferred_frames = inferred.unwrap_or(0) as u32;
+            let written =
+                Sample { inferred_frames, ..sample_at(sample.at, sample.thread, stack, sample.labels) };
+            self.writer.sample(sample.series, written, &sample.values);
+        }
+    }
+}
+
+fn marker(writer: &mut ResultWriter, name: &str) -> Frame {
+    let module = Module { kind: ModuleKind::Marker, path: name.to_owned(), build_id: Vec::new() };
+    Frame { module: writer.add_module(module), address: 0 }
+}
+
+fn sample_at(at: Moment, thread: ThreadId, stack: StackId, labels: LabelsId) -> Sample {
+    Sample { time: at.time, thread, cpu: at.cpu, stack, labels, inferred_frames: 0 }
+}
+
+/// A program counter as it stands, and each return address moved into its call.
+fn lookup_addresses(chain: &[u64]) -> impl Iterator<Item = u64> {
+    chain.iter().enumerate().map(|(index, address)| address.wrapping_sub(u64::from(index > 0)))
+}
+
+/// Picks the frame to read on from, and gives its index and key.
+fn anchor_of(cursors: &[Cursor], missed: u64) -> Option<(usize, u64)> {
+    let last = cursors.last()?;
+    if missed.saturating_sub(last.sp) >= LARGE_FRAME {
+        return Some((cursors.len() - 1, missed));
+    }
+    let line = last.sp / ANCHOR_GRID * ANCHOR_GRID;
+    let index = cursors.iter().rposition(|cursor| cursor.sp < line)?;
+    Some((index, cursors[index + 1].sp))
+}
+
+/// The callers of `anchor` as they are now, if they reach the root.
+fn callers_of(
+    walker: &Walker,
+    anchor: Cursor,
+    space: &AddressSpace,
+    memory: &mut impl Memory,
+) -> Option<Vec<Frame>> {
+    let mut frames = Vec::new();
+    let end = walker.resume(anchor, &mut space.code(), memory, |frame, _| frames.push(frame));
+    // Memory that a returned frame left behind often holds a zero, which would pass for the root.
+    (end == End::Complete && frames.len() > 1).then(|| frames.split_off(1))
+}
+
+/// Looks up only the frames that differ from the thread's last stack.
+fn intern(
+    tasks: &mut Tasks,
+    writer: &mut ResultWriter,
+    at: Moment,
+    end: StackEnd,
+    frames: &[Frame],
+) -> StackId {
+    let (frames, end) = frames
+        .get(..=MAX_STACK_FRAMES)
+        .map_or((frames, end), |some| (&some[..MAX_STACK_FRAMES], StackEnd::TooDeep));
+    let thread = tasks.thread(at.pid, at.tid);
+    let root = (writer.segment(), end.root());
+    if std::mem::replace(&mut thread.last_root, root) != root {
+        thread.last_stack.clear();
+    }
+    let last = &mut thread.last_stack;
+    let shared = frames.iter().rev().zip(&*last).take_while(|(new, (old, _))| *new == old).count();
+    last.truncate(shared);
+    let mut stack = last.last().map_or(end.root(), |(_, stack)| *stack);
+    for frame in frames.iter().rev().skip(shared) {
+        stack = writer.push_frame(stack, *frame);
+        last.push((*frame, stack));
+    }
+    stack
+}

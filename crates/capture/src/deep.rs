@@ -1,0 +1,252 @@
+//! Completes stacks that are deeper than the kernel's copy, from later reads of the live thread.
+//!
+//! A late read can show a caller that was never there, so samples are held, and get the outer
+//! frames only if all of this is true:
+//!
+//! - A read counts when the thread was runnable, and its samples just before and just after
+//!   both ran out of stack in that same frame, the anchor.
+//! - The sample lies between two such reads, with no sign in between that the anchor returned.
+//! - Many reads, at jittered times, agree. After one has disagreed, far more must.
+//!
+//! Every other held sample goes out as cut.
+
+use farprof_unwind::{Cursor, Memory};
+use farprof_wire::{Frame, LabelsId, SeriesId, ThreadId};
+use rustc_hash::FxHashMap;
+
+use crate::Moment;
+
+const MILLISECOND: u64 = 1_000_000;
+/// How long a sample waits for a read that disagrees, and how long for enough that agree.
+const MIN_HOLD: u64 = 500 * MILLISECOND;
+const MAX_HOLD: u64 = 1500 * MILLISECOND;
+const AGREEING_READS: u32 = 12;
+/// Outer frames that held still for this many reads are not put in doubt by a change.
+const SETTLED_READS: u32 = 128;
+/// An anchor with more changes than this is not read any more.
+const MAX_CHANGES: u32 = 6;
+const MAX_ANCHORS_A_THREAD: usize = 8;
+/// About 4 MB.
+const MAX_HELD_FRAMES: usize = 1 << 18;
+
+/// Reads the threads that are being recorded, without stopping them.
+pub trait LiveStacks {
+    /// `None` unless the thread is running or waiting for a CPU.
+    fn of_runnable(&mut self, pid: u32, tid: u32) -> Option<impl Memory>;
+    /// The time, on the samples' clock.
+    fn now(&self) -> u64;
+}
+
+pub(crate) struct HeldSample {
+    pub at: Moment,
+    pub thread: ThreadId,
+    pub series: SeriesId,
+    pub labels: LabelsId,
+    pub values: Vec<u64>,
+    /// Innermost first.
+    pub frames: Vec<Frame>,
+    /// How many of the frames lie outside the anchor.
+    pub beyond_anchor: usize,
+}
+
+/// A sample that is no longer held, with its inferred frames added.
+pub(crate) struct Released {
+    pub sample: HeldSample,
+    /// `None` if it stays cut.
+    pub inferred: Option<usize>,
+}
+
+/// The frame from which a thread's live stack is read.
+struct Anchor {
+    /// A stack address at the frame's outer end, which is the same whatever the frame calls.
+    key: u64,
+    cursor: Cursor,
+    /// The callers that the last reads agreed on, innermost first.
+    callers: Vec<Frame>,
+    agreeing: u32,
+    changes: u32,
+    /// Whether a read has counted since the frame last returned.
+    read_while_live: bool,
+    /// Samples between two reads that agree.
+    enclosed: Vec<HeldSample>,
+    /// Samples since the last read that counted.
+    recent: Vec<HeldSample>,
+    last_seen: u64,
+}
+
+#[derive(Default)]
+struct DeepThread {
+    pid: u32,
+    anchors: Vec<Anchor>,
+    /// The key of the anchor of the thread's last sample.
+    current: Option<u64>,
+    /// When `current` was read, and its callers if they reach the root. The next sample decides
+    /// whether it counts.
+    read: Option<(u64, Option<Vec<Frame>>)>,
+}
+
+#[derive(Default)]
+pub(crate) struct DeepStacks {
+    threads: FxHashMap<u32, DeepThread>,
+    held_frames: usize,
+    released: Vec<Released>,
+}
+
+impl Anchor {
+    fn is_trusted(&self) -> bool {
+        self.agreeing >= if self.changes == 0 { AGREEING_READS } else { 32 << self.changes }
+    }
+
+    fn release_enclosed(&mut self, count: usize, trusted: bool, released: &mut Vec<Released>) {
+        released.extend(self.enclosed.drain(..count).map(|mut sample| {
+            let known = &sample.frames[sample.frames.len() - sample.beyond_anchor..];
+            let rest = self.callers.strip_prefix(known).filter(|_| trusted);
+            sample.frames.extend(rest.unwrap_or_default());
+            Released { sample, inferred: rest.map(<[Frame]>::len) }
+        }));
+    }
+
+    fn cut_recent(&mut self, count: usize, released: &mut Vec<Released>) {
+        released.extend(self.recent.drain(..count).map(|sample| Released { sample, inferred: None }));
+    }
+
+    fn count_read(&mut self, callers: Option<Vec<Frame>>, released: &mut Vec<Released>) {
+        let agrees = callers.as_ref() == Some(&self.callers) && self.agreeing > 0;
+        if agrees && self.read_while_live {
+            self.enclosed.append(&mut self.recent);
+        }
+        self.cut_recent(self.recent.len(), released);
+        self.read_while_live = true;
+        if agrees {
+            self.agreeing += 1;
+            return;
+        }
+        let settled = self.agreeing >= SETTLED_READS && self.is_trusted();
+        self.release_enclosed(self.enclosed.len(), settled, released);
+        self.changes =
+            if settled { 1 } else { self.changes + u32::from(self.agreeing > 0 || callers.is_none()) };
+        self.changes = self.changes.min(MAX_CHANGES + 1);
+        self.agreeing = callers.is_some().into();
+        self.callers = callers.unwrap_or_default();
+    }
+
+    fn finish(mut self, released: &mut Vec<Released>) {
+        self.release_enclosed(self.enclosed.len(), self.is_trusted(), released);
+        self.cut_recent(self.recent.len(), released);
+    }
+}
+
+impl DeepStacks {
+    pub fn has_room(&self) -> bool {
+        self.held_frames < MAX_HELD_FRAMES
+    }
+
+    /// Takes note of any sample. `sp` is its stack pointer, and `key` its anchor's, if it has one.
+    #[inline]
+    pub fn observe(&mut self, at: Moment, sp: u64, key: Option<u64>) {
+        let Some(thread) = self.threads.get_mut(&at.tid) else { return };
+        if key != thread.current {
+            thread.read = None;
+        }
+        thread.current = key;
+        for anchor in &mut thread.anchors {
+            if Some(anchor.key) == key {
+                if let Some((_, callers)) = thread.read.take_if(|(time, _)| *time < at.time) {
+                    anchor.count_read(callers, &mut self.released);
+                }
+            } else if sp > anchor.cursor.sp {
+                anchor.read_while_live = false;
+                anchor.cut_recent(anchor.recent.len(), &mut self.released);
+            }
+        }
+    }
+
+    /// Holds the sample that was just observed.
+    pub fn hold(&mut self, key: u64, cursor: Cursor, sample: HeldSample) {
+        let thread = self.threads.entry(sample.at.tid).or_default();
+        (thread.pid, thread.current) = (sample.at.pid, Some(key));
+        let anchors = &mut thread.anchors;
+        let known = anchors.iter().position(|anchor| anchor.key == key);
+        let mut anchor = known.map(|index| anchors.remove(index)).unwrap_or(Anchor {
+            key,
+            cursor,
+            callers: Vec::new(),
+            agreeing: 0,
+            changes: 0,
+            read_while_live: false,
+            enclosed: Vec::new(),
+            recent: Vec::new(),
+            last_seen: 0,
+        });
+        (anchor.cursor, anchor.last_seen) = (cursor, sample.at.time);
+        self.held_frames += sample.frames.len();
+        anchor.recent.push(sample);
+        if anchor.changes > MAX_CHANGES {
+            anchor.cut_recent(anchor.recent.len(), &mut self.released);
+        }
+        anchors.push(anchor);
+        if anchors.len() > MAX_ANCHORS_A_THREAD {
+            anchors.remove(0).finish(&mut self.released);
+        }
+    }
+
+    /// Reads each thread that is in an anchor now. `read` takes a pid, a tid and the anchor, and
+    /// gives the time after the read with its callers. Returns the mean time until the next read.
+    pub fn read_all(
+        &mut self,
+        now: u64,
+        mut read: impl FnMut(u32, u32, Cursor) -> Option<(u64, Option<Vec<Frame>>)>,
+    ) -> Option<u64> {
+        let mut soonest = None;
+        for (tid, thread) in &mut self.threads {
+            let Some(anchor) = thread.anchors.last().filter(|anchor| {
+                Some(anchor.key) == thread.current
+                    && anchor.changes <= MAX_CHANGES
+                    && now.saturating_sub(anchor.last_seen) < 50 * MILLISECOND
+            }) else {
+                continue;
+            };
+            if thread.read.is_none() {
+                thread.read = read(thread.pid, *tid, anchor.cursor);
+            }
+            let pause = if anchor.agreeing < SETTLED_READS / 2 { 2 } else { 6 } * MILLISECOND;
+            soonest = Some(pause.min(soonest.unwrap_or(pause)));
+        }
+        soonest
+    }
+
+    /// Releases the samples that have waited long enough.
+    pub fn release_old(&mut self, now: u64) {
+        // With no room, waiting longer would only cut the samples that come next.
+        let min_hold = if self.held_frames < MAX_HELD_FRAMES / 2 { MIN_HOLD } else { 0 };
+        let older =
+            |samples: &[HeldSample], age| samples.partition_point(|sample| sample.at.time + age <= now);
+        for anchor in self.threads.values_mut().flat_map(|thread| &mut thread.anchors) {
+            let trusted = anchor.is_trusted();
+            let count = older(&anchor.enclosed, if trusted { min_hold } else { MAX_HOLD });
+            anchor.release_enclosed(count, trusted, &mut self.released);
+            anchor.cut_recent(older(&anchor.recent, MAX_HOLD), &mut self.released);
+        }
+    }
+
+    pub fn finish_thread(&mut self, tid: u32) {
+        for anchor in self.threads.remove(&tid).into_iter().flat_map(|thread| thread.anchors) {
+            anchor.finish(&mut self.released);
+        }
+    }
+
+    /// Releases every sample, but keeps what the reads have shown.
+    pub fn release_all(&mut self) {
+        for anchor in self.threads.values_mut().flat_map(|thread| &mut thread.anchors) {
+            anchor.release_enclosed(anchor.enclosed.len(), anchor.is_trusted(), &mut self.released);
+            anchor.cut_recent(anchor.recent.len(), &mut self.released);
+        }
+    }
+
+    pub fn take_released(&mut self) -> Vec<Released> {
+        for Released { sample, inferred } in &self.released {
+            self.held_frames -= sample.frames.len() - inferred.unwrap_or(0);
+        }
+        std::mem::take(&mut self.released)
+    }
+}

@@ -1,0 +1,103 @@
+//! A mapped file with its unwind rules, shared by every process that maps it.
+
+use std::cell::{OnceCell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use farprof_elf::{Elf, ElfAddr, FileOffset, ProcessAddr};
+use farprof_unwind::{ElfTables, Rule};
+use farprof_wire::{Module, ModuleId, ModuleKind, ResultWriter};
+use rustc_hash::FxHashMap;
+
+/// About 3 MB. A module that runs more distinct addresses than this starts afresh.
+const MAX_CACHED_RULES: usize = 110_000;
+
+/// An executable mapping, as the kernel describes it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct MappedFile<'a> {
+    pub start: ProcessAddr,
+    pub length: u64,
+    pub offset: FileOffset,
+    pub path: &'a [u8],
+    pub identity: FileIdentity<'a>,
+}
+
+/// How to tell the mapped file from a later one at the same path.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FileIdentity<'a> {
+    Unknown,
+    Inode(u64),
+    BuildId(&'a [u8]),
+}
+
+impl MappedFile<'_> {
+    pub fn is_anonymous(&self) -> bool {
+        let prefixes: [&[u8]; 7] =
+            [b"//anon", b"[anon", b"[heap]", b"[stack", b"/dev/zero", b"/anon_hugepage", b"/SYSV"];
+        self.path.is_empty() || prefixes.iter().any(|prefix| self.path.starts_with(prefix))
+    }
+
+    /// The path without the kernel's mark for a file that is gone.
+    pub fn plain_path(&self) -> &[u8] {
+        self.path.strip_suffix(b" (deleted)").unwrap_or(self.path)
+    }
+}
+
+/// Finds the very file behind a mapping, and remembers it.
+pub trait Loader {
+    fn load(&mut self, pid: u32, mapped: &MappedFile, writer: &mut ResultWriter) -> Rc<LoadedModule>;
+}
+
+pub struct LoadedModule {
+    pub id: ModuleId,
+    pub definition: Module,
+    elf: Option<Arc<Elf>>,
+    /// Most mapped files are never sampled.
+    tables: OnceCell<Option<ElfTables>>,
+    rules: RefCell<FxHashMap<ElfAddr, Rule>>,
+}
+
+impl LoadedModule {
+    /// Without its `elf`, a module's frames are file offsets.
+    pub fn new(mapped: &MappedFile, elf: Option<Arc<Elf>>, writer: &mut ResultWriter) -> Rc<Self> {
+        let build_id = match (&elf, mapped.identity) {
+            (Some(elf), _) => elf.build_id.clone(),
+            (None, FileIdentity::BuildId(id)) => id.to_vec(),
+            (None, _) => Vec::new(),
+        };
+        let path = if mapped.is_anonymous() { b"[anonymous]" } else { mapped.plain_path() };
+        let definition = Module {
+            kind: if elf.is_some() { ModuleKind::Elf } else { ModuleKind::Opaque },
+            path: String::from_utf8_lossy(path).into_owned(),
+            build_id,
+        };
+        let id = writer.add_module(definition.clone());
+        Rc::new(Self { id, definition, elf, tables: OnceCell::new(), rules: RefCell::default() })
+    }
+
+    pub fn elf(&self) -> Option<&Arc<Elf>> {
+        self.elf.as_ref()
+    }
+
+    pub fn tables(&self) -> Option<&ElfTables> {
+        self.tables.get_or_init(|| ElfTables::new(self.elf.clone()?)).as_ref()
+    }
+
+    #[inline]
+    pub fn rule(&self, address: ElfAddr) -> Rule {
+        let cached = self.rules.borrow().get(&address).copied();
+        cached.unwrap_or_else(|| self.find_rule(address))
+    }
+
+    #[cold]
+    fn find_rule(&self, address: ElfAddr) -> Rule {
+        let Some(tables) = self.tables() else { return Rule::Missing };
+        let rule = Rule::at(tables, address.0);
+        let mut rules = self.rules.borrow_mut();
+        if rules.len() >= MAX_CACHED_RULES {
+            rules.clear();
+        }
+        rules.insert(address, rule);
+        rule
+    }
+}

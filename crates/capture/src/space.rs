@@ -1,0 +1,172 @@
+//! The executable mappings of one process.
+//!
+//! The kernel reports no unmapping, so a mapping stands until another covers it.
+
+use std::rc::Rc;
+
+use farprof_elf::{ElfAddr, ProcessAddr};
+use farprof_unwind::{Binary, Code, Rule};
+use farprof_wire::Frame;
+
+use crate::{LoadedModule, MappedFile};
+
+#[derive(Clone)]
+struct Mapping {
+    start: ProcessAddr,
+    end: ProcessAddr,
+    /// What to add to a process address to get the module's.
+    bias: u64,
+    module: Rc<LoadedModule>,
+}
+
+/// Sorted, with no overlap. A forked child shares its parent's list until either changes it.
+#[derive(Clone, Default)]
+pub struct AddressSpace(Rc<Vec<Mapping>>);
+
+impl AddressSpace {
+    pub fn map(&mut self, mapped: &MappedFile, module: &Rc<LoadedModule>) {
+        let (start, offset) = (mapped.start.0, mapped.offset.0);
+        let end = start.saturating_add(mapped.length);
+        let piece = |start, end, bias| Mapping {
+            start: ProcessAddr(start),
+            end: ProcessAddr(end),
+            bias,
+            module: module.clone(),
+        };
+        let Some(elf) = module.elf() else {
+            let bias = if mapped.is_anonymous() { 0 } else { offset.wrapping_sub(start) };
+            return self.insert(piece(start, end, bias));
+        };
+        // A mapping is padded to pages, so it may start in another segment, or span several.
+        self.clear(ProcessAddr(start), ProcessAddr(end));
+        for segment in elf.segments.iter().filter(|segment| segment.executable) {
+            let first = segment.offset.0.max(offset);
+            let last =
+                segment.offset.0.saturating_add(segment.file_size).min(offset.saturating_add(end - start));
+            if first < last {
+                let at = start + (first - offset);
+                let address = segment.address.0.wrapping_add(first - segment.offset.0);
+                self.insert(piece(at, at + (last - first), address.wrapping_sub(at)));
+            }
+        }
+    }
+
+    fn insert(&mut self, mapping: Mapping) {
+        if mapping.start < mapping.end {
+            let index = self.clear(mapping.start, mapping.end);
+            Rc::make_mut(&mut self.0).insert(index, mapping);
+        }
+    }
+
+    /// Removes a range, and gives the index of the gap.
+    fn clear(&mut self, start: ProcessAddr, end: ProcessAddr) -> usize {
+        let first = self.0.partition_point(|mapping| mapping.end <= start);
+        let last = self.0.partition_point(|mapping| mapping.start < end);
+        if first >= last {
+            return first;
+        }
+        let (low, high) = (&self.0[first], &self.0[last - 1]);
+        let below = (low.start < start).then(|| Mapping { end: start, ..low.clone() });
+        let above = (high.end > end).then(|| Mapping { start: end, ..high.clone() });
+        let gap = first + usize::from(below.is_some());
+        Rc::make_mut(&mut self.0).splice(first..last, below.into_iter().chain(above));
+        gap
+    }
+
+    /// The module at `address`, and the address within it.
+    pub fn find(&self, address: ProcessAddr) -> Option<(&Rc<LoadedModule>, ElfAddr)> {
+        self.code().find(address.0)
+    }
+
+    /// Each piece's start, with its module and the module's address there.
+    pub fn modules(&self) -> impl Iterator<Item = (ProcessAddr, &Rc<LoadedModule>, ElfAddr)> {
+        self.0.iter().map(|mapping| (mapping.start, &mapping.module, mapping.address_of(mapping.start.0)))
+    }
+
+    pub(crate) fn code(&self) -> SpaceCode<'_> {
+        SpaceCode { mappings: &self.0, last: None }
+    }
+}
+
+impl Mapping {
+    #[inline]
+    fn holds(&self, address: u64) -> bool {
+        (self.start.0..self.end.0).contains(&address)
+    }
+
+    #[inline]
+    fn address_of(&self, address: u64) -> ElfAddr {
+        ElfAddr(address.wrapping_add(self.bias))
+    }
+}
+
+/// An address space as the unwinder sees it.
+pub(crate) struct SpaceCode<'a> {
+    mappings: &'a [Mapping],
+    /// A caller is usually in its callee's module.
+    last: Option<&'a Mapping>,
+}
+
+impl<'a> SpaceCode<'a> {
+    #[inline]
+    fn find(&mut self, address: u64) -> Option<(&'a Rc<LoadedModule>, ElfAddr)> {
+        let mapping = self.last.filter(|last| last.holds(address)).or_else(|| {
+            let index = self.mappings.partition_point(|mapping| mapping.end.0 <= address);
+            self.mappings.get(index).filter(|mapping| mapping.holds(address))
+        })?;
+        self.last = Some(mapping);
+        Some((&mapping.module, mapping.address_of(address)))
+    }
+}
+
+impl Code for SpaceCode<'_> {
+    type Place = Frame;
+
+    #[inline]
+    fn locate(&mut self, address: u64) -> Option<(Frame, Rule)> {
+        let (module, address) = self.find(address)?;
+        Some((Frame { module: module.id, address: address.0 }, module.rule(address)))
+    }
+
+    fn binary(&mut self, address: u64) -> Option<(&dyn Binary, u64)> {
+        let (module, address) = self.find(address)?;
+        Some((module.tables()?, address.0))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use farprof_elf::FileOffset;
+    use farprof_wire::ResultWriter;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::FileIdentity;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+        #[test]
+        fn the_latest_mapping_of_an_address_wins(maps in prop::collection::vec((0..60u64, 0..20u64, 0..99u64), 0..20)) {
+            let (mut space, mut writer) = (AddressSpace::default(), ResultWriter::default());
+            let mut expected = [None; 80];
+            for (start, length, offset) in maps {
+                let mapped = MappedFile {
+                    start: ProcessAddr(start),
+                    length,
+                    offset: FileOffset(offset),
+                    path: b"/lib/a.so",
+                    identity: FileIdentity::Unknown,
+                };
+                let module = LoadedModule::new(&mapped, None, &mut writer);
+                space.map(&mapped, &module);
+                for step in 0..length {
+                    expected[(start + step) as usize] = Some((module.id, ElfAddr(offset + step)));
+                }
+            }
+            for (address, expected) in (0..).zip(expected) {
+                let found = space.find(ProcessAddr(address)).map(|(module, address)| (module.id, address));
+                prop_assert_eq!(found, expected);
+            }
+        }
+    }
+}
