@@ -1,6 +1,7 @@
 //! The program that farprof runs on the target. Its first argument picks which of the agent's
 //! processes it is.
 
+mod collector;
 mod namer;
 
 use std::process::ExitCode;
@@ -8,6 +9,7 @@ use std::process::ExitCode;
 fn run(role: Option<&str>) -> anyhow::Result<()> {
     match role {
         Some("--version") => println!("farprof-agent {}", env!("CARGO_PKG_VERSION")),
+        Some("collect") => collector::run()?,
         Some("name") => namer::run()?,
         _ => anyhow::bail!("farprof starts this program itself\nRun `farprof collect` on the host."),
     }

@@ -1,1 +1,6 @@
 //! The Linux interfaces that the agent uses.
+pub mod clock;
+pub mod memory;
+pub mod perf;
+pub mod procfs;
+pub mod ring;

@@ -58,6 +58,10 @@ impl<'a> Record<'a> {
         u16::from_le_bytes([header[6], header[7]]).into()
     }
 
+    pub fn is_sample(bytes: &[u8]) -> bool {
+        Fields(bytes).u32() == Some(SAMPLE)
+    }
+
     /// The time of a whole record, without decoding the rest.
     pub fn time(layout: &Layout, bytes: &[u8]) -> Option<u64> {
         let count = |some: u64| 8 * (layout.sample_type & some).count_ones() as usize;

@@ -1,0 +1,164 @@
+//! Compares the CPU time that samples saw with the kernel's own account, and writes the
+//! difference as `[unsampled]`.
+//!
+//! Samples miss kernel time where we lack the rights, tasks that live less than a period, and
+//! whatever was lost. Each process's share comes from its CPU clock while it lives, and from its
+//! threads' final counts. What is left at the end goes to the launched process.
+
+use farprof_sys::clock;
+use farprof_wire::{Frame, Metric, Sample, Series, SeriesId, StackEnd, ThreadId, UNKNOWN_CPU, Unit};
+use rustc_hash::FxHashMap;
+
+use super::recording::Recording;
+
+#[derive(Default)]
+struct Account {
+    /// CPU time that is in the result, or that was spent while we were not recording.
+    settled: u64,
+    ended_threads: u64,
+    /// Who to charge, once the process has ended.
+    ended: Option<ThreadId>,
+}
+
+pub struct Accounts {
+    series: SeriesId,
+    frame: Frame,
+    /// A running process is always about a period ahead of its samples.
+    slack: u64,
+    by_pid: FxHashMap<u32, Account>,
+    sampled: u64,
+    unsampled: u64,
+    use_clocks: bool,
+    paused: bool,
+    ever_paused: bool,
+    launched: Option<u32>,
+}
+
+impl Accounts {
+    pub fn new(period_ns: u64, launched: Option<u32>, paused: bool, recording: &mut Recording) -> Self {
+        let metrics = vec![Metric::new("cpu-time", Unit::Nanoseconds)];
+        Self {
+            series: recording.capture.writer.add_series(Series {
+                name: "unsampled".to_owned(),
+                metrics,
+                spans: false,
+            }),
+            frame: recording.capture.marker("[unsampled]"),
+            slack: 2 * period_ns,
+            by_pid: FxHashMap::default(),
+            sampled: 0,
+            unsampled: 0,
+            use_clocks: true,
+            paused,
+            ever_paused: paused,
+            launched,
+        }
+    }
+
+    /// Without them, only the events' own counts are used.
+    pub fn use_clocks(&mut self, use_clocks: bool) {
+        self.use_clocks = use_clocks;
+    }
+
+    /// Leaves out the time that a process has used so far.
+    pub fn open(&mut self, pid: u32) {
+        self.by_pid.entry(pid).or_insert_with(|| Account {
+            settled: clock::process_cpu(pid).unwrap_or(0),
+            ..Account::default()
+        });
+    }
+
+    /// A process was forked, perhaps with the pid of one that has ended.
+    pub fn forked(&mut self, pid: u32, recording: &mut Recording) {
+        if let Some(mut old) = self.by_pid.remove(&pid).filter(|old| old.ended.is_some()) {
+            self.settle(pid, &mut old, 0, recording);
+        }
+    }
+
+    pub fn add_sample(&mut self, pid: u32, cpu_ns: u64) {
+        self.by_pid.entry(pid).or_default().settled += cpu_ns;
+        self.sampled += cpu_ns;
+    }
+
+    pub fn add_final_count(&mut self, pid: u32, cpu_ns: u64) {
+        self.by_pid.entry(pid).or_default().ended_threads += cpu_ns;
+    }
+
+    /// A thread has ended.
+    pub fn exited(&mut self, pid: u32, recording: &mut Recording) {
+        let capture = &mut recording.capture;
+        if !capture.tasks.is_alive(pid) && capture.tasks.space(pid).is_some() {
+            let thread = capture.tasks.any_thread_id(pid, &mut capture.writer);
+            self.by_pid.entry(pid).or_default().ended = Some(thread);
+        }
+    }
+
+    pub fn set_paused(&mut self, paused: bool, recording: &mut Recording) {
+        self.settle_all(0, recording);
+        self.paused = paused;
+        self.ever_paused = true;
+    }
+
+    /// Call it just after taking in samples.
+    pub fn tick(&mut self, recording: &mut Recording) {
+        self.settle_all(self.slack, recording);
+    }
+
+    /// `counted_ns` is how long the events ran, and `reaped_ns` what `wait` reported, pauses and
+    /// all. Returns the share of the CPU time that no sample saw.
+    pub fn finish(&mut self, counted_ns: u64, reaped_ns: Option<u64>, recording: &mut Recording) -> f64 {
+        self.settle_all(0, recording);
+        let total = counted_ns.max(reaped_ns.filter(|_| self.use_clocks && !self.ever_paused).unwrap_or(0));
+        if let Some(pid) = self.launched {
+            let capture = &mut recording.capture;
+            let thread = capture.tasks.any_thread_id(pid, &mut capture.writer);
+            self.write(thread, total.saturating_sub(self.sampled + self.unsampled), recording);
+        }
+        self.unsampled as f64 / (self.sampled + self.unsampled).max(1) as f64
+    }
+
+    fn settle_all(&mut self, slack: u64, recording: &mut Recording) {
+        let mut by_pid = std::mem::take(&mut self.by_pid);
+        for pid in recording.capture.tasks.live_processes() {
+            by_pid.entry(pid).or_default();
+        }
+        by_pid.retain(|pid, account| {
+            self.settle(*pid, account, slack, recording);
+            account.ended.is_none() && recording.capture.tasks.is_alive(*pid)
+        });
+        self.by_pid = by_pid;
+    }
+
+    fn settle(&mut self, pid: u32, account: &mut Account, slack: u64, recording: &mut Recording) {
+        let capture = &mut recording.capture;
+        // An ended process's pid may be another's by now.
+        let (on_clock, slack) = if account.ended.is_some() {
+            (None, 0)
+        } else {
+            (clock::process_cpu(pid).filter(|_| self.use_clocks), slack)
+        };
+        let missing = on_clock.unwrap_or(0).max(account.ended_threads).saturating_sub(account.settled);
+        if missing > slack && (account.ended.is_some() || capture.tasks.is_alive(pid)) {
+            account.settled += missing;
+            if !self.paused {
+                let thread =
+                    account.ended.unwrap_or_else(|| capture.tasks.any_thread_id(pid, &mut capture.writer));
+                self.write(thread, missing, recording);
+            }
+        }
+    }
+
+    fn write(&mut self, thread: ThreadId, cpu_ns: u64, recording: &mut Recording) {
+        if cpu_ns > 0 {
+            let time = recording.now();
+            let writer = &mut recording.capture.writer;
+            let stack = writer.stack(StackEnd::Unstated, &[self.frame]);
+            writer.sample(
+                self.series,
+                Sample { time, thread, cpu: UNKNOWN_CPU, stack, ..Sample::default() },
+                &[cpu_ns],
+            );
+            self.unsampled += cpu_ns;
+        }
+    }
+}

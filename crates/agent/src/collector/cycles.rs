@@ -1,0 +1,88 @@
+//! Tries the cycles counter, and turns its samples into CPU time.
+
+use std::hint::black_box;
+
+use farprof_sys::clock;
+use farprof_sys::perf::{Attr, Counts, Event, Watch, abi};
+use farprof_sys::ring::Ring;
+
+use super::MILLISECOND;
+use super::feed::{Abilities, counting_attr};
+
+const TRIAL_NS: u64 = 2 * MILLISECOND;
+const TRIAL_PERIOD: u64 = 100_000;
+/// How much slower than in the trial a core is believed to run, where only user mode is counted.
+const MAX_SLOWDOWN: f64 = 1.25;
+
+pub fn attr(period: u64) -> Attr {
+    let mut attr = counting_attr(abi::PERF_TYPE_HARDWARE, abi::PERF_COUNT_HW_CPU_CYCLES.into());
+    attr.sample_period = period;
+    attr
+}
+
+/// The length of a cycle, which changes with the cores' speed.
+pub struct CycleTime {
+    nanoseconds: f64,
+    ceiling: f64,
+    last: Counts,
+}
+
+impl CycleTime {
+    /// `None` unless the counter counts, and interrupts: some hypervisors offer one that does not.
+    pub fn measure(abilities: &Abilities) -> Option<Self> {
+        if has_mixed_cores() {
+            return None;
+        }
+        let mut trial = attr(TRIAL_PERIOD);
+        abilities.limit(&mut trial);
+        let ring =
+            Ring::map(Event::open(&trial, Watch::ThisThread, None).ok()?, rustix::param::page_size()).ok()?;
+        let counter =
+            Event::open(&Attr { __bindgen_anon_1: Default::default(), ..trial }, Watch::ThisThread, None)
+                .ok()?;
+        spin(|| ring.head() > 0);
+        ring.owner().set_enabled(false).ok()?;
+        let before = counter.counts().ok()?;
+        spin(|| false);
+        let nanoseconds = ratio(before, counter.counts().ok()?).filter(|_| ring.head() > 0)?;
+        // Without kernel mode the count stops while the time runs on, so their ratio says too much.
+        let ceiling = if abilities.kernel { f64::MAX } else { nanoseconds * MAX_SLOWDOWN };
+        Some(Self { nanoseconds, ceiling, last: Counts::default() })
+    }
+
+    pub fn cycles_in(&self, nanoseconds: u64) -> u64 {
+        ((nanoseconds as f64 / self.nanoseconds) as u64).max(1)
+    }
+
+    pub fn time_of(&self, cycles: u64) -> u64 {
+        (cycles as f64 * self.nanoseconds) as u64
+    }
+
+    /// Takes the speed since the last call from the sampling events' own totals.
+    pub fn update(&mut self, total: Counts) {
+        if total.running_ns.abs_diff(self.last.running_ns) >= 10 * MILLISECOND {
+            self.nanoseconds =
+                ratio(self.last, total).map_or(self.nanoseconds, |ratio| ratio.min(self.ceiling));
+            self.last = total;
+        }
+    }
+}
+
+fn spin(done: impl Fn() -> bool) {
+    let end = clock::own_thread_cpu() + TRIAL_NS;
+    while clock::own_thread_cpu() < end && !done() {
+        (0..20_000u32).for_each(|step| _ = black_box(step));
+    }
+}
+
+fn ratio(before: Counts, after: Counts) -> Option<f64> {
+    let (cycles, time) =
+        (after.value.checked_sub(before.value)?, after.running_ns.checked_sub(before.running_ns)?);
+    (cycles > 0 && time > 0).then(|| time as f64 / cycles as f64)
+}
+
+/// With two kinds of core, plain `cycles` misses one kind, and a cycle has no one length.
+fn has_mixed_cores() -> bool {
+    let devices = std::fs::read_dir("/sys/bus/event_source/devices").into_iter().flatten().flatten();
+    devices.filter(|device| device.path().join("cpus").exists()).count() > 1
+}

@@ -1,0 +1,218 @@
+//! Opens a recording's events on the threads of its subject, or on whole CPUs.
+
+use std::io;
+use std::os::fd::AsFd;
+
+use anyhow::{Result, bail};
+use farprof_sys::perf::{Attr, Counts, Event, Watch};
+use farprof_sys::procfs;
+use rustc_hash::{FxHashMap, FxHashSet};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{Resource, getrlimit};
+
+use super::rings::Rings;
+use crate::collector::recording::Recording;
+
+/// More than this would slow each of the subject's forks, and take too long to open.
+const MAX_DESCRIPTORS: u64 = 20_000;
+/// Left for the files that the subject maps.
+const SPARE_DESCRIPTORS: u64 = 300;
+/// Threads that start while we attach are looked for this many times.
+const RESCANS: usize = 3;
+
+/// The events on one thread, or on everything.
+struct Watched {
+    tasks: Vec<Event>,
+    /// Each with the number of its attributes.
+    sampling: Vec<(usize, Event)>,
+}
+
+pub struct Followed {
+    task_attr: Attr,
+    sampling_attrs: Vec<Attr>,
+    /// The CPUs to sample. Task records come from all.
+    sampled_cpus: Vec<u32>,
+    paused: bool,
+    threads: FxHashMap<u32, Watched>,
+    whole_cpus: Option<Watched>,
+    numbers_by_id: FxHashMap<u64, usize>,
+    /// The totals of closed events, by number.
+    closed: Vec<Counts>,
+    /// A thread that started while we attached may have inherited events and been given its own.
+    pub may_overlap: bool,
+}
+
+impl Followed {
+    pub fn new(task_attr: Attr, sampling_attrs: Vec<Attr>, sampled_cpus: Vec<u32>, paused: bool) -> Self {
+        Self {
+            closed: vec![Counts::default(); sampling_attrs.len()],
+            task_attr,
+            sampling_attrs,
+            sampled_cpus,
+            paused,
+            threads: FxHashMap::default(),
+            whole_cpus: None,
+            numbers_by_id: FxHashMap::default(),
+            may_overlap: false,
+        }
+    }
+
+    pub fn watches_whole_cpus(&self) -> bool {
+        self.whole_cpus.is_some()
+    }
+
+    /// The number of the attributes of the sampling event with this id.
+    pub fn number_of(&self, event_id: u64) -> Option<usize> {
+        self.numbers_by_id.get(&event_id).copied()
+    }
+
+    fn open(&mut self, watch: Watch, at_exec: bool, rings: &Rings) -> io::Result<Watched> {
+        let open = |attr: &Attr, enabled: bool, cpu, ring| {
+            let mut attr = *attr;
+            attr.set_inherit((watch != Watch::Everything).into());
+            attr.set_disabled((at_exec || !enabled).into());
+            attr.set_enable_on_exec((at_exec && enabled).into());
+            let event = Event::open(&attr, watch, Some(cpu))?;
+            event.write_to(ring).map(|()| event)
+        };
+        let tasks = rings.cpus.iter().map(|rings| open(&self.task_attr, true, rings.cpu, &rings.tasks));
+        let mut watched = Watched { tasks: tasks.collect::<io::Result<_>>()?, sampling: Vec::new() };
+        for rings in rings.cpus.iter().filter(|rings| self.sampled_cpus.contains(&rings.cpu)) {
+            for (number, attr) in self.sampling_attrs.iter().enumerate() {
+                let event = open(attr, !self.paused, rings.cpu, &rings.samples)?;
+                self.numbers_by_id.insert(event.id()?, number);
+                watched.sampling.push((number, event));
+            }
+        }
+        Ok(watched)
+    }
+
+    /// Starts at the process's next exec.
+    pub fn launch(&mut self, pid: u32, rings: &Rings) -> Result<()> {
+        match self.open(Watch::Thread(pid), true, rings) {
+            Ok(watched) => _ = self.threads.insert(pid, watched),
+            Err(error) => {
+                bail!("cannot open perf events on the program: {error}\nRun `farprof doctor` for the cause.")
+            }
+        }
+        Ok(())
+    }
+
+    pub fn watch_whole_cpus(&mut self, rings: &Rings) -> io::Result<()> {
+        self.whole_cpus = Some(self.open(Watch::Everything, false, rings)?);
+        self.threads.clear();
+        Ok(())
+    }
+
+    /// Gives each thread its own events where there are descriptors enough. Otherwise it watches
+    /// whole CPUs if it may, or else the busiest threads.
+    pub fn attach(&mut self, pids: &[u32], rings: &Rings, recording: &mut Recording) -> Result<()> {
+        let each = (rings.cpus.len() + self.sampled_cpus.len() * self.sampling_attrs.len()) as u64;
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let allowed =
+            limit.min(MAX_DESCRIPTORS).saturating_sub(SPARE_DESCRIPTORS + 2 * rings.cpus.len() as u64);
+        let most_threads = (allowed / each).max(1) as usize;
+
+        let mut seen = FxHashSet::default();
+        for scan in 0..=RESCANS {
+            let all =
+                pids.iter().flat_map(|&pid| procfs::threads(pid).into_iter().map(move |tid| (pid, tid)));
+            let mut new: Vec<_> =
+                all.filter(|(_, tid)| seen.insert(*tid) && !self.threads.contains_key(tid)).collect();
+            if new.is_empty() || self.watches_whole_cpus() {
+                break;
+            }
+            self.may_overlap |= scan > 0;
+            let room = most_threads.saturating_sub(self.threads.len());
+            if new.len() > room {
+                if self.watch_whole_cpus(rings).is_ok() {
+                    break;
+                }
+                keep_busiest(&mut new, room);
+                recording.warn(format!(
+                    "Only the {most_threads} busiest threads were followed, with the threads that they start: more would \
+                     exceed the limit of {} open files. The others' time is in [unsampled]. Add --sudo to follow all.",
+                    limit.min(MAX_DESCRIPTORS)
+                ));
+            }
+            for (pid, tid) in new {
+                match self.open(Watch::Thread(tid), false, rings) {
+                    Ok(watched) => _ = self.threads.insert(tid, watched),
+                    Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                    Err(error) if error.kind() == io::ErrorKind::PermissionDenied => bail!(
+                        "may not sample process {pid}: it is another user's, or has raised its rights\n\
+                         Add --sudo, or log in as its user."
+                    ),
+                    Err(error) => {
+                        bail!("cannot attach to process {pid}: {error}\nRun `farprof doctor` for the cause.")
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn sampling(&self) -> impl Iterator<Item = &(usize, Event)> {
+        self.threads.values().chain(&self.whole_cpus).flat_map(|watched| &watched.sampling)
+    }
+
+    pub fn set_paused(&mut self, paused: bool) {
+        self.paused = paused;
+        for (_, event) in self.sampling() {
+            let _ = event.set_enabled(!paused);
+        }
+    }
+
+    /// The totals of all the sampling events with these attributes.
+    pub fn counts(&self, number: usize) -> Counts {
+        let events = self.sampling().filter(|(own, _)| *own == number);
+        events.fold(self.closed[number], |sum, (_, event)| add(sum, event))
+    }
+
+    pub fn lost(&self) -> u64 {
+        (0..self.closed.len()).map(|number| self.counts(number).lost).sum()
+    }
+
+    /// Closes the events of threads that have ended, along with all that inherited from them.
+    pub fn close_ended(&mut self) {
+        let first_events =
+            self.threads.iter().filter_map(|(tid, watched)| Some((*tid, watched.tasks.first()?)));
+        let (tids, mut polled): (Vec<u32>, Vec<_>) = first_events
+            .map(|(tid, event)| (tid, PollFd::from_borrowed_fd(event.as_fd(), PollFlags::empty())))
+            .unzip();
+        let _ = rustix::event::poll(&mut polled, Some(&Timespec::default()));
+        let ended: Vec<u32> = tids
+            .into_iter()
+            .zip(polled)
+            .filter(|(_, fd)| fd.revents().contains(PollFlags::HUP))
+            .map(|(tid, _)| tid)
+            .collect();
+        for (number, event) in
+            ended.iter().filter_map(|tid| self.threads.remove(tid)).flat_map(|watched| watched.sampling)
+        {
+            self.closed[number] = add(self.closed[number], &event);
+        }
+    }
+}
+
+fn add(sum: Counts, event: &Event) -> Counts {
+    let counts = event.counts().unwrap_or_default();
+    Counts {
+        value: sum.value + counts.value,
+        enabled_ns: sum.enabled_ns + counts.enabled_ns,
+        running_ns: sum.running_ns + counts.running_ns,
+        lost: sum.lost + counts.lost,
+    }
+}
+
+/// The first thread stays too, since it tends to start the others.
+fn keep_busiest(threads: &mut Vec<(u32, u32)>, count: usize) {
+    threads.sort_by_cached_key(|&(pid, tid)| {
+        let stat = std::fs::read(format!("/proc/{pid}/task/{tid}/stat")).unwrap_or_default();
+        let user_and_system = procfs::stat_fields(&stat).skip(11).take(2);
+        let ticks: u64 =
+            user_and_system.filter_map(|field| str::from_utf8(field).ok()?.parse::<u64>().ok()).sum();
+        (pid != tid, std::cmp::Reverse(ticks))
+    });
+    threads.truncate(count);
+}

@@ -1,0 +1,230 @@
+//! The perf records of one subject, in time order, with its tasks and mappings kept up to date.
+//! Every analysis that uses perf events takes them from here.
+
+mod abilities;
+mod follow;
+mod rings;
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use anyhow::{Result, bail};
+use farprof_capture::perf::{Body, Layout, Record, fields, register_mask};
+use farprof_sys::perf::{Attr, Counts};
+use farprof_sys::{clock, procfs};
+use farprof_unwind::Arch;
+use farprof_wire::LossKind;
+use farprof_wire::collector::{Plan, Subject};
+use rustc_hash::FxHashMap;
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+pub use self::abilities::{Abilities, checked_frequency, counting_attr};
+use self::follow::Followed;
+use self::rings::Rings;
+use super::recording::Recording;
+use super::{MILLISECOND, SECOND};
+
+/// Task records come in bursts. After one has woken us, the next waits this long.
+const TASK_WAKE_INTERVAL: u64 = MILLISECOND;
+const TRAILER_FIELDS: u64 = fields::TID | fields::TIME | fields::ID | fields::CPU;
+
+pub struct FeedPlan {
+    pub abilities: Abilities,
+    /// What to sample, and how often. The feed adds the fields, the stack copy and the flags.
+    pub events: Vec<Attr>,
+    /// Fields of `sample_type` besides the stack's and [`TRAILER_FIELDS`].
+    pub extra_fields: u64,
+    /// The expected samples a second on a busy CPU, which sizes the rings.
+    pub rate: u32,
+}
+
+pub struct Feed {
+    abilities: Abilities,
+    layout: Layout,
+    rings: Rings,
+    followed: Followed,
+    whole_system: bool,
+    /// Added to a record's time to get the monotonic clock's.
+    clock_offset: Option<i64>,
+    next_task_wake: u64,
+    announced_losses: u64,
+    /// For each thread, CPU and event, the id that its samples are taken from.
+    first_ids: FxHashMap<(u32, u32, Option<usize>), u64>,
+}
+
+impl Feed {
+    /// Starts on a launched program or the whole system. Other subjects need [`Self::attach`].
+    pub fn open(feed: FeedPlan, plan: &Plan, subject: &Subject, recording: &mut Recording) -> Result<Self> {
+        let FeedPlan { abilities, mut events, extra_fields, rate } = feed;
+        let online = procfs::online_cpus();
+        if let Some(cpu) = plan.cpus.iter().find(|cpu| !online.contains(cpu)) {
+            bail!(
+                "the target has no online CPU {cpu}\nIt has {}: choose from those with --cpu.",
+                online.len()
+            );
+        }
+        let rings = Rings::map(&online, rate, &abilities)?;
+
+        let mut task_attr = abilities.task_records_attr();
+        task_attr.sample_type = TRAILER_FIELDS;
+        task_attr.set_sample_id_all(1);
+        let kernel_chain = if abilities.kernel { fields::CALLCHAIN } else { 0 };
+        let layout = Layout {
+            sample_type: TRAILER_FIELDS
+                | fields::IP
+                | fields::REGS_USER
+                | fields::STACK_USER
+                | kernel_chain
+                | extra_fields,
+            read_format: task_attr.read_format,
+            branch_sample_type: 0,
+            sample_regs_user: register_mask(Arch::NATIVE),
+            sample_id_all: true,
+        };
+        for attr in &mut events {
+            abilities.limit(attr);
+            attr.sample_type = layout.sample_type;
+            attr.sample_regs_user = layout.sample_regs_user;
+            attr.sample_stack_user = rings.copy_bytes;
+            attr.set_sample_id_all(1);
+            attr.set_exclude_callchain_user(1);
+            // Hardware counters refuse the flag, and an idle core has no cycles.
+            attr.set_exclude_idle((attr.type_ == farprof_sys::perf::abi::PERF_TYPE_SOFTWARE).into());
+        }
+        let sampled_cpus = if plan.cpus.is_empty() { online } else { plan.cpus.clone() };
+        let mut followed = Followed::new(task_attr, events, sampled_cpus, plan.start_paused);
+        match *subject {
+            Subject::Launched { pid } => followed.launch(pid, &rings)?,
+            Subject::System => {
+                if let Err(error) = followed.watch_whole_cpus(&rings) {
+                    bail!(
+                        "may not sample the whole system: {error}\n\
+                         Add --sudo: it takes root, CAP_PERFMON or a kernel.perf_event_paranoid of 0."
+                    );
+                }
+                procfs::pids().into_iter().for_each(|pid| recording.adopt(pid));
+            }
+            _ => {}
+        }
+        Ok(Self {
+            abilities,
+            layout,
+            rings,
+            followed,
+            whole_system: *subject == Subject::System,
+            clock_offset: abilities.monotonic_clock.then_some(0),
+            next_task_wake: 0,
+            announced_losses: 0,
+            first_ids: FxHashMap::default(),
+        })
+    }
+
+    pub fn abilities(&self) -> &Abilities {
+        &self.abilities
+    }
+
+    pub fn attach(&mut self, pids: &[u32], recording: &mut Recording) -> Result<()> {
+        if !pids.is_empty() {
+            self.followed.attach(pids, &self.rings, recording)?;
+            // Mappings made from now on have records, so none can fall in between.
+            pids.iter().for_each(|pid| recording.adopt(*pid));
+        }
+        Ok(())
+    }
+
+    /// Waits for records, for `deadline`, or for `control` to be readable, which it returns.
+    pub fn wait(&mut self, control: BorrowedFd, deadline: u64, recording: &Recording) -> Result<bool> {
+        let now = recording.now();
+        let wake_for_tasks = now >= self.next_task_wake;
+        let cpus = self.rings.cpus.iter();
+        let task_rings = cpus.clone().filter(|_| wake_for_tasks).map(|rings| rings.tasks.as_fd());
+        let all = [control].into_iter().chain(cpus.map(|rings| rings.samples.as_fd())).chain(task_rings);
+        let mut polled: Vec<_> = all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        let timeout =
+            if wake_for_tasks { deadline } else { deadline.min(self.next_task_wake) }.saturating_sub(now);
+        let timeout = Timespec { tv_sec: (timeout / SECOND) as i64, tv_nsec: (timeout % SECOND) as i64 };
+        match rustix::event::poll(&mut polled, Some(&timeout)) {
+            Ok(_) | Err(rustix::io::Errno::INTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+        if polled[1 + self.rings.cpus.len()..].iter().any(|fd| !fd.revents().is_empty()) {
+            self.next_task_wake = recording.now() + TASK_WAKE_INTERVAL;
+        }
+        Ok(!polled[0].revents().is_empty())
+    }
+
+    /// Applies task records and counts losses, then hands each of the subject's records to
+    /// `take`, with its time counted from the recording's start.
+    pub fn drain(&mut self, recording: &mut Recording, mut take: impl FnMut(&Record, &mut Recording)) {
+        let Some(newest) = self.rings.newest(&self.layout) else { return };
+        // On an old kernel's own clock, a record is never newer than now.
+        let gap = clock::monotonic().wrapping_sub(newest) as i64;
+        let offset = *self.clock_offset.insert(self.clock_offset.map_or(gap, |offset| offset.min(gap)));
+        let mut lost_task_records = false;
+        self.rings.drain(&self.layout, newest, |bytes, from_task_ring| {
+            let Some(mut record) = Record::parse(&self.layout, bytes) else { return };
+            record.at.time = record.at.time.wrapping_add_signed(offset).saturating_sub(recording.time_zero());
+            let (pid, tid) = (record.at.pid, record.at.tid);
+            match &record.body {
+                Body::Lost(_) if from_task_ring => lost_task_records = true,
+                Body::Lost(count) => {
+                    self.announced_losses += *count;
+                    recording.lose(LossKind::RingFull, *count);
+                }
+                Body::Throttled => recording.lose(LossKind::Throttled, 1),
+                // The idle task, a task outside our pid namespace, or one that has been reaped.
+                _ if pid == 0 || pid == u32::MAX || tid == u32::MAX => return,
+                _ if self.followed.watches_whole_cpus()
+                    && !self.whole_system
+                    && recording.capture.tasks.space(pid).is_none() =>
+                {
+                    return;
+                }
+                Body::Task(event) => recording.apply(event),
+                Body::FinalCount { .. } if self.followed.may_overlap => return,
+                Body::Sample(_) | Body::SwitchIn | Body::SwitchOut { .. } => {
+                    let key = || (tid, record.at.cpu, self.followed.number_of(record.event_id));
+                    if self.followed.may_overlap
+                        && *self.first_ids.entry(key()).or_insert(record.event_id) != record.event_id
+                    {
+                        return;
+                    }
+                    if recording.capture.tasks.space(pid).is_none() {
+                        recording.adopt(pid);
+                    }
+                }
+                _ => {}
+            }
+            take(&record, recording);
+        });
+        if lost_task_records {
+            let pids: Vec<u32> = recording.capture.tasks.live_processes().collect();
+            pids.into_iter().for_each(|pid| recording.reread_maps(pid));
+            recording.warn("Some records of new processes and mappings were lost, so some frames may be missing or misplaced.".into());
+        }
+    }
+
+    pub fn set_paused(&mut self, paused: bool) {
+        self.followed.set_paused(paused);
+    }
+
+    /// What one of the plan's events has counted in the subject. `None` if that is not known.
+    pub fn task_counts(&self, event: usize) -> Option<Counts> {
+        (!self.followed.watches_whole_cpus() && !self.followed.may_overlap)
+            .then(|| self.followed.counts(event))
+    }
+
+    /// Call it about once a second.
+    pub fn tick(&mut self) {
+        self.followed.close_ended();
+        if self.first_ids.len() > 1 << 16 {
+            self.first_ids.clear();
+        }
+    }
+
+    /// The kernel announces a loss with the next record, so the last one goes unannounced.
+    pub fn count_last_losses(&self, recording: &mut Recording) {
+        if self.abilities.counts_losses {
+            recording.lose(LossKind::RingFull, self.followed.lost().saturating_sub(self.announced_losses));
+        }
+    }
+}

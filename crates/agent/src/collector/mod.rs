@@ -1,0 +1,142 @@
+//! The collector process: records a subject by one method, and sends the chunks to the supervisor.
+
+mod accounts;
+mod cycles;
+mod feed;
+mod files;
+mod hotspots;
+mod live_stacks;
+mod machine;
+mod output;
+mod recording;
+mod subject;
+
+use std::fs::File;
+use std::io::ErrorKind;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use anyhow::{Result, bail};
+use farprof_wire::collector::{FromCollector, LoginUser, Plan, Subject, ToCollector};
+use farprof_wire::{Analysis, Method, Record, link};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use self::output::Output;
+use self::recording::Recording;
+use self::subject::Members;
+
+const MILLISECOND: u64 = 1_000_000;
+const SECOND: u64 = 1000 * MILLISECOND;
+
+/// One way to record. Times are those of [`Recording::now`].
+trait Sampler {
+    fn method(&self) -> Method;
+
+    /// Variables that a launched program needs.
+    fn environment(&self) -> Vec<(String, String)> {
+        Vec::new()
+    }
+
+    /// Starts on processes that already run. Their later threads and children are followed too.
+    fn attach(&mut self, pids: &[u32], recording: &mut Recording) -> Result<()>;
+
+    /// Waits for work, for `deadline` or for `control` to be readable, then takes in what has
+    /// arrived. Returns whether `control` is readable.
+    fn turn(&mut self, recording: &mut Recording, control: BorrowedFd, deadline: u64) -> Result<bool>;
+
+    fn set_paused(&mut self, paused: bool, recording: &mut Recording);
+
+    /// Called before each flush.
+    fn tick(&mut self, recording: &mut Recording);
+
+    /// `reaped_cpu_ns` is the kernel's account of a launched program that has ended.
+    fn finish(&mut self, recording: &mut Recording, reaped_cpu_ns: Option<u64>);
+}
+
+pub fn run() -> Result<()> {
+    // Unbuffered, so that `poll` sees every message.
+    let control = File::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    let ToCollector::Start { plan, subject, user } = link::receive(&control)? else {
+        bail!("the collector's first message was not Start");
+    };
+    let (output, writer) = Output::start()?;
+    output.send(match collect(&plan, &subject, user, &control, &output) {
+        Ok(_leftovers) => {
+            output.send(FromCollector::Done);
+            return writer.wait();
+        }
+        Err(error) => FromCollector::Failed(format!("{error:#}")),
+    });
+    writer.wait()
+}
+
+fn start_sampler(plan: &Plan, subject: &Subject, recording: &mut Recording) -> Result<Box<dyn Sampler>> {
+    match plan.analysis {
+        Analysis::Hotspots => Ok(Box::new(hotspots::Hotspots::start(plan, subject, recording)?)),
+        other => bail!("this agent cannot collect {}", other.name()),
+    }
+}
+
+/// Returns the sampler, since closing its events is slow and the host need not wait for that.
+fn collect(
+    plan: &Plan,
+    subject: &Subject,
+    user: LoginUser,
+    control: &File,
+    output: &Output,
+) -> Result<Box<dyn Sampler>> {
+    farprof_sys::memory::survive_truncated_files();
+    // Each thread takes a descriptor for each CPU and event.
+    let files = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+
+    let (mut members, first_pids) = Members::find(subject, output)?;
+    let mut recording = Recording::start(plan, user, output.clone())?;
+    let mut sampler = start_sampler(plan, subject, &mut recording)?;
+    sampler.attach(&first_pids, &mut recording)?;
+    output.send(FromCollector::Ready { environment: sampler.environment() });
+    recording.run_record(Record::Machine(machine::describe()));
+    recording.run_record(Record::Method(sampler.method()));
+    if plan.start_paused {
+        recording.run_record(Record::Paused { time: 0, paused: true });
+    }
+    recording.flush();
+
+    let mut paused = plan.start_paused;
+    let reaped_cpu_ns = loop {
+        let deadline = recording.next_flush().min(members.next_check());
+        if sampler.turn(&mut recording, control.as_fd(), deadline)? {
+            let time = recording.now();
+            match link::receive(control) {
+                Ok(ToCollector::Stop { reaped_cpu_ns }) => break reaped_cpu_ns,
+                Ok(ToCollector::Mark(name)) => recording.run_record(Record::Mark { time, name }),
+                Ok(message @ (ToCollector::Pause | ToCollector::Resume)) => {
+                    if paused != (message == ToCollector::Pause) {
+                        paused = !paused;
+                        sampler.set_paused(paused, &mut recording);
+                        recording.run_record(Record::Paused { time, paused });
+                    }
+                }
+                Ok(ToCollector::Start { .. }) => bail!("the collector was started twice"),
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => break None,
+                Err(error) => return Err(error.into()),
+            }
+        }
+        if recording.now() >= members.next_check() {
+            let Some(new_pids) = members.check(&recording) else {
+                output.send(FromCollector::SubjectEnded);
+                break None;
+            };
+            if let Err(error) = sampler.attach(&new_pids, &mut recording) {
+                recording.warn(format!("A new member was not recorded: {error:#}"));
+            }
+        }
+        if recording.now() >= recording.next_flush() {
+            sampler.tick(&mut recording);
+            recording.flush();
+        }
+    };
+    let end = recording.now();
+    sampler.finish(&mut recording, reaped_cpu_ns);
+    recording.finish(end);
+    Ok(sampler)
+}

@@ -1,0 +1,63 @@
+//! Queues messages for the supervisor, so that a slow link never keeps us from the rings.
+
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+
+use anyhow::{Result, anyhow};
+use farprof_wire::collector::FromCollector;
+use farprof_wire::link;
+
+/// Past this, samples are shed. Definitions and names follow samples, so they stop growing too.
+const CONGESTED_BYTES: usize = 2 << 20;
+
+#[derive(Clone)]
+pub struct Output {
+    queue: mpsc::Sender<FromCollector>,
+    queued_bytes: Arc<AtomicUsize>,
+}
+
+pub struct Writer(JoinHandle<std::io::Result<()>>);
+
+fn size_of(message: &FromCollector) -> usize {
+    if let FromCollector::Chunk(chunk) = message { chunk.0.len() } else { 0 }
+}
+
+impl Output {
+    pub fn start() -> Result<(Self, Writer)> {
+        let stdout = File::from(std::io::stdout().as_fd().try_clone_to_owned()?);
+        let (queue, queued) = mpsc::channel();
+        let output = Self { queue, queued_bytes: Arc::default() };
+        let queued_bytes = output.queued_bytes.clone();
+        let writer = std::thread::Builder::new().spawn(move || {
+            for message in queued {
+                link::send(&stdout, &message)?;
+                queued_bytes.fetch_sub(size_of(&message), Ordering::Relaxed);
+                if matches!(message, FromCollector::Done | FromCollector::Failed(_)) {
+                    break;
+                }
+            }
+            Ok(())
+        })?;
+        Ok((output, Writer(writer)))
+    }
+
+    pub fn send(&self, message: FromCollector) {
+        self.queued_bytes.fetch_add(size_of(&message), Ordering::Relaxed);
+        // If the supervisor is gone, the end of our stdin says so.
+        let _ = self.queue.send(message);
+    }
+
+    pub fn is_congested(&self) -> bool {
+        self.queued_bytes.load(Ordering::Relaxed) > CONGESTED_BYTES
+    }
+}
+
+impl Writer {
+    /// Waits until `Done` or `Failed` is written.
+    pub fn wait(self) -> Result<()> {
+        Ok(self.0.join().map_err(|_| anyhow!("the collector's writer failed"))??)
+    }
+}

@@ -1,0 +1,181 @@
+//! What every method of recording shares: the clock, the tasks and their files, and the way out.
+
+use std::collections::{BTreeMap, HashSet};
+
+use anyhow::{Context, Result};
+use farprof_capture::{Capture, FileIdentity, MappedFile, TaskEvent};
+use farprof_elf::{FileOffset, ProcessAddr};
+use farprof_sys::{clock, procfs};
+use farprof_unwind::{Arch, Walker};
+use farprof_wire::collector::{FromCollector, LoginUser, Plan};
+use farprof_wire::{LossKind, MAX_STACK_FRAMES, Module, ModuleKind, Note, Record};
+
+use super::SECOND;
+use super::files::Files;
+use super::output::Output;
+use crate::namer::Namer;
+
+/// A cut link loses at most this much, and the names of as much again.
+const FLUSH_INTERVAL: u64 = SECOND;
+const MAX_NOTES: usize = 32;
+
+pub struct Recording {
+    pub capture: Capture,
+    files: Files,
+    namer: Namer,
+    output: Output,
+    /// The monotonic clock at time zero.
+    start: u64,
+    next_flush: u64,
+    segment_length: Option<u64>,
+    segment_end: u64,
+    losses: BTreeMap<LossKind, u64>,
+    notes: HashSet<String>,
+}
+
+impl Recording {
+    pub fn start(plan: &Plan, user: LoginUser, output: Output) -> Result<Self> {
+        let names_out = output.clone();
+        let namer =
+            Namer::spawn(&plan.naming, user, move |chunk| names_out.send(FromCollector::Chunk(chunk)))
+                .context("cannot start the agent's namer")?;
+        let mut walker = Walker::new(Arch::NATIVE, MAX_STACK_FRAMES);
+        if Arch::NATIVE == Arch::Aarch64 {
+            // A signature takes the bits above the address space, and our stack is at its top.
+            walker.code_mask = u64::MAX >> (&raw const walker as u64).leading_zeros();
+        }
+        let kernel = Module { kind: ModuleKind::Kernel, path: "[kernel]".to_owned(), build_id: Vec::new() };
+        let capture = Capture::new(walker, kernel.clone(), true);
+        let segment_length = plan.segment_seconds.map(|seconds| ((seconds * 1e9) as u64).max(1));
+        let mut recording = Self {
+            files: Files::new(capture.kernel, kernel),
+            capture,
+            namer,
+            output,
+            start: clock::monotonic(),
+            next_flush: 0,
+            segment_length,
+            segment_end: segment_length.unwrap_or(u64::MAX),
+            losses: BTreeMap::new(),
+            notes: HashSet::new(),
+        };
+        recording.run_record(Record::Started { unix_ns: clock::unix() });
+        Ok(recording)
+    }
+
+    /// The monotonic clock's reading at time zero.
+    pub fn time_zero(&self) -> u64 {
+        self.start
+    }
+
+    pub fn now(&self) -> u64 {
+        clock::monotonic() - self.start
+    }
+
+    pub fn run_record(&mut self, record: Record) {
+        self.capture.writer.run_record(record);
+    }
+
+    /// Says in the summary, once, something that limits trust in the profile.
+    pub fn warn(&mut self, text: String) {
+        self.note(Note { limits_trust: true, text });
+    }
+
+    pub fn note(&mut self, note: Note) {
+        if self.notes.len() < MAX_NOTES && self.notes.insert(note.text.clone()) {
+            self.run_record(Record::Note(note));
+        }
+    }
+
+    pub fn lose(&mut self, kind: LossKind, count: u64) {
+        *self.losses.entry(kind).or_default() += count;
+    }
+
+    /// Whether to drop a sample because the link is too slow. If so, it has been counted.
+    pub fn sheds(&mut self) -> bool {
+        let congested = self.output.is_congested();
+        if congested {
+            self.lose(LossKind::Shed, 1);
+        }
+        congested
+    }
+
+    pub fn apply(&mut self, event: &TaskEvent) {
+        self.capture.apply(event, &mut self.files);
+    }
+
+    /// Learns a running process's threads and mappings from /proc.
+    pub fn adopt(&mut self, pid: u32) {
+        let mut threads = procfs::threads(pid);
+        threads.sort_by_key(|tid| *tid != pid);
+        for tid in threads {
+            if let Some(name) = procfs::thread_name(pid, tid) {
+                self.apply(&TaskEvent::Name { pid, tid, name: name.as_bytes(), exec: false });
+            }
+        }
+        self.reread_maps(pid);
+    }
+
+    pub fn reread_maps(&mut self, pid: u32) {
+        let maps = procfs::read_maps(pid).unwrap_or_else(|error| {
+            if error.kind() == std::io::ErrorKind::PermissionDenied {
+                self.warn(
+                    "Some processes' mappings could not be read, so their frames have no names. Add --sudo."
+                        .into(),
+                );
+            }
+            Vec::new()
+        });
+        for map in procfs::parse_maps(&maps).filter(|map| map.executable) {
+            let mapped = MappedFile {
+                start: ProcessAddr(map.start),
+                length: map.end - map.start,
+                offset: FileOffset(map.offset),
+                path: map.path,
+                identity: FileIdentity::Inode(map.inode),
+            };
+            self.apply(&TaskEvent::Map { pid, mapped });
+        }
+    }
+
+    pub fn next_flush(&self) -> u64 {
+        if self.capture.writer.is_full() { 0 } else { self.next_flush.min(self.segment_end) }
+    }
+
+    pub fn flush(&mut self) {
+        let now = self.now();
+        let on_schedule = now >= self.segment_end;
+        let end_segment = on_schedule || self.capture.writer.is_full();
+        self.send(now, end_segment);
+        if end_segment {
+            self.capture.writer.record(Record::SegmentStart { time: now });
+        }
+        if let Some(length) = self.segment_length.filter(|_| on_schedule) {
+            self.segment_end = (now / length + 1) * length;
+        }
+        self.next_flush = now + FLUSH_INTERVAL;
+    }
+
+    fn send(&mut self, time: u64, end_segment: bool) {
+        for (kind, count) in std::mem::take(&mut self.losses).into_iter().filter(|(_, count)| *count > 0) {
+            self.capture.writer.record(Record::Loss { time, kind, count });
+        }
+        let mut flushed = self.capture.flush(end_segment);
+        for chunk in flushed.chunks.drain(..) {
+            self.output.send(FromCollector::Chunk(chunk));
+        }
+        self.files.hand_over(&flushed.new_frames, &self.namer);
+        self.namer.name(&flushed);
+    }
+
+    /// `End` goes last, so a result that has it has all its names too.
+    pub fn finish(mut self, end: u64) {
+        self.capture.release_held();
+        self.send(end, false);
+        self.namer.finish();
+        let end = Record::seal(farprof_wire::RUN_SEGMENT, &[Record::End { time: end }]);
+        self.output.send(FromCollector::Chunk(end));
+        // Freeing the tables and unmapping the files would only delay the summary.
+        std::mem::forget((self.capture, self.files));
+    }
+}

@@ -1,0 +1,54 @@
+//! Memory that may not be there: another process's, and mapped files that can shrink.
+
+use std::ffi::c_void;
+use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+/// Reads another process's memory without stopping it, and gives the number of bytes read. The
+/// read is short where the mapping ends.
+pub fn read_process(tid: u32, address: u64, into: &mut [u8]) -> io::Result<usize> {
+    let local = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
+    let remote = libc::iovec { iov_base: address as *mut c_void, iov_len: into.len() };
+    // SAFETY: `local` is valid for writing, and the kernel checks `remote`.
+    let read = unsafe { libc::process_vm_readv(tid as i32, &local, 1, &remote, 1, 0) };
+    usize::try_from(read).map_err(|_| io::Error::last_os_error())
+}
+
+/// Makes the lost part of a mapped file read as zeros, when someone truncates the file under us.
+pub fn survive_truncated_files() {
+    static PAGE: AtomicUsize = AtomicUsize::new(0);
+
+    extern "C" fn on_bus_error(signal: i32, info: *mut libc::siginfo_t, _: *mut c_void) {
+        let page = PAGE.load(Ordering::Relaxed);
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
+        // SAFETY: the kernel passes a valid `info`. The page that is replaced has no contents
+        // left to lose, and `mmap`, `signal` and `raise` are plain system calls.
+        unsafe {
+            let start = ((*info).si_addr() as usize & !(page - 1)) as *mut c_void;
+            if (*info).si_code != libc::BUS_ADRERR
+                || libc::mmap(start, page, libc::PROT_READ, flags, -1, 0) != start
+            {
+                libc::signal(signal, libc::SIG_DFL);
+                libc::raise(signal);
+            }
+        }
+    }
+
+    PAGE.store(rustix::param::page_size(), Ordering::Relaxed);
+    // SAFETY: a zeroed `sigaction` is valid, and the handler has the type that `SA_SIGINFO` asks for.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        action.sa_sigaction = on_bus_error as *const () as usize;
+        action.sa_flags = libc::SA_SIGINFO;
+        libc::sigaction(libc::SIGBUS, &action, std::ptr::null_mut());
+    }
+}
+
+/// This process's vdso, which every 64-bit process on this kernel shares.
+pub fn own_vdso() -> Option<&'static [u8]> {
+    let maps = crate::procfs::read_maps(std::process::id()).ok()?;
+    let vdso =
+        crate::procfs::parse_maps(&maps).find(|mapping| mapping.path == b"[vdso]" && mapping.readable)?;
+    // SAFETY: the kernel maps the vdso, read-only, for the life of the process.
+    Some(unsafe { std::slice::from_raw_parts(vdso.start as *const u8, (vdso.end - vdso.start) as usize) })
+}

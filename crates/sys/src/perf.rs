@@ -1,0 +1,97 @@
+//! Opens and controls perf events.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
+
+pub use perf_event_open_sys::bindings::{self as abi, perf_event_attr as Attr};
+use perf_event_open_sys::ioctls;
+
+/// What an event watches.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Watch {
+    ThisThread,
+    Thread(u32),
+    /// Whatever runs on the event's CPU.
+    Everything,
+}
+
+/// What an event has counted, with all that inherited it. Zero where `read_format` lacks the field.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Counts {
+    pub value: u64,
+    pub enabled_ns: u64,
+    pub running_ns: u64,
+    pub lost: u64,
+}
+
+#[derive(Debug)]
+pub struct Event {
+    file: File,
+    read_format: u64,
+}
+
+fn checked(status: libc::c_int) -> io::Result<libc::c_int> {
+    if status < 0 { Err(io::Error::last_os_error()) } else { Ok(status) }
+}
+
+impl Event {
+    /// `cpu` is `None` for every CPU.
+    pub fn open(attr: &Attr, watch: Watch, cpu: Option<u32>) -> io::Result<Self> {
+        let mut attr = Attr { size: size_of::<Attr>() as u32, ..*attr };
+        let pid = match watch {
+            Watch::ThisThread => 0,
+            Watch::Thread(tid) => tid as i32,
+            Watch::Everything => -1,
+        };
+        let cpu = cpu.map_or(-1, |cpu| cpu as i32);
+        // SAFETY: `attr` is a whole structure of the size that it states.
+        let fd = checked(unsafe { perf_event_open_sys::perf_event_open(&mut attr, pid, cpu, -1, 0) })?;
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        let file = unsafe { File::from_raw_fd(fd) };
+        // Kernels before 3.14 lack the flag that does this.
+        rustix::io::fcntl_setfd(&file, rustix::io::FdFlags::CLOEXEC)?;
+        Ok(Self { file, read_format: attr.read_format })
+    }
+
+    /// Also reaches the events that were inherited from this one.
+    pub fn set_enabled(&self, enabled: bool) -> io::Result<()> {
+        let request = if enabled { ioctls::ENABLE } else { ioctls::DISABLE };
+        // SAFETY: neither request takes a pointer.
+        checked(unsafe { request(self.file.as_raw_fd(), 0) }).map(drop)
+    }
+
+    /// Sends this event's records to a ring on the same CPU, with the same clock.
+    pub fn write_to(&self, ring: &crate::ring::Ring) -> io::Result<()> {
+        // SAFETY: the request takes a descriptor, not a pointer.
+        checked(unsafe { ioctls::SET_OUTPUT(self.file.as_raw_fd(), ring.as_fd().as_raw_fd()) }).map(drop)
+    }
+
+    /// The id that its records carry. Needs `PERF_FORMAT_ID`, which is older than the ioctl.
+    pub fn id(&self) -> io::Result<u64> {
+        self.read().map(|(_, id)| id)
+    }
+
+    pub fn counts(&self) -> io::Result<Counts> {
+        self.read().map(|(counts, _)| counts)
+    }
+
+    fn read(&self) -> io::Result<(Counts, u64)> {
+        let mut bytes = [0; 40];
+        let length = (&self.file).read(&mut bytes)?;
+        let mut words = bytes[..length].as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word));
+        let value = words.next().unwrap_or(0);
+        let mut field =
+            |bit: u32| if self.read_format & u64::from(bit) != 0 { words.next().unwrap_or(0) } else { 0 };
+        let enabled_ns = field(abi::PERF_FORMAT_TOTAL_TIME_ENABLED);
+        let running_ns = field(abi::PERF_FORMAT_TOTAL_TIME_RUNNING);
+        let id = field(abi::PERF_FORMAT_ID);
+        Ok((Counts { value, enabled_ns, running_ns, lost: field(abi::PERF_FORMAT_LOST) }, id))
+    }
+}
+
+impl AsFd for Event {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
