@@ -2,12 +2,14 @@
 //! processes it is.
 
 mod collector;
+mod install;
 mod namer;
 
 use std::process::ExitCode;
 
 fn run(role: Option<&str>) -> anyhow::Result<()> {
     match role {
+        Some("verify" | "install") => install::run(&std::env::args().skip(1).collect::<Vec<_>>())?,
         Some("--version") => println!("farprof-agent {}", env!("CARGO_PKG_VERSION")),
         Some("collect") => collector::run()?,
         Some("name") => namer::run()?,

@@ -2,6 +2,7 @@
 //!
 //! This file only dispatches: each command's options and work are in its own module.
 
+mod embedded;
 mod terminal;
 
 use std::process::ExitCode;
@@ -21,7 +22,10 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Write the agent to a file, to install it on a target for --agent
+    Agent(embedded::Options),
+}
 
 /// A fault in the command line that clap cannot see. It ends farprof with status 2.
 #[derive(Debug, thiserror::Error)]
@@ -30,6 +34,7 @@ pub struct UsageError(pub String);
 
 fn run(command: Option<Command>) -> anyhow::Result<ExitCode> {
     match command {
+        Some(Command::Agent(options)) => embedded::write_agent(options),
         None => Err(UsageError("no command was given\nSee `farprof --help`.".to_owned()).into()),
     }
 }
