@@ -3,6 +3,7 @@
 //! This file only dispatches: each command's options and work are in its own module.
 
 mod embedded;
+mod read;
 mod terminal;
 
 use std::process::ExitCode;
@@ -25,6 +26,10 @@ struct Cli {
 enum Command {
     /// Write the agent to a file, to install it on a target for --agent
     Agent(embedded::Options),
+    /// Print a report on a result
+    Report(read::report::Report),
+    /// Write a result in another tool's format
+    Export(read::export::Export),
 }
 
 /// A fault in the command line that clap cannot see. It ends farprof with status 2.
@@ -35,6 +40,8 @@ pub struct UsageError(pub String);
 fn run(command: Option<Command>) -> anyhow::Result<ExitCode> {
     match command {
         Some(Command::Agent(options)) => embedded::write_agent(options),
+        Some(Command::Report(report)) => report.run(),
+        Some(Command::Export(export)) => export.run(),
         None => Err(UsageError("no command was given\nSee `farprof --help`.".to_owned()).into()),
     }
 }

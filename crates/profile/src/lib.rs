@@ -1,1 +1,48 @@
-//! The columnar profile and the one Query over it.
+//! The columnar profile and the one [`Query`] over it.
+//!
+//! [`Profile::open`] indexes results and reads their definitions. Every answer is then a method
+//! that takes a [`Query`] and gives plain data. All of them select samples in `select.rs`, and
+//! those that need stacks add weights to the merged tree of `shape.rs`: no sample's stack is
+//! ever walked. The crate knows no output format and no terminal.
+//!
+//! Times are nanoseconds since the earliest source started.
+
+mod callers;
+mod demangle;
+mod detail;
+mod error;
+mod groups;
+mod index;
+mod modules;
+mod names;
+mod open;
+mod parallel;
+mod pattern;
+mod profile;
+mod query;
+mod segment;
+mod select;
+mod shape;
+mod summary;
+mod table;
+mod timeline;
+mod tree;
+mod walk;
+mod weights;
+mod window;
+
+pub use callers::*;
+pub use demangle::function_name;
+pub use detail::*;
+pub use error::*;
+pub use index::{Flaw, ResultFile};
+pub use modules::*;
+pub use names::{CUT_STACK, Place, UNSAMPLED};
+pub use profile::*;
+pub use query::*;
+pub use summary::*;
+pub use table::*;
+pub use timeline::*;
+pub use tree::*;
+pub use walk::*;
+pub use window::*;

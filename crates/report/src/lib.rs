@@ -1,1 +1,30 @@
-//! Tables, exports and imports.
+//! Writes a profile's answers as text, CSV and JSON, and in other tools' formats.
+//!
+//! Each report is a function of a profile, a query and an [`Output`]. Names come from a target,
+//! so every writer keeps them as text for its reader.
+
+mod folded;
+mod output;
+mod summary;
+mod tables;
+pub mod text;
+mod timeline;
+mod trees;
+pub mod units;
+
+pub use folded::write_folded;
+pub use output::*;
+pub use summary::write_summary;
+pub use tables::{write_callers, write_hotspots, write_modules};
+pub use timeline::write_timeline;
+pub use trees::{write_bottom_up, write_top_down};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Profile(#[from] farprof_profile::Error),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+}

@@ -74,6 +74,11 @@ impl<'a> Chunk<'a> {
         Ok(&self.bytes[CHUNK_HEADER_BYTES..])
     }
 
+    /// For a chunk whose [`Self::payload`] has been taken before.
+    pub fn unchecked_payload(&self) -> &'a [u8] {
+        &self.bytes[CHUNK_HEADER_BYTES..]
+    }
+
     /// A copy that belongs to another source.
     pub fn with_source(&self, source: u16) -> Result<SealedChunk, FormatError> {
         Ok(SealedChunk::new(self.kind, source, self.segment, self.payload()?))

@@ -1,0 +1,74 @@
+//! The options that every reader takes.
+
+use clap::{Args, ValueEnum};
+use farprof_profile::Query;
+use farprof_report::Format;
+
+use super::failure;
+
+#[derive(Args, Clone, Default)]
+#[command(next_help_heading = "Query options")]
+pub struct QueryOptions {
+    /// What to weigh by, such as cpu-time or samples. The first of several sorts and gives shares
+    #[arg(long, value_name = "NAME,...")]
+    metric: Vec<String>,
+    /// function, module, source-file, source-line, address, thread, process, cpu, host, task, or another label
+    #[arg(long, value_name = "KEY,...")]
+    group_by: Vec<String>,
+    /// Keep samples with KEY=VALUE, or drop those with KEY!=VALUE. `*` matches anything. Repeatable
+    #[arg(long, value_name = "KEY=VALUE")]
+    filter: Vec<String>,
+    /// Keep this time: seconds from the start, RFC 3339, or marks. Either side can be empty
+    #[arg(long, value_name = "BEGIN:END")]
+    time_filter: Option<String>,
+    /// Look at this function: keep the stacks through it, and start trees there
+    #[arg(long, value_name = "NAME")]
+    function: Option<String>,
+    /// Show at most N rows; 0 shows all [default: all in CSV and JSON]
+    #[arg(long, value_name = "N")]
+    limit: Option<usize>,
+    /// self, total, a metric or a key, optionally with :total, :asc or :desc
+    #[arg(long, value_name = "COLUMN")]
+    sort: Option<String>,
+    /// Count inlined functions as part of the function that holds them
+    #[arg(long)]
+    no_inline: bool,
+}
+
+impl QueryOptions {
+    pub fn query(&self) -> anyhow::Result<Query> {
+        let texts = [
+            ("metric", self.metric.as_slice()),
+            ("group-by", &self.group_by),
+            ("filter", &self.filter),
+            ("time-filter", self.time_filter.as_slice()),
+            ("function", self.function.as_slice()),
+            ("sort", self.sort.as_slice()),
+        ];
+        let pairs =
+            texts.into_iter().flat_map(|(option, values)| values.iter().map(move |value| (option, &**value)));
+        Ok(Query {
+            limit: self.limit,
+            no_inline: self.no_inline,
+            ..Query::from_pairs(pairs).map_err(failure)?
+        })
+    }
+}
+
+#[derive(ValueEnum, Clone, Copy, Default, PartialEq, Eq)]
+pub enum TableFormat {
+    #[default]
+    Text,
+    Csv,
+    Json,
+}
+
+impl From<TableFormat> for Format {
+    fn from(format: TableFormat) -> Self {
+        match format {
+            TableFormat::Text => Self::Text,
+            TableFormat::Csv => Self::Csv,
+            TableFormat::Json => Self::Json,
+        }
+    }
+}

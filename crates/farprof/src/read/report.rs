@@ -1,0 +1,60 @@
+//! `farprof report`.
+
+use std::process::ExitCode;
+
+use clap::{Args, ValueEnum};
+
+use super::{QueryOptions, ResultOptions, TableFormat, print, warn};
+
+#[derive(Args)]
+pub struct Report {
+    #[arg(value_enum, default_value_t, ignore_case = true)]
+    report: Kind,
+    #[command(flatten)]
+    results: ResultOptions,
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    format: TableFormat,
+    #[command(flatten)]
+    query: QueryOptions,
+}
+
+#[derive(ValueEnum, Clone, Copy, Default, PartialEq, Eq)]
+enum Kind {
+    /// What ran, the hot functions, and how far to trust them
+    #[default]
+    Summary,
+    /// A table by function, or by the keys of --group-by
+    Hotspots,
+    /// The call tree, from the outermost callers
+    TopDown,
+    /// The call tree, from the hot functions out to their callers
+    BottomUp,
+    /// The callers and callees of --function
+    Callers,
+    /// Each thread's weight over time
+    Timeline,
+    /// Each module's weight, and where its names came from
+    Modules,
+}
+
+impl Report {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        let (query, profile) = (self.query.query()?, self.results.open()?);
+        let write = match self.report {
+            Kind::Summary => farprof_report::write_summary,
+            Kind::Hotspots => farprof_report::write_hotspots,
+            Kind::TopDown => farprof_report::write_top_down,
+            Kind::BottomUp => farprof_report::write_bottom_up,
+            Kind::Callers => farprof_report::write_callers,
+            Kind::Timeline => farprof_report::write_timeline,
+            Kind::Modules => farprof_report::write_modules,
+        };
+        // The summary has the warnings in it, but it may be going to a file.
+        let shows_warnings = self.report == Kind::Summary && self.format == TableFormat::Text;
+        if !(shows_warnings && std::io::IsTerminal::is_terminal(&std::io::stdout())) {
+            warn(profile);
+        }
+        print(std::io::stdout().lock(), self.format.into(), |output| write(profile, &query, output))?;
+        Ok(ExitCode::SUCCESS)
+    }
+}

@@ -1,0 +1,71 @@
+//! Finds and opens the results that a command names.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use clap::Args;
+use farprof_profile::Profile;
+use farprof_wire::{FILE_HEADER_BYTES, FormatError};
+
+use super::{failure, leak};
+use crate::terminal;
+
+#[derive(Args, Clone, Default)]
+pub struct ResultOptions {
+    /// A result, or a directory whose newest result is meant. Several are read as one [default: the newest here]
+    #[arg(short, long = "result", value_name = "RESULT")]
+    pub results: Vec<PathBuf>,
+}
+
+impl ResultOptions {
+    /// Each file once, however often it was named.
+    pub fn paths(&self) -> anyhow::Result<Vec<PathBuf>> {
+        let here = [PathBuf::new()];
+        let named = if self.results.is_empty() { &here[..] } else { &self.results };
+        let mut paths = named.iter().map(|path| find_result(path)).collect::<anyhow::Result<Vec<_>>>()?;
+        let mut seen = std::collections::HashSet::new();
+        paths.retain(|path| seen.insert(path.canonicalize().unwrap_or_else(|_| path.clone())));
+        Ok(paths)
+    }
+
+    /// Opens them for the rest of the process's life.
+    pub fn open(&self) -> anyhow::Result<&'static Profile> {
+        Ok(leak(Profile::open(&self.paths()?).map_err(failure)?))
+    }
+}
+
+/// Says on stderr if a profile is not the whole recording.
+pub fn warn(profile: &Profile) {
+    profile.warnings().iter().for_each(|warning| terminal::say(format_args!("warning: {warning}")));
+}
+
+/// `path` itself, or the newest result in it if it is a directory. The empty path is the current one.
+pub fn find_result(path: &Path) -> anyhow::Result<PathBuf> {
+    let directory = if path.as_os_str().is_empty() { Path::new(".") } else { path };
+    if !directory.is_dir() {
+        return Ok(path.to_owned());
+    }
+    let entries = directory.read_dir().with_context(|| format!("cannot list {}", directory.display()))?;
+    let visible = entries.flatten().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+    let mut files: Vec<_> = visible
+        .filter_map(|entry| {
+            let modified =
+                entry.path().metadata().ok().filter(|metadata| metadata.is_file())?.modified().ok()?;
+            Some((modified, path.join(entry.file_name())))
+        })
+        .collect();
+    files.sort();
+    let mut newest_first = files.into_iter().rev().map(|file| file.1);
+    newest_first.find(|file| file.extension().is_some_and(|extension| extension == "farprof") || is_result(file)).with_context(|| {
+        let place = if path.as_os_str().is_empty() { "this directory".into() } else { path.to_string_lossy() };
+        format!("there is no result in {place}\nName one with -r, or make one with `farprof collect -- PROGRAM`.")
+    })
+}
+
+/// Whether a regular file starts as a result of any version does.
+pub fn is_result(path: &Path) -> bool {
+    let mut header = [0; FILE_HEADER_BYTES];
+    std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut header)).is_ok()
+        && !matches!(farprof_wire::chunks(&header), Err(FormatError::NotAResult))
+}

@@ -1,0 +1,116 @@
+//! Gives a function the one name that it has in every report, whichever table spelled it.
+
+use std::fmt::{self, Write};
+
+use cpp_demangle::{DemangleOptions, ParseOptions, Symbol};
+use farprof_wire::MAX_NAME_BYTES;
+
+/// What compilers add, with a number, to the name of a copy or piece of a function.
+const NUMBERED_CLONES: [&str; 11] = [
+    "constprop",
+    "isra",
+    "part",
+    "cold",
+    "llvm",
+    "lto_priv",
+    "localalias",
+    "clone",
+    "specialized",
+    "__uniq",
+    "__part",
+];
+const PLAIN_CLONES: [&str; 3] = ["cold", "localalias", "argprom"];
+const MAX_NESTING: u32 = 256;
+
+/// Demangles `symbol`, and drops what differs between builds or between a symbol table and DWARF:
+/// hashes, clone suffixes, symbol versions, ABI tags and C++ parameter lists.
+pub fn function_name(symbol: &str) -> String {
+    if let Some(target) = symbol.strip_suffix("@plt").filter(|target| !target.ends_with("@plt")) {
+        return function_name(target) + "@plt";
+    }
+    let base = ["@@", "@GLIBC", " [clone ."]
+        .iter()
+        .fold(symbol, |name, mark| name.split_once(mark).map_or(name, |parts| parts.0));
+    let base = without_clone_suffixes(base);
+    let name = demangle(base).unwrap_or_else(|| without_rust_hash(base).to_owned());
+    if name.is_empty() { symbol.to_owned() } else { name }
+}
+
+fn is_mangled(name: &str) -> bool {
+    name.starts_with("_Z") || name.starts_with("_R")
+}
+
+fn without_clone_suffixes(mut name: &str) -> &str {
+    while let Some((rest, last)) = name.rsplit_once('.') {
+        let is_number = !last.is_empty() && last.bytes().all(|byte| byte.is_ascii_hexdigit());
+        name = match rest.rsplit_once('.') {
+            Some((stem, word)) if is_number && NUMBERED_CLONES.contains(&word) => stem,
+            _ if PLAIN_CLONES.contains(&last) || is_number && is_mangled(rest) => rest,
+            _ => break,
+        };
+    }
+    name
+}
+
+fn without_rust_hash(name: &str) -> &str {
+    let is_hash = |hash: &str| hash.len() == 16 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
+    name.rsplit_once("::h").filter(|parts| is_hash(parts.1)).map_or(name, |parts| parts.0)
+}
+
+fn demangle(symbol: &str) -> Option<String> {
+    if !is_mangled(symbol) {
+        return None;
+    }
+    let mut name = Bounded(String::with_capacity(2 * symbol.len()));
+    if let Ok(rust) = rustc_demangle::try_demangle(symbol) {
+        return write!(name, "{rust:#}").ok().map(|()| name.0);
+    }
+    let stem = symbol.split('.').next()?;
+    let parsed =
+        Symbol::new_with_options(stem, &ParseOptions::default().recursion_limit(MAX_NESTING)).ok()?;
+    let options = DemangleOptions::new().no_params().no_return_type().recursion_limit(MAX_NESTING);
+    parsed.structured_demangle(&mut name, &options).ok()?;
+    let mut pieces = name.0.split("[abi:");
+    let first = pieces.next()?.to_owned();
+    Some(pieces.fold(first, |name, piece| name + piece.split_once(']').map_or(piece, |parts| parts.1)))
+}
+
+/// Back-references let a short symbol stand for an enormous name.
+struct Bounded(String);
+
+impl Write for Bounded {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        self.0.push_str(text);
+        if self.0.len() > 4 * MAX_NAME_BYTES { Err(fmt::Error) } else { Ok(()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_spelling_gives_the_plain_name() {
+        for (symbol, name) in [
+            ("spin", "spin"),
+            ("spin.constprop.0.isra.0", "spin"),
+            ("spin.part.3.cold", "spin"),
+            ("memcpy@@GLIBC_2.14", "memcpy"),
+            ("_ZL4spini", "spin"),
+            ("_Z4spini@plt", "spin@plt"),
+            ("_ZN2ns4Grid4stepEd.cold", "ns::Grid::step"),
+            ("_ZNK2ns4Grid4sizeEv", "ns::Grid::size"),
+            ("_Z4nameB5cxx11v", "name"),
+            ("_Z3maxIiET_S0_S0_", "max<int>"),
+            ("_ZN3app4work17h0123456789abcdefE.llvm.123456", "app::work"),
+            ("_ZN3app4work17h0123456789abcdefE.42", "app::work"),
+            ("app::work::h0123456789abcdef", "app::work"),
+            ("_RNvCs15kBYyAo9fc_7mycrate7example", "mycrate::example"),
+            ("main.(*Server).clone", "main.(*Server).clone"),
+            ("main.run.func1.2", "main.run.func1.2"),
+            ("_Zbroken", "_Zbroken"),
+        ] {
+            assert_eq!(function_name(symbol), name, "{symbol}");
+        }
+    }
+}

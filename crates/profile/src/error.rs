@@ -1,0 +1,59 @@
+//! Why a result cannot be read, or a query answered.
+
+use std::path::PathBuf;
+
+use farprof_wire::FormatError;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot read {path}: {cause}\nName a result with -r, or make one with `farprof collect`.")]
+    Io { path: PathBuf, cause: std::io::Error },
+    #[error("cannot read {path}: {cause}\n{}", next_step(.cause))]
+    Format { path: PathBuf, cause: FormatError },
+    /// The query names something that the profile lacks.
+    #[error("there is no {kind} `{name}`\n{hint}")]
+    Unknown { kind: &'static str, name: String, hint: String },
+    /// The query is wrong, whatever the profile.
+    #[error("{0}")]
+    Query(String),
+}
+
+fn next_step(cause: &FormatError) -> &'static str {
+    match cause {
+        FormatError::NotAResult => "For perf.data, pprof or folded text, run `farprof import` first.",
+        FormatError::OtherVersion(_) => "Read it with the version of farprof that wrote it.",
+        _ => "The result is damaged. Copy it again from where it was made, or collect it again.",
+    }
+}
+
+impl Error {
+    /// Suggests the `known` names that are nearest to a mistyped one.
+    pub fn unknown<'a>(kind: &'static str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
+        const LISTED: usize = 20;
+        let mut known: Vec<&str> = known.into_iter().collect();
+        known.sort_unstable();
+        known.dedup();
+        let typed = name.to_lowercase();
+        let likeness = |known: &str| {
+            let known = known.to_lowercase();
+            let spelling = [&known, crate::pattern::last_identifier(&known)].map(|form| {
+                strsim::normalized_damerau_levenshtein(&typed, &form[..form.floor_char_boundary(200)])
+            });
+            let part = if known.contains(&typed) { 0.7 + 0.2 / known.len().max(1) as f64 } else { 0.0 };
+            spelling.into_iter().fold(part, f64::max)
+        };
+        let mut near: Vec<_> =
+            known.iter().map(|known| (likeness(known), *known)).filter(|near| near.0 >= 0.6).collect();
+        near.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let near: Vec<_> = near.iter().take(4).map(|near| format!("`{}`", near.1)).collect();
+        let hint = match known.len() {
+            0 => "This result has none.".to_owned(),
+            _ if !near.is_empty() => format!("Did you mean {}?", near.join(" or ")),
+            1..=LISTED => format!("Choose from: {}.", known.join(", ")),
+            _ => "`farprof report hotspots --limit 0` lists what this result has.".to_owned(),
+        };
+        Self::Unknown { kind, name: name.to_owned(), hint }
+    }
+}

@@ -1,0 +1,212 @@
+//! Builds a [`Profile`] from the records and names of its files.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use farprof_wire::*;
+use rustc_hash::FxHashMap;
+
+use crate::segment::Segment;
+use crate::{Mark, ModuleInfo, Profile, Result, ResultFile, Source, parallel};
+
+/// Room for about 60 million stack nodes. Segments past that are unpacked each time they are needed.
+const STACK_BUDGET: usize = 512 << 20;
+
+/// What makes two modules the same: a build-id and a name, or else their id in their source.
+type ModuleIndex = FxHashMap<(Vec<u8>, String), usize>;
+
+impl Profile {
+    /// Opens results as one profile. A file that is cut off or damaged is read up to that point:
+    /// [`Profile::warnings`] says so.
+    pub fn open(paths: &[impl AsRef<Path>]) -> Result<Self> {
+        let mut profile = Self { stack_budget: STACK_BUDGET.into(), ..Self::default() };
+        for path in paths {
+            profile.add_file(ResultFile::open(path.as_ref())?);
+        }
+        profile.read_definitions()?;
+        profile.list_metrics();
+        profile.align_times()?;
+        Ok(profile)
+    }
+
+    fn add_file(&mut self, file: ResultFile) {
+        let mut sources = BTreeMap::<u16, BTreeMap<u32, Segment>>::new();
+        for (index, chunk) in file.chunks().enumerate() {
+            sources.entry(chunk.source).or_default().entry(chunk.segment).or_default().add(chunk.kind, index);
+        }
+        for segments in sources.into_values() {
+            let first = segments.keys().find(|number| **number != RUN_SEGMENT);
+            let lacks_early_segments = first.is_some_and(|first| *first > RUN_SEGMENT + 1);
+            for mut segment in segments.into_values() {
+                (segment.index, segment.source) = (self.segments.len(), self.sources.len());
+                self.segments.push(segment);
+            }
+            self.sources.push(Source { file: self.files.len(), lacks_early_segments, ..Source::default() });
+        }
+        self.files.push(file);
+    }
+
+    fn read_definitions(&mut self) -> Result<()> {
+        let mut modules = ModuleIndex::default();
+        for first in (0..self.segments.len()).step_by(parallel::MAX_WORKERS) {
+            // Nearly every query needs the stacks, and one segment alone would leave a core idle.
+            let jobs: Vec<_> = (first..self.segments.len())
+                .take(parallel::MAX_WORKERS)
+                .flat_map(|index| [(index, false), (index, true)])
+                .filter(|&(_, stacks)| !stacks || first == 0)
+                .collect();
+            let decoded = parallel::map(&jobs, |&(index, stacks)| match stacks {
+                true => self.segments[index].stacks(self).map(|_| None),
+                false => Ok(Some((index, self.segments[index].definitions(self)?))),
+            })?;
+            for (index, (records, names)) in decoded.into_iter().flatten() {
+                records.into_iter().for_each(|record| self.add_record(index, record, &mut modules));
+                for names in names {
+                    if let Some(&module) =
+                        self.sources[self.segments[index].source].modules.get(&names.module)
+                    {
+                        self.names.add(module, self.modules[module].module.kind, index, names);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn add_record(&mut self, segment: usize, record: Record, known_modules: &mut ModuleIndex) {
+        let segment = &mut self.segments[segment];
+        let source = &mut self.sources[segment.source];
+        match record {
+            Record::Run(run) => source.run = run,
+            Record::Machine(machine) => source.machine = Some(machine),
+            Record::Started { unix_ns } => source.started_unix_ns = Some(unix_ns),
+            Record::Method(method) => source.method = Some(method),
+            Record::Note(note) => source.notes.push(note),
+            Record::Mark { time, name } => segment.marks.push((time, name)),
+            Record::Paused { time, paused } => source.pauses.push((time, paused)),
+            Record::Counter(counter) => source.counters.push(counter),
+            Record::Source(text) => self.source_texts.push(text),
+            Record::ProgramEnded(end) => source.program_end = Some(end),
+            Record::End { time } => source.end = Some(time),
+            Record::Process(id, process) => drop(source.processes.insert(id, process)),
+            Record::Thread(id, thread) => drop(source.threads.insert(id, thread)),
+            Record::Series(id, series) => drop(source.series.insert(id, series)),
+            Record::SegmentStart { time } => segment.start = Some(time),
+            Record::Identity(..) | Record::SourceWanted(_) => {}
+            Record::Gauge(gauge) => source.gauges.push(gauge),
+            Record::Loss { kind, count, .. } => {
+                let lost = source.losses.entry(kind).or_default();
+                *lost = lost.saturating_add(count);
+            }
+            Record::Labels(id, labels) => {
+                for (key, _) in &labels {
+                    if let Err(place) = self.label_keys.binary_search(key) {
+                        self.label_keys.insert(place, key.clone());
+                    }
+                }
+                segment.labels.insert(id, labels);
+            }
+            Record::Module(id, module) => {
+                if source.modules.get(&id).is_some_and(|&known| self.modules[known].module == module) {
+                    return;
+                }
+                let file_name = module.path.rsplit('/').next().filter(|_| module.kind != ModuleKind::Marker);
+                let name = file_name.filter(|name| !name.is_empty()).unwrap_or(&module.path).to_owned();
+                let mut index = self.modules.len();
+                if module.kind == ModuleKind::Elf && !module.build_id.is_empty() {
+                    index = *known_modules.entry((module.build_id.clone(), name.clone())).or_insert(index);
+                }
+                if index == self.modules.len() {
+                    let code = BTreeMap::new();
+                    self.modules.push(ModuleInfo {
+                        module,
+                        name,
+                        status: None,
+                        code,
+                        source: segment.source,
+                    });
+                }
+                source.modules.insert(id, index);
+            }
+            Record::SymbolStatus(id, status) => {
+                if let Some(&module) = source.modules.get(&id) {
+                    merge_status(self.modules[module].status.get_or_insert_default(), status);
+                }
+            }
+            Record::Code { module, address, bytes } => {
+                if let Some(&module) = source.modules.get(&module) {
+                    self.modules[module].code.insert(address, bytes);
+                }
+            }
+        }
+    }
+
+    fn list_metrics(&mut self) {
+        for source in &self.sources {
+            let series: BTreeMap<_, _> = source.series.iter().collect();
+            for metric in series.values().flat_map(|series| &series.metrics) {
+                if self.metrics.iter().all(|known| known.name != metric.name) {
+                    self.metrics.push(metric.clone());
+                }
+            }
+        }
+        let method = self.sources.iter().find_map(|source| source.method.as_ref());
+        self.metrics.sort_by_key(|metric| method.is_none_or(|method| method.default_metric != metric.name));
+    }
+
+    fn align_times(&mut self) -> Result<()> {
+        self.started_unix_ns = self.sources.iter().filter_map(|source| source.started_unix_ns).min();
+        for source in &mut self.sources {
+            source.offset =
+                source.started_unix_ns.zip(self.started_unix_ns).map_or(0, |(own, zero)| own - zero);
+            let gauges = source.gauges.iter_mut().map(|gauge| &mut gauge.time);
+            for time in
+                gauges.chain(source.pauses.iter_mut().map(|pause| &mut pause.0)).chain(&mut source.end)
+            {
+                *time = time.saturating_add(source.offset);
+            }
+        }
+        for segment in &mut self.segments {
+            let source = &self.sources[segment.source];
+            self.marks.extend(segment.marks.drain(..).map(|(time, name)| Mark {
+                time: time.saturating_add(source.offset),
+                name,
+                host: source.run.host.clone(),
+            }));
+        }
+        self.marks.sort_by_key(|mark| mark.time);
+
+        let (mut begin, mut end) = (u64::MAX, 0);
+        for segments in self.segments.chunk_by(|a, b| a.source == b.source) {
+            let source = &self.sources[segments[0].source];
+            let mut sampled = segments.iter().filter(|segment| !segment.blocks.is_empty());
+            let stated = segments.iter().find_map(|segment| segment.start);
+            begin = begin.min(match (stated, sampled.clone().next()) {
+                (Some(start), _) if source.lacks_early_segments => start.saturating_add(source.offset),
+                (None, Some(first)) if source.lacks_early_segments => first.extent(self)?.begin,
+                _ if source.never_started() => continue,
+                _ => source.offset,
+            });
+            end = end.max(match (source.end, sampled.next_back()) {
+                (Some(end), _) => end,
+                (None, Some(last)) => last.extent(self)?.end,
+                (None, None) => source.gauges.last().map_or(source.offset, |gauge| gauge.time),
+            });
+        }
+        self.extent = crate::Window { begin: begin.min(end), end };
+        Ok(())
+    }
+}
+
+fn merge_status(best: &mut SymbolStatus, new: SymbolStatus) {
+    if new.level >= best.level {
+        (best.level, best.advice) = (new.level, new.advice);
+    }
+    for (places, new_places) in [(&mut best.found, new.found), (&mut best.searched, new.searched)] {
+        for place in new_places {
+            if !places.contains(&place) {
+                places.push(place);
+            }
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! What a reader asks for. Flags and URLs fill the same [`Query`], through [`Query::set`].
+
+use std::fmt;
+
+use serde::{Serialize, Serializer};
+
+use crate::{Error, Result};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Query {
+    /// The first one sorts, prunes and gives shares. Empty means all, led by the default.
+    pub metrics: Vec<String>,
+    /// Empty means the report's own default.
+    pub group_by: Vec<Key>,
+    /// A sample must pass one `=` filter of each key, and every `!=` filter.
+    pub filters: Vec<Filter>,
+    /// `BEGIN:END`, as typed.
+    pub time_filter: Option<String>,
+    /// Keeps the stacks that pass through this function, and centres trees and details on it.
+    pub function: Option<String>,
+    /// The most rows to give. Zero means all.
+    pub limit: Option<usize>,
+    /// `self`, `total`, a metric or a key, then optionally `:self`, `:total`, `:asc` or `:desc`.
+    pub sort: Option<String>,
+    pub no_inline: bool,
+}
+
+impl Query {
+    /// Sets the option that has this name on the command line. Lists and filters add up.
+    pub fn set(&mut self, option: &str, value: &str) -> Result<()> {
+        let list = || value.split(',').map(str::trim).filter(|item| !item.is_empty());
+        let text = || Some(value.to_owned()).filter(|text| !text.is_empty());
+        match option {
+            "metric" => self.metrics.extend(list().map(str::to_owned)),
+            "group-by" => self.group_by.extend(list().map(Key::named)),
+            "filter" => self.filters.push(value.parse()?),
+            "time-filter" => self.time_filter = text(),
+            "function" => self.function = text(),
+            "sort" => self.sort = text(),
+            "no-inline" => self.no_inline = !matches!(value, "false" | "0"),
+            "limit" => {
+                let wrong = |_| Error::Query(format!("the limit `{value}` is not a whole number"));
+                self.limit = Some(value.parse().map_err(wrong)?);
+            }
+            _ => return Err(Error::unknown("query option", option, Self::OPTIONS)),
+        }
+        Ok(())
+    }
+
+    pub const OPTIONS: [&str; 8] =
+        ["metric", "group-by", "filter", "time-filter", "function", "limit", "sort", "no-inline"];
+
+    pub fn from_pairs<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
+        let mut query = Self::default();
+        pairs.into_iter().try_for_each(|(option, value)| query.set(option, value))?;
+        Ok(query)
+    }
+
+    /// The inverse of [`Self::from_pairs`]. The flag `no-inline` has an empty value.
+    pub fn pairs(&self) -> Vec<(&'static str, String)> {
+        let keys: Vec<_> = self.group_by.iter().map(Key::name).collect();
+        let lists = [("metric", self.metrics.join(",")), ("group-by", keys.join(","))];
+        let mut pairs: Vec<_> = lists.into_iter().filter(|list| !list.1.is_empty()).collect();
+        pairs.extend(self.filters.iter().map(|filter| ("filter", filter.to_string())));
+        let options = [
+            ("time-filter", self.time_filter.clone()),
+            ("function", self.function.clone()),
+            ("limit", self.limit.map(|limit| limit.to_string())),
+            ("sort", self.sort.clone()),
+            ("no-inline", self.no_inline.then(String::new)),
+        ];
+        pairs.extend(options.into_iter().filter_map(|(option, value)| Some((option, value?))));
+        pairs
+    }
+
+    /// Whether it leaves out any samples.
+    pub fn is_filtered(&self) -> bool {
+        !self.filters.is_empty() || self.time_filter.is_some() || self.function.is_some()
+    }
+
+    pub(crate) fn row_limit(&self) -> usize {
+        self.limit.filter(|limit| *limit > 0).unwrap_or(usize::MAX)
+    }
+
+    /// The keys to group by, each with those that tell its namesakes apart.
+    pub fn keys_or(&self, default: &[Key]) -> Vec<Key> {
+        let asked = if self.group_by.is_empty() { default } else { &self.group_by };
+        let mut keys = Vec::new();
+        for key in asked.iter().flat_map(Key::with_companions) {
+            if !keys.contains(&key) {
+                keys.push(key);
+            }
+        }
+        keys
+    }
+}
+
+/// Something to group or filter by.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub enum Key {
+    Function,
+    Module,
+    SourceFile,
+    SourceLine,
+    Address,
+    /// Its value is the name, and grouping by it also groups by [`Key::Tid`].
+    Thread,
+    ThreadName,
+    Tid,
+    /// Its value is the name, and grouping by it also groups by [`Key::Pid`].
+    Process,
+    ProcessName,
+    Pid,
+    Cpu,
+    Host,
+    /// The key of a label, such as `task`.
+    Label(String),
+}
+
+impl Key {
+    pub const OF_FRAMES: [Key; 5] =
+        [Self::Function, Self::Module, Self::SourceFile, Self::SourceLine, Self::Address];
+    pub(crate) const BUILT_IN: &[(&str, Key)] = &[
+        ("function", Self::Function),
+        ("module", Self::Module),
+        ("source-file", Self::SourceFile),
+        ("source-line", Self::SourceLine),
+        ("address", Self::Address),
+        ("thread", Self::Thread),
+        ("thread-name", Self::ThreadName),
+        ("tid", Self::Tid),
+        ("process", Self::Process),
+        ("process-name", Self::ProcessName),
+        ("pid", Self::Pid),
+        ("cpu", Self::Cpu),
+        ("host", Self::Host),
+    ];
+
+    /// Any other name is a label's, which is checked when a profile is queried.
+    pub fn named(name: &str) -> Self {
+        let known = Self::BUILT_IN.iter().find(|known| known.0.eq_ignore_ascii_case(name));
+        known.map_or_else(|| Self::Label(name.to_owned()), |known| known.1.clone())
+    }
+
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Label(name) => name,
+            key => Self::BUILT_IN.iter().find(|known| known.1 == *key).map_or("", |known| known.0),
+        }
+    }
+
+    /// Whether each frame of a stack has a value for it, rather than each sample.
+    pub fn is_of_frames(&self) -> bool {
+        Self::OF_FRAMES.contains(self)
+    }
+
+    fn with_companions(&self) -> Vec<Self> {
+        match self {
+            Self::Function => vec![Self::Function, Self::Module],
+            Self::SourceLine => vec![Self::SourceFile, Self::SourceLine],
+            Self::Address => vec![Self::Address, Self::Module],
+            Self::Thread => vec![Self::Thread, Self::Tid],
+            Self::Process => vec![Self::Process, Self::Pid],
+            key => vec![key.clone()],
+        }
+    }
+}
+
+impl Serialize for Key {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.name())
+    }
+}
+
+/// The value of a key.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(untagged)]
+pub enum Value {
+    Number(u64),
+    Text(String),
+    Missing,
+}
+
+impl From<&str> for Value {
+    fn from(text: &str) -> Self {
+        Self::Text(text.to_owned())
+    }
+}
+
+impl fmt::Display for Value {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Number(number) => number.fmt(out),
+            Self::Text(text) => text.fmt(out),
+            Self::Missing => "[none]".fmt(out),
+        }
+    }
+}
+
+/// `function` looks at every frame of a stack. The other keys of frames look at the innermost.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Filter {
+    pub key: Key,
+    /// `*` stands for any run of characters.
+    pub value: String,
+    pub negated: bool,
+}
+
+impl std::str::FromStr for Filter {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let wrong = || Error::Query(format!("the filter `{text}` is not KEY=VALUE or KEY!=VALUE"));
+        let (key, value) = text.split_once('=').filter(|parts| !parts.0.is_empty()).ok_or_else(wrong)?;
+        let key = key.trim();
+        let (negated, key) = (key.ends_with('!'), Key::named(key.trim_end_matches('!').trim()));
+        Ok(Self { key, value: value.trim().to_owned(), negated })
+    }
+}
+
+impl fmt::Display for Filter {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}{}={}", self.key.name(), if self.negated { "!" } else { "" }, self.value)
+    }
+}

@@ -1,0 +1,320 @@
+//! Applies a query's metrics and filters to the samples, a block at a time.
+
+use std::sync::Arc;
+
+use farprof_wire::{Column, Field, FormatError, Metric, Series};
+use rustc_hash::FxHashSet;
+
+use crate::groups::{Memo, SampleContext};
+use crate::names::{Location, Text};
+use crate::segment::{Block, OpenBlock, Segment};
+use crate::shape::{Detail, Shape};
+use crate::{Error, Filter, Key, Place, Profile, Query, Result, Window, parallel, pattern};
+
+pub(crate) struct Selection<'a> {
+    pub profile: &'a Profile,
+    pub metrics: Vec<Metric>,
+    window: Window,
+    sample_filters: Vec<&'a Filter>,
+    /// Whether each node of a shape passes the filters on frames.
+    stack_filter: Option<(Arc<Shape>, Vec<bool>)>,
+}
+
+/// Whether each key has an `=` filter that `matches`, and no `!=` filter does.
+fn passes(filters: &[&Filter], matches: impl Fn(&Filter) -> bool) -> bool {
+    filters.iter().all(|filter| match filter.negated {
+        true => !matches(filter),
+        false => filters.iter().any(|other| other.key == filter.key && !other.negated && matches(other)),
+    })
+}
+
+impl Profile {
+    /// The metrics that a query asks for. The first is the one that sorts and gives shares.
+    pub fn metrics_of(&self, query: &Query) -> Result<Vec<Metric>> {
+        let mut metrics = Vec::new();
+        for name in &query.metrics {
+            let known = self.metrics.iter().find(|metric| metric.name.eq_ignore_ascii_case(name));
+            let names = self.metrics.iter().map(|metric| metric.name.as_str());
+            let metric = known.ok_or_else(|| Error::unknown("metric", name, names))?;
+            if !metrics.contains(metric) {
+                metrics.push(metric.clone());
+            }
+        }
+        if metrics.is_empty() {
+            metrics.clone_from(&self.metrics);
+        }
+        if metrics.is_empty() {
+            metrics.push(Metric::new("samples", farprof_wire::Unit::Count));
+        }
+        Ok(metrics)
+    }
+
+    /// The query for its first metric alone.
+    pub fn first_metric_only(&self, query: &Query) -> Query {
+        let default = self.metrics.first().map(|metric| &metric.name);
+        Query { metrics: query.metrics.first().or(default).cloned().into_iter().collect(), ..query.clone() }
+    }
+
+    /// The name of every key that this profile can be grouped and filtered by.
+    pub fn keys(&self) -> Vec<&str> {
+        let labels = self.label_keys.iter().map(String::as_str).filter(|key| *key != "task");
+        Key::BUILT_IN.iter().map(|known| known.0).chain(["task"]).chain(labels).collect()
+    }
+
+    /// The functions of `shape` that a name or pattern stands for. There is at least one.
+    pub(crate) fn functions_called(&self, typed: &str, shape: &Shape) -> Result<FxHashSet<Text>> {
+        let mut all: FxHashSet<Text> =
+            shape.locations.iter().filter_map(|location| location.function).collect();
+        let names: Vec<&str> = all.iter().map(|text| self.names.text(*text)).collect();
+        let picked: FxHashSet<&str> = pattern::pick_functions(typed, &names).into_iter().collect();
+        if picked.is_empty() {
+            return Err(Error::unknown("function", typed, names));
+        }
+        all.retain(|text| picked.contains(self.names.text(*text)));
+        Ok(all)
+    }
+
+    fn place_matches(&self, place: &Place, filter: &Filter) -> bool {
+        let value = filter.value.as_str();
+        let in_file = |pattern| pattern::matches_path(pattern, place.file.unwrap_or("[none]"));
+        match filter.key {
+            Key::Module => {
+                pattern::matches(value, place.module)
+                    || value.contains('/')
+                        && self.modules.iter().any(|known| {
+                            known.name == place.module && pattern::matches_path(value, &known.module.path)
+                        })
+            }
+            Key::SourceFile => in_file(value),
+            Key::SourceLine => {
+                let (file, line) = value.rsplit_once(':').unwrap_or(("*", value));
+                line.parse() == Ok(place.line) && in_file(file)
+            }
+            _ => {
+                let typed = u64::from_str_radix(value.trim_start_matches("0x"), 16);
+                place.address.is_some_and(|at| typed == Ok(at.1))
+            }
+        }
+    }
+
+    fn stack_filter(&self, query: &Query) -> Result<Option<(Arc<Shape>, Vec<bool>)>> {
+        const FOCUS: u8 = 1;
+        const WANTED: u8 = 2;
+        const UNWANTED: u8 = 4;
+        let (of_functions, of_leaves): (Vec<_>, Vec<_>) = (query.filters.iter())
+            .filter(|filter| filter.key.is_of_frames())
+            .partition(|filter| filter.key == Key::Function);
+        if of_functions.is_empty() && of_leaves.is_empty() && query.function.is_none() {
+            return Ok(None);
+        }
+        let mut keys = vec![Key::Function, Key::Module];
+        keys.extend(of_leaves.iter().map(|filter| filter.key.clone()));
+        keys.extend(keys.contains(&Key::SourceLine).then_some(Key::SourceFile));
+        let shape = self.shape(Detail::new(&keys, query.no_inline))?;
+
+        let roles =
+            of_functions.iter().map(|filter| (&filter.value, if filter.negated { UNWANTED } else { WANTED }));
+        let (mut roles_of, mut needed) = (vec![0; shape.locations.len()], 0);
+        for (name, role) in roles.chain(query.function.iter().map(|name| (name, FOCUS))) {
+            let functions = match self.functions_called(name, &shape) {
+                Err(_) if role == UNWANTED => continue,
+                functions => functions?,
+            };
+            needed |= role & !UNWANTED;
+            for (roles, location) in roles_of.iter_mut().zip(&shape.locations) {
+                *roles |=
+                    if location.function.is_some_and(|name| functions.contains(&name)) { role } else { 0 };
+            }
+        }
+        let leaf_passes = |location: &Location| {
+            passes(&of_leaves, |filter| self.place_matches(&self.names.place(location), filter))
+        };
+        let good_leaves: Vec<bool> = shape.locations.iter().map(leaf_passes).collect();
+        let (mut seen, mut kept) = (vec![0; shape.len()], vec![false; shape.len()]);
+        for node in 1..shape.len() {
+            let location = shape.location[node] as usize;
+            seen[node] = seen[shape.parent[node] as usize] | roles_of[location];
+            kept[node] = seen[node] == needed && good_leaves[location];
+        }
+        Ok(Some((shape, kept)))
+    }
+
+    pub(crate) fn select<'a>(&'a self, query: &'a Query) -> Result<Selection<'a>> {
+        let known = self.keys();
+        let mut keys = query.group_by.iter().chain(query.filters.iter().map(|filter| &filter.key));
+        if let Some(key) = keys.find(|key| !known.contains(&key.name())) {
+            return Err(Error::unknown("key", key.name(), known));
+        }
+        Ok(Selection {
+            profile: self,
+            metrics: self.metrics_of(query)?,
+            window: self.time_filter(query)?,
+            sample_filters: query.filters.iter().filter(|filter| !filter.key.is_of_frames()).collect(),
+            stack_filter: self.stack_filter(query)?,
+        })
+    }
+}
+
+impl<'a> Selection<'a> {
+    /// Visits every batch in parallel, in no set order.
+    pub fn fold<S: Send>(
+        &self,
+        new_state: impl Fn() -> S + Sync,
+        visit: impl Fn(&mut S, &mut Batch<'a>) -> Result<()> + Sync,
+    ) -> Result<Vec<S>> {
+        let segments = self.profile.segments.iter();
+        let runs: Vec<_> = segments
+            .flat_map(|segment| segment.blocks.chunks(8).map(move |blocks| (segment, blocks)))
+            .collect();
+        parallel::fold(&runs, new_state, |state, &(segment, blocks)| {
+            self.scan(segment, blocks, |batch| visit(state, batch))
+        })
+    }
+
+    pub fn scan<E: From<Error>>(
+        &self,
+        segment: &'a Segment,
+        blocks: &'a [Block],
+        mut visit: impl FnMut(&mut Batch<'a>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let mut verdicts = Memo::new(self.sample_filters.iter().map(|filter| &filter.key));
+        for block in blocks {
+            let block = segment.open(self.profile, block)?;
+            let stored = &block.series.metrics;
+            let metrics: Vec<_> = self
+                .metrics
+                .iter()
+                .map(|metric| stored.iter().position(|own| own.name == metric.name))
+                .collect();
+            if metrics.iter().all(Option::is_none) {
+                continue;
+            }
+            let mut batch = Batch { profile: self.profile, segment, block, metrics, rows: None, clip: None };
+            self.filter(&mut batch, &mut verdicts)?;
+            if batch.len() > 0 {
+                visit(&mut batch)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn filter(&self, batch: &mut Batch, verdicts: &mut Memo<bool>) -> Result<()> {
+        if self.window != Window::ALL {
+            let extent = batch.block.extent()?;
+            if self.window.overlap(extent).length() == 0 {
+                batch.rows = Some(Vec::new());
+            } else if self.window.overlap(extent) != extent {
+                let (times, lengths) = (batch.column(Field::Time)?, batch.lengths()?);
+                batch.retain(|row| {
+                    Window::of_sample(times.get(row), lengths.get(row)).overlap(self.window).length() > 0
+                });
+                batch.clip = Some(self.window).filter(|_| batch.series().spans);
+            }
+        }
+        if !self.sample_filters.is_empty() && batch.len() > 0 {
+            let judge = |sample: SampleContext| passes(&self.sample_filters, |filter| sample.matches(filter));
+            let kept = verdicts.of_batch(batch, judge)?;
+            batch.retain(|row| kept[row]);
+        }
+        if let Some((shape, kept)) = self.stack_filter.as_ref().filter(|_| batch.len() > 0) {
+            let nodes = batch.nodes(shape)?;
+            batch.retain(|row| kept[nodes[row] as usize]);
+        }
+        Ok(())
+    }
+}
+
+/// The samples of one block that pass the filters. Its columns hold only those.
+pub(crate) struct Batch<'a> {
+    pub profile: &'a Profile,
+    pub segment: &'a Segment,
+    block: OpenBlock<'a>,
+    /// Where the series has each selected metric.
+    metrics: Vec<Option<usize>>,
+    /// `None` means all.
+    rows: Option<Vec<u32>>,
+    clip: Option<Window>,
+}
+
+impl<'a> Batch<'a> {
+    pub fn len(&self) -> usize {
+        self.rows.as_ref().map_or(self.block.packed.samples, Vec::len)
+    }
+
+    pub fn series(&self) -> &'a Series {
+        self.block.series
+    }
+
+    fn retain(&mut self, keep: impl Fn(usize) -> bool) {
+        let mut rows = self.rows.take().unwrap_or_else(|| (0..self.block.packed.samples as u32).collect());
+        // Without a branch, since a filter's verdicts are hard to predict.
+        let mut kept = 0;
+        for row in 0..rows.len() {
+            rows[kept] = rows[row];
+            kept += usize::from(keep(row));
+        }
+        rows.truncate(kept);
+        self.rows = (kept < self.block.packed.samples).then_some(rows);
+    }
+
+    fn whole_column(&mut self, field: Field) -> Result<Arc<Column>> {
+        let column = self.block.column(field)?;
+        Ok(match (&*column, &self.rows) {
+            (Column::Varying(values), Some(rows)) => {
+                Arc::new(Column::Varying(rows.iter().map(|&row| values[row as usize]).collect()))
+            }
+            _ => column,
+        })
+    }
+
+    /// Spans are clipped to the time filter.
+    pub fn column(&mut self, field: Field) -> Result<Arc<Column>> {
+        let Some(clip) = self.clip.filter(|_| matches!(field, Field::Time | Field::Value(0))) else {
+            return self.whole_column(field);
+        };
+        let (times, lengths) = (self.whole_column(Field::Time)?, self.whole_column(Field::Value(0))?);
+        let clipped = (0..self.len()).map(|row| {
+            let span = Window::of_sample(times.get(row), lengths.get(row)).overlap(clip);
+            if field == Field::Time { span.begin } else { span.length().min(lengths.get(row)) }
+        });
+        Ok(Arc::new(Column::Varying(clipped.collect())))
+    }
+
+    pub fn lengths(&mut self) -> Result<Arc<Column>> {
+        if self.series().spans { self.column(Field::Value(0)) } else { self.block.lengths() }
+    }
+
+    /// The nth selected metric, which is zero in a series that lacks it.
+    pub fn values(&mut self, metric: usize) -> Result<Arc<Column>> {
+        self.metrics[metric]
+            .map_or(Ok(Arc::new(Column::Constant(0))), |place| self.column(Field::Value(place)))
+    }
+
+    /// Whether the nth selected metric is the length of this series's spans.
+    pub fn is_length(&self, metric: usize) -> bool {
+        self.series().spans && self.metrics[metric] == Some(0)
+    }
+
+    /// Each sample's stack id, checked to be below `stacks`.
+    pub fn stacks(&mut self, stacks: usize) -> Result<Vec<u32>> {
+        let column = self.block.column(Field::Stack)?;
+        let narrow = |id: u64| id.min(stacks as u64) as u32;
+        let ids: Vec<u32> = match (&*column, &self.rows) {
+            (Column::Constant(id), _) => vec![narrow(*id); self.len()],
+            (Column::Varying(ids), None) => ids.iter().map(|id| narrow(*id)).collect(),
+            (Column::Varying(ids), Some(rows)) => rows.iter().map(|&row| narrow(ids[row as usize])).collect(),
+        };
+        if ids.contains(&(stacks as u32)) {
+            return Err(self.block.file.error(FormatError::Malformed("samples")));
+        }
+        Ok(ids)
+    }
+
+    /// Each sample's node in `shape`.
+    pub fn nodes(&mut self, shape: &Shape) -> Result<Vec<u32>> {
+        let nodes = &shape.nodes[self.segment.index];
+        let mut ids = self.stacks(nodes.len())?;
+        ids.iter_mut().for_each(|id| *id = nodes[*id as usize]);
+        Ok(ids)
+    }
+}

@@ -1,0 +1,254 @@
+//! The stacks of all segments merged into one tree, in which frames that a query cannot tell
+//! apart are one. It holds no weights, so it is built once and serves every filter.
+//!
+//! Invariant: nodes are numbered in preorder, so a node's subtree is the range up to its `end`.
+
+use std::hash::Hash;
+use std::sync::{Arc, Mutex};
+
+use farprof_wire::StackEnd;
+use rustc_hash::FxHashMap;
+
+use crate::names::{CUT_STACK, Inlined, Location, Locator, NO_STACK};
+use crate::segment::Stacks;
+use crate::{Key, Profile, Result, parallel};
+
+/// The node above the outermost frames. It is no frame itself.
+pub(crate) const ROOT: u32 = 0;
+const CACHED_SHAPES: usize = 4;
+
+/// What tells two frames apart.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Detail {
+    function: bool,
+    module: bool,
+    file: bool,
+    line: bool,
+    address: bool,
+    inline: bool,
+}
+
+impl Detail {
+    pub fn new(keys: &[Key], no_inline: bool) -> Self {
+        let [function, module, file, line, address] = Key::OF_FRAMES.map(|key| keys.contains(&key));
+        Self { function, module, file, line, address, inline: !no_inline && (function || file || line) }
+    }
+
+    fn keep(self, location: Location) -> Location {
+        Location {
+            function: location.function.filter(|_| self.function),
+            module: location.module.filter(|_| self.module),
+            file: location.file.filter(|_| self.file),
+            line: if self.line { location.line } else { 0 },
+            address: location.address.filter(|_| self.address),
+            inlined: location.inlined && self.address && self.function,
+            unnamed: false,
+        }
+    }
+}
+
+pub(crate) struct Shape {
+    pub locations: Vec<Location>,
+    /// For each node: an index into `locations`, its parent, and the node after its subtree.
+    pub location: Vec<u32>,
+    pub parent: Vec<u32>,
+    pub end: Vec<u32>,
+    /// For each segment, the node of each of its stacks.
+    pub nodes: Vec<Vec<u32>>,
+}
+
+impl Shape {
+    pub fn root() -> Self {
+        Self {
+            locations: Vec::new(),
+            location: vec![u32::MAX],
+            parent: vec![ROOT],
+            end: vec![1],
+            nodes: Vec::new(),
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.parent.len()
+    }
+
+    pub fn children(&self, node: u32) -> impl Iterator<Item = u32> {
+        let within = move |child: u32| (child < self.end[node as usize]).then_some(child);
+        std::iter::successors(within(node + 1), move |&child| within(self.end[child as usize]))
+    }
+}
+
+pub(crate) type ShapeCache = Mutex<Vec<(Detail, Arc<Shape>)>>;
+
+impl Profile {
+    pub(crate) fn shape(&self, detail: Detail) -> Result<Arc<Shape>> {
+        // The lock is held while building, so that queries that come together build it once.
+        let mut cache = self.shapes.lock().expect("no panic holds this lock");
+        let shape = match cache.iter().position(|cached| cached.0 == detail) {
+            Some(place) => cache.remove(place).1,
+            None => Arc::new(self.build_shape(detail)?),
+        };
+        cache.insert(0, (detail, shape.clone()));
+        cache.truncate(CACHED_SHAPES);
+        Ok(shape)
+    }
+
+    fn build_shape(&self, detail: Detail) -> Result<Shape> {
+        const FRAMES_A_JOB: usize = 8192;
+        let inlined = if detail.inline { Inlined::All } else { Inlined::None };
+        let mut builder = Builder::new(self, detail);
+        let mut nodes = Vec::new();
+        for segments in self.segments.chunks(parallel::MAX_WORKERS) {
+            let stacks = parallel::map(segments, |segment| segment.stacks(self))?;
+            for (segment, stacks) in segments.iter().zip(stacks) {
+                let jobs: Vec<_> = stacks.frames.chunks(FRAMES_A_JOB).collect();
+                let located = parallel::map(&jobs, |frames| {
+                    let (mut locator, mut located) = (Locator::new(self), Located::default());
+                    for frame in *frames {
+                        let give = |location| located.ids.push(located.distinct.id(detail.keep(location)));
+                        locator.locate(segment, *frame, inlined, give);
+                        located.ends.push(located.ids.len());
+                    }
+                    Ok(located)
+                })?;
+                nodes.push(builder.add(&stacks, located));
+            }
+        }
+        Ok(builder.finish(nodes))
+    }
+}
+
+/// Numbers values in the order first seen.
+pub(crate) struct Numbering<T> {
+    pub values: Vec<T>,
+    ids: FxHashMap<T, u32>,
+}
+
+impl<T> Default for Numbering<T> {
+    fn default() -> Self {
+        Self { values: Vec::new(), ids: FxHashMap::default() }
+    }
+}
+
+impl<T: Clone + Eq + Hash> Numbering<T> {
+    pub fn id(&mut self, value: T) -> u32 {
+        *self.ids.entry(value).or_insert_with_key(|value| {
+            self.values.push(value.clone());
+            self.values.len() as u32 - 1
+        })
+    }
+}
+
+/// The locations of some frames, one frame after another.
+#[derive(Default)]
+struct Located {
+    distinct: Numbering<Location>,
+    ids: Vec<u32>,
+    ends: Vec<usize>,
+}
+
+#[derive(Clone, Copy)]
+struct Node {
+    location: u32,
+    parent: u32,
+    /// Most nodes have one child, which spares them the hash table.
+    first_child: u32,
+}
+
+struct Builder {
+    locations: Numbering<Location>,
+    nodes: Vec<Node>,
+    other_children: FxHashMap<(u32, u32), u32>,
+    /// Without functions, a call within one module or file is no step.
+    merge_repeats: bool,
+    cut: u32,
+    empty: u32,
+}
+
+impl Builder {
+    fn new(profile: &Profile, detail: Detail) -> Self {
+        let mut builder = Self {
+            locations: Numbering::default(),
+            nodes: vec![Node { location: u32::MAX, parent: ROOT, first_child: ROOT }],
+            other_children: FxHashMap::default(),
+            merge_repeats: !detail.function,
+            cut: ROOT,
+            empty: ROOT,
+        };
+        [builder.cut, builder.empty] = [CUT_STACK, NO_STACK].map(|name| {
+            let location = builder.locations.id(detail.keep(profile.names.marker(name)));
+            builder.child(ROOT, location)
+        });
+        builder
+    }
+
+    #[inline]
+    fn child(&mut self, parent: u32, location: u32) -> u32 {
+        let (new, node) = (self.nodes.len() as u32, self.nodes[parent as usize]);
+        let child = if self.merge_repeats && node.location == location {
+            parent
+        } else if node.first_child == ROOT {
+            self.nodes[parent as usize].first_child = new;
+            new
+        } else if self.nodes[node.first_child as usize].location == location {
+            node.first_child
+        } else {
+            *self.other_children.entry((parent, location)).or_insert(new)
+        };
+        if child == new {
+            self.nodes.push(Node { location, parent, first_child: ROOT });
+        }
+        child
+    }
+
+    fn add(&mut self, stacks: &Stacks, located: Vec<Located>) -> Vec<u32> {
+        let (mut locations, mut bounds) = (Vec::new(), vec![0]);
+        for part in located {
+            let ids: Vec<_> =
+                part.distinct.values.into_iter().map(|location| self.locations.id(location)).collect();
+            bounds.extend(part.ends.iter().map(|end| locations.len() + end));
+            locations.extend(part.ids.iter().map(|&id| ids[id as usize]));
+        }
+        let mut nodes = Vec::with_capacity(StackEnd::ROOTS as usize + stacks.nodes.len());
+        nodes.extend((0..StackEnd::ROOTS as usize).map(|root| match StackEnd::ALL.get(root) {
+            Some(StackEnd::Complete | StackEnd::Unstated) => ROOT,
+            _ => self.cut,
+        }));
+        for stack in &stacks.nodes {
+            let frame = stack.frame.0 as usize;
+            let steps = locations[bounds[frame]..bounds[frame + 1]].iter();
+            nodes.push(
+                steps.fold(nodes[stack.parent.0 as usize], |node, &location| self.child(node, location)),
+            );
+        }
+        nodes
+            .iter_mut()
+            .take(StackEnd::ROOTS as usize)
+            .filter(|node| **node == ROOT)
+            .for_each(|node| *node = self.empty);
+        nodes
+    }
+
+    /// Renumbers the nodes in preorder. Parents come before their children both before and after.
+    fn finish(self, mut segment_nodes: Vec<Vec<u32>>) -> Shape {
+        let Self { locations, nodes, other_children, .. } = self;
+        drop(other_children);
+        let mut sizes = vec![1_u32; nodes.len()];
+        for (index, node) in nodes.iter().enumerate().skip(1).rev() {
+            sizes[node.parent as usize] += sizes[index];
+        }
+        let [mut location, mut parent, mut end, mut numbers] = [(); 4].map(|()| vec![0; nodes.len()]);
+        (location[0], end[0], sizes[0]) = (u32::MAX, nodes.len() as u32, 1);
+        for (index, node) in nodes.iter().enumerate().skip(1) {
+            // A placed node's size is not needed again, so its slot holds its next child's number.
+            let (number, size) = (sizes[node.parent as usize], sizes[index]);
+            sizes[node.parent as usize] += size;
+            (numbers[index], sizes[index]) = (number, number + 1);
+            location[number as usize] = node.location;
+            parent[number as usize] = numbers[node.parent as usize];
+            end[number as usize] = number + size;
+        }
+        segment_nodes.iter_mut().flatten().for_each(|node| *node = numbers[*node as usize]);
+        Shape { locations: locations.values, location, parent, end, nodes: segment_nodes }
+    }
+}

@@ -1,0 +1,325 @@
+//! The facts of the summary. It looks only at innermost frames, so it never builds a shape.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use farprof_wire::{Column, Field, Frame, Metric, StackEnd};
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+
+use crate::names::{CUT_STACK, Inlined, Location, Locator, NO_STACK, Text, UNSAMPLED};
+use crate::segment::Segment;
+use crate::select::Selection;
+use crate::weights::{add, add_each};
+use crate::{Flaw, Profile, Query, Result, Source, Window, parallel};
+
+const HOT_FUNCTIONS: usize = 10;
+/// A module's missing names are worth a line when they hide this share of the profile.
+const HIDDEN_SHARE: f64 = 0.01;
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct Summary<'a> {
+    pub sources: &'a [Source],
+    pub window: Window,
+    /// Weights here are of the first.
+    pub metrics: Vec<Metric>,
+    pub totals: Vec<u64>,
+    pub hot_functions: Vec<HotFunction<'a>>,
+    pub stacks: StackCounts,
+    pub unsampled: u64,
+    pub missing_symbols: Vec<MissingSymbols<'a>>,
+    /// Empty unless there are several.
+    pub hosts: Vec<HostSummary<'a>>,
+    /// Whether the result holds source text, and machine code.
+    pub has_source: bool,
+    pub has_code: bool,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct HotFunction<'a> {
+    pub function: &'a str,
+    pub module: &'a str,
+    #[serde(rename = "self")]
+    pub own: u64,
+    /// The file and number of the line with the most weight.
+    pub hottest_line: Option<(&'a str, u32)>,
+}
+
+/// Counts of samples. Those whose end is [`StackEnd::Unstated`] are in none of them.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+pub struct StackCounts {
+    pub whole: u64,
+    /// Of the whole ones, how many have outer frames that were read after the sample.
+    pub inferred: u64,
+    pub cut: BTreeMap<StackEnd, u64>,
+}
+
+impl StackCounts {
+    pub fn stated(&self) -> u64 {
+        self.whole + self.cut.values().sum::<u64>()
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct MissingSymbols<'a> {
+    pub module: &'a str,
+    /// The weight of the samples there that have no name.
+    pub hidden: u64,
+    pub advice: Option<&'a str>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct HostSummary<'a> {
+    pub host: &'a str,
+    pub total: u64,
+    /// The share of its profile that would have to move to other functions to match the median host's.
+    pub distance: f64,
+    /// The function that differs most from the median host's: its share here, and there.
+    pub differs_in: Option<(&'a str, f64, f64)>,
+    pub is_outlier: bool,
+}
+
+/// What the samples of one segment add up to.
+struct Leaves<'a> {
+    segment: &'a Segment,
+    totals: Vec<u64>,
+    /// Samples by the root of their stack.
+    ends: [u64; StackEnd::ROOTS as usize],
+    inferred: u64,
+    frames: Vec<(Frame, u64)>,
+    /// The weight of the empty stacks.
+    roots: [u64; StackEnd::ROOTS as usize],
+}
+
+type FunctionKey = (Option<Text>, Option<Text>);
+
+impl Profile {
+    pub fn summary(&self, query: &Query) -> Result<Summary<'_>> {
+        let selection = self.select(query)?;
+        let (mut totals, mut stacks) = (vec![0; selection.metrics.len()], StackCounts::default());
+        let mut by_location = FxHashMap::<Location, u64>::default();
+        let mut by_host = BTreeMap::<&str, FxHashMap<FunctionKey, u64>>::new();
+        for segments in self.segments.chunks(4 * parallel::MAX_WORKERS) {
+            let all_leaves = parallel::map(segments, |segment| leaves(&selection, segment))?;
+            for leaves in &all_leaves {
+                add_each(&mut totals, &leaves.totals);
+                stacks.inferred += leaves.inferred;
+                for (end, count) in StackEnd::ALL.into_iter().zip(leaves.ends).filter(|pair| pair.1 > 0) {
+                    match end {
+                        StackEnd::Complete => stacks.whole += count,
+                        StackEnd::Unstated => {}
+                        cut => *stacks.cut.entry(cut).or_default() += count,
+                    }
+                }
+                let host = by_host.entry(&self.sources[leaves.segment.source].run.host).or_default();
+                for (location, weight) in self.locate_leaves(leaves, query)? {
+                    add(by_location.entry(location).or_default(), weight);
+                    add(host.entry((location.function, location.module)).or_default(), weight);
+                }
+            }
+        }
+        let unsampled = self.names.marker(UNSAMPLED);
+        Ok(Summary {
+            sources: &self.sources,
+            window: self.window(query)?,
+            hot_functions: self
+                .hot_functions(&by_location, query.limit.map_or(HOT_FUNCTIONS, |_| query.row_limit())),
+            unsampled: by_location.get(&unsampled).copied().unwrap_or(0),
+            missing_symbols: self.missing_symbols(&by_location, totals[0]),
+            hosts: if by_host.len() > 1 { self.compare_hosts(&by_host) } else { Vec::new() },
+            has_source: !self.source_texts.is_empty(),
+            has_code: self.modules.iter().any(|module| !module.code.is_empty()),
+            warnings: self.warnings(),
+            metrics: selection.metrics,
+            totals,
+            stacks,
+        })
+    }
+
+    /// What every reader should say first: why this is not the whole recording.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for (index, file) in self.files.iter().enumerate() {
+            let sources = || self.sources.iter().filter(|source| source.file == index);
+            let unfinished: Vec<_> =
+                sources().filter(|source| source.end.is_none()).map(|source| &*source.run.host).collect();
+            let path = file.path.display();
+            warnings.push(match &file.flaw {
+                Some(Flaw::Damaged { at, cause }) => format!(
+                    "{path} is damaged at byte {at} of {} ({cause}), and only what comes before is shown. \
+                     Copy it again from where it was made, or collect it again.",
+                    file.size()
+                ),
+                None if unfinished.is_empty() => continue,
+                None if file.being_written => format!("{path} is still being written. This shows it so far."),
+                None if unfinished.len() < sources().count() => {
+                    format!("The recording did not finish on {}. What arrived is shown.", unfinished.join(", "))
+                }
+                _ => format!("{path} is cut off: the recording or a copy of it did not finish. What came before the cut is shown."),
+            });
+        }
+        warnings
+    }
+
+    fn locate_leaves(&self, leaves: &Leaves, query: &Query) -> Result<Vec<(Location, u64)>> {
+        let inlined = if query.no_inline { Inlined::None } else { Inlined::Innermost };
+        let jobs: Vec<_> = leaves.frames.chunks(1024).collect();
+        let parts = parallel::fold(
+            &jobs,
+            || (Locator::new(self), Vec::new()),
+            |(locator, located), frames| {
+                for &(frame, weight) in *frames {
+                    locator.locate(leaves.segment, frame, inlined, |location| {
+                        located.push((Location { address: None, inlined: false, ..location }, weight));
+                    });
+                }
+                Ok(())
+            },
+        )?;
+        let empty =
+            StackEnd::ALL.into_iter().zip(leaves.roots).filter(|pair| pair.1 > 0).map(|(end, weight)| {
+                (
+                    self.names.marker(if matches!(end, StackEnd::Complete | StackEnd::Unstated) {
+                        NO_STACK
+                    } else {
+                        CUT_STACK
+                    }),
+                    weight,
+                )
+            });
+        Ok(parts.into_iter().flat_map(|part| part.1).chain(empty).collect())
+    }
+
+    fn hot_functions(&self, by_location: &FxHashMap<Location, u64>, limit: usize) -> Vec<HotFunction<'_>> {
+        let mut functions = FxHashMap::<FunctionKey, (u64, u64, &Location)>::default();
+        for (location, &weight) in by_location {
+            let (sum, most, hottest) =
+                functions.entry((location.function, location.module)).or_insert((0, 0, location));
+            add(sum, weight);
+            if location.line > 0 && (weight, hottest.line) > (*most, location.line) {
+                (*most, *hottest) = (weight, location);
+            }
+        }
+        let mut hot: Vec<_> = (functions.into_values())
+            .map(|(own, _, location)| {
+                let place = self.names.place(location);
+                let hottest_line = place.file.filter(|_| place.line > 0).map(|file| (file, place.line));
+                HotFunction { function: place.function, module: place.module, own, hottest_line }
+            })
+            .collect();
+        hot.sort_unstable_by_key(|hot| (Reverse(hot.own), hot.function, hot.module));
+        hot.truncate(limit);
+        hot
+    }
+
+    fn missing_symbols(&self, by_location: &FxHashMap<Location, u64>, total: u64) -> Vec<MissingSymbols<'_>> {
+        let mut hidden = BTreeMap::new();
+        for (location, &weight) in by_location.iter().filter(|entry| entry.0.unnamed) {
+            add(hidden.entry(self.names.place(location).module).or_default(), weight);
+        }
+        let mut missing: Vec<_> = (hidden.into_iter())
+            .filter(|entry| entry.1 as f64 >= HIDDEN_SHARE * total as f64)
+            .map(|(module, hidden)| {
+                let mut files = self.modules.iter().filter(|info| info.name == module);
+                MissingSymbols {
+                    module,
+                    hidden,
+                    advice: files.find_map(|info| info.status.as_ref()?.advice.as_deref()),
+                }
+            })
+            .collect();
+        missing.sort_by_key(|missing| Reverse(missing.hidden));
+        missing
+    }
+
+    /// The hosts, with the one least like the others first.
+    fn compare_hosts<'a>(
+        &'a self,
+        by_host: &BTreeMap<&'a str, FxHashMap<FunctionKey, u64>>,
+    ) -> Vec<HostSummary<'a>> {
+        let sum = |weights: &FxHashMap<_, u64>| {
+            weights.values().fold(0_u64, |sum, weight| sum.saturating_add(*weight))
+        };
+        let totals: Vec<u64> = by_host.values().map(sum).collect();
+        let mut shares = FxHashMap::<FunctionKey, Vec<f64>>::default();
+        for (host, weights) in by_host.values().enumerate() {
+            for (function, &weight) in weights {
+                shares.entry(*function).or_insert_with(|| vec![0.0; totals.len()])[host] =
+                    weight as f64 / totals[host] as f64;
+            }
+        }
+        let mut hosts: Vec<_> = (by_host.keys().zip(&totals))
+            .map(|(host, &total)| HostSummary {
+                host,
+                total,
+                distance: 0.0,
+                differs_in: None,
+                is_outlier: false,
+            })
+            .collect();
+        for (function, shares) in &shares {
+            let usual = median(shares.clone());
+            for (host, &share) in hosts.iter_mut().zip(shares) {
+                host.distance += (share - usual).abs() / 2.0;
+                if share - usual > host.differs_in.map_or(0.0, |(_, share, usual)| share - usual) {
+                    host.differs_in = function.0.map(|name| (self.names.text(name), share, usual));
+                }
+            }
+        }
+        // A host stands out by where its time goes, or by how much there is of it.
+        let usual_total = median(totals.iter().map(|total| *total as f64).collect());
+        let oddness = |host: &HostSummary| {
+            host.distance
+                .max((host.total as f64 - usual_total).abs() / usual_total.max(host.total as f64).max(1.0))
+        };
+        hosts.sort_by(|a, b| oddness(b).total_cmp(&oddness(a)));
+        let usual_oddness = median(hosts.iter().map(oddness).collect());
+        hosts[0].is_outlier = hosts.len() > 2 && oddness(&hosts[0]) > (2.0 * usual_oddness).max(0.1);
+        hosts
+    }
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
+}
+
+fn leaves<'a>(selection: &Selection<'a>, segment: &'a Segment) -> Result<Leaves<'a>> {
+    const ROOTS: usize = StackEnd::ROOTS as usize;
+    let stacks = segment.stacks(selection.profile)?;
+    let ends = stacks.ends();
+    let totals = vec![0; selection.metrics.len()];
+    let mut leaves =
+        Leaves { segment, totals, ends: [0; ROOTS], inferred: 0, frames: Vec::new(), roots: [0; ROOTS] };
+    let mut weights = vec![0; ends.len()];
+    selection.scan(segment, &segment.blocks, |batch| {
+        let (ids, values, inferred) =
+            (batch.stacks(ends.len())?, batch.values(0)?, batch.column(Field::InferredFrames)?);
+        for (row, id) in ids.into_iter().enumerate() {
+            let end = ends[id as usize];
+            add(&mut weights[id as usize], values.get(row));
+            leaves.ends[end as usize] += 1;
+            leaves.inferred += u64::from(end == StackEnd::Complete && inferred.get(row) > 0);
+        }
+        for (metric, total) in leaves.totals.iter_mut().enumerate() {
+            match &*batch.values(metric)? {
+                Column::Constant(value) => add(total, value.saturating_mul(batch.len() as u64)),
+                Column::Varying(values) => values.iter().for_each(|value| add(total, *value)),
+            }
+        }
+        Ok::<_, crate::Error>(())
+    })?;
+    leaves.roots.copy_from_slice(&weights[..ROOTS]);
+    let mut by_frame = vec![0; stacks.frames.len()];
+    for (node, &weight) in stacks.nodes.iter().zip(&weights[ROOTS..]).filter(|pair| *pair.1 > 0) {
+        add(&mut by_frame[node.frame.0 as usize], weight);
+    }
+    leaves.frames = stacks.frames.iter().copied().zip(by_frame).filter(|pair| pair.1 > 0).collect();
+    // In order of address, so that each function is demangled by one worker.
+    leaves.frames.sort_unstable_by_key(|pair| pair.0);
+    Ok(leaves)
+}

@@ -1,0 +1,144 @@
+//! Flat tables: weights by any keys.
+
+use std::cmp::Ordering;
+
+use farprof_wire::Metric;
+use serde::Serialize;
+
+use crate::shape::ROOT;
+use crate::weights::LocationSums;
+use crate::{Error, Key, Place, Profile, Query, Result, Value};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+pub struct Weight {
+    /// Of the samples whose innermost frame this is.
+    #[serde(rename = "self")]
+    pub own: u64,
+    /// Of the samples that have this anywhere in their stack, each counted once.
+    pub total: u64,
+}
+
+impl Weight {
+    pub(crate) fn each(own: &[u64], total: &[u64]) -> Vec<Self> {
+        own.iter().zip(total).map(|(&own, &total)| Self { own, total }).collect()
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Row {
+    /// One for each key.
+    pub keys: Vec<Value>,
+    /// One for each metric.
+    pub weights: Vec<Weight>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+pub struct Table {
+    pub keys: Vec<Key>,
+    pub metrics: Vec<Metric>,
+    /// Of all selected samples, for each metric.
+    pub totals: Vec<u64>,
+    pub rows: Vec<Row>,
+    /// How many more rows the limit left out.
+    pub omitted: usize,
+}
+
+impl Profile {
+    /// Weights by the query's keys, or else by function.
+    pub fn table(&self, query: &Query) -> Result<Table> {
+        self.table_by(query, query.keys_or(&[Key::Function]))
+    }
+
+    /// Weights by exactly these keys.
+    pub fn table_by(&self, query: &Query, keys: Vec<Key>) -> Result<Table> {
+        let mut weighed = self.weigh(query, &keys)?;
+        let (mut sums, mut rows) = (LocationSums::new(&weighed), Vec::new());
+        weighed.each_group(|group, weights| {
+            if weights.shape.locations.is_empty() && weights.is_live(ROOT) {
+                rows.push(Row {
+                    keys: group.to_vec(),
+                    weights: Weight::each(weights.own(ROOT), weights.own(ROOT)),
+                });
+            }
+            weights.live().for_each(|node| sums.add(weights.shape.location[node as usize], weights, node));
+            sums.drain(|location, own, total| {
+                let place = self.names.place(&weights.shape.locations[location as usize]);
+                rows.push(Row { keys: key_values(&keys, group, &place), weights: Weight::each(own, total) });
+            });
+            Ok::<_, Error>(())
+        })?;
+        let mut table = Table { keys, metrics: weighed.metrics, totals: weighed.totals, rows, omitted: 0 };
+        table.arrange(query, Order::OWN)?;
+        Ok(table)
+    }
+}
+
+/// The value of each key, given those of the keys of samples in order.
+pub(crate) fn key_values(keys: &[Key], group: &[Value], place: &Place) -> Vec<Value> {
+    let mut group = group.iter();
+    let value = |key: &Key| match key.is_of_frames() {
+        true => place.value(key),
+        false => group.next().cloned().unwrap_or(Value::Missing),
+    };
+    keys.iter().map(value).collect()
+}
+
+impl Table {
+    /// Sorts and limits the rows.
+    pub(crate) fn arrange(&mut self, query: &Query, default: Order) -> Result<()> {
+        let order = default.or_as_asked(query, &self.keys, &self.metrics)?;
+        self.rows.sort_unstable_by(|a, b| order.compare(a, b));
+        self.omitted = self.rows.len().saturating_sub(query.row_limit());
+        self.rows.truncate(query.row_limit());
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Order {
+    key: Option<usize>,
+    metric: usize,
+    by_total: bool,
+    /// Keys ascend and weights descend, unless this is set.
+    reversed: bool,
+}
+
+impl Order {
+    pub const OWN: Self = Self { key: None, metric: 0, by_total: false, reversed: false };
+    pub const TOTAL: Self = Self { by_total: true, ..Self::OWN };
+
+    pub fn or_as_asked(mut self, query: &Query, keys: &[Key], metrics: &[Metric]) -> Result<Self> {
+        const WORDS: [&str; 4] = ["self", "total", "asc", "desc"];
+        let mut rest = query.sort.as_deref().unwrap_or("");
+        let mut ascending = None;
+        // From the right, since an event's name can hold a colon.
+        loop {
+            let (before, word) = rest.rsplit_once(':').unwrap_or(("", rest));
+            match word {
+                "self" | "total" => self.by_total = word == "total",
+                "asc" | "desc" => ascending = Some(word == "asc"),
+                _ => break,
+            }
+            rest = before;
+        }
+        let names = || keys.iter().map(Key::name).chain(metrics.iter().map(|metric| metric.name.as_str()));
+        match names().position(|name| name.eq_ignore_ascii_case(rest)) {
+            Some(key) if key < keys.len() => self.key = Some(key),
+            Some(metric) => self.metric = metric - keys.len(),
+            None if rest.is_empty() => {}
+            None => return Err(Error::unknown("column to sort by called", rest, names().chain(WORDS))),
+        }
+        self.reversed = ascending.is_some_and(|ascending| ascending != self.key.is_some());
+        Ok(self)
+    }
+
+    pub fn compare(self, a: &Row, b: &Row) -> Ordering {
+        let weight = |row: &Row| {
+            let Weight { own, total } = row.weights[self.metric];
+            if self.by_total { (total, own) } else { (own, total) }
+        };
+        let by_key = self.key.map_or(Ordering::Equal, |key| a.keys[key].cmp(&b.keys[key]));
+        let order = by_key.then(weight(b).cmp(&weight(a)));
+        if self.reversed { order.reverse() } else { order }.then_with(|| a.keys.cmp(&b.keys))
+    }
+}

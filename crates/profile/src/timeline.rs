@@ -1,0 +1,166 @@
+//! One metric over time, in bins, with a lane for each thread or other group.
+
+use std::collections::BTreeMap;
+
+use farprof_wire::{Field, Metric};
+use serde::Serialize;
+
+use crate::groups::{Groups, Memo};
+use crate::table::Order;
+use crate::weights::{add, add_each};
+use crate::{Error, Key, Mark, Profile, Query, Result, Row, Value, Weight, Window};
+
+pub const MAX_BINS: usize = 10_000;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Timeline {
+    pub metric: Metric,
+    pub window: Window,
+    /// Bin `n` begins at `window.begin + n * bin_ns`.
+    pub bin_ns: u64,
+    /// All lanes together, those past the limit included.
+    pub bins: Vec<u64>,
+    pub keys: Vec<Key>,
+    pub lanes: Vec<Lane>,
+    pub omitted: usize,
+    pub gauges: Vec<GaugeLane>,
+    pub marks: Vec<Mark>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Lane {
+    pub keys: Vec<Value>,
+    pub total: u64,
+    pub bins: Vec<u64>,
+}
+
+/// A level of one process, such as its resident size.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct GaugeLane {
+    pub metric: Metric,
+    pub host: String,
+    pub pid: u32,
+    /// The highest reading in each bin that has one.
+    pub bins: Vec<Option<u64>>,
+}
+
+#[derive(Clone, Copy)]
+struct Bins {
+    begin: u64,
+    width: u64,
+    count: usize,
+}
+
+impl Bins {
+    /// A sample can come a little after the recording's stated end.
+    fn of(self, time: u64) -> usize {
+        (time.saturating_sub(self.begin) / self.width).min(self.count as u64 - 1) as usize
+    }
+
+    fn end_of(self, bin: usize) -> u64 {
+        if bin + 1 == self.count {
+            u64::MAX
+        } else {
+            self.begin.saturating_add(self.width.saturating_mul(bin as u64 + 1))
+        }
+    }
+
+    /// Spreads a span over the bins that it crosses.
+    fn add_span(self, sums: &mut [u64], mut time: u64, length: u64) {
+        let end = time.saturating_add(length);
+        for (bin, sum) in sums.iter_mut().enumerate().take(self.of(end) + 1).skip(self.of(time)) {
+            let until = self.end_of(bin).min(end);
+            add(sum, until - std::mem::replace(&mut time, until));
+        }
+    }
+}
+
+impl Profile {
+    /// The query's first metric in `bins` equal bins, by its keys or else by thread.
+    pub fn timeline(&self, query: &Query, bins: usize) -> Result<Timeline> {
+        let (query, keys) = (&self.first_metric_only(query), query.keys_or(&[Key::Thread]));
+        if let Some(key) = keys.iter().find(|key| key.is_of_frames()) {
+            let key = key.name();
+            return Err(Error::Query(format!(
+                "a timeline has no lanes by {key}\nPick one with --filter {key}=VALUE."
+            )));
+        }
+        let (selection, groups, window) = (self.select(query)?, Groups::new(&keys), self.window(query)?);
+        let count = bins.clamp(1, MAX_BINS);
+        let bins = Bins { begin: window.begin, width: window.length().div_ceil(count as u64).max(1), count };
+
+        // With a limit, only the lanes that will be shown get bins: there can be a great many.
+        let shown =
+            (query.row_limit() < usize::MAX).then(|| self.table_by(query, keys.clone())).transpose()?;
+        let shown_lanes = shown.as_ref().map_or(usize::MAX, |table| table.rows.len());
+        shown.iter().flat_map(|table| &table.rows).for_each(|row| groups.reserve(row.keys.clone()));
+
+        let new_state = || (Memo::new(&keys), Vec::<Vec<u64>>::new());
+        let parts = selection.fold(new_state, |(memo, lanes), batch| {
+            let (times, values, spans) = (batch.column(Field::Time)?, batch.values(0)?, batch.is_length(0));
+            let mut rows = 0..0;
+            for run in groups.of_batch(memo, batch)?.chunk_by(|a, b| a == b) {
+                let lane = (run[0] as usize).min(shown_lanes);
+                lanes.resize(lanes.len().max(lane + 1), Vec::new());
+                let sums = &mut lanes[lane];
+                sums.resize(count, 0);
+                rows = rows.end..rows.end + run.len();
+                for (time, value) in rows.clone().map(|row| (times.get(row), values.get(row))) {
+                    if spans {
+                        bins.add_span(sums, time, value)
+                    } else {
+                        add(&mut sums[bins.of(time)], value)
+                    }
+                }
+            }
+            Ok(())
+        })?;
+
+        let (mut all, mut lanes) = (vec![0; count], Vec::new());
+        for (index, keys) in groups.into_values().into_iter().enumerate().take(shown_lanes.saturating_add(1))
+        {
+            let mut sums = vec![0; count];
+            parts.iter().filter_map(|part| part.1.get(index)).for_each(|part| add_each(&mut sums, part));
+            add_each(&mut all, &sums);
+            let total = sums.iter().fold(0_u64, |total, sum| total.saturating_add(*sum));
+            if index < shown_lanes && total > 0 {
+                lanes.push((Row { keys, weights: vec![Weight { own: total, total }] }, sums));
+            }
+        }
+        let order = Order::OWN.or_as_asked(query, &keys, &selection.metrics)?;
+        lanes.sort_by(|a, b| order.compare(&a.0, &b.0));
+        let within = |time: u64| (window.begin..=window.end).contains(&time);
+        Ok(Timeline {
+            metric: selection.metrics[0].clone(),
+            window,
+            bin_ns: bins.width,
+            bins: all,
+            lanes: lanes
+                .into_iter()
+                .map(|(row, bins)| Lane { total: row.weights[0].total, keys: row.keys, bins })
+                .collect(),
+            omitted: shown.map_or(0, |table| table.omitted),
+            keys,
+            gauges: self.gauge_lanes(bins, within),
+            marks: self.marks.iter().filter(|mark| within(mark.time)).cloned().collect(),
+        })
+    }
+
+    fn gauge_lanes(&self, bins: Bins, within: impl Fn(u64) -> bool) -> Vec<GaugeLane> {
+        let mut lanes = BTreeMap::new();
+        for source in &self.sources {
+            for gauge in source.gauges.iter().filter(|gauge| within(gauge.time)) {
+                let (metric, host, pid) = (&gauge.metric, &source.run.host, gauge.pid);
+                let lane = lanes.entry((&metric.name, host, pid)).or_insert_with(|| GaugeLane {
+                    metric: metric.clone(),
+                    host: host.clone(),
+                    pid,
+                    bins: vec![None; bins.count],
+                });
+                let highest = &mut lane.bins[bins.of(gauge.time)];
+                *highest = Some(gauge.value).max(*highest);
+            }
+        }
+        lanes.into_values().collect()
+    }
+}

@@ -1,0 +1,159 @@
+//! Where a report goes, and the one layout of rows as CSV and JSON.
+
+use std::io::{self, Write};
+
+use farprof_profile::{Key, Query, Row, Weight};
+use farprof_wire::Metric;
+use serde::Serialize;
+use serde_json::{Value as Json, json};
+
+use crate::text::{printable, wrap};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Format {
+    #[default]
+    Text,
+    Csv,
+    Json,
+}
+
+pub struct Output<'a> {
+    pub out: &'a mut dyn Write,
+    pub format: Format,
+    /// The terminal's. Without one, no name is shortened.
+    pub width: Option<usize>,
+    pub color: bool,
+}
+
+impl<'a> Output<'a> {
+    /// For a file or a pipe.
+    pub fn plain(out: &'a mut dyn Write, format: Format) -> Self {
+        Self { out, format, width: None, color: false }
+    }
+
+    /// The query with a limit for text, where the user gave none. CSV and JSON hold every row.
+    pub fn limited(&self, query: &Query, text_rows: usize) -> Query {
+        Query { limit: query.limit.or((self.format == Format::Text).then_some(text_rows)), ..query.clone() }
+    }
+
+    pub fn heading(&mut self, line: &str) -> io::Result<()> {
+        let (bold, reset) = if self.color { ("\x1b[1m", "\x1b[0m") } else { ("", "") };
+        writeln!(self.out, "{bold}{}{reset}", printable(line))
+    }
+
+    /// A paragraph, with its label in the margin.
+    pub fn paragraph(&mut self, label: &str, text: &str) -> io::Result<()> {
+        let margin = if label.is_empty() { 0 } else { label.len().max(8) + 1 };
+        let width = self.width.map_or(usize::MAX, |width| width.saturating_sub(margin));
+        for (index, line) in wrap(text, width).iter().enumerate() {
+            writeln!(self.out, "{:margin$}{line}", if index == 0 { label } else { "" })?;
+        }
+        Ok(())
+    }
+
+    pub fn json(&mut self, value: &impl Serialize) -> io::Result<()> {
+        serde_json::to_writer(&mut *self.out, value)?;
+        writeln!(self.out)
+    }
+
+    /// Writes `{"rows": [...]}` with the entries of `facts` before it, or the rows alone as CSV.
+    pub fn rows(
+        &mut self,
+        facts: Json,
+        columns: &Columns,
+        rows: impl IntoIterator<Item = Vec<Json>>,
+    ) -> io::Result<()> {
+        if self.format == Format::Csv {
+            return self.csv(columns, rows);
+        }
+        write!(self.out, "{{")?;
+        for (name, value) in facts.as_object().into_iter().flatten() {
+            write!(self.out, "{}:{value},", json!(name))?;
+        }
+        write!(self.out, "\"rows\":[")?;
+        let names: Vec<_> = columns.0.iter().map(|column| json!(column.0).to_string()).collect();
+        for (index, row) in rows.into_iter().enumerate() {
+            let entries: Vec<_> =
+                names.iter().zip(row).map(|(name, value)| format!("{name}:{value}")).collect();
+            write!(self.out, "{}\n{{{}}}", if index == 0 { "" } else { "," }, entries.join(","))?;
+        }
+        writeln!(self.out, "\n]}}")
+    }
+
+    fn csv(&mut self, columns: &Columns, rows: impl IntoIterator<Item = Vec<Json>>) -> io::Result<()> {
+        let mut writer = csv::Writer::from_writer(&mut *self.out);
+        let mut write = |cells: Vec<String>| {
+            writer.write_record(cells).map_err(|error| match error.into_kind() {
+                csv::ErrorKind::Io(error) => error,
+                other => io::Error::other(format!("{other:?}")),
+            })
+        };
+        let headings = columns.0.iter().flat_map(|(name, parts)| {
+            let parts = parts.iter().map(|part| format!("{name}:{part}"));
+            parts.clone().chain((parts.len() == 0).then(|| name.clone())).collect::<Vec<_>>()
+        });
+        write(headings.map(|heading| csv_cell(&json!(heading))).collect())?;
+        for row in rows {
+            let cells = columns.0.iter().zip(&row).flat_map(|((_, parts), value)| {
+                parts.iter().map(|part| &value[part]).chain(parts.is_empty().then_some(value))
+            });
+            write(cells.map(csv_cell).collect())?;
+        }
+        writer.flush()
+    }
+}
+
+fn csv_cell(value: &Json) -> String {
+    match value {
+        Json::Null => String::new(),
+        // A spreadsheet would run it as a formula.
+        Json::String(text) if text.trim_start().starts_with(['=', '+', '-', '@']) => {
+            format!("'{}", printable(text))
+        }
+        Json::String(text) => printable(text).into_owned(),
+        Json::Array(items) => items.iter().map(csv_cell).collect::<Vec<_>>().join("; "),
+        other => other.to_string(),
+    }
+}
+
+/// Each column's name, and its parts if its values are objects. CSV has a column `NAME:PART` for each.
+#[derive(Debug, Clone, Default)]
+pub struct Columns(Vec<(String, &'static [&'static str])>);
+
+impl Columns {
+    pub fn plain<'a>(mut self, names: impl IntoIterator<Item = &'a str>) -> Self {
+        self.0.extend(names.into_iter().map(|name| (name.to_owned(), &[][..])));
+        self
+    }
+
+    pub fn keys(self, keys: &[Key]) -> Self {
+        self.plain(keys.iter().map(Key::name))
+    }
+
+    pub fn with_parts(mut self, name: &str, parts: &'static [&'static str]) -> Self {
+        self.0.push((name.to_owned(), parts));
+        self
+    }
+
+    /// Fill these with [`weight_cells`].
+    pub fn metrics(self, metrics: &[Metric]) -> Self {
+        metrics.iter().fold(self, |columns, metric| columns.with_parts(&metric.name, &["self", "total"]))
+    }
+}
+
+pub fn weight_cells(weights: &[Weight]) -> impl Iterator<Item = Json> {
+    weights.iter().map(|weight| json!(weight))
+}
+
+/// The cells of [`Columns::keys`], then of [`Columns::metrics`].
+pub fn row_cells(row: &Row) -> Vec<Json> {
+    row.keys.iter().map(|value| json!(value)).chain(weight_cells(&row.weights)).collect()
+}
+
+/// What JSON says about its rows: each metric's unit, and its total over the selected samples.
+pub fn metric_facts(metrics: &[Metric], totals: &[u64]) -> Json {
+    let facts = metrics.iter().zip(totals).map(|(metric, total)| {
+        json!({"name": metric.name, "unit": format!("{:?}", metric.unit).to_lowercase(), "total": total})
+    });
+    json!({"metrics": facts.collect::<Vec<_>>()})
+}

@@ -1,0 +1,290 @@
+//! The summary: one screen that says where the time went, and how far to trust that.
+
+use std::io;
+
+use farprof_profile::{HostSummary, Profile, Query, Source, StackCounts, Summary};
+use farprof_wire::{Analysis, LossKind, Note, ProgramEnd, StackEnd, Unit};
+use serde_json::json;
+
+use crate::text::{Grid, shorten};
+use crate::units::{count, counted, percent, quantity};
+use crate::{Columns, Format, Output, Result};
+
+const LISTED_HOSTS: usize = 6;
+
+pub fn write_summary(profile: &Profile, query: &Query, output: &mut Output) -> Result<()> {
+    let summary = profile.summary(query)?;
+    if output.format == Format::Text {
+        return Ok(write_text(profile, query, &summary, output)?);
+    }
+    let mut facts = json!(summary);
+    facts["metrics"] = crate::metric_facts(&summary.metrics, &summary.totals)["metrics"].take();
+    facts
+        .as_object_mut()
+        .into_iter()
+        .for_each(|facts| facts.retain(|name, _| !["hot-functions", "totals"].contains(&&**name)));
+    let columns = Columns::default().plain(["function", "module", "source-file", "source-line"]);
+    let rows = summary.hot_functions.iter().map(|hot| {
+        let (file, line) = hot.hottest_line.unzip();
+        vec![json!(hot.function), json!(hot.module), json!(file), json!(line), json!({"self": hot.own})]
+    });
+    Ok(output.rows(facts, &columns.with_parts(&summary.metrics[0].name, &["self"]), rows)?)
+}
+
+/// The distinct values that the sources give, each followed by its hosts unless all agree.
+fn agreed(sources: &[Source], values: impl Fn(&Source) -> Vec<String>) -> Vec<String> {
+    let mut distinct = Vec::<(String, Vec<&str>)>::new();
+    for source in sources {
+        for value in values(source) {
+            let place = distinct.iter().position(|known| known.0 == value).unwrap_or(distinct.len());
+            distinct.extend((place == distinct.len()).then(|| (value, Vec::new())));
+            distinct[place].1.push(&source.run.host);
+        }
+    }
+    let phrase = |(value, hosts): (String, Vec<&str>)| match hosts.len() {
+        all if all >= sources.len() => value,
+        ..=3 => format!("{value} (on {})", hosts.join(", ")),
+        many => format!("{value} (on {many} hosts)"),
+    };
+    distinct.into_iter().map(phrase).collect()
+}
+
+fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut Output) -> io::Result<()> {
+    let sources = summary.sources;
+    let run = sources.first().map(|source| source.run.clone()).unwrap_or_default();
+    let place = if summary.hosts.is_empty() { run.host } else { counted(summary.hosts.len() as u64, "host") };
+    let title = format!("{} of {} on {place}", run.analysis.name(), run.subject);
+    output.heading(&shorten(&title, output.width.unwrap_or(usize::MAX)))?;
+    output.paragraph("Run", &describe_run(profile, query, summary))?;
+    let methods =
+        agreed(sources, |source| source.method.iter().map(|method| method.description.clone()).collect());
+    output.paragraph("Method", &methods.join("; "))?;
+    output.paragraph("Total", &describe_totals(summary))?;
+    output.paragraph("Stacks", &describe_stacks(&summary.stacks))?;
+    output.paragraph("Lost", &describe_losses(sources))?;
+    write_counters(output, sources)?;
+    write_hot_functions(output, summary)?;
+    write_hosts(output, summary)?;
+
+    writeln!(output.out)?;
+    let notes = |limits_trust: bool| {
+        let wanted = |note: &&Note| note.limits_trust == limits_trust;
+        agreed(sources, |source| source.notes.iter().filter(wanted).map(|note| note.text.clone()).collect())
+    };
+    for warning in summary.warnings.iter().chain(&notes(true)) {
+        output.paragraph("Warning", warning)?;
+    }
+    for missing in summary.missing_symbols.iter().take(3) {
+        let (share, advice) = (percent(missing.hidden, summary.totals[0]), missing.advice.unwrap_or(""));
+        output
+            .paragraph("Symbols", &format!("{share} is in unnamed code of {}. {advice}", missing.module))?;
+    }
+    if summary.missing_symbols.len() > 3 {
+        output.paragraph("Symbols", "More are missing: see `farprof report modules`.")?;
+    }
+    notes(false).iter().try_for_each(|note| output.paragraph("Note", note))?;
+    output.paragraph("Holds", match (summary.has_source, summary.has_code) {
+        (true, _) => "source text of the hot functions. To share the result without it: farprof export --format farprof",
+        (false, true) => "machine code of the hot functions, and no source text",
+        (false, false) => "",
+    })?;
+    // One line however long, so that it can be copied.
+    writeln!(output.out, "{:9}{}", "Next", crate::text::printable(&next_command(profile, summary)))
+}
+
+fn describe_run(profile: &Profile, query: &Query, summary: &Summary) -> String {
+    let (window, seconds) = (summary.window, |time: u64| time as f64 / 1e9);
+    let mut parts = vec![quantity(Unit::Nanoseconds, window.length())];
+    if query.time_filter.is_some() || summary.sources.iter().any(|source| source.lacks_early_segments) {
+        parts[0] += &format!(" (from {:.3} s to {:.3} s)", seconds(window.begin), seconds(window.end));
+    }
+    parts.retain(|_| window.length() > 0);
+    let paused = summary.sources.iter().map(|source| source.paused_time(profile.extent.end)).max();
+    parts.extend(
+        paused
+            .filter(|time| *time > 0)
+            .map(|time| format!("paused for {}", quantity(Unit::Nanoseconds, time))),
+    );
+    if query.is_filtered() {
+        parts.push("filtered".to_owned());
+    } else {
+        let sum = |number: fn(&Source) -> usize| summary.sources.iter().map(number).sum::<usize>() as u64;
+        let (threads, processes) = (sum(Source::thread_count), sum(Source::process_count));
+        parts.extend(
+            (threads > 0)
+                .then(|| format!("{} in {}", counted(threads, "thread"), counted(processes, "process"))),
+        );
+    }
+    parts
+        .extend(agreed(summary.sources, |source| source.program_end.map(describe_end).into_iter().collect()));
+    parts.join(", ")
+}
+
+pub(crate) fn describe_end(end: ProgramEnd) -> String {
+    // Linux's numbers, whatever this host is.
+    const SIGNALS: [&str; 15] = [
+        "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV", "USR2", "PIPE",
+        "ALRM", "TERM",
+    ];
+    match end {
+        ProgramEnd::Exited(status) => format!("exited with status {status}"),
+        ProgramEnd::Signalled(signal) => match SIGNALS.get((signal as usize).wrapping_sub(1)) {
+            Some(name) => format!("killed by signal {signal} (SIG{name})"),
+            None => format!("killed by signal {signal}"),
+        },
+        ProgramEnd::Stopped => "stopped by farprof".to_owned(),
+    }
+}
+
+fn describe_totals(summary: &Summary) -> String {
+    let totals = summary.metrics.iter().zip(&summary.totals);
+    let mut parts: Vec<_> =
+        totals.map(|(metric, total)| format!("{} {}", quantity(metric.unit, *total), metric.name)).collect();
+    if summary.unsampled > 0 {
+        parts[0] += &format!(" ({} of it [unsampled])", percent(summary.unsampled, summary.totals[0]));
+    }
+    parts.join(", ")
+}
+
+fn describe_stacks(stacks: &StackCounts) -> String {
+    let stated = stacks.stated();
+    if stated == 0 {
+        return String::new();
+    }
+    let mut text = format!("{} whole", percent(stacks.whole, stated));
+    if stacks.inferred > 0 {
+        text += &format!(" ({} with inferred outer frames)", count(stacks.inferred));
+    }
+    let mut cut: Vec<_> = stacks.cut.iter().collect();
+    cut.sort_by_key(|(_, count)| std::cmp::Reverse(**count));
+    for (index, (end, count)) in cut.into_iter().enumerate() {
+        let reason = match end {
+            StackEnd::CopyExhausted => "deeper than the stack copy",
+            StackEnd::NoUnwindInfo => "no unwind tables",
+            StackEnd::Unmapped => "a caller in no known code",
+            StackEnd::BadUnwindInfo => "bad unwind tables",
+            StackEnd::TooDeep => "too many frames",
+            StackEnd::NotUnwound | StackEnd::Complete | StackEnd::Unstated => "not unwound",
+        };
+        text += &format!("{}{} {reason}", if index == 0 { "; cut: " } else { ", " }, percent(*count, stated));
+    }
+    text
+}
+
+fn describe_losses(sources: &[Source]) -> String {
+    let kinds = [
+        (LossKind::RingFull, "record", "lost to a full buffer"),
+        (LossKind::Throttled, "burst", "throttled by the kernel"),
+        (LossKind::Shed, "sample", "shed because the link or the agent was too slow"),
+    ];
+    let parts = kinds.into_iter().filter_map(|(kind, noun, fate)| {
+        let lost = sources
+            .iter()
+            .filter_map(|source| source.losses.get(&kind))
+            .fold(0_u64, |sum, lost| sum.saturating_add(*lost));
+        (lost > 0).then(|| format!("{} {fate}", counted(lost, noun)))
+    });
+    let text = parts.collect::<Vec<_>>().join(", ");
+    if text.is_empty() { text } else { text + ". A lower --frequency loses less." }
+}
+
+fn write_counters(output: &mut Output, sources: &[Source]) -> io::Result<()> {
+    for source in sources.iter().filter(|source| !source.counters.is_empty()) {
+        let title =
+            if sources.len() > 1 { format!("Measure on {}", source.run.host) } else { "Measure".to_owned() };
+        let mut grid = Grid::new(vec!["Value".to_owned()], vec![title]);
+        let mut unavailable = Vec::<(&str, Vec<&str>)>::new();
+        for counter in &source.counters {
+            match &counter.value {
+                Ok(value) => grid.push(vec![measure(*value, &counter.unit)], vec![counter.name.clone()]),
+                Err(reason) => match unavailable.iter_mut().find(|known| known.0 == reason) {
+                    Some(known) => known.1.push(&counter.name),
+                    None => unavailable.push((reason, vec![&counter.name])),
+                },
+            }
+        }
+        writeln!(output.out)?;
+        grid.write(output)?;
+        for (reason, names) in unavailable {
+            output.paragraph("Unavailable", &format!("{}: {reason}", names.join(", ")))?;
+        }
+    }
+    Ok(())
+}
+
+fn measure(value: f64, unit: &str) -> String {
+    match unit {
+        "ns" | "nanoseconds" => quantity(Unit::Nanoseconds, value as u64),
+        "B" | "bytes" => quantity(Unit::Bytes, value as u64),
+        _ if value >= 1000.0 || value >= 0.0 && value.fract() == 0.0 => {
+            format!("{} {unit}", count(value.round() as u64)).trim_end().to_owned()
+        }
+        _ => format!("{value:.2} {unit}").trim_end().to_owned(),
+    }
+}
+
+fn write_hot_functions(output: &mut Output, summary: &Summary) -> io::Result<()> {
+    let (metric, hot) = (&summary.metrics[0], &summary.hot_functions);
+    if hot.is_empty() {
+        return Ok(());
+    }
+    let has_lines = hot.iter().any(|hot| hot.hottest_line.is_some());
+    let names = ["Function", "Module"].into_iter().chain(has_lines.then_some("Hottest line"));
+    let mut grid = Grid::new(vec![metric.name.clone(), "%".to_owned()], names.map(str::to_owned).collect());
+    for hot in hot {
+        let module = if hot.module == hot.function { "" } else { hot.module };
+        let line = hot
+            .hottest_line
+            .map(|(file, line)| format!("{}:{line}", file.rsplit('/').next().unwrap_or(file)));
+        let names = [hot.function, module].map(str::to_owned).into_iter().chain(line).collect();
+        grid.push(vec![quantity(metric.unit, hot.own), percent(hot.own, summary.totals[0])], names);
+    }
+    writeln!(output.out)?;
+    grid.write(output)
+}
+
+fn write_hosts(output: &mut Output, summary: &Summary) -> io::Result<()> {
+    let (metric, hosts) = (&summary.metrics[0], &summary.hosts);
+    let Some(oddest) = hosts.first() else { return Ok(()) };
+    let names = ["Host", "Most above the median host in"].map(str::to_owned).to_vec();
+    let mut grid = Grid::new(vec![metric.name.clone(), "%".to_owned()], names);
+    let difference = |host: &HostSummary| {
+        let (function, share, usual) = host.differs_in.filter(|(_, share, usual)| share - usual >= 0.01)?;
+        Some(format!("{} ({:.0}% against {:.0}%)", shorten(function, 40), 100.0 * share, 100.0 * usual))
+    };
+    for host in hosts.iter().take(LISTED_HOSTS) {
+        let numbers = vec![quantity(metric.unit, host.total), percent(host.total, summary.totals[0])];
+        grid.push(numbers, vec![host.host.to_owned(), difference(host).unwrap_or_default()]);
+    }
+    writeln!(output.out)?;
+    grid.write(output)?;
+    if hosts.len() > LISTED_HOSTS {
+        output.paragraph("", &format!("… and {} more like the median.", hosts.len() - LISTED_HOSTS))?;
+    }
+    match oddest.is_outlier {
+        true => {
+            output.paragraph("Outlier", &format!("{0}. To see it alone, add --filter host={0}", oddest.host))
+        }
+        false => Ok(()),
+    }
+}
+
+fn next_command(profile: &Profile, summary: &Summary) -> String {
+    let quote =
+        |word: &str| shlex::try_quote(word).map_or_else(|_| "''".to_owned(), |word| word.into_owned());
+    let analysis = summary.sources.first().map(|source| source.run.analysis);
+    let hottest = summary
+        .hot_functions
+        .iter()
+        .find(|hot| hot.function != hot.module)
+        .filter(|hot| hot.function.len() <= 40);
+    let report = match hottest {
+        _ if summary.hot_functions.is_empty() => return "farprof doctor".to_owned(),
+        _ if analysis == Some(Analysis::Threading) => "top-down --metric wait-time".to_owned(),
+        Some(hot) => format!("callers --function {}", quote(hot.function)),
+        None => "top-down".to_owned(),
+    };
+    let results: Vec<_> =
+        profile.files.iter().map(|file| format!("-r {}", quote(&file.path.to_string_lossy()))).collect();
+    format!("farprof report {report} {}", results.join(" "))
+}

@@ -1,0 +1,204 @@
+//! The flat reports: hotspots, callers and modules.
+
+use std::io;
+
+use farprof_profile::{Key, ModuleFile, Profile, Query, Row, Table, Value};
+use farprof_wire::{Metric, SymbolLevel};
+use serde_json::json;
+
+use crate::text::Grid;
+use crate::units::{counted, percent, quantity};
+use crate::{Columns, Format, Output, Result, metric_facts, row_cells};
+
+pub(crate) const TEXT_ROWS: usize = 40;
+
+/// The columns of numbers in a text table: the first metric in full, and the others' own weights.
+pub(crate) struct Numbers<'a> {
+    pub metrics: &'a [Metric],
+    pub whole: u64,
+    /// Without keys of frames, a row's own weight is its total.
+    pub has_totals: bool,
+}
+
+impl Numbers<'_> {
+    pub fn headings(&self) -> Vec<String> {
+        let first =
+            if self.has_totals { vec!["Self", "%", "Total", "%"] } else { vec![&*self.metrics[0].name, "%"] };
+        first
+            .into_iter()
+            .chain(self.metrics[1..].iter().map(|metric| &*metric.name))
+            .map(str::to_owned)
+            .collect()
+    }
+
+    pub fn cells(&self, row: &Row) -> Vec<String> {
+        let first = [row.weights[0].own].into_iter().chain(self.has_totals.then_some(row.weights[0].total));
+        let first =
+            first.flat_map(|value| [quantity(self.metrics[0].unit, value), percent(value, self.whole)]);
+        let others = self.metrics.iter().zip(&row.weights).skip(1);
+        first.chain(others.map(|(metric, weight)| quantity(metric.unit, weight.own))).collect()
+    }
+}
+
+pub(crate) fn key_headings(keys: &[Key]) -> Vec<String> {
+    let capitalised = |name: &str| {
+        let (first, rest) = name.split_at(name.ceil_char_boundary(1));
+        first.to_uppercase() + &rest.replace('-', " ")
+    };
+    keys.iter().map(|key| capitalised(key.name())).collect()
+}
+
+pub(crate) fn key_cells(values: &[Value]) -> Vec<String> {
+    values.iter().map(Value::to_string).collect()
+}
+
+/// Says what the numbers are, or why there are none. Returns whether there are any.
+pub(crate) fn introduce(
+    output: &mut Output,
+    query: &Query,
+    metrics: &[Metric],
+    totals: &[u64],
+) -> io::Result<bool> {
+    let has_weight = totals.iter().any(|total| *total > 0);
+    let (name, total) = (&metrics[0].name, quantity(metrics[0].unit, totals[0]));
+    output.paragraph(
+        "",
+        &match (has_weight, query.is_filtered()) {
+            (true, false) => format!("{name}: {total} in all\n"),
+            (true, true) => format!("{name}: {total} in the samples that match\n"),
+            (false, true) => {
+                "No samples match. To see the values of a key, use --group-by KEY without the filter."
+                    .to_owned()
+            }
+            (false, false) => {
+                format!("This result has no {name}. `farprof report summary` says how it was recorded.")
+            }
+        },
+    )?;
+    Ok(has_weight)
+}
+
+pub(crate) fn say_omitted(output: &mut Output, omitted: usize) -> io::Result<()> {
+    match omitted {
+        0 => Ok(()),
+        _ => output
+            .paragraph("", &format!("… and {}. --limit 0 shows all.", counted(omitted as u64, "more row"))),
+    }
+}
+
+/// `more` has a heading and a cell for each row, for one more column.
+fn write_grid(output: &mut Output, table: &Table, more: Option<(&str, Vec<String>)>) -> io::Result<()> {
+    let has_totals = table.keys.iter().any(Key::is_of_frames);
+    let numbers = Numbers { metrics: &table.metrics, whole: table.totals[0], has_totals };
+    let mut headings = key_headings(&table.keys);
+    headings.extend(more.iter().map(|more| more.0.to_owned()));
+    let mut grid = Grid::new(numbers.headings(), headings);
+    for (index, row) in table.rows.iter().enumerate() {
+        let mut names = key_cells(&row.keys);
+        names.extend(more.iter().map(|more| more.1[index].clone()));
+        grid.push(numbers.cells(row), names);
+    }
+    writeln!(output.out)?;
+    grid.write(output)?;
+    say_omitted(output, table.omitted)
+}
+
+fn columns(table: &Table) -> Columns {
+    Columns::default().keys(&table.keys).metrics(&table.metrics)
+}
+
+pub fn write_hotspots(profile: &Profile, query: &Query, output: &mut Output) -> Result<()> {
+    let table = profile.table(&output.limited(query, TEXT_ROWS))?;
+    if output.format != Format::Text {
+        output.rows(
+            metric_facts(&table.metrics, &table.totals),
+            &columns(&table),
+            table.rows.iter().map(row_cells),
+        )?;
+    } else if introduce(output, query, &table.metrics, &table.totals)? {
+        write_grid(output, &table, None)?;
+    }
+    Ok(())
+}
+
+/// Without a function, this is the bottom-up tree: every function with its callers.
+pub fn write_callers(profile: &Profile, query: &Query, output: &mut Output) -> Result<()> {
+    if query.function.is_none() {
+        return crate::write_bottom_up(profile, query, output);
+    }
+    let answer = profile.callers(&output.limited(query, TEXT_ROWS / 2))?;
+    let parts = [("function", &answer.function), ("caller", &answer.callers), ("callee", &answer.callees)];
+    let Table { metrics, totals, .. } = &answer.function;
+    if output.format != Format::Text {
+        let rows = parts.iter().flat_map(|(relation, table)| {
+            table.rows.iter().map(move |row| [row_cells(row), vec![json!(relation)]].concat())
+        });
+        output.rows(metric_facts(metrics, totals), &columns(&answer.function).plain(["relation"]), rows)?;
+    } else if introduce(output, query, metrics, totals)? {
+        let numbers = Numbers { metrics, whole: totals[0], has_totals: true };
+        let mut grid = Grid::new(numbers.headings(), key_headings(&answer.function.keys));
+        for (table, indent) in
+            [(&answer.callers, "caller  "), (&answer.function, ""), (&answer.callees, "callee  ")]
+        {
+            table.rows.iter().for_each(|row| {
+                grid.push_indented(numbers.cells(row), indent.to_owned(), key_cells(&row.keys))
+            });
+        }
+        writeln!(output.out)?;
+        grid.write(output)?;
+        say_omitted(output, parts.iter().map(|part| part.1.omitted).sum())?;
+    }
+    Ok(())
+}
+
+fn symbol_level(file: &ModuleFile) -> Option<&'static str> {
+    Some(match file.status.as_ref()?.level {
+        SymbolLevel::None => "none",
+        SymbolLevel::Exports => "exports",
+        SymbolLevel::Symbols => "symbols",
+        SymbolLevel::Lines => "lines",
+    })
+}
+
+pub fn write_modules(profile: &Profile, query: &Query, output: &mut Output) -> Result<()> {
+    let modules = profile.module_table(&output.limited(query, TEXT_ROWS))?;
+    let table = &modules.table;
+    // Of several files with one name, the one with the fewest names is the one to act on.
+    let files: Vec<_> = (modules.files.iter())
+        .map(|files| files.iter().min_by_key(|file| file.status.as_ref().map(|status| status.level)))
+        .collect();
+    if output.format != Format::Text {
+        let columns = columns(table).plain(["path", "build-id", "symbols", "found", "searched", "advice"]);
+        let rows = table.rows.iter().zip(&files).map(|(row, file)| {
+            let status = file.and_then(|file| file.status.clone()).unwrap_or_default();
+            let (path, build_id) = (file.map(|file| &file.path), file.map(|file| &file.build_id));
+            let mut cells = row_cells(row);
+            cells.extend([json!(path), json!(build_id), json!(file.and_then(symbol_level))]);
+            cells.extend([json!(status.found), json!(status.searched), json!(status.advice)]);
+            cells
+        });
+        output.rows(metric_facts(&table.metrics, &table.totals), &columns, rows)?;
+    } else if introduce(output, query, &table.metrics, &table.totals)? {
+        let levels = files.iter().map(|file| file.and_then(symbol_level).unwrap_or("").to_owned());
+        write_grid(output, table, Some(("Names", levels.collect())))?;
+        let mut described = Vec::new();
+        for file in modules.files.iter().flatten() {
+            if !described.contains(&file) {
+                describe(output, file)?;
+                described.push(file);
+            }
+        }
+    }
+    Ok(())
+}
+
+fn describe(output: &mut Output, file: &ModuleFile) -> io::Result<()> {
+    let status = file.status.clone().unwrap_or_default();
+    let searched = if status.level < SymbolLevel::Lines { status.searched.join(", ") } else { String::new() };
+    writeln!(output.out)?;
+    output.heading(&file.path)?;
+    output.paragraph("  build-id", &file.build_id)?;
+    output.paragraph("  names   ", &status.found.join(", "))?;
+    output.paragraph("  searched", &searched)?;
+    output.paragraph("  advice  ", &status.advice.unwrap_or_default())
+}
