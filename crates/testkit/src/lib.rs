@@ -1,1 +1,49 @@
-//! Real targets and fixture programs for tests and benchmarks.
+//! Real targets and fixture programs for tests and benchmarks. A failure here is a panic that says why.
+
+mod host;
+mod link;
+mod machine;
+mod namespace;
+mod program;
+mod seccomp;
+mod ssh;
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+pub use host::{Folded, Host, Outcome};
+pub use link::Link;
+pub use machine::Machine;
+pub use program::Program;
+pub use seccomp::refuse;
+pub use ssh::{PASSWORD, SshBuilder, SshTarget};
+
+/// Runs a command that must succeed, and returns its stdout.
+#[track_caller]
+pub fn output(command: &mut Command) -> String {
+    let output = match command.output() {
+        Ok(output) => output,
+        Err(error) => {
+            panic!("cannot run {command:?}: {error}\n`cargo xtask setup` installs what tests need.")
+        }
+    };
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success(), "{command:?} ended with {}\n{stdout}{stderr}", output.status);
+    stdout.into()
+}
+
+/// Polls until `condition` holds, for longer than even a loaded machine needs.
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    while !condition() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// Where toolchains and unpacked images stay between runs.
+pub fn cache_directory() -> PathBuf {
+    std::env::home_dir().expect("a home directory").join(".cache/farprof-dev")
+}

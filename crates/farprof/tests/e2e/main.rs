@@ -1,0 +1,15 @@
+//! End-to-end tests: the real binary, real logins and compilers, and programs whose profile is known
+//! from their source. They are one test binary, so that they link once.
+
+mod architectures;
+
+use farprof_testkit::{Host, Program};
+
+fn host() -> Host {
+    Host::new(env!("CARGO_BIN_EXE_farprof"))
+}
+
+/// A source file of tests/fixtures.
+fn fixture(file: &str) -> Program {
+    Program::new(format!("{}/tests/fixtures/{file}", env!("CARGO_MANIFEST_DIR")))
+}
