@@ -1,0 +1,91 @@
+//! The project's chores. Run them as `cargo xtask CHORE`.
+
+mod bench;
+mod checks;
+mod setup;
+mod target;
+
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Chore {
+    /// Install what the tests need, then run every check and test
+    Test {
+        /// Skip the checks, and run only the tests whose names contain one of these
+        filters: Vec<String>,
+    },
+    /// Only install what the tests need
+    Setup,
+    /// Measure the release build
+    Bench(bench::Options),
+    /// Start a test target, to try farprof on by hand
+    Target(target::Options),
+}
+
+fn main() -> Result<()> {
+    std::env::set_current_dir(workspace())?;
+    match Chore::parse() {
+        Chore::Test { filters } => {
+            setup::install_missing()?;
+            if filters.is_empty() {
+                checks::lint()?;
+            }
+            checks::test(&filters)
+        }
+        Chore::Setup => setup::install_missing(),
+        Chore::Bench(options) => bench::run(options),
+        Chore::Target(options) => target::serve(options),
+    }
+}
+
+fn workspace() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("crates/xtask is in the workspace")
+}
+
+/// A command from words that hold no spaces.
+fn command(line: &str) -> Command {
+    let mut words = line.split_whitespace();
+    let mut command = Command::new(words.next().expect("a program"));
+    command.args(words);
+    // `cargo run` describes this crate in our environment. Build scripts that watch these variables
+    // would run again whenever the user and we take turns to build.
+    for (name, _) in std::env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|start| name.to_string_lossy().starts_with(start)) {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
+/// Shows a command, and runs it on our terminal.
+fn run(command: &mut Command) -> Result<()> {
+    let words = std::iter::once(command.get_program()).chain(command.get_args());
+    let line = words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
+    eprintln!("$ {line}");
+    let status = command.status().with_context(|| format!("cannot run `{line}`"))?;
+    ensure!(status.success(), "`{line}` ended with {status}");
+    Ok(())
+}
+
+/// What precedes a command that needs root: test targets are mount namespaces with their own users.
+fn as_root() -> &'static str {
+    match rustix::process::geteuid().is_root() {
+        true => "env",
+        false => "sudo --preserve-env --preserve-env=PATH,HOME env",
+    }
+}
+
+/// Starts this chore again under sudo, unless it already runs as root.
+fn become_root() -> Result<()> {
+    if rustix::process::geteuid().is_root() {
+        return Ok(());
+    }
+    let mut again = command(as_root());
+    again.arg(std::env::current_exe()?).args(std::env::args_os().skip(1));
+    Err(std::os::unix::process::CommandExt::exec(&mut again)).context("this needs root, and sudo did not run")
+}
