@@ -12,8 +12,7 @@ use farprof_wire::{LabelsId, Method, Metric, Note, Series, SeriesId, Unit};
 
 use super::accounts::Accounts;
 use super::cycles::{self, CycleTime};
-use super::feed::{Abilities, Feed, FeedPlan, checked_frequency, counting_attr};
-use super::live_stacks::RunningThreads;
+use super::feed::{Abilities, Feed, FeedEvent, FeedPlan, checked_frequency, counting_attr};
 use super::recording::Recording;
 use super::{SECOND, Sampler};
 
@@ -26,8 +25,6 @@ pub struct Hotspots {
     feed: Feed,
     samples: CpuSamples,
     frequency: u32,
-    live: RunningThreads,
-    next_live_read: u64,
 }
 
 /// Turns the feed's records into CPU time.
@@ -68,13 +65,8 @@ impl Hotspots {
         let period = cycle_time.as_ref().map_or(period_ns, |cycle| cycle.cycles_in(period_ns));
         let mut event = counting_attr(abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_CPU_CLOCK.into());
         event.sample_period = period;
-        let events = vec![if cycle_time.is_some() { cycles::attr(period) } else { event }];
-        let feed = Feed::open(
-            FeedPlan { abilities, events, extra_fields: 0, rate: frequency },
-            plan,
-            subject,
-            recording,
-        )?;
+        let events = vec![FeedEvent::new(if cycle_time.is_some() { cycles::attr(period) } else { event })];
+        let feed = Feed::open(FeedPlan { abilities, events, rate: frequency }, plan, subject, recording)?;
 
         let launched = if let Subject::Launched { pid } = *subject { Some(pid) } else { None };
         let mut accounts = Accounts::new(period_ns, launched, plan.start_paused, recording);
@@ -88,13 +80,11 @@ impl Hotspots {
             feed,
             samples: CpuSamples { series, period, cycle_time, accounts, scratch: SampleScratch::default() },
             frequency,
-            live: RunningThreads::new(recording.time_zero()),
-            next_live_read: u64::MAX,
         })
     }
 
     fn drain(&mut self, recording: &mut Recording) {
-        self.feed.drain(recording, |record, recording| self.samples.take(record, recording));
+        self.feed.drain(recording, |record, _, recording| self.samples.take(record, recording));
     }
 }
 
@@ -116,12 +106,8 @@ impl Sampler for Hotspots {
     }
 
     fn turn(&mut self, recording: &mut Recording, control: BorrowedFd, deadline: u64) -> Result<bool> {
-        let has_message = self.feed.wait(control, deadline.min(self.next_live_read), recording)?;
-        self.drain(recording);
-        let pause = recording.capture.read_live_stacks(&mut self.live);
-        self.next_live_read =
-            pause.map_or(u64::MAX, |mean| recording.now() + fastrand::u64(mean / 2..mean * 3 / 2));
-        Ok(has_message)
+        self.feed
+            .turn(recording, control, deadline, |record, _, recording| self.samples.take(record, recording))
     }
 
     fn set_paused(&mut self, paused: bool, recording: &mut Recording) {

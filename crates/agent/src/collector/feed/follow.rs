@@ -10,6 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Resource, getrlimit};
 
+use super::FeedEvent;
 use super::rings::Rings;
 use crate::collector::recording::Recording;
 
@@ -29,7 +30,7 @@ struct Watched {
 
 pub struct Followed {
     task_attr: Attr,
-    sampling_attrs: Vec<Attr>,
+    events: Vec<FeedEvent>,
     /// The CPUs to sample. Task records come from all.
     sampled_cpus: Vec<u32>,
     paused: bool,
@@ -43,11 +44,11 @@ pub struct Followed {
 }
 
 impl Followed {
-    pub fn new(task_attr: Attr, sampling_attrs: Vec<Attr>, sampled_cpus: Vec<u32>, paused: bool) -> Self {
+    pub fn new(task_attr: Attr, events: Vec<FeedEvent>, sampled_cpus: Vec<u32>, paused: bool) -> Self {
         Self {
-            closed: vec![Counts::default(); sampling_attrs.len()],
+            closed: vec![Counts::default(); events.len()],
             task_attr,
-            sampling_attrs,
+            events,
             sampled_cpus,
             paused,
             threads: FxHashMap::default(),
@@ -78,8 +79,11 @@ impl Followed {
         let tasks = rings.cpus.iter().map(|rings| open(&self.task_attr, true, rings.cpu, &rings.tasks));
         let mut watched = Watched { tasks: tasks.collect::<io::Result<_>>()?, sampling: Vec::new() };
         for rings in rings.cpus.iter().filter(|rings| self.sampled_cpus.contains(&rings.cpu)) {
-            for (number, attr) in self.sampling_attrs.iter().enumerate() {
-                let event = open(attr, !self.paused, rings.cpu, &rings.samples)?;
+            for (number, planned) in self.events.iter().enumerate() {
+                if planned.cpus.as_ref().is_some_and(|cpus| !cpus.contains(&rings.cpu)) {
+                    continue;
+                }
+                let event = open(&planned.attr, !self.paused, rings.cpu, &rings.samples)?;
                 self.numbers_by_id.insert(event.id()?, number);
                 watched.sampling.push((number, event));
             }
@@ -107,7 +111,7 @@ impl Followed {
     /// Gives each thread its own events where there are descriptors enough. Otherwise it watches
     /// whole CPUs if it may, or else the busiest threads.
     pub fn attach(&mut self, pids: &[u32], rings: &Rings, recording: &mut Recording) -> Result<()> {
-        let each = (rings.cpus.len() + self.sampled_cpus.len() * self.sampling_attrs.len()) as u64;
+        let each = (rings.cpus.len() + self.sampled_cpus.len() * self.events.len()) as u64;
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let allowed =
             limit.min(MAX_DESCRIPTORS).saturating_sub(SPARE_DESCRIPTORS + 2 * rings.cpus.len() as u64);

@@ -20,6 +20,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 pub use self::abilities::{Abilities, checked_frequency, counting_attr};
 use self::follow::Followed;
 use self::rings::Rings;
+use super::live_stacks::RunningThreads;
 use super::recording::Recording;
 use super::{MILLISECOND, SECOND};
 
@@ -27,19 +28,42 @@ use super::{MILLISECOND, SECOND};
 const TASK_WAKE_INTERVAL: u64 = MILLISECOND;
 const TRAILER_FIELDS: u64 = fields::TID | fields::TIME | fields::ID | fields::CPU;
 
+/// Where a sample has its event's id: after its header, address, task and time.
+const SAMPLE_ID_OFFSET: usize = 32;
+
+#[derive(Clone)]
+pub struct FeedEvent {
+    /// What to sample, and how often. The feed adds the fields, the stack copy and the flags.
+    pub attr: Attr,
+    /// The CPUs that have its PMU. `None` for all.
+    pub cpus: Option<Vec<u32>>,
+    /// More fields of `sample_type`, from those that follow the id: `PERIOD` or `RAW`, say.
+    pub fields: u64,
+    /// Whether its samples have registers and stacks.
+    pub stack: bool,
+}
+
+impl FeedEvent {
+    pub fn new(attr: Attr) -> Self {
+        Self { attr, cpus: None, fields: 0, stack: true }
+    }
+}
+
 pub struct FeedPlan {
     pub abilities: Abilities,
-    /// What to sample, and how often. The feed adds the fields, the stack copy and the flags.
-    pub events: Vec<Attr>,
-    /// Fields of `sample_type` besides the stack's and [`TRAILER_FIELDS`].
-    pub extra_fields: u64,
+    pub events: Vec<FeedEvent>,
     /// The expected samples a second on a busy CPU, which sizes the rings.
     pub rate: u32,
 }
 
 pub struct Feed {
     abilities: Abilities,
+    /// What all records share.
     layout: Layout,
+    /// Of each event's samples.
+    sample_layouts: Vec<Layout>,
+    live: RunningThreads,
+    next_live_read: u64,
     rings: Rings,
     followed: Followed,
     whole_system: bool,
@@ -54,7 +78,7 @@ pub struct Feed {
 impl Feed {
     /// Starts on a launched program or the whole system. Other subjects need [`Self::attach`].
     pub fn open(feed: FeedPlan, plan: &Plan, subject: &Subject, recording: &mut Recording) -> Result<Self> {
-        let FeedPlan { abilities, mut events, extra_fields, rate } = feed;
+        let FeedPlan { abilities, mut events, rate } = feed;
         let online = procfs::online_cpus();
         if let Some(cpu) = plan.cpus.iter().find(|cpu| !online.contains(cpu)) {
             bail!(
@@ -69,27 +93,27 @@ impl Feed {
         task_attr.set_sample_id_all(1);
         let kernel_chain = if abilities.kernel { fields::CALLCHAIN } else { 0 };
         let layout = Layout {
-            sample_type: TRAILER_FIELDS
-                | fields::IP
-                | fields::REGS_USER
-                | fields::STACK_USER
-                | kernel_chain
-                | extra_fields,
+            sample_type: TRAILER_FIELDS | fields::IP,
             read_format: task_attr.read_format,
             branch_sample_type: 0,
             sample_regs_user: register_mask(Arch::NATIVE),
             sample_id_all: true,
         };
-        for attr in &mut events {
+        for FeedEvent { attr, fields: extra_fields, stack, .. } in &mut events {
             abilities.limit(attr);
-            attr.sample_type = layout.sample_type;
-            attr.sample_regs_user = layout.sample_regs_user;
-            attr.sample_stack_user = rings.copy_bytes;
+            attr.sample_type = layout.sample_type | *extra_fields;
+            if *stack {
+                attr.sample_type |= fields::REGS_USER | fields::STACK_USER | kernel_chain;
+                attr.sample_regs_user = layout.sample_regs_user;
+                attr.sample_stack_user = rings.copy_bytes;
+            }
             attr.set_sample_id_all(1);
             attr.set_exclude_callchain_user(1);
             // Hardware counters refuse the flag, and an idle core has no cycles.
             attr.set_exclude_idle((attr.type_ == farprof_sys::perf::abi::PERF_TYPE_SOFTWARE).into());
         }
+        let sample_layouts =
+            events.iter().map(|event| Layout { sample_type: event.attr.sample_type, ..layout }).collect();
         let sampled_cpus = if plan.cpus.is_empty() { online } else { plan.cpus.clone() };
         let mut followed = Followed::new(task_attr, events, sampled_cpus, plan.start_paused);
         match *subject {
@@ -108,6 +132,9 @@ impl Feed {
         Ok(Self {
             abilities,
             layout,
+            sample_layouts,
+            live: RunningThreads::new(recording.time_zero()),
+            next_live_read: u64::MAX,
             rings,
             followed,
             whole_system: *subject == Subject::System,
@@ -152,16 +179,41 @@ impl Feed {
         Ok(!polled[0].revents().is_empty())
     }
 
+    /// Waits, drains, and completes the stacks that were deeper than their copy.
+    pub fn turn(
+        &mut self,
+        recording: &mut Recording,
+        control: BorrowedFd,
+        deadline: u64,
+        take: impl FnMut(&Record, Option<usize>, &mut Recording),
+    ) -> Result<bool> {
+        let has_message = self.wait(control, deadline.min(self.next_live_read), recording)?;
+        self.drain(recording, take);
+        let pause = recording.capture.read_live_stacks(&mut self.live);
+        self.next_live_read =
+            pause.map_or(u64::MAX, |mean| recording.now() + fastrand::u64(mean / 2..mean * 3 / 2));
+        Ok(has_message)
+    }
+
     /// Applies task records and counts losses, then hands each of the subject's records to
-    /// `take`, with its time counted from the recording's start.
-    pub fn drain(&mut self, recording: &mut Recording, mut take: impl FnMut(&Record, &mut Recording)) {
+    /// `take`, with its time counted from the recording's start, and its event's place in the plan.
+    pub fn drain(
+        &mut self,
+        recording: &mut Recording,
+        mut take: impl FnMut(&Record, Option<usize>, &mut Recording),
+    ) {
         let Some(newest) = self.rings.newest(&self.layout) else { return };
         // On an old kernel's own clock, a record is never newer than now.
         let gap = clock::monotonic().wrapping_sub(newest) as i64;
         let offset = *self.clock_offset.insert(self.clock_offset.map_or(gap, |offset| offset.min(gap)));
         let mut lost_task_records = false;
         self.rings.drain(&self.layout, newest, |bytes, from_task_ring| {
-            let Some(mut record) = Record::parse(&self.layout, bytes) else { return };
+            let sample_id = bytes.get(SAMPLE_ID_OFFSET..).and_then(<[u8]>::first_chunk);
+            let sample_id = sample_id.filter(|_| Record::is_sample(bytes)).map(|id| u64::from_le_bytes(*id));
+            let number = sample_id.and_then(|id| self.followed.number_of(id));
+            let layout = number.map_or(&self.layout, |number| &self.sample_layouts[number]);
+            let Some(mut record) = Record::parse(layout, bytes) else { return };
+            let number = number.or_else(|| self.followed.number_of(record.event_id));
             record.at.time = record.at.time.wrapping_add_signed(offset).saturating_sub(recording.time_zero());
             let (pid, tid) = (record.at.pid, record.at.tid);
             match &record.body {
@@ -182,9 +234,9 @@ impl Feed {
                 Body::Task(event) => recording.apply(event),
                 Body::FinalCount { .. } if self.followed.may_overlap => return,
                 Body::Sample(_) | Body::SwitchIn | Body::SwitchOut { .. } => {
-                    let key = || (tid, record.at.cpu, self.followed.number_of(record.event_id));
+                    let key = (tid, record.at.cpu, number);
                     if self.followed.may_overlap
-                        && *self.first_ids.entry(key()).or_insert(record.event_id) != record.event_id
+                        && *self.first_ids.entry(key).or_insert(record.event_id) != record.event_id
                     {
                         return;
                     }
@@ -194,7 +246,7 @@ impl Feed {
                 }
                 _ => {}
             }
-            take(&record, recording);
+            take(&record, number, recording);
         });
         if lost_task_records {
             let pids: Vec<u32> = recording.capture.tasks.live_processes().collect();
