@@ -7,6 +7,7 @@ mod namespace;
 mod program;
 mod seccomp;
 mod ssh;
+mod terminal;
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -18,6 +19,7 @@ pub use machine::Machine;
 pub use program::Program;
 pub use seccomp::refuse;
 pub use ssh::{PASSWORD, SshBuilder, SshTarget};
+pub use terminal::Terminal;
 
 /// Runs a command that must succeed, and returns its stdout.
 #[track_caller]
