@@ -227,11 +227,35 @@ pub enum Unit {
 pub struct Metric {
     pub name: String,
     pub unit: Unit,
+    pub role: Role,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Role {
+    Plain,
+    /// Measured for some functions only, so a zero means "not counted".
+    Sparse,
+    /// Says how far to trust another metric. It adds up like any other, but has no column.
+    Companion,
 }
 
 impl Metric {
     pub fn new(name: &str, unit: Unit) -> Self {
-        Self { name: name.to_owned(), unit }
+        Self { name: name.to_owned(), unit, role: Role::Plain }
+    }
+
+    /// The companion that makes this metric an estimate. Its values are variances.
+    pub fn variance(&self) -> Self {
+        self.companion("variance")
+    }
+
+    /// The companion that makes this metric a lower bound, wherever it is not zero.
+    pub fn floor(&self) -> Self {
+        self.companion("floor")
+    }
+
+    fn companion(&self, kind: &str) -> Self {
+        Self { name: format!("{kind} of {}", self.name), unit: Unit::Count, role: Role::Companion }
     }
 }
 
