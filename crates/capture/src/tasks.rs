@@ -202,6 +202,10 @@ impl Tasks {
         self.processes.get(&pid).map(|process| &process.space)
     }
 
+    pub fn thread_name(&self, tid: u32) -> Option<&str> {
+        self.threads.get(&tid).map(|thread| thread.name.as_str())
+    }
+
     pub fn is_alive(&self, pid: u32) -> bool {
         self.processes.get(&pid).is_some_and(|process| process.live_threads > 0)
     }

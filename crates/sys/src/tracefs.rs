@@ -1,14 +1,33 @@
 //! Finds tracepoints. On most systems only root may look.
 
 use std::fs;
-use std::path::Path;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 
 use crate::procfs::read_text;
 
-/// Where tracefs keeps its events, if it is mounted and this user may read it.
+/// Where tracefs keeps its events, if this user may read it.
 pub fn events_directory() -> Option<&'static Path> {
     let places = ["/sys/kernel/tracing/events", "/sys/kernel/debug/tracing/events"];
-    places.into_iter().map(Path::new).find(|place| place.is_dir())
+    places.into_iter().map(Path::new).find(|place| place.is_dir()).or_else(|| Some(&OWN_MOUNT.as_ref()?.0))
+}
+
+/// For a target that has not mounted tracefs. It is attached nowhere, and ends with this process.
+static OWN_MOUNT: LazyLock<Option<(PathBuf, OwnedFd)>> = LazyLock::new(|| {
+    let context = fsopen("tracefs", FsOpenFlags::FSOPEN_CLOEXEC).ok()?;
+    fsconfig_create(&context).ok()?;
+    let mount = fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_RDONLY).ok()?;
+    Some((format!("/proc/self/fd/{}/events", mount.as_raw_fd()).into(), mount))
+});
+
+/// Where a field lies in the raw data of a tracepoint's samples.
+pub fn field_offset(events: &Path, name: &str, field: &str) -> Option<usize> {
+    let format = read_text(events.join(name.replace(':', "/")).join("format"))?;
+    let (_, rest) = format.split_once(&format!(" {field};\toffset:"))?;
+    rest.split(';').next()?.parse().ok()
 }
 
 /// The `config` of a tracepoint such as `sched:sched_switch`.

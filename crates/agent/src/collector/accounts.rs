@@ -6,7 +6,9 @@
 //! threads' final counts. What is left at the end goes to the launched process.
 
 use farprof_sys::clock;
-use farprof_wire::{Frame, Metric, Sample, Series, SeriesId, StackEnd, ThreadId, UNKNOWN_CPU, Unit};
+use farprof_wire::{
+    Frame, LabelsId, Metric, ResultWriter, Sample, Series, SeriesId, StackEnd, ThreadId, UNKNOWN_CPU, Unit,
+};
 use rustc_hash::FxHashMap;
 
 use super::recording::Recording;
@@ -20,9 +22,38 @@ struct Account {
     ended: Option<ThreadId>,
 }
 
-pub struct Accounts {
+/// Writes CPU time that no sample saw.
+pub struct Unsampled {
     series: SeriesId,
     frame: Frame,
+}
+
+impl Unsampled {
+    pub fn new(recording: &mut Recording) -> Self {
+        let metrics = vec![Metric::new("cpu-time", Unit::Nanoseconds)];
+        let series = Series { name: "unsampled".to_owned(), metrics, spans: false };
+        Self {
+            series: recording.capture.writer.add_series(series),
+            frame: recording.capture.marker("[unsampled]"),
+        }
+    }
+
+    pub fn write(
+        &self,
+        time: u64,
+        thread: ThreadId,
+        labels: LabelsId,
+        cpu_ns: u64,
+        writer: &mut ResultWriter,
+    ) {
+        let stack = writer.stack(StackEnd::Unstated, &[self.frame]);
+        let sample = Sample { time, thread, cpu: UNKNOWN_CPU, stack, labels, inferred_frames: 0 };
+        writer.sample(self.series, sample, &[cpu_ns]);
+    }
+}
+
+pub struct Accounts {
+    rows: Unsampled,
     /// A running process is always about a period ahead of its samples.
     slack: u64,
     by_pid: FxHashMap<u32, Account>,
@@ -36,14 +67,8 @@ pub struct Accounts {
 
 impl Accounts {
     pub fn new(period_ns: u64, launched: Option<u32>, paused: bool, recording: &mut Recording) -> Self {
-        let metrics = vec![Metric::new("cpu-time", Unit::Nanoseconds)];
         Self {
-            series: recording.capture.writer.add_series(Series {
-                name: "unsampled".to_owned(),
-                metrics,
-                spans: false,
-            }),
-            frame: recording.capture.marker("[unsampled]"),
+            rows: Unsampled::new(recording),
             slack: 2 * period_ns,
             by_pid: FxHashMap::default(),
             sampled: 0,
@@ -150,13 +175,12 @@ impl Accounts {
 
     fn write(&mut self, thread: ThreadId, cpu_ns: u64, recording: &mut Recording) {
         if cpu_ns > 0 {
-            let time = recording.now();
-            let writer = &mut recording.capture.writer;
-            let stack = writer.stack(StackEnd::Unstated, &[self.frame]);
-            writer.sample(
-                self.series,
-                Sample { time, thread, cpu: UNKNOWN_CPU, stack, ..Sample::default() },
-                &[cpu_ns],
+            self.rows.write(
+                recording.now(),
+                thread,
+                LabelsId::default(),
+                cpu_ns,
+                &mut recording.capture.writer,
             );
             self.unsampled += cpu_ns;
         }

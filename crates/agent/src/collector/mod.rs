@@ -1,6 +1,7 @@
 //! The collector process: records a subject by one method, and sends the chunks to the supervisor.
 
 mod accounts;
+mod cpu_clock;
 mod cycles;
 mod feed;
 mod files;

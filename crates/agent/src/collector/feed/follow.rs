@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Resource, getrlimit};
 
 use super::FeedEvent;
-use super::rings::Rings;
+use super::rings::{FIRST_SIDE_RING, Rings, SAMPLE_RING, TASK_RING};
 use crate::collector::recording::Recording;
 
 /// More than this would slow each of the subject's forks, and take too long to open.
@@ -34,6 +34,10 @@ pub struct Followed {
     /// The CPUs to sample. Task records come from all.
     sampled_cpus: Vec<u32>,
     paused: bool,
+    /// Which events are off even while we record.
+    muted: Vec<bool>,
+    /// Threads that there were no descriptors for.
+    pub left_out: FxHashSet<u32>,
     threads: FxHashMap<u32, Watched>,
     whole_cpus: Option<Watched>,
     numbers_by_id: FxHashMap<u64, usize>,
@@ -47,6 +51,8 @@ impl Followed {
     pub fn new(task_attr: Attr, events: Vec<FeedEvent>, sampled_cpus: Vec<u32>, paused: bool) -> Self {
         Self {
             closed: vec![Counts::default(); events.len()],
+            muted: vec![false; events.len()],
+            left_out: FxHashSet::default(),
             task_attr,
             events,
             sampled_cpus,
@@ -67,6 +73,10 @@ impl Followed {
         self.numbers_by_id.get(&event_id).copied()
     }
 
+    pub fn event(&self, number: usize) -> &FeedEvent {
+        &self.events[number]
+    }
+
     fn open(&mut self, watch: Watch, at_exec: bool, rings: &Rings) -> io::Result<Watched> {
         let open = |attr: &Attr, enabled: bool, cpu, ring| {
             let mut attr = *attr;
@@ -76,14 +86,16 @@ impl Followed {
             let event = Event::open(&attr, watch, Some(cpu))?;
             event.write_to(ring).map(|()| event)
         };
-        let tasks = rings.cpus.iter().map(|rings| open(&self.task_attr, true, rings.cpu, &rings.tasks));
+        let tasks =
+            rings.cpus.iter().map(|rings| open(&self.task_attr, true, rings.cpu, &rings.rings[TASK_RING]));
         let mut watched = Watched { tasks: tasks.collect::<io::Result<_>>()?, sampling: Vec::new() };
         for rings in rings.cpus.iter().filter(|rings| self.sampled_cpus.contains(&rings.cpu)) {
             for (number, planned) in self.events.iter().enumerate() {
                 if planned.cpus.as_ref().is_some_and(|cpus| !cpus.contains(&rings.cpu)) {
                     continue;
                 }
-                let event = open(&planned.attr, !self.paused, rings.cpu, &rings.samples)?;
+                let ring = &rings.rings[planned.side_ring.map_or(SAMPLE_RING, |side| FIRST_SIDE_RING + side)];
+                let event = open(&planned.attr, !self.paused && !self.muted[number], rings.cpu, ring)?;
                 self.numbers_by_id.insert(event.id()?, number);
                 watched.sampling.push((number, event));
             }
@@ -105,6 +117,7 @@ impl Followed {
     pub fn watch_whole_cpus(&mut self, rings: &Rings) -> io::Result<()> {
         self.whole_cpus = Some(self.open(Watch::Everything, false, rings)?);
         self.threads.clear();
+        self.left_out.clear();
         Ok(())
     }
 
@@ -113,8 +126,8 @@ impl Followed {
     pub fn attach(&mut self, pids: &[u32], rings: &Rings, recording: &mut Recording) -> Result<()> {
         let each = (rings.cpus.len() + self.sampled_cpus.len() * self.events.len()) as u64;
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        let allowed =
-            limit.min(MAX_DESCRIPTORS).saturating_sub(SPARE_DESCRIPTORS + 2 * rings.cpus.len() as u64);
+        let ring_count: usize = rings.cpus.iter().map(|cpu| cpu.rings.len()).sum();
+        let allowed = limit.min(MAX_DESCRIPTORS).saturating_sub(SPARE_DESCRIPTORS + ring_count as u64);
         let most_threads = (allowed / each).max(1) as usize;
 
         let mut seen = FxHashSet::default();
@@ -132,7 +145,8 @@ impl Followed {
                 if self.watch_whole_cpus(rings).is_ok() {
                     break;
                 }
-                keep_busiest(&mut new, room);
+                sort_busiest_first(&mut new);
+                self.left_out.extend(new.drain(room..).map(|(_, tid)| tid));
                 recording.warn(format!(
                     "Only the {most_threads} busiest threads were followed, with the threads that they start: more would \
                      exceed the limit of {} open files. The others' time is in [unsampled]. Add --sudo to follow all.",
@@ -162,8 +176,15 @@ impl Followed {
 
     pub fn set_paused(&mut self, paused: bool) {
         self.paused = paused;
-        for (_, event) in self.sampling() {
-            let _ = event.set_enabled(!paused);
+        for (number, event) in self.sampling() {
+            let _ = event.set_enabled(!paused && !self.muted[*number]);
+        }
+    }
+
+    pub fn set_muted(&mut self, number: usize, muted: bool) {
+        self.muted[number] = muted;
+        for (_, event) in self.sampling().filter(|(own, _)| *own == number && !self.paused) {
+            let _ = event.set_enabled(!muted);
         }
     }
 
@@ -173,8 +194,10 @@ impl Followed {
         events.fold(self.closed[number], |sum, (_, event)| add(sum, event))
     }
 
-    pub fn lost(&self) -> u64 {
-        (0..self.closed.len()).map(|number| self.counts(number).lost).sum()
+    /// How many records of the `wanted` events were lost.
+    pub fn lost(&self, wanted: impl Fn(&FeedEvent) -> bool) -> u64 {
+        let numbers = (0..self.events.len()).filter(|number| wanted(&self.events[*number]));
+        numbers.map(|number| self.counts(number).lost).sum()
     }
 
     /// Closes the events of threads that have ended, along with all that inherited from them.
@@ -209,8 +232,8 @@ fn add(sum: Counts, event: &Event) -> Counts {
     }
 }
 
-/// The first thread stays too, since it tends to start the others.
-fn keep_busiest(threads: &mut Vec<(u32, u32)>, count: usize) {
+/// The first thread leads, since it tends to start the others.
+fn sort_busiest_first(threads: &mut [(u32, u32)]) {
     threads.sort_by_cached_key(|&(pid, tid)| {
         let stat = std::fs::read(format!("/proc/{pid}/task/{tid}/stat")).unwrap_or_default();
         let user_and_system = procfs::stat_fields(&stat).skip(11).take(2);
@@ -218,5 +241,4 @@ fn keep_busiest(threads: &mut Vec<(u32, u32)>, count: usize) {
             user_and_system.filter_map(|field| str::from_utf8(field).ok()?.parse::<u64>().ok()).sum();
         (pid != tid, std::cmp::Reverse(ticks))
     });
-    threads.truncate(count);
 }

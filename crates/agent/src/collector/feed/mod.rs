@@ -19,7 +19,8 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 
 pub use self::abilities::{Abilities, checked_frequency, counting_attr};
 use self::follow::Followed;
-use self::rings::Rings;
+pub use self::rings::SideRing;
+use self::rings::{FIRST_SIDE_RING, Rings, SAMPLE_RING, TASK_RING};
 use super::live_stacks::RunningThreads;
 use super::recording::Recording;
 use super::{MILLISECOND, SECOND};
@@ -41,11 +42,15 @@ pub struct FeedEvent {
     pub fields: u64,
     /// Whether its samples have registers and stacks.
     pub stack: bool,
+    /// Which of the plan's side rings takes its records, in place of the samples' ring.
+    pub side_ring: Option<usize>,
+    /// Whether to hand over its samples whatever task they were taken in.
+    pub from_any_task: bool,
 }
 
 impl FeedEvent {
     pub fn new(attr: Attr) -> Self {
-        Self { attr, cpus: None, fields: 0, stack: true }
+        Self { attr, cpus: None, fields: 0, stack: true, side_ring: None, from_any_task: false }
     }
 }
 
@@ -54,6 +59,7 @@ pub struct FeedPlan {
     pub events: Vec<FeedEvent>,
     /// The expected samples a second on a busy CPU, which sizes the rings.
     pub rate: u32,
+    pub side_rings: Vec<SideRing>,
 }
 
 pub struct Feed {
@@ -65,6 +71,7 @@ pub struct Feed {
     live: RunningThreads,
     next_live_read: u64,
     rings: Rings,
+    side_rings: Vec<SideRing>,
     followed: Followed,
     whole_system: bool,
     /// Added to a record's time to get the monotonic clock's.
@@ -78,7 +85,7 @@ pub struct Feed {
 impl Feed {
     /// Starts on a launched program or the whole system. Other subjects need [`Self::attach`].
     pub fn open(feed: FeedPlan, plan: &Plan, subject: &Subject, recording: &mut Recording) -> Result<Self> {
-        let FeedPlan { abilities, mut events, rate } = feed;
+        let FeedPlan { abilities, mut events, rate, side_rings } = feed;
         let online = procfs::online_cpus();
         if let Some(cpu) = plan.cpus.iter().find(|cpu| !online.contains(cpu)) {
             bail!(
@@ -86,7 +93,7 @@ impl Feed {
                 online.len()
             );
         }
-        let rings = Rings::map(&online, rate, &abilities)?;
+        let rings = Rings::map(&online, rate, &side_rings, &abilities)?;
 
         let mut task_attr = abilities.task_records_attr();
         task_attr.sample_type = TRAILER_FIELDS;
@@ -136,6 +143,7 @@ impl Feed {
             live: RunningThreads::new(recording.time_zero()),
             next_live_read: u64::MAX,
             rings,
+            side_rings,
             followed,
             whole_system: *subject == Subject::System,
             clock_offset: abilities.monotonic_clock.then_some(0),
@@ -163,8 +171,10 @@ impl Feed {
         let now = recording.now();
         let wake_for_tasks = now >= self.next_task_wake;
         let cpus = self.rings.cpus.iter();
-        let task_rings = cpus.clone().filter(|_| wake_for_tasks).map(|rings| rings.tasks.as_fd());
-        let all = [control].into_iter().chain(cpus.map(|rings| rings.samples.as_fd())).chain(task_rings);
+        let task_rings = cpus.clone().filter(|_| wake_for_tasks).map(|cpu| cpu.rings[TASK_RING].as_fd());
+        let other_rings = cpus.flat_map(|cpu| &cpu.rings[SAMPLE_RING..]).map(AsFd::as_fd);
+        let first_task_ring = 1 + other_rings.clone().count();
+        let all = [control].into_iter().chain(other_rings).chain(task_rings);
         let mut polled: Vec<_> = all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let timeout =
             if wake_for_tasks { deadline } else { deadline.min(self.next_task_wake) }.saturating_sub(now);
@@ -173,7 +183,7 @@ impl Feed {
             Ok(_) | Err(rustix::io::Errno::INTR) => {}
             Err(error) => return Err(error.into()),
         }
-        if polled[1 + self.rings.cpus.len()..].iter().any(|fd| !fd.revents().is_empty()) {
+        if polled[first_task_ring..].iter().any(|fd| !fd.revents().is_empty()) {
             self.next_task_wake = recording.now() + TASK_WAKE_INTERVAL;
         }
         Ok(!polled[0].revents().is_empty())
@@ -207,7 +217,7 @@ impl Feed {
         let gap = clock::monotonic().wrapping_sub(newest) as i64;
         let offset = *self.clock_offset.insert(self.clock_offset.map_or(gap, |offset| offset.min(gap)));
         let mut lost_task_records = false;
-        self.rings.drain(&self.layout, newest, |bytes, from_task_ring| {
+        self.rings.drain(&self.layout, newest, |bytes, ring| {
             let sample_id = bytes.get(SAMPLE_ID_OFFSET..).and_then(<[u8]>::first_chunk);
             let sample_id = sample_id.filter(|_| Record::is_sample(bytes)).map(|id| u64::from_le_bytes(*id));
             let number = sample_id.and_then(|id| self.followed.number_of(id));
@@ -217,12 +227,19 @@ impl Feed {
             record.at.time = record.at.time.wrapping_add_signed(offset).saturating_sub(recording.time_zero());
             let (pid, tid) = (record.at.pid, record.at.tid);
             match &record.body {
-                Body::Lost(_) if from_task_ring => lost_task_records = true,
+                Body::Lost(_) if ring == TASK_RING => lost_task_records = true,
+                Body::Lost(_) | Body::Throttled
+                    if ring >= FIRST_SIDE_RING && !self.side_rings[ring - FIRST_SIDE_RING].reports_losses =>
+                {
+                    return;
+                }
                 Body::Lost(count) => {
                     self.announced_losses += *count;
                     recording.lose(LossKind::RingFull, *count);
                 }
                 Body::Throttled => recording.lose(LossKind::Throttled, 1),
+                Body::Sample(_) if number.is_some_and(|number| self.followed.event(number).from_any_task) => {
+                }
                 // The idle task, a task outside our pid namespace, or one that has been reaped.
                 _ if pid == 0 || pid == u32::MAX || tid == u32::MAX => return,
                 _ if self.followed.watches_whole_cpus()
@@ -259,6 +276,16 @@ impl Feed {
         self.followed.set_paused(paused);
     }
 
+    /// Turns one of the plan's events off, or on again. The cost grows with threads times CPUs.
+    pub fn set_muted(&mut self, event: usize, muted: bool) {
+        self.followed.set_muted(event, muted);
+    }
+
+    /// Whether a thread of the subject has no events, for want of descriptors.
+    pub fn leaves_out(&self, tid: u32) -> bool {
+        self.followed.left_out.contains(&tid)
+    }
+
     /// What one of the plan's events has counted in the subject. `None` if that is not known.
     pub fn task_counts(&self, event: usize) -> Option<Counts> {
         (!self.followed.watches_whole_cpus() && !self.followed.may_overlap)
@@ -276,7 +303,10 @@ impl Feed {
     /// The kernel announces a loss with the next record, so the last one goes unannounced.
     pub fn count_last_losses(&self, recording: &mut Recording) {
         if self.abilities.counts_losses {
-            recording.lose(LossKind::RingFull, self.followed.lost().saturating_sub(self.announced_losses));
+            let lost = self
+                .followed
+                .lost(|event| event.side_ring.is_none_or(|side| self.side_rings[side].reports_losses));
+            recording.lose(LossKind::RingFull, lost.saturating_sub(self.announced_losses));
         }
     }
 }

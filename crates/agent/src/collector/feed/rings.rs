@@ -1,4 +1,4 @@
-//! Two rings for each CPU, read in time order.
+//! The rings of each CPU, read in time order.
 //!
 //! Task records have a ring of their own, so that a flood of samples cannot lose a mapping, and
 //! so that they can wake us at once, while the mapped file is still there.
@@ -24,10 +24,23 @@ const MAX_RING_BYTES: usize = 32 << 20;
 const MAX_TOTAL_BYTES: usize = 512 << 20;
 const MAX_TASK_RING_BYTES: usize = 256 << 10;
 
+/// The places of the rings that every CPU has. At equal times, the earlier ring goes first.
+pub const TASK_RING: usize = 0;
+pub const SAMPLE_RING: usize = 1;
+pub const FIRST_SIDE_RING: usize = 2;
+
+/// One more ring, for events that must neither crowd out the samples nor be crowded out.
+#[derive(Clone, Copy)]
+pub struct SideRing {
+    /// A power of two. It shrinks along with the other rings.
+    pub bytes: usize,
+    /// Whether the profile lacks something when a record does not fit.
+    pub reports_losses: bool,
+}
+
 pub struct CpuRings {
     pub cpu: u32,
-    pub samples: Ring,
-    pub tasks: Ring,
+    pub rings: Vec<Ring>,
 }
 
 pub struct Rings {
@@ -36,24 +49,29 @@ pub struct Rings {
     pub copy_bytes: u32,
     /// For a record that wraps around its ring's end.
     joined: Vec<u8>,
-    /// The time of each ring's next record, with the ring's number.
-    next: BinaryHeap<Reverse<(u64, usize)>>,
+    /// The time of each ring's next record, with the ring's place and its CPU's.
+    next: BinaryHeap<Reverse<(u64, usize, usize)>>,
 }
 
 impl Rings {
     /// Takes the largest rings that the user may lock, up to what `rate` samples a second need.
-    pub fn map(cpus: &[u32], rate: u32, abilities: &Abilities) -> Result<Self> {
+    pub fn map(cpus: &[u32], rate: u32, side_rings: &[SideRing], abilities: &Abilities) -> Result<Self> {
         let page = rustix::param::page_size();
         let wanted =
             (rate as usize * RING_MILLISECONDS).div_ceil(1000).max(MIN_SAMPLES_A_RING) * MAX_COPY_BYTES;
         let share = 1 << (MAX_TOTAL_BYTES / cpus.len().max(1)).ilog2();
-        let mut size = wanted.next_power_of_two().min(MAX_RING_BYTES).min(share);
+        let wanted = wanted.next_power_of_two().min(MAX_RING_BYTES);
+        let mut size = wanted.min(share);
         loop {
             let task_size = (size / 8).clamp(page, MAX_TASK_RING_BYTES.max(page));
             let rings = cpus.iter().map(|&cpu| {
                 // Small rings wake us early, since they leave little time to answer.
-                let samples = map_one(cpu, size, size / if size > 2 << 20 { 3 } else { 4 }, abilities)?;
-                Ok(CpuRings { cpu, samples, tasks: map_one(cpu, task_size, 1, abilities)? })
+                let batched = |size| map_one(cpu, size, size / if size > 2 << 20 { 3 } else { 4 }, abilities);
+                let mut rings = vec![map_one(cpu, task_size, 1, abilities)?, batched(size)?];
+                for side in side_rings {
+                    rings.push(batched((side.bytes / (wanted / size)).max(page))?);
+                }
+                Ok(CpuRings { cpu, rings })
             });
             match rings.collect::<io::Result<_>>() {
                 Ok(cpus) => {
@@ -72,17 +90,12 @@ impl Rings {
         }
     }
 
-    fn ring(cpus: &mut [CpuRings], number: usize) -> &mut Ring {
-        let rings = &mut cpus[number / 2];
-        if is_task_ring(number) { &mut rings.tasks } else { &mut rings.samples }
-    }
-
     /// The time of the newest record that can be read now.
     ///
     /// Whatever caused that record was written before it, and so can be read after this returns.
     pub fn newest(&mut self, layout: &Layout) -> Option<u64> {
         let mut newest = None;
-        for ring in self.cpus.iter().flat_map(|rings| [&rings.tasks, &rings.samples]) {
+        for ring in self.cpus.iter().flat_map(|cpu| &cpu.rings) {
             let (mut position, mut last, head) = (ring.tail(), None, ring.head());
             while let Some(record) = ring.record_at(position).filter(|_| position < head) {
                 position += (record.0.len() + record.1.len()) as u64;
@@ -93,31 +106,26 @@ impl Rings {
         newest
     }
 
-    /// Hands over each record up to `limit`, oldest first, with whether it is from a task ring.
-    pub fn drain(&mut self, layout: &Layout, limit: u64, mut take: impl FnMut(&[u8], bool)) {
+    /// Hands over each record up to `limit`, oldest first, with the place of its ring.
+    pub fn drain(&mut self, layout: &Layout, limit: u64, mut take: impl FnMut(&[u8], usize)) {
         let Self { cpus, joined, next, .. } = self;
-        let queue = |next: &mut BinaryHeap<_>, ring: &Ring, number, joined: &mut Vec<u8>| {
+        let queue = |next: &mut BinaryHeap<_>, ring: &Ring, place, cpu, joined: &mut Vec<u8>| {
             let time = ring.record_at(ring.tail()).map(|record| time_of(layout, record, joined).unwrap_or(0));
-            next.extend(time.filter(|time| *time <= limit).map(|time| Reverse((time, number))));
+            next.extend(time.filter(|time| *time <= limit).map(|time| Reverse((time, place, cpu))));
         };
-        for number in 0..2 * cpus.len() {
-            queue(next, Self::ring(cpus, number), number, joined);
+        for (cpu, CpuRings { rings, .. }) in cpus.iter().enumerate() {
+            rings.iter().enumerate().for_each(|(place, ring)| queue(next, ring, place, cpu, joined));
         }
-        while let Some(Reverse((_, number))) = next.pop() {
-            let ring = Self::ring(cpus, number);
+        while let Some(Reverse((_, place, cpu))) = next.pop() {
+            let ring = &mut cpus[cpu].rings[place];
             let Some(record) = ring.record_at(ring.tail()) else { continue };
             let record = join(record, joined);
             let end = ring.tail() + record.len() as u64;
-            take(record, is_task_ring(number));
+            take(record, place);
             ring.release(end);
-            queue(next, ring, number, joined);
+            queue(next, ring, place, cpu, joined);
         }
     }
-}
-
-/// At equal times, task records go first.
-fn is_task_ring(number: usize) -> bool {
-    number.is_multiple_of(2)
 }
 
 /// The ring belongs to an event of our own, since one on the subject would signal a hang-up for
