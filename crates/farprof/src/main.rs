@@ -28,6 +28,8 @@ enum Command {
     Agent(embedded::Options),
     /// Print a report on a result
     Report(read::report::Report),
+    /// Compare results, or two parts of one
+    Diff(read::diff::Options),
     /// Write a result in another tool's format
     Export(read::export::Export),
 }
@@ -41,6 +43,7 @@ fn run(command: Option<Command>) -> anyhow::Result<ExitCode> {
     match command {
         Some(Command::Agent(options)) => embedded::write_agent(options),
         Some(Command::Report(report)) => report.run(),
+        Some(Command::Diff(options)) => options.run(),
         Some(Command::Export(export)) => export.run(),
         None => Err(UsageError("no command was given\nSee `farprof --help`.".to_owned()).into()),
     }

@@ -10,6 +10,7 @@
 mod callers;
 mod demangle;
 mod detail;
+mod diff;
 mod error;
 mod groups;
 mod index;
@@ -34,6 +35,7 @@ mod window;
 pub use callers::*;
 pub use demangle::function_name;
 pub use detail::*;
+pub use diff::*;
 pub use error::*;
 pub use index::{Flaw, ResultFile};
 pub use modules::*;

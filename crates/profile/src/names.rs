@@ -158,6 +158,7 @@ pub(crate) enum Inlined {
 
 /// Names frames for one thread. It remembers texts by where they are stored, to spare hashing them.
 pub(crate) struct Locator<'a> {
+    pub merge_unnamed: bool,
     profile: &'a Profile,
     functions: FxHashMap<usize, Text>,
     texts: FxHashMap<usize, Text>,
@@ -165,7 +166,7 @@ pub(crate) struct Locator<'a> {
 
 impl<'a> Locator<'a> {
     pub fn new(profile: &'a Profile) -> Self {
-        Self { profile, functions: FxHashMap::default(), texts: FxHashMap::default() }
+        Self { merge_unnamed: false, profile, functions: FxHashMap::default(), texts: FxHashMap::default() }
     }
 
     fn text(&mut self, text: &'a str) -> Text {
@@ -205,6 +206,7 @@ impl<'a> Locator<'a> {
                 Some(name) => {
                     *self.functions.entry(name.as_ptr().addr()).or_insert_with(|| names.function(name))
                 }
+                None if self.merge_unnamed => names.intern(&format!("{module}+?")),
                 None => {
                     let start = symbol.filter(|_| depth == 0).map_or(frame.address, |symbol| symbol.start);
                     names.intern(&format!("{module}+{start:#x}"))

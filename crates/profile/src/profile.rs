@@ -147,3 +147,20 @@ impl Profile {
             .any(|file| file.path.metadata().is_ok_and(|metadata| metadata.len() != file.size() as u64))
     }
 }
+
+/// Such as `exited with status 1`.
+pub fn describe_end(end: ProgramEnd) -> String {
+    // Linux's numbers, whatever this host is.
+    const SIGNALS: [&str; 15] = [
+        "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV", "USR2", "PIPE",
+        "ALRM", "TERM",
+    ];
+    match end {
+        ProgramEnd::Exited(status) => format!("exited with status {status}"),
+        ProgramEnd::Signalled(signal) => match SIGNALS.get((signal as usize).wrapping_sub(1)) {
+            Some(name) => format!("killed by signal {signal} (SIG{name})"),
+            None => format!("killed by signal {signal}"),
+        },
+        ProgramEnd::Stopped => "stopped by farprof".to_owned(),
+    }
+}

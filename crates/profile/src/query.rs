@@ -23,6 +23,8 @@ pub struct Query {
     /// `self`, `total`, a metric or a key, then optionally `:self`, `:total`, `:asc` or `:desc`.
     pub sort: Option<String>,
     pub no_inline: bool,
+    /// Shows all of a module's unnamed code as `module+?`, to compare builds whose offsets differ.
+    pub merge_unnamed: bool,
 }
 
 impl Query {

@@ -110,7 +110,7 @@ impl Profile {
         let mut keys = vec![Key::Function, Key::Module];
         keys.extend(of_leaves.iter().map(|filter| filter.key.clone()));
         keys.extend(keys.contains(&Key::SourceLine).then_some(Key::SourceFile));
-        let shape = self.shape(Detail::new(&keys, query.no_inline))?;
+        let shape = self.shape(Detail::new(&keys, query))?;
 
         let roles =
             of_functions.iter().map(|filter| (&filter.value, if filter.negated { UNWANTED } else { WANTED }));
@@ -288,6 +288,17 @@ impl<'a> Batch<'a> {
     pub fn values(&mut self, metric: usize) -> Result<Arc<Column>> {
         self.metrics[metric]
             .map_or(Ok(Arc::new(Column::Constant(0))), |place| self.column(Field::Value(place)))
+    }
+
+    pub fn has(&self, metric: usize) -> bool {
+        self.metrics[metric].is_some()
+    }
+
+    pub fn sum(&mut self, metric: usize) -> Result<u64> {
+        Ok(match &*self.values(metric)? {
+            Column::Constant(value) => value.saturating_mul(self.len() as u64),
+            Column::Varying(values) => values.iter().fold(0, |sum, value| sum.saturating_add(*value)),
+        })
     }
 
     /// Whether the nth selected metric is the length of this series's spans.

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use crate::names::{CUT_STACK, Inlined, Location, Locator, NO_STACK};
 use crate::segment::Stacks;
-use crate::{Key, Profile, Result, parallel};
+use crate::{Key, Profile, Query, Result, parallel};
 
 /// The node above the outermost frames. It is no frame itself.
 pub(crate) const ROOT: u32 = 0;
@@ -26,12 +26,14 @@ pub(crate) struct Detail {
     line: bool,
     address: bool,
     inline: bool,
+    merge_unnamed: bool,
 }
 
 impl Detail {
-    pub fn new(keys: &[Key], no_inline: bool) -> Self {
+    pub fn new(keys: &[Key], query: &Query) -> Self {
         let [function, module, file, line, address] = Key::OF_FRAMES.map(|key| keys.contains(&key));
-        Self { function, module, file, line, address, inline: !no_inline && (function || file || line) }
+        let inline = !query.no_inline && (function || file || line);
+        Self { function, module, file, line, address, inline, merge_unnamed: query.merge_unnamed }
     }
 
     fn keep(self, location: Location) -> Location {
@@ -104,6 +106,7 @@ impl Profile {
                 let jobs: Vec<_> = stacks.frames.chunks(FRAMES_A_JOB).collect();
                 let located = parallel::map(&jobs, |frames| {
                     let (mut locator, mut located) = (Locator::new(self), Located::default());
+                    locator.merge_unnamed = detail.merge_unnamed;
                     for frame in *frames {
                         let give = |location| located.ids.push(located.distinct.id(detail.keep(location)));
                         locator.locate(segment, *frame, inlined, give);

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use farprof_wire::{Column, Field, Frame, Metric, StackEnd};
+use farprof_wire::{Field, Frame, Metric, StackEnd};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
@@ -306,10 +306,7 @@ fn leaves<'a>(selection: &Selection<'a>, segment: &'a Segment) -> Result<Leaves<
             leaves.inferred += u64::from(end == StackEnd::Complete && inferred.get(row) > 0);
         }
         for (metric, total) in leaves.totals.iter_mut().enumerate() {
-            match &*batch.values(metric)? {
-                Column::Constant(value) => add(total, value.saturating_mul(batch.len() as u64)),
-                Column::Varying(values) => values.iter().for_each(|value| add(total, *value)),
-            }
+            add(total, batch.sum(metric)?);
         }
         Ok::<_, crate::Error>(())
     })?;

@@ -114,7 +114,7 @@ impl Profile {
         mut visit: impl FnMut(&SampleView) -> Result<(), E>,
     ) -> Result<(), E> {
         let selection = self.select(query)?;
-        let shape = self.shape(Detail::new(frame_keys, query.no_inline))?;
+        let shape = self.shape(Detail::new(frame_keys, query))?;
         let (places, mut values) = (self.places(&shape), Vec::new());
         for segment in &self.segments {
             let (nodes, ends) = (&shape.nodes[segment.index], segment.stacks(self)?.ends());

@@ -74,11 +74,7 @@ impl Profile {
     pub(crate) fn weigh(&self, query: &Query, keys: &[Key]) -> Result<Weighed> {
         let selection = self.select(query)?;
         let has_frames = keys.iter().any(Key::is_of_frames);
-        let shape = if has_frames {
-            self.shape(Detail::new(keys, query.no_inline))?
-        } else {
-            Arc::new(Shape::root())
-        };
+        let shape = if has_frames { self.shape(Detail::new(keys, query))? } else { Arc::new(Shape::root()) };
         let (groups, width) = (Groups::new(keys), selection.metrics.len());
         let new_tally = || Tally {
             width,

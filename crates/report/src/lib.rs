@@ -3,6 +3,7 @@
 //! Each report is a function of a profile, a query and an [`Output`]. Names come from a target,
 //! so every writer keeps them as text for its reader.
 
+mod diff;
 mod folded;
 mod output;
 mod summary;
@@ -12,6 +13,7 @@ mod timeline;
 mod trees;
 pub mod units;
 
+pub use diff::{describe_total, write_diff};
 pub use folded::write_folded;
 pub use output::*;
 pub use summary::write_summary;

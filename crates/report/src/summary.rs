@@ -2,8 +2,8 @@
 
 use std::io;
 
-use farprof_profile::{HostSummary, Profile, Query, Source, StackCounts, Summary};
-use farprof_wire::{Analysis, LossKind, Note, ProgramEnd, StackEnd, Unit};
+use farprof_profile::{HostSummary, Profile, Query, Source, StackCounts, Summary, describe_end};
+use farprof_wire::{Analysis, LossKind, Note, StackEnd, Unit};
 use serde_json::json;
 
 use crate::text::{Grid, shorten};
@@ -118,22 +118,6 @@ fn describe_run(profile: &Profile, query: &Query, summary: &Summary) -> String {
     parts
         .extend(agreed(summary.sources, |source| source.program_end.map(describe_end).into_iter().collect()));
     parts.join(", ")
-}
-
-pub(crate) fn describe_end(end: ProgramEnd) -> String {
-    // Linux's numbers, whatever this host is.
-    const SIGNALS: [&str; 15] = [
-        "HUP", "INT", "QUIT", "ILL", "TRAP", "ABRT", "BUS", "FPE", "KILL", "USR1", "SEGV", "USR2", "PIPE",
-        "ALRM", "TERM",
-    ];
-    match end {
-        ProgramEnd::Exited(status) => format!("exited with status {status}"),
-        ProgramEnd::Signalled(signal) => match SIGNALS.get((signal as usize).wrapping_sub(1)) {
-            Some(name) => format!("killed by signal {signal} (SIG{name})"),
-            None => format!("killed by signal {signal}"),
-        },
-        ProgramEnd::Stopped => "stopped by farprof".to_owned(),
-    }
 }
 
 fn describe_totals(summary: &Summary) -> String {

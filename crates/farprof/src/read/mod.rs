@@ -1,5 +1,6 @@
 //! The commands that read results, and what they share.
 
+pub mod diff;
 pub mod export;
 mod options;
 pub mod report;

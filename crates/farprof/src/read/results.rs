@@ -42,25 +42,32 @@ pub fn warn(profile: &Profile) {
 
 /// `path` itself, or the newest result in it if it is a directory. The empty path is the current one.
 pub fn find_result(path: &Path) -> anyhow::Result<PathBuf> {
-    let directory = if path.as_os_str().is_empty() { Path::new(".") } else { path };
-    if !directory.is_dir() {
+    let is_here = path.as_os_str().is_empty();
+    if !is_here && !path.is_dir() {
         return Ok(path.to_owned());
     }
-    let entries = directory.read_dir().with_context(|| format!("cannot list {}", directory.display()))?;
+    results_in(path)?.next().with_context(|| {
+        let place = if is_here { "this directory".into() } else { path.to_string_lossy() };
+        format!(
+            "there is no result in {place}\nName one with -r, or make one with `farprof collect -- PROGRAM`."
+        )
+    })
+}
+
+/// The results in a directory, whatever they are called, newest first.
+pub fn results_in(directory: &Path) -> anyhow::Result<impl Iterator<Item = PathBuf>> {
+    let entries = Path::new(".").join(directory).read_dir();
+    let entries = entries.with_context(|| format!("cannot list {}", directory.join(".").display()))?;
     let visible = entries.flatten().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
     let mut files: Vec<_> = visible
         .filter_map(|entry| {
-            let modified =
-                entry.path().metadata().ok().filter(|metadata| metadata.is_file())?.modified().ok()?;
-            Some((modified, path.join(entry.file_name())))
+            let metadata = entry.path().metadata().ok().filter(|metadata| metadata.is_file())?;
+            Some((metadata.modified().ok()?, directory.join(entry.file_name())))
         })
         .collect();
     files.sort();
-    let mut newest_first = files.into_iter().rev().map(|file| file.1);
-    newest_first.find(|file| file.extension().is_some_and(|extension| extension == "farprof") || is_result(file)).with_context(|| {
-        let place = if path.as_os_str().is_empty() { "this directory".into() } else { path.to_string_lossy() };
-        format!("there is no result in {place}\nName one with -r, or make one with `farprof collect -- PROGRAM`.")
-    })
+    let newest_first = files.into_iter().rev().map(|file| file.1);
+    Ok(newest_first.filter(|file| file.extension().is_some_and(|end| end == "farprof") || is_result(file)))
 }
 
 /// Whether a regular file starts as a result of any version does.

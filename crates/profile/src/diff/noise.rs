@@ -1,0 +1,103 @@
+//! How far two weights can differ by chance.
+//!
+//! A part of a run gets a binomial share of its samples. Where a side has several runs, their
+//! spread is used when it is larger.
+
+use super::Change;
+use crate::weights::add;
+use crate::{Profile, Query, Result};
+
+/// The chance of flagging any row when nothing has changed.
+const FALSE_ALARMS: f64 = 0.05;
+/// The standard deviation allowed between runs, as a share, where one run cannot show it.
+const UNSEEN_SPREAD: f64 = 0.015;
+
+/// A run's whole weight, and the mean weight of one sample.
+#[derive(Clone, Copy)]
+pub struct Scale {
+    pub whole: f64,
+    sample: f64,
+}
+
+impl Scale {
+    pub fn of(run: &Profile, metric: &str) -> Result<Self> {
+        // An imported row can stand for many samples.
+        let counts = run.metrics.iter().find(|known| known.name == "samples" && metric != "samples");
+        let metrics = [metric.to_owned()].into_iter().chain(counts.map(|known| known.name.clone()));
+        let query = Query { metrics: metrics.collect(), ..Query::default() };
+        let selection = run.select(&query)?;
+        let counts = selection.metrics.iter().position(|known| known.name == "samples");
+        let parts = selection.fold(
+            || [0, 0],
+            |[whole, samples], batch| {
+                if batch.has(0) {
+                    add(whole, batch.sum(0)?);
+                    add(
+                        samples,
+                        counts
+                            .filter(|&counts| batch.has(counts))
+                            .map_or(Ok(batch.len() as u64), |counts| batch.sum(counts))?,
+                    );
+                }
+                Ok(())
+            },
+        )?;
+        let [whole, samples] = [0, 1].map(|field| parts.iter().map(|part| part[field] as f64).sum::<f64>());
+        Ok(Self { whole, sample: whole / samples.max(1.0) })
+    }
+}
+
+/// One weight on two sides. Variances are those of the difference of the means.
+#[derive(Default)]
+pub struct Gap {
+    means: [f64; 2],
+    share: f64,
+    sampling: f64,
+    spread: f64,
+    unseen: f64,
+    degrees_of_freedom: usize,
+}
+
+impl Gap {
+    pub fn between(scales: &[Vec<Scale>; 2], weights: &[u64]) -> Self {
+        let (mut gap, (before, after)) = (Self::default(), weights.split_at(scales[0].len()));
+        for (side, (scales, weights)) in scales.iter().zip([before, after]).enumerate() {
+            let (runs, weights) = (weights.len() as f64, weights.iter().map(|weight| *weight as f64));
+            let mean = weights.clone().sum::<f64>() / runs;
+            gap.means[side] = mean;
+            for (weight, scale) in weights.zip(scales) {
+                let share = weight / scale.whole.max(1.0);
+                gap.share = gap.share.max(share);
+                gap.sampling +=
+                    (weight * (1.0 - share).max(0.0) + scale.sample) * scale.sample / runs.powi(2);
+                gap.spread += (weight - mean).powi(2) / (runs * (runs - 1.0).max(1.0));
+            }
+            gap.unseen += (UNSEEN_SPREAD * mean / runs).powi(2);
+            gap.degrees_of_freedom += scales.len() - 1;
+        }
+        gap
+    }
+
+    /// As one row of many. Each gets its share of the false alarms, so a small row needs a clearer change.
+    pub fn among_many(&self) -> Change {
+        self.change(FALSE_ALARMS * self.share.clamp(1e-9, 1.0), self.sampling + self.unseen)
+    }
+
+    pub fn alone(&self) -> Change {
+        self.change(FALSE_ALARMS, self.sampling)
+    }
+
+    fn change(&self, chance: f64, modelled_variance: f64) -> Change {
+        // The normal distribution's two-sided quantile, from its tail's asymptote, and then
+        // Student's by the first terms of Fisher's expansion.
+        let log = -2.0 * chance.ln();
+        let z = (log - log.ln() - std::f64::consts::FRAC_PI_2.ln()).sqrt();
+        let freedom = self.degrees_of_freedom.max(1) as f64;
+        let t = z
+            + (z.powi(3) + z) / (4.0 * freedom)
+            + (5.0 * z.powi(5) + 16.0 * z.powi(3) + 3.0 * z) / (96.0 * freedom.powi(2));
+        let noise = (z * modelled_variance.sqrt()).max(t * self.spread.sqrt());
+        let [before, after] = self.means.map(|mean| mean.round() as u64);
+        Change { before, after, noise: noise.round() as u64 }
+    }
+}
