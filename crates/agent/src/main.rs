@@ -4,6 +4,7 @@
 mod collector;
 mod install;
 mod namer;
+mod obstacles;
 
 use std::process::ExitCode;
 

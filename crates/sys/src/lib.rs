@@ -3,5 +3,6 @@ pub mod clock;
 pub mod memory;
 pub mod perf;
 pub mod procfs;
+pub mod ptrace;
 pub mod ring;
 pub mod tracefs;

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 /// Reads another process's memory without stopping it, and gives the number of bytes read. The
@@ -11,7 +12,13 @@ pub fn read_process(tid: u32, address: u64, into: &mut [u8]) -> io::Result<usize
     let remote = libc::iovec { iov_base: address as *mut c_void, iov_len: into.len() };
     // SAFETY: `local` is valid for writing, and the kernel checks `remote`.
     let read = unsafe { libc::process_vm_readv(tid as i32, &local, 1, &remote, 1, 0) };
-    usize::try_from(read).map_err(|_| io::Error::last_os_error())
+    match usize::try_from(read).map_err(|_| io::Error::last_os_error()) {
+        // Docker's filter long refused this call to those whom it let read the file.
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOSYS)) => {
+            std::fs::File::open(format!("/proc/{tid}/mem"))?.read_at(into, address)
+        }
+        result => result,
+    }
 }
 
 /// Makes the lost part of a mapped file read as zeros, when someone truncates the file under us.

@@ -35,6 +35,14 @@ fn checked(status: libc::c_int) -> io::Result<libc::c_int> {
     if status < 0 { Err(io::Error::last_os_error()) } else { Ok(status) }
 }
 
+/// Whether perf_event_open exists and passes any seccomp filter. The kernel checks its flags before
+/// any rights, so a call with unknown flags shows that.
+pub fn reaches_kernel() -> bool {
+    // SAFETY: the attributes are a whole structure, and the call fails before it opens anything.
+    let status = unsafe { perf_event_open_sys::perf_event_open(&mut Attr::default(), 0, -1, -1, 1 << 30) };
+    checked(status).is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
+}
+
 impl Event {
     /// `cpu` is `None` for every CPU.
     pub fn open(attr: &Attr, watch: Watch, cpu: Option<u32>) -> io::Result<Self> {

@@ -37,6 +37,11 @@ pub fn stat_fields(stat: &[u8]) -> impl Iterator<Item = &[u8]> {
     after_name.unwrap_or_default().split(|byte| *byte == b' ')
 }
 
+/// One field of a `stat` file, from the third on, as proc(5) numbers them.
+pub fn stat_field<T: std::str::FromStr>(path: impl AsRef<Path>, number: usize) -> Option<T> {
+    str::from_utf8(stat_fields(&fs::read(path).ok()?).nth(number.checked_sub(3)?)?).ok()?.parse().ok()
+}
+
 /// A list such as `0-3,8`.
 pub fn parse_cpu_list(list: &str) -> Vec<u32> {
     let range = |part: &str| {

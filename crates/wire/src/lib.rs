@@ -7,6 +7,7 @@ mod chunk;
 pub mod collector;
 mod columns;
 mod decoder;
+pub mod doctor;
 pub mod link;
 mod names;
 mod record;

@@ -28,6 +28,12 @@ pub struct CpuClock {
     scratch: SampleScratch,
 }
 
+/// Each sample's values are its CPU time, and one.
+pub fn cpu_series(recording: &mut Recording) -> SeriesId {
+    let metrics = vec![Metric::new("cpu-time", Unit::Nanoseconds), Metric::new("samples", Unit::Count)];
+    recording.capture.writer.add_series(Series { name: "cpu".to_owned(), metrics, spans: false })
+}
+
 impl CpuClock {
     /// The place that its event must have in the feed's plan.
     pub const EVENT: usize = 0;
@@ -37,9 +43,7 @@ impl CpuClock {
         let period_ns = SECOND / u64::from(frequency);
         let cycle_time = CycleTime::measure(abilities);
         let period = cycle_time.as_ref().map_or(period_ns, |cycle| cycle.cycles_in(period_ns));
-        let metrics = vec![Metric::new("cpu-time", Unit::Nanoseconds), Metric::new("samples", Unit::Count)];
-        let series =
-            recording.capture.writer.add_series(Series { name: "cpu".to_owned(), metrics, spans: false });
+        let series = cpu_series(recording);
         let scratch = SampleScratch::default();
         Ok(Self { frequency, sees_kernel: abilities.kernel, series, period, cycle_time, scratch })
     }

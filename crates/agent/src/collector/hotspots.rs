@@ -43,8 +43,12 @@ impl CpuSamples {
 }
 
 impl Hotspots {
-    pub fn start(plan: &Plan, subject: &Subject, recording: &mut Recording) -> Result<Self> {
-        let abilities = Abilities::probe()?;
+    pub fn start(
+        abilities: Abilities,
+        plan: &Plan,
+        subject: &Subject,
+        recording: &mut Recording,
+    ) -> Result<Self> {
         let clock = CpuClock::new(plan, &abilities, recording)?;
         let feed = FeedPlan {
             abilities,

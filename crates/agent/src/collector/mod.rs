@@ -1,6 +1,7 @@
 //! The collector process: records a subject by one method, and sends the chunks to the supervisor.
 
 mod accounts;
+mod affinity;
 mod cpu_clock;
 mod cycles;
 mod feed;
@@ -9,16 +10,19 @@ mod hotspots;
 mod live_stacks;
 mod machine;
 mod output;
+mod ptrace;
 mod recording;
 mod subject;
 
 use std::fs::File;
 use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use farprof_wire::collector::{FromCollector, LoginUser, Plan, Subject, ToCollector};
 use farprof_wire::{Analysis, Method, Record, link};
+use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::output::Output;
@@ -53,7 +57,18 @@ trait Sampler {
     fn finish(&mut self, recording: &mut Recording, reaped_cpu_ns: Option<u64>);
 }
 
+/// Waits at most `timeout` nanoseconds, and says which of `files` are readable.
+fn wait_readable<const N: usize>(files: [BorrowedFd; N], timeout: u64) -> Result<[bool; N]> {
+    let mut polled = files.map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN));
+    match rustix::event::poll(&mut polled, Some(&Duration::from_nanos(timeout).try_into()?)) {
+        Ok(_) | Err(rustix::io::Errno::INTR) => Ok(polled.map(|file| !file.revents().is_empty())),
+        Err(error) => Err(error.into()),
+    }
+}
+
 pub fn run() -> Result<()> {
+    // Before any thread starts, so that the ptrace sampler can wait for it.
+    farprof_sys::ptrace::StopSignal::reserve();
     // Unbuffered, so that `poll` sees every message.
     let control = File::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     let ToCollector::Start { plan, subject, user } = link::receive(&control)? else {
@@ -72,7 +87,10 @@ pub fn run() -> Result<()> {
 
 fn start_sampler(plan: &Plan, subject: &Subject, recording: &mut Recording) -> Result<Box<dyn Sampler>> {
     match plan.analysis {
-        Analysis::Hotspots => Ok(Box::new(hotspots::Hotspots::start(plan, subject, recording)?)),
+        Analysis::Hotspots => Ok(match feed::Abilities::probe() {
+            Ok(abilities) => Box::new(hotspots::Hotspots::start(abilities, plan, subject, recording)?),
+            Err(refused) => Box::new(ptrace::PtraceSampler::start(plan, subject, &refused.0, recording)?),
+        }),
         other => bail!("this agent cannot collect {}", other.name()),
     }
 }
@@ -88,9 +106,13 @@ fn collect(
     farprof_sys::memory::survive_truncated_files();
     // Each thread takes a descriptor for each CPU and event.
     let files = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+    let plenty = files.maximum.max(Some(1 << 16));
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: plenty, maximum: plenty })
+        .or_else(|_| setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }));
 
     let (mut members, first_pids) = Members::find(subject, output)?;
+    let mut placement = affinity::Placement::new();
+    placement.update(affinity::threads_of(&first_pids), 0);
     let mut recording = Recording::start(plan, user, output.clone())?;
     let mut sampler = start_sampler(plan, subject, &mut recording)?;
     sampler.attach(&first_pids, &mut recording)?;
@@ -122,6 +144,7 @@ fn collect(
                 Err(error) => return Err(error.into()),
             }
         }
+        placement.update(recording.capture.tasks.live_threads(), recording.now());
         if recording.now() >= members.next_check() {
             let Some(new_pids) = members.check(&recording) else {
                 output.send(FromCollector::SubjectEnded);

@@ -127,15 +127,19 @@ impl Recording {
             Vec::new()
         });
         for map in procfs::parse_maps(&maps).filter(|map| map.executable) {
-            let mapped = MappedFile {
-                start: ProcessAddr(map.start),
-                length: map.end - map.start,
-                offset: FileOffset(map.offset),
-                path: map.path,
-                identity: FileIdentity::Inode(map.inode),
-            };
-            self.apply(&TaskEvent::Map { pid, mapped });
+            self.apply_mapping(pid, &map);
         }
+    }
+
+    pub fn apply_mapping(&mut self, pid: u32, map: &procfs::Mapping) {
+        let mapped = MappedFile {
+            start: ProcessAddr(map.start),
+            length: map.end - map.start,
+            offset: FileOffset(map.offset),
+            path: map.path,
+            identity: FileIdentity::Inode(map.inode),
+        };
+        self.apply(&TaskEvent::Map { pid, mapped });
     }
 
     pub fn next_flush(&self) -> u64 {

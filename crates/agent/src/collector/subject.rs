@@ -1,7 +1,9 @@
 //! Finds the running processes that a subject names, and watches them come and go.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::fs;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
@@ -13,7 +15,11 @@ use super::output::Output;
 use super::recording::Recording;
 
 const CHECK_INTERVAL: u64 = 100 * MILLISECOND;
+/// A group's new member runs unseen until the next check, so those come as often as is cheap.
+const GROUP_CHECK_INTERVAL: u64 = 20 * MILLISECOND;
+const GROUP_CHECK_SHARE: u64 = 100;
 const CGROUP_ROOT: &str = "/sys/fs/cgroup";
+const MAX_NAME_BYTES: usize = 15;
 const LISTED_MATCHES: usize = 20;
 
 enum Membership {
@@ -28,6 +34,8 @@ enum Membership {
 pub struct Members {
     membership: Membership,
     known: BTreeSet<u32>,
+    /// New at the last check. A member's child is followed already, as the records since will have shown.
+    newcomers: Vec<u32>,
     next_check: u64,
 }
 
@@ -49,7 +57,7 @@ impl Members {
         }
         let next_check = if matches!(membership, Membership::Unwatched) { u64::MAX } else { CHECK_INTERVAL };
         let pids = known.iter().copied().collect();
-        Ok((Self { membership, known, next_check }, pids))
+        Ok((Self { membership, known, newcomers: Vec::new(), next_check }, pids))
     }
 
     pub fn next_check(&self) -> u64 {
@@ -58,15 +66,33 @@ impl Members {
 
     /// The processes that have joined without being followed. `None` when the subject has ended.
     pub fn check(&mut self, recording: &Recording) -> Option<Vec<u32>> {
-        self.next_check = recording.now() + CHECK_INTERVAL;
+        let start = recording.now();
+        self.next_check = start + CHECK_INTERVAL;
         let tasks = &recording.capture.tasks;
         let Membership::Cgroup(directory) = &self.membership else {
             return self.known.iter().copied().chain(tasks.live_processes()).any(is_running).then(Vec::new);
         };
         let members: BTreeSet<u32> = members_of(directory).into_iter().collect();
-        let joined = members.difference(&self.known).copied().filter(|pid| !tasks.is_alive(*pid)).collect();
+        let newcomers =
+            members.difference(&self.known).copied().filter(|pid| !tasks.is_alive(*pid)).collect();
+        let mut joined = std::mem::replace(&mut self.newcomers, newcomers);
+        joined.retain(|pid| members.contains(pid) && !tasks.is_alive(*pid));
         self.known = members;
+        let pause =
+            ((recording.now() - start) * GROUP_CHECK_SHARE).clamp(GROUP_CHECK_INTERVAL, 5 * CHECK_INTERVAL);
+        self.next_check = start + if self.newcomers.is_empty() { pause } else { 2 * MILLISECOND };
         Some(joined)
+    }
+}
+
+pub fn check_cpus(wanted: &[u32]) -> Result<()> {
+    let online = procfs::online_cpus();
+    match wanted.iter().find(|cpu| !online.contains(cpu)) {
+        Some(cpu) => bail!(
+            "the target has no online CPU {cpu}\nIt has {}, numbered from 0: choose from those with --cpu.",
+            online.len()
+        ),
+        None => Ok(()),
     }
 }
 
@@ -100,19 +126,22 @@ fn process_of(id: u32) -> Result<u32> {
 }
 
 /// The agent's processes all run the same file.
-fn is_agent(pid: u32) -> bool {
+pub fn is_agent(pid: u32) -> bool {
     let own = fs::read_link("/proc/self/exe").ok();
     own.is_some() && fs::read_link(format!("/proc/{pid}/exe")).ok() == own
 }
 
 fn named(name: &str) -> Result<Vec<u32>> {
     let is_named = |path: &Path| path == Path::new(name) || path.file_name().is_some_and(|file| file == name);
+    let file_name = name.rsplit('/').next().unwrap_or(name);
     let matches = |pid: &u32| {
         let arguments = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-        let first_argument =
-            String::from_utf8_lossy(arguments.split(|byte| *byte == 0).next().unwrap_or_default());
-        procfs::thread_name(*pid, *pid).is_some_and(|own| own == name)
-            || is_named(Path::new(&*first_argument))
+        let mut arguments = arguments.split(|byte| *byte == 0).map(|word| Path::new(OsStr::from_bytes(word)));
+        let own = procfs::thread_name(*pid, *pid).unwrap_or_default();
+        own == name
+            || arguments.next().is_some_and(is_named)
+            // A script's name is cut to 15 bytes, but its interpreter's arguments have all of it.
+            || own == file_name.get(..MAX_NAME_BYTES).unwrap_or(file_name) && arguments.take(2).any(is_named)
             || fs::read_link(format!("/proc/{pid}/exe")).is_ok_and(|program| is_named(&program))
     };
     let pids: Vec<u32> = procfs::pids()

@@ -1,11 +1,12 @@
 //! Finds out what perf_event_open allows here, by trying: distributions backport features, so a
 //! kernel's version says little.
 
-use std::io;
-
 use anyhow::{Result, bail};
 use farprof_sys::perf::{Attr, Event, Watch, abi};
 use farprof_sys::procfs;
+use farprof_wire::doctor::Obstacle;
+
+use crate::obstacles;
 
 /// The kernel's timers go no faster.
 const MAX_FREQUENCY: u32 = 100_000;
@@ -22,8 +23,8 @@ pub struct Abilities {
 
 /// perf_event_open does not work for this user at all.
 #[derive(Debug, thiserror::Error)]
-#[error("the target refuses perf_event_open: {0}\nAdd --sudo, or run `farprof doctor` for the cause.")]
-pub struct PerfRefused(#[from] pub io::Error);
+#[error("cannot use perf events: {}\n{}", .0.text, .0.remedy)]
+pub struct PerfRefused(pub Obstacle);
 
 /// An event that reports its id and how long it ran.
 pub fn counting_attr(kind: u32, config: u64) -> Attr {
@@ -58,7 +59,10 @@ impl Abilities {
                 }
                 _ => Vec::new(),
             };
-            *candidates.into_iter().find(|has| **has).ok_or(error)? = false;
+            *candidates
+                .into_iter()
+                .find(|has| **has)
+                .ok_or_else(|| PerfRefused(obstacles::to_perf(&error, 2)))? = false;
         }
     }
 

@@ -1,5 +1,6 @@
 //! Opens a recording's events on the threads of its subject, or on whole CPUs.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::os::fd::AsFd;
 
@@ -12,6 +13,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::FeedEvent;
 use super::rings::{FIRST_SIDE_RING, Rings, SAMPLE_RING, TASK_RING};
+use crate::collector::affinity::threads_of;
 use crate::collector::recording::Recording;
 
 /// More than this would slow each of the subject's forks, and take too long to open.
@@ -117,6 +119,7 @@ impl Followed {
     pub fn watch_whole_cpus(&mut self, rings: &Rings) -> io::Result<()> {
         self.whole_cpus = Some(self.open(Watch::Everything, false, rings)?);
         self.threads.clear();
+        self.may_overlap = false;
         self.left_out.clear();
         Ok(())
     }
@@ -130,10 +133,9 @@ impl Followed {
         let allowed = limit.min(MAX_DESCRIPTORS).saturating_sub(SPARE_DESCRIPTORS + ring_count as u64);
         let most_threads = (allowed / each).max(1) as usize;
 
-        let mut seen = FxHashSet::default();
+        let (mut seen, mut refused) = (FxHashSet::default(), BTreeSet::new());
         for scan in 0..=RESCANS {
-            let all =
-                pids.iter().flat_map(|&pid| procfs::threads(pid).into_iter().map(move |tid| (pid, tid)));
+            let all = threads_of(pids);
             let mut new: Vec<_> =
                 all.filter(|(_, tid)| seen.insert(*tid) && !self.threads.contains_key(tid)).collect();
             if new.is_empty() || self.watches_whole_cpus() {
@@ -157,16 +159,22 @@ impl Followed {
                 match self.open(Watch::Thread(tid), false, rings) {
                     Ok(watched) => _ = self.threads.insert(tid, watched),
                     Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
-                    Err(error) if error.kind() == io::ErrorKind::PermissionDenied => bail!(
-                        "may not sample process {pid}: it is another user's, or has raised its rights\n\
-                         Add --sudo, or log in as its user."
-                    ),
+                    Err(error) if error.kind() == io::ErrorKind::PermissionDenied => _ = refused.insert(pid),
                     Err(error) => {
                         bail!("cannot attach to process {pid}: {error}\nRun `farprof doctor` for the cause.")
                     }
                 }
             }
         }
+        let Some(first) = refused.first() else { return Ok(()) };
+        let (cause, remedy) =
+            ("is another user's, or has raised its rights", "Add --sudo, or log in as its user.");
+        if refused.len() == pids.len() {
+            bail!("may not sample process {first}: it {cause}\n{remedy}");
+        }
+        let others =
+            if refused.len() > 1 { format!(", like {} more", refused.len() - 1) } else { String::new() };
+        recording.warn(format!("Process {first} is not sampled{others}: it {cause}. {remedy}"));
         Ok(())
     }
 

@@ -4,6 +4,7 @@
 mod abilities;
 mod follow;
 mod rings;
+mod unmarked_execs;
 
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -74,6 +75,8 @@ pub struct Feed {
     side_rings: Vec<SideRing>,
     followed: Followed,
     whole_system: bool,
+    /// On kernels that do not mark them.
+    execs: Option<unmarked_execs::UnmarkedExecs>,
     /// Added to a record's time to get the monotonic clock's.
     clock_offset: Option<i64>,
     next_task_wake: u64,
@@ -87,12 +90,7 @@ impl Feed {
     pub fn open(feed: FeedPlan, plan: &Plan, subject: &Subject, recording: &mut Recording) -> Result<Self> {
         let FeedPlan { abilities, mut events, rate, side_rings } = feed;
         let online = procfs::online_cpus();
-        if let Some(cpu) = plan.cpus.iter().find(|cpu| !online.contains(cpu)) {
-            bail!(
-                "the target has no online CPU {cpu}\nIt has {}: choose from those with --cpu.",
-                online.len()
-            );
-        }
+        super::subject::check_cpus(&plan.cpus)?;
         let rings = Rings::map(&online, rate, &side_rings, &abilities)?;
 
         let mut task_attr = abilities.task_records_attr();
@@ -127,10 +125,8 @@ impl Feed {
             Subject::Launched { pid } => followed.launch(pid, &rings)?,
             Subject::System => {
                 if let Err(error) = followed.watch_whole_cpus(&rings) {
-                    bail!(
-                        "may not sample the whole system: {error}\n\
-                         Add --sudo: it takes root, CAP_PERFMON or a kernel.perf_event_paranoid of 0."
-                    );
+                    let obstacle = crate::obstacles::to_perf(&error, 0);
+                    bail!("may not sample the whole system: {}\n{}", obstacle.text, obstacle.remedy);
                 }
                 procfs::pids().into_iter().for_each(|pid| recording.adopt(pid));
             }
@@ -146,6 +142,7 @@ impl Feed {
             side_rings,
             followed,
             whole_system: *subject == Subject::System,
+            execs: (!abilities.mmap2).then(Default::default),
             clock_offset: abilities.monotonic_clock.then_some(0),
             next_task_wake: 0,
             announced_losses: 0,
@@ -248,7 +245,10 @@ impl Feed {
                 {
                     return;
                 }
-                Body::Task(event) => recording.apply(event),
+                Body::Task(event) => {
+                    recording.apply(event);
+                    self.execs.iter_mut().for_each(|execs| execs.observe(event, bytes, layout, recording));
+                }
                 Body::FinalCount { .. } if self.followed.may_overlap => return,
                 Body::Sample(_) | Body::SwitchIn | Body::SwitchOut { .. } => {
                     let key = (tid, record.at.cpu, number);

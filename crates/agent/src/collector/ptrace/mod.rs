@@ -1,0 +1,326 @@
+//! Samples CPU time where perf events are refused, by stopping each running thread for a moment.
+//!
+//! A thread is traced only during its sample. So the program's signals, forks and execs never wait
+//! for us, and a sleeping thread is never touched.
+
+mod family;
+mod stop;
+mod thread;
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use anyhow::{Result, bail};
+use farprof_capture::{Moment, Snapshot, Unwound, UserStack};
+use farprof_elf::ProcessAddr;
+use farprof_sys::procfs;
+use farprof_sys::ptrace::{self, Progress, StopSignal, Stopped};
+use farprof_wire::collector::{Plan, Subject};
+use farprof_wire::doctor::Obstacle;
+use farprof_wire::{LabelsId, Method, Note, SeriesId, StackEnd};
+use rustc_hash::FxHashMap;
+
+use self::family::Family;
+use self::stop::Stop;
+use self::thread::MAX_CREDIT_PERIODS;
+use super::accounts::Accounts;
+use super::live_stacks::ThreadMemory;
+use super::recording::Recording;
+use super::{MILLISECOND, SECOND, Sampler, cpu_clock, wait_readable};
+use crate::obstacles;
+
+const DEFAULT_FREQUENCY: u32 = 299;
+const MAX_FREQUENCY: u32 = 5000;
+/// A thread that has not run for this long is looked at less often, when there are many.
+const IDLE_AFTER: u64 = 250 * MILLISECOND;
+const IDLE_THREADS_A_LOOK: usize = 32;
+/// A thread on another CPU stops sooner than we would wake up to its signal.
+const SPIN: u64 = 60_000;
+/// How many periods one sample may stand for, after we were kept from looking.
+const MAX_PERIODS_A_LOOK: u64 = 4;
+
+/// A thread that was asked to stop.
+#[derive(Clone, Copy)]
+struct Interrupted {
+    pid: u32,
+    cpu: u32,
+    /// The time that its sample may stand for.
+    elapsed: u64,
+}
+
+pub struct PtraceSampler {
+    family: Family,
+    interrupted: FxHashMap<u32, Interrupted>,
+    stop_signal: StopSignal,
+    accounts: Accounts,
+    series: SeriesId,
+    frequency: u32,
+    cpus: Vec<u32>,
+    paused: bool,
+    looks: usize,
+    last_look: u64,
+    next_look: u64,
+}
+
+impl PtraceSampler {
+    /// `refusal` is why perf events cannot be used.
+    pub fn start(
+        plan: &Plan,
+        subject: &Subject,
+        refusal: &Obstacle,
+        recording: &mut Recording,
+    ) -> Result<Self> {
+        let Obstacle { text: cause, remedy, .. } = refusal;
+        let launched = if let Subject::Launched { pid } = *subject { Some(pid) } else { None };
+        if *subject == Subject::System {
+            bail!("cannot sample the whole system: {cause}\n{remedy}");
+        }
+        if let Some(obstacle) = obstacles::to_ptrace(launched.is_some()) {
+            bail!("cannot sample: {cause}, and {}\n{remedy}", obstacle.text);
+        }
+        if launched.is_none() && !plan.intrusive {
+            bail!(
+                "cannot sample without stopping the process's threads: {cause}\n\
+                 Add --intrusive to allow a short stop for each sample. Or: {remedy}"
+            );
+        }
+        let frequency = plan.frequency.unwrap_or(DEFAULT_FREQUENCY);
+        if !(1..=MAX_FREQUENCY).contains(&frequency) {
+            bail!(
+                "cannot sample at {frequency} Hz with ptrace, which is used since {cause}\n\
+                 Give a --frequency from 1 to {MAX_FREQUENCY}."
+            );
+        }
+        super::subject::check_cpus(&plan.cpus)?;
+        let text = format!(
+            "Sampled with ptrace, at a lower rate and without kernel frames, since {cause}. {remedy}"
+        );
+        recording.note(Note { limits_trust: false, text });
+
+        let slack = MAX_CREDIT_PERIODS * SECOND / u64::from(frequency);
+        let mut sampler = Self {
+            family: Family::default(),
+            interrupted: FxHashMap::default(),
+            stop_signal: StopSignal::open()?,
+            accounts: Accounts::new(slack, launched, plan.start_paused, recording),
+            series: cpu_clock::cpu_series(recording),
+            frequency,
+            cpus: plan.cpus.clone(),
+            paused: plan.start_paused,
+            looks: 0,
+            last_look: recording.now(),
+            next_look: 0,
+        };
+        sampler.accounts.use_clocks(plan.cpus.is_empty());
+        if let Some(pid) = launched {
+            obstacles::check_traceable(pid)?;
+            sampler.family.launch(pid, recording);
+            sampler.accounts.open(pid);
+        }
+        Ok(sampler)
+    }
+
+    fn period(&self) -> u64 {
+        SECOND / u64::from(self.frequency)
+    }
+
+    /// Interrupts each thread that runs now.
+    fn look(&mut self, recording: &mut Recording) {
+        let (now, period) = (recording.now(), self.period());
+        let elapsed = (now - std::mem::replace(&mut self.last_look, now)).min(MAX_PERIODS_A_LOOK * period);
+        self.family.scan(recording);
+        self.looks += 1;
+        let rounds = self.family.threads.len().div_ceil(IDLE_THREADS_A_LOOK);
+        let due = self.family.threads.iter().enumerate().filter(|(place, (_, thread))| {
+            now < thread.last_active + IDLE_AFTER || (place + self.looks).is_multiple_of(rounds)
+        });
+        for tid in due.map(|(_, (tid, _))| *tid).collect::<Vec<_>>() {
+            match self.interrupted.get_mut(&tid) {
+                Some(waiting) => waiting.elapsed += elapsed,
+                None => self.look_at(tid, elapsed, recording),
+            }
+        }
+        for (pid, started) in std::mem::take(&mut self.family.changes) {
+            if started { self.accounts.forked(pid, recording) } else { self.accounts.exited(pid, recording) }
+        }
+        // The jitter keeps the looks out of step with the program's own rhythm.
+        let next = now + fastrand::u64(period * 3 / 4..=period * 5 / 4);
+        self.next_look = next.max(recording.now() + period / 4);
+    }
+
+    fn look_at(&mut self, tid: u32, elapsed: u64, recording: &mut Recording) {
+        let period = self.period();
+        let Some(thread) = self.family.threads.get_mut(&tid) else { return };
+        let usage = thread.read_usage();
+        if usage == Some(thread.usage) && thread.usage.turns.is_some() && !thread.was_runnable {
+            return;
+        }
+        let stat = thread.stat().filter(|stat| !matches!(stat.state, b'Z' | b'X'));
+        let (Some(usage), Some(stat)) = (usage, stat) else {
+            return self.family.remove_thread(tid, recording);
+        };
+        let (pid, runs) = (thread.pid, stat.state == b'R');
+        if std::mem::replace(&mut thread.usage, usage) != usage || runs {
+            thread.last_active = self.last_look;
+        }
+        // A thread that hardly runs is mostly found just as it wakes.
+        let worth_a_stop = std::mem::replace(&mut thread.was_runnable, runs) || thread.credit() >= period / 4;
+        if self.paused || !self.cpus.is_empty() && !self.cpus.contains(&stat.cpu) {
+            return thread.forget_credit();
+        }
+        if !runs || !worth_a_stop || !self.family.update(tid, &stat, recording) {
+            return;
+        }
+        self.family.read_maps(pid, false, recording);
+        // Opening its files may have taken long enough for it to fall asleep.
+        if recording.now() > self.last_look + period / 8
+            && thread::Stat::of(tid).is_none_or(|stat| stat.state != b'R')
+        {
+            return;
+        }
+        if ptrace::interrupt(tid).is_err() {
+            return explain_refusal(pid, tid, recording);
+        }
+        self.interrupted.insert(tid, Interrupted { pid, cpu: stat.cpu, elapsed });
+        let give_up =
+            recording.now() + if stat.cpu as usize == rustix::thread::sched_getcpu() { 0 } else { SPIN };
+        loop {
+            self.take_stops(recording);
+            if !self.interrupted.contains_key(&tid) || recording.now() >= give_up {
+                break;
+            }
+        }
+    }
+
+    fn take_stops(&mut self, recording: &mut Recording) {
+        for (tid, interrupted) in std::mem::take(&mut self.interrupted) {
+            match ptrace::poll(interrupted.pid, tid) {
+                Progress::Waiting => _ = self.interrupted.insert(tid, interrupted),
+                Progress::Stopped(stopped) => _ = self.sample(stopped, &interrupted, recording),
+                Progress::Gone => {}
+            }
+        }
+    }
+
+    fn sample(
+        &mut self,
+        stopped: Stopped,
+        interrupted: &Interrupted,
+        recording: &mut Recording,
+    ) -> Option<()> {
+        let (Interrupted { pid, cpu, elapsed }, tid, period) = (*interrupted, stopped.tid, self.period());
+        let stop = Stop::of(stopped).filter(|stop| !stop.thread.has_signal() && !self.paused)?;
+        let at = Moment { time: recording.now(), pid, tid, cpu };
+        let thread = self.family.threads.get_mut(&tid)?;
+        thread.count_stop();
+        let usage = thread.read_usage()?;
+        let waited_for_cpu = std::mem::replace(&mut thread.usage, usage).turns != usage.turns;
+        // A thread that was woken, and has not run since, has spent no time where it stands.
+        if waited_for_cpu && stop.is_in_system_call() && thread.has_slept(tid) || recording.sheds() {
+            return None;
+        }
+        let stat = thread.stat()?;
+        self.family.update(tid, &stat, recording).then_some(())?;
+        let space = recording.capture.tasks.space(pid)?;
+        if space.find(ProcessAddr(stop.program_counter())).is_none() {
+            self.family.read_maps(pid, true, recording);
+        }
+        let stack = unwind(&stop, at, recording);
+        drop(stop);
+
+        let cpu_ns = Some(self.family.threads.get_mut(&tid)?.charge(elapsed, period)).filter(|ns| *ns > 0)?;
+        self.accounts.add_sample(pid, cpu_ns);
+        recording.capture.write(at, &stack, self.series, LabelsId::default(), &[cpu_ns, 1]);
+        Some(())
+    }
+}
+
+fn unwind(stop: &Stop, at: Moment, recording: &mut Recording) -> Unwound {
+    let capture = &mut recording.capture;
+    match stop.registers() {
+        Some(registers) => capture.unwind_still(at.pid, &registers, &mut ThreadMemory::new(at.tid)).clone(),
+        None => {
+            let user = UserStack::Chain(&[stop.program_counter()], StackEnd::NotUnwound);
+            capture.unwind(&Snapshot { at, kernel: &[], user }).clone()
+        }
+    }
+}
+
+fn explain_refusal(pid: u32, tid: u32, recording: &mut Recording) {
+    // A thread that is ending refuses too, and has no memory left.
+    let status = procfs::read_text(format!("/proc/{tid}/status")).unwrap_or_default();
+    if procfs::field(&status, "VmSize").is_some()
+        && let Err(error) = obstacles::check_traceable(pid)
+    {
+        warn_untraced(&error, recording);
+    }
+}
+
+fn warn_untraced(error: &anyhow::Error, recording: &mut Recording) {
+    recording.warn(format!(
+        "Part of the subject is not sampled: farprof {}",
+        error.to_string().replace('\n', ". ")
+    ));
+}
+
+impl Sampler for PtraceSampler {
+    fn method(&self) -> Method {
+        Method {
+            name: "ptrace".to_owned(),
+            description: format!("ptrace at {} Hz, kernel time charged to its caller", self.frequency),
+            default_metric: "cpu-time".to_owned(),
+        }
+    }
+
+    fn attach(&mut self, pids: &[u32], recording: &mut Recording) -> Result<()> {
+        let mut refusals = Vec::new();
+        for &pid in pids {
+            match obstacles::check_traceable(pid) {
+                Ok(()) => {
+                    self.family.attach(pid, recording);
+                    self.accounts.open(pid);
+                }
+                Err(error) => refusals.push(error),
+            }
+        }
+        let all_refused = refusals.len() == pids.len();
+        match refusals.into_iter().next() {
+            Some(error) if all_refused => return Err(error),
+            Some(error) => warn_untraced(&error, recording),
+            None => {}
+        }
+        Ok(())
+    }
+
+    fn turn(&mut self, recording: &mut Recording, control: BorrowedFd, deadline: u64) -> Result<bool> {
+        let timeout = deadline.min(self.next_look).saturating_sub(recording.now());
+        let [has_message, _] = wait_readable([control, self.stop_signal.as_fd()], timeout)?;
+        if recording.now() >= self.next_look {
+            self.take_stops(recording);
+            self.look(recording);
+        }
+        self.stop_signal.clear();
+        self.take_stops(recording);
+        Ok(has_message)
+    }
+
+    fn set_paused(&mut self, paused: bool, recording: &mut Recording) {
+        self.paused = paused;
+        self.family.threads.values_mut().for_each(thread::Thread::forget_credit);
+        self.accounts.set_paused(paused, recording);
+    }
+
+    fn tick(&mut self, recording: &mut Recording) {
+        self.accounts.tick(recording);
+    }
+
+    fn finish(&mut self, recording: &mut Recording, reaped_cpu_ns: Option<u64>) {
+        // Any that stops later is let go by the kernel when we end.
+        let give_up = recording.now() + SECOND / 4;
+        while !self.interrupted.is_empty() && recording.now() < give_up {
+            let _ = wait_readable([self.stop_signal.as_fd()], 10 * MILLISECOND);
+            self.stop_signal.clear();
+            self.take_stops(recording);
+        }
+        self.accounts.finish(0, reaped_cpu_ns, recording);
+    }
+}

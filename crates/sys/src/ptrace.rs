@@ -1,0 +1,187 @@
+//! Stops one thread of another process for a moment.
+//!
+//! Invariant: a thread is traced only from [`interrupt`] until its [`Stopped`] is dropped, and goes
+//! on with the signal that it was about to take. If we die, the kernel lets it go.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
+
+/// The largest set of general registers: aarch64's 34 words.
+const REGISTER_BYTES: usize = 34 * 8;
+
+/// # Safety
+/// `data` must be what `request` takes: a number, or a pointer that is valid for it.
+unsafe fn request(request: libc::c_uint, tid: u32, address: usize, data: usize) -> io::Result<()> {
+    // SAFETY: the caller vouches for `data`, and no request here takes `address` as a pointer.
+    let status = unsafe { libc::syscall(libc::SYS_ptrace, request, tid, address, data) };
+    if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+fn plain_request(kind: libc::c_uint, tid: u32, number: usize) -> io::Result<()> {
+    // SAFETY: SEIZE, INTERRUPT and DETACH take a number.
+    unsafe { request(kind, tid, 0, number) }
+}
+
+/// Fails if the system call is filtered out or absent. It touches no process.
+pub fn probe() -> io::Result<()> {
+    match plain_request(libc::PTRACE_SEIZE as _, 0, 0) {
+        Err(error) if error.raw_os_error() != Some(libc::ESRCH) => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// Asks a thread to stop, without sending it a signal. [`poll`] must follow, on this thread.
+pub fn interrupt(tid: u32) -> io::Result<()> {
+    plain_request(libc::PTRACE_SEIZE as _, tid, 0)?;
+    // A thread that has ended since is reported by `poll`.
+    let _ = plain_request(libc::PTRACE_INTERRUPT as _, tid, 0);
+    Ok(())
+}
+
+pub enum Progress {
+    /// It waits for a CPU, or is in a call that cannot be interrupted.
+    Waiting,
+    Stopped(Stopped),
+    Gone,
+}
+
+/// What has become of an interrupted thread.
+pub fn poll(pid: u32, tid: u32) -> Progress {
+    let mut status = 0;
+    // SAFETY: `status` is valid for writing.
+    match unsafe { libc::waitpid(tid as i32, &mut status, libc::WNOHANG | libc::__WALL) } {
+        0 => Progress::Waiting,
+        // An exec gives a thread its process's id.
+        -1 if tid != pid => poll(pid, pid),
+        1.. if libc::WIFSTOPPED(status) => {
+            let is_event = status >> 16 != 0;
+            Progress::Stopped(Stopped { tid, signal: if is_event { 0 } else { libc::WSTOPSIG(status) } })
+        }
+        _ => Progress::Gone,
+    }
+}
+
+/// Dropping it lets the thread go. One that job control has stopped stays stopped.
+pub struct Stopped {
+    pub tid: u32,
+    signal: i32,
+}
+
+/// A thread's general registers, in the kernel's order for its architecture.
+#[derive(Clone, Copy)]
+pub struct RegisterSet {
+    bytes: [u8; REGISTER_BYTES],
+    length: usize,
+}
+
+impl RegisterSet {
+    pub fn is_32_bit(&self) -> bool {
+        self.length < 128
+    }
+
+    fn width(&self) -> usize {
+        if self.is_32_bit() { 4 } else { 8 }
+    }
+
+    pub fn get(&self, index: usize) -> u64 {
+        let mut word = [0; 8];
+        word[..self.width()].copy_from_slice(&self.bytes[index * self.width()..][..self.width()]);
+        u64::from_le_bytes(word)
+    }
+
+    pub fn signed(&self, index: usize) -> i64 {
+        if self.is_32_bit() { (self.get(index) as i32).into() } else { self.get(index) as i64 }
+    }
+
+    pub fn set(&mut self, index: usize, value: u64) {
+        let width = self.width();
+        self.bytes[index * width..][..width].copy_from_slice(&value.to_le_bytes()[..width]);
+    }
+}
+
+impl Stopped {
+    /// Whether it stopped on its way to take a signal.
+    pub fn has_signal(&self) -> bool {
+        self.signal != 0
+    }
+
+    /// Reads or writes a set of registers, and gives its length.
+    fn transfer(&self, kind: libc::c_uint, set: i32, bytes: &mut [u8]) -> io::Result<usize> {
+        let mut vector = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+        // SAFETY: GETREGSET and SETREGSET take an `iovec`, and this one describes `bytes`.
+        unsafe { request(kind, self.tid, set as usize, &raw mut vector as usize) }?;
+        Ok(vector.iov_len)
+    }
+
+    pub fn registers(&self) -> io::Result<RegisterSet> {
+        let mut bytes = [0; REGISTER_BYTES];
+        let length = self.transfer(libc::PTRACE_GETREGSET as _, libc::NT_PRSTATUS, &mut bytes)?;
+        Ok(RegisterSet { bytes, length })
+    }
+
+    pub fn set_registers(&self, mut set: RegisterSet) -> io::Result<()> {
+        self.transfer(libc::PTRACE_SETREGSET as _, libc::NT_PRSTATUS, &mut set.bytes[..set.length]).map(drop)
+    }
+
+    /// On aarch64, sets which system call the kernel takes the thread to be in. -1 is none.
+    pub fn set_system_call(&self, number: i32) -> io::Result<()> {
+        const NT_ARM_SYSTEM_CALL: i32 = 0x404;
+        self.transfer(libc::PTRACE_SETREGSET as _, NT_ARM_SYSTEM_CALL, &mut number.to_le_bytes()).map(drop)
+    }
+
+    /// Puts back the signal mask that a call such as `epoll_pwait` has replaced for its duration.
+    pub fn restore_signal_mask(&self) -> io::Result<()> {
+        const GET_AND_SET_MASK: [libc::c_uint; 2] = [0x420a, 0x420b];
+        let mut mask = 0u64;
+        // SAFETY: both requests take a pointer to a mask of the size that is given.
+        GET_AND_SET_MASK
+            .iter()
+            .try_for_each(|kind| unsafe { request(*kind, self.tid, 8, &raw mut mask as usize) })
+    }
+}
+
+impl Drop for Stopped {
+    fn drop(&mut self) {
+        if plain_request(libc::PTRACE_DETACH as _, self.tid, self.signal as usize).is_err() {
+            // It was killed meanwhile, and its parent hears of that only after we have.
+            for _ in 0..1000 {
+                if !matches!(poll(self.tid, self.tid), Progress::Waiting) {
+                    break;
+                }
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
+        }
+    }
+}
+
+/// Readable when an interrupted thread may have stopped. SIGCHLD must be blocked in every thread.
+pub struct StopSignal(OwnedFd);
+
+const ONLY_SIGCHLD: u64 = 1 << (libc::SIGCHLD - 1);
+
+impl StopSignal {
+    pub fn reserve() {
+        // SAFETY: the mask has the size that is given, and the old one is not asked for.
+        unsafe { libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_BLOCK, &ONLY_SIGCHLD, 0usize, 8) };
+    }
+
+    pub fn open() -> io::Result<Self> {
+        let flags = libc::SFD_CLOEXEC | libc::SFD_NONBLOCK;
+        // SAFETY: the mask has the size that is given, and nothing else owns the new descriptor.
+        match unsafe { libc::syscall(libc::SYS_signalfd4, -1, &ONLY_SIGCHLD, 8, flags) } {
+            -1 => Err(io::Error::last_os_error()),
+            // SAFETY: as above.
+            fd => Ok(Self(unsafe { OwnedFd::from_raw_fd(fd as i32) })),
+        }
+    }
+
+    pub fn clear(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0; size_of::<libc::signalfd_siginfo>()]);
+    }
+}
+
+impl AsFd for StopSignal {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
