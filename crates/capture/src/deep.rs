@@ -250,3 +250,68 @@ impl DeepStacks {
         std::mem::take(&mut self.released)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use farprof_wire::ModuleId;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const KEY: u64 = 0x9000;
+    const ANCHOR: Cursor = Cursor { pc: 1, sp: 0x1000, fp: None, sp_is_exact: true, interrupted: false };
+
+    /// Samples a thread each millisecond, whose true caller is then the next of `callers`, and
+    /// reads it after each sample that `read_after` picks. Gives each sample's inferred caller.
+    fn infer(callers: &[u64], mut read_after: impl FnMut(usize) -> bool) -> Vec<Option<u64>> {
+        let mut deep = DeepStacks::default();
+        for (index, caller) in callers.iter().enumerate() {
+            let at = Moment { time: index as u64 * MILLISECOND, ..Moment::default() };
+            deep.observe(at, ANCHOR.sp, Some(KEY));
+            let (thread, series, labels) = Default::default();
+            let (values, frames) = Default::default();
+            deep.hold(KEY, ANCHOR, HeldSample { at, thread, series, labels, values, frames, beyond_anchor: 0 });
+            if read_after(index) {
+                let frame = Frame { module: ModuleId(0), address: *caller };
+                deep.read_all(at.time, |_, _, _| Some((at.time + 1, Some(vec![frame]))));
+                deep.release_old(at.time);
+            }
+        }
+        deep.finish_thread(0);
+        let mut released = deep.take_released();
+        assert_eq!((released.len(), deep.held_frames), (callers.len(), 0));
+        released.sort_by_key(|released| released.sample.at.time);
+        released.iter().map(|released| released.sample.frames.first().map(|frame| frame.address)).collect()
+    }
+
+    #[test]
+    fn only_samples_between_reads_are_completed() {
+        let inferred = infer(&[7; 100], |index| index % 5 == 4);
+        assert_eq!(inferred, [&[None; 5][..], &[Some(7); 90], &[None; 5]].concat());
+    }
+
+    #[test]
+    fn a_few_reads_prove_nothing() {
+        assert_eq!(infer(&[7; 20], |index| index % 5 == 0), [None; 20]);
+    }
+
+    #[test]
+    fn long_phases_each_get_their_own_caller() {
+        let callers = [[1; 1000], [2; 1000]].concat();
+        let inferred = infer(&callers, |index| index % 3 == 0);
+        assert!(inferred.iter().zip(&callers).all(|(found, truth)| found.is_none_or(|found| found == *truth)));
+        assert!(inferred.iter().flatten().count() > 1990);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+        #[test]
+        fn callers_that_keep_changing_are_never_inferred(
+            stretches in prop::collection::vec((1..12usize, 2..6usize), 100..200),
+            reads in prop::collection::vec(prop::bool::weighted(0.4), 4000),
+        ) {
+            let callers: Vec<u64> = stretches.iter().flat_map(|&(one, two)| [vec![1; one], vec![2; two]].concat()).collect();
+            prop_assert!(infer(&callers, |index| reads[index]).iter().all(Option::is_none));
+        }
+    }
+}
