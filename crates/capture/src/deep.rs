@@ -270,7 +270,11 @@ mod tests {
             deep.observe(at, ANCHOR.sp, Some(KEY));
             let (thread, series, labels) = Default::default();
             let (values, frames) = Default::default();
-            deep.hold(KEY, ANCHOR, HeldSample { at, thread, series, labels, values, frames, beyond_anchor: 0 });
+            deep.hold(
+                KEY,
+                ANCHOR,
+                HeldSample { at, thread, series, labels, values, frames, beyond_anchor: 0 },
+            );
             if read_after(index) {
                 let frame = Frame { module: ModuleId(0), address: *caller };
                 deep.read_all(at.time, |_, _, _| Some((at.time + 1, Some(vec![frame]))));
@@ -299,7 +303,9 @@ mod tests {
     fn long_phases_each_get_their_own_caller() {
         let callers = [[1; 1000], [2; 1000]].concat();
         let inferred = infer(&callers, |index| index % 3 == 0);
-        assert!(inferred.iter().zip(&callers).all(|(found, truth)| found.is_none_or(|found| found == *truth)));
+        assert!(
+            inferred.iter().zip(&callers).all(|(found, truth)| found.is_none_or(|found| found == *truth))
+        );
         assert!(inferred.iter().flatten().count() > 1990);
     }
 

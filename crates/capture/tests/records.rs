@@ -15,7 +15,14 @@ const TASK: u64 = 41 | 42 << 32;
 #[test]
 fn a_kernel_sample_gives_both_stacks_and_leaves_out_stale_bytes() {
     let layout = Layout {
-        sample_type: fields::IP | fields::TID | fields::TIME | fields::CPU | fields::READ | fields::CALLCHAIN | fields::REGS_USER | fields::STACK_USER,
+        sample_type: fields::IP
+            | fields::TID
+            | fields::TIME
+            | fields::CPU
+            | fields::READ
+            | fields::CALLCHAIN
+            | fields::REGS_USER
+            | fields::STACK_USER,
         read_format: read_fields::GROUP | read_fields::ID | read_fields::TIME_RUNNING,
         // BP, SP and IP.
         sample_regs_user: 0b1_1100_0000,
@@ -30,25 +37,49 @@ fn a_kernel_sample_gives_both_stacks_and_leaves_out_stale_bytes() {
     ];
     let bytes = record(9, 1, &parts.concat());
     assert_eq!(Record::time(&layout, &bytes), Some(900));
-    let Some(Record { at, body: Body::Sample(sample), .. }) = Record::parse(&layout, &bytes) else { panic!("no sample") };
+    let Some(Record { at, body: Body::Sample(sample), .. }) = Record::parse(&layout, &bytes) else {
+        panic!("no sample")
+    };
     assert_eq!(at, Moment { time: 900, pid: 41, tid: 42, cpu: 3 });
 
     let mut scratch = SampleScratch::default();
     let snapshot = sample.snapshot(at, Some(Arch::X86_64), &mut scratch);
     assert_eq!(snapshot.kernel, [0xff10, 0xff20]);
     let UserStack::Copied { registers, bytes } = snapshot.user else { panic!("no stack copy") };
-    assert_eq!([6, 7, 16, 3].map(|number| registers.get(number)), [Some(0x7010), Some(0x7000), Some(0x4000), None]);
+    assert_eq!(
+        [6, 7, 16, 3].map(|number| registers.get(number)),
+        [Some(0x7010), Some(0x7000), Some(0x4000), None]
+    );
     assert_eq!(bytes, 0xaaaa_u64.to_le_bytes());
 }
 
 #[test]
 fn a_mapping_has_a_build_id_or_an_inode() {
-    let layout = Layout { sample_type: fields::TID | fields::TIME | fields::CPU, sample_id_all: true, ..Layout::default() };
-    let words = [TASK, 0x1000, 0x2000, 0x3000, 2 | 0xcdab << 32, 77, 0, 5, u64::from_le_bytes(*b"/a.so\0\0\0"), TASK, 900, 1];
+    let layout = Layout {
+        sample_type: fields::TID | fields::TIME | fields::CPU,
+        sample_id_all: true,
+        ..Layout::default()
+    };
+    let words = [
+        TASK,
+        0x1000,
+        0x2000,
+        0x3000,
+        2 | 0xcdab << 32,
+        77,
+        0,
+        5,
+        u64::from_le_bytes(*b"/a.so\0\0\0"),
+        TASK,
+        900,
+        1,
+    ];
     for (misc, identity) in [(0, FileIdentity::Inode(77)), (1 << 14, FileIdentity::BuildId(&[0xab, 0xcd]))] {
         let bytes = record(10, misc, &words);
         assert_eq!(Record::time(&layout, &bytes), Some(900));
-        let Some(Body::Task(TaskEvent::Map { pid, mapped })) = Record::parse(&layout, &bytes).map(|record| record.body) else {
+        let Some(Body::Task(TaskEvent::Map { pid, mapped })) =
+            Record::parse(&layout, &bytes).map(|record| record.body)
+        else {
             panic!("no mapping")
         };
         assert_eq!((pid, mapped.length, mapped.path, mapped.identity), (41, 0x2000, &b"/a.so"[..], identity));

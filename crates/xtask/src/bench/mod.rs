@@ -1,6 +1,7 @@
 //! Benchmarks of the release build, one module each, and what they share.
 
 mod connect;
+mod hotspots;
 
 use std::fmt::Display;
 use std::path::PathBuf;
@@ -17,6 +18,8 @@ type Benchmark = fn(&Bench) -> Result<()>;
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     // One a line.
     ("connect", connect::run),
+    ("hotspots", hotspots::rustc),
+    ("hotspots-others", hotspots::others),
 ];
 
 pub const BITS_PER_SECOND: u64 = 20_000_000;

@@ -1,0 +1,212 @@
+//! What a remote hotspots profile costs, beside perf on the target with its stacks sent back.
+//!
+//! A tool's CPU time is that of the whole ssh session, less the program's own. Link bytes are all
+//! that the target sent, ssh's own included.
+
+use std::fs;
+use std::process::{Command, Stdio};
+use std::time::{Duration, SystemTime};
+
+use anyhow::Result;
+use farprof_testkit::{Host, Program, SshTarget, output, wait_until};
+
+use super::{Bench, print_table};
+use crate::workspace;
+
+const PASSES: usize = 10;
+const ROOT_FRAMES: [&str; 4] = ["_start", "clone", "clone3", "_dl_start_user"];
+
+/// The order of the figures of one run.
+const SAMPLES: usize = 0;
+const WHOLE: usize = 1;
+const RECORDING_CPU: usize = 2;
+const ALL_CPU: usize = 3;
+const BYTES: usize = 4;
+const LATENCY: usize = 5;
+const PROGRAM_CPU: usize = 6;
+const MEMORY: usize = 7;
+type Figures = [f64; 8];
+
+struct Stage {
+    host: Host,
+    target: SshTarget,
+}
+
+pub fn rustc(bench: &Bench) -> Result<()> {
+    let stage = Stage::new(bench);
+    let compiler = format!("{}/bin/rustc", output(Command::new("rustc").args(["--print", "sysroot"])).trim());
+    stage.target.write("generics.rs", include_str!("../../workloads/generics.rs"));
+    let pass = format!("{compiler} -O --edition 2021 generics.rs\n");
+    let (perf, farprof) = stage.both(bench, &pass);
+    let many = stage.farprof(&pass.repeat(PASSES));
+    print(&perf, &[("perf, one pass", perf), ("farprof, one pass", farprof), ("farprof, ten passes", many)]);
+    Ok(())
+}
+
+pub fn others(bench: &Bench) -> Result<()> {
+    let stage = Stage::new(bench);
+    stage.target.write(
+        "regex.cc",
+        "#include <regex>\nint main(int, char **v) { return std::regex_match(v[0], std::regex(v[1])); }",
+    );
+    let python = "import json\nrows = [{'id': n, 'tags': [str(n)] * 5} for n in range(50_000)]\n\
+                  for _ in range(100): rows = sorted(json.loads(json.dumps(rows)), key=lambda row: row['tags'])";
+    stage.target.write("rows.py", python);
+    for (name, job) in
+        [("g++", "for pass in 1 2 3; do g++ -O2 regex.cc; done"), ("Python", "/usr/bin/python3 rows.py")]
+    {
+        let (perf, farprof) = stage.both(bench, job);
+        print(&perf, &[(&format!("perf, {name}"), perf), (&format!("farprof, {name}"), farprof)]);
+        println!();
+    }
+    Ok(())
+}
+
+fn print(yardstick: &Figures, runs: &[(&str, Figures)]) {
+    let row = |(name, run): &(&str, Figures)| {
+        let against = |figure: usize, base: usize| format!("({:.2}x)", run[figure] / yardstick[base]);
+        [
+            name.to_string(),
+            format!("{:.0}", run[SAMPLES]),
+            format!("{:.1}%", run[WHOLE] * 100.0),
+            match run[RECORDING_CPU] {
+                0.0 => format!("{:.1} µs {}", run[ALL_CPU] * 1e6, against(ALL_CPU, RECORDING_CPU)),
+                recording => {
+                    format!("{:.1} µs recording, {:.0} µs in all", recording * 1e6, run[ALL_CPU] * 1e6)
+                }
+            },
+            format!("{:.1} {}", run[BYTES], against(BYTES, BYTES)),
+            format!("{:.2} s {}", run[LATENCY], against(LATENCY, LATENCY)),
+            format!("{:.2} s", run[PROGRAM_CPU]),
+            if run[MEMORY] > 0.0 { format!("{:.1} MB", run[MEMORY] / 1e6) } else { String::new() },
+        ]
+    };
+    print_table(
+        [
+            "",
+            "Samples",
+            "Whole stacks",
+            "CPU a sample",
+            "Link bytes a sample",
+            "End to answer",
+            "Program's CPU",
+            "Collector's memory",
+        ],
+        &runs.iter().map(row).collect::<Vec<_>>(),
+    );
+}
+
+impl Stage {
+    fn new(bench: &Bench) -> Self {
+        let config = r#"ForceCommand ./account session.account sh -c "$SSH_ORIGINAL_COMMAND""#;
+        let target = bench.target(SshTarget::builder().root().sshd_config(config));
+        Program::new(workspace().join("crates/xtask/workloads/account.c")).build_on(&target);
+        let stage = Self { host: bench.host(), target };
+        stage.host.collect(&stage.target, &["--", "true"]).success();
+        stage.account("session");
+        stage
+    }
+
+    /// Takes turns, so that a change in the machine's speed reaches both.
+    fn both(&self, bench: &Bench, job: &str) -> (Figures, Figures) {
+        let medians: [f64; 16] =
+            bench.medians(|| [self.perf(job), self.farprof(job)].concat().try_into().unwrap());
+        let halves = medians.as_chunks().0;
+        (halves[0], halves[1])
+    }
+
+    /// The CPU seconds and end time that `account` wrote.
+    fn account(&self, name: &str) -> (f64, f64) {
+        let (path, mut text) = (self.target.path(&format!("{name}.account")), String::new());
+        wait_until("the session has ended", || {
+            text = fs::read_to_string(&path).unwrap_or_default();
+            text.ends_with('\n')
+        });
+        fs::remove_file(path).unwrap();
+        let (cpu, end) = text.trim().split_once(' ').unwrap();
+        (cpu.parse().unwrap(), end.parse().unwrap())
+    }
+
+    /// Runs a command that profiles `job`, and gives its totals. Its output goes to the file `stdout`.
+    fn measure(&self, job: &str, mut tool: Command) -> Figures {
+        self.target.write("job", format!("set -e\n{job}"));
+        let before = self.target.link().downloaded();
+        let stdout = fs::File::create(self.host.directory().join("stdout")).unwrap();
+        let mut child = tool.stdin(Stdio::null()).stdout(stdout).stderr(Stdio::null()).spawn().unwrap();
+        let mut figures = Figures::default();
+        let done =
+            std::thread::spawn(move || (child.wait().unwrap(), SystemTime::UNIX_EPOCH.elapsed().unwrap()));
+        while !done.is_finished() {
+            figures[MEMORY] = figures[MEMORY].max(self.collector_memory().unwrap_or(0.0));
+            std::thread::sleep(Duration::from_millis(250));
+        }
+        let (status, answered) = done.join().unwrap();
+        assert!(status.success(), "{tool:?} ended with {status}");
+        let ((program_cpu, ended), (session_cpu, _)) = (self.account("program"), self.account("session"));
+        figures[ALL_CPU] = session_cpu - program_cpu;
+        figures[BYTES] = (self.target.link().downloaded() - before) as f64;
+        figures[LATENCY] = answered.as_secs_f64() - ended;
+        figures[PROGRAM_CPU] = program_cpu;
+        figures
+    }
+
+    /// The private resident bytes of this target's collector.
+    fn collector_memory(&self) -> Option<f64> {
+        let namespace = fs::read_link(self.target.path("/").parent()?.join("ns/mnt")).ok()?;
+        let collector = fs::read_dir("/proc").ok()?.flatten().map(|entry| entry.path()).find(|process| {
+            fs::read_link(process.join("ns/mnt")).is_ok_and(|own| own == namespace)
+                && fs::read(process.join("cmdline")).is_ok_and(|line| line.ends_with(b"\0collect\0"))
+        })?;
+        let status = fs::read_to_string(collector.join("status")).ok()?;
+        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:"))?;
+        Some(line.trim_end_matches("kB").trim().parse::<f64>().ok()? * 1024.0)
+    }
+
+    fn farprof(&self, job: &str) -> Figures {
+        let collect =
+            self.host.collect_command(&self.target, &["--", "./account", "program.account", "sh", "job"]);
+        let figures = self.measure(job, collect);
+        let samples = self.host.folded(&["--metric", "samples"]);
+        per_sample(figures, samples.total() as usize, 1.0 - samples.share("[cut stack]"))
+    }
+
+    fn perf(&self, job: &str) -> Figures {
+        const MARK: &str = "the profile follows";
+        let record =
+            "perf record -N --no-bpf-event -F 999 --call-graph dwarf -- ./account program.account sh job";
+        let script =
+            format!("./account record.account {record} && echo {MARK} && perf script --no-inline | gzip");
+        let mut ssh = Command::new("sh");
+        ssh.args(["-c", &format!("exec {} {} '{script}'", self.target.ssh_command(), SshTarget::HOST)]);
+        let mut figures = self.measure(job, ssh);
+        figures[RECORDING_CPU] = self.account("record").0 - figures[PROGRAM_CPU];
+        self.target.run("rm perf.data");
+
+        // The login's noise comes first.
+        let unpack = format!("sed '0,/{MARK}$/d' stdout | gzip -d");
+        let text = output(
+            Command::new("sh").args(["-c", &unpack]).env("LC_ALL", "C").current_dir(self.host.directory()),
+        );
+        let outermost: Vec<&str> = text.split("\n\n").filter_map(|sample| sample.lines().last()).collect();
+        let is_root = |line: &&&str| {
+            let symbol =
+                line.split_whitespace().nth(1).unwrap_or_default().split('+').next().unwrap_or_default();
+            ROOT_FRAMES.contains(
+                &symbol.trim_start_matches("__GI_").trim_start_matches("___").trim_start_matches("__"),
+            )
+        };
+        per_sample(
+            figures,
+            outermost.len(),
+            outermost.iter().filter(is_root).count() as f64 / outermost.len() as f64,
+        )
+    }
+}
+
+fn per_sample(mut figures: Figures, samples: usize, whole: f64) -> Figures {
+    for total in [RECORDING_CPU, ALL_CPU, BYTES] {
+        figures[total] /= samples as f64;
+    }
+    (figures[SAMPLES], figures[WHOLE]) = (samples as f64, whole);
+    figures
+}
