@@ -1,10 +1,12 @@
 //! Real targets and fixture programs for tests and benchmarks. A failure here is a panic that says why.
 
 mod host;
+mod large_result;
 mod link;
 mod machine;
 mod namespace;
 mod program;
+mod recording;
 mod seccomp;
 mod ssh;
 mod terminal;
@@ -14,9 +16,11 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 pub use host::{Folded, Host, Outcome};
+pub use large_result::LargeResult;
 pub use link::Link;
 pub use machine::Machine;
 pub use program::Program;
+pub use recording::{Recording, SAMPLE_NS, Taken};
 pub use seccomp::refuse;
 pub use ssh::{PASSWORD, SshBuilder, SshTarget};
 pub use terminal::Terminal;
