@@ -16,7 +16,10 @@ fn with_result(recording: &mut Recording) -> Host {
 
 fn usual() -> Recording {
     let mut recording = Recording::on("user@box");
-    recording.samples("main@1 parse@10|scan@20", 600).samples("main@2 solve@30", 299).unsampled(100 * SAMPLE_NS);
+    recording
+        .samples("main@1 parse@10|scan@20", 600)
+        .samples("main@2 solve@30", 299)
+        .unsampled(100 * SAMPLE_NS);
     recording.add(&Taken { end: StackEnd::CopyExhausted, ..Taken::of("solve@30") });
     recording
 }
@@ -38,13 +41,23 @@ fn rows(host: &Host, line: &str) -> Vec<Value> {
 fn the_summary_fits_a_screen_and_says_what_limits_trust() {
     let mut recording = usual();
     for index in 0..30 {
-        recording.samples(&format!("library-with-a-long-name.so!{}f{index}", "very::long<name>::".repeat(9)), 1);
+        recording
+            .samples(&format!("library-with-a-long-name.so!{}f{index}", "very::long<name>::".repeat(9)), 1);
     }
     recording.writer.record(Record::Loss { time: 0, kind: LossKind::Shed, count: 7 });
     let host = with_result(&mut recording);
     let text = Outcome::of(host.command(&["report"]).env("COLUMNS", "80")).success().stdout;
     assert!(text.lines().count() <= 24 && text.lines().all(|line| line.chars().count() <= 80), "{text}");
-    let facts = ["user@box", "cpu-clock", "status 0", "99.9% whole", "stack copy", "[unsampled]", "7 samples shed", "scan.c:20"];
+    let facts = [
+        "user@box",
+        "cpu-clock",
+        "status 0",
+        "99.9% whole",
+        "stack copy",
+        "[unsampled]",
+        "7 samples shed",
+        "scan.c:20",
+    ];
     assert!(facts.iter().all(|fact| text.contains(fact)), "{text}");
     let next = text.lines().last().unwrap().split_once("farprof ").unwrap().1;
     assert!(stdout(&host, next).contains("parse"));
@@ -76,14 +89,18 @@ fn every_report_takes_every_option_in_every_format() {
     for report in ["summary", "hotspots", "top-down", "bottom-up", "callers", "timeline", "modules"] {
         let line = format!("report {report} {options}");
         assert!(stdout(&host, &line).contains("100"), "{report}");
-        assert_eq!(stdout(&host, &format!("{line} --format csv")).lines().count(), 1 + rows(&host, &line).len());
+        assert_eq!(
+            stdout(&host, &format!("{line} --format csv")).lines().count(),
+            1 + rows(&host, &line).len()
+        );
     }
 }
 
 #[test]
 fn names_stay_text() {
     let mut recording = Recording::on("h");
-    let host = with_result(recording.add(&Taken { frames: vec!["=cmd()", "La;b\nc\x1b[2J"], ..Taken::of("") }));
+    let host =
+        with_result(recording.add(&Taken { frames: vec!["=cmd()", "La;b\nc\x1b[2J"], ..Taken::of("") }));
     assert_eq!(stdout(&host, "export --format folded --metric samples"), "app;=cmd();La:b\\nc\\u{1b}[2J 1\n");
     assert!(stdout(&host, "report hotspots --format csv").contains("\n'=cmd(),"));
     assert_eq!(rows(&host, "report hotspots")[0]["function"], "La;b\nc\x1b[2J");
@@ -154,7 +171,11 @@ fn diff_gates_on_totals_and_refuses_what_cannot_be_compared() {
     run("failed", 10, Some(ProgramEnd::Signalled(11)), |_| {});
     run("cut", 10, None, |_| {});
     run("ptrace", 2000, success, |recording| {
-        recording.record(Record::Method(Method { name: "ptrace".into(), description: String::new(), default_metric: "cpu-time".into() }));
+        recording.record(Record::Method(Method {
+            name: "ptrace".into(),
+            description: String::new(),
+            default_metric: "cpu-time".into(),
+        }));
     });
     let gate = |sides: &str| host.run(&words(&format!("diff --fail-above 5% {sides}")));
     gate("base same").failure(0, &["passed"]);
@@ -168,7 +189,13 @@ fn diff_gates_on_totals_and_refuses_what_cannot_be_compared() {
 
     let changes = rows(&host, "diff base slow --metric samples");
     let flagged = changes.iter().filter(|row| row["significant"] == true);
-    assert_eq!(Vec::from_iter(flagged.map(|row| json!([row["function"], row["samples"]["self"]]))), [json!(["solve", 400])]);
+    assert_eq!(
+        Vec::from_iter(flagged.map(|row| json!([row["function"], row["samples"]["self"]]))),
+        [json!(["solve", 400])]
+    );
     let windows = rows(&host, "diff base --before-time 0:1 --after-time 2:3 --function solve");
-    assert_eq!(json!([windows[0]["before"]["self"], windows[0]["after"]["self"]]), json!([0, 1000 * SAMPLE_NS]));
+    assert_eq!(
+        json!([windows[0]["before"]["self"], windows[0]["after"]["self"]]),
+        json!([0, 1000 * SAMPLE_NS])
+    );
 }

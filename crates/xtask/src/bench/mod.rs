@@ -2,6 +2,7 @@
 
 mod connect;
 mod hotspots;
+mod reports;
 
 use std::fmt::Display;
 use std::path::PathBuf;
@@ -18,6 +19,9 @@ type Benchmark = fn(&Bench) -> Result<()>;
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     // One a line.
     ("connect", connect::run),
+    ("reports", reports::run_beside_perf),
+    ("large-results", reports::run_large),
+    ("queries", reports::run_queries),
     ("hotspots", hotspots::rustc),
     ("hotspots-others", hotspots::others),
 ];

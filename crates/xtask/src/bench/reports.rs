@@ -26,7 +26,8 @@ fn measure(bench: &Bench, command: &Command) -> [f64; 2] {
         timed.current_dir(command.get_current_dir().unwrap()).stdout(Stdio::null());
         let mut ended = None;
         let wall = seconds(|| ended = timed.output().ok());
-        let ended = ended.filter(|ended| ended.status.success()).unwrap_or_else(|| panic!("{timed:?} failed"));
+        let ended =
+            ended.filter(|ended| ended.status.success()).unwrap_or_else(|| panic!("{timed:?} failed"));
         let kilobytes = String::from_utf8_lossy(&ended.stderr).lines().last().unwrap().parse::<f64>();
         [wall, kilobytes.unwrap() / 1e3]
     })
@@ -71,7 +72,8 @@ pub fn run_large(bench: &Bench) -> Result<()> {
     let host = bench.host();
     let sizes = [(60_000, 4, 100_000), (10_000_000, 256, 50_000), (100_000_000, 256, 50_000)];
     let columns = sizes.map(|(samples, threads, stacks)| {
-        LargeResult { samples, threads, stacks, max_depth: 150 }.write(&host.directory().join("large.farprof"));
+        LargeResult { samples, threads, stacks, max_depth: 150 }
+            .write(&host.directory().join("large.farprof"));
         READERS.map(|reader| cell(measure(bench, &host.command(&Vec::from_iter(reader.split(' '))))))
     });
     let rows = (0..READERS.len()).map(|row| {
@@ -89,7 +91,8 @@ pub fn run_queries(bench: &Bench) -> Result<()> {
     LargeResult { samples: 10_000_000, threads: 1000, stacks: 50_000, max_depth: 1000 }.write(&path);
     let profile = Profile::open(&[path])?.interactive();
     let hottest = profile.summary(&Query::default())?.hot_functions[0].function.to_owned();
-    let filters = [("limit", "0"), ("time-filter", "2:7"), ("filter", "thread=worker-7*"), ("function", &hottest)];
+    let filters =
+        [("limit", "0"), ("time-filter", "2:7"), ("filter", "thread=worker-7*"), ("function", &hottest)];
     let mut rows = Vec::new();
     for (option, value) in filters {
         let query = Query::from_pairs([("metric", "cpu-time"), (option, value)])?;
