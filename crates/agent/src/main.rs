@@ -5,6 +5,7 @@ mod collector;
 mod install;
 mod namer;
 mod obstacles;
+mod supervisor;
 
 use std::process::ExitCode;
 
@@ -12,7 +13,13 @@ fn run(role: Option<&str>) -> anyhow::Result<()> {
     match role {
         Some("verify" | "install") => install::run(&std::env::args().skip(1).collect::<Vec<_>>())?,
         Some("--version") => println!("farprof-agent {}", env!("CARGO_PKG_VERSION")),
-        Some("collect") => collector::run()?,
+        Some("supervise") => supervisor::supervise()?,
+        Some("launch") => supervisor::launch()?,
+        Some("freeze") => supervisor::freeze()?,
+        Some("collect") => {
+            supervisor::announce_collector();
+            collector::run()?;
+        }
         Some("name") => namer::run()?,
         _ => anyhow::bail!("farprof starts this program itself\nRun `farprof collect` on the host."),
     }

@@ -2,8 +2,13 @@
 //!
 //! This file only dispatches: each command's options and work are in its own module.
 
+mod collect;
+mod control;
 mod embedded;
+mod progress;
+mod quantity;
 mod read;
+mod targets;
 mod terminal;
 
 use std::process::ExitCode;
@@ -19,11 +24,15 @@ use clap::{Parser, Subcommand};
 )]
 struct Cli {
     #[command(subcommand)]
-    command: Option<Command>,
+    command: Command,
 }
 
 #[derive(Subcommand)]
 enum Command {
+    /// Profile a program, or attach to a running one
+    Collect(Box<collect::Options>),
+    /// Pause, resume, mark, snapshot or stop a running collection
+    Control(control::Options),
     /// Write the agent to a file, to install it on a target for --agent
     Agent(embedded::Options),
     /// Print a report on a result
@@ -39,13 +48,14 @@ enum Command {
 #[error("{0}")]
 pub struct UsageError(pub String);
 
-fn run(command: Option<Command>) -> anyhow::Result<ExitCode> {
+fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
-        Some(Command::Agent(options)) => embedded::write_agent(options),
-        Some(Command::Report(report)) => report.run(),
-        Some(Command::Diff(options)) => options.run(),
-        Some(Command::Export(export)) => export.run(),
-        None => Err(UsageError("no command was given\nSee `farprof --help`.".to_owned()).into()),
+        Command::Collect(options) => collect::run(&options),
+        Command::Control(options) => control::run(&options),
+        Command::Agent(options) => embedded::write_agent(options),
+        Command::Report(report) => report.run(),
+        Command::Diff(options) => options.run(),
+        Command::Export(export) => export.run(),
     }
 }
 

@@ -1,8 +1,10 @@
 //! The Linux interfaces that the agent uses.
+pub mod children;
 pub mod clock;
 pub mod memory;
 pub mod perf;
 pub mod procfs;
 pub mod ptrace;
 pub mod ring;
+pub mod signals;
 pub mod tracefs;

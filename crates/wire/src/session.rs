@@ -8,7 +8,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::collector::{Plan, Subject};
-use crate::{ProgramEnd, Record};
+use crate::{Analysis, Note, ProgramEnd, Record};
+
+/// How many snapshots a detached recording keeps frozen.
+pub const MAX_FROZEN: usize = 10;
 
 /// An argument, a variable or a path on the target. It need not be UTF-8.
 pub type OsBytes = Vec<u8>;
@@ -121,8 +124,7 @@ pub enum Control {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum ToSupervisor {
-    /// `None` when the user has none to give.
-    Password(Option<String>),
+    Password(String),
     AskTime,
     /// `late` is how long ago the other targets started. `clock_ahead_ns` is by how much this
     /// target's wall clock is ahead of the host's.
@@ -177,6 +179,18 @@ pub struct Outcome {
     pub failure: Option<String>,
     /// The program never reached its own code, so there is no profile to keep.
     pub never_ran: bool,
+    pub notes: Vec<Note>,
+}
+
+impl Outcome {
+    /// What the result should say of it.
+    pub fn records(&self) -> Vec<Record> {
+        let cause = self.failure.as_ref().and_then(|failure| failure.lines().next());
+        let failure =
+            cause.map(|cause| Note { limits_trust: true, text: format!("Collection failed: {cause}") });
+        let notes = self.notes.iter().cloned().chain(failure).map(Record::Note);
+        self.program.map(Record::ProgramEnded).into_iter().chain(notes).collect()
+    }
 }
 
 /// A detached recording.
@@ -184,6 +198,7 @@ pub struct Outcome {
 pub struct Recording {
     pub id: String,
     pub label: Option<String>,
+    pub analysis: Analysis,
     pub subject: String,
     pub state: RecordingState,
     pub age: Duration,
@@ -196,7 +211,6 @@ pub struct Recording {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum RecordingState {
-    Starting,
     Recording,
     Paused,
     Ended,
@@ -205,7 +219,6 @@ pub enum RecordingState {
 impl RecordingState {
     pub fn name(self) -> &'static str {
         match self {
-            Self::Starting => "starting",
             Self::Recording => "recording",
             Self::Paused => "paused",
             Self::Ended => "ended",

@@ -1,0 +1,53 @@
+//! The agent's first process. It runs as the login user, and owns the link and a launched program.
+
+mod collector;
+mod detached;
+mod directory;
+mod launcher;
+mod missing_library;
+mod program;
+mod recordings;
+mod session;
+mod streams;
+
+use std::fs::File;
+use std::os::fd::AsFd;
+
+use anyhow::Context;
+use farprof_session::Link;
+use farprof_wire::session::{FromSupervisor, Request, ToSupervisor};
+
+pub use collector::announce_collector;
+pub use launcher::launch;
+pub use recordings::freeze;
+
+type HostLink = Link<FromSupervisor>;
+
+/// Serves the host's one request, over stdin and stdout.
+pub fn supervise() -> anyhow::Result<()> {
+    let pipes = Pipes {
+        from_host: std::io::stdin().as_fd().try_clone_to_owned()?.into(),
+        to_host: std::io::stdout().as_fd().try_clone_to_owned()?.into(),
+    };
+    match farprof_wire::link::receive(&pipes.from_host).context("no request came from the host")? {
+        Request::Collect(request) => session::run(*request, pipes),
+        Request::Recordings => recordings::serve(pipes),
+    }
+}
+
+/// The agent's file. Another run's upload may have replaced it since, with the same bytes.
+fn agent_path() -> std::io::Result<std::path::PathBuf> {
+    let path = std::env::current_exe()?;
+    Ok(path.to_str().and_then(|path| path.strip_suffix(" (deleted)")).map_or(path.clone(), Into::into))
+}
+
+struct Pipes {
+    from_host: File,
+    to_host: File,
+}
+
+impl Pipes {
+    fn open(self, deliver: impl FnMut(std::io::Result<ToSupervisor>) + Send + 'static) -> HostLink {
+        Link::open(self.from_host, self.to_host, deliver)
+    }
+}

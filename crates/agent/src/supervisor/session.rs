@@ -1,0 +1,561 @@
+//! One collection, from the host's request to its outcome.
+//!
+//! Invariant: this thread waits only for events and deadlines, never for the link. Whatever ends
+//! the session, all that it launched is ended too, unless the program finished by itself.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+use std::process::ExitStatus;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::thread;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, anyhow};
+use farprof_sys::{children, signals};
+use farprof_wire::collector::{FromCollector, LoginUser, Subject, ToCollector};
+use farprof_wire::session::*;
+use farprof_wire::{Note, ProgramEnd};
+use rustix::process::{Pid, Signal};
+
+use super::collector::{Collector, CollectorEvent, Sink};
+use super::detached::{self, Recorder};
+use super::program::{self, Held};
+use super::{HostLink, Pipes, directory, missing_library, streams};
+
+/// How long a program has to end by itself, once it is asked to.
+const GRACE: Duration = Duration::from_secs(3);
+
+pub enum Event {
+    Host(io::Result<ToSupervisor>),
+    /// For a detached recording, from a later connection.
+    Control(Control),
+    Signal(i32),
+    Pushed(anyhow::Result<()>),
+    Held(anyhow::Result<Held>),
+    Collector(CollectorEvent),
+    /// With the stream's last bytes.
+    OutputEnded(Stream, Vec<u8>),
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Phase {
+    #[default]
+    Preparing,
+    AwaitingGo,
+    Arming,
+    Recording,
+    Ending,
+}
+
+/// The launched program and its descendants.
+#[derive(Default)]
+struct Family {
+    /// Until it is reaped.
+    pid: Option<u32>,
+    held: Option<Held>,
+    pushed: Option<tempfile::TempDir>,
+    forwarding: Option<streams::Forwarding>,
+    open_outputs: usize,
+    stderr_tail: Vec<u8>,
+    launchers_cpu_ns: u64,
+    reaped_cpu_ns: u64,
+    /// Set while some that we have asked to end still run.
+    kill_at: Option<Instant>,
+    killed: bool,
+}
+
+struct Session {
+    request: Collect,
+    /// Until the host is lost, or the recording detaches from it.
+    link: Option<HostLink>,
+    recorder: Option<Recorder>,
+    events: Sender<Event>,
+    phase: Phase,
+    collector: Option<Collector>,
+    collector_runs: bool,
+    family: Family,
+    paused: bool,
+    interrupted: bool,
+    stop_at: Option<Instant>,
+    resume_at: Option<Instant>,
+    /// When to stop waiting for a collector whose data nobody can take.
+    abandon_at: Option<Instant>,
+    outcome: Outcome,
+}
+
+pub fn run(request: Collect, pipes: Pipes) -> anyhow::Result<()> {
+    let tether = match request.detach.is_some().then(detached::leave_login_session).transpose()? {
+        Some(None) => return Ok(()),
+        tether => tether.flatten(),
+    };
+    if let Work::Launch(Launch { surroundings: Some(local), .. }) = &request.work {
+        // In the program's group we can tell whether a Ctrl-C has reached it already.
+        let _ = rustix::process::setpgid(None, Pid::from_raw(local.process_group));
+    }
+    rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+    let (events, inbox) = channel();
+    watch_signals(events.clone());
+    let from_host = events.clone();
+    let link = pipes.open(move |message| drop(from_host.send(Event::Host(message))));
+    let mut session = Session {
+        paused: request.plan.start_paused,
+        request,
+        link: Some(link.clone()),
+        recorder: None,
+        events,
+        phase: Phase::default(),
+        collector: None,
+        collector_runs: false,
+        family: Family::default(),
+        interrupted: false,
+        stop_at: None,
+        resume_at: None,
+        abandon_at: None,
+        outcome: Outcome::default(),
+    };
+    if let Err(error) = session.prepare(&link, tether) {
+        session.fail(error);
+    }
+    session.serve(&inbox);
+    session.finish();
+    Ok(())
+}
+
+/// The terminal's SIGINT and SIGQUIT are the host's to act on, so they stay pending.
+fn watch_signals(events: Sender<Event>) {
+    let mut watched = vec![libc::SIGCHLD, libc::SIGTERM];
+    watched.extend((!signals::is_ignored(libc::SIGHUP)).then_some(libc::SIGHUP));
+    signals::keep_zombies();
+    signals::block(&watched);
+    signals::block(&[libc::SIGINT, libc::SIGQUIT]);
+    thread::spawn(move || while events.send(Event::Signal(signals::wait(&watched))).is_ok() {});
+}
+
+impl Session {
+    fn tell(&self, message: FromSupervisor) {
+        if let Some(link) = &self.link {
+            link.send(message);
+        }
+    }
+
+    fn tell_collector(&mut self, message: ToCollector) {
+        if let Some(collector) = &mut self.collector {
+            collector.send(&message);
+        }
+    }
+
+    fn launch(&self) -> Option<&Launch> {
+        match &self.request.work {
+            Work::Launch(launch) => Some(launch),
+            Work::Attach(_) => None,
+        }
+    }
+
+    fn surroundings(&self) -> Option<&Surroundings> {
+        self.launch()?.surroundings.as_ref()
+    }
+
+    fn prepare(&mut self, link: &HostLink, tether: Option<detached::Tether>) -> anyhow::Result<()> {
+        // A local program keeps the other descriptors that the user gave to farprof.
+        match self.surroundings() {
+            Some(local) => {
+                local.streams.iter().try_for_each(|stream| children::take_inherited(*stream).map(drop))?
+            }
+            None => children::hide_all_from_children().context("cannot read /proc; mount it")?,
+        }
+        let sink: Sink = match tether {
+            Some(tether) => {
+                self.recorder.insert(Recorder::create(&self.request, tether, &self.events)?).sink()
+            }
+            None => {
+                let mut profile = link.writer(Stream::Profile);
+                Box::new(move |chunk| profile.write_all(&chunk.0))
+            }
+        };
+        self.collector = Some(Collector::start(self.request.sudo, sink, &self.events)?);
+        match &mut self.request.work {
+            Work::Launch(Launch { pushed_bytes: Some(bytes), command, .. }) => {
+                let name = command.first_mut().context("no program was given")?;
+                let directory = self.family.pushed.insert(directory::create("", "push-")?);
+                let path =
+                    directory.path().join(Path::new(OsStr::from_bytes(name)).file_name().unwrap_or_default());
+                *name = path.clone().into_os_string().into_vec();
+                let (from, bytes, events) = (link.reader(Stream::Push), *bytes, self.events.clone());
+                thread::spawn(move || events.send(Event::Pushed(program::store(from, bytes, &path))));
+                Ok(())
+            }
+            _ => self.start_launcher(),
+        }
+    }
+
+    fn start_launcher(&mut self) -> anyhow::Result<()> {
+        let (Some(launch), Some(link)) = (self.launch().cloned(), &self.link) else { return Ok(()) };
+        let streams = if let Some(Surroundings { streams: [stdin, stdout, stderr], .. }) = launch.surroundings
+        {
+            [
+                children::take_inherited(stdin)?,
+                children::take_inherited(stdout)?,
+                children::take_inherited(stderr)?,
+            ]
+        } else if self.recorder.is_some() {
+            let null = || File::options().read(true).write(true).open("/dev/null").map(OwnedFd::from);
+            [null()?, null()?, null()?]
+        } else {
+            let (streams, forwarding) = streams::forward(link, &self.events)?;
+            (self.family.forwarding, self.family.open_outputs) = (Some(forwarding), 2);
+            streams
+        };
+        self.family.pid = Some(program::start(launch, streams, self.events.clone())?);
+        Ok(())
+    }
+
+    fn serve(&mut self, inbox: &Receiver<Event>) {
+        loop {
+            let family = &mut self.family;
+            if self.phase == Phase::Ending && family.pid.is_none() && family.kill_at.is_none() {
+                family.forwarding = None;
+                if family.open_outputs == 0 && self.collector.is_none() {
+                    return;
+                }
+            }
+            let deadlines =
+                [self.stop_at, self.resume_at, self.abandon_at, self.family.kill_at, self.link_dead_at()];
+            let wait =
+                deadlines.into_iter().flatten().min().map(|at| at.saturating_duration_since(Instant::now()));
+            if let Ok(event) = inbox.recv_timeout(wait.unwrap_or(Duration::MAX))
+                && let Err(error) = self.handle(event)
+            {
+                self.fail(error);
+            }
+            self.meet_deadlines();
+            self.arm_when_ready();
+        }
+    }
+
+    fn link_dead_at(&self) -> Option<Instant> {
+        self.link.as_ref().filter(|_| !self.request.same_machine).map(HostLink::dead_at)
+    }
+
+    fn meet_deadlines(&mut self) {
+        let now = Instant::now();
+        let due = |at: &mut Option<Instant>| at.take_if(|at| *at <= now).is_some();
+        if due(&mut self.link_dead_at()) {
+            self.lose_host();
+        }
+        if due(&mut self.resume_at) {
+            self.obey(Control::Resume);
+        }
+        if due(&mut self.stop_at) {
+            self.stop(Signal::TERM);
+        }
+        if due(&mut self.abandon_at)
+            && let Some(group) =
+                self.collector.take().and_then(|collector| Pid::from_raw(collector.pid as i32))
+        {
+            let _ = rustix::process::kill_process_group(group, Signal::KILL);
+        }
+        if due(&mut self.family.kill_at) {
+            if self.family.killed {
+                self.note(false, "Part of the program could not be ended, and may still run.".to_owned());
+                self.family.pid = None;
+            } else {
+                self.signal_family(Signal::KILL);
+            }
+        }
+    }
+
+    fn handle(&mut self, event: Event) -> anyhow::Result<()> {
+        match event {
+            Event::Host(_) if self.link.is_none() => {}
+            Event::Host(Ok(message)) => self.hear_host(message),
+            Event::Host(Err(_)) => self.lose_host(),
+            Event::Control(control) => self.obey(control),
+            Event::Signal(libc::SIGCHLD) => return self.reap(),
+            Event::Signal(_) => self.stop(Signal::TERM),
+            Event::Pushed(_) | Event::Held(_) if self.phase == Phase::Ending => {}
+            Event::Pushed(stored) => return stored.and_then(|()| self.start_launcher()),
+            Event::Held(held) => self.family.held = Some(held?),
+            Event::Collector(_) if self.collector.is_none() => {}
+            Event::Collector(event) => return self.hear_collector(event),
+            Event::OutputEnded(stream, tail) => {
+                self.family.open_outputs -= 1;
+                if stream == Stream::Stderr {
+                    self.family.stderr_tail = tail;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn hear_host(&mut self, message: ToSupervisor) {
+        match (message, &mut self.collector) {
+            (ToSupervisor::Password(password), Some(collector)) => collector.give_password(&password),
+            (ToSupervisor::AskTime, _) => {
+                let unix_ns = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64;
+                self.tell(FromSupervisor::Time { unix_ns });
+            }
+            (ToSupervisor::Go { late, clock_ahead_ns }, Some(collector)) => {
+                collector.correct_clock(clock_ahead_ns);
+                for span in [&mut self.request.duration, &mut self.request.resume_after].into_iter().flatten()
+                {
+                    *span = span.saturating_sub(late);
+                }
+                self.request.wait_for_go = false;
+            }
+            (ToSupervisor::Control(control), _) => {
+                self.obey(control);
+                self.tell(FromSupervisor::Obeyed { paused: self.paused });
+            }
+            (ToSupervisor::Interrupt, _) if self.interrupted && self.family.kill_at.is_some() => {
+                self.signal_family(Signal::KILL);
+            }
+            (ToSupervisor::Interrupt, _) => {
+                self.interrupted = true;
+                self.stop(Signal::INT);
+            }
+            _ => {}
+        }
+    }
+
+    fn obey(&mut self, control: Control) {
+        match control {
+            Control::Stop => self.stop(Signal::TERM),
+            _ if self.phase != Phase::Recording => {}
+            Control::Pause | Control::Resume => {
+                // The user's word replaces --resume-after.
+                self.resume_at = None;
+                let paused = control == Control::Pause;
+                if std::mem::replace(&mut self.paused, paused) != paused {
+                    self.tell_collector(if paused { ToCollector::Pause } else { ToCollector::Resume });
+                }
+                self.recorder.iter().for_each(|recorder| recorder.set_paused(paused));
+            }
+            Control::Mark(name) => self.tell_collector(ToCollector::Mark(name)),
+            Control::Status | Control::Snapshot => {}
+        }
+    }
+
+    fn hear_collector(&mut self, event: CollectorEvent) -> anyhow::Result<()> {
+        let failure = match event {
+            CollectorEvent::Said(FromCollector::Failed(reason)) => reason,
+            CollectorEvent::Vanished(words) if self.request.sudo && !self.collector_runs => format!(
+                "sudo did not start the collector: {words}\n\
+                 Check the password and this user's sudoers rules, or leave out --sudo."
+            ),
+            CollectorEvent::Vanished(words) => format!("the collector was killed or crashed\n{words}"),
+            CollectorEvent::NotStored(error) if self.recorder.is_some() => {
+                return Err(anyhow!("cannot write the recording: {error}"));
+            }
+            CollectorEvent::Said(FromCollector::Ready { environment }) if self.phase == Phase::Arming => {
+                return self.begin(&environment);
+            }
+            other => {
+                match other {
+                    CollectorEvent::NeedPassword => self.tell(FromSupervisor::NeedPassword),
+                    CollectorEvent::Running => self.collector_runs = true,
+                    CollectorEvent::Said(FromCollector::Notice(text)) => {
+                        self.tell(FromSupervisor::Notice(text))
+                    }
+                    CollectorEvent::Said(FromCollector::Done) => self.collector = None,
+                    _ => {}
+                }
+                if self.collector.is_none() && self.launch().is_none() {
+                    self.end_recording(None);
+                }
+                return Ok(());
+            }
+        };
+        self.collector = None;
+        if self.phase != Phase::Recording || self.launch().is_none() {
+            return Err(anyhow!(failure));
+        }
+        // Our fault is no reason to end the user's job.
+        self.tell(FromSupervisor::Notice("recording has failed, but the program runs on".to_owned()));
+        self.outcome.failure = Some(failure);
+        Ok(())
+    }
+
+    fn arm_when_ready(&mut self) {
+        let subject = match (&self.request.work, self.family.pid) {
+            _ if self.phase > Phase::AwaitingGo || !self.collector_runs => return,
+            (Work::Attach(subject), _) => subject.clone(),
+            (Work::Launch(_), Some(pid)) if self.family.held.is_some() => Subject::Launched { pid },
+            (Work::Launch(_), _) => return,
+        };
+        if !self.request.wait_for_go {
+            let user = LoginUser {
+                uid: rustix::process::getuid().as_raw(),
+                gid: rustix::process::getgid().as_raw(),
+            };
+            self.tell_collector(ToCollector::Start {
+                plan: Box::new(self.request.plan.clone()),
+                subject,
+                user,
+            });
+            self.phase = Phase::Arming;
+        } else if std::mem::replace(&mut self.phase, Phase::AwaitingGo) == Phase::Preparing {
+            self.tell(FromSupervisor::Prepared);
+        }
+    }
+
+    fn begin(&mut self, variables: &[(String, String)]) -> anyhow::Result<()> {
+        if let Some(held) = &self.family.held {
+            self.family.launchers_cpu_ns = held.release(variables)?;
+        }
+        self.phase = Phase::Recording;
+        self.stop_at = self.request.duration.map(|duration| Instant::now() + duration);
+        self.resume_at = self.request.resume_after.map(|delay| Instant::now() + delay);
+        match &mut self.recorder {
+            Some(recorder) => recorder.detach(self.link.take())?,
+            None => self.tell(FromSupervisor::Began),
+        }
+        Ok(())
+    }
+
+    fn reap(&mut self) -> anyhow::Result<()> {
+        let mut ended = None;
+        while let Some(child) = children::reap() {
+            if self.collector.as_ref().is_none_or(|collector| collector.pid != child.pid) {
+                self.family.reaped_cpu_ns += child.cpu_ns;
+            }
+            ended = ended.or(self.family.pid.take_if(|pid| *pid == child.pid).map(|_| child.status));
+        }
+        if self.family.kill_at.is_some() {
+            let (collector, killed) = (self.collector_pid(), self.family.killed);
+            // A process may have forked just before it was killed.
+            let any_left = match killed {
+                true => program::signal_all(Signal::KILL, collector, None),
+                false => !children::descendants(collector).is_empty(),
+            };
+            self.family.kill_at = self.family.kill_at.filter(|_| any_left);
+        }
+        ended.map_or(Ok(()), |status| self.program_ended(status))
+    }
+
+    fn program_ended(&mut self, status: ExitStatus) -> anyhow::Result<()> {
+        match self.phase {
+            Phase::Ending => return Ok(()),
+            Phase::Recording => {}
+            _ => {
+                return Err(anyhow!(match self.launch() {
+                    Some(Launch { setup: Some(script), .. }) => format!(
+                        "the setup script {} failed or called exit ({status})\n\
+                         Check that sourcing it on the target returns 0.",
+                        OsStr::from_bytes(script).display()
+                    ),
+                    Some(Launch { login: true, .. }) => format!(
+                        "the login shell ended before it ran the program ({status})\n\
+                         Check its start-up files, or use --setup in place of --login."
+                    ),
+                    _ => format!("the program was killed before it started ({status})"),
+                }));
+            }
+        }
+        if status_is_interrupt(status) && self.surroundings().is_some() && signals::is_pending(libc::SIGINT) {
+            self.stop(Signal::INT);
+            return Ok(());
+        }
+        self.outcome.program = Some(program::ending(status));
+        self.end_recording(Some(self.family.reaped_cpu_ns.saturating_sub(self.family.launchers_cpu_ns)));
+        if let [first, others @ ..] = &children::descendants(self.collector_pid())[..] {
+            let others =
+                if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+            let text = format!(
+                "The program left {} (pid {}){others} running. Recording ended with the program: \
+                 to see the rest, make it wait, or attach with --pid.",
+                first.name, first.pid
+            );
+            self.note(true, text);
+        }
+        Ok(())
+    }
+
+    fn collector_pid(&self) -> Option<u32> {
+        self.collector.as_ref().map(|collector| collector.pid)
+    }
+
+    fn note(&mut self, limits_trust: bool, text: String) {
+        self.outcome.notes.push(Note { limits_trust, text });
+    }
+
+    fn end_recording(&mut self, reaped_cpu_ns: Option<u64>) {
+        match std::mem::replace(&mut self.phase, Phase::Ending) {
+            Phase::Recording => {
+                self.tell_collector(ToCollector::Stop { reaped_cpu_ns });
+                self.tell(FromSupervisor::Ending);
+            }
+            Phase::Ending => {}
+            // The end of its stdin stops the collector, or the sudo that stands before it.
+            _ => (self.collector, self.outcome.never_ran) = (None, true),
+        }
+    }
+
+    /// Ends the recording, and a launched program. An attached one is never signalled.
+    fn stop(&mut self, signal: Signal) {
+        let (phase, collector) = (self.phase, self.collector_pid());
+        if phase == Phase::Ending {
+            return;
+        }
+        self.end_recording(None);
+        match (self.launch(), phase) {
+            (None, _) => {}
+            (Some(_), Phase::Recording) => {
+                self.outcome.program = Some(ProgramEnd::Stopped);
+                self.signal_family(signal);
+            }
+            (Some(_), _) => drop(program::signal_all(Signal::KILL, collector, None)),
+        }
+    }
+
+    fn signal_family(&mut self, signal: Signal) {
+        // A Ctrl-C at the terminal has reached farprof's whole process group already.
+        let from_terminal = signal == Signal::INT && signals::is_pending(libc::SIGINT);
+        let spared = self.surroundings().filter(|_| from_terminal).map(|local| local.process_group as u32);
+        let any = program::signal_all(signal, self.collector_pid(), spared);
+        self.family.kill_at = any.then(|| Instant::now() + GRACE);
+        self.family.killed = signal == Signal::KILL;
+    }
+
+    fn fail(&mut self, error: anyhow::Error) {
+        self.outcome.failure.get_or_insert(format!("{error:#}"));
+        self.stop(Signal::TERM);
+    }
+
+    fn lose_host(&mut self) {
+        self.link.take().iter().for_each(HostLink::abandon);
+        self.abandon_at = Some(Instant::now() + GRACE);
+        self.stop(Signal::TERM);
+    }
+
+    fn finish(mut self) {
+        if self.outcome.program == Some(ProgramEnd::Exited(missing_library::LOADER_FAILED)) {
+            match self.family.held.as_ref().and_then(|held| missing_library::ask_loader(&held.resolved)) {
+                Some(advice) => {
+                    self.outcome.failure = Some(format!("the program could not start: {advice}"));
+                    self.outcome.never_ran = true;
+                }
+                // A wrapper script may have done work that is worth its profile.
+                None => {
+                    self.outcome.failure =
+                        self.outcome.failure.or(missing_library::advice(&self.family.stderr_tail))
+                }
+            }
+        }
+        self.family.pushed = None;
+        if let Some(recorder) = self.recorder {
+            recorder.finish(&self.outcome);
+        }
+        if let Some(link) = self.link {
+            link.send(FromSupervisor::Finished(self.outcome));
+            link.close();
+        }
+    }
+}
+
+fn status_is_interrupt(status: ExitStatus) -> bool {
+    matches!(program::ending(status), ProgramEnd::Signalled(libc::SIGINT) | ProgramEnd::Exited(130))
+}

@@ -1,0 +1,62 @@
+//! The settings that each analysis takes with `--knob`.
+
+use std::collections::BTreeMap;
+
+use farprof_wire::Analysis;
+
+use crate::UsageError;
+
+/// Gives the value as the collector reads it, or says what is expected.
+type Check = fn(&str) -> Result<String, &'static str>;
+
+fn knobs(analysis: Analysis) -> &'static [(&'static str, Check)] {
+    match analysis {
+        Analysis::Hotspots => &[("call-counts", switch), ("count-functions", list)],
+        Analysis::MemoryConsumption => &[("exact", switch), ("sample-bytes", positive)],
+        Analysis::Threading => &[],
+        Analysis::HwEvents => &[("events", list)],
+        Analysis::PerformanceSnapshot => &[],
+    }
+}
+
+fn switch(value: &str) -> Result<String, &'static str> {
+    match value.to_ascii_lowercase().as_str() {
+        "true" | "yes" | "on" | "1" => Ok("true".to_owned()),
+        "false" | "no" | "off" | "0" => Ok("false".to_owned()),
+        _ => Err("true or false"),
+    }
+}
+
+fn positive(value: &str) -> Result<String, &'static str> {
+    value
+        .parse::<std::num::NonZeroU64>()
+        .map(|number| number.to_string())
+        .map_err(|_| "a whole number above zero")
+}
+
+fn list(value: &str) -> Result<String, &'static str> {
+    let names: Vec<&str> = value.split(',').map(str::trim).collect();
+    if names.contains(&"") { Err("names with commas between them") } else { Ok(names.join(",")) }
+}
+
+/// A later setting replaces an earlier one.
+pub fn parse(analysis: Analysis, settings: &[String]) -> Result<BTreeMap<String, String>, UsageError> {
+    let parse = |setting: &String| {
+        let (name, value) = setting.split_once('=').unwrap_or((setting, ""));
+        let find = |analysis| knobs(analysis).iter().find(|(known, _)| *known == name);
+        let Some((_, check)) = find(analysis) else {
+            let known: Vec<&str> = knobs(analysis).iter().map(|(name, _)| *name).collect();
+            let step = match Analysis::ALL.into_iter().find(|other| find(*other).is_some()) {
+                Some(other) => format!("It belongs to `farprof collect {}`.", other.name()),
+                None if known.is_empty() => "It has no knobs.".to_owned(),
+                None => format!("Its knobs are: {}.", known.join(", ")),
+            };
+            return Err(format!("{} has no knob `{name}`\n{step}", analysis.name()));
+        };
+        let value = check(value).map_err(|wanted| {
+            format!("the knob `{name}` takes {wanted}, not `{value}`\nWrite --knob {name}=VALUE.")
+        })?;
+        Ok((name.to_owned(), value))
+    };
+    settings.iter().map(parse).collect::<Result<_, _>>().map_err(UsageError)
+}

@@ -1,0 +1,152 @@
+//! `farprof collect`: records on one target or many, into one result.
+
+mod interrupt;
+mod knobs;
+mod member;
+mod options;
+mod password;
+pub mod paths;
+mod request;
+mod rotation;
+mod session;
+mod store;
+mod streams;
+
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Result, anyhow};
+use farprof_wire::{ProgramEnd, Record};
+
+use self::member::Member;
+pub use self::options::*;
+use self::session::{Event, Session};
+use self::store::Store;
+use crate::control;
+use crate::terminal::say;
+
+pub fn run(options: &Options) -> Result<ExitCode> {
+    let targets = options.targets.list()?;
+    let request = request::build(options, targets.len() > 1)?;
+    let rank = paths::mpi_rank();
+    let (events, inbox) = session::channel();
+    interrupt::watch(events.clone())?;
+
+    let runs: Vec<_> = targets
+        .iter()
+        .map(|target| match rank {
+            Some(rank) if target.is_local() => format!("rank{rank}"),
+            Some(rank) => format!("{target}/rank{rank}"),
+            None => target.to_string(),
+        })
+        .map(|host| request::describe(options, &request.work, host))
+        .collect();
+    let mut store =
+        request.detach.is_none().then(|| Store::create(options, rank, targets.len())).transpose()?;
+    if let Some(mut new) = store.take() {
+        match (0..)
+            .zip(&runs)
+            .try_for_each(|(source, run)| new.append_records(source, &[Record::Run(run.clone())]))
+        {
+            Ok(()) => store = Some(new),
+            Err(error) => {
+                new.discard();
+                return Err(error);
+            }
+        }
+    }
+    let controls = events.clone();
+    let listener = store.as_ref().and_then(|store| {
+        control::listen(store.path(), move |control, reply| {
+            drop(controls.send(Event::Control(control, reply)))
+        })
+        .inspect_err(|error| say(format_args!("`farprof control` cannot reach this collection: {error:#}")))
+        .ok()
+    });
+
+    let mut members = Vec::new();
+    for ((source, target), run) in (0..).zip(targets).zip(&runs) {
+        let mut request = request.clone();
+        if let Some(detach) = &mut request.detach {
+            detach.first_records.push(Record::Run(run.clone()));
+        }
+        let inherited = streams::share_if_local(&target, &mut request);
+        let connect = options.targets.connect_options();
+        members.push(Member::connect(
+            source,
+            (target, run.host.clone()),
+            connect,
+            request,
+            inherited,
+            &events,
+        ));
+    }
+    let mut session = Session::new(options, runs[0].subject.clone(), members, store);
+    session.run(inbox);
+
+    let status = conclude(&mut session, options, rank);
+    for stopper in session.stoppers.drain(..) {
+        let _ = stopper.send(status.as_ref().map(|_| String::new()).map_err(|error| format!("{error:#}")));
+    }
+    drop(listener);
+    status
+}
+
+/// Adds what the host can to a result whose recording is over.
+pub fn complete(_result: &Path, _options: &Options) {}
+
+fn conclude(session: &mut Session, options: &Options, rank: Option<u32>) -> Result<ExitCode> {
+    let members = &session.members;
+    match session.store.take() {
+        Some(store) if members.iter().any(Member::recorded) => {
+            let path = store.finish()?;
+            if session.store_error.is_none() {
+                complete(&path, options);
+            }
+            // Every rank's summary at once would be unreadable.
+            if !options.quiet && !options.no_summary && rank.is_none_or(|rank| rank == 0) {
+                // The result is safe, and the status is about that.
+                crate::read::print_summary(&path)
+                    .unwrap_or_else(|error| say(format_args!("no summary: {error:#}")));
+            } else if !options.quiet {
+                say(format_args!("wrote {}", path.display()));
+            }
+        }
+        Some(store) => store.discard(),
+        None => {
+            for (member, recording) in
+                members.iter().filter_map(|member| Some((member, member.detached.as_ref()?)))
+            {
+                control::announce_detached(&member.host, options.targets.any_named(), recording);
+            }
+        }
+    }
+    if let Some(error) = session.store_error.take() {
+        return Err(error);
+    }
+    let failed: Vec<&Member> = members.iter().filter(|member| member.failure().is_some()).collect();
+    match (&failed[..], members.len()) {
+        ([], _) if options.launch.return_app_exitcode => {
+            Ok(members.iter().map(program_status).find(|status| *status != 0).unwrap_or(0).into())
+        }
+        ([], _) => Ok(ExitCode::SUCCESS),
+        ([member], 1) => {
+            let failure = member.failure().unwrap_or_default();
+            let on_target = member.link.is_some() && options.targets.any_named();
+            Err(if on_target { anyhow!("on {}: {failure}", member.host) } else { anyhow!("{failure}") })
+        }
+        (_, all) => {
+            let hosts: Vec<&str> = failed.iter().map(|member| member.host.as_str()).collect();
+            Err(anyhow!("{} of {all} targets failed, as said above: {}", hosts.len(), hosts.join(", ")))
+        }
+    }
+}
+
+/// As a shell would give it. A program that farprof ended has not failed.
+fn program_status(member: &Member) -> u8 {
+    match member.outcome.as_ref().and_then(|outcome| outcome.program) {
+        Some(ProgramEnd::Exited(status)) => status as u8,
+        Some(ProgramEnd::Signalled(signal)) => 128 | signal as u8,
+        Some(ProgramEnd::Stopped) | None => 0,
+    }
+}

@@ -1,0 +1,257 @@
+//! Lists, steers and fetches the recordings that `collect --detach` left on targets.
+
+use std::io::{self, BufReader, Read};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Mutex;
+use std::sync::mpsc::Receiver;
+use std::thread;
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow, bail};
+use farprof_remote::{Client, Progress, Target};
+use farprof_session::{Link, ResultFile, lock};
+use farprof_wire::SealedChunk;
+use farprof_wire::session::*;
+
+use super::{Options, print};
+use crate::collect::paths::{self, cannot_write};
+use crate::progress::while_slow;
+use crate::targets::{self, TargetOptions};
+use crate::terminal::say;
+
+pub fn announce_detached(host: &str, remote: bool, recording: &Recording) {
+    let target =
+        if remote { format!(" -t {}", shlex::try_quote(host).unwrap_or_default()) } else { String::new() };
+    let Recording { id, subject, duration, freeze_command, .. } = recording;
+    say(format_args!(
+        "recording {subject} on {host} for {duration:?}, detached as {id}\n  \
+         Fetch what it holds:  farprof control snapshot{target}\n  \
+         End it and fetch it:  farprof control stop{target}\n  \
+         Freeze a snapshot from a script there:  {freeze_command}"
+    ));
+}
+
+/// One line about a recording.
+pub fn describe(recording: &Recording) -> String {
+    let Recording { id, subject, state, age, duration, bytes, frozen_snapshots, .. } = recording;
+    let label = recording.label.as_ref().map(|label| format!(", for {label}")).unwrap_or_default();
+    format!(
+        "{}: {subject}, id {id}{label}, started {} s ago to run {} s, {} kB, {frozen_snapshots} frozen",
+        state.name(),
+        age.as_secs(),
+        duration.as_secs(),
+        bytes.div_ceil(1000)
+    )
+}
+
+/// A connection to the keeper of a target's detached recordings.
+pub struct Keeper {
+    pub recordings: Vec<Recording>,
+    link: Link<ToSupervisor>,
+    client: Client,
+    inbox: Mutex<Receiver<io::Result<FromSupervisor>>>,
+}
+
+impl Keeper {
+    pub fn connect(target: &Target, options: &TargetOptions) -> Result<Self> {
+        let connection =
+            while_slow(|step| {
+                targets::ask(target, &options.connect_options(), &Request::Recordings, |progress| {
+                    match progress {
+                        Progress::Notice(text) => say(text),
+                        progress => {
+                            let (words, detail) = crate::progress::connecting(&progress);
+                            step(words, format!("{target}{detail}"));
+                        }
+                    }
+                })
+            })?;
+        let (sender, inbox) = std::sync::mpsc::sync_channel(4);
+        let link =
+            Link::open(connection.reader, connection.writer, move |message| drop(sender.send(message)));
+        let mut keeper =
+            Self { recordings: Vec::new(), link, client: connection.client, inbox: inbox.into() };
+        let FromSupervisor::Recordings(recordings) = keeper.next()? else { bail!("the agent sent no list") };
+        keeper.recordings = recordings;
+        Ok(keeper)
+    }
+
+    fn next(&self) -> Result<FromSupervisor> {
+        while let Some(wait) = self.link.dead_at().checked_duration_since(Instant::now()) {
+            match lock(&self.inbox).recv_timeout(wait) {
+                Ok(Ok(FromSupervisor::Finished(Outcome { failure: Some(failure), .. }))) => {
+                    bail!("{failure}")
+                }
+                Ok(Ok(message)) => return Ok(message),
+                Err(std::sync::mpsc::RecvTimeoutError::Timeout) => {}
+                _ => break,
+            }
+        }
+        self.link.abandon();
+        self.client.kill();
+        bail!(
+            "the connection was lost: {}\nTry again: the recording is still there.",
+            self.client.last_words()
+        )
+    }
+
+    /// Nothing is guessed: `stop` on the wrong recording could not be undone.
+    fn choose(&self, options: &Options) -> Result<&Recording> {
+        let mut candidates: Vec<&Recording> = self.recordings.iter().collect();
+        if let Some(id) = &options.id {
+            candidates.retain(|recording| recording.id == *id);
+        }
+        let labelled = |recording: &&Recording| {
+            options.result.is_some() && recording.label.as_deref().map(Path::new) == options.result.as_deref()
+        };
+        let fetches = matches!(options.action, super::Action::Snapshot | super::Action::Stop);
+        let named = options.targets.any_named() || options.id.is_some();
+        // Without -t, an -r may be a mistyped name of a running collection.
+        if candidates.iter().any(labelled) || options.result.is_some() && !named && !fetches {
+            candidates.retain(labelled);
+        }
+        let running = |recording: &&Recording| recording.state != RecordingState::Ended;
+        if candidates.iter().any(running) {
+            candidates.retain(running);
+        }
+        let list: String =
+            self.recordings.iter().map(|recording| format!("\n  {}", describe(recording))).collect();
+        match candidates[..] {
+            [recording] => Ok(recording),
+            [] if !named => bail!("{}", super::nothing_running(options)),
+            [] if list.is_empty() => bail!("{NONE_DETACHED}"),
+            [] => bail!("no detached recording has that id\nPick one with --id:{list}"),
+            _ => bail!("there are several detached recordings\nPick one with --id:{list}"),
+        }
+    }
+
+    /// Appends the recording to `result`, and writes its frozen snapshots beside that.
+    fn fetch(&self, source: u16, result: &Mutex<ResultFile>) -> Result<Vec<PathBuf>> {
+        let FromSupervisor::Results(sizes) = self.next()? else { bail!("the agent sent no recording") };
+        let mut from = BufReader::new(self.link.reader(Stream::Profile));
+        let mut copy = |bytes: u64, source, to: &Mutex<ResultFile>| -> Result<()> {
+            let mut part = from.by_ref().take(bytes);
+            loop {
+                let chunk = match SealedChunk::read(&mut part) {
+                    Ok(Some(chunk)) => chunk.parse()?.with_source(source)?,
+                    // A recorder that was killed may have left half a chunk.
+                    _ if part.limit() == 0 => break,
+                    Ok(None) => bail!("the recording arrived incomplete\nTry again."),
+                    Err(error) => {
+                        bail!("the recording did not arrive whole: {error}\nTry again: it is still there.")
+                    }
+                };
+                let mut to = lock(to);
+                to.append(&chunk.parse()?).map_err(|error| cannot_write(to.path(), &error))?;
+            }
+            let to = lock(to);
+            to.sync().map_err(|error| cannot_write(to.path(), &error))
+        };
+        let mut frozen = Vec::new();
+        thread::scope(|scope| {
+            // It also notices a link that goes silent during the copy.
+            let confirmation = scope.spawn(|| self.next());
+            let copied = sizes.iter().take(1 + MAX_FROZEN).enumerate().try_for_each(|(index, bytes)| {
+                if index == 0 {
+                    return copy(*bytes, source, result);
+                }
+                let base = lock(result).path().to_owned();
+                let name = |number| paths::tagged(&base, &format!("-frozen{number}"));
+                let file = paths::first_free(1, name, |path| ResultFile::create(path, Keep::default()))?;
+                frozen.push(file.path().to_owned());
+                copy(*bytes, 0, &file.into())
+            });
+            match copied {
+                Ok(()) => self.link.send(ToSupervisor::Stored),
+                Err(_) => self.link.abandon(),
+            }
+            let confirmed = confirmation.join().map_err(|_| anyhow!("fetching failed"))?;
+            if let (Ok(()), Err(error)) = (&copied, confirmed) {
+                say(format_args!("the copy on the target may not have been removed: {error:#}"));
+            }
+            copied
+        })?;
+        Ok(frozen)
+    }
+}
+
+const NONE_DETACHED: &str = "this user has no detached recording there\nStart one with `farprof collect --detach`. To steer a running `collect`, leave out -t.";
+
+/// Runs `work` on all at once, and keeps their order.
+fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(u16, &T) -> Result<R> + Sync) -> Vec<Result<R>> {
+    thread::scope(|scope| {
+        let work = &work;
+        let threads: Vec<_> =
+            (0..).zip(items).map(|(index, item)| scope.spawn(move || work(index, item))).collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap_or_else(|_| Err(anyhow!("a thread failed"))))
+            .collect()
+    })
+}
+
+pub fn run(options: &Options, control: &Control) -> Result<ExitCode> {
+    let targets = options.targets.list()?;
+    let named = options.targets.any_named();
+    let mut failures = Vec::new();
+    let mut fail = |target: &Target, error: anyhow::Error| {
+        failures.push(if named { error.context(format!("on {target}")) } else { error });
+    };
+    let mut chosen = Vec::new();
+    for (target, keeper) in
+        targets.iter().zip(in_parallel(&targets, |_, target| Keeper::connect(target, &options.targets)))
+    {
+        match keeper {
+            Ok(keeper) if *control == Control::Status && !keeper.recordings.is_empty() => {
+                let host = if targets.len() > 1 { format!("{target}: ") } else { String::new() };
+                keeper
+                    .recordings
+                    .iter()
+                    .try_for_each(|recording| print(&format!("{host}{}\n", describe(recording))))?;
+            }
+            Ok(keeper) => match keeper.choose(options).cloned() {
+                Ok(recording) => chosen.push((target, keeper, recording)),
+                Err(error) => fail(target, error),
+            },
+            Err(error) => fail(target, error),
+        }
+    }
+
+    // The result is made first, so that a name which is taken stops nothing.
+    let result = match (control, chosen.first()) {
+        (Control::Snapshot | Control::Stop, Some((_, _, recording))) => {
+            let create = |path: &Path| ResultFile::create(path, Keep::default());
+            Some(Mutex::new(paths::create(options.result.as_deref(), recording.analysis, None, create)?))
+        }
+        _ => None,
+    };
+    let outcomes = while_slow(|step| {
+        step(Some("waiting for"), "the recording".to_owned());
+        in_parallel(&chosen, |source, (_, keeper, recording)| {
+            keeper.link.send(ToSupervisor::Recording { id: recording.id.clone(), control: control.clone() });
+            result
+                .as_ref()
+                .map_or_else(|| keeper.next().map(|_| Vec::new()), |result| keeper.fetch(source, result))
+        })
+    });
+    let fetched = outcomes.iter().any(Result::is_ok);
+    let mut written = Vec::new();
+    for ((target, ..), outcome) in chosen.iter().zip(outcomes) {
+        outcome.map_or_else(|error| fail(target, error), |frozen| written.extend(frozen));
+    }
+    match result.map(|result| lock(&result).path().to_owned()) {
+        Some(path) if fetched => {
+            crate::read::print_summary(&path)
+                .unwrap_or_else(|error| say(format_args!("no summary: {error:#}")));
+            [path].iter().chain(&written).try_for_each(|path| print(&format!("{}\n", path.display())))?;
+        }
+        Some(path) => {
+            std::fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))?
+        }
+        None => {}
+    }
+    let last = failures.pop();
+    failures.iter().for_each(|error| say(format_args!("error: {error:#}")));
+    last.map_or(Ok(ExitCode::SUCCESS), Err)
+}

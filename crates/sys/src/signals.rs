@@ -1,0 +1,74 @@
+//! Takes signals as events, and gives child processes a clean slate.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::ptr::{null, null_mut};
+
+fn set_of(signals: &[i32]) -> libc::sigset_t {
+    // SAFETY: all zeros is the empty set on Linux, and `sigaddset` writes only to the set.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        for &signal in signals {
+            libc::sigaddset(&mut set, signal);
+        }
+        set
+    }
+}
+
+/// Holds `signals` back from this thread and from those that it starts.
+pub fn block(signals: &[i32]) {
+    // SAFETY: the set is valid, and the old one is not asked for.
+    unsafe { libc::pthread_sigmask(libc::SIG_BLOCK, &set_of(signals), null_mut()) };
+}
+
+/// Waits for one of `signals`, which must be blocked in every thread.
+pub fn wait(signals: &[i32]) -> i32 {
+    let mut signal = 0;
+    // SAFETY: both pointers are valid for the call.
+    unsafe { libc::sigwait(&set_of(signals), &mut signal) };
+    signal
+}
+
+/// Whether a blocked signal has arrived.
+pub fn is_pending(signal: i32) -> bool {
+    let mut set = set_of(&[]);
+    // SAFETY: the set is valid for both calls.
+    unsafe { libc::sigpending(&mut set) == 0 && libc::sigismember(&set, signal) == 1 }
+}
+
+pub fn is_ignored(signal: i32) -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Unblocks every signal and restores its default action. SIGHUP stays ignored under `nohup`.
+pub fn reset() {
+    let default_action = [0u64; 4];
+    for signal in (1..=64).filter(|signal| *signal != libc::SIGHUP) {
+        // libc refuses to touch its own two signals, though its `posix_spawn` leaves them ignored.
+        // SAFETY: the kernel's `sigaction` fits in these 32 bytes, and all zeros is the default.
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &default_action, null_mut::<u8>(), 8) };
+    }
+    // SAFETY: the set is valid, and the old one is not asked for.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &set_of(&[]), null_mut()) };
+}
+
+/// Lets this process wait for its children, even if it inherited an ignored SIGCHLD.
+pub fn keep_zombies() {
+    // SAFETY: the default action runs none of our code.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
+}
+
+/// Makes `command` start as after [`reset`].
+pub fn reset_in(command: &mut Command) -> &mut Command {
+    // SAFETY: `reset` makes only async-signal-safe calls.
+    unsafe {
+        command.pre_exec(|| {
+            reset();
+            Ok(())
+        })
+    }
+}
