@@ -2,6 +2,7 @@
 //! from their source. They are one test binary, so that they link once.
 
 mod architectures;
+mod hotspots;
 mod reports;
 
 use farprof_testkit::{Host, Program};
