@@ -1,0 +1,108 @@
+//! What the heap shim says in its lanes, and the rule by which it samples.
+
+use core::ffi::CStr;
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
+/// The variable that holds the segment's address.
+pub const VARIABLE: &CStr = c"FARPROF_HEAP";
+pub const MAX_FRAMES: usize = 2048;
+/// A call counts as this many bytes besides its size, so that empty and tiny blocks get sampled.
+pub const CALL_BYTES: u64 = 16;
+
+/// The kinds of record, each with its words.
+pub mod kind {
+    /// Who writes from here on: the process's key, its pid, its pid namespace, the thread's id,
+    /// then two words each of the process's name and the thread's.
+    pub const THREAD: u8 = 0;
+    /// An address in the shim, one in the allocator, and whether the program has its own `malloc`.
+    pub const PROGRAM: u8 = 1;
+    /// A piece of a line of the process's `maps` file, padded with zeros.
+    pub const MAPPING: u8 = 2;
+    /// Changes the thread's stack: how many outer frames stay, the index of the stack's end in
+    /// `farprof_wire::StackEnd`, then the frames to add, outermost first.
+    pub const STACK: u8 = 3;
+    /// The block's address, its size, and the mean interval that it was sampled at, or zero if it
+    /// was certain to be recorded. It has the thread's stack.
+    pub const ALLOCATE: u8 = 4;
+    /// The block's address.
+    pub const FREE: u8 = 5;
+    /// The same, when the thread has allocated nothing since that block.
+    pub const FREE_AT_ONCE: u8 = 6;
+    /// The address of the block that the thread freed last, and has after all: `realloc` failed.
+    pub const KEEP: u8 = 7;
+    /// The start and length of an anonymous mapping. It has the thread's stack.
+    pub const MAP: u8 = 8;
+    /// The start and length of a range that is unmapped or replaced.
+    pub const UNMAP: u8 = 9;
+    /// As `UNMAP`, for a range that `mremap` is about to move.
+    pub const MOVE_FROM: u8 = 10;
+    /// As `MAP`, if the range of the last `MOVE_FROM` was anonymous. The length is zero on failure.
+    pub const MOVE_TO: u8 = 11;
+}
+
+/// Running totals of one lane. Its writer alone adds to them.
+#[repr(C)]
+pub struct Totals {
+    /// Of the blocks that were left to chance, whether or not it picked them.
+    pub bytes: AtomicU64,
+    pub calls: AtomicU64,
+    /// Of the blocks that were certain to be recorded, but found the lane full.
+    pub lost_bytes: AtomicU64,
+    pub lost_calls: AtomicU64,
+    pub lost_records: AtomicU64,
+}
+
+impl Totals {
+    pub(crate) fn clear(&self) {
+        for total in [&self.bytes, &self.calls, &self.lost_bytes, &self.lost_calls, &self.lost_records] {
+            total.store(0, Relaxed);
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Sampling {
+    /// The interval grows with what the process has allocated.
+    Adaptive,
+    Exact,
+    /// The mean interval, in bytes. At least 2.
+    Every(u64),
+}
+
+impl Sampling {
+    /// A process's first calls are all recorded, which makes small programs exact.
+    pub const FIRST_CALLS: u64 = 20_000;
+    pub const MAX_ADAPTIVE_INTERVAL: u64 = 128 << 10;
+
+    pub fn to_word(self) -> u64 {
+        match self {
+            Self::Adaptive => 0,
+            Self::Exact => 1,
+            Self::Every(bytes) => bytes,
+        }
+    }
+
+    #[inline]
+    pub fn from_word(word: u64) -> Self {
+        match word {
+            0 => Self::Adaptive,
+            1 => Self::Exact,
+            bytes => Self::Every(bytes),
+        }
+    }
+
+    /// The mean interval for a process that has recorded `calls`, and left `bytes` to chance.
+    /// A block as large as the interval is always recorded.
+    ///
+    /// With the square root, both the number of samples and their precision grow as the root of
+    /// the total. At 500 MB it is 11 KB, and a tenth of that total has a standard error of 1.5%.
+    pub fn interval(self, calls: u64, bytes: u64) -> u64 {
+        match self {
+            Self::Exact => 0,
+            Self::Every(bytes) => bytes,
+            Self::Adaptive if calls < Self::FIRST_CALLS => 0,
+            Self::Adaptive => (bytes.isqrt() / 2).clamp(256, Self::MAX_ADAPTIVE_INTERVAL),
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! The shared memory through which a preloaded library talks to the collector.
+//!
+//! Each thread writes to a ring of its own, its lane. So no thread waits for another, and one that
+//! is killed in mid-record leaves nothing half written. A counter stamps the records, which lets
+//! the collector merge the lanes in the order that things happened.
+//!
+//! The memory is a System V segment that is removed as soon as it is made. It has no file and
+//! takes no descriptor, and the kernel frees it with its last user, however that one ends.
+//!
+//! Invariant: every word is atomic, and the collector trusts none of them.
+#![no_std]
+
+pub mod heap;
+pub mod kernel;
+mod reader;
+mod writer;
+
+use core::ffi::CStr;
+use core::ops::Deref;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
+use core::sync::atomic::{AtomicU32, AtomicU64};
+
+use linux_raw_sys::general::{__NR_shmat, __NR_shmdt, FUTEX_OWNER_DIED};
+
+pub use reader::{Reader, Record};
+pub use writer::{Patience, Writer};
+
+/// The number of lanes of each size, in words. The first threads are likely to be the busy ones.
+const TIERS: [(usize, usize); 3] = [(16, 1 << 17), (240, 1 << 13), (7936, 1 << 10)];
+pub const LANES: usize = TIERS[0].0 + TIERS[1].0 + TIERS[2].0;
+const RING_WORDS: usize = TIERS[0].0 * TIERS[0].1 + TIERS[1].0 * TIERS[1].1 + TIERS[2].0 * TIERS[2].1;
+/// The most words in a record, besides its header.
+pub const MAX_RECORD_WORDS: usize = 255;
+
+/// Keeps what different cores write on different cache lines.
+#[repr(C, align(64))]
+pub struct Alone<T>(T);
+
+impl<T> Deref for Alone<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+/// All zeros is its state at the start.
+#[repr(C)]
+pub struct Shared {
+    /// Tells this segment from a later one with its id.
+    pub token: AtomicU64,
+    /// A robust futex: it holds the collector's thread id, until the kernel marks its death.
+    pub collector: AtomicU32,
+    pub paused: AtomicU32,
+    /// See [`heap::Sampling`].
+    pub sampling: AtomicU64,
+    /// How many threads found every lane taken.
+    pub threads_without_lane: AtomicU64,
+    /// No lane at or above this has ever been taken.
+    lanes_used: AtomicU32,
+    /// A futex, set by a writer whose lane is filling.
+    bell: Alone<AtomicU32>,
+    /// Even. The stamp of the latest record.
+    clock: Alone<AtomicU64>,
+    taken: [AtomicU64; LANES / 64],
+    lanes: [Lane; LANES],
+    words: [AtomicU64; RING_WORDS],
+}
+
+/// Only the writer moves the head, and only the collector the tail. Both count words.
+#[repr(C)]
+struct Lane {
+    head: Alone<AtomicU64>,
+    /// Its low half is a futex.
+    tail: Alone<AtomicU64>,
+    waiting: AtomicU32,
+    totals: Alone<heap::Totals>,
+}
+
+impl Shared {
+    /// Joins the segment that an address of the form `ID:TOKEN` names, while its collector lives.
+    pub fn join(address: &CStr) -> Option<&'static Self> {
+        let (id, token) = address.to_str().ok()?.split_once(':')?;
+        let (id, token): (usize, u64) = (id.parse().ok()?, token.parse().ok()?);
+        // SAFETY: the kernel picks a free place.
+        let start = unsafe { kernel::call(__NR_shmat, [id]) }.ok()?;
+        // SAFETY: any segment is long enough for its first word, and the token vouches for the rest.
+        unsafe {
+            if (*(start as *const AtomicU64)).load(Relaxed) == token && (*(start as *const Self)).is_open() {
+                kernel::advise(start, size_of::<Self>(), linux_raw_sys::general::MADV_DONTDUMP);
+                return Some(&*(start as *const Self));
+            }
+            let _ = kernel::call(__NR_shmdt, [start]);
+        }
+        None
+    }
+
+    /// Whether anyone still reads.
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.collector.load(Relaxed) & FUTEX_OWNER_DIED == 0
+    }
+
+    pub fn close(&self) {
+        self.collector.store(FUTEX_OWNER_DIED, SeqCst);
+    }
+
+    /// A number that no one else gets, and higher than any given before.
+    #[inline]
+    pub fn stamp(&self) -> u64 {
+        self.clock.fetch_add(2, SeqCst) + 2
+    }
+
+    /// A stamp that comes after all those given so far. It is cheaper, and not unique.
+    #[inline]
+    pub fn now(&self) -> u64 {
+        self.clock.load(SeqCst) | 1
+    }
+
+    /// Its length is a power of two.
+    fn ring(&self, mut lane: usize) -> &[AtomicU64] {
+        let mut start = 0;
+        for (lanes, words) in TIERS {
+            if lane < lanes {
+                return &self.words[start + lane * words..][..words];
+            }
+            (start, lane) = (start + lanes * words, lane - lanes);
+        }
+        &[]
+    }
+}
+
+/// The first word of a record. The stamp wraps after 2^52, which takes years.
+fn header(kind: u8, words: usize, stamp: u64) -> u64 {
+    stamp << 12 | (words as u64) << 4 | u64::from(kind & 15)
+}

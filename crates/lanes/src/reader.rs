@@ -1,0 +1,112 @@
+//! The reading end of a lane.
+//!
+//! To merge lanes, take [`Shared::now`], then [`Reader::catch_up`] on each, then read by stamp up
+//! to that time. Whatever caused one of those records was written before its stamp was taken.
+
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use core::time::Duration;
+
+use crate::{LANES, Lane, Shared, heap, kernel};
+
+impl Shared {
+    pub fn lanes_used(&self) -> usize {
+        (self.lanes_used.load(SeqCst) as usize).min(LANES)
+    }
+
+    /// Sleeps until a lane is filling, or for `limit`.
+    pub fn wait_for_writers(&self, limit: Duration) {
+        kernel::wait(&*self.bell, 0, limit);
+        self.bell.store(0, SeqCst);
+    }
+}
+
+pub struct Reader {
+    shared: &'static Shared,
+    number: usize,
+    lane: &'static Lane,
+    ring: &'static [AtomicU64],
+    head: u64,
+    tail: u64,
+}
+
+/// It lies in the ring until [`Reader::release`].
+#[derive(Clone, Copy)]
+pub struct Record {
+    pub kind: u8,
+    pub words: usize,
+    ring: &'static [AtomicU64],
+    first: usize,
+}
+
+impl Record {
+    /// A word past the record's end is rubbish, but safe to read.
+    #[inline]
+    pub fn word(&self, index: usize) -> u64 {
+        self.ring[(self.first + index) & (self.ring.len() - 1)].load(Relaxed)
+    }
+
+    pub fn words_from(self, first: usize) -> impl Iterator<Item = u64> {
+        (first..self.words).map(move |index| self.word(index))
+    }
+}
+
+impl Reader {
+    pub fn new(shared: &'static Shared, number: usize) -> Self {
+        Self { shared, number, lane: &shared.lanes[number], ring: shared.ring(number), head: 0, tail: 0 }
+    }
+
+    pub fn totals(&self) -> &'static heap::Totals {
+        &self.lane.totals
+    }
+
+    /// Sees what has been written so far. `false` if the program has overwritten the lane's head.
+    pub fn catch_up(&mut self) -> bool {
+        self.head = self.lane.head.load(Acquire);
+        let is_sound = self.head.wrapping_sub(self.tail) <= self.ring.len() as u64 && self.head < 1 << 62;
+        if !is_sound {
+            self.head &= (1 << 62) - 1;
+            self.tail = self.head;
+        }
+        is_sound
+    }
+
+    /// The stamp of the next record.
+    #[inline]
+    pub fn peek(&self) -> Option<u64> {
+        (self.tail < self.head).then(|| self.header() >> 12)
+    }
+
+    #[inline]
+    fn header(&self) -> u64 {
+        self.ring[self.tail as usize & (self.ring.len() - 1)].load(Relaxed)
+    }
+
+    /// The record that [`Self::peek`] saw.
+    #[inline]
+    pub fn take(&mut self) -> Record {
+        let header = self.header();
+        let (first, words) = (self.tail as usize + 1, usize::from((header >> 4) as u8));
+        self.tail = (self.tail + 1 + words as u64).min(self.head);
+        Record { kind: header as u8 & 15, words, ring: self.ring, first }
+    }
+
+    /// Gives the room of the records taken back to the writer.
+    pub fn release(&self) {
+        if self.lane.tail.load(Relaxed) != self.tail {
+            self.lane.tail.store(self.tail, SeqCst);
+            if self.lane.waiting.swap(0, SeqCst) != 0 {
+                kernel::wake(&*self.lane.tail);
+            }
+        }
+    }
+
+    /// Offers the lane to others. Its writer must be gone.
+    pub fn vacate(&mut self) {
+        (self.head, self.tail) = (0, 0);
+        self.lane.head.store(0, Relaxed);
+        self.lane.tail.store(0, Relaxed);
+        self.lane.totals.clear();
+        self.shared.taken[self.number / 64].fetch_and(!(1 << (self.number % 64)), SeqCst);
+    }
+}

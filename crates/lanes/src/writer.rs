@@ -1,0 +1,99 @@
+//! The writing end of a lane.
+
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use core::time::Duration;
+
+use crate::{Lane, Shared, header, heap, kernel};
+
+const NAP: Duration = Duration::from_millis(10);
+/// Long enough for a collector that shares the writer's core to get its turn.
+const BRIEF_NAPS: u32 = 10;
+
+/// What to do when the lane is full.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Patience {
+    /// Wait for as long as the collector lives.
+    Endless,
+    /// Wait a moment, and not again until the collector has moved. Leave some room.
+    Brief,
+    /// The same, but use that room too.
+    BriefWithReserve,
+}
+
+pub struct Writer {
+    shared: &'static Shared,
+    lane: &'static Lane,
+    ring: &'static [AtomicU64],
+    head: u64,
+    /// Up to here, there is no need to look at the tail.
+    clear_until: u64,
+    /// The tail at which a brief wait ran out.
+    stalled_at: Option<u64>,
+}
+
+impl Writer {
+    /// Takes the first free lane.
+    pub fn new(shared: &'static Shared) -> Option<Self> {
+        let number = shared.taken.iter().enumerate().find_map(|(index, bits)| {
+            let before = bits.fetch_update(SeqCst, SeqCst, |bits| Some(bits | bits.checked_add(1)?)).ok()?;
+            Some(64 * index + before.trailing_ones() as usize)
+        })?;
+        shared.lanes_used.fetch_max(number as u32 + 1, SeqCst);
+        let (lane, ring) = (&shared.lanes[number], shared.ring(number));
+        Some(Self { shared, lane, ring, head: 0, clear_until: 0, stalled_at: None })
+    }
+
+    pub fn totals(&self) -> &'static heap::Totals {
+        &self.lane.totals
+    }
+
+    /// Returns whether the record was written. It has at most [`crate::MAX_RECORD_WORDS`].
+    #[inline]
+    pub fn write(
+        &mut self,
+        kind: u8,
+        stamp: u64,
+        words: impl ExactSizeIterator<Item = u64>,
+        patience: Patience,
+    ) -> bool {
+        let end = self.head + 1 + words.len() as u64;
+        if end > self.clear_until && !self.make_room(end, patience) {
+            return false;
+        }
+        let (ring, start) = (self.ring, self.head as usize);
+        let put = |index: usize, word| ring[index & (ring.len() - 1)].store(word, Relaxed);
+        put(start, header(kind, words.len(), stamp));
+        words.enumerate().for_each(|(index, word)| put(start + 1 + index, word));
+        self.head = end;
+        self.lane.head.store(end, Release);
+        true
+    }
+
+    #[cold]
+    fn make_room(&mut self, end: u64, patience: Patience) -> bool {
+        let size = self.ring.len() as u64;
+        let usable = if patience == Patience::Brief { size - size / 4 } else { size };
+        let mut naps = 0;
+        loop {
+            let tail = self.lane.tail.load(Acquire);
+            let used = end.wrapping_sub(tail);
+            if used > size / 8 && self.shared.bell.swap(1, SeqCst) == 0 {
+                kernel::wake(&*self.shared.bell);
+            }
+            if used <= usable {
+                self.clear_until = (end + size / 16).min(tail.wrapping_add(size - size / 4));
+                return true;
+            }
+            if patience != Patience::Endless && naps == BRIEF_NAPS {
+                self.stalled_at = Some(tail);
+            }
+            if !self.shared.is_open() || self.stalled_at == Some(tail) {
+                return false;
+            }
+            self.lane.waiting.store(1, SeqCst);
+            kernel::wait(&*self.lane.tail, tail as u32, NAP);
+            naps = naps.saturating_add(1);
+        }
+    }
+}

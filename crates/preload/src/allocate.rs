@@ -1,0 +1,106 @@
+//! `malloc` and its family. Each passes the call on unchanged, and has the C function's contract.
+
+use core::ffi::{c_int, c_void};
+
+use crate::next::next_functions;
+use crate::thread::{self, Turn};
+use crate::{marks, process};
+
+pub type Block = *mut c_void;
+
+next_functions! {
+    fn malloc(size: usize) -> Block;
+    fn calloc(count: usize, size: usize) -> Block;
+    fn realloc(block: Block, size: usize) -> Block;
+    fn free(block: Block);
+    fn posix_memalign(block: *mut Block, alignment: usize, size: usize) -> c_int;
+    fn aligned_alloc(alignment: usize, size: usize) -> Block;
+    fn memalign(alignment: usize, size: usize) -> Block;
+    fn valloc(size: usize) -> Block;
+    fn pvalloc(size: usize) -> Block;
+}
+
+/// Records the block that `allocate` gives, if it gives one.
+#[inline(always)]
+pub fn recorded(size: usize, allocate: impl FnOnce() -> Block) -> Block {
+    let mut turn = Turn::take();
+    let block = allocate();
+    if block.is_null() || turn.passes_over(size as u64) { block } else { consider(turn, block, size) }
+}
+
+#[inline(never)]
+fn consider(mut turn: Turn, block: Block, size: usize) -> Block {
+    if let Some(thread) = turn.thread() {
+        thread.allocated(block as usize, size as u64);
+    }
+    block
+}
+
+#[inline(always)]
+fn may_be_recorded(block: Block) -> bool {
+    marks::is_set(block as usize) || process::is_exact() && !block.is_null()
+}
+
+#[inline(always)]
+pub unsafe fn release(block: Block) {
+    #[inline(never)]
+    unsafe fn release_recorded(block: Block) {
+        thread::with(|thread| thread.freed(block as usize));
+        // SAFETY: as for the caller.
+        unsafe { real::free(block) }
+    }
+    // SAFETY: the caller gives up the block.
+    unsafe { if may_be_recorded(block) { release_recorded(block) } else { real::free(block) } }
+}
+
+/// Exports functions that give a block of `size` bytes.
+macro_rules! allocators {
+    ($($name:ident($($argument:ident),*) = $size:expr;)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($argument: usize),*) -> Block {
+            // SAFETY: the program's own arguments.
+            recorded($size, || unsafe { real::$name($($argument),*) })
+        }
+    )*};
+}
+
+allocators! {
+    malloc(size) = size;
+    calloc(count, size) = count.wrapping_mul(size);
+    aligned_alloc(alignment, size) = size;
+    memalign(alignment, size) = size;
+    valloc(size) = size;
+    pvalloc(size) = size;
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn posix_memalign(block: *mut Block, alignment: usize, size: usize) -> c_int {
+    let mut status = 0;
+    // SAFETY: the program's own arguments. On success the block has been stored.
+    recorded(size, || unsafe {
+        status = real::posix_memalign(block, alignment, size);
+        if status == 0 { *block } else { core::ptr::null_mut() }
+    });
+    status
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn free(block: Block) {
+    // SAFETY: the program's own argument.
+    unsafe { release(block) }
+}
+
+/// It counts as freeing the old block and allocating a new one. `reallocarray` calls it.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn realloc(old: Block, size: usize) -> Block {
+    let was_recorded = may_be_recorded(old);
+    if was_recorded {
+        thread::with(|thread| thread.freed(old as usize));
+    }
+    // SAFETY: the program's own arguments.
+    let new = recorded(size, || unsafe { real::realloc(old, size) });
+    if was_recorded && new.is_null() && size != 0 {
+        thread::with(|thread| thread.kept(old as usize));
+    }
+    new
+}

@@ -1,0 +1,209 @@
+//! The code of this process: where it is, and the rule for leaving each return address.
+//!
+//! It is learnt from the `maps` file. The loader's own list is behind a lock, which a thread that
+//! allocates may already wait for, or a fork may have orphaned.
+//!
+//! Invariant: the collector is told of a mapping before any rule in it is cached.
+
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicPtr, AtomicU64};
+
+use farprof_lanes::heap::kind;
+use farprof_lanes::{Patience, Shared, Writer};
+use farprof_unwind::{Binary, Code, Rule};
+
+use crate::image::Image;
+use crate::os::{self, Workroom};
+use crate::process::{HAS_OWN_MALLOC, Process, patience};
+use crate::{allocate, next};
+
+mod maps;
+mod rules;
+
+use maps::{Mapping, Maps};
+use rules::Rules;
+
+static ROOM: Workroom = Workroom::new();
+static STATE: AtomicPtr<State> = AtomicPtr::new(core::ptr::null_mut());
+/// Counts the times that code was unloaded. What was learnt before then is void.
+static EPOCH: AtomicU64 = AtomicU64::new(0);
+
+/// Anyone may read the rules. All else needs the room.
+#[repr(C)]
+struct State {
+    stack: [u8; Workroom::STACK_BYTES],
+    rules: Rules,
+    known: Known,
+}
+
+struct Known {
+    /// The one in use, and the one before.
+    maps: [Maps; 2],
+    current: usize,
+}
+
+pub fn start() -> bool {
+    os::reserve(size_of::<State>()).inspect(|state| STATE.store(*state as *mut State, Release)).is_some()
+}
+
+#[inline]
+pub fn epoch() -> u64 {
+    EPOCH.load(Acquire)
+}
+
+/// Call it only in a process that has joined.
+#[inline]
+pub fn rules() -> &'static Rules {
+    // SAFETY: the state is set at the start, and never unmapped.
+    unsafe { &(*STATE.load(Relaxed)).rules }
+}
+
+fn in_room(mut work: impl FnMut(&mut Known)) {
+    let state = STATE.load(Acquire);
+    if !state.is_null() {
+        // SAFETY: the state starts with the room's stack, and the room guards `known`.
+        unsafe { ROOM.run(state as usize, &mut || work(&mut (*state).known)) }
+    }
+}
+
+pub fn recover_from_fork() {
+    if ROOM.break_in() {
+        in_room(Known::forget);
+    }
+}
+
+pub fn check_for_unloads() {
+    in_room(|known| {
+        if known.maps[known.current].mappings().iter().any(|mapping| !mapping.is_intact()) {
+            known.forget();
+        }
+    });
+}
+
+pub fn describe(shared: &Shared, process: &Process, writer: &mut Writer) {
+    with_all(shared, process, writer, |_| {});
+}
+
+/// Runs `work` in the room, with all that can be found out. Returns whether the collector has been
+/// told of every mapping.
+#[cold]
+pub fn with_all(
+    shared: &Shared,
+    process: &Process,
+    writer: &mut Writer,
+    mut work: impl FnMut(&mut AllCode),
+) -> bool {
+    let mut is_described = false;
+    in_room(|known| {
+        let mut code = AllCode { known, shared, process, writer, has_reread: false, image: None };
+        if !process.is_described.load(Acquire) {
+            code.describe_program();
+        }
+        work(&mut code);
+        is_described = process.is_described.load(Relaxed);
+    });
+    is_described
+}
+
+impl Known {
+    fn forget(&mut self) {
+        rules().clear();
+        self.maps[self.current].clear();
+        EPOCH.fetch_add(1, Release);
+    }
+}
+
+/// Finds the rules that are not cached yet.
+pub struct AllCode<'a> {
+    known: &'a mut Known,
+    shared: &'a Shared,
+    process: &'a Process,
+    writer: &'a mut Writer,
+    has_reread: bool,
+    image: Option<Image>,
+}
+
+impl AllCode<'_> {
+    fn describe_program(&mut self) {
+        let allocator = allocate::real::malloc::NEXT.known() as u64;
+        let words = [next::own_address(), allocator, HAS_OWN_MALLOC.load(Relaxed).into()];
+        // A forked child tells what its parent knew, since it may no longer be able to read the file.
+        let maps = &self.known.maps[self.known.current];
+        let is_told =
+            maps.mappings().iter().all(|mapping| send_line(self.shared, self.writer, maps.line(mapping)))
+                && (!maps.mappings().is_empty() || self.reread())
+                && self.writer.write(
+                    kind::PROGRAM,
+                    self.shared.stamp(),
+                    words.into_iter(),
+                    patience(Patience::Brief),
+                );
+        self.process.is_described.store(is_told, Release);
+    }
+
+    /// Returns whether the collector was told of all that is new.
+    fn reread(&mut self) -> bool {
+        self.has_reread = true;
+        let [first, second] = &mut self.known.maps;
+        let (old, new) = if self.known.current == 0 { (first, second) } else { (second, first) };
+        if !new.read() {
+            return true;
+        }
+        self.known.current ^= 1;
+        let is_new = |mapping: &&Mapping| {
+            old.find(mapping.start).is_none_or(|known| old.line(known) != new.line(mapping))
+        };
+        new.mappings()
+            .iter()
+            .filter(is_new)
+            .all(|mapping| send_line(self.shared, self.writer, new.line(mapping)))
+    }
+
+    fn find(&mut self, address: u64) -> Option<Mapping> {
+        let look = |known: &Known| known.maps[known.current].find(address).copied();
+        match look(self.known) {
+            Some(mapping) if mapping.is_intact() => return Some(mapping),
+            // The C library unloads some modules by itself.
+            Some(_) => self.known.forget(),
+            None if self.has_reread => return None,
+            None => {}
+        }
+        if !self.reread() {
+            self.process.is_described.store(false, Release);
+        }
+        look(self.known)
+    }
+}
+
+impl Code for AllCode<'_> {
+    type Place = Rule;
+
+    fn locate(&mut self, address: u64) -> Option<(Rule, Rule)> {
+        let rule = rules().get(address).unwrap_or_else(|| {
+            let rule = self.find(address).map(|mapping| {
+                mapping
+                    .image()
+                    .map_or(Rule::Missing, |image| Rule::at(&image, address.wrapping_sub(image.bias)))
+            });
+            if !rules().insert(address, rule) {
+                rules().clear();
+            }
+            rule
+        })?;
+        Some((rule, rule))
+    }
+
+    fn binary(&mut self, address: u64) -> Option<(&dyn Binary, u64)> {
+        self.locate(address)?;
+        let image = self.find(address)?.image()?;
+        Some((self.image.insert(image), address.wrapping_sub(image.bias)))
+    }
+}
+
+fn send_line(shared: &Shared, writer: &mut Writer, line: &[u8]) -> bool {
+    line.chunks(1024).all(|piece| {
+        let words =
+            piece.chunks(8).map(|bytes| bytes.iter().rfold(0, |word, byte| word << 8 | u64::from(*byte)));
+        writer.write(kind::MAPPING, shared.stamp(), words, patience(Patience::Brief))
+    })
+}

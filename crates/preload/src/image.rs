@@ -1,0 +1,134 @@
+//! An ELF file as the loader has laid it out in this process.
+
+use core::ffi::{CStr, c_char};
+use core::slice;
+
+use farprof_unwind::{Arch, Binary, Placed, Tables};
+use linux_raw_sys::elf::{DT_GNU_HASH, DT_HASH, DT_NULL, DT_STRTAB, DT_SYMTAB, DT_VERSYM};
+use linux_raw_sys::elf::{Elf_Dyn, Elf_Ehdr, Elf_Phdr, Elf_Sym, PF_R, PT_DYNAMIC, PT_LOAD};
+
+use crate::os;
+
+const PT_GNU_EH_FRAME: u32 = 0x6474_e550;
+const STT_GNU_IFUNC: u8 = 10;
+const HIDDEN_VERSION: u16 = 0x8000;
+
+/// It is valid only while the file stays loaded.
+#[derive(Clone, Copy)]
+pub struct Image {
+    /// What to add to the file's addresses.
+    pub bias: u64,
+    pub segments: &'static [Elf_Phdr],
+    pub entry: u64,
+}
+
+impl Image {
+    /// The file whose first byte is mapped at `start`.
+    pub fn at(start: u64) -> Option<Self> {
+        // SAFETY: the page can be read, and the headers are checked to lie in it.
+        unsafe {
+            let header = os::is_readable(start).then(|| &*(start as *const Elf_Ehdr))?;
+            let (offset, count) = (header.e_phoff, usize::from(header.e_phnum));
+            let end = offset.checked_add(count * size_of::<Elf_Phdr>())?;
+            if !header.e_ident.starts_with(b"\x7fELF\x02") || end > os::PAGE as usize || offset % 8 != 0 {
+                return None;
+            }
+            let segments = slice::from_raw_parts((start as usize + offset) as *const Elf_Phdr, count);
+            let first = segments.iter().find(|segment| segment.p_type == PT_LOAD)?;
+            let bias = start.wrapping_sub(first.p_vaddr.wrapping_sub(first.p_offset) as u64);
+            Some(Self { bias, segments, entry: header.e_entry as u64 })
+        }
+    }
+
+    fn segment(&self, kind: u32) -> Option<u64> {
+        self.segments.iter().find(|segment| segment.p_type == kind).map(|segment| segment.p_vaddr as u64)
+    }
+
+    /// The segment that holds this address of the process.
+    pub fn segment_at(&self, address: u64) -> Option<&Elf_Phdr> {
+        let address = address.wrapping_sub(self.bias) as usize;
+        let mut loaded = self.segments.iter().filter(|segment| segment.p_type == PT_LOAD);
+        loaded.find(|segment| address.wrapping_sub(segment.p_vaddr) < segment.p_filesz)
+    }
+
+    fn dynamic<T>(&self, tag: usize) -> Option<*const T> {
+        let first = self.bias.wrapping_add(self.segment(PT_DYNAMIC)?) as *const Elf_Dyn;
+        // SAFETY: the loader has read the same list, which ends with a null tag.
+        let value = unsafe {
+            let mut entries =
+                (0..).map(|index| &*first.add(index)).take_while(|entry| entry.d_tag != DT_NULL);
+            entries.find(|entry| entry.d_tag == tag)?.d_un.d_ptr as u64
+        };
+        // glibc has added the bias already. musl has not.
+        Some(if self.segment_at(value).is_some() { value } else { value.wrapping_add(self.bias) } as *const T)
+    }
+
+    /// The address of the default version of an exported function.
+    pub fn function(&self, name: &CStr) -> Option<usize> {
+        let (symbols, names) = (self.dynamic::<Elf_Sym>(DT_SYMTAB)?, self.dynamic::<c_char>(DT_STRTAB)?);
+        let versions = self.dynamic::<u16>(DT_VERSYM);
+        // SAFETY: the loader trusts the same tables. A resolver may be called at any time.
+        unsafe {
+            let symbol = symbols.add(self.search(name, |index| {
+                let symbol = &*symbols.add(index);
+                symbol.st_shndx != 0
+                    && versions.is_none_or(|versions| *versions.add(index) & HIDDEN_VERSION == 0)
+                    && CStr::from_ptr(names.add(symbol.st_name as usize)) == name
+            })?);
+            let address = (self.bias as usize).wrapping_add((*symbol).st_value);
+            Some(match (*symbol).st_info & 15 {
+                STT_GNU_IFUNC => core::mem::transmute::<usize, extern "C" fn(u64) -> usize>(address)(0),
+                _ => address,
+            })
+        }
+    }
+
+    /// The index of the first symbol with the hash of `name` that `is_wanted`.
+    fn search(&self, name: &CStr, is_wanted: impl Fn(usize) -> bool) -> Option<usize> {
+        // SAFETY: the indices are those of the loader's own hash table.
+        let word = |table: *const u32, index: usize| unsafe { *table.add(index) } as usize;
+        let Some(table) = self.dynamic(DT_GNU_HASH) else {
+            return (0..word(self.dynamic(DT_HASH)?, 1)).find(|index| is_wanted(*index));
+        };
+        let hash = name
+            .to_bytes()
+            .iter()
+            .fold(5381_u32, |hash, byte| hash.wrapping_mul(33).wrapping_add((*byte).into()));
+        let (buckets, first_hashed, first_bucket) = (word(table, 0), word(table, 1), 4 + 2 * word(table, 2));
+        let mut index = word(table, first_bucket + (hash as usize).checked_rem(buckets)?);
+        while index >= first_hashed.max(1) {
+            if is_wanted(index) {
+                return Some(index);
+            }
+            let is_last = word(table, first_bucket + buckets + index - first_hashed) & 1 == 1;
+            index = if is_last { 0 } else { index + 1 };
+        }
+        None
+    }
+
+    fn placed(&self, address: Option<u64>) -> Placed<'_> {
+        address
+            .and_then(|address| Some(Placed { address, bytes: self.bytes_from(address)? }))
+            .unwrap_or_default()
+    }
+}
+
+impl Binary for Image {
+    fn tables(&self) -> Tables<'_> {
+        let eh_frame_hdr = self.placed(self.segment(PT_GNU_EH_FRAME));
+        let eh_frame = self.placed(eh_frame_hdr.search_table().map(|(address, _)| address));
+        Tables { arch: Arch::NATIVE, eh_frame_hdr, eh_frame, debug_frame: &[], index: &[] }
+    }
+
+    fn bytes_from(&self, address: u64) -> Option<&[u8]> {
+        let start = address.wrapping_add(self.bias);
+        let segment = self.segment_at(start).filter(|segment| segment.p_flags & PF_R != 0)?;
+        let length = segment.p_filesz - (address as usize - segment.p_vaddr);
+        // SAFETY: the loader has mapped the whole segment, readable.
+        Some(unsafe { slice::from_raw_parts(start as *const u8, length) })
+    }
+
+    fn entry(&self) -> u64 {
+        self.entry
+    }
+}

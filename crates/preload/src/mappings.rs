@@ -1,0 +1,100 @@
+//! `mmap` and its family, and `dlclose`. Each passes the call on unchanged.
+//!
+//! `dlopen` is left alone: it looks for libraries along its caller's run path.
+
+use core::ffi::c_int;
+
+use farprof_lanes::heap::kind;
+use linux_raw_sys::general::{MAP_ANONYMOUS, MAP_FIXED, PROT_NONE};
+
+use crate::allocate::Block;
+use crate::code;
+use crate::next::next_functions;
+use crate::thread::{self, Turn};
+
+const FAILED: Block = usize::MAX as Block;
+
+next_functions! {
+    fn mmap(at: Block, length: usize, protection: u32, flags: u32, file: c_int, offset: i64) -> Block;
+    fn munmap(start: Block, length: usize) -> c_int;
+    fn mremap(old: Block, old_length: usize, length: usize, flags: u32, at: Block) -> Block;
+    fn dlclose(library: Block) -> c_int;
+}
+
+#[inline(never)]
+fn record_mapping(turn: &mut Turn, kind: u8, start: Block, length: usize) {
+    if let Some(thread) = turn.thread() {
+        thread.write_with_stack(kind, [start as u64, length as u64]);
+    }
+}
+
+#[inline(always)]
+unsafe fn map(at: Block, length: usize, protection: u32, flags: u32, file: c_int, offset: i64) -> Block {
+    let mut turn = Turn::take();
+    // SAFETY: the program's own arguments.
+    let start = unsafe { real::mmap(at, length, protection, flags, file, offset) };
+    if start != FAILED {
+        if flags & MAP_FIXED != 0
+            && let Some(thread) = turn.thread()
+        {
+            thread.write(kind::UNMAP, [start as u64, length as u64]);
+        }
+        // What may not be touched is only address space.
+        if flags & MAP_ANONYMOUS != 0 && protection != PROT_NONE {
+            record_mapping(&mut turn, kind::MAP, start, length);
+        }
+    }
+    start
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn mmap(
+    at: Block,
+    length: usize,
+    protection: u32,
+    flags: u32,
+    file: c_int,
+    offset: i64,
+) -> Block {
+    // SAFETY: the program's own arguments.
+    unsafe { map(at, length, protection, flags, file, offset) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn mmap64(
+    at: Block,
+    length: usize,
+    protection: u32,
+    flags: u32,
+    file: c_int,
+    offset: i64,
+) -> Block {
+    // SAFETY: on a 64-bit system it is the same function.
+    unsafe { map(at, length, protection, flags, file, offset) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn munmap(start: Block, length: usize) -> c_int {
+    thread::with(|thread| thread.write(kind::UNMAP, [start as u64, length as u64]));
+    // SAFETY: the program's own arguments.
+    thread::unrecorded(|| unsafe { real::munmap(start, length) })
+}
+
+/// The last argument is optional in C, which on these architectures changes nothing.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn mremap(old: Block, old_length: usize, length: usize, flags: u32, at: Block) -> Block {
+    thread::with(|thread| thread.write(kind::MOVE_FROM, [old as u64, old_length as u64]));
+    let mut turn = Turn::take();
+    // SAFETY: the program's own arguments.
+    let new = unsafe { real::mremap(old, old_length, length, flags, at) };
+    record_mapping(&mut turn, kind::MOVE_TO, new, if new == FAILED { 0 } else { length });
+    new
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn dlclose(library: Block) -> c_int {
+    // SAFETY: the program's own argument.
+    let status = unsafe { real::dlclose(library) };
+    thread::unrecorded(code::check_for_unloads);
+    status
+}

@@ -1,0 +1,179 @@
+//! C++'s `new` and `delete`.
+//!
+//! jemalloc and tcmalloc define their own, which never call `malloc`, so the shim must have them
+//! too. Where the operators are the allocator's or the C++ library's, the shim does their work, and
+//! the caller of `new` is the innermost frame. Where the program has replaced any, it passes every
+//! call on, and sees the `malloc` calls that follow.
+
+use core::arch::naked_asm;
+use core::ptr::null_mut;
+use core::sync::atomic::AtomicBool;
+use core::sync::atomic::Ordering::Relaxed;
+
+use crate::allocate::{Block, real, recorded, release};
+use crate::next::{self, Next};
+
+/// Until the shim has started, too.
+static PASS_ON: AtomicBool = AtomicBool::new(true);
+
+#[inline(always)]
+fn passes_on() -> bool {
+    #[cold]
+    fn once_started() -> bool {
+        crate::process::ensure_started();
+        PASS_ON.load(Relaxed)
+    }
+    PASS_ON.load(Relaxed) && once_started()
+}
+
+pub fn start() {
+    let allocator = next::after_shim(c"malloc").map(|(_, image)| image.bias);
+    let is_standard = |operator: &&Next| {
+        operator.look_up();
+        !next::is_overridden(operator.name)
+            && next::after_shim(operator.name).is_none_or(|(_, image)| {
+                Some(image.bias) == allocator || image.function(c"_ZSt15set_new_handlerPFvvE").is_some()
+            })
+    };
+    PASS_ON.store(ALL.iter().filter(|operator| is_standard(operator)).count() < ALL.len(), Relaxed);
+}
+
+/// What an operator gives back: its result, or else a function to do the work in its place.
+#[repr(C)]
+struct Outcome {
+    block: Block,
+    instead: usize,
+}
+
+#[inline(always)]
+fn new(operator: &Next, size: usize, allocate: impl FnOnce() -> Block) -> Outcome {
+    if passes_on() && operator.known() != 0 {
+        return Outcome { block: null_mut(), instead: operator.known() };
+    }
+    let block = recorded(size, allocate);
+    // The real one calls the new-handler, or throws. It may be in a library that was opened later.
+    let real = || next::after_shim(operator.name).map_or(0, |(address, _)| address);
+    Outcome { block, instead: if block.is_null() { real() } else { 0 } }
+}
+
+#[inline(always)]
+fn plain(operator: &Next, size: usize, _: usize) -> Outcome {
+    // SAFETY: any size is valid. An empty block must be distinct too.
+    new(operator, size, || unsafe { real::malloc(size.max(1)) })
+}
+
+#[inline(always)]
+fn aligned(operator: &Next, size: usize, alignment: usize) -> Outcome {
+    new(operator, size, || {
+        let mut block = null_mut();
+        // SAFETY: it stores a block, or nothing.
+        unsafe { real::posix_memalign(&mut block, alignment.max(size_of::<Block>()), size.max(1)) };
+        block
+    })
+}
+
+/// The exported function is in assembly so that it can jump to the real one: an exception then
+/// never passes through the shim.
+macro_rules! operators {
+    (new { $($new:ident = $way:ident,)* } delete { $($delete:ident,)* }) => {
+        static ALL: &[&Next] = &[$(&$new::NEXT,)* $(&$delete::NEXT,)*];
+        $(
+            #[allow(non_snake_case)]
+            mod $new {
+                use super::*;
+
+                pub static NEXT: Next = Next::new(concat!(stringify!($new), "\0"));
+
+                extern "C" fn attempt(size: usize, second: usize) -> Outcome {
+                    $way(&NEXT, size, second)
+                }
+
+                #[unsafe(no_mangle)]
+                #[unsafe(naked)]
+                unsafe extern "C" fn $new() {
+                    #[cfg(target_arch = "x86_64")]
+                    naked_asm!(
+                        ".cfi_startproc",
+                        "push rdi", ".cfi_adjust_cfa_offset 8",
+                        "push rsi", ".cfi_adjust_cfa_offset 8",
+                        "push rdx", ".cfi_adjust_cfa_offset 8",
+                        "call {}",
+                        "mov rcx, rdx",
+                        "pop rdx", ".cfi_adjust_cfa_offset -8",
+                        "pop rsi", ".cfi_adjust_cfa_offset -8",
+                        "pop rdi", ".cfi_adjust_cfa_offset -8",
+                        "test rcx, rcx", "jnz 2f", "ret", "2: jmp rcx",
+                        ".cfi_endproc",
+                        sym attempt,
+                    );
+                    #[cfg(target_arch = "aarch64")]
+                    naked_asm!(
+                        ".cfi_startproc",
+                        "stp x0, x30, [sp, #-32]!", ".cfi_def_cfa_offset 32", ".cfi_offset x30, -24",
+                        "stp x1, x2, [sp, #16]",
+                        "bl {}",
+                        "mov x16, x1",
+                        "ldp x1, x2, [sp, #16]",
+                        "ldp x3, x30, [sp], #32", ".cfi_def_cfa_offset 0", ".cfi_restore x30",
+                        "cbnz x16, 2f", "ret", "2: mov x0, x3", "br x16",
+                        ".cfi_endproc",
+                        sym attempt,
+                    );
+                }
+            }
+        )*
+        $(
+            #[allow(non_snake_case)]
+            mod $delete {
+                use super::*;
+
+                pub static NEXT: Next = Next::new(concat!(stringify!($delete), "\0"));
+
+                #[unsafe(no_mangle)]
+                unsafe extern "C" fn $delete(block: Block, second: usize, third: usize) {
+                    // SAFETY: the program's own arguments.
+                    unsafe { delete(&NEXT, block, second, third) }
+                }
+            }
+        )*
+    };
+}
+
+#[inline(always)]
+unsafe fn delete(operator: &Next, block: Block, second: usize, third: usize) {
+    type Delete = unsafe extern "C" fn(Block, usize, usize);
+    // SAFETY: no form takes more than three words, and the others ignore the rest.
+    unsafe {
+        match (passes_on(), operator.known()) {
+            (true, real @ 1..) => core::mem::transmute::<usize, Delete>(real)(block, second, third),
+            _ => release(block),
+        }
+    }
+}
+
+operators! {
+    new {
+        _Znwm = plain,
+        _Znam = plain,
+        _ZnwmRKSt9nothrow_t = plain,
+        _ZnamRKSt9nothrow_t = plain,
+        _ZnwmSt11align_val_t = aligned,
+        _ZnamSt11align_val_t = aligned,
+        _ZnwmSt11align_val_tRKSt9nothrow_t = aligned,
+        _ZnamSt11align_val_tRKSt9nothrow_t = aligned,
+    }
+    delete {
+        _ZdlPv,
+        _ZdaPv,
+        _ZdlPvm,
+        _ZdaPvm,
+        _ZdlPvRKSt9nothrow_t,
+        _ZdaPvRKSt9nothrow_t,
+        _ZdlPvSt11align_val_t,
+        _ZdaPvSt11align_val_t,
+        _ZdlPvmSt11align_val_t,
+        _ZdaPvmSt11align_val_t,
+        _ZdlPvSt11align_val_tRKSt9nothrow_t,
+        _ZdaPvSt11align_val_tRKSt9nothrow_t,
+    }
+}

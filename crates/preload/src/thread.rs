@@ -1,0 +1,357 @@
+//! Each thread's lane and sampler.
+//!
+//! A thread keeps one word of thread-local data, since glibc takes such data out of its stack. The
+//! word points at its [`Thread`], except while it is inside the shim or the allocator. So what an
+//! allocator does for itself, such as `mmap` or a nested `malloc`, is never counted.
+
+use core::arch::{asm, global_asm};
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicU32, AtomicU64};
+
+use farprof_lanes::heap::{CALL_BYTES, Sampling, Totals, kind};
+use farprof_lanes::{Patience, Shared, Writer};
+
+use crate::process::{self, Joined, Process, patience};
+use crate::stack::Stack;
+use crate::{code, marks, os};
+
+/// What the word holds when it is no pointer.
+const NEW: usize = 0;
+const SILENT: usize = 1;
+/// How many other threads a new one checks, to take over the record of one that has ended.
+const THREADS_TO_CHECK: usize = 8;
+
+// Stable Rust has no thread-local data without `std`.
+global_asm!(
+    ".pushsection .tbss,\"awT\",%nobits",
+    ".balign 8",
+    ".globl farprof_thread",
+    ".hidden farprof_thread",
+    ".type farprof_thread,%object",
+    "farprof_thread: .zero 8",
+    ".popsection",
+);
+
+#[inline(always)]
+fn word() -> *mut usize {
+    let address;
+    // SAFETY: this is the initial-exec way to find thread-local data, which a preloaded library may use.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!(
+            "mov {0}, qword ptr fs:[0]", "add {0}, qword ptr [rip + farprof_thread@GOTTPOFF]",
+            out(reg) address, options(nostack, pure, nomem),
+        );
+        #[cfg(target_arch = "aarch64")]
+        asm!(
+            "adrp {0}, :gottprel:farprof_thread", "ldr {0}, [{0}, :gottprel_lo12:farprof_thread]",
+            "mrs {1}, tpidr_el0", "add {0}, {0}, {1}",
+            out(reg) address, out(reg) _, options(nostack, pure, nomem),
+        );
+    }
+    address
+}
+
+#[inline(always)]
+fn replace_word(new: usize) -> usize {
+    // SAFETY: the word is this thread's. The accesses are volatile for the sake of signal handlers.
+    unsafe {
+        let old = word().read_volatile();
+        word().write_volatile(new);
+        old
+    }
+}
+
+/// The right to use this thread's record. Calls made meanwhile go unrecorded.
+pub struct Turn(usize);
+
+impl Turn {
+    #[inline(always)]
+    pub fn take() -> Self {
+        Self(replace_word(SILENT))
+    }
+
+    /// Counts a new block, and returns whether that is all that it needs.
+    #[inline(always)]
+    pub fn passes_over(&mut self, size: u64) -> bool {
+        if self.0 <= SILENT {
+            return false;
+        }
+        // SAFETY: any other value points at the thread's record, and the turn excludes other uses.
+        let gate = unsafe { &mut (*(self.0 as *mut Thread)).gate };
+        let passes = size + CALL_BYTES < gate.left;
+        if passes {
+            gate.left -= size + CALL_BYTES;
+            // SAFETY: `left` is zero until the thread has a lane.
+            count(unsafe { &*gate.totals }, size);
+        }
+        passes
+    }
+
+    /// `None` if this call is not to be recorded.
+    #[inline]
+    pub fn thread(&mut self) -> Option<&mut Thread> {
+        // SAFETY: as above. After a fork the record is all zeros, and only `gate` is read.
+        if self.0 == NEW || self.0 != SILENT && unsafe { (*(self.0 as *const Thread)).gate.totals.is_null() }
+        {
+            self.0 = Thread::acquire();
+        }
+        // SAFETY: the record is whole.
+        let thread = (self.0 > SILENT).then(|| unsafe { &mut *(self.0 as *mut Thread) })?;
+        if !thread.shared.is_open() {
+            self.0 = SILENT;
+            return None;
+        }
+        Some(thread)
+    }
+}
+
+impl Drop for Turn {
+    #[inline(always)]
+    fn drop(&mut self) {
+        replace_word(self.0);
+    }
+}
+
+#[inline(always)]
+pub fn with<T>(work: impl FnOnce(&mut Thread) -> T) -> Option<T> {
+    Turn::take().thread().map(work)
+}
+
+#[inline(always)]
+pub fn unrecorded<T>(work: impl FnOnce() -> T) -> T {
+    let _turn = Turn::take();
+    work()
+}
+
+/// For a forked child: the record is its parent's.
+pub fn forget() {
+    replace_word(NEW);
+}
+
+#[inline(always)]
+fn add(total: &AtomicU64, amount: u64) {
+    total.store(total.load(Relaxed).wrapping_add(amount), Relaxed);
+}
+
+#[inline(always)]
+fn count(totals: &Totals, size: u64) {
+    add(&totals.bytes, size);
+    add(&totals.calls, 1);
+}
+
+/// All that a call needs when it is not sampled.
+struct Gate {
+    /// The bytes that may pass before the sampler takes a closer look.
+    left: u64,
+    totals: *const Totals,
+}
+
+#[repr(C)]
+pub struct Thread {
+    gate: Gate,
+    /// The bytes from the end of `gate.left` to the next sample.
+    beyond: u64,
+    /// The mean distance between samples, or zero to record every call.
+    interval: u64,
+    random: u64,
+    /// The last block recorded, and the count of unrecorded calls at that time.
+    last_block: (usize, u64),
+    records: u64,
+    sampling: Sampling,
+    shared: &'static Shared,
+    process: &'static Process,
+    writer: Writer,
+    /// Other threads read these two.
+    tid: AtomicU32,
+    next: *mut Thread,
+    stack: Stack,
+}
+
+impl Thread {
+    /// Gives the new value of the thread's word.
+    #[cold]
+    fn acquire() -> usize {
+        let (shared, process) = match process::join() {
+            Joined::Yes(shared, process) => (shared, process),
+            Joined::NotYet => return NEW,
+            Joined::Never => return SILENT,
+        };
+        let tid = os::tid();
+        let Some(thread) = Self::take_over(process, tid).or_else(|| Self::create(shared, process, tid))
+        else {
+            shared.threads_without_lane.fetch_add(1, Relaxed);
+            return SILENT;
+        };
+        // SAFETY: it is whole, and now this thread's alone.
+        let own = unsafe { &mut *thread };
+        (own.records, own.last_block) = (0, (0, 0));
+        own.stack.forget();
+        own.introduce();
+        thread as usize
+    }
+
+    /// No hook runs late enough at a thread's end, so its record is found abandoned instead.
+    fn take_over(process: &Process, tid: u32) -> Option<*mut Self> {
+        (0..THREADS_TO_CHECK).find_map(|_| {
+            let other = Some(process.next_to_check.load(Acquire)).filter(|other| !other.is_null());
+            let other = other.or(Some(process.threads.load(Acquire))).filter(|other| !other.is_null())?;
+            // SAFETY: records are never unmapped, and these fields are meant for other threads.
+            let (owner, next) = unsafe { (&(*other).tid, (*other).next) };
+            process.next_to_check.store(next, Release);
+            let old = owner.load(Acquire);
+            let is_free = os::has_ended(process.pid.load(Relaxed), old);
+            (is_free && owner.compare_exchange(old, tid, AcqRel, Relaxed).is_ok()).then_some(other)
+        })
+    }
+
+    fn create(shared: &'static Shared, process: &'static Process, tid: u32) -> Option<*mut Self> {
+        let writer = Writer::new(shared)?;
+        let thread = os::reserve_until_fork(size_of::<Self>())? as *mut Self;
+        // SAFETY: the memory is ours, and zeros are valid for the fields that are not set here.
+        unsafe {
+            (*thread).gate.totals = writer.totals();
+            (&raw mut (*thread).writer).write(writer);
+            (&raw mut (*thread).shared).write(shared);
+            (&raw mut (*thread).process).write(process);
+            (&raw mut (*thread).sampling).write(Sampling::from_word(shared.sampling.load(Relaxed)));
+            (*thread).random =
+                shared.token.load(Relaxed) ^ shared.stamp().wrapping_mul(0xd134_2543_de82_ef95);
+            (*thread).tid = AtomicU32::new(tid);
+            (*thread).draw();
+            let _ = process.threads.fetch_update(Release, Relaxed, |first| {
+                (*thread).next = first;
+                Some(thread)
+            });
+        }
+        Some(thread)
+    }
+
+    #[cold]
+    fn introduce(&mut self) {
+        let (process, name) = (self.process, os::thread_name());
+        let words = [
+            process.key.load(Relaxed),
+            process.pid.load(Relaxed).into(),
+            process.pid_namespace.load(Relaxed),
+            self.tid.load(Relaxed).into(),
+            process.name[0].load(Relaxed),
+            process.name[1].load(Relaxed),
+            name[0],
+            name[1],
+        ];
+        self.write(kind::THREAD, words);
+    }
+
+    pub fn describe_program(&mut self) {
+        code::describe(self.shared, self.process, &mut self.writer);
+    }
+
+    /// Writes a record that ends something, or says who is writing. Losing one would mislead.
+    #[inline]
+    pub fn write<const N: usize>(&mut self, kind: u8, words: [u64; N]) {
+        if !self.writer.write(
+            kind,
+            self.shared.stamp(),
+            words.into_iter(),
+            patience(Patience::BriefWithReserve),
+        ) {
+            add(&self.writer.totals().lost_records, 1);
+        }
+    }
+
+    /// Writes a record with the caller's stack. Returns whether it did.
+    #[inline(always)]
+    pub fn write_with_stack<const N: usize>(&mut self, kind: u8, words: [u64; N]) -> bool {
+        self.records += 1;
+        // Threads are often named after their first allocation.
+        if self.records.is_power_of_two() {
+            self.introduce();
+        }
+        let written = self.stack.send(self.shared, self.process, &mut self.writer)
+            && self.writer.write(kind, self.shared.stamp(), words.into_iter(), patience(Patience::Brief));
+        if !written {
+            add(&self.writer.totals().lost_records, 1);
+        }
+        written
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.shared.paused.load(Relaxed) != 0
+    }
+
+    /// Takes a block that did not pass the gate.
+    #[inline(always)]
+    pub fn allocated(&mut self, block: usize, size: u64) {
+        let (weight, totals) = (size + CALL_BYTES, self.writer.totals());
+        let interval = if weight >= self.interval { 0 } else { self.interval };
+        if interval != 0 {
+            count(totals, size);
+            if let Some(distance @ 1..) = (self.gate.left + self.beyond).checked_sub(weight) {
+                return self.set_distance(distance);
+            }
+            self.process.sampled_bytes.fetch_add(interval, Relaxed);
+            self.draw();
+        } else if self.interval == 0 && !process::is_exact() && !self.is_paused() {
+            self.process.recorded_calls.fetch_add(1, Relaxed);
+            self.draw();
+        }
+        if self.is_paused() {
+            return;
+        }
+        if self.mark(block) && self.write_with_stack(kind::ALLOCATE, [block as u64, size, interval]) {
+            self.last_block = (block, totals.calls.load(Relaxed));
+        } else if interval == 0 {
+            add(&totals.lost_bytes, size);
+            add(&totals.lost_calls, 1);
+        }
+    }
+
+    #[inline]
+    fn mark(&self, block: usize) -> bool {
+        process::is_exact() || marks::set(block)
+    }
+
+    /// Call it before the allocator has the block back, so that its next owner's record comes later.
+    #[inline]
+    pub fn freed(&mut self, block: usize) {
+        if !process::is_exact() {
+            marks::clear(block);
+        }
+        let at_once = self.last_block == (block, self.writer.totals().calls.load(Relaxed));
+        self.write(if at_once { kind::FREE_AT_ONCE } else { kind::FREE }, [block as u64]);
+    }
+
+    /// Takes back the last [`Self::freed`].
+    pub fn kept(&mut self, block: usize) {
+        self.mark(block);
+        self.write(kind::KEEP, [block as u64]);
+    }
+
+    /// Picks the next sample. The distance is exponential, so each byte has the same chance.
+    fn draw(&mut self) {
+        let (calls, bytes) = (&self.process.recorded_calls, &self.process.sampled_bytes);
+        self.interval = self.sampling.interval(calls.load(Relaxed), bytes.load(Relaxed));
+        // This is wyrand.
+        self.random = self.random.wrapping_add(0x2d35_8dcc_aa6c_78a5);
+        let product = u128::from(self.random) * u128::from(self.random ^ 0x8bb8_4b93_962e_acc9);
+        let uniform = ((product as u64 ^ (product >> 64) as u64) >> 11 | 1) as f64 / (1_u64 << 53) as f64;
+        self.set_distance((-logarithm(uniform) * self.interval as f64) as u64 + 1);
+    }
+
+    /// The gate closes early, so that no block as large as the interval can pass it.
+    fn set_distance(&mut self, distance: u64) {
+        self.gate.left = distance.min(self.interval);
+        self.beyond = distance - self.gate.left;
+    }
+}
+
+/// The natural logarithm of a positive number, to six places. `core` has none.
+fn logarithm(number: f64) -> f64 {
+    let exponent = (number.to_bits() >> 52) as i32 - 1023;
+    let mantissa = f64::from_bits(number.to_bits() & ((1 << 52) - 1) | 1023 << 52);
+    let ratio = (mantissa - 1.0) / (mantissa + 1.0);
+    let series = [1.0 / 11.0, 1.0 / 9.0, 1.0 / 7.0, 1.0 / 5.0, 1.0 / 3.0, 1.0];
+    let sum = series.into_iter().fold(0.0, |sum, term| sum * ratio * ratio + term);
+    f64::from(exponent) * core::f64::consts::LN_2 + 2.0 * ratio * sum
+}
