@@ -5,7 +5,7 @@ use serde::Serialize;
 use crate::shape::ROOT;
 use crate::table::{Order, key_values};
 use crate::weights::LocationSums;
-use crate::{Error, Key, Profile, Query, Result, Row, Table, Weight};
+use crate::{Error, Key, Profile, Query, Result, Row, Table};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Callers {
@@ -44,7 +44,7 @@ impl Profile {
                     let place = self.names.place(&shape.locations[location as usize]);
                     rows.push(Row {
                         keys: key_values(&keys, group, &place),
-                        weights: Weight::each(own, total),
+                        weights: weights.each(own, total),
                     });
                 });
             }

@@ -40,7 +40,7 @@ impl Profile {
             sums.drain(|location, own, total| {
                 rows.push((
                     self.names.place(&weights.shape.locations[location as usize]),
-                    Weight::each(own, total),
+                    weights.each(own, total),
                 ));
             });
             Ok::<_, Error>(())

@@ -35,25 +35,12 @@ impl Error {
         let mut known: Vec<&str> = known.into_iter().collect();
         known.sort_unstable();
         known.dedup();
-        let typed = name.to_lowercase();
-        let likeness = |known: &str| {
-            let known = known.to_lowercase();
-            let spelling = [&known, crate::pattern::last_identifier(&known)].map(|form| {
-                strsim::normalized_damerau_levenshtein(&typed, &form[..form.floor_char_boundary(200)])
-            });
-            let part = if known.contains(&typed) { 0.7 + 0.2 / known.len().max(1) as f64 } else { 0.0 };
-            spelling.into_iter().fold(part, f64::max)
-        };
-        let mut near: Vec<_> =
-            known.iter().map(|known| (likeness(known), *known)).filter(|near| near.0 >= 0.6).collect();
-        near.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let near: Vec<_> = near.iter().take(4).map(|near| format!("`{}`", near.1)).collect();
-        let hint = match known.len() {
+        let near = farprof_spelling::did_you_mean(name, known.iter().copied());
+        let hint = near.unwrap_or_else(|| match known.len() {
             0 => "This result has none.".to_owned(),
-            _ if !near.is_empty() => format!("Did you mean {}?", near.join(" or ")),
             1..=LISTED => format!("Choose from: {}.", known.join(", ")),
             _ => "`farprof report hotspots --limit 0` lists what this result has.".to_owned(),
-        };
+        });
         Self::Unknown { kind, name: name.to_owned(), hint }
     }
 }

@@ -8,7 +8,7 @@
 //! Times are nanoseconds since the earliest source started.
 
 mod callers;
-mod demangle;
+pub mod derived;
 mod detail;
 mod diff;
 mod error;
@@ -18,7 +18,6 @@ mod modules;
 mod names;
 mod open;
 mod parallel;
-mod pattern;
 mod profile;
 mod query;
 mod segment;
@@ -29,14 +28,16 @@ mod table;
 mod timeline;
 mod tree;
 mod walk;
+mod weight;
 mod weights;
 mod window;
 
 pub use callers::*;
-pub use demangle::function_name;
 pub use detail::*;
 pub use diff::*;
 pub use error::*;
+pub use farprof_spelling::function_name;
+use farprof_spelling::pattern;
 pub use index::{Flaw, ResultFile};
 pub use modules::*;
 pub use names::{CUT_STACK, Place, UNSAMPLED};
@@ -47,4 +48,5 @@ pub use table::*;
 pub use timeline::*;
 pub use tree::*;
 pub use walk::*;
+pub use weight::{Trust, Weight};
 pub use window::*;

@@ -150,6 +150,13 @@ impl Profile {
                 }
             }
         }
+        self.companions = self.metrics.extract_if(.., |metric| metric.role == Role::Companion).collect();
+        for metric in self.metrics.iter_mut().filter(|metric| metric.role == Role::Plain) {
+            if [metric.variance(), metric.floor()].iter().any(|companion| self.companions.contains(companion))
+            {
+                metric.role = Role::Doubted;
+            }
+        }
         let method = self.sources.iter().find_map(|source| source.method.as_ref());
         self.metrics.sort_by_key(|metric| method.is_none_or(|method| method.default_metric != metric.name));
     }

@@ -29,6 +29,7 @@ pub struct Profile {
     pub started_unix_ns: Option<u64>,
     /// From the start of the first segment that was kept, to the end of the recording.
     pub extent: Window,
+    pub(crate) companions: Vec<Metric>,
     pub(crate) segments: Vec<Segment>,
     pub(crate) names: Names,
     pub(crate) shapes: ShapeCache,

@@ -214,12 +214,13 @@ impl Builder {
         }
         let mut nodes = Vec::with_capacity(StackEnd::ROOTS as usize + stacks.nodes.len());
         nodes.extend((0..StackEnd::ROOTS as usize).map(|root| match StackEnd::ALL.get(root) {
-            Some(StackEnd::Complete | StackEnd::Unstated) => ROOT,
+            Some(StackEnd::Complete | StackEnd::Unstated | StackEnd::Entry) => ROOT,
             _ => self.cut,
         }));
         for stack in &stacks.nodes {
             let frame = stack.frame.0 as usize;
-            let steps = locations[bounds[frame]..bounds[frame + 1]].iter();
+            let depth = if stack.parent == StackEnd::Entry.root() { 1 } else { usize::MAX };
+            let steps = locations[bounds[frame]..bounds[frame + 1]].iter().take(depth);
             nodes.push(
                 steps.fold(nodes[stack.parent.0 as usize], |node, &location| self.child(node, location)),
             );

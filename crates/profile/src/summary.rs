@@ -3,15 +3,16 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use farprof_wire::{Field, Frame, Metric, StackEnd};
+use farprof_wire::{Field, Frame, Metric, Role, StackEnd};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use crate::names::{CUT_STACK, Inlined, Location, Locator, NO_STACK, Text, UNSAMPLED};
 use crate::segment::Segment;
 use crate::select::Selection;
+use crate::weight::weights_of;
 use crate::weights::{add, add_each};
-use crate::{Flaw, Profile, Query, Result, Source, Window, parallel};
+use crate::{Flaw, Profile, Query, Result, Source, Weight, Window, parallel};
 
 const HOT_FUNCTIONS: usize = 10;
 /// A module's missing names are worth a line when they hide this share of the profile.
@@ -25,6 +26,9 @@ pub struct Summary<'a> {
     /// Weights here are of the first.
     pub metrics: Vec<Metric>,
     pub totals: Vec<u64>,
+    /// The same, with how far to trust them.
+    #[serde(skip)]
+    pub total_weights: Vec<Weight>,
     pub hot_functions: Vec<HotFunction<'a>>,
     pub stacks: StackCounts,
     pub unsampled: u64,
@@ -99,7 +103,10 @@ type FunctionKey = (Option<Text>, Option<Text>);
 
 impl Profile {
     pub fn summary(&self, query: &Query) -> Result<Summary<'_>> {
-        let selection = self.select(query)?;
+        let mut selection = self.select(query)?;
+        let companions = self.add_companions(&mut selection.metrics);
+        // What is counted for a function belongs to it, whatever is inlined at its first instruction.
+        let no_inline = query.no_inline || selection.metrics[0].role == Role::Sparse;
         let (mut totals, mut stacks) = (vec![0; selection.metrics.len()], StackCounts::default());
         let mut by_location = FxHashMap::<Location, u64>::default();
         let mut by_host = BTreeMap::<&str, FxHashMap<FunctionKey, u64>>::new();
@@ -111,17 +118,20 @@ impl Profile {
                 for (end, count) in StackEnd::ALL.into_iter().zip(leaves.ends).filter(|pair| pair.1 > 0) {
                     match end {
                         StackEnd::Complete => stacks.whole += count,
-                        StackEnd::Unstated => {}
+                        StackEnd::Unstated | StackEnd::Entry => {}
                         cut => *stacks.cut.entry(cut).or_default() += count,
                     }
                 }
                 let host = by_host.entry(&self.sources[leaves.segment.source].run.host).or_default();
-                for (location, weight) in self.locate_leaves(leaves, query)? {
+                for (location, weight) in self.locate_leaves(leaves, no_inline)? {
                     add(by_location.entry(location).or_default(), weight);
                     add(host.entry((location.function, location.module)).or_default(), weight);
                 }
             }
         }
+        let total_weights = weights_of(&companions, &totals, &totals);
+        selection.metrics.truncate(companions.len());
+        totals.truncate(companions.len());
         let unsampled = self.names.marker(UNSAMPLED);
         Ok(Summary {
             sources: &self.sources,
@@ -136,6 +146,7 @@ impl Profile {
             warnings: self.warnings(),
             metrics: selection.metrics,
             totals,
+            total_weights,
             stacks,
         })
     }
@@ -165,8 +176,8 @@ impl Profile {
         warnings
     }
 
-    fn locate_leaves(&self, leaves: &Leaves, query: &Query) -> Result<Vec<(Location, u64)>> {
-        let inlined = if query.no_inline { Inlined::None } else { Inlined::Innermost };
+    fn locate_leaves(&self, leaves: &Leaves, no_inline: bool) -> Result<Vec<(Location, u64)>> {
+        let inlined = if no_inline { Inlined::None } else { Inlined::Innermost };
         let jobs: Vec<_> = leaves.frames.chunks(1024).collect();
         let parts = parallel::fold(
             &jobs,

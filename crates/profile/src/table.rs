@@ -7,22 +7,7 @@ use serde::Serialize;
 
 use crate::shape::ROOT;
 use crate::weights::LocationSums;
-use crate::{Error, Key, Place, Profile, Query, Result, Value};
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
-pub struct Weight {
-    /// Of the samples whose innermost frame this is.
-    #[serde(rename = "self")]
-    pub own: u64,
-    /// Of the samples that have this anywhere in their stack, each counted once.
-    pub total: u64,
-}
-
-impl Weight {
-    pub(crate) fn each(own: &[u64], total: &[u64]) -> Vec<Self> {
-        own.iter().zip(total).map(|(&own, &total)| Self { own, total }).collect()
-    }
-}
+use crate::{Error, Key, Place, Profile, Query, Result, Value, Weight};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Row {
@@ -57,13 +42,13 @@ impl Profile {
             if weights.shape.locations.is_empty() && weights.is_live(ROOT) {
                 rows.push(Row {
                     keys: group.to_vec(),
-                    weights: Weight::each(weights.own(ROOT), weights.own(ROOT)),
+                    weights: weights.each(weights.own(ROOT), weights.own(ROOT)),
                 });
             }
             weights.live().for_each(|node| sums.add(weights.shape.location[node as usize], weights, node));
             sums.drain(|location, own, total| {
                 let place = self.names.place(&weights.shape.locations[location as usize]);
-                rows.push(Row { keys: key_values(&keys, group, &place), weights: Weight::each(own, total) });
+                rows.push(Row { keys: key_values(&keys, group, &place), weights: weights.each(own, total) });
             });
             Ok::<_, Error>(())
         })?;
@@ -134,7 +119,7 @@ impl Order {
 
     pub fn compare(self, a: &Row, b: &Row) -> Ordering {
         let weight = |row: &Row| {
-            let Weight { own, total } = row.weights[self.metric];
+            let Weight { own, total, .. } = row.weights[self.metric];
             if self.by_total { (total, own) } else { (own, total) }
         };
         let by_key = self.key.map_or(Ordering::Equal, |key| a.keys[key].cmp(&b.keys[key]));

@@ -124,7 +124,7 @@ impl Profile {
             add_each(&mut all, &sums);
             let total = sums.iter().fold(0_u64, |total, sum| total.saturating_add(*sum));
             if index < shown_lanes && total > 0 {
-                lanes.push((Row { keys, weights: vec![Weight { own: total, total }] }, sums));
+                lanes.push((Row { keys, weights: vec![Weight::new(total, total)] }, sums));
             }
         }
         let order = Order::OWN.or_as_asked(query, &keys, &selection.metrics)?;

@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::shape::{ROOT, Shape};
 use crate::table::{Order, key_values};
 use crate::weights::{Weights, add_each};
-use crate::{Error, Key, Place, Profile, Query, Result, Row, Value, Weight};
+use crate::{Error, Key, Place, Profile, Query, Result, Row, Value};
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct TreeOptions {
@@ -213,7 +213,7 @@ impl Grower<'_> {
                 .filter(|pair| pair.1.is_of_frames())
                 .for_each(|pair| *pair.0 = Value::Missing);
         }
-        Row { keys, weights: Weight::each(&own, &branch.total) }
+        Row { keys, weights: self.weights.each(&own, &branch.total) }
     }
 }
 

@@ -88,13 +88,14 @@ impl Profile {
     ) -> Result<(), E> {
         let mut weighed = self.weigh(query, keys)?;
         let shape = Arc::clone(&weighed.shape);
-        let places = self.places(&shape);
+        let (places, metrics) = (self.places(&shape), weighed.metrics.len());
         weighed.each_group(|group, weights| {
             let (mut frames, mut shared_frames) = (Vec::<Stack>::new(), 0);
             for node in weights.live() {
                 while frames.pop_if(|caller| caller.node != shape.parent[node as usize]).is_some() {}
                 shared_frames = frames.len().min(shared_frames);
-                let (stack, values) = (Stack { shape: &shape, places: &places, node }, weights.own(node));
+                let (stack, values) =
+                    (Stack { shape: &shape, places: &places, node }, &weights.own(node)[..metrics]);
                 frames.push(stack);
                 if values.iter().any(|value| *value > 0) {
                     visit(&WeighedStack { group, stack, frames: &frames, shared_frames, values })?;

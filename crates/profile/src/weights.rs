@@ -8,7 +8,8 @@ use rustc_hash::FxHashMap;
 use crate::groups::{Groups, Memo};
 use crate::select::Batch;
 use crate::shape::{Detail, ROOT, Shape};
-use crate::{Key, Profile, Query, Result, Value};
+use crate::weight::{Companions, weights_of};
+use crate::{Key, Profile, Query, Result, Value, Weight};
 
 pub(crate) fn add(sum: &mut u64, value: u64) {
     *sum = sum.saturating_add(value);
@@ -66,13 +67,17 @@ pub(crate) struct Weighed {
     pub totals: Vec<u64>,
     /// Only the root, when no key of frames was asked for.
     pub shape: Arc<Shape>,
+    companions: Vec<Companions>,
+    /// How many values are added up: the metrics, then their companions.
+    width: usize,
     groups: Vec<Vec<Value>>,
     tallies: Vec<Tally>,
 }
 
 impl Profile {
     pub(crate) fn weigh(&self, query: &Query, keys: &[Key]) -> Result<Weighed> {
-        let selection = self.select(query)?;
+        let mut selection = self.select(query)?;
+        let companions = self.add_companions(&mut selection.metrics);
         let has_frames = keys.iter().any(Key::is_of_frames);
         let shape = if has_frames { self.shape(Detail::new(keys, query))? } else { Arc::new(Shape::root()) };
         let (groups, width) = (Groups::new(keys), selection.metrics.len());
@@ -85,17 +90,20 @@ impl Profile {
         };
         let tallies = selection
             .fold(new_tally, |tally, batch| tally.add(batch, has_frames.then_some(&*shape), &groups))?;
-        let mut totals = vec![0; width];
+        let mut totals = vec![0; companions.len()];
         tallies
             .iter()
             .flat_map(|tally| tally.sums.chunks_exact(width))
             .for_each(|sums| add_each(&mut totals, sums));
+        selection.metrics.truncate(companions.len());
         let group_keys = groups.keys.clone();
         Ok(Weighed {
             metrics: selection.metrics,
             group_keys,
             totals,
             shape,
+            companions,
+            width,
             groups: groups.into_values(),
             tallies,
         })
@@ -108,7 +116,7 @@ impl Weighed {
         &mut self,
         mut visit: impl FnMut(&[Value], &Weights) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (shape, width) = (&*self.shape, self.metrics.len());
+        let (shape, width, companions) = (&*self.shape, self.width, &self.companions[..]);
         let mut tallies = std::mem::take(&mut self.tallies).into_iter();
         if self.group_keys.is_empty() {
             let mut own = tallies.next().map_or_else(Vec::new, |tally| tally.sums);
@@ -119,7 +127,7 @@ impl Weighed {
                 total = tally.sums;
             }
             total.clone_from(&own);
-            let mut weights = Weights { shape, width, own, total };
+            let mut weights = Weights { shape, companions, width, own, total };
             weights.add_to_parents((1..shape.len() as u32).rev());
             return visit(&[], &weights);
         }
@@ -138,7 +146,7 @@ impl Weighed {
         groups.sort_by_key(|group| group.0);
 
         let zeros = || vec![0; shape.len() * width];
-        let mut weights = Weights { shape, width, own: zeros(), total: zeros() };
+        let mut weights = Weights { shape, companions, width, own: zeros(), total: zeros() };
         let (mut reached, mut nodes) = (vec![false; shape.len()], Vec::new());
         for (values, entries) in groups {
             for (mut node, worker, slot) in entries {
@@ -167,6 +175,7 @@ impl Weighed {
 /// The weights of one group, with a value for each metric.
 pub(crate) struct Weights<'a> {
     pub shape: &'a Shape,
+    companions: &'a [Companions],
     width: usize,
     own: Vec<u64>,
     total: Vec<u64>,
@@ -183,6 +192,11 @@ impl Weights<'_> {
 
     pub fn total(&self, node: u32) -> &[u64] {
         &self.total[self.range(node)]
+    }
+
+    /// Each metric's weight, from sums of these weights.
+    pub fn each(&self, own: &[u64], total: &[u64]) -> Vec<Weight> {
+        weights_of(self.companions, own, total)
     }
 
     pub fn is_live(&self, node: u32) -> bool {
@@ -228,7 +242,7 @@ pub(crate) struct LocationSums {
 
 impl LocationSums {
     pub fn new(weighed: &Weighed) -> Self {
-        let (width, locations) = (weighed.metrics.len(), weighed.shape.locations.len());
+        let (width, locations) = (weighed.width, weighed.shape.locations.len());
         Self {
             width,
             sums: vec![0; 2 * width * locations],

@@ -3,9 +3,11 @@
 //! Each report is a function of a profile, a query and an [`Output`]. Names come from a target,
 //! so every writer keeps them as text for its reader.
 
+mod cells;
 mod diff;
 mod folded;
 mod output;
+mod snapshot;
 mod summary;
 mod tables;
 pub mod text;
@@ -13,6 +15,7 @@ mod timeline;
 mod trees;
 pub mod units;
 
+pub use cells::marked;
 pub use diff::{describe_total, write_diff};
 pub use folded::write_folded;
 pub use output::*;

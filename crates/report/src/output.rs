@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use farprof_profile::{Key, Query, Row, Weight};
-use farprof_wire::Metric;
+use farprof_wire::{Metric, Role};
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 
@@ -137,7 +137,10 @@ impl Columns {
 
     /// Fill these with [`weight_cells`].
     pub fn metrics(self, metrics: &[Metric]) -> Self {
-        metrics.iter().fold(self, |columns, metric| columns.with_parts(&metric.name, &["self", "total"]))
+        const PARTS: &[&str] = &["self", "total", "estimate", "error", "total-error", "lower-bound"];
+        metrics.iter().fold(self, |columns, metric| {
+            columns.with_parts(&metric.name, if metric.role == Role::Plain { &PARTS[..2] } else { PARTS })
+        })
     }
 }
 

@@ -2,11 +2,14 @@
 
 use std::io;
 
-use farprof_profile::{HostSummary, Profile, Query, Source, StackCounts, Summary, describe_end};
-use farprof_wire::{Analysis, LossKind, Note, StackEnd, Unit};
+use farprof_profile::derived::Derived;
+use farprof_profile::{HostSummary, Key, Profile, Query, Source, StackCounts, Summary, Trust, describe_end};
+use farprof_wire::{Analysis, LossKind, Note, Role, StackEnd, Unit};
 use serde_json::json;
 
-use crate::text::{Grid, shorten};
+use crate::cells::{derived_text, marked};
+use crate::snapshot;
+use crate::text::{Grid, printable, quoted, shorten};
 use crate::units::{count, counted, percent, quantity};
 use crate::{Columns, Format, Output, Result};
 
@@ -15,7 +18,7 @@ const LISTED_HOSTS: usize = 6;
 pub fn write_summary(profile: &Profile, query: &Query, output: &mut Output) -> Result<()> {
     let summary = profile.summary(query)?;
     if output.format == Format::Text {
-        return Ok(write_text(profile, query, &summary, output)?);
+        return write_text(profile, query, &summary, output);
     }
     let mut facts = json!(summary);
     facts["metrics"] = crate::metric_facts(&summary.metrics, &summary.totals)["metrics"].take();
@@ -23,6 +26,9 @@ pub fn write_summary(profile: &Profile, query: &Query, output: &mut Output) -> R
         .as_object_mut()
         .into_iter()
         .for_each(|facts| facts.retain(|name, _| !["hot-functions", "totals"].contains(&&**name)));
+    if let Some(advice) = snapshot::advice(summary.sources) {
+        return Ok(snapshot::write_rows(output, facts, summary.sources, &advice)?);
+    }
     let columns = Columns::default().plain(["function", "module", "source-file", "source-line"]);
     let rows = summary.hot_functions.iter().map(|hot| {
         let (file, line) = hot.hottest_line.unzip();
@@ -49,7 +55,8 @@ fn agreed(sources: &[Source], values: impl Fn(&Source) -> Vec<String>) -> Vec<St
     distinct.into_iter().map(phrase).collect()
 }
 
-fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut Output) -> io::Result<()> {
+fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut Output) -> Result<()> {
+    let advice = snapshot::advice(summary.sources);
     let sources = summary.sources;
     let run = sources.first().map(|source| source.run.clone()).unwrap_or_default();
     let place = if summary.hosts.is_empty() { run.host } else { counted(summary.hosts.len() as u64, "host") };
@@ -59,11 +66,15 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     let methods =
         agreed(sources, |source| source.method.iter().map(|method| method.description.clone()).collect());
     output.paragraph("Method", &methods.join("; "))?;
-    output.paragraph("Total", &describe_totals(summary))?;
+    if advice.is_none() {
+        output.paragraph("Total", &describe_totals(summary))?;
+    }
     output.paragraph("Stacks", &describe_stacks(&summary.stacks))?;
     output.paragraph("Lost", &describe_losses(sources))?;
-    write_counters(output, sources)?;
-    write_hot_functions(output, summary)?;
+    snapshot::write_counters(output, sources)?;
+    if advice.is_none() {
+        write_hot_functions(output, profile, query, summary)?;
+    }
     write_hosts(output, summary)?;
 
     writeln!(output.out)?;
@@ -88,8 +99,13 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
         (false, true) => "machine code of the hot functions, and no source text",
         (false, false) => "",
     })?;
+    let (command, reason) = match advice {
+        Some(advice) => (advice.command, advice.reason),
+        None => (next_command(profile, summary), String::new()),
+    };
     // One line however long, so that it can be copied.
-    writeln!(output.out, "{:9}{}", "Next", crate::text::printable(&next_command(profile, summary)))
+    writeln!(output.out, "{:9}{}", "Next", printable(&command))?;
+    Ok(output.paragraph("Why", &reason)?)
 }
 
 fn describe_run(profile: &Profile, query: &Query, summary: &Summary) -> String {
@@ -121,9 +137,12 @@ fn describe_run(profile: &Profile, query: &Query, summary: &Summary) -> String {
 }
 
 fn describe_totals(summary: &Summary) -> String {
-    let totals = summary.metrics.iter().zip(&summary.totals);
-    let mut parts: Vec<_> =
-        totals.map(|(metric, total)| format!("{} {}", quantity(metric.unit, *total), metric.name)).collect();
+    // A sum over the few functions that were counted is no total.
+    let totals = summary.metrics.iter().zip(&summary.total_weights).enumerate();
+    let mut parts: Vec<_> = totals
+        .filter(|(place, (metric, _))| *place == 0 || metric.role != Role::Sparse)
+        .map(|(_, (metric, total))| format!("{} {}", marked(metric.unit, total, true), metric.name))
+        .collect();
     if summary.unsampled > 0 {
         parts[0] += &format!(" ({} of it [unsampled])", percent(summary.unsampled, summary.totals[0]));
     }
@@ -148,7 +167,7 @@ fn describe_stacks(stacks: &StackCounts) -> String {
             StackEnd::Unmapped => "a caller in no known code",
             StackEnd::BadUnwindInfo => "bad unwind tables",
             StackEnd::TooDeep => "too many frames",
-            StackEnd::NotUnwound | StackEnd::Complete | StackEnd::Unstated => "not unwound",
+            StackEnd::NotUnwound | StackEnd::Complete | StackEnd::Unstated | StackEnd::Entry => "not unwound",
         };
         text += &format!("{}{} {reason}", if index == 0 { "; cut: " } else { ", " }, percent(*count, stated));
     }
@@ -172,59 +191,64 @@ fn describe_losses(sources: &[Source]) -> String {
     if text.is_empty() { text } else { text + ". A lower --frequency loses less." }
 }
 
-fn write_counters(output: &mut Output, sources: &[Source]) -> io::Result<()> {
-    for source in sources.iter().filter(|source| !source.counters.is_empty()) {
-        let title =
-            if sources.len() > 1 { format!("Measure on {}", source.run.host) } else { "Measure".to_owned() };
-        let mut grid = Grid::new(vec!["Value".to_owned()], vec![title]);
-        let mut unavailable = Vec::<(&str, Vec<&str>)>::new();
-        for counter in &source.counters {
-            match &counter.value {
-                Ok(value) => grid.push(vec![measure(*value, &counter.unit)], vec![counter.name.clone()]),
-                Err(reason) => match unavailable.iter_mut().find(|known| known.0 == reason) {
-                    Some(known) => known.1.push(&counter.name),
-                    None => unavailable.push((reason, vec![&counter.name])),
-                },
-            }
+/// The headings of further columns, and their cells for each hot function.
+type MoreColumns = (Vec<String>, Vec<Vec<String>>);
+
+/// Call counts and derived columns, where the result has them.
+fn more_columns(profile: &Profile, query: &Query, summary: &Summary) -> Result<MoreColumns> {
+    let (metrics, derived) = (&summary.metrics, Derived::all_of(&summary.metrics));
+    let sparse: Vec<_> = (1..metrics.len()).filter(|place| metrics[*place].role == Role::Sparse).collect();
+    let names =
+        sparse.iter().map(|place| &metrics[*place].name).chain(derived.iter().map(|column| &column.name));
+    let headings: Vec<_> = names.cloned().collect();
+    let rows = match headings.is_empty() {
+        true => Vec::new(),
+        false => {
+            profile.table_by(&Query { limit: None, ..query.clone() }, vec![Key::Function, Key::Module])?.rows
         }
-        writeln!(output.out)?;
-        grid.write(output)?;
-        for (reason, names) in unavailable {
-            output.paragraph("Unavailable", &format!("{}: {reason}", names.join(", ")))?;
-        }
-    }
-    Ok(())
+    };
+    let cells = summary.hot_functions.iter().map(|hot| {
+        let keys = [hot.function.into(), hot.module.into()];
+        let Some(row) = rows.iter().find(|row| row.keys == keys) else {
+            return vec![String::new(); headings.len()];
+        };
+        let counts = sparse.iter().map(|&place| marked(metrics[place].unit, &row.weights[place], false));
+        counts
+            .chain(derived.iter().map(|column| derived_text(column, &row.weights).unwrap_or_default()))
+            .collect()
+    });
+    let cells = cells.collect();
+    Ok((headings, cells))
 }
 
-fn measure(value: f64, unit: &str) -> String {
-    match unit {
-        "ns" | "nanoseconds" => quantity(Unit::Nanoseconds, value as u64),
-        "B" | "bytes" => quantity(Unit::Bytes, value as u64),
-        _ if value >= 1000.0 || value >= 0.0 && value.fract() == 0.0 => {
-            format!("{} {unit}", count(value.round() as u64)).trim_end().to_owned()
-        }
-        _ => format!("{value:.2} {unit}").trim_end().to_owned(),
-    }
-}
-
-fn write_hot_functions(output: &mut Output, summary: &Summary) -> io::Result<()> {
+fn write_hot_functions(
+    output: &mut Output,
+    profile: &Profile,
+    query: &Query,
+    summary: &Summary,
+) -> Result<()> {
     let (metric, hot) = (&summary.metrics[0], &summary.hot_functions);
     if hot.is_empty() {
         return Ok(());
     }
     let has_lines = hot.iter().any(|hot| hot.hottest_line.is_some());
     let names = ["Function", "Module"].into_iter().chain(has_lines.then_some("Hottest line"));
-    let mut grid = Grid::new(vec![metric.name.clone(), "%".to_owned()], names.map(str::to_owned).collect());
-    for hot in hot {
+    let (more_headings, more_cells) = more_columns(profile, query, summary)?;
+    let headings = [vec![metric.name.clone(), "%".to_owned()], more_headings].concat();
+    let mut grid = Grid::new(headings, names.map(str::to_owned).collect());
+    let mark = if summary.total_weights[0].trust == Trust::Plain { "" } else { "~" };
+    for (hot, more) in hot.iter().zip(more_cells) {
         let module = if hot.module == hot.function { "" } else { hot.module };
         let line = hot
             .hottest_line
             .map(|(file, line)| format!("{}:{line}", file.rsplit('/').next().unwrap_or(file)));
         let names = [hot.function, module].map(str::to_owned).into_iter().chain(line).collect();
-        grid.push(vec![quantity(metric.unit, hot.own), percent(hot.own, summary.totals[0])], names);
+        let own =
+            vec![format!("{mark}{}", quantity(metric.unit, hot.own)), percent(hot.own, summary.totals[0])];
+        grid.push([own, more].concat(), names);
     }
     writeln!(output.out)?;
-    grid.write(output)
+    Ok(grid.write(output)?)
 }
 
 fn write_hosts(output: &mut Output, summary: &Summary) -> io::Result<()> {
@@ -254,8 +278,6 @@ fn write_hosts(output: &mut Output, summary: &Summary) -> io::Result<()> {
 }
 
 fn next_command(profile: &Profile, summary: &Summary) -> String {
-    let quote =
-        |word: &str| shlex::try_quote(word).map_or_else(|_| "''".to_owned(), |word| word.into_owned());
     let analysis = summary.sources.first().map(|source| source.run.analysis);
     let hottest = summary
         .hot_functions
@@ -265,10 +287,10 @@ fn next_command(profile: &Profile, summary: &Summary) -> String {
     let report = match hottest {
         _ if summary.hot_functions.is_empty() => return "farprof doctor".to_owned(),
         _ if analysis == Some(Analysis::Threading) => "top-down --metric wait-time".to_owned(),
-        Some(hot) => format!("callers --function {}", quote(hot.function)),
+        Some(hot) => format!("callers --function {}", quoted(hot.function)),
         None => "top-down".to_owned(),
     };
     let results: Vec<_> =
-        profile.files.iter().map(|file| format!("-r {}", quote(&file.path.to_string_lossy()))).collect();
+        profile.files.iter().map(|file| format!("-r {}", quoted(&file.path.to_string_lossy()))).collect();
     format!("farprof report {report} {}", results.join(" "))
 }

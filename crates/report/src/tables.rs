@@ -2,10 +2,12 @@
 
 use std::io;
 
+use farprof_profile::derived::Derived;
 use farprof_profile::{Key, ModuleFile, Profile, Query, Row, Table, Value};
 use farprof_wire::{Metric, SymbolLevel};
 use serde_json::json;
 
+use crate::cells::{DERIVED_PARTS, derived_json, derived_text, marked};
 use crate::text::Grid;
 use crate::units::{counted, percent, quantity};
 use crate::{Columns, Format, Output, Result, metric_facts, row_cells};
@@ -14,29 +16,44 @@ pub(crate) const TEXT_ROWS: usize = 40;
 
 /// The columns of numbers in a text table: the first metric in full, and the others' own weights.
 pub(crate) struct Numbers<'a> {
-    pub metrics: &'a [Metric],
-    pub whole: u64,
+    metrics: &'a [Metric],
+    derived: Vec<Derived>,
+    whole: u64,
     /// Without keys of frames, a row's own weight is its total.
-    pub has_totals: bool,
+    has_totals: bool,
 }
 
-impl Numbers<'_> {
+impl<'a> Numbers<'a> {
+    pub fn new(metrics: &'a [Metric], whole: u64, has_totals: bool) -> Self {
+        Self { metrics, derived: Derived::all_of(metrics), whole, has_totals }
+    }
+
     pub fn headings(&self) -> Vec<String> {
         let first =
             if self.has_totals { vec!["Self", "%", "Total", "%"] } else { vec![&*self.metrics[0].name, "%"] };
         first
             .into_iter()
             .chain(self.metrics[1..].iter().map(|metric| &*metric.name))
+            .chain(self.derived.iter().map(|column| &*column.name))
             .map(str::to_owned)
             .collect()
     }
 
     pub fn cells(&self, row: &Row) -> Vec<String> {
-        let first = [row.weights[0].own].into_iter().chain(self.has_totals.then_some(row.weights[0].total));
-        let first =
-            first.flat_map(|value| [quantity(self.metrics[0].unit, value), percent(value, self.whole)]);
+        let weight = &row.weights[0];
+        let first = [(weight.own, false)].into_iter().chain(self.has_totals.then_some((weight.total, true)));
+        let first = first.flat_map(|(value, of_total)| {
+            let number = marked(self.metrics[0].unit, weight, of_total);
+            let share = if number.is_empty() { String::new() } else { percent(value, self.whole) };
+            [number, share]
+        });
         let others = self.metrics.iter().zip(&row.weights).skip(1);
-        first.chain(others.map(|(metric, weight)| quantity(metric.unit, weight.own))).collect()
+        let derived =
+            self.derived.iter().map(|column| derived_text(column, &row.weights).unwrap_or_default());
+        first
+            .chain(others.map(|(metric, weight)| marked(metric.unit, weight, false)))
+            .chain(derived)
+            .collect()
     }
 }
 
@@ -89,7 +106,7 @@ pub(crate) fn say_omitted(output: &mut Output, omitted: usize) -> io::Result<()>
 /// `more` has a heading and a cell for each row, for one more column.
 fn write_grid(output: &mut Output, table: &Table, more: Option<(&str, Vec<String>)>) -> io::Result<()> {
     let has_totals = table.keys.iter().any(Key::is_of_frames);
-    let numbers = Numbers { metrics: &table.metrics, whole: table.totals[0], has_totals };
+    let numbers = Numbers::new(&table.metrics, table.totals[0], has_totals);
     let mut headings = key_headings(&table.keys);
     headings.extend(more.iter().map(|more| more.0.to_owned()));
     let mut grid = Grid::new(numbers.headings(), headings);
@@ -110,11 +127,14 @@ fn columns(table: &Table) -> Columns {
 pub fn write_hotspots(profile: &Profile, query: &Query, output: &mut Output) -> Result<()> {
     let table = profile.table(&output.limited(query, TEXT_ROWS))?;
     if output.format != Format::Text {
-        output.rows(
-            metric_facts(&table.metrics, &table.totals),
-            &columns(&table),
-            table.rows.iter().map(row_cells),
-        )?;
+        let derived = Derived::all_of(&table.metrics);
+        let columns =
+            derived.iter().fold(columns(&table), |all, column| all.with_parts(&column.name, DERIVED_PARTS));
+        let rows = table.rows.iter().map(|row| {
+            let quotients = derived.iter().map(|column| derived_json(column, &row.weights));
+            row_cells(row).into_iter().chain(quotients).collect()
+        });
+        output.rows(metric_facts(&table.metrics, &table.totals), &columns, rows)?;
     } else if introduce(output, query, &table.metrics, &table.totals)? {
         write_grid(output, &table, None)?;
     }
@@ -135,7 +155,7 @@ pub fn write_callers(profile: &Profile, query: &Query, output: &mut Output) -> R
         });
         output.rows(metric_facts(metrics, totals), &columns(&answer.function).plain(["relation"]), rows)?;
     } else if introduce(output, query, metrics, totals)? {
-        let numbers = Numbers { metrics, whole: totals[0], has_totals: true };
+        let numbers = Numbers::new(metrics, totals[0], true);
         let mut grid = Grid::new(numbers.headings(), key_headings(&answer.function.keys));
         for (table, indent) in
             [(&answer.callers, "caller  "), (&answer.function, ""), (&answer.callees, "callee  ")]

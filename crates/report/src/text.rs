@@ -7,6 +7,11 @@ use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use crate::Output;
 
+/// As one word of a shell's command line.
+pub fn quoted(word: &str) -> String {
+    shlex::try_quote(word).map_or_else(|_| "''".to_owned(), |word| word.into_owned())
+}
+
 /// `text` as one line that cannot steer a terminal.
 pub fn printable(text: &str) -> Cow<'_, str> {
     let is_unsafe = |character: char| {

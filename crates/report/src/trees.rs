@@ -46,7 +46,7 @@ fn write_tree(profile: &Profile, query: &Query, output: &mut Output, inverted: b
 }
 
 fn write_text(output: &mut Output, tree: &CallTree) -> io::Result<()> {
-    let numbers = Numbers { metrics: &tree.metrics[..1], whole: tree.totals[0], has_totals: true };
+    let numbers = Numbers::new(&tree.metrics[..1], tree.totals[0], true);
     let module =
         tree.keys.iter().position(|key| *key == Key::Module).filter(|_| tree.keys.contains(&Key::Function));
     let first = tree.keys.iter().filter(|key| key.is_of_frames()).take(1).cloned();

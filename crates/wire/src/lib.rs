@@ -9,6 +9,7 @@ mod columns;
 mod decoder;
 pub mod doctor;
 pub mod link;
+pub mod measures;
 mod names;
 mod record;
 mod samples;

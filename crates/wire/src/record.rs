@@ -233,6 +233,8 @@ pub struct Metric {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Role {
     Plain,
+    /// Readers give this role to a plain metric that has companions.
+    Doubted,
     /// Measured for some functions only, so a zero means "not counted".
     Sparse,
     /// Says how far to trust another metric. It adds up like any other, but has no column.

@@ -39,11 +39,13 @@ pub enum StackEnd {
     NotUnwound,
     /// Whether it is whole is not known or has no meaning, as in an import or for `[unsampled]`.
     Unstated,
+    /// Its one frame stands for a whole function, without what is inlined at that address.
+    Entry,
 }
 
 impl StackEnd {
     pub const ROOTS: u32 = 16;
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Complete,
         Self::CopyExhausted,
         Self::NoUnwindInfo,
@@ -52,6 +54,7 @@ impl StackEnd {
         Self::TooDeep,
         Self::NotUnwound,
         Self::Unstated,
+        Self::Entry,
     ];
 
     pub fn root(self) -> StackId {

@@ -154,7 +154,7 @@ impl<'a> Comparison<'a> {
         let mut rows: Vec<_> = (weights.into_iter())
             .map(|(keys, weights)| {
                 let (own, total) = self.changes(&weights);
-                (Row { keys, weights: vec![Weight { own: size(own), total: size(total) }] }, own, total)
+                (Row { keys, weights: vec![Weight::new(size(own), size(total))] }, own, total)
             })
             .collect();
         rows.sort_unstable_by(|a, b| order.compare(&a.0, &b.0));

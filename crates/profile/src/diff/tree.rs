@@ -48,7 +48,7 @@ impl Comparison<'_> {
                 }
                 weights.resize(nodes.values.len() * runs, Weight::default());
                 let own = visit.values[0];
-                weights[path[path.len() - 1] as usize * runs + index] = Weight { own, total: own };
+                weights[path[path.len() - 1] as usize * runs + index] = Weight::new(own, own);
                 Ok::<_, Error>(())
             })
         })?;
