@@ -15,7 +15,9 @@ use farprof_wire::{
 };
 
 /// How long a snapshot waits for the samples and names of the moment when it was asked for.
-pub const SNAPSHOT_DELAY: Duration = Duration::from_millis(1500);
+pub const SNAPSHOT_DELAY: Duration = Duration::from_millis(1800);
+/// A snapshot leaves out samples newer than this, since their names may not have come yet.
+const NAMING_LAG: Duration = Duration::from_millis(600);
 
 pub fn invalid(error: FormatError) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, error)
@@ -80,6 +82,8 @@ pub struct ResultFile {
     dropped_bytes: u64,
     keep: Keep,
     sources: BTreeMap<u16, Kept>,
+    /// When a snapshot was last asked for, and the chunks of samples since then with their arrival.
+    awaited_snapshot: Option<(Instant, Vec<(Instant, SealedChunk)>)>,
 }
 
 impl ResultFile {
@@ -91,7 +95,15 @@ impl ResultFile {
         let file = options.write(true).create_new(true).open(path)?;
         mark_as_growing(&file);
         let sources = BTreeMap::new();
-        let mut result = Self { path: path.to_owned(), file, length: 0, dropped_bytes: 0, keep, sources };
+        let mut result = Self {
+            path: path.to_owned(),
+            file,
+            length: 0,
+            dropped_bytes: 0,
+            keep,
+            sources,
+            awaited_snapshot: None,
+        };
         result.write(&file_header()).inspect_err(|_| drop(std::fs::remove_file(path)))?;
         Ok(result)
     }
@@ -115,6 +127,11 @@ impl ResultFile {
     }
 
     pub fn append(&mut self, chunk: &Chunk) -> io::Result<()> {
+        self.awaited_snapshot.take_if(|(asked, _)| asked.elapsed() > 2 * SNAPSHOT_DELAY);
+        if let (Some((_, recent)), ChunkKind::Samples) = (&mut self.awaited_snapshot, chunk.kind) {
+            recent.retain(|(arrived, _)| arrived.elapsed() < NAMING_LAG);
+            recent.push((Instant::now(), SealedChunk(chunk.bytes().to_vec())));
+        }
         if self.keep == Keep::default() || chunk.segment == RUN_SEGMENT {
             return self.write(chunk.bytes());
         }
@@ -137,10 +154,21 @@ impl ResultFile {
         if self.dropped_bytes > self.kept_bytes() / 2 { self.remove_dropped() } else { Ok(()) }
     }
 
-    /// Writes what is kept to a new result, in which `running` sources end at the given times.
+    /// Call this [`SNAPSHOT_DELAY`] before [`Self::snapshot`]. Until then nothing ages out.
+    pub fn expect_snapshot(&mut self) {
+        self.awaited_snapshot.get_or_insert_with(|| (Instant::now(), Vec::new())).0 = Instant::now();
+    }
+
+    /// Writes what is kept to a new result. `running` gives the time now on each source that has not ended.
     pub fn snapshot(&self, path: &Path, running: &[(u16, u64)]) -> io::Result<()> {
-        let mut copy = self.copy_beside(path)?;
-        for &(source, time) in running {
+        let recent = self.awaited_snapshot.iter().flat_map(|(_, recent)| recent);
+        let of_running = |chunk: &SealedChunk| {
+            chunk.parse().is_ok_and(|chunk| running.iter().any(|(source, _)| *source == chunk.source))
+        };
+        let unnamed = recent.filter(|(arrived, chunk)| arrived.elapsed() < NAMING_LAG && of_running(chunk));
+        let mut copy = self.copy_beside(path, &unnamed.map(|(_, chunk)| chunk).collect::<Vec<_>>())?;
+        for &(source, now) in running {
+            let time = now.saturating_sub(NAMING_LAG.as_nanos() as u64);
             copy.write_all(&run_chunk(source, &[Record::End { time }])?.0)?;
         }
         copy.persist_noclobber(path)?;
@@ -150,7 +178,7 @@ impl ResultFile {
     /// Takes the dropped segments out of the file.
     pub fn remove_dropped(&mut self) -> io::Result<()> {
         if self.dropped_bytes > 0 {
-            self.file = self.copy_beside(&self.path)?.persist(&self.path)?;
+            self.file = self.copy_beside(&self.path, &[])?.persist(&self.path)?;
             mark_as_growing(&self.file);
             self.length = self.file.stream_position()?;
             self.dropped_bytes = 0;
@@ -180,7 +208,8 @@ impl ResultFile {
             let Some(kept) = self.sources.get_mut(&source) else { return Ok(()) };
             let Some(next) = kept.segments.get(1) else { return Ok(()) };
             let age = u128::from(kept.now().saturating_sub(next.start));
-            if !too_large && self.keep.last.is_none_or(|last| age < last.as_nanos()) {
+            let too_old = self.keep.last.is_some_and(|last| age >= last.as_nanos());
+            if !too_large && (!too_old || self.awaited_snapshot.is_some()) {
                 return Ok(());
             }
             self.dropped_bytes += kept.segments.pop_front().map_or(0, |oldest| oldest.bytes);
@@ -193,14 +222,14 @@ impl ResultFile {
     }
 
     /// What is kept, in a temporary file that can be renamed to `path`.
-    fn copy_beside(&self, path: &Path) -> io::Result<tempfile::NamedTempFile> {
+    fn copy_beside(&self, path: &Path, left_out: &[&SealedChunk]) -> io::Result<tempfile::NamedTempFile> {
         let directory = path.parent().unwrap_or(Path::new(""));
         let mut copy = tempfile::Builder::new().prefix(".farprof-").tempfile_in(directory)?;
         let mut from = BufReader::new(File::open(&self.path)?.take(self.length));
         let mut to = BufWriter::new(&mut copy);
         io::copy(&mut from.by_ref().take(FILE_HEADER_BYTES as u64), &mut to)?;
         while let Some(chunk) = SealedChunk::read(&mut from)? {
-            if self.is_kept(&chunk.parse().map_err(invalid)?) {
+            if self.is_kept(&chunk.parse().map_err(invalid)?) && !left_out.contains(&&chunk) {
                 to.write_all(&chunk.0)?;
             }
         }

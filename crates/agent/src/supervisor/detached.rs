@@ -201,6 +201,7 @@ fn answer(client: &UnixStream, shared: &Shared, events: &Sender<Event>) -> io::R
             thread::park();
         },
         Control::Snapshot => {
+            lock(&shared.result).expect_snapshot();
             thread::sleep(SNAPSHOT_DELAY);
             let path = shared.directory.join(format!(".snapshot-{:016x}", fastrand::u64(..)));
             let now = shared.began.get().map_or(0, |began| began.elapsed().as_nanos() as u64);

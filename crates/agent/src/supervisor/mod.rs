@@ -3,6 +3,7 @@
 mod collector;
 mod detached;
 mod directory;
+mod family;
 mod launcher;
 mod missing_library;
 mod program;

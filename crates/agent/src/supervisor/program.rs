@@ -1,4 +1,4 @@
-//! A launched program, as the supervisor sees it: held before its exec, released, reaped or ended.
+//! A launched program, as the supervisor sees it: prepared, held before its exec, and released.
 
 use std::ffi::OsStr;
 use std::fs::{File, OpenOptions};
@@ -15,12 +15,11 @@ use std::process::{Command, ExitStatus, Stdio};
 use std::sync::mpsc::Sender;
 
 use anyhow::{Context, anyhow, ensure};
-use farprof_sys::{children, signals};
+use farprof_sys::signals;
 use farprof_wire::ProgramEnd;
 use farprof_wire::link::{receive, send};
 use farprof_wire::session::Launch;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
-use rustix::process::{Pid, Signal};
 
 use super::launcher::{self, Reply, Resolved, expand_home};
 use super::session::Event;
@@ -166,16 +165,4 @@ pub fn store(from: impl Read, bytes: u64, path: &Path) -> anyhow::Result<()> {
 
 pub fn ending(status: ExitStatus) -> ProgramEnd {
     status.code().map_or_else(|| ProgramEnd::Signalled(status.signal().unwrap_or(0)), ProgramEnd::Exited)
-}
-
-/// Signals all that the supervisor launched, except the collector. Says whether there was any.
-pub fn signal_all(signal: Signal, collector: Option<u32>, spared_group: Option<u32>) -> bool {
-    let found = children::descendants(collector);
-    for process in found.iter().filter(|process| Some(process.group) != spared_group) {
-        if let Some(pid) = Pid::from_raw(process.pid as i32) {
-            // A stopped process would not act on the signal.
-            let _ = [signal, Signal::CONT].map(|signal| rustix::process::kill_process(pid, signal));
-        }
-    }
-    !found.is_empty()
 }

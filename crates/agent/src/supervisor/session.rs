@@ -23,11 +23,9 @@ use rustix::process::{Pid, Signal};
 
 use super::collector::{Collector, CollectorEvent, Sink};
 use super::detached::{self, Recorder};
+use super::family::{Family, GRACE};
 use super::program::{self, Held};
 use super::{HostLink, Pipes, directory, missing_library, streams};
-
-/// How long a program has to end by itself, once it is asked to.
-const GRACE: Duration = Duration::from_secs(3);
 
 pub enum Event {
     Host(io::Result<ToSupervisor>),
@@ -51,21 +49,15 @@ enum Phase {
     Ending,
 }
 
-/// The launched program and its descendants.
+/// What a launched program needs while it runs.
 #[derive(Default)]
-struct Family {
-    /// Until it is reaped.
-    pid: Option<u32>,
+struct Launched {
     held: Option<Held>,
     pushed: Option<tempfile::TempDir>,
     forwarding: Option<streams::Forwarding>,
     open_outputs: usize,
     stderr_tail: Vec<u8>,
     launchers_cpu_ns: u64,
-    reaped_cpu_ns: u64,
-    /// Set while some that we have asked to end still run.
-    kill_at: Option<Instant>,
-    killed: bool,
 }
 
 struct Session {
@@ -78,6 +70,7 @@ struct Session {
     collector: Option<Collector>,
     collector_runs: bool,
     family: Family,
+    launched: Launched,
     paused: bool,
     interrupted: bool,
     stop_at: Option<Instant>,
@@ -92,10 +85,15 @@ pub fn run(request: Collect, pipes: Pipes) -> anyhow::Result<()> {
         Some(None) => return Ok(()),
         tether => tether.flatten(),
     };
-    if let Work::Launch(Launch { surroundings: Some(local), .. }) = &request.work {
-        // In the program's group we can tell whether a Ctrl-C has reached it already.
-        let _ = rustix::process::setpgid(None, Pid::from_raw(local.process_group));
-    }
+    // In the program's group we can tell whether a Ctrl-C has reached it already.
+    let terminal_group = match &request.work {
+        Work::Launch(Launch { surroundings: Some(local), .. }) => {
+            rustix::process::setpgid(None, Pid::from_raw(local.process_group))
+                .ok()
+                .map(|()| local.process_group as u32)
+        }
+        _ => None,
+    };
     rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
     let (events, inbox) = channel();
     watch_signals(events.clone());
@@ -110,7 +108,8 @@ pub fn run(request: Collect, pipes: Pipes) -> anyhow::Result<()> {
         phase: Phase::default(),
         collector: None,
         collector_runs: false,
-        family: Family::default(),
+        family: Family::new(terminal_group),
+        launched: Launched::default(),
         interrupted: false,
         stop_at: None,
         resume_at: None,
@@ -176,11 +175,12 @@ impl Session {
                 Box::new(move |chunk| profile.write_all(&chunk.0))
             }
         };
-        self.collector = Some(Collector::start(self.request.sudo, sink, &self.events)?);
+        self.family.collector =
+            Some(self.collector.insert(Collector::start(self.request.sudo, sink, &self.events)?).pid);
         match &mut self.request.work {
             Work::Launch(Launch { pushed_bytes: Some(bytes), command, .. }) => {
                 let name = command.first_mut().context("no program was given")?;
-                let directory = self.family.pushed.insert(directory::create("", "push-")?);
+                let directory = self.launched.pushed.insert(directory::create("", "push-")?);
                 let path =
                     directory.path().join(Path::new(OsStr::from_bytes(name)).file_name().unwrap_or_default());
                 *name = path.clone().into_os_string().into_vec();
@@ -206,7 +206,7 @@ impl Session {
             [null()?, null()?, null()?]
         } else {
             let (streams, forwarding) = streams::forward(link, &self.events)?;
-            (self.family.forwarding, self.family.open_outputs) = (Some(forwarding), 2);
+            (self.launched.forwarding, self.launched.open_outputs) = (Some(forwarding), 2);
             streams
         };
         self.family.pid = Some(program::start(launch, streams, self.events.clone())?);
@@ -215,15 +215,14 @@ impl Session {
 
     fn serve(&mut self, inbox: &Receiver<Event>) {
         loop {
-            let family = &mut self.family;
-            if self.phase == Phase::Ending && family.pid.is_none() && family.kill_at.is_none() {
-                family.forwarding = None;
-                if family.open_outputs == 0 && self.collector.is_none() {
+            if self.phase == Phase::Ending && self.family.is_gone() {
+                self.launched.forwarding = None;
+                if self.launched.open_outputs == 0 && self.collector.is_none() {
                     return;
                 }
             }
             let deadlines =
-                [self.stop_at, self.resume_at, self.abandon_at, self.family.kill_at, self.link_dead_at()];
+                [self.stop_at, self.resume_at, self.abandon_at, self.family.deadline(), self.link_dead_at()];
             let wait =
                 deadlines.into_iter().flatten().min().map(|at| at.saturating_duration_since(Instant::now()));
             if let Ok(event) = inbox.recv_timeout(wait.unwrap_or(Duration::MAX))
@@ -258,14 +257,7 @@ impl Session {
         {
             let _ = rustix::process::kill_process_group(group, Signal::KILL);
         }
-        if due(&mut self.family.kill_at) {
-            if self.family.killed {
-                self.note(false, "Part of the program could not be ended, and may still run.".to_owned());
-                self.family.pid = None;
-            } else {
-                self.signal_family(Signal::KILL);
-            }
-        }
+        self.outcome.notes.extend(self.family.meet_deadline());
     }
 
     fn handle(&mut self, event: Event) -> anyhow::Result<()> {
@@ -274,17 +266,19 @@ impl Session {
             Event::Host(Ok(message)) => self.hear_host(message),
             Event::Host(Err(_)) => self.lose_host(),
             Event::Control(control) => self.obey(control),
-            Event::Signal(libc::SIGCHLD) => return self.reap(),
+            Event::Signal(libc::SIGCHLD) => {
+                return self.family.reap().map_or(Ok(()), |status| self.program_ended(status));
+            }
             Event::Signal(_) => self.stop(Signal::TERM),
             Event::Pushed(_) | Event::Held(_) if self.phase == Phase::Ending => {}
             Event::Pushed(stored) => return stored.and_then(|()| self.start_launcher()),
-            Event::Held(held) => self.family.held = Some(held?),
+            Event::Held(held) => self.launched.held = Some(held?),
             Event::Collector(_) if self.collector.is_none() => {}
             Event::Collector(event) => return self.hear_collector(event),
             Event::OutputEnded(stream, tail) => {
-                self.family.open_outputs -= 1;
+                self.launched.open_outputs -= 1;
                 if stream == Stream::Stderr {
-                    self.family.stderr_tail = tail;
+                    self.launched.stderr_tail = tail;
                 }
             }
         }
@@ -310,8 +304,8 @@ impl Session {
                 self.obey(control);
                 self.tell(FromSupervisor::Obeyed { paused: self.paused });
             }
-            (ToSupervisor::Interrupt, _) if self.interrupted && self.family.kill_at.is_some() => {
-                self.signal_family(Signal::KILL);
+            (ToSupervisor::Interrupt, _) if self.family.deadline().is_some() && self.interrupted => {
+                self.family.end(Signal::KILL);
             }
             (ToSupervisor::Interrupt, _) => {
                 self.interrupted = true;
@@ -383,7 +377,7 @@ impl Session {
         let subject = match (&self.request.work, self.family.pid) {
             _ if self.phase > Phase::AwaitingGo || !self.collector_runs => return,
             (Work::Attach(subject), _) => subject.clone(),
-            (Work::Launch(_), Some(pid)) if self.family.held.is_some() => Subject::Launched { pid },
+            (Work::Launch(_), Some(pid)) if self.launched.held.is_some() => Subject::Launched { pid },
             (Work::Launch(_), _) => return,
         };
         if !self.request.wait_for_go {
@@ -403,8 +397,8 @@ impl Session {
     }
 
     fn begin(&mut self, variables: &[(String, String)]) -> anyhow::Result<()> {
-        if let Some(held) = &self.family.held {
-            self.family.launchers_cpu_ns = held.release(variables)?;
+        if let Some(held) = &self.launched.held {
+            self.launched.launchers_cpu_ns = held.release(variables)?;
         }
         self.phase = Phase::Recording;
         self.stop_at = self.request.duration.map(|duration| Instant::now() + duration);
@@ -414,26 +408,6 @@ impl Session {
             None => self.tell(FromSupervisor::Began),
         }
         Ok(())
-    }
-
-    fn reap(&mut self) -> anyhow::Result<()> {
-        let mut ended = None;
-        while let Some(child) = children::reap() {
-            if self.collector.as_ref().is_none_or(|collector| collector.pid != child.pid) {
-                self.family.reaped_cpu_ns += child.cpu_ns;
-            }
-            ended = ended.or(self.family.pid.take_if(|pid| *pid == child.pid).map(|_| child.status));
-        }
-        if self.family.kill_at.is_some() {
-            let (collector, killed) = (self.collector_pid(), self.family.killed);
-            // A process may have forked just before it was killed.
-            let any_left = match killed {
-                true => program::signal_all(Signal::KILL, collector, None),
-                false => !children::descendants(collector).is_empty(),
-            };
-            self.family.kill_at = self.family.kill_at.filter(|_| any_left);
-        }
-        ended.map_or(Ok(()), |status| self.program_ended(status))
     }
 
     fn program_ended(&mut self, status: ExitStatus) -> anyhow::Result<()> {
@@ -455,31 +429,23 @@ impl Session {
                 }));
             }
         }
-        if status_is_interrupt(status) && self.surroundings().is_some() && signals::is_pending(libc::SIGINT) {
+        let ending = program::ending(status);
+        if matches!(ending, ProgramEnd::Signalled(libc::SIGINT) | ProgramEnd::Exited(130))
+            && self.family.had_ctrl_c()
+        {
             self.stop(Signal::INT);
             return Ok(());
         }
-        self.outcome.program = Some(program::ending(status));
-        self.end_recording(Some(self.family.reaped_cpu_ns.saturating_sub(self.family.launchers_cpu_ns)));
-        if let [first, others @ ..] = &children::descendants(self.collector_pid())[..] {
-            let others =
-                if others.is_empty() { String::new() } else { format!(" and {} more", others.len()) };
+        self.outcome.program = Some(ending);
+        self.end_recording(Some(self.family.cpu_ns.saturating_sub(self.launched.launchers_cpu_ns)));
+        if let Some(survivors) = self.family.survivors() {
             let text = format!(
-                "The program left {} (pid {}){others} running. Recording ended with the program: \
-                 to see the rest, make it wait, or attach with --pid.",
-                first.name, first.pid
+                "The program left {survivors} running. Recording ended with the program: \
+                 to see the rest, make it wait, or attach with --pid."
             );
-            self.note(true, text);
+            self.outcome.notes.push(Note { limits_trust: true, text });
         }
         Ok(())
-    }
-
-    fn collector_pid(&self) -> Option<u32> {
-        self.collector.as_ref().map(|collector| collector.pid)
-    }
-
-    fn note(&mut self, limits_trust: bool, text: String) {
-        self.outcome.notes.push(Note { limits_trust, text });
     }
 
     fn end_recording(&mut self, reaped_cpu_ns: Option<u64>) {
@@ -496,28 +462,16 @@ impl Session {
 
     /// Ends the recording, and a launched program. An attached one is never signalled.
     fn stop(&mut self, signal: Signal) {
-        let (phase, collector) = (self.phase, self.collector_pid());
-        if phase == Phase::Ending {
-            return;
-        }
+        let phase = self.phase;
         self.end_recording(None);
         match (self.launch(), phase) {
-            (None, _) => {}
+            (None, _) | (_, Phase::Ending) => {}
             (Some(_), Phase::Recording) => {
                 self.outcome.program = Some(ProgramEnd::Stopped);
-                self.signal_family(signal);
+                self.family.end(signal);
             }
-            (Some(_), _) => drop(program::signal_all(Signal::KILL, collector, None)),
+            (Some(_), _) => self.family.end(Signal::KILL),
         }
-    }
-
-    fn signal_family(&mut self, signal: Signal) {
-        // A Ctrl-C at the terminal has reached farprof's whole process group already.
-        let from_terminal = signal == Signal::INT && signals::is_pending(libc::SIGINT);
-        let spared = self.surroundings().filter(|_| from_terminal).map(|local| local.process_group as u32);
-        let any = program::signal_all(signal, self.collector_pid(), spared);
-        self.family.kill_at = any.then(|| Instant::now() + GRACE);
-        self.family.killed = signal == Signal::KILL;
     }
 
     fn fail(&mut self, error: anyhow::Error) {
@@ -533,7 +487,7 @@ impl Session {
 
     fn finish(mut self) {
         if self.outcome.program == Some(ProgramEnd::Exited(missing_library::LOADER_FAILED)) {
-            match self.family.held.as_ref().and_then(|held| missing_library::ask_loader(&held.resolved)) {
+            match self.launched.held.as_ref().and_then(|held| missing_library::ask_loader(&held.resolved)) {
                 Some(advice) => {
                     self.outcome.failure = Some(format!("the program could not start: {advice}"));
                     self.outcome.never_ran = true;
@@ -541,11 +495,11 @@ impl Session {
                 // A wrapper script may have done work that is worth its profile.
                 None => {
                     self.outcome.failure =
-                        self.outcome.failure.or(missing_library::advice(&self.family.stderr_tail))
+                        self.outcome.failure.or(missing_library::advice(&self.launched.stderr_tail))
                 }
             }
         }
-        self.family.pushed = None;
+        self.launched.pushed = None;
         if let Some(recorder) = self.recorder {
             recorder.finish(&self.outcome);
         }
@@ -554,8 +508,4 @@ impl Session {
             link.close();
         }
     }
-}
-
-fn status_is_interrupt(status: ExitStatus) -> bool {
-    matches!(program::ending(status), ProgramEnd::Signalled(libc::SIGINT) | ProgramEnd::Exited(130))
 }

@@ -325,6 +325,9 @@ impl<'a> Session<'a> {
                     member.send(ToSupervisor::Control(pending.control.clone()));
                     member.unanswered += 1;
                 }
+                if let (Control::Snapshot, Some(store)) = (&pending.control, &mut self.store) {
+                    store.expect_snapshot();
+                }
                 pending.due = Some(
                     now + if pending.control == Control::Snapshot { SNAPSHOT_DELAY } else { ANSWER_WAIT },
                 );

@@ -81,6 +81,12 @@ impl Store {
         }
     }
 
+    pub fn expect_snapshot(&mut self) {
+        if let Self::Single(file) = self {
+            file.expect_snapshot();
+        }
+    }
+
     /// `running` are the sources that have not ended, with their times.
     pub fn snapshot(&self, running: &[(u16, u64)]) -> Result<PathBuf> {
         let Self::Single(file) = self else {
