@@ -108,12 +108,18 @@ impl Toolchain {
     }
 
     fn is_installed(&self) -> bool {
-        let libraries =
-            Command::new(&self.rustc).args(["--print=target-libdir", "--target", &self.target]).output();
-        let has_std =
-            libraries.is_ok_and(|output| Path::new(String::from_utf8_lossy(&output.stdout).trim()).is_dir());
+        let prints_a_path = |command: &mut Command| {
+            command
+                .output()
+                .is_ok_and(|output| Path::new(String::from_utf8_lossy(&output.stdout).trim()).exists())
+        };
+        let has_std = prints_a_path(Command::new(&self.rustc).args([
+            "--print=target-libdir",
+            "--target",
+            &self.target,
+        ]));
         let gcc = self.linker.as_ref().filter(|linker| linker.ends_with("gcc"));
-        has_std && gcc.is_none_or(|gcc| Command::new(gcc).arg("--version").output().is_ok())
+        has_std && gcc.is_none_or(|gcc| prints_a_path(Command::new(gcc).arg("-print-file-name=libc.a")))
     }
 
     fn build_agent(&self) -> Result<PathBuf> {
@@ -155,7 +161,11 @@ impl Toolchain {
             let host = env::var("HOST")?.to_uppercase().replace('-', "_");
             cargo.env(format!("CARGO_TARGET_{host}_LINKER"), "cc");
         }
-        ensure!(cargo.status()?.success(), "cannot build {package} for {}", self.target);
+        ensure!(
+            cargo.status()?.success(),
+            "cannot build {package} for {}\nIf it did not link, install a static glibc or add Rust's musl target.",
+            self.target
+        );
 
         let artefact = directory.join(&self.target).join(profile).join(file);
         watch_sources(&artefact.with_extension("d"), workspace)?;

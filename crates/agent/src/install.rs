@@ -1,6 +1,7 @@
 //! Checks this executable, and keeps the cache that it lives in. The host's `deploy.sh` calls both.
 
 use std::fs::{self, File, FileTimes};
+use std::io;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
@@ -26,7 +27,7 @@ pub fn run(arguments: &[String]) -> Result<()> {
     if let (Some(name), Some(directory)) = (name, path.parent()) {
         let installed = directory.join(name);
         if path.file_name().is_some_and(|own| own.as_encoded_bytes().starts_with(b"upload-")) {
-            fs::rename(&path, &installed).context("cannot rename the agent")?;
+            adopt(&path, &installed).context("cannot rename the agent")?;
         }
         // A cache that has become read-only still serves.
         let now = SystemTime::now();
@@ -34,6 +35,16 @@ pub fn run(arguments: &[String]) -> Result<()> {
         prune(directory, name, now);
     }
     Ok(())
+}
+
+/// Leaves a good copy in place: a simultaneous run may have started it, and will start it again by its path.
+fn adopt(upload: &Path, installed: &Path) -> io::Result<()> {
+    let contents = |path: &Path| io::Result::Ok((fs::metadata(path)?.permissions(), fs::read(path)?));
+    if fs::hard_link(upload, installed).is_ok() || contents(installed).ok() == Some(contents(upload)?) {
+        fs::remove_file(upload)
+    } else {
+        fs::rename(upload, installed)
+    }
 }
 
 fn is_agent(name: &str) -> bool {
@@ -44,7 +55,7 @@ fn prune(directory: &Path, current: &str, now: SystemTime) {
     let mut agents = Vec::new();
     for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
         let (Ok(name), Ok(file)) = (entry.file_name().into_string(), entry.metadata()) else { continue };
-        let age = |time: std::io::Result<_>| {
+        let age = |time: io::Result<_>| {
             time.ok().and_then(|time| now.duration_since(time).ok()).unwrap_or_default()
         };
         if is_agent(&name) && name != current {

@@ -10,9 +10,11 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use farprof_wire::fence::Unfenced;
+
 use crate::replies::{self, Reply};
 use crate::terminal::{self, Loan};
-use crate::transport::Transport;
+use crate::transport::{self, Transport};
 use crate::{Agent, Client, ConnectError, ConnectOptions, Connection, Problem, Progress, Target, shell};
 
 /// The time that sshd gives a user to answer its prompts, by default.
@@ -44,7 +46,9 @@ pub fn connect(
         let agent = options.agents.iter().find(|agent| agent.architecture == login.architecture);
         let architecture = || Problem::NoAgent { architecture: login.architecture.clone() };
         let agent = agent.ok_or_else(architecture)?;
-        login.until_start(Some(agent), options, &mut progress)
+        let Connection { reader, writer, client, architecture } =
+            login.until_start(Some(agent), options, &mut progress)?;
+        Ok(Connection { reader: Unfenced::new(reader), writer, client, architecture })
     });
     connection.map_err(|problem| ConnectError { target: target.to_string(), problem })
 }
@@ -56,7 +60,7 @@ pub fn run_shell(
     options: &ConnectOptions,
     script: &str,
     mut progress: impl FnMut(Progress),
-) -> Result<Connection, ConnectError> {
+) -> Result<Connection<BufReader<ChildStdout>>, ConnectError> {
     let script = format!("(marker=$1; ask start) || exit\nexec 3>&-\nshift\n{script}");
     Login::open(target, options, &script, &[], &mut progress)
         .and_then(|login| login.until_start(None, options, &mut progress))
@@ -173,7 +177,7 @@ impl Login {
                 Ok(Reply::Hello { system, .. }) => return Err(Problem::NotLinux { system }),
                 Ok(Reply::Terminal) => return Err(Problem::Terminal),
                 Ok(_) | Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => return Err(self.refusal()),
+                Err(RecvTimeoutError::Disconnected) => return Err(self.refusal(transport)),
             }
             if abandon.load(Ordering::Relaxed) {
                 return Err(Problem::Interrupted);
@@ -183,23 +187,25 @@ impl Login {
                 progress(Progress::LoggingIn);
             }
             let wants_terminal = terminal::wants_terminal(&self.client.child()) && (cfg!(unix) || !logged_in);
-            if !logged_in && (wants_terminal || loan.is_some() || since.elapsed() > SLOW_LOGIN) {
-                // "Permission denied, please try again", or where to confirm the login.
+            let is_slow = since.elapsed() > SLOW_LOGIN;
+            if !logged_in && loan.is_none() && (wants_terminal || is_slow) {
+                if !wants_terminal && transcript.text().contains(transport::ASKS_ON_STDIN) {
+                    self.client.kill();
+                    return Err(self.refusal(transport));
+                }
+                // A banner may say where to confirm the login.
                 transcript.unseen_lines().into_iter().map(Progress::Notice).for_each(&mut *progress);
             }
             if wants_terminal {
                 if loan.is_none() {
                     progress(Progress::Prompting);
+                    transcript.begin_prompting();
                     loan = Loan::to(&self.client.child());
                     since = Instant::now();
                 }
                 terminal::resume(&self.client.child());
             }
-            if logged_in
-                && since.elapsed() > SLOW_LOGIN
-                && !transport.starts_bare_shell()
-                && !self.repeated_line
-            {
+            if logged_in && is_slow && !transport.starts_bare_shell() && !self.repeated_line {
                 // A start-up file may have started another shell, which waits for commands on stdin.
                 let _ = self.writer.write_all(format!("{line}\n").as_bytes());
                 self.repeated_line = true;
@@ -216,13 +222,14 @@ impl Login {
         }
     }
 
-    fn refusal(&self) -> Problem {
+    fn refusal(&self, transport: &Transport) -> Problem {
         let status = self.client.wait_briefly();
         if status.is_some_and(terminal::ended_by_ctrl_c) {
             return Problem::Interrupted;
         }
         let transcript = &self.client.transcript;
-        Problem::Refused { logged_in: transcript.logged_in(), status, printed: transcript.text() }
+        let logged_in = transcript.logged_in() && !transport.starts_bare_shell();
+        Problem::Refused { logged_in, status, printed: transcript.text() }
     }
 
     fn until_start(
@@ -230,7 +237,7 @@ impl Login {
         agent: Option<&Agent>,
         options: &ConnectOptions,
         progress: &mut impl FnMut(Progress),
-    ) -> Result<Connection, Problem> {
+    ) -> Result<Connection<BufReader<ChildStdout>>, Problem> {
         progress(Progress::Starting);
         let (mut skipped, mut stored) = (Vec::new(), 0);
         let mut deadline = Instant::now() + DEAD_LINK;

@@ -1,6 +1,6 @@
 //! The local process that carries the link, and what it and the login printed.
 
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::process::{Child, ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -10,6 +10,7 @@ use crate::{terminal, transport};
 
 const KEPT_BYTES: usize = 8192;
 const SHOWN_LINES: usize = 20;
+const SHOWN_COLUMNS: usize = 300;
 
 /// A handle on the ssh client, or on whatever else carries the link. Clones share the process.
 #[derive(Clone)]
@@ -86,6 +87,8 @@ struct Printed {
     /// How much of `stderr` has been shown to the user.
     shown: usize,
     logged_in: bool,
+    /// Whether the client is in a dialogue with the user, of which its stderr is a part.
+    prompting: bool,
 }
 
 impl Transcript {
@@ -104,6 +107,17 @@ impl Transcript {
         printed.shown = printed.shown.saturating_sub(append(&mut printed.stderr, bytes));
         printed.logged_in =
             printed.logged_in || String::from_utf8_lossy(&printed.stderr).contains(transport::LOGGED_IN);
+        if printed.prompting && !printed.logged_in {
+            // At once, so that "please try again" comes before the next prompt.
+            printed.shown = printed.stderr.len();
+            let text = String::from_utf8_lossy(bytes);
+            let lines: Vec<_> = text.split('\n').map(printable).collect();
+            let _ = io::stderr().write_all(lines.join("\n").as_bytes());
+        }
+    }
+
+    pub fn begin_prompting(&self) {
+        self.lock().prompting = true;
     }
 
     pub fn logged_in(&self) -> bool {
@@ -146,5 +160,6 @@ fn last_lines(bytes: &[u8]) -> Vec<String> {
 }
 
 pub(crate) fn printable(text: &str) -> String {
-    text.replace('\t', " ").replace(char::is_control, "\u{fffd}")
+    let plain = anstream::adapter::strip_str(text).to_string().replace('\t', " ");
+    plain.chars().filter(|character| !character.is_control()).take(SHOWN_COLUMNS).collect()
 }

@@ -30,9 +30,13 @@ use_cached() {
 take() {
     if [ "$(echo ab | head -c 1 2>&1)" = a ]; then head -c "$1"; else dd bs=1 count="$1" 2>/dev/null; fi
 }
+report_progress() {
+    trap 'kill $!; exit' TERM
+    while sleep 1 3>&- & wait $! && [ -f "$part" ]; do say stored $(wc -c <"$part"); done
+}
 receive() {
     if command -v gunzip >/dev/null; then set -- gzip "$gzip_size" "gunzip -c"; else set -- plain "$size" cat; fi
-    while sleep 1 3>&- && [ -f "$part" ]; do say stored $(wc -c <"$part" 3>&-); done >/dev/null 2>&1 &
+    report_progress >/dev/null 2>&1 &
     ask send "$1"
     # After a failed write the rest of the upload must still leave the stream.
     take "$2" | { $3 2>&1 >"$part" || cat >/dev/null; }
@@ -50,7 +54,7 @@ install_in() {
     then
         start "$dir/$name"
     fi
-    private && rm -f "$part"
+    private && rm -f "$part" && rmdir "$dir" 2>/dev/null
     skip "${why:-the agent arrived incomplete, or does not run}"
 }
 find_agent() {
@@ -69,7 +73,8 @@ find_agent() {
         exit 1
     fi
     install_in "$first"
-    set -- "${XDG_CACHE_HOME:-${HOME:+$HOME/.cache}}" "$XDG_RUNTIME_DIR" /tmp /var/tmp /dev/shm
+    # Under sudo, HOME can be another user's.
+    set -- "${XDG_CACHE_HOME:-$([ -O "$HOME" ] && printf %s "$HOME/.cache")}" "$XDG_RUNTIME_DIR" /tmp /var/tmp /dev/shm
     for base do [ -n "$base" ] && use_cached "$base"; done
     for base do install_in "$base"; done
     say nowhere

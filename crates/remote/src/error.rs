@@ -74,7 +74,7 @@ const LOGIN_FAILURES: [(&[&str], &str, &str); 5] = [
         "Check its spelling, and your ssh configuration if it is an alias.",
     ),
     (
-        &["host key verification failed", "host key is not cached", "host key not in", "host key did not"],
+        &["host key verification failed", "host key is not cached", "host key does not match"],
         "its host key is not trusted",
         "Log in once with your ssh client, check the key's fingerprint and accept it.",
     ),

@@ -16,6 +16,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use farprof_wire::fence::Unfenced;
+
 pub use agent::Agent;
 pub use bootstrap::{connect, run_shell};
 pub use client::Client;
@@ -39,8 +41,8 @@ pub struct ConnectOptions {
 
 /// A clean binary pipe to a program on the target. Dropping `writer` closes it without waiting:
 /// the program sees the end of its input, and the client exits with the program.
-pub struct Connection {
-    pub reader: BufReader<ChildStdout>,
+pub struct Connection<R = Unfenced<BufReader<ChildStdout>>> {
+    pub reader: R,
     pub writer: ChildStdin,
     pub client: Client,
     /// As `uname -m` prints it on the target.

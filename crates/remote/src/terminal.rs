@@ -14,6 +14,7 @@ mod platform {
     use std::sync::{Mutex, MutexGuard, PoisonError};
 
     use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, killpg, signal};
+    use nix::sys::termios::{SetArg, Termios, tcgetattr, tcsetattr};
     use nix::unistd::{Pid, getpgrp, tcsetpgrp};
     use rustix::process::{WaitId, WaitIdOptions, waitid};
 
@@ -57,6 +58,8 @@ mod platform {
     /// The terminal comes back when this is dropped.
     pub struct Loan {
         terminal: File,
+        /// A client that we give up on may have turned echo off.
+        settings: Termios,
         _turn: MutexGuard<'static, ()>,
     }
 
@@ -66,7 +69,7 @@ mod platform {
             let turn = TERMINAL.lock().unwrap_or_else(PoisonError::into_inner);
             let terminal = File::open("/dev/tty").ok()?;
             tcsetpgrp(&terminal, group(child)).ok()?;
-            Some(Self { terminal, _turn: turn })
+            Some(Self { settings: tcgetattr(&terminal).ok()?, terminal, _turn: turn })
         }
     }
 
@@ -75,6 +78,7 @@ mod platform {
             // We are in the background now, where only a blocked SIGTTOU lets this call through.
             if let Ok(mask) = SigSet::from(Signal::SIGTTOU).thread_swap_mask(SigmaskHow::SIG_BLOCK) {
                 let _ = tcsetpgrp(&self.terminal, getpgrp());
+                let _ = tcsetattr(&self.terminal, SetArg::TCSANOW, &self.settings);
                 let _ = mask.thread_set_mask();
             }
         }

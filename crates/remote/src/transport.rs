@@ -10,6 +10,9 @@ use crate::{ConnectOptions, Problem, Target, shell};
 /// What OpenSSH prints at `LogLevel=VERBOSE` once it needs nothing more from the user.
 pub const LOGGED_IN: &str = "Authenticated to ";
 
+/// Ends plink's question about a host key. Some versions wait for the answer on stdin, which is our link.
+pub const ASKS_ON_STDIN: &str = "(y/n, Return cancels connection";
+
 /// Undoes what a configuration may hold for interactive logins and tunnels.
 const OPENSSH_OPTIONS: [&str; 8] = [
     "RemoteCommand=none",

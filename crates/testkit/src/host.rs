@@ -29,6 +29,8 @@ impl Host {
         let mut command = Command::new(&self.farprof);
         command.args(arguments).current_dir(self.directory()).env("XDG_CACHE_HOME", self.cache.path());
         command.env_remove("DEBUGINFOD_URLS").env_remove("FARPROF_SSH");
+        // A loaded test machine is no stalled login.
+        command.env("FARPROF_LOGIN_TIMEOUT", "120");
         command
     }
 

@@ -63,6 +63,18 @@ impl Terminal {
         }
     }
 
+    /// As [`Self::expect`], for texts that may come in any order.
+    #[track_caller]
+    pub fn expect_all(&mut self, texts: &[&str]) -> &mut Self {
+        let (start, mut end) = (self.seen, self.seen);
+        for text in texts {
+            self.seen = start;
+            end = end.max(self.expect(text).seen);
+        }
+        self.seen = end;
+        self
+    }
+
     /// Types. Ctrl-C is `"\x03"`.
     pub fn send(&mut self, keys: &str) -> &mut Self {
         self.keyboard.write_all(keys.as_bytes()).unwrap();

@@ -8,6 +8,7 @@ pub mod collector;
 mod columns;
 mod decoder;
 pub mod doctor;
+pub mod fence;
 pub mod link;
 pub mod measures;
 mod names;

@@ -16,6 +16,7 @@ use std::os::fd::AsFd;
 
 use anyhow::Context;
 use farprof_session::Link;
+use farprof_wire::fence::Fenced;
 use farprof_wire::session::{FromSupervisor, Request, ToSupervisor};
 
 pub use collector::announce_collector;
@@ -49,6 +50,6 @@ struct Pipes {
 
 impl Pipes {
     fn open(self, deliver: impl FnMut(std::io::Result<ToSupervisor>) + Send + 'static) -> HostLink {
-        Link::open(self.from_host, self.to_host, deliver)
+        Link::open(self.from_host, Fenced(self.to_host), deliver)
     }
 }

@@ -2,7 +2,9 @@
 //! from their source. They are one test binary, so that they link once.
 
 mod architectures;
+mod deployment;
 mod hotspots;
+mod logins;
 mod reports;
 
 use farprof_testkit::{Host, Program};
