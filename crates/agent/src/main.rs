@@ -2,6 +2,7 @@
 //! processes it is.
 
 mod collector;
+mod doctor;
 mod install;
 mod namer;
 mod obstacles;
@@ -20,6 +21,7 @@ fn run(role: Option<&str>) -> anyhow::Result<()> {
             supervisor::announce_collector();
             collector::run()?;
         }
+        Some("exercise") => doctor::exercise(),
         Some("name") => namer::run()?,
         _ => anyhow::bail!("farprof starts this program itself\nRun `farprof collect` on the host."),
     }

@@ -4,6 +4,8 @@
 
 mod collect;
 mod control;
+mod conversation;
+mod doctor;
 mod embedded;
 mod progress;
 mod quantity;
@@ -33,6 +35,8 @@ enum Command {
     Collect(Box<collect::Options>),
     /// Pause, resume, mark, snapshot or stop a running collection
     Control(control::Options),
+    /// Try each analysis on a target, and say what stands in the way
+    Doctor(doctor::Options),
     /// Write the agent to a file, to install it on a target for --agent
     Agent(embedded::Options),
     /// Print a report on a result
@@ -52,6 +56,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Collect(options) => collect::run(&options),
         Command::Control(options) => control::run(&options),
+        Command::Doctor(options) => doctor::run(options),
         Command::Agent(options) => embedded::write_agent(options),
         Command::Report(report) => report.run(),
         Command::Diff(options) => options.run(),

@@ -160,11 +160,6 @@ pub struct StopSignal(OwnedFd);
 const ONLY_SIGCHLD: u64 = 1 << (libc::SIGCHLD - 1);
 
 impl StopSignal {
-    pub fn reserve() {
-        // SAFETY: the mask has the size that is given, and the old one is not asked for.
-        unsafe { libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_BLOCK, &ONLY_SIGCHLD, 0usize, 8) };
-    }
-
     pub fn open() -> io::Result<Self> {
         let flags = libc::SFD_CLOEXEC | libc::SFD_NONBLOCK;
         // SAFETY: the mask has the size that is given, and nothing else owns the new descriptor.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Analysis, SealedChunk};
 
 /// What to record. The host makes it from the command line.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
     pub analysis: Analysis,
     /// Samples a second for each busy thread. `None` takes the method's default.

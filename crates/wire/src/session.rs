@@ -22,6 +22,12 @@ pub enum Request {
     /// Manages detached recordings, with [`ToSupervisor::Recording`]. The supervisor starts by
     /// sending [`FromSupervisor::Recordings`].
     Recordings,
+    /// Answered with [`FromSupervisor::Findings`]. With `sudo`, it may ask for a password first.
+    Doctor {
+        sudo: bool,
+    },
+    /// Answered with [`FromSupervisor::Processes`].
+    Processes,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -170,6 +176,8 @@ pub enum FromSupervisor {
     /// Results follow on [`Stream::Profile`], each of so many bytes and without a file header: the
     /// recording itself, then the snapshots that were frozen on the target.
     Results(Vec<u64>),
+    Findings(Box<crate::doctor::Findings>),
+    Processes(Vec<crate::doctor::RunningProcess>),
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -13,6 +13,8 @@ use rustc_hash::FxHashMap;
 
 use super::recording::Recording;
 
+pub const UNSAMPLED_SERIES: &str = "unsampled";
+
 #[derive(Default)]
 struct Account {
     /// CPU time that is in the result, or that was spent while we were not recording.
@@ -31,7 +33,7 @@ pub struct Unsampled {
 impl Unsampled {
     pub fn new(recording: &mut Recording) -> Self {
         let metrics = vec![Metric::new("cpu-time", Unit::Nanoseconds)];
-        let series = Series { name: "unsampled".to_owned(), metrics, spans: false };
+        let series = Series { name: UNSAMPLED_SERIES.to_owned(), metrics, spans: false };
         Self {
             series: recording.capture.writer.add_series(series),
             frame: recording.capture.marker("[unsampled]"),

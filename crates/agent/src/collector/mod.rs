@@ -25,9 +25,13 @@ use farprof_wire::{Analysis, Method, Record, link};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+pub use self::accounts::UNSAMPLED_SERIES;
+pub use self::affinity::isolated_cpus;
+pub use self::machine::describe as describe_machine;
 use self::output::Output;
 use self::recording::Recording;
 use self::subject::Members;
+pub use self::subject::is_agent;
 
 const MILLISECOND: u64 = 1_000_000;
 const SECOND: u64 = 1000 * MILLISECOND;
@@ -68,7 +72,7 @@ fn wait_readable<const N: usize>(files: [BorrowedFd; N], timeout: u64) -> Result
 
 pub fn run() -> Result<()> {
     // Before any thread starts, so that the ptrace sampler can wait for it.
-    farprof_sys::ptrace::StopSignal::reserve();
+    farprof_sys::signals::block(&[libc::SIGCHLD]);
     // Unbuffered, so that `poll` sees every message.
     let control = File::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     let ToCollector::Start { plan, subject, user } = link::receive(&control)? else {

@@ -21,7 +21,10 @@ use farprof_wire::session::{FromSupervisor, Request, ToSupervisor};
 
 pub use collector::announce_collector;
 pub use launcher::launch;
+pub use missing_library::loader_of;
 pub use recordings::freeze;
+
+use crate::doctor;
 
 type HostLink = Link<FromSupervisor>;
 
@@ -34,11 +37,32 @@ pub fn supervise() -> anyhow::Result<()> {
     match farprof_wire::link::receive(&pipes.from_host).context("no request came from the host")? {
         Request::Collect(request) => session::run(*request, pipes),
         Request::Recordings => recordings::serve(pipes),
+        Request::Doctor { sudo } => answer(pipes, |ask_password| {
+            let findings = doctor::examine(sudo.then(|| doctor::Sudo::new(ask_password)), recordings::list());
+            FromSupervisor::Findings(Box::new(findings))
+        }),
+        Request::Processes => answer(pipes, |_| FromSupervisor::Processes(doctor::list_processes())),
     }
 }
 
+/// Sends the one message that `work` makes. It may ask the user for sudo's password.
+fn answer(
+    pipes: Pipes,
+    work: impl FnOnce(&mut dyn FnMut() -> Option<String>) -> FromSupervisor,
+) -> anyhow::Result<()> {
+    let (sender, inbox) = std::sync::mpsc::channel();
+    let link = pipes.open(move |message| drop(sender.send(message)));
+    link.send(work(&mut || {
+        link.send(FromSupervisor::NeedPassword);
+        let ToSupervisor::Password(password) = recordings::next_message(&link, &inbox)? else { return None };
+        Some(password)
+    }));
+    link.close();
+    Ok(())
+}
+
 /// The agent's file. Another run's upload may have replaced it since, with the same bytes.
-fn agent_path() -> std::io::Result<std::path::PathBuf> {
+pub fn agent_path() -> std::io::Result<std::path::PathBuf> {
     let path = std::env::current_exe()?;
     Ok(path.to_str().and_then(|path| path.strip_suffix(" (deleted)")).map_or(path.clone(), Into::into))
 }

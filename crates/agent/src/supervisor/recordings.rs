@@ -24,9 +24,7 @@ type Inbox = Receiver<io::Result<ToSupervisor>>;
 pub fn serve(pipes: Pipes) -> anyhow::Result<()> {
     let (sender, inbox) = channel();
     let link = pipes.open(move |message| drop(sender.send(message)));
-    link.send(FromSupervisor::Recordings(
-        directories().filter_map(|directory| describe(&directory).ok()).collect(),
-    ));
+    link.send(FromSupervisor::Recordings(list()));
     if let Some(ToSupervisor::Recording { id, control }) = next_message(&link, &inbox) {
         let failure = obey(&link, &inbox, &id, &control).err().map(|error| format!("{error:#}"));
         link.send(FromSupervisor::Finished(Outcome { failure, ..Outcome::default() }));
@@ -35,7 +33,11 @@ pub fn serve(pipes: Pipes) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn next_message(link: &HostLink, inbox: &Inbox) -> Option<ToSupervisor> {
+pub fn list() -> Vec<Recording> {
+    directories().filter_map(|directory| describe(&directory).ok()).collect()
+}
+
+pub fn next_message(link: &HostLink, inbox: &Inbox) -> Option<ToSupervisor> {
     loop {
         if let Ok(message) = inbox.recv_timeout(link.dead_at().checked_duration_since(Instant::now())?) {
             return message.ok();

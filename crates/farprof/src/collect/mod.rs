@@ -4,7 +4,7 @@ mod interrupt;
 mod knobs;
 mod member;
 mod options;
-mod password;
+pub mod password;
 pub mod paths;
 mod request;
 mod rotation;

@@ -1,23 +1,22 @@
 //! Lists, steers and fetches the recordings that `collect --detach` left on targets.
 
-use std::io::{self, BufReader, Read};
+use std::io::{BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Mutex;
-use std::sync::mpsc::Receiver;
 use std::thread;
-use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, bail};
-use farprof_remote::{Client, Progress, Target};
-use farprof_session::{Link, ResultFile, lock};
+use farprof_remote::Target;
+use farprof_session::{ResultFile, lock};
 use farprof_wire::SealedChunk;
 use farprof_wire::session::*;
 
 use super::{Options, print};
 use crate::collect::paths::{self, cannot_write};
+use crate::conversation::Conversation;
 use crate::progress::while_slow;
-use crate::targets::{self, TargetOptions};
+use crate::targets::TargetOptions;
 use crate::terminal::say;
 
 pub fn announce_detached(host: &str, remote: bool, recording: &Recording) {
@@ -48,52 +47,14 @@ pub fn describe(recording: &Recording) -> String {
 /// A connection to the keeper of a target's detached recordings.
 pub struct Keeper {
     pub recordings: Vec<Recording>,
-    link: Link<ToSupervisor>,
-    client: Client,
-    inbox: Mutex<Receiver<io::Result<FromSupervisor>>>,
+    agent: Conversation,
 }
 
 impl Keeper {
     pub fn connect(target: &Target, options: &TargetOptions) -> Result<Self> {
-        let connection =
-            while_slow(|step| {
-                targets::ask(target, &options.connect_options(), &Request::Recordings, |progress| {
-                    match progress {
-                        Progress::Notice(text) => say(text),
-                        progress => {
-                            let (words, detail) = crate::progress::connecting(&progress);
-                            step(words, format!("{target}{detail}"));
-                        }
-                    }
-                })
-            })?;
-        let (sender, inbox) = std::sync::mpsc::sync_channel(4);
-        let link =
-            Link::open(connection.reader, connection.writer, move |message| drop(sender.send(message)));
-        let mut keeper =
-            Self { recordings: Vec::new(), link, client: connection.client, inbox: inbox.into() };
-        let FromSupervisor::Recordings(recordings) = keeper.next()? else { bail!("the agent sent no list") };
-        keeper.recordings = recordings;
-        Ok(keeper)
-    }
-
-    fn next(&self) -> Result<FromSupervisor> {
-        while let Some(wait) = self.link.dead_at().checked_duration_since(Instant::now()) {
-            match lock(&self.inbox).recv_timeout(wait) {
-                Ok(Ok(FromSupervisor::Finished(Outcome { failure: Some(failure), .. }))) => {
-                    bail!("{failure}")
-                }
-                Ok(Ok(message)) => return Ok(message),
-                Err(std::sync::mpsc::RecvTimeoutError::Timeout) => {}
-                _ => break,
-            }
-        }
-        self.link.abandon();
-        self.client.kill();
-        bail!(
-            "the connection was lost: {}\nTry again: the recording is still there.",
-            self.client.last_words()
-        )
+        let agent = Conversation::start(target, options, &Request::Recordings)?;
+        let FromSupervisor::Recordings(recordings) = agent.next()? else { bail!("the agent sent no list") };
+        Ok(Self { recordings, agent })
     }
 
     /// Nothing is guessed: `stop` on the wrong recording could not be undone.
@@ -128,8 +89,8 @@ impl Keeper {
 
     /// Appends the recording to `result`, and writes its frozen snapshots beside that.
     fn fetch(&self, source: u16, result: &Mutex<ResultFile>) -> Result<Vec<PathBuf>> {
-        let FromSupervisor::Results(sizes) = self.next()? else { bail!("the agent sent no recording") };
-        let mut from = BufReader::new(self.link.reader(Stream::Profile));
+        let FromSupervisor::Results(sizes) = self.agent.next()? else { bail!("the agent sent no recording") };
+        let mut from = BufReader::new(self.agent.link.reader(Stream::Profile));
         let mut copy = |bytes: u64, source, to: &Mutex<ResultFile>| -> Result<()> {
             let mut part = from.by_ref().take(bytes);
             loop {
@@ -151,7 +112,7 @@ impl Keeper {
         let mut frozen = Vec::new();
         thread::scope(|scope| {
             // It also notices a link that goes silent during the copy.
-            let confirmation = scope.spawn(|| self.next());
+            let confirmation = scope.spawn(|| self.agent.next());
             let copied = sizes.iter().take(1 + MAX_FROZEN).enumerate().try_for_each(|(index, bytes)| {
                 if index == 0 {
                     return copy(*bytes, source, result);
@@ -163,8 +124,8 @@ impl Keeper {
                 copy(*bytes, 0, &file.into())
             });
             match copied {
-                Ok(()) => self.link.send(ToSupervisor::Stored),
-                Err(_) => self.link.abandon(),
+                Ok(()) => self.agent.link.send(ToSupervisor::Stored),
+                Err(_) => self.agent.link.abandon(),
             }
             let confirmed = confirmation.join().map_err(|_| anyhow!("fetching failed"))?;
             if let (Ok(()), Err(error)) = (&copied, confirmed) {
@@ -229,10 +190,14 @@ pub fn run(options: &Options, control: &Control) -> Result<ExitCode> {
     let outcomes = while_slow(|step| {
         step(Some("waiting for"), "the recording".to_owned());
         in_parallel(&chosen, |source, (_, keeper, recording)| {
-            keeper.link.send(ToSupervisor::Recording { id: recording.id.clone(), control: control.clone() });
-            result
-                .as_ref()
-                .map_or_else(|| keeper.next().map(|_| Vec::new()), |result| keeper.fetch(source, result))
+            keeper
+                .agent
+                .link
+                .send(ToSupervisor::Recording { id: recording.id.clone(), control: control.clone() });
+            result.as_ref().map_or_else(
+                || keeper.agent.next().map(|_| Vec::new()),
+                |result| keeper.fetch(source, result),
+            )
         })
     });
     let fetched = outcomes.iter().any(Result::is_ok);

@@ -2,8 +2,12 @@
 //! from their source. They are one test binary, so that they link once.
 
 mod architectures;
+mod attach;
 mod deployment;
+mod doctor;
 mod hotspots;
+mod hotspots;
+mod ladder;
 mod logins;
 mod reports;
 

@@ -1,0 +1,35 @@
+//! Finds out what this target can do, by trying it.
+
+mod abilities;
+mod hardware;
+mod processes;
+mod trial;
+mod workload;
+
+use farprof_wire::Analysis;
+use farprof_wire::doctor::Findings;
+use farprof_wire::session::Recording;
+
+pub use self::processes::list_processes;
+pub use self::trial::Sudo;
+pub use self::workload::exercise;
+use crate::{collector, obstacles};
+
+/// With `sudo`, the analyses run as under `--sudo`. The abilities are always the login user's.
+pub fn examine(mut sudo: Option<Sudo>, recordings: Vec<Recording>) -> Findings {
+    let rights = obstacles::rights();
+    let hypervisor = hardware::hypervisor();
+    Findings {
+        machine: collector::describe_machine(),
+        container: hardware::container(),
+        numa_nodes: hardware::numa_nodes(),
+        isolated_cpus: collector::isolated_cpus(),
+        pmus: hardware::pmus(),
+        gpus: hardware::gpus(),
+        abilities: abilities::try_all(&rights, hypervisor.as_deref()),
+        analyses: Analysis::ALL.into_iter().map(|analysis| trial::run(analysis, sudo.as_mut())).collect(),
+        hypervisor,
+        rights,
+        recordings,
+    }
+}

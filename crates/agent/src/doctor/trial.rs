@@ -1,0 +1,148 @@
+//! Runs one analysis just as `farprof collect` would: through a supervisor of its own, with this
+//! process in the place of the host.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::process::{Command, Stdio};
+use std::sync::mpsc::channel;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use farprof_session::Link;
+use farprof_wire::collector::Plan;
+use farprof_wire::doctor::Trial;
+use farprof_wire::session::*;
+use farprof_wire::{Analysis, Decoded, ProgramEnd, Record, SealedChunk, SegmentDecoder};
+
+use super::workload;
+
+/// For a workload of a tenth of a second, on an emulated or overloaded machine.
+const TIME_LIMIT: Duration = Duration::from_secs(60);
+
+/// Gets the user's password for sudo, and asks only once while it is right.
+pub struct Sudo<'a> {
+    ask: &'a mut dyn FnMut() -> Option<String>,
+    last_answer: Option<Option<String>>,
+}
+
+impl<'a> Sudo<'a> {
+    pub fn new(ask: &'a mut dyn FnMut() -> Option<String>) -> Self {
+        Self { ask, last_answer: None }
+    }
+
+    fn password(&mut self, last_was_wrong: bool) -> Option<String> {
+        if last_was_wrong {
+            self.last_answer = None;
+        }
+        self.last_answer.get_or_insert_with(&mut *self.ask).clone()
+    }
+}
+
+pub fn run(analysis: Analysis, sudo: Option<&mut Sudo>) -> Trial {
+    let mut trial = Trial { analysis: analysis.name().to_owned(), ..Trial::default() };
+    let attempt = collect(analysis, sudo).and_then(|chunks| judge(&chunks, &mut trial));
+    trial.failure = attempt.err().map(|error| format!("{error:#}"));
+    trial.ready = trial.failure.is_none();
+    trial
+}
+
+fn request(analysis: Analysis, sudo: bool) -> Result<Request> {
+    let workload = workload::for_analysis(analysis)?;
+    Ok(Request::Collect(Box::new(Collect {
+        plan: Plan { analysis, knobs: workload.knobs, ..Plan::default() },
+        work: Work::Launch(Launch { command: workload.command, ..Launch::default() }),
+        sudo,
+        duration: None,
+        resume_after: None,
+        wait_for_go: false,
+        same_machine: true,
+        detach: None,
+    })))
+}
+
+fn collect(analysis: Analysis, mut sudo: Option<&mut Sudo>) -> Result<Vec<SealedChunk>> {
+    let request = request(analysis, sudo.is_some())?;
+    let mut supervisor = Command::new(crate::supervisor::agent_path()?);
+    let mut supervisor = supervisor.arg("supervise").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    let (mut to_supervisor, from_supervisor) =
+        supervisor.stdin.take().zip(supervisor.stdout.take()).context("the supervisor has no pipes")?;
+    farprof_wire::link::send(&mut to_supervisor, &request)?;
+    let (sender, inbox) = channel::<io::Result<FromSupervisor>>();
+    let link: Link<ToSupervisor> =
+        Link::open(from_supervisor, to_supervisor, move |message| drop(sender.send(message)));
+    drop(link.writer(Stream::Stdin));
+    for mut output in [Stream::Stdout, Stream::Stderr].map(|stream| link.reader(stream)) {
+        std::thread::spawn(move || io::copy(&mut output, &mut io::sink()));
+    }
+    let mut profile = link.reader(Stream::Profile);
+    let chunks =
+        std::thread::spawn(move || std::iter::from_fn(|| SealedChunk::read(&mut profile).ok()?).collect());
+
+    let mut asked = false;
+    let outcome = loop {
+        match inbox.recv_timeout(TIME_LIMIT) {
+            Ok(Ok(FromSupervisor::Finished(outcome))) => break Some(outcome),
+            Ok(Ok(FromSupervisor::NeedPassword)) => {
+                match sudo.as_mut().and_then(|sudo| sudo.password(std::mem::replace(&mut asked, true))) {
+                    Some(password) => link.send(ToSupervisor::Password(password)),
+                    // The host has gone.
+                    None => break None,
+                }
+            }
+            Ok(Ok(_)) => {}
+            _ => break None,
+        }
+    };
+    let verdict = match outcome {
+        Some(Outcome { failure: None, program: Some(ProgramEnd::Exited(0)), .. }) => {
+            Ok(chunks.join().unwrap_or_default())
+        }
+        Some(Outcome { failure: Some(failure), .. }) => Err(failure),
+        Some(Outcome { program, .. }) => {
+            Err(format!("its workload ended with {program:?}\nPlease report this."))
+        }
+        None => Err("the agent hung or crashed\nPlease report this.".to_owned()),
+    };
+    // The supervisor ends all that it has started once its link closes.
+    link.close();
+    std::thread::spawn(move || supervisor.wait());
+    verdict.map_err(anyhow::Error::msg)
+}
+
+/// Ready means a whole result that holds something measured.
+fn judge(chunks: &[SealedChunk], trial: &mut Trial) -> Result<()> {
+    let (mut decoders, mut unsampled) = (BTreeMap::<u32, SegmentDecoder>::new(), BTreeSet::new());
+    let (mut ended, mut has_counters) = (false, false);
+    for chunk in chunks {
+        let chunk = chunk.parse()?;
+        let records = match decoders.entry(chunk.segment).or_default().decode(&chunk)? {
+            Decoded::Records(records) => records,
+            Decoded::Samples(block) if !unsampled.contains(&block.series) => {
+                trial.samples += block.samples as u64;
+                continue;
+            }
+            _ => continue,
+        };
+        for record in records {
+            match record {
+                Record::Method(method) => {
+                    (trial.method, trial.description) = (Some(method.name), Some(method.description))
+                }
+                Record::Note(note) => trial.notes.push(note.text),
+                Record::Series(id, series) if series.name == crate::collector::UNSAMPLED_SERIES => {
+                    _ = unsampled.insert(id)
+                }
+                Record::Counter(counter) => has_counters |= counter.value.is_ok(),
+                Record::End { .. } => ended = true,
+                _ => {}
+            }
+        }
+    }
+    ensure!(ended, "its result was cut off\nPlease report this.");
+    if trial.samples == 0 && !has_counters {
+        bail!(
+            "it ran, but recorded nothing\nThe kernel accepts its events without delivering them: try another kernel."
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,52 @@
+//! The small programs that the analyses are tried on.
+
+use std::collections::BTreeMap;
+use std::hint::black_box;
+use std::os::unix::ffi::OsStringExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use farprof_sys::clock;
+use farprof_wire::Analysis;
+use farprof_wire::session::OsBytes;
+
+const BURN_NS: u64 = 60_000_000;
+/// Each allocates, and is on nearly every system.
+const ALLOCATING_COMMANDS: [&[&str]; 3] =
+    [&["/bin/ls", "-l", "/"], &["/bin/sh", "-c", "echo /*"], &["/usr/bin/env", "A=b"]];
+
+pub struct Workload {
+    pub command: Vec<OsBytes>,
+    pub knobs: BTreeMap<String, String>,
+}
+
+pub fn for_analysis(analysis: Analysis) -> Result<Workload> {
+    if analysis != Analysis::MemoryConsumption {
+        let agent = crate::supervisor::agent_path()?.into_os_string().into_vec();
+        return Ok(Workload { command: vec![agent, b"exercise".to_vec()], knobs: BTreeMap::new() });
+    }
+    // The agent is linked statically, so the heap shim cannot be loaded into it.
+    let is_dynamic = |command: &&[&str]| crate::supervisor::loader_of(Path::new(command[0])).is_some();
+    let command = ALLOCATING_COMMANDS.into_iter().find(is_dynamic).context(
+        "it was not tried, since ls, sh and env are linked statically here\n\
+         It needs a dynamically linked program: try it on yours.",
+    )?;
+    Ok(Workload {
+        command: command.iter().map(|word| word.as_bytes().to_vec()).collect(),
+        knobs: [("exact".to_owned(), "true".to_owned())].into(),
+    })
+}
+
+/// One thread computes, touches memory and sleeps, while another waits for it.
+pub fn exercise() {
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while clock::own_thread_cpu() < BURN_NS {
+                black_box((0..200_000u64).fold(0, |sum, step| black_box(sum ^ step)));
+            }
+            black_box(vec![1u8; 8 << 20]);
+            std::thread::sleep(Duration::from_millis(20));
+        });
+    });
+}

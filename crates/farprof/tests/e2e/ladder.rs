@@ -1,0 +1,121 @@
+//! Hotspots on targets that refuse perf events, are old, or have little locked memory.
+
+use farprof_testkit::{Folded, SshBuilder, SshTarget};
+
+use crate::{fixture, host};
+
+pub fn without_perf() -> SshBuilder {
+    SshTarget::builder().refusing(&[(libc::SYS_perf_event_open, libc::EPERM)])
+}
+
+/// A loaded machine leaves more time `[unsampled]`, so shares are of what was sampled.
+#[track_caller]
+fn assert_shares(folded: &Folded, expected: &[(&str, f64)], tolerance: f64) {
+    let sampled = (folded.total() - folded.weight("[unsampled]")) as f64;
+    for (frames, share) in expected {
+        assert!((folded.weight(frames) as f64 / sampled - share).abs() < tolerance, "{frames}: {folded:#?}");
+    }
+}
+
+const SPLIT: [(&str, f64); 3] =
+    [("main;parse;spin", 0.5), ("main;render;blend;spin", 0.333), ("main;spin", 0.167)];
+
+#[test]
+fn ptrace_gives_the_same_split_and_blames_the_filter() {
+    let (host, target) = (host(), without_perf().start());
+    let app = fixture("hotspots/split.c").build_on(&target);
+    let summary =
+        host.collect(&target, &["--", "sh", "-c", &format!("{app}; {app}; {app}")]).success().stderr;
+    assert!(
+        summary.contains("ptrace") && summary.contains("seccomp") && !summary.contains("paranoid"),
+        "{summary}"
+    );
+    let folded = host.folded(&[]);
+    assert_shares(&folded, &SPLIT, 0.1);
+    assert!((1.75e9..2.1e9).contains(&(folded.total() as f64)), "{folded:#?}");
+    assert_eq!(folded.weight("[cut stack];spin"), 0, "{folded:#?}");
+}
+
+#[test]
+fn ptrace_wakes_no_sleeper_loses_no_signal_and_keeps_job_control() {
+    let (host, target) = (host(), without_perf().start());
+    let app = fixture("hotspots/delicate.c").build_on(&target);
+    let said = host.collect(&target, &["--frequency", "2000", "--", &app]).success().stdout;
+    assert_eq!(said, "interrupted 0, woken 0, signals 3000, sum 4501500, stayed 1\n");
+    assert!(host.folded(&[]).weight("event_loop") > 0);
+}
+
+/// Builds family.c twice, so that the exec changes the program.
+fn family(target: &SshTarget) -> [String; 2] {
+    ["first", "second"].map(|name| fixture("hotspots/family.c").name(name).flags("-no-pie").build_on(target))
+}
+
+#[track_caller]
+fn assert_whole_family(folded: &Folded) {
+    let places = ["main;in_main", "in_thread", "main;in_child", "main;after_exec", "main;in_orphan"];
+    assert_shares(folded, &places.map(|frames| (frames, 0.2)), 0.12);
+    for (stack, _) in folded.0.iter().filter(|(stack, _)| stack.contains(";main;")) {
+        let process = if stack.contains("after_exec") { "second;" } else { "first;" };
+        assert!(
+            stack.starts_with(process) || !stack.contains("_exec") && !stack.contains(";in_main"),
+            "{stack}"
+        );
+    }
+}
+
+#[test]
+fn ptrace_follows_threads_children_execs_and_orphans() {
+    let (host, target) = (host(), without_perf().start());
+    let [first, second] = family(&target);
+    host.collect(&target, &["--", &first, &second]).success();
+    assert_whole_family(&host.folded(&[]));
+}
+
+#[test]
+fn ptrace_tells_apart_libraries_at_one_address() {
+    let (host, target) = (host(), without_perf().start());
+    let [a, b] = ["alpha", "omega"].map(|name| {
+        fixture("hotspots/plugin.c")
+            .name(name)
+            .flags(&format!("-shared -fPIC -DNAME={name}"))
+            .build_on(&target)
+    });
+    host.collect(&target, &["--", &fixture("hotspots/plugins.c").build_on(&target), &a, &b]).success();
+    assert_shares(&host.folded(&[]), &[("work;alpha", 0.333), ("work;omega", 0.667)], 0.2);
+}
+
+#[test]
+fn with_no_method_left_the_error_gives_both_causes() {
+    let refused = [(libc::SYS_perf_event_open, libc::ENOSYS), (libc::SYS_ptrace, libc::EPERM)];
+    let target = SshTarget::builder().refusing(&refused).start();
+    host()
+        .collect(&target, &["--", "true"])
+        .failure(1, &["blocks perf_event_open", "blocks ptrace", "seccomp profile"]);
+}
+
+#[test]
+fn a_kernel_as_old_as_centos_7s_gives_the_same_profile() {
+    let (host, target) = (host(), SshTarget::start());
+    let old = format!("{} {}", target.exec_target(), fixture("hotspots/old_kernel.c").build_on(&target));
+    let [first, second] = family(&target);
+    let summary = host.run(&["collect", "-t", &old, "--", &first, &second]).success().stderr;
+    assert!(!summary.contains("ptrace"), "{summary}");
+    assert_whole_family(&host.folded(&[]));
+}
+
+#[test]
+fn a_locked_memory_limit_of_64_kb_is_enough() {
+    let (host, target) = (host(), SshTarget::builder().before_login("ulimit -l 64").start());
+    host.collect(&target, &["--", &fixture("hotspots/split.c").build_on(&target)]).success();
+    assert_shares(&host.folded(&[]), &SPLIT, 0.1);
+}
+
+#[test]
+fn a_32_bit_program_has_the_right_leaf_functions() {
+    for target in [SshTarget::start(), without_perf().start()] {
+        let app = fixture("hotspots/narrow.c").flags("-m32 -nostdlib -static -fno-pie").build_on(&target);
+        let host = host();
+        host.collect(&target, &["--", &app]).success();
+        assert_shares(&host.folded(&[]), &[("heavy", 0.75), ("light", 0.25)], 0.2);
+    }
+}
