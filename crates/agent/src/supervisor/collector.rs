@@ -1,8 +1,8 @@
 //! The collector's process, as the supervisor sees it. Only it is raised by `--sudo`.
 
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, BufReader, PipeReader, PipeWriter, Read, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{ChildStderr, ChildStdin, ChildStdout, Command, Stdio};
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -39,33 +39,46 @@ pub type Sink = Box<dyn FnMut(SealedChunk) -> io::Result<()> + Send>;
 
 pub struct Collector {
     pub pid: u32,
-    stdin: Option<ChildStdin>,
+    stdin: PipeWriter,
     clock_ahead_ns: Arc<AtomicI64>,
+}
+
+pub struct Spawned {
+    pub pid: u32,
+    pub stdin: PipeWriter,
+    pub stdout: PipeReader,
+    pub stderr: PipeReader,
+}
+
+pub fn command(sudo: bool) -> io::Result<Command> {
+    let agent = super::agent_path()?;
+    let mut command = Command::new(if sudo { "sudo".as_ref() } else { agent.as_os_str() });
+    if sudo {
+        command.args(["-S", "-p", PASSWORD_PROMPT, "--"]).arg(&agent);
+    }
+    // Its own group keeps the terminal's signals away.
+    farprof_sys::signals::reset_in(command.arg("collect").process_group(0));
+    Ok(command)
+}
+
+pub fn spawn(sudo: bool) -> anyhow::Result<Spawned> {
+    let sudo = sudo && !rustix::process::geteuid().is_root();
+    let ((input, stdin), (stdout, output), (stderr, errors)) = (io::pipe()?, io::pipe()?, io::pipe()?);
+    let child =
+        command(sudo)?.stdin(input).stdout(output).stderr(errors).spawn().map_err(|error| match sudo {
+            true => anyhow!("cannot run sudo: {error}\nLog in as root, or leave out --sudo."),
+            false => anyhow!("cannot start the collector: {error}"),
+        })?;
+    Ok(Spawned { pid: child.id(), stdin, stdout, stderr })
 }
 
 impl Collector {
     /// Its chunks go to `sink`, which may block.
-    pub fn start(sudo: bool, sink: Sink, events: &Sender<Event>) -> anyhow::Result<Self> {
-        let agent = super::agent_path()?;
-        let sudo = sudo && !rustix::process::geteuid().is_root();
-        let mut command = Command::new(if sudo { "sudo".as_ref() } else { agent.as_os_str() });
-        if sudo {
-            command.args(["-S", "-p", PASSWORD_PROMPT, "--"]).arg(&agent);
-        }
-        // Its own group keeps the terminal's signals away.
-        command
-            .arg("collect")
-            .process_group(0)
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
-        let mut child = farprof_sys::signals::reset_in(&mut command).spawn().map_err(|error| match sudo {
-            true => anyhow!("cannot run sudo: {error}\nLog in as root, or leave out --sudo."),
-            false => anyhow!("cannot start the collector: {error}"),
-        })?;
-        let (Some(stdout), Some(stderr)) = (child.stdout.take(), child.stderr.take()) else {
-            return Err(anyhow!("the collector has no pipes"));
-        };
+    pub fn watch(
+        Spawned { pid, stdin, stdout, stderr }: Spawned,
+        sink: Sink,
+        events: &Sender<Event>,
+    ) -> Self {
         let clock_ahead_ns = Arc::<AtomicI64>::default();
         let (last_words_sender, last_words) = channel();
         let (events, stderr_events, ahead) = (events.clone(), events.clone(), clock_ahead_ns.clone());
@@ -73,16 +86,16 @@ impl Collector {
         thread::spawn(move || {
             events.send(Event::Collector(relay(stdout, sink, &ahead, &last_words, &events)))
         });
-        Ok(Self { pid: child.id(), stdin: child.stdin.take(), clock_ahead_ns })
+        Self { pid, stdin, clock_ahead_ns }
     }
 
     /// A collector that has gone is noticed by its stdout.
     pub fn send(&mut self, message: &ToCollector) {
-        let _ = self.stdin.as_mut().map(|stdin| send(stdin, message));
+        let _ = send(&self.stdin, message);
     }
 
     pub fn give_password(&mut self, password: &str) {
-        let _ = self.stdin.as_mut().map(|stdin| stdin.write_all(format!("{password}\n").as_bytes()));
+        let _ = self.stdin.write_all(format!("{password}\n").as_bytes());
     }
 
     pub fn correct_clock(&self, ahead_ns: i64) {
@@ -90,7 +103,7 @@ impl Collector {
     }
 }
 
-fn watch_stderr(mut stderr: ChildStderr, events: &Sender<Event>) -> String {
+fn watch_stderr(mut stderr: PipeReader, events: &Sender<Event>) -> String {
     let (mut tail, mut buffer) = (Vec::new(), [0; 1024]);
     while let Ok(length @ 1..) = stderr.read(&mut buffer) {
         keep_tail(&mut tail, &buffer[..length]);
@@ -108,7 +121,7 @@ fn watch_stderr(mut stderr: ChildStderr, events: &Sender<Event>) -> String {
 
 /// Passes on all that the collector says, and returns its last event.
 fn relay(
-    stdout: ChildStdout,
+    stdout: PipeReader,
     mut sink: Sink,
     clock_ahead_ns: &AtomicI64,
     last_words: &Receiver<String>,

@@ -1,5 +1,6 @@
 //! The agent's first process. It runs as the login user, and owns the link and a launched program.
 
+mod ancestry;
 mod collector;
 mod detached;
 mod directory;

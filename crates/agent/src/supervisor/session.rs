@@ -21,11 +21,11 @@ use farprof_wire::session::*;
 use farprof_wire::{Note, ProgramEnd};
 use rustix::process::{Pid, Signal};
 
-use super::collector::{Collector, CollectorEvent, Sink};
+use super::collector::{self, Collector, CollectorEvent, Sink, Spawned};
 use super::detached::{self, Recorder};
 use super::family::{Family, GRACE};
 use super::program::{self, Held};
-use super::{HostLink, Pipes, directory, missing_library, streams};
+use super::{HostLink, Pipes, ancestry, directory, missing_library, streams};
 
 pub enum Event {
     Host(io::Result<ToSupervisor>),
@@ -85,6 +85,9 @@ pub fn run(request: Collect, pipes: Pipes) -> anyhow::Result<()> {
         Some(None) => return Ok(()),
         tether => tether.flatten(),
     };
+    let parent = ancestry::is_needed(&request)
+        .then(|| ancestry::become_collectors_child(tether.is_none()))
+        .transpose()?;
     // In the program's group we can tell whether a Ctrl-C has reached it already.
     let terminal_group = match &request.work {
         Work::Launch(Launch { surroundings: Some(local), .. }) => {
@@ -116,7 +119,7 @@ pub fn run(request: Collect, pipes: Pipes) -> anyhow::Result<()> {
         abandon_at: None,
         outcome: Outcome::default(),
     };
-    if let Err(error) = session.prepare(&link, tether) {
+    if let Err(error) = session.prepare(&link, tether, parent) {
         session.fail(error);
     }
     session.serve(&inbox);
@@ -158,7 +161,12 @@ impl Session {
         self.launch()?.surroundings.as_ref()
     }
 
-    fn prepare(&mut self, link: &HostLink, tether: Option<detached::Tether>) -> anyhow::Result<()> {
+    fn prepare(
+        &mut self,
+        link: &HostLink,
+        tether: Option<detached::Tether>,
+        parent: Option<Spawned>,
+    ) -> anyhow::Result<()> {
         // A local program keeps the other descriptors that the user gave to farprof.
         match self.surroundings() {
             Some(local) => {
@@ -175,8 +183,9 @@ impl Session {
                 Box::new(move |chunk| profile.write_all(&chunk.0))
             }
         };
-        self.family.collector =
-            Some(self.collector.insert(Collector::start(self.request.sudo, sink, &self.events)?).pid);
+        let spawned = parent.map_or_else(|| collector::spawn(self.request.sudo), Ok)?;
+        self.family.collector = Some(spawned.pid);
+        self.collector = Some(Collector::watch(spawned, sink, &self.events));
         match &mut self.request.work {
             Work::Launch(Launch { pushed_bytes: Some(bytes), command, .. }) => {
                 let name = command.first_mut().context("no program was given")?;

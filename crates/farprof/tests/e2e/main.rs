@@ -6,7 +6,6 @@ mod attach;
 mod deployment;
 mod doctor;
 mod hotspots;
-mod hotspots;
 mod ladder;
 mod logins;
 mod reports;
