@@ -14,4 +14,4 @@ pub use capture::{Capture, Moment, Snapshot, Unwound, UserStack};
 pub use deep::LiveStacks;
 pub use module::{FileIdentity, LoadedModule, Loader, MappedFile};
 pub use space::AddressSpace;
-pub use tasks::{TaskEvent, Tasks};
+pub use tasks::{TaskEvent, Tasks, is_cut_name};

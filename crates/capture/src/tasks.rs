@@ -8,6 +8,11 @@ use crate::{AddressSpace, Loader, MappedFile};
 /// The kernel cuts a task's name to this.
 const MAX_NAME_BYTES: usize = 15;
 
+/// Whether a task's `name` is what the kernel has left of `file_name`.
+pub fn is_cut_name(name: &str, file_name: &str) -> bool {
+    name.len() == MAX_NAME_BYTES && file_name.starts_with(name)
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum TaskEvent<'a> {
     /// A new thread if the pids are equal, and otherwise a new process.
@@ -102,7 +107,7 @@ impl Tasks {
                 let process = self.process(pid);
                 process.space.map(mapped, &module);
                 let file_name = module.definition.path.rsplit('/').next().unwrap_or_default();
-                if process.name.len() == MAX_NAME_BYTES && file_name.starts_with(&process.name) {
+                if is_cut_name(&process.name, file_name) {
                     process.name = file_name.to_owned();
                 }
             }

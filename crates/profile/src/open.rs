@@ -48,6 +48,9 @@ impl Profile {
 
     fn read_definitions(&mut self) -> Result<()> {
         let mut modules = ModuleIndex::default();
+        // For each source and series, the chunks that hold its last snapshot.
+        let mut snapshots =
+            vec![FxHashMap::<SeriesId, std::ops::Range<usize>>::default(); self.sources.len()];
         for first in (0..self.segments.len()).step_by(parallel::MAX_WORKERS) {
             // Nearly every query needs the stacks, and one segment alone would leave a core idle.
             let jobs: Vec<_> = (first..self.segments.len())
@@ -60,7 +63,13 @@ impl Profile {
                 false => Ok(Some((index, self.segments[index].definitions(self)?))),
             })?;
             for (index, (records, names)) in decoded.into_iter().flatten() {
-                records.into_iter().for_each(|record| self.add_record(index, record, &mut modules));
+                for (chunk, record) in records {
+                    if let Record::Snapshot(series) = record {
+                        let last = snapshots[self.segments[index].source].entry(series).or_default();
+                        *last = last.end..chunk;
+                    }
+                    self.add_record(index, record, &mut modules);
+                }
                 for names in names {
                     if let Some(&module) =
                         self.sources[self.segments[index].source].modules.get(&names.module)
@@ -69,6 +78,9 @@ impl Profile {
                     }
                 }
             }
+        }
+        for segment in self.segments.iter_mut().filter(|segment| !snapshots[segment.source].is_empty()) {
+            segment.drop_replaced(&self.files[self.sources[segment.source].file], &snapshots[segment.source]);
         }
         Ok(())
     }
@@ -92,7 +104,7 @@ impl Profile {
             Record::Thread(id, thread) => drop(source.threads.insert(id, thread)),
             Record::Series(id, series) => drop(source.series.insert(id, series)),
             Record::SegmentStart { time } => segment.start = Some(time),
-            Record::Identity(..) | Record::SourceWanted(_) => {}
+            Record::Identity(..) | Record::SourceWanted(_) | Record::Snapshot(_) => {}
             Record::Gauge(gauge) => source.gauges.push(gauge),
             Record::Loss { kind, count, .. } => {
                 let lost = source.losses.entry(kind).or_default();

@@ -1,5 +1,6 @@
 //! Unpacks a segment's stacks and columns when they are asked for, and keeps what the budget allows.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -7,6 +8,9 @@ use farprof_wire::*;
 use rustc_hash::FxHashMap;
 
 use crate::{Profile, Result, ResultFile, Window};
+
+/// A record, after the index of its chunk.
+type PlacedRecord = (usize, Record);
 
 #[derive(Default)]
 pub(crate) struct Segment {
@@ -57,17 +61,27 @@ impl Segment {
         &profile.files[profile.sources[self.source].file]
     }
 
-    pub fn definitions(&self, profile: &Profile) -> Result<(Vec<Record>, Vec<ModuleNames>)> {
+    pub fn definitions(&self, profile: &Profile) -> Result<(Vec<PlacedRecord>, Vec<ModuleNames>)> {
         let (file, mut decoder) = (self.file(profile), SegmentDecoder::default());
         let (mut records, mut names) = (Vec::new(), Vec::new());
         for &chunk in &self.definition_chunks {
             match decoder.decode(&file.chunk(chunk)).map_err(|cause| file.error(cause))? {
-                Decoded::Records(new) => records.extend(new),
+                Decoded::Records(new) => records.extend(new.into_iter().map(|record| (chunk, record))),
                 Decoded::Names(new) => names.extend(new),
                 Decoded::Stacks | Decoded::Samples(_) => {}
             }
         }
         Ok((records, names))
+    }
+
+    /// Keeps, of each series in `snapshots`, only the blocks in its range of chunks.
+    pub fn drop_replaced(&mut self, file: &ResultFile, snapshots: &FxHashMap<SeriesId, Range<usize>>) {
+        self.blocks.retain(|block| {
+            let packed = SampleBlock::parse(file.chunk(block.chunk).unchecked_payload()).ok();
+            packed
+                .and_then(|packed| snapshots.get(&packed.series))
+                .is_none_or(|last| last.contains(&block.chunk))
+        });
     }
 
     pub fn stacks(&self, profile: &Profile) -> Result<Arc<Stacks>> {

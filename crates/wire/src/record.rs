@@ -89,6 +89,9 @@ pub enum Record {
     SegmentStart {
         time: u64,
     },
+    /// The samples of this series since its last such record replace all its earlier ones, as for
+    /// the memory that is live so far. Later ones count only once another follows them.
+    Snapshot(SeriesId),
 }
 
 impl Record {

@@ -106,6 +106,11 @@ impl ResultWriter {
         self.records.extend(changed.map(|thread| Record::Thread(id, thread)));
     }
 
+    pub fn rename_process(&mut self, id: ProcessId, name: String) {
+        let changed = self.processes.change(id, self.segment(), |process| process.name = name);
+        self.records.extend(changed.map(|process| Record::Process(id, process)));
+    }
+
     /// Frees the definition of a thread that will have no more samples.
     pub fn forget_thread(&mut self, id: ThreadId) {
         self.threads.entries.remove(&id);
@@ -158,6 +163,12 @@ impl ResultWriter {
         if pending.samples.len() == MAX_BLOCK_SAMPLES {
             self.seal_pending();
         }
+    }
+
+    /// Makes the new samples of these series replace their earlier ones: see [`Record::Snapshot`].
+    pub fn end_snapshot(&mut self, series: &[SeriesId]) {
+        self.seal_pending();
+        self.records.extend(series.iter().map(|series| Record::Snapshot(*series)));
     }
 
     /// Adds a record about the whole run.
