@@ -3,12 +3,18 @@
 
 mod architectures;
 mod attach;
+mod broken_links;
+mod control;
 mod deployment;
 mod doctor;
 mod hotspots;
+mod hotspots;
 mod ladder;
+mod launch;
 mod logins;
+mod production;
 mod reports;
+mod running;
 
 use farprof_testkit::{Host, Program};
 

@@ -3,6 +3,7 @@
 mod connect;
 mod hotspots;
 mod reports;
+mod sessions;
 
 use std::fmt::Display;
 use std::path::PathBuf;
@@ -19,6 +20,8 @@ type Benchmark = fn(&Bench) -> Result<()>;
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     // One a line.
     ("connect", connect::run),
+    ("session", sessions::overheads),
+    ("many-targets", sessions::many_targets),
     ("reports", reports::run_beside_perf),
     ("large-results", reports::run_large),
     ("queries", reports::run_queries),
