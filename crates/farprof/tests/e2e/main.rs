@@ -8,7 +8,6 @@ mod control;
 mod deployment;
 mod doctor;
 mod hotspots;
-mod hotspots;
 mod ladder;
 mod launch;
 mod logins;
