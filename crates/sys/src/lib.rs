@@ -3,6 +3,7 @@ pub mod children;
 pub mod clock;
 pub mod memory;
 pub mod perf;
+pub mod probe;
 pub mod procfs;
 pub mod ptrace;
 pub mod ring;

@@ -25,6 +25,19 @@ pub struct Counts {
     pub lost: u64,
 }
 
+impl std::ops::Add for Counts {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            value: self.value + other.value,
+            enabled_ns: self.enabled_ns + other.enabled_ns,
+            running_ns: self.running_ns + other.running_ns,
+            lost: self.lost + other.lost,
+        }
+    }
+}
+
 #[derive(Debug)]
 pub struct Event {
     file: File,
@@ -46,6 +59,17 @@ pub fn reaches_kernel() -> bool {
 impl Event {
     /// `cpu` is `None` for every CPU.
     pub fn open(attr: &Attr, watch: Watch, cpu: Option<u32>) -> io::Result<Self> {
+        Self::open_in_group(attr, watch, cpu, None)
+    }
+
+    /// A group's events are on counters together, or not at all.
+    pub fn open_in_group(
+        attr: &Attr,
+        watch: Watch,
+        cpu: Option<u32>,
+        leader: Option<&Self>,
+    ) -> io::Result<Self> {
+        let leader = leader.map_or(-1, |leader| leader.file.as_raw_fd());
         let mut attr = Attr { size: size_of::<Attr>() as u32, ..*attr };
         let pid = match watch {
             Watch::ThisThread => 0,
@@ -54,7 +78,7 @@ impl Event {
         };
         let cpu = cpu.map_or(-1, |cpu| cpu as i32);
         // SAFETY: `attr` is a whole structure of the size that it states.
-        let fd = checked(unsafe { perf_event_open_sys::perf_event_open(&mut attr, pid, cpu, -1, 0) })?;
+        let fd = checked(unsafe { perf_event_open_sys::perf_event_open(&mut attr, pid, cpu, leader, 0) })?;
         // SAFETY: the descriptor is new, and nothing else owns it.
         let file = unsafe { File::from_raw_fd(fd) };
         // Kernels before 3.14 lack the flag that does this.

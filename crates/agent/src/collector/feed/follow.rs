@@ -231,13 +231,7 @@ impl Followed {
 }
 
 fn add(sum: Counts, event: &Event) -> Counts {
-    let counts = event.counts().unwrap_or_default();
-    Counts {
-        value: sum.value + counts.value,
-        enabled_ns: sum.enabled_ns + counts.enabled_ns,
-        running_ns: sum.running_ns + counts.running_ns,
-        lost: sum.lost + counts.lost,
-    }
+    sum + event.counts().unwrap_or_default()
 }
 
 /// The first thread leads, since it tends to start the others.
