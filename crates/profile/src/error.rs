@@ -12,6 +12,8 @@ pub enum Error {
     Io { path: PathBuf, cause: std::io::Error },
     #[error("cannot read {path}: {cause}\n{}", next_step(.cause))]
     Format { path: PathBuf, cause: FormatError },
+    #[error("the call tree has over {0} nodes\nTry --no-inline, --group-by module, or the summary.")]
+    TooManyStacks(usize),
     /// The query names something that the profile lacks.
     #[error("there is no {kind} `{name}`\n{hint}")]
     Unknown { kind: &'static str, name: String, hint: String },

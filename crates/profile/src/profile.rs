@@ -115,13 +115,18 @@ impl Source {
         pauses.fold(0, |sum, (pause, until)| sum.saturating_add(until.saturating_sub(pause.0)))
     }
 
-    /// Of those with samples. A thread that calls exec is still one thread.
+    /// Of those with samples. A thread that calls exec is still one thread, and id zero is none.
     pub fn thread_count(&self) -> usize {
-        self.threads.values().map(|thread| thread.tid).collect::<FxHashSet<_>>().len()
+        self.threads.values().map(|thread| thread.tid).filter(|tid| *tid != 0).collect::<FxHashSet<_>>().len()
     }
 
     pub fn process_count(&self) -> usize {
-        self.processes.values().map(|process| process.pid).collect::<FxHashSet<_>>().len()
+        self.processes
+            .values()
+            .map(|process| process.pid)
+            .filter(|pid| *pid != 0)
+            .collect::<FxHashSet<_>>()
+            .len()
     }
 
     pub fn thread(&self, id: ThreadId) -> ThreadInfo<'_> {

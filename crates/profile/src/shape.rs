@@ -11,11 +11,13 @@ use rustc_hash::FxHashMap;
 
 use crate::names::{CUT_STACK, Inlined, Location, Locator, NO_STACK};
 use crate::segment::Stacks;
-use crate::{Key, Profile, Query, Result, parallel};
+use crate::{Error, Key, Profile, Query, Result, parallel};
 
 /// The node above the outermost frames. It is no frame itself.
 pub(crate) const ROOT: u32 = 0;
 const CACHED_SHAPES: usize = 4;
+/// About 2 GB while it is built.
+const MAX_NODES: usize = 1 << 26;
 
 /// What tells two frames apart.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -114,7 +116,7 @@ impl Profile {
                     }
                     Ok(located)
                 })?;
-                nodes.push(builder.add(&stacks, located));
+                nodes.push(builder.add(&stacks, located)?);
             }
         }
         Ok(builder.finish(nodes))
@@ -204,7 +206,7 @@ impl Builder {
         child
     }
 
-    fn add(&mut self, stacks: &Stacks, located: Vec<Located>) -> Vec<u32> {
+    fn add(&mut self, stacks: &Stacks, located: Vec<Located>) -> Result<Vec<u32>> {
         let (mut locations, mut bounds) = (Vec::new(), vec![0]);
         for part in located {
             let ids: Vec<_> =
@@ -218,6 +220,9 @@ impl Builder {
             _ => self.cut,
         }));
         for stack in &stacks.nodes {
+            if self.nodes.len() > MAX_NODES {
+                return Err(Error::TooManyStacks(MAX_NODES));
+            }
             let frame = stack.frame.0 as usize;
             let depth = if stack.parent == StackEnd::Entry.root() { 1 } else { usize::MAX };
             let steps = locations[bounds[frame]..bounds[frame + 1]].iter().take(depth);
@@ -230,7 +235,7 @@ impl Builder {
             .take(StackEnd::ROOTS as usize)
             .filter(|node| **node == ROOT)
             .for_each(|node| *node = self.empty);
-        nodes
+        Ok(nodes)
     }
 
     /// Renumbers the nodes in preorder. Parents come before their children both before and after.

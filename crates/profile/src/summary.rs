@@ -123,9 +123,12 @@ impl Profile {
                     }
                 }
                 let host = by_host.entry(&self.sources[leaves.segment.source].run.host).or_default();
+                by_location.reserve(leaves.frames.len().saturating_sub(by_location.len()));
                 for (location, weight) in self.locate_leaves(leaves, no_inline)? {
                     add(by_location.entry(location).or_default(), weight);
-                    add(host.entry((location.function, location.module)).or_default(), weight);
+                    if self.sources.len() > 1 {
+                        add(host.entry((location.function, location.module)).or_default(), weight);
+                    }
                 }
             }
         }

@@ -158,7 +158,12 @@ impl Weighed {
                     node = shape.parent[node as usize];
                 }
             }
-            nodes.sort_unstable();
+            if nodes.len() < shape.len() / 16 {
+                nodes.sort_unstable();
+            } else {
+                nodes.clear();
+                nodes.extend((0..shape.len() as u32).filter(|&node| reached[node as usize]));
+            }
             weights.add_to_parents(nodes.iter().skip(1).rev().copied());
             visit(values, &weights)?;
             for node in nodes.drain(..) {

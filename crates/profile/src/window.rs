@@ -71,8 +71,12 @@ impl Profile {
     /// Of marks with one name, the first counts, or for an end, the first after the beginning.
     fn time(&self, text: &str, after: Option<u64>) -> Option<u64> {
         let text = text.trim();
-        if let Some(seconds) =
-            text.parse::<f64>().ok().filter(|seconds| seconds.is_finite() && *seconds >= 0.0)
+        if let Some(seconds) = text
+            .strip_suffix('s')
+            .unwrap_or(text)
+            .parse::<f64>()
+            .ok()
+            .filter(|seconds| seconds.is_finite() && *seconds >= 0.0)
         {
             return Some((seconds * 1e9).round() as u64);
         }

@@ -60,8 +60,10 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     let sources = summary.sources;
     let run = sources.first().map(|source| source.run.clone()).unwrap_or_default();
     let place = if summary.hosts.is_empty() { run.host } else { counted(summary.hosts.len() as u64, "host") };
-    let title = format!("{} of {} on {place}", run.analysis.name(), run.subject);
-    output.heading(&shorten(&title, output.width.unwrap_or(usize::MAX)))?;
+    let analysis = run.analysis.name();
+    let room =
+        output.width.map_or(usize::MAX, |width| width.saturating_sub(analysis.len() + place.len() + 8));
+    output.heading(&format!("{analysis} of {} on {place}", shorten(&run.subject, room.max(20))))?;
     output.paragraph("Run", &describe_run(profile, query, summary))?;
     let methods =
         agreed(sources, |source| source.method.iter().map(|method| method.description.clone()).collect());

@@ -45,15 +45,35 @@ pub fn shorten(name: &str, width: usize) -> String {
     if name.width() <= width {
         return name;
     }
-    let tail = take_columns(name.chars().rev(), width.saturating_sub(1)).chars().rev().collect::<String>();
-    match tail.find("::").or(tail.find('/')).filter(|start| *start < tail.len() / 2 && !tail.contains('>')) {
-        Some(start) => format!("…{}", &tail[start..]),
-        None => {
-            let head = take_columns(name.chars(), width / 3);
-            let tail = take_columns(name.chars().rev(), width.saturating_sub(head.width() + 1));
-            format!("{head}…{}", tail.chars().rev().collect::<String>())
+    let mut last = name.as_str();
+    for start in outer_separators(&name) {
+        last = &name[start..];
+        if last.width() < width {
+            return format!("…{last}");
         }
     }
+    let last = last.trim_start_matches([':', '/']);
+    if last.width() <= width {
+        return last.to_owned();
+    }
+    // A library's name ends in versions and hashes, and a source line's in its number.
+    let tail_width = if last.contains(".so") { 0 } else { (width.saturating_sub(1) / 2).min(8) };
+    let tail: String = take_columns(last.chars().rev(), tail_width).chars().rev().collect();
+    format!("{}…{tail}", take_columns(last.chars(), width.saturating_sub(tail.width() + 1)))
+}
+
+/// Where each `::` or `/` starts, other than those in brackets or before a closure's number.
+fn outer_separators(name: &str) -> impl Iterator<Item = usize> {
+    let mut depth = 0_usize;
+    name.char_indices().filter_map(move |(place, character)| {
+        match character {
+            '<' | '(' | '{' => depth += 1,
+            '>' | ')' | '}' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        let next = name[place..].strip_prefix("::").or(name[place..].strip_prefix('/'))?;
+        (depth == 0 && !next.starts_with(['{', '<'])).then_some(place)
+    })
 }
 
 fn take_columns(characters: impl Iterator<Item = char>, width: usize) -> String {
@@ -135,7 +155,7 @@ impl Grid {
     }
 
     fn widths(&self, limit: Option<usize>) -> Vec<usize> {
-        const NARROWEST: usize = 10;
+        const NARROWEST: usize = 11;
         // Where nothing is cut, one long name must not push every other row apart.
         const WIDEST_PADDING: usize = 60;
         let mut widths = vec![0; self.rows[0].1.len()];
@@ -199,6 +219,9 @@ mod tests {
         let drop = "<alloc::vec::Vec<app::Token> as core::ops::drop::Drop>::drop";
         assert_eq!(shorten(drop, 30), "<Vec<…> as Drop>::drop");
         assert_eq!(shorten("rustc_middle::ty::context::intern_type", 24), "…::context::intern_type");
+        assert_eq!(shorten("llvm::AnalysisManager<F>::getResultImpl", 30), "…::getResultImpl");
+        assert_eq!(shorten("app::server::serve::{closure#0}", 24), "…::serve::{closure#0}");
+        assert_eq!(shorten("libLLVM.so.22.1-rust-1.95.0", 11), "libLLVM.so…");
     }
 
     #[test]

@@ -10,6 +10,10 @@ use crate::text::Grid;
 use crate::{Columns, Format, Output, Result, metric_facts, row_cells};
 
 const TEXT_MIN_SHARE: f64 = 0.005;
+/// A whole inverted tree has a node for every frame of every stack.
+const INVERTED_MIN_SHARE: f64 = 0.0001;
+/// A narrower terminal has no room for modules beside indented names.
+const WIDTH_FOR_MODULES: usize = 120;
 
 pub fn write_top_down(profile: &Profile, query: &Query, output: &mut Output) -> Result<()> {
     write_tree(profile, query, output, false)
@@ -21,8 +25,12 @@ pub fn write_bottom_up(profile: &Profile, query: &Query, output: &mut Output) ->
 
 fn write_tree(profile: &Profile, query: &Query, output: &mut Output, inverted: bool) -> Result<()> {
     let prunes = output.format == Format::Text && query.limit.is_none();
-    let options =
-        TreeOptions { inverted, min_share: if prunes { TEXT_MIN_SHARE } else { 0.0 }, zoom: Vec::new() };
+    let min_share = match query.limit {
+        None if prunes => TEXT_MIN_SHARE,
+        None if inverted => INVERTED_MIN_SHARE,
+        _ => 0.0,
+    };
+    let options = TreeOptions { inverted, min_share, zoom: Vec::new() };
     let tree = profile.tree(query, &options)?;
     if output.format != Format::Text {
         let columns = Columns::default().keys(&tree.keys).metrics(&tree.metrics).plain(["depth", "parent"]);
@@ -47,8 +55,9 @@ fn write_tree(profile: &Profile, query: &Query, output: &mut Output, inverted: b
 
 fn write_text(output: &mut Output, tree: &CallTree) -> io::Result<()> {
     let numbers = Numbers::new(&tree.metrics[..1], tree.totals[0], true);
-    let module =
-        tree.keys.iter().position(|key| *key == Key::Module).filter(|_| tree.keys.contains(&Key::Function));
+    let has_room = output.width.is_none_or(|width| width >= WIDTH_FOR_MODULES);
+    let module = tree.keys.iter().position(|key| *key == Key::Module);
+    let module = module.filter(|_| has_room && tree.keys.contains(&Key::Function));
     let first = tree.keys.iter().filter(|key| key.is_of_frames()).take(1).cloned();
     let headings = key_headings(&first.chain(module.map(|_| Key::Module)).collect::<Vec<_>>());
     let mut grid = Grid::new(numbers.headings(), headings);

@@ -40,15 +40,8 @@ fn cell([wall, megabytes]: [f64; 2]) -> String {
 /// One pass of the compiler, recorded by each profiler.
 pub fn run_beside_perf(bench: &Bench) -> Result<()> {
     let host = bench.host();
-    let types = (1..=24).map(|size| format!("fill::<[u8; {size}]>();")).collect::<String>();
-    let fill = "fn fill<T: Default + Ord + Clone + std::fmt::Debug + std::hash::Hash>() {
-        let mut all = std::hint::black_box(vec![T::default(); 9]);
-        all.sort();
-        println!(\"{:?}\", std::collections::BTreeSet::from_iter(all.clone()));
-        println!(\"{:?}\", all.into_iter().collect::<std::collections::HashSet<T>>());
-    }";
-    std::fs::write(host.directory().join("job.rs"), format!("{fill} fn main() {{ {types} }}"))?;
-    let job = ["--", "rustc", "-O", "--edition=2024", "--emit=obj", "job.rs"];
+    std::fs::write(host.directory().join("generics.rs"), include_str!("../../workloads/generics.rs"))?;
+    let job = ["--", "rustc", "-O", "--edition=2021", "generics.rs"];
     host.run(&[&["collect"], &job[..]].concat()).success();
     let perf = |arguments: &str| {
         let mut perf = Command::new("perf");
