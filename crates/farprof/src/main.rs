@@ -7,6 +7,7 @@ mod control;
 mod conversation;
 mod doctor;
 mod embedded;
+mod finalize;
 mod progress;
 mod quantity;
 mod read;
@@ -39,6 +40,8 @@ enum Command {
     Doctor(doctor::Options),
     /// Write the agent to a file, to install it on a target for --agent
     Agent(embedded::Options),
+    /// Add names and source to a result, from new directories, debuginfod or the target
+    Finalize(finalize::Options),
     /// Print a report on a result
     Report(read::report::Report),
     /// Compare results, or two parts of one
@@ -58,6 +61,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Control(options) => control::run(&options),
         Command::Doctor(options) => doctor::run(options),
         Command::Agent(options) => embedded::write_agent(options),
+        Command::Finalize(options) => finalize::run(&options),
         Command::Report(report) => report.run(),
         Command::Diff(options) => options.run(),
         Command::Export(export) => export.run(),

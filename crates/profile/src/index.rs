@@ -28,7 +28,7 @@ pub struct ResultFile {
 }
 
 impl ResultFile {
-    pub(crate) fn open(path: &Path) -> Result<Self> {
+    pub fn open(path: &Path) -> Result<Self> {
         let io_error = |cause| Error::Io { path: path.to_owned(), cause };
         let format_error = |cause| Error::Format { path: path.to_owned(), cause };
         // Opening a pipe would wait for its writer.

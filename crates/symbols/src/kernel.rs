@@ -21,7 +21,7 @@ pub const HIDDEN_KERNEL_ADDRESSES: &str = "The kernel hides its addresses, so it
 enum Names {
     Running(Kallsyms),
     /// The symbols in a result, by their start.
-    Recorded(BTreeMap<u64, Symbol>, Vec<Identity>),
+    Recorded(BTreeMap<u64, Symbol>),
 }
 
 /// The kernel's image, or one loadable module.
@@ -55,34 +55,25 @@ impl KernelSymbols {
         }
     }
 
-    /// The kernel that a result describes.
-    pub fn recorded(symbols: Vec<Symbol>, identities: Vec<Identity>, release: &str, places: &Places) -> Self {
-        let names =
-            Names::Recorded(symbols.into_iter().map(|symbol| (symbol.start, symbol)).collect(), identities);
-        Self {
-            names,
-            release: release.to_owned(),
-            places: places.clone(),
-            depth: Depth::Lines,
-            parts: BTreeMap::new(),
+    /// The kernel that a result describes. It knows only the symbols that it is told to remember.
+    pub(crate) fn recorded(identities: Vec<Identity>, release: &str, places: &Places) -> Self {
+        let (names, release) = (Names::Recorded(BTreeMap::new()), release.to_owned());
+        let mut this =
+            Self { names, release, places: places.clone(), depth: Depth::Lines, parts: BTreeMap::new() };
+        identities.into_iter().for_each(|identity| this.open_part(identity));
+        this
+    }
+
+    pub(crate) fn remember(&mut self, symbols: Vec<Symbol>) {
+        if let Names::Recorded(known) = &mut self.names {
+            *known = symbols.into_iter().map(|symbol| (symbol.start, symbol)).collect();
         }
     }
 
-    fn open_part(&self, owner: Option<&str>) -> Part {
-        let module = owner.map(|owner| owner.trim_matches(['[', ']']));
-        let build_id = match &self.names {
-            Names::Running(_) => running_build_id(module),
-            Names::Recorded(_, known) => {
-                known.iter().find(|part| part.owner.as_deref() == owner).map(|part| part.build_id.clone())
-            }
-        };
-        let identity = Identity {
-            owner: owner.map(str::to_owned),
-            build_id: build_id.unwrap_or_default(),
-            ..Identity::default()
-        };
-        let files = (self.depth == Depth::Lines && !identity.build_id.is_empty())
-            .then(|| Symbolizer::of_build(identity.clone(), &self.paths(module), &self.places));
+    fn open_part(&mut self, identity: Identity) {
+        let files = (self.depth == Depth::Lines && !identity.build_id.is_empty()).then(|| {
+            Symbolizer::of_build(identity.clone(), &self.paths(module_name(&identity)), &self.places)
+        });
         let mut starts = FxHashMap::<_, Vec<_>>::default();
         for (name, start) in files
             .iter()
@@ -91,7 +82,10 @@ impl KernelSymbols {
         {
             starts.entry(name).or_default().push(start);
         }
-        Part { identity, files, starts, shifts: Vec::new() }
+        self.parts.insert(
+            identity.owner.as_deref().map(Arc::from),
+            Part { identity, files, starts, shifts: Vec::new() },
+        );
     }
 
     /// Where distributions put the file. Its debug file mirrors the path under /usr/lib/debug.
@@ -115,6 +109,10 @@ impl KernelSymbols {
         let stem = listed.map_or(module.to_owned(), |stem| format!("{modules}/{stem}"));
         ["ko", "ko.xz", "ko.zst", "ko.gz"].map(|extension| format!("{stem}.{extension}")).into()
     }
+}
+
+fn module_name(identity: &Identity) -> Option<&str> {
+    identity.owner.as_deref().map(|owner| owner.trim_matches(['[', ']']))
 }
 
 fn running_build_id(module: Option<&str>) -> Option<Vec<u8>> {
@@ -153,7 +151,7 @@ impl Lookup for KernelSymbols {
     fn function(&self, address: u64) -> Option<Range<u64>> {
         match &self.names {
             Names::Running(kallsyms) => kallsyms.function(address),
-            Names::Recorded(..) => {
+            Names::Recorded(_) => {
                 self.symbol(address).map(|symbol| symbol.start..symbol.start.saturating_add(symbol.size))
             }
         }
@@ -162,7 +160,7 @@ impl Lookup for KernelSymbols {
     fn symbol(&self, address: u64) -> Option<Symbol> {
         match &self.names {
             Names::Running(kallsyms) => kallsyms.symbol(address),
-            Names::Recorded(symbols, _) => {
+            Names::Recorded(symbols) => {
                 let (_, symbol) = symbols.range(..=address).next_back()?;
                 (address - symbol.start < symbol.size).then(|| symbol.clone())
             }
@@ -179,8 +177,11 @@ impl Lookup for KernelSymbols {
             let inside;
             (inside, addresses) = addresses.split_at(count);
             let Some(symbol) = symbol else { continue };
-            if !self.parts.contains_key(&symbol.owner) {
-                self.parts.insert(symbol.owner.clone(), self.open_part(symbol.owner.as_deref()));
+            if !self.parts.contains_key(&symbol.owner) && matches!(self.names, Names::Running(_)) {
+                let mut identity =
+                    Identity { owner: symbol.owner.as_deref().map(str::to_owned), ..Identity::default() };
+                identity.build_id = running_build_id(module_name(&identity)).unwrap_or_default();
+                self.open_part(identity);
             }
             self.parts.get_mut(&symbol.owner).and_then(|part| part.learn_shift(&symbol));
             functions.push((symbol, inside));
@@ -226,7 +227,7 @@ impl Lookup for KernelSymbols {
                 };
             }
             Names::Running(_) => status.found.push(format!("{}/proc/kallsyms", self.places.side)),
-            Names::Recorded(..) => status.level = SymbolLevel::None,
+            Names::Recorded(_) => status.level = SymbolLevel::None,
         }
         for (owner, part) in &self.parts {
             let Some(own) = part.files.as_ref().map(Symbolizer::status) else { continue };

@@ -13,6 +13,7 @@ mod lookup;
 mod places;
 mod plt;
 mod relocate;
+mod renamer;
 mod segment;
 mod source;
 mod spelling;
@@ -20,9 +21,11 @@ mod symbolizer;
 mod table;
 
 pub use find::identify;
+pub use kallsyms::Kallsyms;
 pub use kernel::{HIDDEN_KERNEL_ADDRESSES, KernelSymbols};
 pub use lookup::{Depth, Lookup};
 pub use places::{Fetch, Places, Root, seconds};
+pub use renamer::{Answer, Renamer, Sampled, Task};
 pub use segment::{SegmentNames, SourceLog, source_of};
 pub use symbolizer::Symbolizer;
 

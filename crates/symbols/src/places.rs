@@ -217,17 +217,12 @@ pub struct Places {
 }
 
 impl Places {
-    pub fn on_host(
-        roots: Vec<Root>,
-        search_dirs: Vec<PathBuf>,
-        source_dirs: Vec<PathBuf>,
-        fetch: Option<Fetch>,
-    ) -> Self {
+    pub fn on_host(roots: Vec<Root>, search_dirs: Vec<PathBuf>, source_dirs: Vec<PathBuf>) -> Self {
         Self {
             roots,
             search: Directories::new(search_dirs),
             sources: Directories::new(source_dirs),
-            fetch: fetch.map(Rc::new),
+            fetch: None,
             side: "",
             memory: Rc::new(Cell::new(16 << 30)),
             built: None,
@@ -242,8 +237,13 @@ impl Places {
         Self {
             side: "target:",
             memory: Rc::new(Cell::new(memory)),
-            ..Self::on_host(roots, paths(&naming.search_dirs), paths(&naming.source_dirs), None)
+            ..Self::on_host(roots, paths(&naming.search_dirs), paths(&naming.source_dirs))
         }
+    }
+
+    /// The same places, and after them a server.
+    pub fn with_fetch(&self, fetch: Option<Fetch>) -> Self {
+        Self { fetch: fetch.map(Rc::new), ..self.clone() }
     }
 
     /// The same places, with a process's own root before them.

@@ -27,6 +27,7 @@ pub struct Symbolizer {
     tables: Vec<SymbolTable>,
     debug: Option<DebugData>,
     status: SymbolStatus,
+    pub(crate) met_other_build: bool,
 }
 
 enum Function<'a> {
@@ -68,6 +69,7 @@ impl Symbolizer {
             tables: Vec::new(),
             debug: None,
             status: SymbolStatus::default(),
+            met_other_build: other_build.is_some(),
         };
         if depth > Depth::Bounds {
             this.read_tables(&found, binary, places);

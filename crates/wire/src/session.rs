@@ -28,6 +28,8 @@ pub enum Request {
     },
     /// Answered with [`FromSupervisor::Processes`].
     Processes,
+    /// Names more of an existing result. Tasks and their answers follow in turn, in place of packets.
+    Rename(crate::collector::Naming),
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -6,6 +6,8 @@ mod handle;
 mod heat;
 mod process;
 mod protocol;
+mod rename;
 
 pub use handle::Namer;
 pub use process::run;
+pub use rename::rename;

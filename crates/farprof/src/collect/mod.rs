@@ -93,7 +93,9 @@ pub fn run(options: &Options) -> Result<ExitCode> {
 }
 
 /// Adds what the host can to a result whose recording is over.
-pub fn complete(_result: &Path, _options: &Options) {}
+pub fn complete(result: &Path, options: &Options) {
+    crate::finalize::after_collect(result, &options.symbols.places);
+}
 
 fn conclude(session: &mut Session, options: &Options, rank: Option<u32>) -> Result<ExitCode> {
     let members = &session.members;

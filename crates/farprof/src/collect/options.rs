@@ -65,6 +65,8 @@ pub struct Options {
     pub attach: AttachOptions,
     #[command(flatten)]
     pub long_run: LongRunOptions,
+    #[command(flatten)]
+    pub symbols: crate::finalize::SymbolOptions,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, clap::Args)]

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use farprof_wire::Run;
-use farprof_wire::collector::{Naming, Plan, Subject};
+use farprof_wire::collector::{Plan, Subject};
 use farprof_wire::session::{Collect, Detach, Keep, Launch, OsBytes, Work};
 
 use super::knobs;
@@ -27,6 +27,7 @@ pub fn bytes(text: impl AsRef<OsStr>) -> OsBytes {
 
 pub fn build(options: &Options, several_targets: bool) -> Result<Collect> {
     check_times(options)?;
+    options.symbols.places.check()?;
     let detach = options.long_run.detach.then(|| Detach {
         first_records: Vec::new(),
         keep: keep(options),
@@ -40,7 +41,7 @@ pub fn build(options: &Options, several_targets: bool) -> Result<Collect> {
         start_paused: options.start_paused || options.resume_after.is_some(),
         intrusive: options.attach.intrusive,
         segment_seconds: segment_length(options).map(|length| length.as_secs_f64()),
-        naming: Naming::default(),
+        naming: options.symbols.naming(),
     };
     Ok(Collect {
         plan,

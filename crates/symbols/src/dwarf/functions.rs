@@ -89,6 +89,7 @@ pub fn chains(
             return Ok(chains);
         }
         let Some(abbreviation) = entries.read_abbreviation()? else { continue };
+        while enclosing.pop_if(|(outer, _)| *outer >= depth.max(1)).is_some() {}
         if depth <= skip_below {
             let is_nested = depth > 0 && abbreviation.tag() == dw::DW_TAG_subprogram;
             skip_below = if is_nested { depth } else { isize::MAX };
@@ -98,7 +99,6 @@ pub fn chains(
             continue;
         }
         let site = read_entry(unit, &mut entries, abbreviation, &mut ranges)?;
-        while enclosing.pop_if(|(outer, _)| *outer >= depth).is_some() {}
         let caller = enclosing.last().map(|(_, caller)| *caller);
         skip_below = depth;
         for range in &ranges {

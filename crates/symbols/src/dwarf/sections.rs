@@ -26,6 +26,15 @@ const WANTED: [SectionId; 11] = [
     SectionId::DebugCuIndex,
 ];
 
+/// These are never read, but a package's index points into them, and is checked against them.
+const PACKAGED: [SectionId; 5] = [
+    SectionId::DebugLoc,
+    SectionId::DebugLocLists,
+    SectionId::DebugMacinfo,
+    SectionId::DebugMacro,
+    SectionId::DebugTypes,
+];
+
 pub struct Sections {
     pub elf: Arc<Elf>,
     streams: Vec<(SectionId, SectionStream)>,
@@ -39,8 +48,10 @@ impl Sections {
     /// `is_split` picks the sections of a `.dwo` or `.dwp` file.
     pub fn open(elf: &Arc<Elf>, is_split: bool, places: &Places) -> Result<Self, ElfError> {
         let file = elf.object()?;
-        let names =
-            WANTED.iter().filter_map(|id| Some((*id, if is_split { id.dwo_name()? } else { id.name() })));
+        let names = WANTED
+            .iter()
+            .chain(PACKAGED.iter().filter(|_| is_split))
+            .filter_map(|id| Some((*id, if is_split { id.dwo_name()? } else { id.name() })));
         let sections: Vec<_> = names.filter_map(|(id, name)| Some((id, elf.section(name)?))).collect();
         let compressed = sections.iter().filter(|(_, section)| section.is_compressed());
         let inflated_size = compressed.fold(0, |sum: u64, (_, section)| sum.saturating_add(section.size));

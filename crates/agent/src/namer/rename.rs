@@ -1,0 +1,16 @@
+//! Serves `farprof finalize --target`, with the namer's priority and limits.
+
+use std::fs::File;
+
+use farprof_symbols::{Places, Renamer};
+use farprof_wire::collector::Naming;
+use farprof_wire::link;
+
+/// Answers the host's tasks until it closes the link.
+pub fn rename(naming: &Naming, from_host: &File, to_host: &File) -> anyhow::Result<()> {
+    let mut renamer = Renamer::new(Places::on_target(naming, super::process::restrain()));
+    while let Ok(task) = link::receive(from_host) {
+        link::send(to_host, &renamer.perform(task))?;
+    }
+    Ok(())
+}
