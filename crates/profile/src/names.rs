@@ -148,6 +148,14 @@ impl Names {
     }
 }
 
+impl Profile {
+    /// The name of the function, stub or GOT slot at `address` in one of [`Profile::modules`].
+    pub fn function_starting_at(&self, module: usize, address: u64) -> Option<String> {
+        let symbol = self.names.tables.get(&(module, None))?.symbol(address)?;
+        symbol.name.as_deref().filter(|_| symbol.start == address).map(function_name)
+    }
+}
+
 /// Which of the functions at an address are wanted.
 #[derive(Clone, Copy)]
 pub(crate) enum Inlined {

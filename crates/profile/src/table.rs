@@ -69,6 +69,11 @@ pub(crate) fn key_values(keys: &[Key], group: &[Value], place: &Place) -> Vec<Va
 }
 
 impl Table {
+    /// Sorts and limits rows that a caller has put together, heaviest first unless asked otherwise.
+    pub fn arrange_by_total(&mut self, query: &Query) -> Result<()> {
+        self.arrange(query, Order::TOTAL)
+    }
+
     /// Sorts and limits the rows.
     pub(crate) fn arrange(&mut self, query: &Query, default: Order) -> Result<()> {
         let order = default.or_as_asked(query, &self.keys, &self.metrics)?;

@@ -6,6 +6,7 @@
 mod cells;
 mod diff;
 mod folded;
+mod listing;
 mod output;
 mod snapshot;
 mod summary;
@@ -18,6 +19,7 @@ pub mod units;
 pub use cells::marked;
 pub use diff::{describe_total, write_diff};
 pub use folded::write_folded;
+pub use listing::*;
 pub use output::*;
 pub use summary::write_summary;
 pub use tables::{write_callers, write_hotspots, write_modules};

@@ -95,7 +95,7 @@ impl SourceFile {
             Some(sum)
                 if [&bytes, text.as_bytes(), text.replace('\n', "\r\n").as_bytes()]
                     .iter()
-                    .any(|form| md5::compute(form).0 == sum) =>
+                    .any(|form| has_checksum(form, sum)) =>
             {
                 None
             }
@@ -133,4 +133,10 @@ impl SourceFile {
 /// How many components the ends of two paths share.
 fn shared_suffix(file: &Path, path: &str) -> usize {
     file.iter().rev().zip(path.rsplit('/')).take_while(|(ours, theirs)| ours == theirs).count()
+}
+
+/// GNU as writes a checksum backwards.
+fn has_checksum(bytes: &[u8], sum: [u8; 16]) -> bool {
+    let actual = md5::compute(bytes).0;
+    actual == sum || actual.iter().rev().eq(&sum)
 }

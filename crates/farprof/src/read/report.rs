@@ -31,6 +31,10 @@ enum Kind {
     BottomUp,
     /// The callers and callees of --function
     Callers,
+    /// The lines of --function, or of the hottest function
+    Source,
+    /// The instructions of --function, or of the hottest function
+    Assembly,
     /// Each thread's weight over time
     Timeline,
     /// Each module's weight, and where its names came from
@@ -46,6 +50,8 @@ impl Report {
             Kind::TopDown => farprof_report::write_top_down,
             Kind::BottomUp => farprof_report::write_bottom_up,
             Kind::Callers => farprof_report::write_callers,
+            Kind::Source => farprof_report::write_source,
+            Kind::Assembly => farprof_report::write_assembly,
             Kind::Timeline => farprof_report::write_timeline,
             Kind::Modules => farprof_report::write_modules,
         };

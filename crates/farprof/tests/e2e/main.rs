@@ -14,6 +14,7 @@ mod logins;
 mod production;
 mod reports;
 mod running;
+mod symbols;
 
 use farprof_testkit::{Host, Program};
 

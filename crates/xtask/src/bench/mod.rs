@@ -2,6 +2,7 @@
 
 mod connect;
 mod hotspots;
+mod naming;
 mod reports;
 mod sessions;
 
@@ -22,6 +23,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("connect", connect::run),
     ("session", sessions::overheads),
     ("many-targets", sessions::many_targets),
+    ("naming", naming::run),
     ("reports", reports::run_beside_perf),
     ("large-results", reports::run_large),
     ("queries", reports::run_queries),
@@ -49,6 +51,7 @@ pub fn run(options: Options) -> Result<()> {
     let Some(farprof) = options.farprof else {
         crate::setup::install_missing()?;
         crate::run(&mut command("cargo build --locked --release"))?;
+        crate::run(&mut command("cargo build --locked --release -p farprof-symbols --example name"))?;
         // Only the measuring needs root.
         let built = std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into());
         let mut measure = command(crate::as_root());

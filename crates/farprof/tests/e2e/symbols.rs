@@ -1,0 +1,240 @@
+//! Names, source and assembly, wherever the files are.
+
+use std::fs;
+use std::net::{TcpListener, TcpStream};
+use std::process::{Command, Stdio};
+
+use farprof_testkit::{Host, Machine, Outcome, SshTarget, output, wait_until};
+use serde_json::Value;
+
+use crate::{fixture, host};
+
+const HOT: &str = "symbols/hot.c";
+const STACK: &str = "main;work;churn";
+
+fn rows(host: &Host, arguments: &[&str]) -> Vec<Value> {
+    let report = host.run(&[&["report", "--format", "json"], arguments].concat()).success();
+    serde_json::from_str::<Value>(&report.stdout).unwrap()["rows"].as_array().unwrap().clone()
+}
+
+fn heaviest<'a>(rows: &'a [Value], part: &str) -> &'a Value {
+    rows.iter().max_by_key(|row| row["samples"][part].as_u64()).unwrap()
+}
+
+fn text(host: &Host, arguments: &[&str]) -> String {
+    host.run(&[&["report"], arguments].concat()).success().stdout
+}
+
+#[track_caller]
+fn assert_named(host: &Host) {
+    let folded = host.folded(&["--metric", "samples"]);
+    assert!(folded.share(STACK) > 0.8, "{}", text(host, &["modules"]));
+}
+
+#[track_caller]
+fn assert_listings(host: &Host, call: &str) {
+    let lines = rows(host, &["source", "--function", "work"]);
+    let hottest = heaviest(&lines, "total");
+    assert_eq!(
+        (&hottest["line"], hottest["text"].as_str().unwrap().trim()),
+        (&12.into(), "churn(); /* line 12 */")
+    );
+    assert!(lines.iter().any(|row| row["text"].as_str().unwrap().contains("void work(")));
+    assert_eq!(heaviest(&rows(host, &["source"]), "self")["line"], 6);
+
+    let instructions = rows(host, &["assembly", "--function", "work"]);
+    let hottest = heaviest(&instructions, "self");
+    assert_eq!((&hottest["line"], &hottest["inlined"]), (&12.into(), &"churn".into()));
+    let calls = |text: &str| text.starts_with(call) && text.contains("clock_gettime");
+    assert!(instructions.iter().any(|row| calls(row["text"].as_str().unwrap())), "{instructions:?}");
+}
+
+/// Builds on the target, then leaves only the stripped program there. The rest goes to `store`
+/// on the host.
+fn stripped(host: &Host, target: &SshTarget, flags: &str) -> String {
+    let app = fixture(HOT).flags(flags).build_on(target);
+    let store = host.directory().join("store");
+    fs::create_dir_all(&store).unwrap();
+    fs::copy(target.path("hot.c"), store.join("hot.c")).unwrap();
+    fs::copy(target.path("hot"), store.join("renamed")).unwrap();
+    target.run("strip hot; rm hot.c");
+    app
+}
+
+#[test]
+fn source_and_assembly_outlive_the_target() {
+    let (host, target) = (host(), SshTarget::start());
+    let app = fixture(HOT).build_on(&target);
+    host.collect(&target, &["--no-sources", "-r", "bare", "--", &app]).success();
+    host.collect(&target, &["--", &app]).success();
+    drop(target);
+    assert_named(&host);
+    assert_listings(&host, "call");
+    assert!(text(&host, &["source", "--function", "main"]).contains("work(count > 1"));
+    let profile = farprof_profile::Profile::open(&[host.directory().join("r000hs.farprof")]).unwrap();
+    assert!(profile.source_texts.iter().all(|source| !source.text.contains("kept out")));
+
+    let bare = farprof_profile::Profile::open(&[host.directory().join("bare")]).unwrap();
+    assert!(bare.source_texts.is_empty() && bare.modules.iter().all(|module| module.code.is_empty()));
+    assert!(text(&host, &["assembly", "-r", "bare"]).contains("--no-sources"));
+}
+
+#[test]
+fn finalize_adds_names_and_then_source_from_the_host() {
+    let (host, target) = (host(), SshTarget::start());
+    let app = stripped(&host, &target, "");
+    let collected = host.collect(&target, &["--", &app]).success();
+    assert!(collected.stderr.contains("--search-dir"), "{}", collected.stderr);
+    let functions = rows(&host, &["hotspots"]);
+    assert!(functions[0]["function"].as_str().unwrap().starts_with("hot+0x"));
+
+    fs::create_dir(host.directory().join("other")).unwrap();
+    fixture(HOT).flags("-O1").build_in(&host.directory().join("other"));
+    host.run(&["finalize", "--search-dir", "other"]).success();
+    assert_eq!(rows(&host, &["hotspots"]), functions);
+    assert!(text(&host, &["modules"]).contains("other/hot is of another build"));
+
+    host.run(&["finalize", "--search-dir", "store"]).success();
+    assert_named(&host);
+    assert!(text(&host, &["source"]).contains("--source-dir"));
+    host.run(&["finalize", "--source-dir", "store"]).success();
+    assert_listings(&host, "call");
+
+    let result = || fs::read(host.directory().join("r000hs.farprof")).unwrap();
+    let before = result();
+    assert!(host.run(&["finalize", "--source-dir", "store"]).success().stderr.contains("nothing to add"));
+    host.run(&["finalize", "--search-dir", "absent"]).failure(2, &["absent does not exist", "target:absent"]);
+    assert!(result() == before);
+}
+
+#[test]
+fn the_host_names_at_the_end_of_a_run_even_without_a_build_id() {
+    let (host, target) = (host(), SshTarget::start());
+    let app = stripped(&host, &target, "-Wl,--build-id=none");
+    let options = ["--symbols", "host", "--search-dir", "store", "--source-dir", "store", "--", &app];
+    host.collect(&target, &options).success();
+    assert_named(&host);
+    assert_listings(&host, "call");
+    let modules = rows(&host, &["modules"]);
+    let libc = modules.iter().find(|row| row["module"] == "libc.so.6").unwrap();
+    assert!(libc["found"][0].as_str().unwrap().starts_with("/usr/lib/debug/"), "{libc}");
+}
+
+#[test]
+fn the_targets_directories_are_searched_during_a_run_or_after_it() {
+    let (host, target) = (host(), SshTarget::start());
+    let app = fixture(HOT).build_on(&target);
+    target.run("mkdir -p far/away; objcopy --only-keep-debug hot far/away/x; strip hot; mv hot.c far");
+    let far = format!("target:{}", target.absolute("far"));
+    let places = ["--search-dir", &far, "--source-dir", &far];
+    host.collect(&target, &[&places[..], &["--", &app]].concat()).success();
+    assert_listings(&host, "call");
+
+    host.collect(&target, &["--", &app]).success();
+    assert_eq!(host.folded(&[]).weight(STACK), 0);
+    host.run(&[&["finalize"], &places[..]].concat()).failure(2, &["Add --target"]);
+    host.run(&[&["finalize", "-t", &target.exec_target()], &places[..]].concat()).success();
+    assert_listings(&host, "call");
+}
+
+#[test]
+fn a_program_that_is_replaced_while_it_runs_keeps_its_names() {
+    let (host, target) = (host(), SshTarget::start());
+    fixture(HOT).name("next").flags("-Dwork=impostor").build_on(&target);
+    fixture(HOT).build_on(&target);
+    let script = "./hot 600 & until [ /proc/$!/exe -ef hot ]; do :; done; mv next hot; wait";
+    host.collect(&target, &["--", "sh", "-c", script]).success();
+    let folded = host.folded(&[]);
+    assert!(folded.weight(STACK) > 400_000_000 && folded.weight("impostor") == 0);
+}
+
+#[test]
+fn debug_data_that_exhausts_the_namer_costs_only_that_modules_lines() {
+    let (host, target) = (host(), SshTarget::start());
+    let app = fixture(HOT).build_on(&target);
+    // Ten million sequences of one line each.
+    let header = b"\x04\0\x08\0\0\0\x01\x01\x01\0\x01\x01\0\0";
+    let program = [&header[..], &b"\x01\0\x01\x01".repeat(10_000_000)].concat();
+    target.write("lines", [&(program.len() as u32).to_le_bytes()[..], &program].concat());
+    target.run("objcopy --update-section .debug_line=lines hot; rm lines");
+    host.collect(&target, &["--", &app]).success();
+    assert!(host.folded(&["--metric", "samples"]).share("__libc_start_call_main;main;work") > 0.8);
+    assert!(text(&host, &["modules"]).contains("needs more memory"));
+}
+
+#[test]
+fn debuginfod_is_asked_once_and_a_silent_server_is_left_out() {
+    let (host, target) = (host(), SshTarget::start());
+    let app = stripped(&host, &target, "");
+    // The server takes a port's number, and not a socket.
+    let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let script = format!("debuginfod -d :memory: -p {} -F store & read -r _; kill $!; wait", address.port());
+    let mut server = Command::new("sh");
+    server.args(["-c", &script]).current_dir(host.directory()).env_remove("DEBUGINFOD_URLS");
+    let mut server =
+        server.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let notes = output(Command::new("readelf").arg("-n").arg(target.path("hot")));
+    let build_id = notes.split_once("Build ID: ").unwrap().1.lines().next().unwrap();
+    wait_until("debuginfod has the file", || {
+        TcpStream::connect(address).is_ok()
+            && ureq::get(format!("http://{address}/buildid/{build_id}/debuginfo"))
+                .config()
+                .proxy(None)
+                .build()
+                .call()
+                .is_ok()
+    });
+
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let collect = |urls: String, timeout: &str| {
+        let mut command = host.collect_command(&target, &["--", "env", &app]);
+        Outcome::of(
+            command.env("DEBUGINFOD_URLS", urls).env("DEBUGINFOD_TIMEOUT", timeout).env("NO_PROXY", "*"),
+        )
+        .success()
+    };
+    let unanswered = collect(format!("http://me:secret@{}", silent.local_addr().unwrap()), "1").stderr;
+    assert_eq!(unanswered.matches("is left out of this run").count(), 1, "{unanswered}");
+    assert!(!unanswered.contains("secret"));
+
+    collect(format!("http://{address}/"), "60");
+    assert_named(&host);
+    drop(server.stdin.take());
+    server.wait().unwrap();
+    collect(format!("http://{address}/"), "60");
+    assert_named(&host);
+}
+
+#[test]
+fn aarch64_has_listings_and_a_loadable_module_has_its_own_name() {
+    let (host, machine) = (host(), Machine::boot());
+    let root = machine.root_target();
+    let sources = format!("{}/tests/fixtures", env!("CARGO_MANIFEST_DIR"));
+    host.run(&[
+        "collect",
+        "-t",
+        &root,
+        "--source-dir",
+        &sources,
+        "--",
+        &machine.install(&fixture(HOT)),
+        "800",
+    ])
+    .success();
+    assert_listings(&host, "bl");
+
+    ["af_alg", "algif_skcipher", "ecb", "serpent_generic"]
+        .iter()
+        .for_each(|module| machine.load_module(module));
+    let cipher = machine.install(&fixture("symbols/cipher.c"));
+    host.run(&["collect", "-t", &root, "--return-app-exitcode", "--", &cipher]).success();
+    let hottest = &rows(&host, &["hotspots", "--metric", "samples"])[0];
+    assert_eq!(
+        (&hottest["function"], &hottest["module"]),
+        (&"__serpent_decrypt".into(), &"[serpent_generic]".into())
+    );
+
+    machine.run("echo 2 > /proc/sys/kernel/kptr_restrict");
+    let summary = host.run(&["collect", "-t", &root, "--", &cipher]).success().stderr;
+    assert_eq!(summary.matches("kptr_restrict").count(), 1, "{summary}");
+}

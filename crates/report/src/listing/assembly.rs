@@ -1,0 +1,91 @@
+//! Joins the weights of a function's addresses to the code that the result holds.
+
+use std::collections::{BTreeMap, HashMap};
+
+use farprof_profile::{Key, Place, Profile, Query, Row, Table, Value, Weight};
+
+use super::disassemble::{Instruction, disassemble};
+use super::{Listing, focused, line_value, unarranged};
+use crate::Result;
+
+/// An instruction's own weight is all that was sampled at it, whatever was inlined there. A
+/// function that was inlined is shown as it lies in each of its callers.
+pub fn assembly_listing(profile: &Profile, query: &Query) -> Result<Listing> {
+    let query = focused(profile, query)?;
+    let detail = profile.function_addresses(&query)?;
+    let by_address = |keys: &[Key]| -> Result<HashMap<_, _>> {
+        let rows = profile.table_by(&unarranged(&query), [&[Key::Module, Key::Address], keys].concat())?.rows;
+        let rows =
+            rows.into_iter().filter(|row| keys.is_empty() || row.weights.iter().any(|weight| weight.own > 0));
+        Ok(rows.map(|row| (row.keys[..2].to_vec(), row)).collect())
+    };
+    let (weights, innermost) = (by_address(&[])?, by_address(&[Key::Function])?);
+
+    // By function, then by the module and the start of the code that holds each address.
+    let mut parts = BTreeMap::<_, BTreeMap<u64, &Place<'_>>>::new();
+    for (place, _) in &detail.rows {
+        let Some((module, address)) = place.address else { continue };
+        let code = profile.modules[module as usize].code.range(..=address).next_back();
+        let start =
+            code.filter(|(start, code)| address - **start < code.len() as u64).map(|(start, _)| *start);
+        parts.entry((place.function, module as usize, start)).or_default().entry(address).or_insert(place);
+    }
+
+    let (mut rows, mut notes) = (Vec::new(), Vec::new());
+    for ((function, module, start), sampled) in parts {
+        let info = &profile.modules[module];
+        let architecture =
+            profile.sources[info.source].machine.as_ref().map_or("", |machine| &machine.architecture);
+        let name_of = |address| profile.function_starting_at(module, address);
+        let code = start.and_then(|start| disassemble(architecture, start, &info.code[&start], name_of));
+        let mut instructions = code.unwrap_or_else(|| {
+            notes.push(format!(
+                "The result lacks some or all of the code of {function}. Code is kept only for hot functions \
+                 outside the kernel, and not with --no-sources."
+            ));
+            sampled
+                .keys()
+                .map(|address| Instruction { address: *address, last: *address, text: String::new() })
+                .collect()
+        });
+        if let (Some(first), Some(last)) = (sampled.keys().next(), sampled.keys().next_back())
+            && sampled.values().all(|place| place.inlined)
+        {
+            instructions.retain(|instruction| instruction.last >= *first && instruction.address <= *last);
+        }
+        let module = sampled.values().next().map_or("", |place| place.module);
+        for Instruction { address, last, text } in instructions {
+            let (mut sum, mut place, mut inlined) = (None::<Vec<Weight>>, None, Value::Missing);
+            // A caller's address lies within its call instruction.
+            for here in sampled.range(address..=last).map(|(_, here)| *here) {
+                let key = vec![here.value(&Key::Module), here.value(&Key::Address)];
+                let Some(row) = weights.get(&key) else { continue };
+                match &mut sum {
+                    Some(sum) => sum.iter_mut().zip(&row.weights).for_each(|(sum, more)| {
+                        (sum.own, sum.total) =
+                            (sum.own.saturating_add(more.own), sum.total.saturating_add(more.total));
+                    }),
+                    None => sum = Some(row.weights.clone()),
+                }
+                place = Some(here);
+                let inner = innermost.get(&key).map(|row| row.keys[2].clone());
+                inlined = inner.filter(|inner| *inner != function.into()).unwrap_or(inlined);
+            }
+            let keys = vec![
+                function.into(),
+                module.into(),
+                place.map_or(Value::Missing, |place| place.value(&Key::SourceFile)),
+                line_value(place.map_or(0, |place| place.line)),
+                Value::Text(text),
+                Value::Text(format!("{address:#x}")),
+                inlined,
+            ];
+            rows.push(Row {
+                keys,
+                weights: sum.unwrap_or_else(|| vec![Weight::default(); detail.metrics.len()]),
+            });
+        }
+    }
+    let table = Table { metrics: detail.metrics, totals: detail.totals, rows, ..Table::default() };
+    Listing::new(&query, table, &["address", "inlined"], notes)
+}
