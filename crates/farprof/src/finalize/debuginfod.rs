@@ -70,6 +70,7 @@ fn agent() -> ureq::Agent {
     #[cfg(windows)]
     let tls = TlsConfig::builder().provider(TlsProvider::NativeTls);
     #[cfg(not(windows))]
+    #[allow(deprecated, reason = "ring lacks only post-quantum key exchange, and is far quicker to build")]
     let tls = TlsConfig::builder()
         .provider(TlsProvider::Rustls)
         .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
