@@ -69,7 +69,7 @@ impl Listing {
         )? {
             return Ok(());
         }
-        let numbers = Numbers { metrics, whole: totals[0], has_totals: true };
+        let numbers = Numbers::new(metrics, totals[0], true);
         for rows in rows.chunk_by(|a, b| a.keys[..part] == b.keys[..part]) {
             let known = rows[0].keys[..part].iter().filter(|key| **key != Value::Missing);
             writeln!(output.out)?;
