@@ -10,12 +10,12 @@ use crate::{Arch, Binary, Code, Cursor, End, Memory, Rule, Walker};
 /// No function is taken to be longer than this.
 const FUNCTION_BYTES: u64 = 16 << 10;
 const PUSH_RBP: u8 = 0x55;
-const MOV_RBP_RSP: [u8; 3] = [0x48, 0x89, 0xe5];
+pub(crate) const MOV_RBP_RSP: [u8; 3] = [0x48, 0x89, 0xe5];
 const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 
 /// What the instruction before a return address says of the frame that we are in.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Evidence {
+pub(crate) enum Evidence {
     NotACall,
     /// It calls a function that has tables, and so is not ours.
     CallsAnother,
@@ -127,7 +127,7 @@ fn shape(arch: Arch, binary: &dyn Binary, address: u64) -> Shape {
     if sets_frame_pointer { Shape::Framed } else { Shape::Frameless }
 }
 
-fn evidence(arch: Arch, at: &Cursor, return_address: u64, code: &mut impl Code) -> Evidence {
+pub(crate) fn evidence(arch: Arch, at: &Cursor, return_address: u64, code: &mut impl Code) -> Evidence {
     let call = return_address.wrapping_sub(1);
     if code.locate(call).is_some_and(|(_, rule)| rule == Rule::SignalReturn) {
         return Evidence::Possible;

@@ -10,6 +10,7 @@
 mod elf_tables;
 mod general;
 mod guess;
+mod prologue;
 mod registers;
 mod rule;
 mod tables;

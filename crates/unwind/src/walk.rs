@@ -3,7 +3,7 @@
 //! The common step tracks three registers. The rare frame that needs another has it recovered
 //! by walking again with whole rows.
 
-use crate::{Arch, Binary, Registers, Rule, general, guess};
+use crate::{Arch, Binary, Registers, Rule, general, guess, prologue};
 
 /// The executable memory of one process.
 pub trait Code {
@@ -147,6 +147,10 @@ impl Walker {
             let link =
                 if at.interrupted { checkpoint.registers.get(self.arch.return_address()) } else { None };
             let caller = match rule {
+                Rule::Simple { from_frame_pointer: true, .. } if at.fp.is_none() && at.sp_is_exact => {
+                    let fp = prologue::frame_pointer(self, &at, code, memory);
+                    self.simple_step(rule, &Cursor { fp, ..at }, link, memory)
+                }
                 Rule::Simple { .. } => self.simple_step(rule, &at, link, memory),
                 Rule::Root => return End::Complete,
                 // A chain of frame pointers ends with a null one.

@@ -16,6 +16,7 @@ mod record;
 mod samples;
 pub mod session;
 mod stacks;
+pub mod threading;
 mod writer;
 
 pub use chunk::*;

@@ -13,6 +13,7 @@ mod output;
 mod ptrace;
 mod recording;
 mod subject;
+mod threading;
 
 use std::fs::File;
 use std::io::ErrorKind;
@@ -89,12 +90,17 @@ pub fn run() -> Result<()> {
     writer.wait()
 }
 
+fn start_cpu_sampler(plan: &Plan, subject: &Subject, recording: &mut Recording) -> Result<Box<dyn Sampler>> {
+    Ok(match feed::Abilities::probe() {
+        Ok(abilities) => Box::new(hotspots::Hotspots::start(abilities, plan, subject, recording)?),
+        Err(refused) => Box::new(ptrace::PtraceSampler::start(plan, subject, &refused.0, recording)?),
+    })
+}
+
 fn start_sampler(plan: &Plan, subject: &Subject, recording: &mut Recording) -> Result<Box<dyn Sampler>> {
     match plan.analysis {
-        Analysis::Hotspots => Ok(match feed::Abilities::probe() {
-            Ok(abilities) => Box::new(hotspots::Hotspots::start(abilities, plan, subject, recording)?),
-            Err(refused) => Box::new(ptrace::PtraceSampler::start(plan, subject, &refused.0, recording)?),
-        }),
+        Analysis::Hotspots => start_cpu_sampler(plan, subject, recording),
+        Analysis::Threading => threading::start(plan, subject, recording),
         other => bail!("this agent cannot collect {}", other.name()),
     }
 }

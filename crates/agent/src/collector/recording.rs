@@ -146,10 +146,15 @@ impl Recording {
         if self.capture.writer.is_full() { 0 } else { self.next_flush.min(self.segment_end) }
     }
 
+    /// Whether a flush at `time` ends a segment, which may then be read without the next.
+    pub fn ends_segment(&self, time: u64) -> bool {
+        time >= self.segment_end || self.capture.writer.is_full()
+    }
+
     pub fn flush(&mut self) {
         let now = self.now();
         let on_schedule = now >= self.segment_end;
-        let end_segment = on_schedule || self.capture.writer.is_full();
+        let end_segment = self.ends_segment(now);
         self.send(now, end_segment);
         if end_segment {
             self.capture.writer.record(Record::SegmentStart { time: now });

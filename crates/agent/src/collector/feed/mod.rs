@@ -150,10 +150,6 @@ impl Feed {
         })
     }
 
-    pub fn abilities(&self) -> &Abilities {
-        &self.abilities
-    }
-
     pub fn attach(&mut self, pids: &[u32], recording: &mut Recording) -> Result<()> {
         if !pids.is_empty() {
             self.followed.attach(pids, &self.rings, recording)?;

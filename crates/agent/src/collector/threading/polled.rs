@@ -1,0 +1,274 @@
+//! Finds waits without switch records, by polling.
+//!
+//! The scheduler's own account of a thread says how long it ran and how long it waited for a CPU.
+//! The rest of its life it was blocked, and looks say where.
+
+use std::fs::File;
+use std::os::fd::BorrowedFd;
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Result, bail};
+use farprof_capture::Moment;
+use farprof_wire::{Method, Note, UNKNOWN_CPU};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::cause::Kind;
+use super::descriptors::Descriptors;
+use super::look::{Rounds, look_at};
+use super::rows::{Detail, WaitRow, WaitWriter};
+use crate::collector::recording::Recording;
+use crate::collector::{MILLISECOND, Sampler};
+
+/// Time with no stack is written once there is this much.
+const GRAIN: i64 = 10 * MILLISECOND as i64;
+
+/// A thread's `schedstat` file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Account {
+    ran: u64,
+    waited_for_cpu: u64,
+    turns: u64,
+}
+
+impl Account {
+    fn read(path: &str) -> Option<Self> {
+        let mut text = [0; 64];
+        let length = File::open(path).ok()?.read_at(&mut text, 0).ok()?;
+        let mut numbers = str::from_utf8(&text[..length]).ok()?.split_ascii_whitespace().flat_map(str::parse);
+        Some(Self { ran: numbers.next()?, waited_for_cpu: numbers.next()?, turns: numbers.next()? })
+    }
+}
+
+struct Thread {
+    pid: u32,
+    path: String,
+    polled: u64,
+    account: Account,
+    /// Blocked time that is in no row. The account lags, so it can be negative for a while.
+    blocked: i64,
+    waited_for_cpu: u64,
+    /// The wait that the last poll found, up to that poll. It is single once a second poll finds it.
+    wait: Option<WaitRow>,
+}
+
+pub struct Polled {
+    threads: FxHashMap<u32, Thread>,
+    rounds: Rounds,
+    descriptors: Descriptors,
+    waits: WaitWriter,
+}
+
+impl Thread {
+    fn at(&self, tid: u32, earlier: u64) -> Moment {
+        Moment { time: self.polled.saturating_sub(earlier), pid: self.pid, tid, cpu: UNKNOWN_CPU }
+    }
+
+    /// Takes up to `most` of the blocked time.
+    fn take_blocked(&mut self, most: u64) -> u64 {
+        let taken = self.blocked.clamp(0, most as i64);
+        self.blocked -= taken;
+        taken as u64
+    }
+
+    /// Writes the time that has no stack, from `least` on.
+    fn write_rest(&mut self, tid: u32, least: i64, waits: &WaitWriter, recording: &mut Recording) {
+        let blocked = if self.blocked >= least { self.take_blocked(i64::MAX as u64) } else { 0 };
+        let for_cpu =
+            if self.waited_for_cpu as i64 >= least { std::mem::take(&mut self.waited_for_cpu) } else { 0 };
+        for (kind, nanoseconds) in
+            [(Kind::Unknown, blocked), (Kind::Cpu, for_cpu)].into_iter().filter(|part| part.1 > 0)
+        {
+            let at = self.at(tid, nanoseconds / 2);
+            waits.write(
+                WaitRow { at, nanoseconds, count: 0, is_single: false, detail: Detail::bare(kind) },
+                recording,
+            );
+        }
+    }
+
+    /// `None` once the thread has gone.
+    fn poll(
+        &mut self,
+        tid: u32,
+        descriptors: &mut Descriptors,
+        waits: &WaitWriter,
+        recording: &mut Recording,
+    ) -> Option<()> {
+        let (account, now) = (Account::read(&self.path)?, recording.now());
+        let (before, gap) =
+            (std::mem::replace(&mut self.account, account), now - std::mem::replace(&mut self.polled, now));
+        if let Some(wait) = self.wait.as_mut().filter(|_| account == before) {
+            wait.nanoseconds += gap;
+            wait.is_single = true;
+            return Some(());
+        }
+        let for_cpu = account.waited_for_cpu.saturating_sub(before.waited_for_cpu);
+        self.waited_for_cpu += for_cpu;
+        self.blocked += gap as i64 - (account.ran.saturating_sub(before.ran) + for_cpu) as i64;
+
+        let look = look_at(self.pid, tid, descriptors, recording);
+        if let Some(mut wait) = self.wait.take() {
+            // Its last polls may have found it woken already, and waiting for a CPU.
+            let excess = self.blocked.min(0).unsigned_abs().min(for_cpu).min(wait.nanoseconds);
+            self.blocked += excess as i64;
+            wait.nanoseconds =
+                wait.nanoseconds - excess + self.take_blocked(gap / if look.is_some() { 2 } else { 1 });
+            waits.write(wait, recording);
+        }
+        if let Some(look) = look {
+            let held_still = Account::read(&self.path) == Some(account);
+            let detail = match held_still {
+                true => look.sighting.into_detail(u64::MAX),
+                false => look.sighting.without_callers().into_detail(0),
+            };
+            let nanoseconds = self.take_blocked(gap);
+            self.wait = Some(WaitRow {
+                at: self.at(tid, nanoseconds),
+                nanoseconds,
+                count: 1,
+                is_single: false,
+                detail,
+            });
+            // Only now is the account up to date.
+            self.write_rest(tid, GRAIN, waits, recording);
+        } else if self.waited_for_cpu as i64 >= GRAIN {
+            let blocked = std::mem::take(&mut self.blocked);
+            self.write_rest(tid, GRAIN, waits, recording);
+            self.blocked = blocked;
+        }
+        Some(())
+    }
+
+    fn close(mut self, tid: u32, waits: &WaitWriter, recording: &mut Recording) {
+        self.wait.take().into_iter().for_each(|wait| waits.write(wait, recording));
+        self.write_rest(tid, 0, waits, recording);
+    }
+}
+
+impl Polled {
+    pub fn new(waits: WaitWriter, recording: &Recording) -> Self {
+        Self {
+            threads: FxHashMap::default(),
+            rounds: Rounds::default(),
+            descriptors: Descriptors::new(recording.time_zero()),
+            waits,
+        }
+    }
+
+    /// Polls these threads from now on, and no others. Each is given by its pid and tid.
+    pub fn watch(&mut self, threads: impl IntoIterator<Item = (u32, u32)>, recording: &mut Recording) {
+        let mut kept = FxHashSet::default();
+        for (pid, tid) in threads {
+            kept.insert(tid);
+            if !self.threads.contains_key(&tid) {
+                let (path, polled) = (format!("/proc/{pid}/task/{tid}/schedstat"), recording.now());
+                let Some(account) = Account::read(&path) else { continue };
+                self.threads.insert(
+                    tid,
+                    Thread { pid, path, polled, account, blocked: 0, waited_for_cpu: 0, wait: None },
+                );
+            }
+        }
+        for (tid, mut thread) in self.threads.extract_if(|tid, _| !kept.contains(tid)) {
+            thread.poll(tid, &mut self.descriptors, &self.waits, recording);
+            thread.close(tid, &self.waits, recording);
+        }
+    }
+
+    pub fn next_turn(&self) -> u64 {
+        if self.threads.is_empty() { u64::MAX } else { self.rounds.next }
+    }
+
+    pub fn turn(&mut self, recording: &mut Recording) {
+        let Self { threads, rounds, descriptors, waits } = self;
+        let now = recording.now();
+        if threads.is_empty() {
+            return;
+        }
+        rounds.start_if_due(now, || threads.keys().copied().collect());
+        rounds.work(now, |tid| {
+            if threads
+                .get_mut(&tid)
+                .is_some_and(|thread| thread.poll(tid, descriptors, waits, recording).is_none())
+            {
+                threads.remove(&tid).into_iter().for_each(|thread| thread.close(tid, waits, recording));
+            }
+            true
+        });
+    }
+
+    /// Writes the part so far of each long wait.
+    pub fn settle(&mut self, recording: &mut Recording) {
+        let waits = self.threads.values_mut().filter_map(|thread| thread.wait.as_mut());
+        for wait in waits.filter(|wait| wait.nanoseconds >= 100 * MILLISECOND) {
+            self.waits.write(wait.clone(), recording);
+            wait.at.time += wait.nanoseconds;
+            (wait.nanoseconds, wait.count) = (0, 0);
+        }
+    }
+}
+
+/// Threading by polling, beside another sampler that takes the CPU time and follows the tasks.
+pub struct Polling {
+    cpu: Box<dyn Sampler>,
+    polled: Polled,
+    paused: bool,
+    next_match: u64,
+}
+
+impl Polling {
+    pub fn start(cpu: Box<dyn Sampler>, paused: bool, recording: &mut Recording) -> Result<Self> {
+        if Account::read("/proc/self/schedstat").is_none_or(|own| own.turns == 0) {
+            bail!(
+                "cannot find waits: the target's kernel gives this user no switch records, and has no /proc/PID/schedstat\n\
+                 Run `farprof doctor` for what perf events need there, or collect hotspots."
+            );
+        }
+        let text = "Waits were found by polling, so each is known only to a few milliseconds, and wait-count \
+                    leaves out those that fell between two polls.";
+        recording.note(Note { limits_trust: true, text: text.to_owned() });
+        Ok(Self { cpu, polled: Polled::new(WaitWriter::new(recording), recording), paused, next_match: 0 })
+    }
+
+    fn match_tasks(&mut self, recording: &mut Recording) {
+        let threads: Vec<_> = recording.capture.tasks.live_threads().filter(|_| !self.paused).collect();
+        self.polled.watch(threads, recording);
+        self.next_match = recording.now() + self.polled.rounds.interval();
+    }
+}
+
+impl Sampler for Polling {
+    fn method(&self) -> Method {
+        let cpu = self.cpu.method();
+        Method { description: format!("{}; waits by polling", cpu.description), ..cpu }
+    }
+
+    fn attach(&mut self, pids: &[u32], recording: &mut Recording) -> Result<()> {
+        self.cpu.attach(pids, recording)
+    }
+
+    fn turn(&mut self, recording: &mut Recording, control: BorrowedFd, deadline: u64) -> Result<bool> {
+        let has_message = self.cpu.turn(recording, control, deadline.min(self.polled.next_turn()))?;
+        if recording.now() >= self.next_match {
+            self.match_tasks(recording);
+        }
+        self.polled.turn(recording);
+        Ok(has_message)
+    }
+
+    fn set_paused(&mut self, paused: bool, recording: &mut Recording) {
+        self.cpu.set_paused(paused, recording);
+        self.paused = paused;
+        self.match_tasks(recording);
+    }
+
+    fn tick(&mut self, recording: &mut Recording) {
+        self.cpu.tick(recording);
+        self.polled.settle(recording);
+    }
+
+    fn finish(&mut self, recording: &mut Recording, reaped_cpu_ns: Option<u64>) {
+        self.polled.watch([], recording);
+        self.cpu.finish(recording, reaped_cpu_ns);
+    }
+}

@@ -1,0 +1,79 @@
+//! What the threads' states add up to, and how that is written.
+
+use farprof_capture::{Moment, Unwound};
+use farprof_wire::threading::*;
+use farprof_wire::{Frame, LabelsId, Metric, Series, SeriesId, StackEnd, Unit};
+
+use super::cause::{Cause, Kind};
+use crate::collector::recording::Recording;
+
+/// All that is known of a wait but its times.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Detail {
+    pub stack: Option<Unwound>,
+    pub cause: Cause,
+    pub waker: Option<String>,
+}
+
+impl Detail {
+    pub fn bare(kind: Kind) -> Self {
+        Self { stack: None, cause: kind.into(), waker: None }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct WaitRow {
+    pub at: Moment,
+    pub nanoseconds: u64,
+    pub count: u64,
+    /// Otherwise it stands for short waits near its time, and its detail is an estimate.
+    pub is_single: bool,
+    pub detail: Detail,
+}
+
+#[derive(Clone, Copy)]
+pub struct WaitWriter {
+    single: SeriesId,
+    short: SeriesId,
+    no_stack: Frame,
+    no_stack_for_cpu: Frame,
+}
+
+impl WaitWriter {
+    pub fn new(recording: &mut Recording) -> Self {
+        let capture = &mut recording.capture;
+        let mut series = |name: &str, spans| {
+            let metrics =
+                vec![Metric::new(WAIT_TIME, Unit::Nanoseconds), Metric::new(WAIT_COUNT, Unit::Count)];
+            capture.writer.add_series(Series { name: name.to_owned(), metrics, spans })
+        };
+        Self {
+            single: series(SINGLE_WAITS, true),
+            short: series(SHORT_WAITS, false),
+            no_stack: capture.marker(NO_STACK),
+            no_stack_for_cpu: capture.marker(NO_STACK_FOR_CPU),
+        }
+    }
+
+    pub fn write(&self, row: WaitRow, recording: &mut Recording) {
+        if recording.sheds() {
+            return;
+        }
+        let Detail { stack, cause, waker } = row.detail;
+        let stack = stack.unwrap_or_else(|| Unwound {
+            frames: vec![if cause.kind == Kind::Cpu { self.no_stack_for_cpu } else { self.no_stack }],
+            end: StackEnd::Unstated,
+        });
+        let labels =
+            [(WAIT_KIND, Some(cause.kind.name().to_owned())), (WAIT_OBJECT, cause.object), (WAKER, waker)];
+        let labels: Vec<_> =
+            labels.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect();
+        let labels = recording.capture.writer.labels(&labels);
+        let series = if row.is_single { self.single } else { self.short };
+        recording.capture.write(row.at, &stack, series, labels, &[row.nanoseconds, row.count]);
+    }
+}
+
+pub fn busy_label(busy: usize, recording: &mut Recording) -> LabelsId {
+    recording.capture.writer.labels(&[(BUSY_CPUS.to_owned(), busy.to_string())])
+}

@@ -1,0 +1,314 @@
+//! Threading with perf events. Switch records give every wait's times. Stacks come from the
+//! kernel's samples where we have the rights, and from looks at the blocked threads.
+
+use std::os::fd::BorrowedFd;
+
+use anyhow::Result;
+use farprof_capture::TaskEvent;
+use farprof_capture::perf::{Body, Record};
+use farprof_sys::perf::{Attr, Event, Watch, abi};
+use farprof_sys::{clock, procfs};
+use farprof_wire::collector::{Plan, Subject};
+use farprof_wire::{Method, Note};
+use rustc_hash::FxHashSet;
+
+use super::budget::Budget;
+use super::descriptors::Descriptors;
+use super::kernel_side::{SwitchStacks, Wakers};
+use super::look::{LOOK_INTERVAL, Rounds, look_at, state_letter};
+use super::polled::Polled;
+use super::rows::{WaitWriter, busy_label};
+use super::states::{State, States};
+use crate::collector::accounts::Unsampled;
+use crate::collector::cpu_clock::CpuClock;
+use crate::collector::feed::{Abilities, Feed, FeedEvent, FeedPlan, SideRing, counting_attr};
+use crate::collector::recording::Recording;
+use crate::collector::{SECOND, Sampler};
+
+/// Places in the feed's plan. The last two are there only with the rights for them.
+const SWITCH_EVENT: usize = 1;
+const STACKS_EVENT: usize = 2;
+const WAKERS_EVENT: usize = 3;
+/// Half a second of 100,000 switches a second on each CPU.
+const SWITCH_RING: SideRing = SideRing { bytes: 4 << 20, reports_losses: true };
+/// A sample that does not fit is like one that was not taken.
+const DETAIL_RING: SideRing = SideRing { bytes: 16 << 20, reports_losses: false };
+/// A wait's waker is known only at its end, so its first part is held back this long.
+const HOLD_FOR_WAKER: u64 = 5 * SECOND;
+/// The longest that the end of a recording waits for the stacks that are still missing.
+const LAST_LOOKS: u64 = SECOND / 2;
+
+pub struct Switches {
+    feed: Feed,
+    threads: Threads,
+    rounds: Rounds,
+    /// The threads that have no events.
+    left_out: Polled,
+}
+
+/// Takes in the feed's records.
+struct Threads {
+    states: States,
+    clock: CpuClock,
+    stacks: Option<SwitchStacks>,
+    wakers: Option<Wakers>,
+    budget: Budget,
+    descriptors: Descriptors,
+    waits: WaitWriter,
+    unsampled: Unsampled,
+    sampled_ns: u64,
+    unsampled_ns: u64,
+    paused: bool,
+}
+
+/// The event for switch records, if this kernel has them.
+pub fn switch_attr(abilities: &Abilities) -> Option<Attr> {
+    let mut attr = counting_attr(abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_DUMMY.into());
+    attr.set_context_switch(1);
+    abilities.limit(&mut attr);
+    Event::open(&attr, Watch::ThisThread, None).ok().map(|_| attr)
+}
+
+impl Threads {
+    fn take(&mut self, record: &Record, event: Option<usize>, recording: &mut Recording) {
+        let (at, states) = (record.at, &mut self.states);
+        match (&record.body, event) {
+            _ if self.paused => {}
+            (Body::SwitchIn, _) => states.switch(at, State::Running),
+            (Body::SwitchOut { preempted: true }, _) => states.switch(at, State::Runnable),
+            (Body::SwitchOut { .. }, _) => states.switch(at, State::Blocked),
+            (Body::Sample(sample), Some(CpuClock::EVENT)) if states.has(at.tid) => {
+                let labels = busy_label(states.busy_cpus(), recording);
+                let nanoseconds = self.clock.write(sample, at, labels, recording);
+                states.cpu_sample(at, nanoseconds);
+                self.sampled_ns += nanoseconds;
+            }
+            (Body::Sample(sample), Some(STACKS_EVENT)) => {
+                if let Some(stacks) = &mut self.stacks {
+                    self.budget.spend();
+                    states.leaving(at.tid, stacks.sighting(sample, at, &mut self.descriptors, recording));
+                }
+            }
+            (Body::Sample(sample), Some(WAKERS_EVENT)) => {
+                if let Some(wakers) = &mut self.wakers
+                    && let Some(woken) = wakers.woken(sample)
+                {
+                    states.woken(woken, at.time, || wakers.waker(sample, at, recording));
+                }
+            }
+            (&Body::Task(TaskEvent::Fork { pid, tid, .. }), _) => {
+                states.begin(pid, tid, at.time, State::Runnable, false)
+            }
+            (&Body::Task(TaskEvent::Name { pid, tid, exec: true, .. }), _) => {
+                states.begin(pid, tid, at.time, State::Running, false)
+            }
+            (&Body::Task(TaskEvent::Exit { tid, .. }), _) => states.end(tid, at.time),
+            _ => {}
+        }
+        self.write(recording);
+    }
+
+    fn write(&mut self, recording: &mut Recording) {
+        let ledger = &mut self.states.ledger;
+        ledger.waits.drain(..).for_each(|row| self.waits.write(row, recording));
+        for row in ledger.unsampled.drain(..) {
+            let (labels, capture) = (busy_label(row.busy, recording), &mut recording.capture);
+            let thread = capture.tasks.thread_id(row.at.pid, row.at.tid, &mut capture.writer);
+            self.unsampled.write(row.at.time, thread, labels, row.nanoseconds, &mut capture.writer);
+            self.unsampled_ns += row.nanoseconds;
+        }
+    }
+
+    /// Returns whether it took any work.
+    fn look(&mut self, tid: u32, recording: &mut Recording) -> bool {
+        let even_if_running = self.stacks.is_none() || self.budget.is_short(recording.now());
+        let Some(pid) = self.states.wants_look(tid, even_if_running) else { return false };
+        let look = look_at(pid, tid, &mut self.descriptors, recording);
+        look.into_iter().for_each(|look| self.states.looked(tid, look));
+        true
+    }
+}
+
+impl Switches {
+    pub fn start(
+        abilities: Abilities,
+        switch_attr: Attr,
+        plan: &Plan,
+        subject: &Subject,
+        recording: &mut Recording,
+    ) -> Result<Self> {
+        let clock = CpuClock::new(plan, &abilities, recording)?;
+        let stacks = SwitchStacks::new(&abilities);
+        let wakers = stacks.as_ref().and_then(|_| Wakers::new(&abilities));
+        if wakers.is_none() {
+            let remedy = if abilities.kernel {
+                "It takes root outside any container."
+            } else {
+                "Add --sudo to see that."
+            };
+            let text = format!(
+                "Who woke each thread is not known, and its time from then until it ran is part of its wait. {remedy}"
+            );
+            recording.note(Note { limits_trust: false, text });
+        }
+
+        // A switch's sample must come before its record, so its ring does.
+        let side_rings: Vec<_> = stacks.iter().map(|_| DETAIL_RING).chain([SWITCH_RING]).collect();
+        let switches =
+            FeedEvent { stack: false, side_ring: Some(side_rings.len() - 1), ..FeedEvent::new(switch_attr) };
+        let details = stacks.iter().map(|_| SwitchStacks::event()).chain(wakers.iter().map(Wakers::event));
+        let details = details.map(|event| FeedEvent { side_ring: Some(0), ..event });
+        let events = [clock.event(), switches].into_iter().chain(details).collect();
+        let feed = Feed::open(
+            FeedPlan { abilities, events, rate: clock.frequency, side_rings },
+            plan,
+            subject,
+            recording,
+        )?;
+
+        let threads = Threads {
+            states: States::new(procfs::online_cpus().len(), clock.period_ns(), LOOK_INTERVAL),
+            clock,
+            stacks,
+            wakers,
+            budget: Budget::new(),
+            descriptors: Descriptors::new(recording.time_zero()),
+            waits: WaitWriter::new(recording),
+            unsampled: Unsampled::new(recording),
+            sampled_ns: 0,
+            unsampled_ns: 0,
+            paused: plan.start_paused,
+        };
+        let left_out = Polled::new(threads.waits, recording);
+        let mut sampler = Self { feed, threads, rounds: Rounds::default(), left_out };
+        sampler.match_tasks(recording);
+        Ok(sampler)
+    }
+
+    /// Gives a time up to which all records have been taken in.
+    fn drain(&mut self, recording: &mut Recording) -> u64 {
+        let now = recording.now();
+        self.feed.drain(recording, |record, event, recording| self.threads.take(record, event, recording));
+        now
+    }
+
+    /// Takes on the threads that no record has announced, and drops those that have gone without one.
+    fn match_tasks(&mut self, recording: &mut Recording) {
+        if self.threads.paused {
+            return;
+        }
+        let states = &mut self.threads.states;
+        let (polled, followed): (Vec<_>, Vec<_>) =
+            recording.capture.tasks.live_threads().partition(|(_, tid)| self.feed.leaves_out(*tid));
+        let live: FxHashSet<u32> = followed.iter().map(|(_, tid)| *tid).collect();
+        states
+            .tids()
+            .into_iter()
+            .filter(|tid| !live.contains(tid))
+            .for_each(|tid| states.end(tid, recording.now()));
+        for (pid, tid) in followed {
+            let time = recording.now();
+            match (!states.has(tid)).then(|| state_letter(pid, tid)).flatten() {
+                None | Some(b'Z' | b'X') => {}
+                Some(b'R') => states.begin(pid, tid, time, State::Running, true),
+                Some(_) => states.begin(pid, tid, time, State::Blocked, true),
+            }
+        }
+        self.left_out.watch(polled, recording);
+    }
+
+    /// Ends every thread's last state, for a pause or for good.
+    fn stop(&mut self, recording: &mut Recording) {
+        self.drain(recording);
+        let give_up = recording.now() + LAST_LOOKS;
+        for tid in [self.rounds.take_queue(), self.threads.states.take_switched()].concat() {
+            if recording.now() < give_up {
+                self.threads.look(tid, recording);
+            }
+        }
+        let end = self.drain(recording);
+        let Threads { states, paused, .. } = &mut self.threads;
+        states.tids().into_iter().for_each(|tid| states.end(tid, end));
+        *paused = true;
+        self.threads.write(recording);
+        self.left_out.watch([], recording);
+        self.feed.set_paused(true);
+    }
+}
+
+impl Sampler for Switches {
+    fn method(&self) -> Method {
+        let cpu = self.threads.clock.method();
+        let stacks = if self.threads.stacks.is_some() { "taken at the switch" } else { "read while blocked" };
+        Method {
+            description: format!("{}; waits from switch records, their stacks {stacks}", cpu.description),
+            ..cpu
+        }
+    }
+
+    fn attach(&mut self, pids: &[u32], recording: &mut Recording) -> Result<()> {
+        if !pids.is_empty() {
+            self.feed.attach(pids, recording)?;
+            self.match_tasks(recording);
+        }
+        Ok(())
+    }
+
+    fn turn(&mut self, recording: &mut Recording, control: BorrowedFd, deadline: u64) -> Result<bool> {
+        let Self { feed, threads, rounds, left_out } = self;
+        let deadline =
+            if threads.paused { deadline } else { deadline.min(rounds.next).min(left_out.next_turn()) };
+        let has_message = feed.turn(recording, control, deadline, |record, event, recording| {
+            threads.take(record, event, recording)
+        })?;
+        if threads.paused {
+            return Ok(has_message);
+        }
+        threads.budget.update(recording.now(), |muted| {
+            let before = clock::own_thread_cpu();
+            let events = [STACKS_EVENT].into_iter().chain(threads.wakers.iter().map(|_| WAKERS_EVENT));
+            events.for_each(|event| feed.set_muted(event, muted));
+            clock::own_thread_cpu() - before
+        });
+        let now = recording.now();
+        rounds.start_if_due(now, || threads.states.take_switched());
+        threads.states.ledger.look_interval = rounds.interval();
+        rounds.work(now, |tid| threads.look(tid, recording));
+        left_out.turn(recording);
+        Ok(has_message)
+    }
+
+    fn set_paused(&mut self, paused: bool, recording: &mut Recording) {
+        if paused {
+            return self.stop(recording);
+        }
+        self.drain(recording);
+        self.feed.set_paused(false);
+        self.threads.paused = false;
+        self.match_tasks(recording);
+    }
+
+    fn tick(&mut self, recording: &mut Recording) {
+        let time = self.drain(recording);
+        let holds = self.threads.wakers.is_some() && !recording.ends_segment(time);
+        self.threads.states.settle(time, if holds { HOLD_FOR_WAKER } else { SECOND / 10 });
+        self.match_tasks(recording);
+        self.threads.write(recording);
+        self.left_out.settle(recording);
+        self.threads.wakers.iter_mut().for_each(Wakers::forget_names);
+        self.threads.clock.tick(&self.feed);
+        self.feed.tick();
+    }
+
+    fn finish(&mut self, recording: &mut Recording, _: Option<u64>) {
+        self.stop(recording);
+        self.feed.count_last_losses(recording);
+        if self.feed.task_counts(SWITCH_EVENT).is_some_and(|counts| counts.lost > 0) {
+            recording.warn(
+                "Some switch records were lost, so some waits are joined, or counted as CPU time.".into(),
+            );
+        }
+        let Threads { clock, sampled_ns, unsampled_ns, .. } = &self.threads;
+        clock.explain_unsampled(*unsampled_ns as f64 / (sampled_ns + unsampled_ns).max(1) as f64, recording);
+    }
+}
