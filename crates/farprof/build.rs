@@ -10,8 +10,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
-use flate2::Compression;
-use flate2::write::GzEncoder;
+use lzma_rust2::{CheckType, XzOptions, XzWriter};
 
 const ARCHITECTURES: [&str; 2] = ["x86_64", "aarch64"];
 
@@ -39,7 +38,8 @@ fn main() -> Result<()> {
                         "no agent for {architecture}: run `rustup target add {architecture}-unknown-linux-musl` \
                          or `cargo xtask setup`, then build with FARPROF_AGENTS=all"
                     );
-                    ensure!(choice.is_none(), missing);
+                    let is_this_machine = host.starts_with(architecture) && host.contains("linux");
+                    ensure!(choice.is_none() && !is_this_machine, missing);
                     println!("cargo::warning={missing}");
                     continue;
                 }
@@ -72,16 +72,19 @@ fn prebuilt(architecture: &str) -> Option<PathBuf> {
 /// Compresses the agent into `out`, and returns its `Agent` expression.
 fn pack(architecture: &str, agent: &Path, out: &Path) -> Result<String> {
     let bytes = fs::read(agent).with_context(|| format!("cannot read {}", agent.display()))?;
-    let mut gzip = GzEncoder::new(Vec::new(), Compression::new(if is_release() { 9 } else { 2 }));
-    gzip.write_all(&bytes)?;
-    let packed = out.join(format!("agent-{architecture}.gz"));
-    fs::write(&packed, gzip.finish()?)?;
+    // BusyBox's xzcat knows no other check, and no filters.
+    let mut options = XzOptions::with_preset(if is_release() { 6 } else { 0 });
+    options.set_check_sum_type(CheckType::Crc32);
+    let mut xz = XzWriter::new(Vec::new(), options)?;
+    xz.write_all(&bytes)?;
+    let packed = out.join(format!("agent-{architecture}.xz"));
+    fs::write(&packed, xz.finish()?)?;
     let mut hasher = DefaultHasher::new();
     hasher.write(&bytes);
     let (hash, size, checksum) = (hasher.finish(), bytes.len(), crc32fast::hash(&bytes));
     Ok(format!(
         "Agent {{ architecture: {architecture:?}, hash: {hash}, size: {size}, checksum: {checksum}, \
-         gzip: include_bytes!({packed:?}) }},"
+         xz: include_bytes!({packed:?}) }},"
     ))
 }
 
@@ -92,7 +95,7 @@ struct Toolchain {
 }
 
 impl Toolchain {
-    /// musl comes first, because it needs no C cross compiler.
+    /// glibc comes first, for its faster allocator. musl needs no C toolchain, so it serves any host.
     fn find(architecture: &str, host: &str) -> Option<Self> {
         let own = PathBuf::from(env::var_os("RUSTC")?);
         let [musl, gnu] = ["musl", "gnu"].map(|libc| format!("{architecture}-unknown-linux-{libc}"));
@@ -100,9 +103,9 @@ impl Toolchain {
         // Where `cargo xtask setup` puts a compiler when rustup cannot add the target.
         let spare = env::home_dir().unwrap_or_default().join(".cache/farprof-dev").join(architecture);
         let candidates = [
-            Self { rustc: own.clone(), linker: (musl != host).then(|| "rust-lld".into()), target: musl },
-            Self { rustc: own, linker: cross_gcc.clone(), target: gnu.clone() },
+            Self { rustc: own.clone(), linker: cross_gcc.clone(), target: gnu.clone() },
             Self { rustc: spare.join("bin/rustc"), linker: cross_gcc, target: gnu },
+            Self { rustc: own, linker: (musl != host).then(|| "rust-lld".into()), target: musl },
         ];
         candidates.into_iter().find(Self::is_installed)
     }
@@ -118,7 +121,7 @@ impl Toolchain {
             "--target",
             &self.target,
         ]));
-        let gcc = self.linker.as_ref().filter(|linker| linker.ends_with("gcc"));
+        let gcc = self.target.ends_with("gnu").then(|| self.linker.as_deref().unwrap_or("cc"));
         has_std && gcc.is_none_or(|gcc| prints_a_path(Command::new(gcc).arg("-print-file-name=libc.a")))
     }
 
@@ -161,11 +164,7 @@ impl Toolchain {
             let host = env::var("HOST")?.to_uppercase().replace('-', "_");
             cargo.env(format!("CARGO_TARGET_{host}_LINKER"), "cc");
         }
-        ensure!(
-            cargo.status()?.success(),
-            "cannot build {package} for {}\nIf it did not link, install a static glibc or add Rust's musl target.",
-            self.target
-        );
+        ensure!(cargo.status()?.success(), "cannot build {package} for {}", self.target);
 
         let artefact = directory.join(&self.target).join(profile).join(file);
         watch_sources(&artefact.with_extension("d"), workspace)?;

@@ -1,7 +1,11 @@
 //! An agent that the host carries.
 
+use std::borrow::Cow;
 use std::fmt;
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
 
 #[derive(Clone, Copy)]
 pub struct Agent {
@@ -12,13 +16,33 @@ pub struct Agent {
     /// The executable's length and CRC-32, which every copy is checked against.
     pub size: u64,
     pub checksum: u32,
-    pub gzip: &'static [u8],
+    pub xz: &'static [u8],
+}
+
+/// The best that the target can unpack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Packing {
+    Xz,
+    Gzip,
+    Plain,
 }
 
 impl Agent {
+    pub(crate) fn packed(&self, packing: Packing) -> io::Result<Cow<'static, [u8]>> {
+        Ok(match packing {
+            Packing::Xz => self.xz.into(),
+            Packing::Gzip => {
+                let mut gzip = GzEncoder::new(Vec::new(), Compression::default());
+                gzip.write_all(&self.executable()?)?;
+                gzip.finish()?.into()
+            }
+            Packing::Plain => self.executable()?.into(),
+        })
+    }
+
     pub fn executable(&self) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
-        flate2::read::GzDecoder::new(self.gzip).read_to_end(&mut bytes)?;
+        lzma_rust2::XzReader::new(self.xz, false).read_to_end(&mut bytes)?;
         Ok(bytes)
     }
 }

@@ -37,8 +37,8 @@ pub fn connect(
 ) -> Result<Connection, ConnectError> {
     let mut arguments: Vec<_> =
         [&options.install_dir, &options.agent_path].map(|path| path.clone().unwrap_or_default()).into();
-    for Agent { architecture, hash, size, checksum, gzip } in options.agents {
-        let fields = format!("{architecture} agent-{hash:016x} {size} {} {checksum}", gzip.len());
+    for Agent { architecture, hash, size, checksum, .. } in options.agents {
+        let fields = format!("{architecture} agent-{hash:016x} {size} {checksum}");
         arguments.extend(fields.split(' ').map(String::from));
     }
     let script = without_comments(include_str!("deploy.sh"));
@@ -239,15 +239,14 @@ impl Login {
         progress: &mut impl FnMut(Progress),
     ) -> Result<Connection<BufReader<ChildStdout>>, Problem> {
         progress(Progress::Starting);
-        let (mut skipped, mut stored) = (Vec::new(), 0);
+        let (mut skipped, mut stored, mut uploaded) = (Vec::new(), 0, 0);
         let mut deadline = Instant::now() + DEAD_LINK;
         let lost = |client: &Client| Problem::Lost { printed: client.last_words() };
         // A write to a hung link blocks, so another thread does it while this one keeps the time.
-        let (uploads, pending) = mpsc::channel::<Cow<[u8]>>();
-        let (mut writer, marker) = (self.writer, self.marker);
+        let (answers, pending) = mpsc::channel::<Cow<[u8]>>();
+        let mut writer = self.writer;
         let uploader = thread::spawn(move || {
             for bytes in pending {
-                writer.write_all(format!("\n{marker}\n").as_bytes())?;
                 writer.write_all(&bytes)?;
             }
             io::Result::Ok(writer)
@@ -263,12 +262,11 @@ impl Login {
             let path = || options.agent_path.clone().unwrap_or_default();
             match (reply, agent) {
                 (Reply::Start, _) => break,
-                (Reply::Send { compressed }, Some(agent)) => {
-                    let bytes = match compressed {
-                        true => agent.gzip.into(),
-                        false => agent.executable().map_err(Problem::DamagedAgent)?.into(),
-                    };
-                    let _ = uploads.send(bytes);
+                (Reply::Send(packing), Some(agent)) if uploaded < MAX_DIRECTORIES => {
+                    uploaded += 1;
+                    let bytes = agent.packed(packing).map_err(Problem::DamagedAgent)?;
+                    let _ = answers.send(format!("\n{}\n{}\n", self.marker, bytes.len()).into_bytes().into());
+                    let _ = answers.send(bytes);
                     progress(Progress::Uploading { done: 0, total: agent.size });
                 }
                 (Reply::Stored(done), Some(agent)) if done != stored => {
@@ -295,8 +293,8 @@ impl Login {
             }
             deadline = Instant::now() + DEAD_LINK;
         }
-        let _ = uploads.send(Cow::default());
-        drop(uploads);
+        let _ = answers.send(format!("\n{}\n", self.marker).into_bytes().into());
+        drop(answers);
         let (Ok(Ok(writer)), Ok(reader)) = (uploader.join(), self.reply_reader.join()) else {
             return Err(lost(&self.client));
         };

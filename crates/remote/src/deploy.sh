@@ -1,9 +1,9 @@
 # Finds or installs the agent, and becomes it. Follows greet.sh, and needs only what BusyBox has.
 #
-# Arguments: MARKER INSTALL_DIR AGENT_PATH, then ARCHITECTURE NAME SIZE GZIP_SIZE CHECKSUM for each agent.
+# Arguments: MARKER INSTALL_DIR AGENT_PATH, then ARCHITECTURE NAME SIZE CHECKSUM for each agent.
 # Replies:
 #   skipped DIR: WHY     that directory will not do
-#   send gzip|plain      upload the agent now; nothing else may be in flight, since `head` reads ahead
+#   send UNPACKER        send a length on a line, then the agent, and no more: `head` reads ahead
 #   stored BYTES         once a second during an upload
 #   nowhere              no directory will do
 #   not-runnable         AGENT_PATH cannot be run
@@ -35,11 +35,11 @@ report_progress() {
     while sleep 1 3>&- & wait $! && [ -f "$part" ]; do say stored $(wc -c <"$part"); done
 }
 receive() {
-    if command -v gunzip >/dev/null; then set -- gzip "$gzip_size" "gunzip -c"; else set -- plain "$size" cat; fi
+    for unpack in xzcat gunzip cat; do command -v $unpack >/dev/null && break; done
     report_progress >/dev/null 2>&1 &
-    ask send "$1"
-    # After a failed write the rest of the upload must still leave the stream.
-    take "$2" | { $3 2>&1 >"$part" || cat >/dev/null; }
+    ask send $unpack && read -r length &&
+        # After a failed write the rest of the upload must still leave the stream.
+        take "$length" | { $unpack 2>&1 >"$part" || cat >/dev/null; }
     { kill $!; wait; } 2>/dev/null
 }
 install_in() {
@@ -63,9 +63,9 @@ find_agent() {
     machine=$(uname -m) user=$(id -u)
     umask 077
     shift 3
-    while [ $# -gt 0 ] && [ "$1" != "$machine" ]; do shift 5; done
+    while [ $# -gt 0 ] && [ "$1" != "$machine" ]; do shift 4; done
     [ $# -gt 0 ] || exit
-    name=$2 size=$3 gzip_size=$4 checksum=$5
+    name=$2 size=$3 checksum=$4
     case $first in "~" | "~/"*) first=$HOME${first#?} ;; [!/]*) first=$PWD/$first ;; esac
     if [ -n "$installed" ]; then
         "$installed" verify "$checksum" </dev/null >&2 && start "$installed"

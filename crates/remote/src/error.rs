@@ -100,7 +100,8 @@ fn refusal(logged_in: bool, status: Option<ExitStatus>, printed: &str) -> String
     let known =
         LOGIN_FAILURES.iter().find(|(phrases, ..)| phrases.iter().any(|phrase| lower.contains(phrase)));
     let (cause, next) = match known {
-        _ if logged_in => (
+        // With ssh's own status for failure, it may have been only a jump host that let us in.
+        _ if logged_in && (known.is_none() || status.and_then(|status| status.code()) != Some(255)) => (
             "the login ended without running our command",
             "The account needs a real shell, no forced command, and start-up files that do not exit.",
         ),

@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read};
 
+use crate::agent::Packing;
 use crate::client::{Transcript, printable};
 
 const MAX_LINE_BYTES: usize = 8192;
@@ -12,7 +13,7 @@ pub enum Reply {
     Hello { system: String, architecture: String },
     Terminal,
     Skipped(String),
-    Send { compressed: bool },
+    Send(Packing),
     Stored(u64),
     Nowhere,
     NotRunnable,
@@ -30,7 +31,9 @@ impl Reply {
             }
             "terminal" => Self::Terminal,
             "skipped" => Self::Skipped(rest.into()),
-            "send" => Self::Send { compressed: rest == "gzip" },
+            "send" if rest == "xzcat" => Self::Send(Packing::Xz),
+            "send" if rest == "gunzip" => Self::Send(Packing::Gzip),
+            "send" => Self::Send(Packing::Plain),
             "stored" => Self::Stored(rest.trim().parse().ok()?),
             "nowhere" => Self::Nowhere,
             "not-runnable" => Self::NotRunnable,

@@ -10,7 +10,7 @@ use crate::{as_root, command, run};
 
 pub const WINDOWS: &str = "x86_64-pc-windows-msvc";
 const AARCH64: &str = "aarch64-unknown-linux-gnu";
-/// The project's oldest Rust, so building the aarch64 agent with it also checks that promise.
+/// conda-forge has aarch64's standard library for this version, the oldest that the project supports.
 const SPARE_RUST: &str = concat!(env!("CARGO_PKG_RUST_VERSION"), ".0");
 
 /// Directories with a package-lock.json.

@@ -52,10 +52,12 @@ fn the_agent_is_uploaded_once_and_again_only_if_damaged() {
 }
 
 #[test]
-fn a_target_without_gunzip_or_head_gets_the_agent() {
-    for tool in ["gunzip", "head"] {
+fn a_target_without_xzcat_gunzip_or_head_gets_the_agent() {
+    for tools in ["xzcat", "xzcat gunzip", "head"] {
         let target = SshTarget::start();
-        target.run_as_root(&format!("mount --bind /dev/null $(command -v {tool})"));
+        target.run_as_root(&format!(
+            "for tool in {tools}; do mount --bind /dev/null $(command -v $tool); done"
+        ));
         assert!(uploads(&target, &[]));
     }
 }

@@ -1,8 +1,11 @@
 //! Every kind of login either works, or fails soon with its cause.
 
 use std::fs;
+use std::io::{self, Write};
 use std::process::Command;
+use std::time::Duration;
 
+use farprof_remote::{ConnectOptions, run_shell};
 use farprof_testkit::{Outcome, PASSWORD, SshTarget, Terminal, output};
 
 use crate::host;
@@ -207,4 +210,19 @@ fn exec_takes_commands_that_keep_or_join_their_arguments() {
     collect_with("ssh", &format!("exec:{} -n box", target.ssh_command())).failure(1, &["stdin"]);
     collect_with("ssh", &format!("exec:{} -tt box", target.ssh_command()))
         .failure(1, &["through a terminal"]);
+}
+
+#[test]
+fn a_plain_script_runs_past_the_login_noise() {
+    let target = SshTarget::builder().shell("/bin/tcsh").start();
+    let options = ConnectOptions {
+        ssh_command: Some(target.ssh_command()),
+        login_timeout: Some(Duration::from_secs(120)),
+        ..Default::default()
+    };
+    let script = "printf '%s\\n' 'one!'\ncat";
+    let mut connection = run_shell(&SshTarget::HOST.parse().unwrap(), &options, script, drop).unwrap();
+    connection.writer.write_all(b"two").unwrap();
+    drop(connection.writer);
+    assert_eq!(io::read_to_string(connection.reader).unwrap(), "one!\ntwo");
 }
