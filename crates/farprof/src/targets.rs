@@ -51,6 +51,8 @@ impl TargetOptions {
         if let Some(repeated) = targets.iter().find(|target| !seen.insert(target.to_string())) {
             return Err(UsageError(format!("the target {repeated} is named twice\nName each target once.")));
         }
+        #[cfg(unix)]
+        make_room_for(targets.len());
         match targets.len() {
             0 => Ok(vec![Target::local()]),
             1..=MAX_TARGETS => Ok(targets),
@@ -69,6 +71,20 @@ impl TargetOptions {
             abandon: Default::default(),
             agents: crate::embedded::AGENTS,
         }
+    }
+}
+
+/// Each client takes three pipes, and more while it starts. A local program inherits the limit, so
+/// it is raised only when it must be.
+#[cfg(unix)]
+fn make_room_for(targets: usize) {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+    let (limit, needed) = (getrlimit(Resource::Nofile), 8 * targets as u64 + 32);
+    if limit.current.is_some_and(|current| current < needed) {
+        let current = Some(needed.min(limit.maximum.unwrap_or(needed)));
+        // A target that then finds no descriptor is reported.
+        let _ = setrlimit(Resource::Nofile, Rlimit { current, ..limit });
     }
 }
 

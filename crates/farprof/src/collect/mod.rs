@@ -119,12 +119,18 @@ fn conclude(session: &mut Session, options: &Options, rank: Option<u32>) -> Resu
             for (member, recording) in
                 members.iter().filter_map(|member| Some((member, member.detached.as_ref()?)))
             {
-                control::announce_detached(&member.host, options.targets.any_named(), recording);
+                control::announce_detached(&member.host, options, recording);
             }
         }
     }
     if let Some(error) = session.store_error.take() {
         return Err(error);
+    }
+    if members.iter().any(|member| program_status(member) == 127 && member.failure().is_none())
+        && !options.quiet
+    {
+        say("status 127 usually means that a command or a library was not found\n\
+             If a script sets up their paths, give it with --setup SCRIPT. Or try --login.");
     }
     let failed: Vec<&Member> = members.iter().filter(|member| member.failure().is_some()).collect();
     match (&failed[..], members.len()) {

@@ -1,8 +1,9 @@
 //! Gets the password that sudo asks for on a target. It is never stored or shown.
 
+use std::io::ErrorKind;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 /// sudo's own default.
 const MAX_TRIES: u32 = 3;
@@ -18,10 +19,16 @@ pub fn ask(host: &str, tries: u32) -> Result<String> {
     let again = if tries > 0 { "Sorry, try again.\n" } else { "" };
     let prompt = format!("{again}[sudo] password on {}: ", crate::terminal::printable(host));
     let Some(helper) = helper else {
-        return rpassword::prompt_password(prompt).ok().context(
-            "sudo needs a password, and there is no terminal to ask for it\n\
-             Name a program that prints it in SUDO_ASKPASS, or allow the agent with NOPASSWD.",
-        );
+        return match rpassword::prompt_password(prompt) {
+            Ok(password) => Ok(password),
+            Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::UnexpectedEof) => {
+                bail!("no password was given for sudo")
+            }
+            Err(_) => bail!(
+                "sudo needs a password, and there is no terminal to ask for it\n\
+                 Name a program that prints it in SUDO_ASKPASS, or allow the agent with NOPASSWD."
+            ),
+        };
     };
     let answer = Command::new(&helper).arg(prompt).stderr(Stdio::inherit()).output();
     let answer = answer.ok().filter(|answer| answer.status.success());

@@ -139,9 +139,12 @@ impl<'a> Session<'a> {
     }
 
     fn notice(&self, index: usize, text: &str) {
+        let host = &self.members[index].host;
         match self.several() {
-            true => say(format_args!("{}: {text}", self.members[index].host)),
-            false => say(text),
+            true if !text.starts_with(&format!("cannot connect to {host}")) => {
+                say(format_args!("{host}: {text}"))
+            }
+            _ => say(text),
         }
     }
 

@@ -19,14 +19,25 @@ use crate::progress::while_slow;
 use crate::targets::TargetOptions;
 use crate::terminal::say;
 
-pub fn announce_detached(host: &str, remote: bool, recording: &Recording) {
-    let target =
-        if remote { format!(" -t {}", shlex::try_quote(host).unwrap_or_default()) } else { String::new() };
+pub fn announce_detached(host: &str, collect: &crate::collect::Options, recording: &Recording) {
+    let reach = &collect.targets;
+    let from_environment = |command: &&str| std::env::var("FARPROF_SSH").is_ok_and(|set| set == *command);
+    let options = [
+        ("-t", reach.any_named().then_some(host)),
+        ("--ssh-command", reach.ssh_command.as_deref().filter(|command| !from_environment(command))),
+        ("--target-install-dir", reach.target_install_dir.as_deref()),
+        ("--agent", reach.agent.as_deref()),
+        ("-r", recording.label.as_deref()),
+    ];
+    let spell =
+        |(option, value): (_, Option<&str>)| Some(format!(" {option} {}", shlex::try_quote(value?).ok()?));
+    let options: String = options.into_iter().filter_map(spell).collect();
+    let output = if collect.command.is_empty() { "" } else { "\n  The program's output is discarded." };
     let Recording { id, subject, duration, freeze_command, .. } = recording;
     say(format_args!(
-        "recording {subject} on {host} for {duration:?}, detached as {id}\n  \
-         Fetch what it holds:  farprof control snapshot{target}\n  \
-         End it and fetch it:  farprof control stop{target}\n  \
+        "recording {subject} on {host} for {duration:?}, detached as {id}{output}\n  \
+         Fetch what it holds:  farprof control snapshot{options}\n  \
+         End it and fetch it:  farprof control stop{options}\n  \
          Freeze a snapshot from a script there:  {freeze_command}"
     ));
 }
@@ -58,7 +69,7 @@ impl Keeper {
     }
 
     /// Nothing is guessed: `stop` on the wrong recording could not be undone.
-    fn choose(&self, options: &Options) -> Result<&Recording> {
+    fn choose(&self, options: &Options, others_running: bool) -> Result<&Recording> {
         let mut candidates: Vec<&Recording> = self.recordings.iter().collect();
         if let Some(id) = &options.id {
             candidates.retain(|recording| recording.id == *id);
@@ -69,7 +80,9 @@ impl Keeper {
         let fetches = matches!(options.action, super::Action::Snapshot | super::Action::Stop);
         let named = options.targets.any_named() || options.id.is_some();
         // Without -t, an -r may be a mistyped name of a running collection.
-        if candidates.iter().any(labelled) || options.result.is_some() && !named && !fetches {
+        if candidates.iter().any(labelled)
+            || options.result.is_some() && !named && (others_running || !fetches)
+        {
             candidates.retain(labelled);
         }
         let running = |recording: &&Recording| recording.state != RecordingState::Ended;
@@ -152,7 +165,8 @@ fn in_parallel<T: Sync, R: Send>(items: &[T], work: impl Fn(u16, &T) -> Result<R
     })
 }
 
-pub fn run(options: &Options, control: &Control) -> Result<ExitCode> {
+/// `others_running` is whether this user has collections that are not detached.
+pub fn run(options: &Options, control: &Control, others_running: bool) -> Result<ExitCode> {
     let targets = options.targets.list()?;
     let named = options.targets.any_named();
     let mut failures = Vec::new();
@@ -171,7 +185,7 @@ pub fn run(options: &Options, control: &Control) -> Result<ExitCode> {
                     .iter()
                     .try_for_each(|recording| print(&format!("{host}{}\n", describe(recording))))?;
             }
-            Ok(keeper) => match keeper.choose(options).cloned() {
+            Ok(keeper) => match keeper.choose(options, others_running).cloned() {
                 Ok(recording) => chosen.push((target, keeper, recording)),
                 Err(error) => fail(target, error),
             },

@@ -53,9 +53,10 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<ExitCode> {
     let control = control(options)?;
     if options.targets.any_named() || options.id.is_some() {
-        return detached::run(options, &control);
+        return detached::run(options, &control, false);
     }
     let mut running = socket::running()?;
+    let any_running = !running.is_empty();
     let place = socket::identity(options.result.as_deref().unwrap_or(Path::new(".")));
     let here =
         |collection: &Running| collection.result == place || collection.result.parent() == Some(&place);
@@ -63,7 +64,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         running.retain(here);
     }
     match &running[..] {
-        [] if cfg!(target_os = "linux") => return detached::run(options, &control),
+        [] if cfg!(target_os = "linux") => return detached::run(options, &control, any_running),
         [] => bail!("{}", nothing_running(options)),
         [collection] => print(&collection.ask(&control)?)?,
         several if control == Control::Status => {

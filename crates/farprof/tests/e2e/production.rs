@@ -143,6 +143,8 @@ fn many_targets_share_a_result_and_a_lost_one_spoils_nothing() {
 #[test]
 fn a_target_that_never_answers_holds_nobody_up() {
     let host = host();
+    // With the agent cached, the two that answer are ready at the same time.
+    host.run(&["collect", "-r", "warm", "--", "true"]).success();
     let mut command = host.command(&["collect", "--login-timeout", "200"]);
     command.args(["-t", "exec:env A=1", "-t", "exec:sh -c 'sleep 200'", "-t", "exec:env A=2"]);
     fs::write(host.directory().join("input"), "shared").unwrap();
