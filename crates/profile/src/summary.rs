@@ -12,7 +12,7 @@ use crate::segment::Segment;
 use crate::select::Selection;
 use crate::weight::weights_of;
 use crate::weights::{add, add_each};
-use crate::{Flaw, Profile, Query, Result, Source, Weight, Window, parallel};
+use crate::{Flaw, HostSummary, Profile, Query, Result, Source, Weight, Window, parallel};
 
 const HOT_FUNCTIONS: usize = 10;
 /// A module's missing names are worth a line when they hide this share of the profile.
@@ -33,7 +33,7 @@ pub struct Summary<'a> {
     pub stacks: StackCounts,
     pub unsampled: u64,
     pub missing_symbols: Vec<MissingSymbols<'a>>,
-    /// Empty unless there are several.
+    /// Those whose recordings can be compared. Empty unless there are several.
     pub hosts: Vec<HostSummary<'a>>,
     /// Whether the result holds source text, and machine code.
     pub has_source: bool,
@@ -75,18 +75,6 @@ pub struct MissingSymbols<'a> {
     pub advice: Option<&'a str>,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub struct HostSummary<'a> {
-    pub host: &'a str,
-    pub total: u64,
-    /// The share of its profile that would have to move to other functions to match the median host's.
-    pub distance: f64,
-    /// The function that differs most from the median host's: its share here, and there.
-    pub differs_in: Option<(&'a str, f64, f64)>,
-    pub is_outlier: bool,
-}
-
 /// What the samples of one segment add up to.
 struct Leaves<'a> {
     segment: &'a Segment,
@@ -99,7 +87,8 @@ struct Leaves<'a> {
     roots: [u64; StackEnd::ROOTS as usize],
 }
 
-type FunctionKey = (Option<Text>, Option<Text>);
+/// A function and its module.
+pub(crate) type FunctionKey = (Option<Text>, Option<Text>);
 
 impl Profile {
     pub fn summary(&self, query: &Query) -> Result<Summary<'_>> {
@@ -143,7 +132,7 @@ impl Profile {
                 .hot_functions(&by_location, query.limit.map_or(HOT_FUNCTIONS, |_| query.row_limit())),
             unsampled: by_location.get(&unsampled).copied().unwrap_or(0),
             missing_symbols: self.missing_symbols(&by_location, totals[0]),
-            hosts: if by_host.len() > 1 { self.compare_hosts(&by_host) } else { Vec::new() },
+            hosts: self.compare_hosts(by_host),
             has_source: !self.source_texts.is_empty(),
             has_code: self.modules.iter().any(|module| !module.code.is_empty()),
             warnings: self.warnings(),
@@ -159,8 +148,10 @@ impl Profile {
         let mut warnings = Vec::new();
         for (index, file) in self.files.iter().enumerate() {
             let sources = || self.sources.iter().filter(|source| source.file == index);
-            let unfinished: Vec<_> =
-                sources().filter(|source| source.end.is_none()).map(|source| &*source.run.host).collect();
+            // A target that could not be reached has a note that says why.
+            let is_explained = |source: &Source| source.never_started() && !source.notes.is_empty();
+            let unfinished = sources().filter(|source| source.end.is_none() && !is_explained(source));
+            let unfinished: Vec<_> = unfinished.map(|source| &*source.run.host).collect();
             let path = file.path.display();
             warnings.push(match &file.flaw {
                 Some(Flaw::Damaged { at, cause }) => format!(
@@ -249,57 +240,6 @@ impl Profile {
         missing.sort_by_key(|missing| Reverse(missing.hidden));
         missing
     }
-
-    /// The hosts, with the one least like the others first.
-    fn compare_hosts<'a>(
-        &'a self,
-        by_host: &BTreeMap<&'a str, FxHashMap<FunctionKey, u64>>,
-    ) -> Vec<HostSummary<'a>> {
-        let sum = |weights: &FxHashMap<_, u64>| {
-            weights.values().fold(0_u64, |sum, weight| sum.saturating_add(*weight))
-        };
-        let totals: Vec<u64> = by_host.values().map(sum).collect();
-        let mut shares = FxHashMap::<FunctionKey, Vec<f64>>::default();
-        for (host, weights) in by_host.values().enumerate() {
-            for (function, &weight) in weights {
-                shares.entry(*function).or_insert_with(|| vec![0.0; totals.len()])[host] =
-                    weight as f64 / totals[host] as f64;
-            }
-        }
-        let mut hosts: Vec<_> = (by_host.keys().zip(&totals))
-            .map(|(host, &total)| HostSummary {
-                host,
-                total,
-                distance: 0.0,
-                differs_in: None,
-                is_outlier: false,
-            })
-            .collect();
-        for (function, shares) in &shares {
-            let usual = median(shares.clone());
-            for (host, &share) in hosts.iter_mut().zip(shares) {
-                host.distance += (share - usual).abs() / 2.0;
-                if share - usual > host.differs_in.map_or(0.0, |(_, share, usual)| share - usual) {
-                    host.differs_in = function.0.map(|name| (self.names.text(name), share, usual));
-                }
-            }
-        }
-        // A host stands out by where its time goes, or by how much there is of it.
-        let usual_total = median(totals.iter().map(|total| *total as f64).collect());
-        let oddness = |host: &HostSummary| {
-            host.distance
-                .max((host.total as f64 - usual_total).abs() / usual_total.max(host.total as f64).max(1.0))
-        };
-        hosts.sort_by(|a, b| oddness(b).total_cmp(&oddness(a)));
-        let usual_oddness = median(hosts.iter().map(oddness).collect());
-        hosts[0].is_outlier = hosts.len() > 2 && oddness(&hosts[0]) > (2.0 * usual_oddness).max(0.1);
-        hosts
-    }
-}
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
 }
 
 fn leaves<'a>(selection: &Selection<'a>, segment: &'a Segment) -> Result<Leaves<'a>> {

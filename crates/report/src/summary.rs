@@ -1,5 +1,6 @@
 //! The summary: one screen that says where the time went, and how far to trust that.
 
+use std::collections::BTreeSet;
 use std::io;
 
 use farprof_profile::derived::Derived;
@@ -59,7 +60,8 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     let advice = snapshot::advice(summary.sources);
     let sources = summary.sources;
     let run = sources.first().map(|source| source.run.clone()).unwrap_or_default();
-    let place = if summary.hosts.is_empty() { run.host } else { counted(summary.hosts.len() as u64, "host") };
+    let hosts: BTreeSet<_> = sources.iter().map(|source| &source.run.host).collect();
+    let place = if hosts.len() > 1 { counted(hosts.len() as u64, "host") } else { run.host };
     let analysis = run.analysis.name();
     let room =
         output.width.map_or(usize::MAX, |width| width.saturating_sub(analysis.len() + place.len() + 8));

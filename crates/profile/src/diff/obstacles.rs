@@ -25,6 +25,9 @@ impl Comparison<'_> {
                             .iter()
                             .map(|method| format!("{} by {}", source.run.analysis.name(), method.name)),
                     );
+                    if source.never_started() {
+                        obstacles.push(format!("{} has nothing from {}.", path(source), source.run.host));
+                    }
                     match source.program_end {
                         Some(ProgramEnd::Exited(0)) => ran_to_end = true,
                         Some(ProgramEnd::Stopped) => stopped = true,

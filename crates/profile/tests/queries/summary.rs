@@ -49,3 +49,16 @@ fn hosts_are_aligned_and_the_odd_one_is_named() {
         &[("d", 100, 100)],
     );
 }
+
+#[test]
+fn a_lost_host_is_a_warning_and_no_outlier() {
+    let mut recordings = ["a", "b", "c", "lost"].map(Recording::on);
+    for recording in &mut recordings[..3] {
+        recording.samples("serve", 100).end(ProgramEnd::Stopped);
+    }
+    recordings[3].samples("serve", 1).flush(false);
+    let profile = open_bytes(&Recording::result_of(&recordings)).unwrap();
+    let summary = profile.summary(&query("")).unwrap();
+    assert!(summary.hosts.len() == 3 && !summary.hosts[0].is_outlier);
+    assert!(summary.warnings[0].contains("did not finish on lost"));
+}
