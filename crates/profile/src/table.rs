@@ -37,7 +37,8 @@ impl Profile {
     /// Weights by exactly these keys.
     pub fn table_by(&self, query: &Query, keys: Vec<Key>) -> Result<Table> {
         let mut weighed = self.weigh(query, &keys)?;
-        let (mut sums, mut rows) = (LocationSums::new(&weighed), Vec::new());
+        let (mut sums, mut rows, mut omitted) = (LocationSums::new(&weighed), Vec::new(), 0);
+        let (order, limit) = (Order::OWN.or_as_asked(query, &keys, &weighed.metrics)?, query.row_limit());
         weighed.each_group(|group, weights| {
             if weights.shape.locations.is_empty() && weights.is_live(ROOT) {
                 rows.push(Row {
@@ -50,9 +51,14 @@ impl Profile {
                 let place = self.names.place(&weights.shape.locations[location as usize]);
                 rows.push(Row { keys: key_values(&keys, group, &place), weights: weights.each(own, total) });
             });
+            // Threads times functions can be millions of rows, so those past the limit go early.
+            if rows.len() / 2 > limit {
+                rows.select_nth_unstable_by(limit, |a, b| order.compare(a, b));
+                omitted += rows.drain(limit..).count();
+            }
             Ok::<_, Error>(())
         })?;
-        let mut table = Table { keys, metrics: weighed.metrics, totals: weighed.totals, rows, omitted: 0 };
+        let mut table = Table { keys, metrics: weighed.metrics, totals: weighed.totals, rows, omitted };
         table.arrange(query, Order::OWN)?;
         Ok(table)
     }
@@ -78,7 +84,7 @@ impl Table {
     pub(crate) fn arrange(&mut self, query: &Query, default: Order) -> Result<()> {
         let order = default.or_as_asked(query, &self.keys, &self.metrics)?;
         self.rows.sort_unstable_by(|a, b| order.compare(a, b));
-        self.omitted = self.rows.len().saturating_sub(query.row_limit());
+        self.omitted += self.rows.len().saturating_sub(query.row_limit());
         self.rows.truncate(query.row_limit());
         Ok(())
     }

@@ -291,6 +291,9 @@ fn next_command(profile: &Profile, summary: &Summary) -> String {
     let report = match hottest {
         _ if summary.hot_functions.is_empty() => return "farprof doctor".to_owned(),
         _ if analysis == Some(Analysis::Threading) => "top-down --metric wait-time".to_owned(),
+        Some(hot) if summary.has_source && hot.hottest_line.is_some() => {
+            format!("source --function {}", quoted(hot.function))
+        }
         Some(hot) => format!("callers --function {}", quoted(hot.function)),
         None => "top-down".to_owned(),
     };

@@ -117,6 +117,7 @@ fn rows_are_sorted_and_limited_as_asked() {
         let table = profile.table(&query(text)).unwrap();
         (table.rows.iter().map(|row| row.keys[0].to_string()).collect::<Vec<_>>().join(" "), table.omitted)
     };
+    assert_eq!(names("limit=1"), ("leaf".into(), 3));
     assert_eq!(names("limit=2"), ("leaf walk".into(), 2));
     assert_eq!(names("sort=samples:total").0, "main leaf other walk");
     assert_eq!(names("sort=total:asc").0, "walk other leaf main");
