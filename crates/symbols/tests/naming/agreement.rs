@@ -11,9 +11,8 @@ use super::*;
 const ADDRESSES: usize = 3000;
 
 /// One spelling for the pieces and copies of a function.
-fn stem(name: &str) -> &str {
-    let name = name.split(['.', '@']).next().unwrap().trim_start_matches("__GI_");
-    name.rsplit_once("17h").filter(|(_, hash)| hash.len() == 17).map_or(name, |(path, _)| path)
+fn stem(name: &str) -> String {
+    farprof_spelling::function_name(name.trim_start_matches("__GI_"))
 }
 
 fn file_name(path: &str) -> &str {
