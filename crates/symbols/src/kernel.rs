@@ -209,6 +209,10 @@ impl Lookup for KernelSymbols {
         self.parts.values().flat_map(|part| &part.files).for_each(|files| files.describe_source(span));
     }
 
+    fn release_pages(&self) {
+        self.parts.values().flat_map(|part| &part.files).for_each(Symbolizer::release_pages);
+    }
+
     fn identities(&self) -> Vec<Identity> {
         self.parts
             .values()

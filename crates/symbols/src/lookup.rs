@@ -37,6 +37,9 @@ pub trait Lookup {
     /// Adds what is known of the version of a source file that was compiled.
     fn describe_source(&self, span: &mut SourceSpan);
 
+    /// Takes the pages of its files out of this process's resident memory.
+    fn release_pages(&self);
+
     fn identities(&self) -> Vec<Identity>;
 
     fn status(&self) -> SymbolStatus;

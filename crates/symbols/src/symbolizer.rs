@@ -111,7 +111,8 @@ impl Symbolizer {
             self.credit(file, SymbolLevel::Symbols, places);
         }
         if let Some(file) = binary.filter(|_| needs_exports)
-            && let Some(table) = SymbolTable::read(&file.elf, SHT_DYNSYM)
+            && let Some(table) =
+                SymbolTable::read(&file.elf, SHT_DYNSYM).or_else(|| SymbolTable::loaded_exports(&file.elf))
         {
             self.tables.push(table);
             self.credit(file, SymbolLevel::Exports, places);
@@ -265,6 +266,11 @@ impl Lookup for Symbolizer {
             span.md5 = span.md5.or_else(|| debug.checksum(&span.path));
             span.built = debug.written();
         }
+    }
+
+    fn release_pages(&self) {
+        self.tables.iter().for_each(SymbolTable::release_pages);
+        self.binary.iter().for_each(|binary| binary.release_pages());
     }
 
     fn identities(&self) -> Vec<Identity> {

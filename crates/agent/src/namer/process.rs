@@ -134,7 +134,10 @@ pub fn run() -> anyhow::Result<()> {
             Request::Start(_) => anyhow::bail!("the namer was started twice"),
             Request::Add { id, module, depth, stamp } => worker.add(id, module, depth, stamp)?,
             Request::Name { segment, modules } => {
-                modules.into_iter().try_for_each(|batch| worker.name(segment, batch))?;
+                for batch in modules {
+                    worker.name(segment, batch)?;
+                    worker.limit_resident_memory();
+                }
                 worker.embed(false)?;
                 worker.answer()?;
             }
@@ -213,6 +216,19 @@ impl Worker {
             }
         }
         Ok(())
+    }
+
+    fn limit_resident_memory(&self) {
+        let pages = fs::read_to_string("/proc/self/statm")
+            .ok()
+            .and_then(|sizes| sizes.split(' ').nth(1)?.parse::<u64>().ok());
+        if pages.is_some_and(|pages| pages * rustix::param::page_size() as u64 > MAX_MEMORY / 2) {
+            self.modules
+                .values()
+                .flat_map(|added| &added.lookup)
+                .flatten()
+                .for_each(|lookup| lookup.release_pages());
+        }
     }
 
     fn embed(&mut self, is_end: bool) -> io::Result<()> {

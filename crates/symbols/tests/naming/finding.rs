@@ -149,6 +149,18 @@ fn a_stripped_function_has_bounds_and_not_its_neighbours_name() {
 }
 
 #[test]
+fn a_file_with_no_section_headers_has_its_exports() {
+    for linker in ["bfd", "lld"] {
+        let bench = Bench::new();
+        let probe = bench.build(&format!("-shared -fPIC -fuse-ld={linker}"));
+        let exported = bench.address("app", "exported");
+        bench.sh("llvm-objcopy --strip-sections app");
+        let mut symbolizer = bench.open("app", &bench.as_root());
+        assert_eq!([chain(&mut symbolizer, exported), chain(&mut symbolizer, probe)], ["exported", "?"]);
+    }
+}
+
+#[test]
 fn debug_data_past_the_memory_limit_leaves_the_symbols() {
     let bench = Bench::new();
     let probe = bench.build("-gz");
