@@ -13,6 +13,11 @@ use anyhow::{Context, Result, bail, ensure};
 use lzma_rust2::{CheckType, XzOptions, XzWriter};
 
 const ARCHITECTURES: [&str; 2] = ["x86_64", "aarch64"];
+/// The libraries that the agent carries, to be loaded into programs. Each is the package `farprof-NAME`.
+const LIBRARIES: [&str; 1] = ["preload"];
+/// They link against no C library, so that their imports have no version and any of them will do.
+const LIBRARY_FLAGS: [&str; 4] =
+    ["-Ctarget-feature=-crt-static", "-Cforce-unwind-tables=yes", "-Clink-arg=-nostdlib", "-Clink-arg=-znow"];
 
 fn main() -> Result<()> {
     println!("cargo::rerun-if-changed=build.rs");
@@ -126,7 +131,15 @@ impl Toolchain {
     }
 
     fn build_agent(&self) -> Result<PathBuf> {
-        self.build("farprof-agent", "farprof-agent", &["-Ctarget-feature=+crt-static"], &[])
+        let mut variables = Vec::new();
+        for name in LIBRARIES {
+            // Always optimised: a library runs on the program's stack, and in its time.
+            let (package, file) = (format!("farprof-{name}"), format!("libfarprof_{name}.so"));
+            let library = self.build(&package, &file, "agent", &LIBRARY_FLAGS, &[])?;
+            variables.push((format!("FARPROF_LIBRARY_{name}"), library));
+        }
+        let profile = if is_release() { "agent" } else { "agent-dev" };
+        self.build("farprof-agent", "farprof-agent", profile, &["-Ctarget-feature=+crt-static"], &variables)
     }
 
     /// Builds `package`, with `variables` in its environment, and returns the path of its `file`.
@@ -134,10 +147,10 @@ impl Toolchain {
         &self,
         package: &str,
         file: &str,
+        profile: &str,
         flags: &[&str],
-        variables: &[(&str, &Path)],
+        variables: &[(String, PathBuf)],
     ) -> Result<PathBuf> {
-        let profile = if is_release() { "agent" } else { "agent-dev" };
         let manifest = PathBuf::from(env::var("CARGO_MANIFEST_DIR")?);
         let workspace = manifest.ancestors().nth(2).context("the crate is outside its workspace")?;
         // The outer cargo locks its own directory. This one, beside `build/`, outlives each OUT_DIR.
@@ -157,7 +170,7 @@ impl Toolchain {
             // This outranks the user's flags, whose `target-cpu=native` would not suit the target.
             .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
             .env_remove("RUSTC_WORKSPACE_WRAPPER")
-            .envs(variables.iter().copied())
+            .envs(variables.iter().cloned())
             .stdout(std::io::stderr());
         if self.rustc != Path::new(&env::var("RUSTC")?) {
             // conda's rustc would link build scripts with a compiler that is not on the PATH.

@@ -104,3 +104,9 @@ unsafe extern "C" fn realloc(old: Block, size: usize) -> Block {
     }
     new
 }
+
+/// AddressSanitizer would otherwise refuse to start, since the shim is loaded before it.
+#[unsafe(no_mangle)]
+extern "C" fn __asan_default_options() -> *const core::ffi::c_char {
+    c"verify_asan_link_order=0".as_ptr()
+}

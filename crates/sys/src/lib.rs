@@ -7,5 +7,6 @@ pub mod probe;
 pub mod procfs;
 pub mod ptrace;
 pub mod ring;
+pub mod shared;
 pub mod signals;
 pub mod tracefs;

@@ -21,6 +21,9 @@ pub struct Ring {
     tail: u64,
 }
 
+// SAFETY: the ring owns its mapping, which any thread may use or unmap.
+unsafe impl Send for Ring {}
+
 impl Ring {
     /// `size` is a power of two, and at least a page. `EPERM` means that it exceeds the user's
     /// allowance of locked memory.

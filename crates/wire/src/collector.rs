@@ -21,6 +21,8 @@ pub struct Plan {
     /// Starts a new segment this often, besides whenever the tables are full.
     pub segment_seconds: Option<f64>,
     pub naming: Naming,
+    /// The file that a launched program starts from. The supervisor fills it in.
+    pub program: Vec<u8>,
 }
 
 /// How the namer on the target works. All paths are the target's.

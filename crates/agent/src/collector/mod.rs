@@ -4,11 +4,14 @@ mod accounts;
 mod affinity;
 mod cpu_clock;
 mod cycles;
+mod descendants;
 mod feed;
 mod files;
 mod hotspots;
+mod libraries;
 mod live_stacks;
 mod machine;
+mod memory;
 mod output;
 mod ptrace;
 mod recording;
@@ -97,10 +100,16 @@ fn start_cpu_sampler(plan: &Plan, subject: &Subject, recording: &mut Recording) 
     })
 }
 
-fn start_sampler(plan: &Plan, subject: &Subject, recording: &mut Recording) -> Result<Box<dyn Sampler>> {
+fn start_sampler(
+    plan: &Plan,
+    subject: &Subject,
+    user: LoginUser,
+    recording: &mut Recording,
+) -> Result<Box<dyn Sampler>> {
     match plan.analysis {
         Analysis::Hotspots => start_cpu_sampler(plan, subject, recording),
         Analysis::Threading => threading::start(plan, subject, recording),
+        Analysis::MemoryConsumption => Ok(Box::new(memory::Memory::start(plan, subject, user, recording)?)),
         other => bail!("this agent cannot collect {}", other.name()),
     }
 }
@@ -124,7 +133,7 @@ fn collect(
     let mut placement = affinity::Placement::new();
     placement.update(affinity::threads_of(&first_pids), 0);
     let mut recording = Recording::start(plan, user, output.clone())?;
-    let mut sampler = start_sampler(plan, subject, &mut recording)?;
+    let mut sampler = start_sampler(plan, subject, user, &mut recording)?;
     sampler.attach(&first_pids, &mut recording)?;
     output.send(FromCollector::Ready { environment: sampler.environment() });
     recording.run_record(Record::Machine(machine::describe()));

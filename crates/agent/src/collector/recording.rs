@@ -1,9 +1,10 @@
 //! What every method of recording shares: the clock, the tasks and their files, and the way out.
 
 use std::collections::{BTreeMap, HashSet};
+use std::rc::Rc;
 
 use anyhow::{Context, Result};
-use farprof_capture::{Capture, FileIdentity, MappedFile, TaskEvent};
+use farprof_capture::{AddressSpace, Capture, FileIdentity, LoadedModule, Loader, MappedFile, TaskEvent};
 use farprof_elf::{FileOffset, ProcessAddr};
 use farprof_sys::{clock, procfs};
 use farprof_unwind::{Arch, Walker};
@@ -91,6 +92,10 @@ impl Recording {
         *self.losses.entry(kind).or_default() += count;
     }
 
+    pub fn is_congested(&self) -> bool {
+        self.output.is_congested()
+    }
+
     /// Whether to drop a sample because the link is too slow. If so, it has been counted.
     pub fn sheds(&mut self) -> bool {
         let congested = self.output.is_congested();
@@ -132,14 +137,19 @@ impl Recording {
     }
 
     pub fn apply_mapping(&mut self, pid: u32, map: &procfs::Mapping) {
-        let mapped = MappedFile {
-            start: ProcessAddr(map.start),
-            length: map.end - map.start,
-            offset: FileOffset(map.offset),
-            path: map.path,
-            identity: FileIdentity::Inode(map.inode),
-        };
-        self.apply(&TaskEvent::Map { pid, mapped });
+        self.apply(&TaskEvent::Map { pid, mapped: mapped_file(map) });
+    }
+
+    /// Adds a mapping to an address space that the caller keeps, and gives its module.
+    pub fn map_into(
+        &mut self,
+        space: &mut AddressSpace,
+        pid: u32,
+        map: &procfs::Mapping,
+    ) -> Rc<LoadedModule> {
+        let module = self.files.load(pid, &mapped_file(map), &mut self.capture.writer);
+        space.map(&mapped_file(map), &module);
+        module
     }
 
     pub fn next_flush(&self) -> u64 {
@@ -186,5 +196,15 @@ impl Recording {
         self.output.send(FromCollector::Chunk(end));
         // Freeing the tables and unmapping the files would only delay the summary.
         std::mem::forget((self.capture, self.files));
+    }
+}
+
+fn mapped_file<'a>(map: &procfs::Mapping<'a>) -> MappedFile<'a> {
+    MappedFile {
+        start: ProcessAddr(map.start),
+        length: map.end - map.start,
+        offset: FileOffset(map.offset),
+        path: map.path,
+        identity: FileIdentity::Inode(map.inode),
     }
 }

@@ -107,7 +107,7 @@ fn listing(pids: &BTreeSet<u32>) -> String {
 }
 
 /// A zombie has no threads left but its first.
-fn is_running(pid: u32) -> bool {
+pub fn is_running(pid: u32) -> bool {
     let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
     procfs::stat_fields(&stat)
         .next()

@@ -28,12 +28,19 @@ pub fn existing() -> Vec<PathBuf> {
     found
 }
 
+/// Each private directory that there is or can be, the best first. It is made when it is reached.
+pub fn private_directories() -> impl Iterator<Item = PathBuf> {
+    candidates().filter(|base| {
+        let _ = DirBuilder::new().mode(0o700).create(base);
+        is_private(base)
+    })
+}
+
 /// A new private directory, which is removed with all in it unless it is kept.
 pub fn create(parent: &str, prefix: &str) -> anyhow::Result<tempfile::TempDir> {
     let mut refusals = Vec::new();
-    let made = candidates().find_map(|base| {
-        let _ = DirBuilder::new().mode(0o700).create(&base);
-        let parent = is_private(&base).then(|| base.join(parent))?;
+    let made = private_directories().find_map(|base| {
+        let parent = base.join(parent);
         let made = DirBuilder::new().mode(0o700).recursive(true).create(&parent);
         made.and_then(|()| tempfile::Builder::new().prefix(prefix).tempdir_in(parent))
             .map_err(|error| refusals.push(error.to_string()))

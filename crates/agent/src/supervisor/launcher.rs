@@ -39,6 +39,16 @@ pub struct Resolved {
     pub environment: BTreeMap<OsBytes, OsBytes>,
 }
 
+impl Resolved {
+    pub fn full_path(&self) -> OsBytes {
+        if self.path.starts_with(b"/") {
+            self.path.clone()
+        } else {
+            [&self.directory, &b"/"[..], &self.path].concat()
+        }
+    }
+}
+
 /// The launcher sends two: `Resolved`, then its own CPU time. A third says that exec failed.
 pub type Reply<T> = Result<T, String>;
 

@@ -394,11 +394,10 @@ impl Session {
                 uid: rustix::process::getuid().as_raw(),
                 gid: rustix::process::getgid().as_raw(),
             };
-            self.tell_collector(ToCollector::Start {
-                plan: Box::new(self.request.plan.clone()),
-                subject,
-                user,
-            });
+            let mut plan = Box::new(self.request.plan.clone());
+            plan.program =
+                self.launched.held.as_ref().map(|held| held.resolved.full_path()).unwrap_or_default();
+            self.tell_collector(ToCollector::Start { plan, subject, user });
             self.phase = Phase::Arming;
         } else if std::mem::replace(&mut self.phase, Phase::AwaitingGo) == Phase::Preparing {
             self.tell(FromSupervisor::Prepared);

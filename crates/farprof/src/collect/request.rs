@@ -34,6 +34,7 @@ pub fn build(options: &Options, several_targets: bool) -> Result<Collect> {
         label: options.result.as_ref().map(|path| path.display().to_string()),
     });
     let plan = Plan {
+        program: Vec::new(),
         analysis: options.analysis,
         frequency: options.frequency,
         knobs: knobs::parse(options.analysis, &options.knob)?,

@@ -5,15 +5,12 @@ use farprof_sys::procfs;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::thread::{Image, Stat, Thread};
-use crate::collector::MILLISECOND;
+use crate::collector::descendants::Descendants;
 use crate::collector::recording::Recording;
-use crate::collector::subject::is_agent;
 
 /// Each of these has two files open.
 const THREADS_WITH_OPEN_FILES: usize = 200;
-/// A container may show a made-up newest pid, so we also look this often.
-const SCAN_INTERVAL: u64 = 100 * MILLISECOND;
-/// Scans, and the reading of mappings, each take at most this fraction of our time.
+/// Reading mappings takes at most this fraction of our time.
 const TIME_SHARE: u64 = 20;
 
 #[derive(Default)]
@@ -29,16 +26,9 @@ struct Process {
 pub struct Family {
     pub threads: FxHashMap<u32, Thread>,
     processes: FxHashMap<u32, Process>,
-    strangers: FxHashSet<u32>,
-    /// The supervisor, which takes in a launched program's orphans.
-    reaper: Option<u32>,
+    descendants: Descendants,
     /// The launched process, while it is still the agent's launcher.
     launcher: Option<(u32, Image)>,
-    newest_pid: Option<String>,
-    /// A task shows in /proc a little after it has got its id, so each change takes two scans.
-    scan_again: bool,
-    scanned_at: u64,
-    scan_cost: u64,
     /// Processes that have started or ended, with whether they run, for the accounts.
     pub changes: Vec<(u32, bool)>,
 }
@@ -46,16 +36,13 @@ pub struct Family {
 impl Family {
     pub fn launch(&mut self, pid: u32, recording: &mut Recording) {
         self.attach(pid, recording);
-        let stat = Stat::of(pid);
-        self.reaper = stat.as_ref().map(|stat| stat.parent);
-        self.launcher = stat.map(|stat| (pid, stat.image));
+        self.descendants.launch(pid);
+        self.launcher = Stat::of(pid).map(|stat| (pid, stat.image));
     }
 
     /// Takes in a running process, but not the children that it has already.
     pub fn attach(&mut self, pid: u32, recording: &mut Recording) {
-        if self.processes.is_empty() {
-            self.strangers = procfs::pids().into_iter().collect();
-        }
+        self.descendants.attach(pid);
         if !self.processes.contains_key(&pid) {
             self.add_process(pid, false, recording);
         }
@@ -82,42 +69,16 @@ impl Family {
 
     /// Looks for new threads and processes, if there can be any.
     pub fn scan(&mut self, recording: &mut Recording) {
-        let start = recording.now();
-        if start < self.scanned_at + self.scan_cost * TIME_SHARE {
-            return;
-        }
-        let newest_pid =
-            procfs::read_text("/proc/loadavg").and_then(|load| Some(load.rsplit_once(' ')?.1.into()));
-        let changed = newest_pid != self.newest_pid;
-        if !std::mem::replace(&mut self.scan_again, changed)
-            && !changed
-            && start < self.scanned_at + SCAN_INTERVAL
-        {
-            return;
-        }
-        self.newest_pid = newest_pid;
-        let pids: FxHashSet<u32> = procfs::pids().into_iter().collect();
-        self.processes.retain(|pid, _| pids.contains(pid));
-        self.strangers.retain(|pid| pids.contains(pid));
+        let Some(new) = self.descendants.scan() else { return };
+        self.processes.retain(|pid, _| self.descendants.contains(*pid));
         for pid in self.processes.keys().copied().collect::<Vec<_>>() {
             self.add_threads(pid, true, recording);
         }
-        let unknown =
-            pids.iter().filter(|pid| !self.processes.contains_key(pid) && !self.strangers.contains(pid));
-        let mut unknown: Vec<_> = unknown.filter_map(|pid| Some((*pid, Stat::of(*pid)?.parent))).collect();
-        // A child may be listed before its parent.
-        while let Some(index) = unknown.iter().position(|(pid, parent)| self.is_member(*pid, *parent)) {
-            let (pid, _) = unknown.swap_remove(index);
+        for pid in new {
             self.add_process(pid, true, recording);
             self.changes.push((pid, true));
         }
-        self.strangers.extend(unknown.iter().map(|(pid, _)| *pid));
-        self.scanned_at = recording.now();
-        self.scan_cost = (self.scanned_at - start).min(SCAN_INTERVAL / TIME_SHARE);
-    }
-
-    fn is_member(&self, pid: u32, parent: u32) -> bool {
-        self.processes.contains_key(&parent) || Some(parent) == self.reaper && !is_agent(pid)
+        self.descendants.count_scan_time();
     }
 
     pub fn remove_thread(&mut self, tid: u32, recording: &mut Recording) {

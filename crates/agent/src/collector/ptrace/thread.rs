@@ -40,7 +40,6 @@ pub type Image = [u64; 3];
 pub struct Stat {
     pub name: Vec<u8>,
     pub state: u8,
-    pub parent: u32,
     pub image: Image,
     pub cpu: u32,
     cpu_ns: u64,
@@ -60,7 +59,6 @@ impl Stat {
         Some(Self {
             name: stat.get(name)?.to_vec(),
             state: *fields.first()?.first()?,
-            parent: field(4)? as u32,
             image: [field(26)?, field(27)?, field(28)?],
             cpu: field(39)? as u32,
             cpu_ns: (field(14)? + field(15)?) * (SECOND / rustix::param::clock_ticks_per_second()),

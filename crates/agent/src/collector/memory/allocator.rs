@@ -1,0 +1,151 @@
+//! What a program's files say about how it allocates.
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use farprof_elf::{Elf, ElfAddr, Machine};
+use farprof_sys::procfs;
+use farprof_unwind::Arch;
+use object::{Object, ObjectSymbol, SymbolKind};
+
+/// Where a function has the size of its block.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Size {
+    First,
+    Second,
+    Third,
+    Product,
+    /// The second argument. With a null first one, `realloc` goes on to `malloc`.
+    Resize,
+    /// The first argument in Go's own convention.
+    Go,
+}
+
+/// Each allocator's entry points, the busiest first. The first that a file has is the one in use.
+const FAMILIES: [(&str, &[(&str, Size)]); 5] = [
+    ("Go's allocator", &[("runtime.mallocgc", Size::Go)]),
+    (
+        "mimalloc",
+        &[("mi_malloc_aligned", Size::First), ("mi_malloc", Size::First), ("mi_zalloc_aligned", Size::First)],
+    ),
+    (
+        "jemalloc",
+        &[("_rjem_malloc", Size::First), ("_rjem_calloc", Size::Product), ("_rjem_realloc", Size::Resize)],
+    ),
+    ("tcmalloc", &[("tc_malloc", Size::First), ("tc_new", Size::First), ("tc_calloc", Size::Product)]),
+    (
+        MALLOC,
+        &[
+            ("malloc", Size::First),
+            ("calloc", Size::Product),
+            ("realloc", Size::Resize),
+            ("posix_memalign", Size::Third),
+            ("aligned_alloc", Size::Second),
+        ],
+    ),
+];
+const MALLOC: &str = "malloc";
+
+pub struct Allocator {
+    pub name: &'static str,
+    pub file: File,
+    /// Each function's offset in the file.
+    pub functions: Vec<(u64, Size)>,
+}
+
+impl Allocator {
+    fn in_file(file: File, elf: &Elf) -> Option<Self> {
+        let object = elf.object().ok()?;
+        let is_wanted =
+            |name: &&str| FAMILIES.iter().flat_map(|family| family.1).any(|entry| entry.0 == *name);
+        let found: Vec<(&str, u64)> = (object.symbols().chain(object.dynamic_symbols()))
+            .filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.is_definition())
+            .filter_map(|symbol| Some((symbol.name().ok().filter(is_wanted)?, symbol.address())))
+            .collect();
+        let offset_of = |name: &str| {
+            let address = ElfAddr(found.iter().find(|symbol| symbol.0 == name)?.1);
+            Some(elf.range_from(address)?.start as u64)
+        };
+        let (name, mut functions) = FAMILIES.iter().find_map(|(name, entries)| {
+            let functions: Vec<_> =
+                entries.iter().filter_map(|(name, size)| Some((offset_of(name)?, *size))).collect();
+            (!functions.is_empty()).then_some((*name, functions))
+        })?;
+        // Two names can be one function.
+        functions.dedup_by_key(|function| function.0);
+        Some(Self { name, file, functions })
+    }
+
+    /// The program's own, or else that of a library. The C library's comes last, as for the loader.
+    pub fn of_process(pid: u32) -> Option<Self> {
+        let (task, maps) = (procfs::live_directory(pid), procfs::read_maps(pid).ok()?);
+        let mut libraries: Vec<_> =
+            procfs::parse_maps(&maps).filter(|map| map.executable && map.inode != 0).collect();
+        libraries.retain(|map| !String::from_utf8_lossy(map.path).contains("/ld-2."));
+        libraries.retain(|map| !String::from_utf8_lossy(map.path).contains("/ld-linux"));
+        libraries.sort_by_key(|map| {
+            ["/libc.", "/libc-"].iter().any(|name| String::from_utf8_lossy(map.path).contains(name))
+        });
+        let libraries = libraries.iter().map(|map| format!("{task}/map_files/{:x}-{:x}", map.start, map.end));
+        [format!("{task}/exe")].into_iter().chain(libraries).find_map(|path| {
+            let file = std::fs::metadata(&path).ok()?.is_file().then(|| File::open(&path).ok())??;
+            let elf = Elf::open(&file).ok().filter(is_native)?;
+            Self::in_file(file, &elf)
+        })
+    }
+}
+
+fn is_native(elf: &Elf) -> bool {
+    elf.machine == if Arch::NATIVE == Arch::X86_64 { Machine::X86_64 } else { Machine::Aarch64 }
+}
+
+/// Why the shim will miss a program's memory.
+pub enum Blindness {
+    Static,
+    Foreign,
+    SetId,
+    BuiltIn(&'static str),
+}
+
+impl Blindness {
+    /// Looks at a program that is about to start, and gives the allocator to probe instead. A
+    /// script has neither.
+    pub fn of(path: &Path, uid: u32) -> Option<(Self, Option<Allocator>)> {
+        let stat = path.metadata().ok()?;
+        if stat.mode() & libc::S_ISUID != 0 && stat.uid() != uid
+            || stat.mode() & libc::S_ISGID != 0 && uid != 0
+        {
+            return Some((Self::SetId, None));
+        }
+        let file = File::open(path).ok()?;
+        let elf = Elf::open(&file).ok()?;
+        if !is_native(&elf) {
+            return Some((Self::Foreign, None));
+        }
+        // In a dynamic program, a plain `malloc` may well call the one that the shim sees.
+        match Allocator::in_file(file, &elf) {
+            Some(allocator) if allocator.name != MALLOC => {
+                Some((Self::BuiltIn(allocator.name), Some(allocator)))
+            }
+            allocator => elf.section(".interp").is_none().then_some((Self::Static, allocator)),
+        }
+    }
+
+    pub fn explain(&self, program: &str) -> String {
+        match self {
+            Self::Static => format!(
+                "{program} is linked statically, so the heap shim cannot load and its calls are not seen. Link it dynamically for peak-bytes and leaked-bytes."
+            ),
+            Self::Foreign => format!(
+                "{program} is 32-bit or for another architecture, so the heap shim cannot load and its calls are not seen."
+            ),
+            Self::SetId => format!(
+                "{program} is setuid or setgid, so the loader ignores the heap shim and its calls are not seen. Run a copy without that bit."
+            ),
+            Self::BuiltIn(name) => format!(
+                "{program} has {name} built in, so some memory is not seen: the heap shim has only what goes through malloc or mmap, and its totals are not the whole."
+            ),
+        }
+    }
+}

@@ -1,0 +1,401 @@
+//! One process's live blocks, added up by where they were allocated.
+//!
+//! Invariant: a site's live amount is the sum of its blocks, so its size and that of the whole
+//! ledger follow the live blocks and the distinct sites, and not the number of calls.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use farprof_lanes::heap::CALL_BYTES;
+use farprof_wire::ThreadId;
+use rustc_hash::FxHashMap;
+
+use super::stacks::Node;
+use crate::collector::MILLISECOND;
+
+/// What an allocator typically adds to a block, in its header and by rounding.
+const BLOCK_OVERHEAD: u64 = 24;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Kind {
+    Heap,
+    Mapped,
+}
+
+/// What a block's figures are filed under.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Origin {
+    pub stack: Node,
+    pub thread: ThreadId,
+    pub kind: Kind,
+    /// The size is at most two to this power.
+    pub size_class: u8,
+}
+
+impl Origin {
+    #[inline]
+    pub fn new(stack: Node, thread: ThreadId, kind: Kind, size: u64) -> Self {
+        Self { stack, thread, kind, size_class: size_class(size) }
+    }
+}
+
+#[inline]
+pub fn size_class(size: u64) -> u8 {
+    (64 - (size.max(16) - 1).leading_zeros()) as u8
+}
+
+/// The number of blocks that one sampled at `interval` stands for.
+#[inline]
+fn stands_for(size: u64, interval: u32) -> f64 {
+    if interval == 0 { 1.0 } else { -1.0 / (-((size + CALL_BYTES) as f64) / f64::from(interval)).exp_m1() }
+}
+
+/// An estimate of bytes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Amount {
+    pub bytes: u64,
+    pub variance: u64,
+}
+
+impl Amount {
+    #[inline]
+    fn of(size: u64, interval: u32) -> Self {
+        if interval == 0 {
+            return Self { bytes: size, variance: 0 };
+        }
+        let bytes = size as f64 * stands_for(size, interval);
+        Self { bytes: bytes.round() as u64, variance: (bytes * (bytes - size as f64)) as u64 }
+    }
+
+    #[inline]
+    fn change(&mut self, by: Self, operation: fn(u64, u64) -> u64) {
+        *self =
+            Self { bytes: operation(self.bytes, by.bytes), variance: operation(self.variance, by.variance) };
+    }
+}
+
+/// What one site allocated in one interval. The three figures are bytes, calls, and blocks that
+/// were freed at once.
+#[derive(Debug, Clone, Copy)]
+pub struct Row {
+    pub origin: Origin,
+    pub time: u64,
+    pub certain: [u64; 3],
+    pub estimated: [f64; 3],
+    pub variance: [f64; 3],
+}
+
+impl Row {
+    #[inline]
+    fn add(&mut self, amounts: [u64; 3], size: u64, interval: u32) {
+        if interval == 0 {
+            return self
+                .certain
+                .iter_mut()
+                .zip(amounts)
+                .for_each(|(sum, amount)| *sum = sum.wrapping_add(amount));
+        }
+        let weight = stands_for(size, interval);
+        for (index, amount) in amounts.into_iter().map(|amount| amount as f64).enumerate() {
+            self.estimated[index] += amount * weight;
+            self.variance[index] += amount * amount * weight * (weight - 1.0);
+        }
+    }
+}
+
+struct Site {
+    origin: Origin,
+    blocks: u64,
+    live: Amount,
+    /// What `live` was at the peak numbered `peak`. It has not changed between then and any later peak.
+    at_peak: Amount,
+    peak: u64,
+    /// Its latest row, if that is still there.
+    row: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Block {
+    size: u64,
+    site: u32,
+    interval: u32,
+    born_ms: u64,
+}
+
+/// Enough to bring a block back.
+pub struct Freed(Origin, Block);
+
+/// A level, with the highest that it has been since that was last asked.
+#[derive(Default)]
+pub struct Level {
+    pub now: u64,
+    highest: u64,
+}
+
+impl Level {
+    pub fn take_highest(&mut self) -> u64 {
+        std::mem::replace(&mut self.highest, self.now)
+    }
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    /// The time of the calls being entered, and the start of the interval that they fall in.
+    pub now: u64,
+    pub interval_start: u64,
+    sites: Vec<Site>,
+    site_numbers: FxHashMap<Origin, u32>,
+    unused_sites: Vec<u32>,
+    blocks: FxHashMap<u64, Block>,
+    mappings: BTreeMap<u64, Block>,
+    pub rows: Vec<Row>,
+    /// The sampled blocks behind the rows.
+    pub samples: u64,
+    pub heap: Level,
+    pub mapped: Level,
+    /// What the live blocks of the heap take up, roughly, and the most that they ever did.
+    footprint: u64,
+    pub largest_footprint: u64,
+    pub most_mapped: u64,
+    peak_bytes: u64,
+    pub peak_time: u64,
+    peaks: u64,
+    /// Whether any block has come or gone since this was last cleared.
+    pub has_changed: bool,
+}
+
+impl Ledger {
+    #[inline]
+    pub fn allocate(&mut self, address: u64, origin: Origin, size: u64, interval: u32) {
+        let block = self.new_block(origin, size, interval);
+        self.row(block.site).add([size, 1, 0], size, interval);
+        self.samples += u64::from(interval != 0);
+        self.keep(address, block);
+    }
+
+    pub fn restore(&mut self, address: u64, Freed(origin, old): Freed) {
+        let site = self.new_block(origin, old.size, old.interval).site;
+        self.keep(address, Block { site, ..old });
+    }
+
+    #[inline]
+    fn keep(&mut self, address: u64, block: Block) {
+        // The old one went in a way that is not seen, or its record was lost.
+        if let Some(old) = self.blocks.insert(address, block) {
+            self.leave(old);
+        }
+        self.enter(block);
+    }
+
+    /// `None` for a block that is not known, such as one from before a fork.
+    #[inline]
+    pub fn free(&mut self, address: u64, at_once: bool) -> Option<Freed> {
+        let block = self.blocks.remove(&address)?;
+        self.leave(block);
+        if at_once {
+            self.row(block.site).add([0, 0, 1], block.size, block.interval);
+        }
+        Some(Freed(self.sites[block.site as usize].origin, block))
+    }
+
+    /// `is_new` is false for a mapping that only goes back to where it was.
+    pub fn map(&mut self, start: u64, origin: Origin, length: u64, is_new: bool) {
+        self.unmap(start..start.saturating_add(length));
+        let block = self.new_block(origin, length, 0);
+        if is_new {
+            self.row(block.site).add([length, 1, 0], length, 0);
+        }
+        self.mappings.insert(start, block);
+        self.enter(block);
+    }
+
+    /// Gives the origin of a mapping that was there, if any was.
+    pub fn unmap(&mut self, range: Range<u64>) -> Option<Origin> {
+        let mut origin = None;
+        while let Some((&start, &block)) = self.mappings.range(..range.end).next_back()
+            && let end = start.saturating_add(block.size)
+            && end > range.start
+            && !range.is_empty()
+        {
+            self.mappings.remove(&start);
+            self.leave(block);
+            for rest in [start..range.start, range.end..end].into_iter().filter(|rest| !rest.is_empty()) {
+                let rest_block = Block { size: rest.end - rest.start, ..block };
+                self.mappings.insert(rest.start, rest_block);
+                self.enter(rest_block);
+            }
+            origin = Some(self.sites[block.site as usize].origin);
+        }
+        origin
+    }
+
+    #[inline]
+    fn new_block(&mut self, origin: Origin, size: u64, interval: u32) -> Block {
+        let site = *self.site_numbers.entry(origin).or_insert_with(|| {
+            let (live, at_peak) = Default::default();
+            let site = Site { origin, blocks: 0, live, at_peak, peak: self.peaks, row: usize::MAX };
+            let Some(number) = self.unused_sites.pop() else {
+                self.sites.push(site);
+                return self.sites.len() as u32 - 1;
+            };
+            self.sites[number as usize] = site;
+            number
+        });
+        Block { size, site, interval, born_ms: self.interval_start / MILLISECOND }
+    }
+
+    #[inline]
+    fn row(&mut self, site: u32) -> &mut Row {
+        let site = &mut self.sites[site as usize];
+        if self
+            .rows
+            .get(site.row)
+            .is_none_or(|row| row.origin != site.origin || row.time < self.interval_start)
+        {
+            site.row = self.rows.len();
+            let (certain, estimated, variance) = Default::default();
+            self.rows.push(Row { origin: site.origin, time: self.now, certain, estimated, variance });
+        }
+        &mut self.rows[site.row]
+    }
+
+    #[inline]
+    fn enter(&mut self, block: Block) {
+        self.change(block, u64::wrapping_add);
+        let total = self.heap.now.wrapping_add(self.mapped.now);
+        if total > self.peak_bytes {
+            (self.peak_bytes, self.peak_time, self.peaks) = (total, self.now, self.peaks + 1);
+        }
+        self.largest_footprint = self.largest_footprint.max(self.footprint);
+        self.most_mapped = self.most_mapped.max(self.mapped.now);
+    }
+
+    #[inline]
+    fn leave(&mut self, block: Block) {
+        self.change(block, u64::wrapping_sub);
+    }
+
+    #[inline(always)]
+    fn change(&mut self, block: Block, operation: fn(u64, u64) -> u64) {
+        let (site, amount) = (&mut self.sites[block.site as usize], Amount::of(block.size, block.interval));
+        if site.peak != self.peaks {
+            (site.at_peak, site.peak) = (site.live, self.peaks);
+        }
+        site.live.change(amount, operation);
+        site.blocks = operation(site.blocks, 1);
+        let level = if site.origin.kind == Kind::Heap {
+            let blocks = if block.interval == 0 { 1 } else { amount.bytes / block.size.max(1) };
+            self.footprint = operation(self.footprint, amount.bytes.wrapping_add(BLOCK_OVERHEAD * blocks));
+            &mut self.heap
+        } else {
+            &mut self.mapped
+        };
+        level.now = operation(level.now, amount.bytes);
+        level.highest = level.highest.max(level.now);
+        self.has_changed = true;
+    }
+
+    fn share_of_peak(site: &Site, peaks: u64) -> Amount {
+        if site.peak == peaks { site.at_peak } else { site.live }
+    }
+
+    /// What each site held when the total was highest.
+    pub fn at_peak(&self) -> impl Iterator<Item = (Origin, Amount)> {
+        let shares = self.sites.iter().map(|site| (site.origin, Self::share_of_peak(site, self.peaks)));
+        shares.filter(|(_, amount)| amount.bytes > 0)
+    }
+
+    pub fn live(&self) -> impl Iterator<Item = (Origin, Amount)> {
+        self.sites.iter().map(|site| (site.origin, site.live)).filter(|(_, amount)| amount.bytes > 0)
+    }
+
+    /// The same, apart by the interval that it was allocated in.
+    pub fn live_by_birth(&self) -> impl Iterator<Item = (Origin, u64, Amount)> {
+        let mut sums = FxHashMap::<(u32, u64), Amount>::default();
+        for block in self.blocks.values().chain(self.mappings.values()).filter(|block| block.size > 0) {
+            let amount = Amount::of(block.size, block.interval);
+            sums.entry((block.site, block.born_ms)).or_default().change(amount, u64::wrapping_add);
+        }
+        let mut sums: Vec<_> = sums.into_iter().collect();
+        sums.sort_unstable_by_key(|((site, born), _)| (*born, *site));
+        sums.into_iter()
+            .map(|((site, born), sum)| (self.sites[site as usize].origin, born * MILLISECOND, sum))
+    }
+
+    /// Forgets the sites that have no part in any figure, as those of threads long gone.
+    pub fn sweep(&mut self) {
+        self.site_numbers.retain(|_, number| {
+            let site = &self.sites[*number as usize];
+            let is_needed = site.blocks > 0 || Self::share_of_peak(site, self.peaks).bytes > 0;
+            self.unused_sites.extend((!is_needed).then_some(*number));
+            is_needed
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn origin(site: u32, kind: Kind) -> Origin {
+        Origin::new(Node::default(), ThreadId(site), kind, 1)
+    }
+
+    fn by_site(amounts: impl Iterator<Item = (Origin, Amount)>) -> [u64; 4] {
+        let mut sums = [0; 4];
+        amounts.for_each(|(origin, amount)| sums[origin.thread.0 as usize] += amount.bytes);
+        sums
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+        #[test]
+        fn the_peak_and_the_leaks_are_those_of_a_full_recount(
+            steps in prop::collection::vec((0..5, 0..30u64, 0..4u32, 1..12u64), 0..80),
+        ) {
+            // Each block by its address, and each mapped byte by its own.
+            let (mut blocks, mut bytes) = (BTreeMap::new(), BTreeMap::new());
+            let (mut ledger, mut peak, mut live) = (Ledger::default(), [0; 4], [0; 4]);
+            for (action, address, site, size) in steps {
+                let range = address..address + size;
+                match action {
+                    0 => {
+                        ledger.allocate(address, origin(site, Kind::Heap), size, 0);
+                        blocks.insert(address, (site, size));
+                    }
+                    1 => prop_assert_eq!(ledger.free(address, false).is_some(), blocks.remove(&address).is_some()),
+                    2 => {
+                        ledger.map(address, origin(site, Kind::Mapped), size, true);
+                        bytes.extend(range.map(|byte| (byte, (site, 1))));
+                    }
+                    3 => {
+                        ledger.unmap(range.clone());
+                        bytes.retain(|byte, _| !range.contains(byte));
+                    }
+                    _ => ledger.sweep(),
+                }
+                live = [0; 4];
+                blocks.values().chain(bytes.values()).for_each(|(site, size)| live[*site as usize] += size);
+                if live.iter().sum::<u64>() > peak.iter().sum() {
+                    peak = live;
+                }
+            }
+            prop_assert_eq!(by_site(ledger.at_peak()), peak);
+            prop_assert_eq!(by_site(ledger.live()), live);
+            prop_assert_eq!(by_site(ledger.live_by_birth().map(|(origin, _, amount)| (origin, amount))), live);
+        }
+    }
+
+    #[test]
+    fn a_site_has_one_row_an_interval_however_often_it_allocates() {
+        let mut ledger = Ledger::default();
+        for call in 0..3000 {
+            (ledger.now, ledger.interval_start) = (call, call / 1000 * 1000);
+            ledger.allocate(8, origin(call as u32 % 2, Kind::Heap), 10, 0);
+            ledger.free(8, true);
+        }
+        assert_eq!(ledger.rows.iter().map(|row| row.certain).collect::<Vec<_>>(), [[5000, 500, 500]; 6]);
+    }
+}

@@ -1,0 +1,271 @@
+//! One program that has the shim: takes in its records, and writes out its figures.
+
+use farprof_capture::AddressSpace;
+use farprof_elf::ProcessAddr;
+use farprof_lanes::Record;
+use farprof_lanes::heap::{MAX_FRAMES, kind};
+use farprof_sys::procfs;
+use farprof_wire::{Frame, ModuleId, Process, ProcessId, StackEnd, Thread, ThreadId};
+use rustc_hash::FxHashMap;
+
+use super::ledger::{Freed, Kind, Ledger, Origin};
+use super::rows::{LiveSeries, Rows, write_gauge};
+use super::stacks::{Node, Stacks};
+use crate::collector::SECOND;
+use crate::collector::recording::Recording;
+
+/// Scaling fewer samples than this to the exact totals would bias them, so their rows wait for more.
+const ENOUGH_SAMPLES: u64 = 100;
+const LONGEST_WAIT: u64 = 5 * SECOND;
+const MAX_LINE_BYTES: usize = 32 << 10;
+/// No address space is larger.
+const MAX_SIZE: u64 = 1 << 56;
+
+/// What a lane's records leave for the next ones.
+#[derive(Default)]
+pub struct Writing {
+    thread: ThreadId,
+    end: Node,
+    /// The stack up to each frame, outermost first.
+    stack: Vec<Node>,
+    line: Vec<u8>,
+    freed: Option<(u64, Freed)>,
+    moving: Option<(u64, u64, Origin)>,
+}
+
+impl Writing {
+    #[inline]
+    fn origin(&self, kind: Kind, size: u64) -> Origin {
+        Origin::new(self.stack.last().copied().unwrap_or(self.end), self.thread, kind, size)
+    }
+}
+
+pub struct Program {
+    /// As it knows itself. In another pid namespace that is not our name for it.
+    pub pid: u32,
+    pub is_in_our_namespace: bool,
+    pub name: String,
+    pub has_own_malloc: bool,
+    pub is_in_checkpoint: bool,
+    pub ledger: Ledger,
+    id: ProcessId,
+    threads: FxHashMap<u32, ThreadId>,
+    first_thread: ThreadId,
+    space: AddressSpace,
+    stacks: Stacks,
+    unknown: Frame,
+    shim: Option<ModuleId>,
+    allocator: Option<ModuleId>,
+    /// The exact bytes and calls that no row has yet: of those left to chance, and of those lost.
+    pub counted: [u64; 2],
+    pub lost: [u64; 2],
+    last_levels: [u64; 2],
+}
+
+fn text(words: impl Iterator<Item = u64>) -> impl Iterator<Item = u8> {
+    words.flat_map(u64::to_le_bytes).take_while(|byte| *byte != 0)
+}
+
+fn name_at(record: Record, first: usize) -> String {
+    String::from_utf8_lossy(&text(record.words_from(first).take(2)).collect::<Vec<_>>()).into_owned()
+}
+
+impl Program {
+    /// From the first record of one of its threads.
+    pub fn new(record: Record, our_namespace: u64, unknown: Frame, recording: &mut Recording) -> Self {
+        let (pid, name) = (record.word(1) as u32, name_at(record, 4));
+        Self {
+            pid,
+            is_in_our_namespace: [0, our_namespace].contains(&record.word(2)),
+            id: recording.capture.writer.add_process(Process { pid, name: name.clone() }),
+            name,
+            has_own_malloc: false,
+            is_in_checkpoint: false,
+            ledger: Ledger::default(),
+            threads: FxHashMap::default(),
+            first_thread: ThreadId::default(),
+            space: AddressSpace::default(),
+            stacks: Stacks::default(),
+            unknown,
+            shim: None,
+            allocator: None,
+            counted: [0; 2],
+            lost: [0; 2],
+            last_levels: [0; 2],
+        }
+    }
+
+    #[inline]
+    pub fn take(&mut self, record: Record, lane: &mut Writing, recording: &mut Recording) {
+        let (address, size) = (record.word(0), record.word(1).min(MAX_SIZE));
+        match record.kind {
+            kind::ALLOCATE => {
+                self.ledger.allocate(address, lane.origin(Kind::Heap, size), size, record.word(2) as u32);
+            }
+            kind::FREE | kind::FREE_AT_ONCE => {
+                let block = self.ledger.free(address, record.kind == kind::FREE_AT_ONCE);
+                lane.freed = block.map(|block| (address, block));
+            }
+            kind::STACK => self.change_stack(record, lane),
+            _ => self.take_rare(record, lane, recording),
+        }
+    }
+
+    #[inline]
+    fn change_stack(&mut self, record: Record, lane: &mut Writing) {
+        lane.stack.truncate(record.word(0) as usize);
+        lane.end =
+            Node::root(StackEnd::ALL.get(record.word(1) as usize).copied().unwrap_or(StackEnd::NotUnwound));
+        let mut node = lane.stack.last().copied().unwrap_or(lane.end);
+        for address in record.words_from(2).take(MAX_FRAMES - lane.stack.len()) {
+            let frame = self.frame_at(address).unwrap_or(self.unknown);
+            if Some(frame.module) != self.shim {
+                node = self.stacks.push(node, frame);
+            }
+            lane.stack.push(node);
+        }
+    }
+
+    #[inline]
+    fn frame_at(&self, address: u64) -> Option<Frame> {
+        self.space
+            .find(ProcessAddr(address))
+            .map(|(module, address)| Frame { module: module.id, address: address.0 })
+    }
+
+    #[cold]
+    fn take_rare(&mut self, record: Record, lane: &mut Writing, recording: &mut Recording) {
+        let address = record.word(0);
+        let length = record.word(1).min(MAX_SIZE);
+        // The kernel deals in whole pages.
+        let pages =
+            address..address.saturating_add(length.next_multiple_of(rustix::param::page_size() as u64));
+        match record.kind {
+            kind::THREAD => self.introduce(record.word(3) as u32, name_at(record, 6), lane, recording),
+            kind::PROGRAM => {
+                [self.shim, self.allocator] =
+                    [0, 1].map(|word| Some(self.frame_at(record.word(word))?.module));
+                self.has_own_malloc = record.word(2) != 0;
+            }
+            kind::MAPPING => {
+                lane.line.extend(text(record.words_from(0)).take(MAX_LINE_BYTES - lane.line.len()));
+                if lane.line.ends_with(b"\n") {
+                    self.add_mapping(&std::mem::take(&mut lane.line), recording);
+                }
+            }
+            kind::KEEP => {
+                let freed = lane.freed.take().filter(|(freed, _)| *freed == address);
+                freed.into_iter().for_each(|(_, block)| self.ledger.restore(address, block));
+            }
+            kind::MAP => {
+                // An allocator's background threads map memory too.
+                let origin = lane.origin(Kind::Mapped, length);
+                if self
+                    .stacks
+                    .innermost(origin.stack)
+                    .is_none_or(|frame| Some(frame.module) != self.allocator)
+                {
+                    self.ledger.map(address, origin, length, true);
+                }
+            }
+            kind::UNMAP => _ = self.ledger.unmap(pages),
+            kind::MOVE_FROM => lane.moving = self.ledger.unmap(pages).map(|origin| (address, length, origin)),
+            kind::MOVE_TO => match lane.moving.take() {
+                Some((start, old_length, origin)) if length == 0 => {
+                    self.ledger.map(start, origin, old_length, false)
+                }
+                Some(_) => self.ledger.map(address, lane.origin(Kind::Mapped, length), length, true),
+                None => {}
+            },
+            _ => {}
+        }
+    }
+
+    fn introduce(&mut self, tid: u32, name: String, lane: &mut Writing, recording: &mut Recording) {
+        let writer = &mut recording.capture.writer;
+        let is_first = self.threads.is_empty();
+        lane.thread = *self
+            .threads
+            .entry(tid)
+            .or_insert_with(|| writer.add_thread(Thread { process: self.id, tid, name: name.clone() }));
+        writer.rename_thread(lane.thread, name);
+        if is_first {
+            self.first_thread = lane.thread;
+        }
+    }
+
+    fn add_mapping(&mut self, line: &[u8], recording: &mut Recording) {
+        // Pid 0 has no directory, so the file is looked for by its path and inode alone.
+        let pid = if self.is_in_our_namespace { self.pid } else { 0 };
+        for map in procfs::parse_maps(line).filter(|map| map.start < map.end) {
+            let module = recording.map_into(&mut self.space, pid, &map);
+            let file_name = module.definition.path.rsplit('/').next().unwrap_or_default();
+            if farprof_capture::is_cut_name(&self.name, file_name) {
+                self.name = file_name.to_owned();
+                recording.capture.writer.rename_process(self.id, self.name.clone());
+            }
+        }
+    }
+
+    /// Writes the highest levels of the interval that ends at `time`.
+    pub fn write_levels(&mut self, time: u64, recording: &mut Recording) {
+        let levels = [("heap-bytes", &mut self.ledger.heap), ("mmap-bytes", &mut self.ledger.mapped)];
+        for ((name, level), last) in levels.into_iter().zip(&mut self.last_levels) {
+            let highest = level.take_highest();
+            if std::mem::replace(last, highest) != highest {
+                write_gauge(name, self.pid, time, highest, recording);
+            }
+        }
+    }
+
+    /// With `all`, nothing is held back.
+    pub fn write_allocated(&mut self, rows: &mut Rows, all: bool, recording: &mut Recording) {
+        let (now, ledger, writer) = (recording.now(), &mut self.ledger, &mut recording.capture.writer);
+        let is_recent = ledger.rows.first().is_some_and(|row| row.time + LONGEST_WAIT > now);
+        if !all && is_recent && (1..ENOUGH_SAMPLES).contains(&ledger.samples) {
+            return;
+        }
+        self.counted =
+            rows.write_allocated(&std::mem::take(&mut ledger.rows), self.counted, &mut self.stacks, writer);
+        ledger.samples = 0;
+        rows.write_unsampled(std::mem::take(&mut self.lost), self.first_thread, ledger.now, writer);
+        if all {
+            rows.write_unsampled(std::mem::take(&mut self.counted), self.first_thread, ledger.now, writer);
+        }
+    }
+
+    fn write_peak(
+        &mut self,
+        rows: &mut Rows,
+        series: LiveSeries,
+        earliest: u64,
+        recording: &mut Recording,
+    ) -> u64 {
+        let time = self.ledger.peak_time.max(earliest);
+        let amounts = self.ledger.at_peak().map(|(origin, amount)| (origin, time, amount));
+        rows.write_live(series.peak, amounts, &mut self.stacks, &mut recording.capture.writer)
+    }
+
+    /// Writes its peak and its live blocks so far, no earlier than `earliest`. Returns how many rows.
+    pub fn write_provisional(&mut self, rows: &mut Rows, earliest: u64, recording: &mut Recording) -> u64 {
+        let (series, now) = (rows.provisional, self.ledger.now.max(earliest));
+        let peak_rows = self.write_peak(rows, series, earliest, recording);
+        let amounts = self.ledger.live().map(|(origin, amount)| (origin, now, amount));
+        peak_rows + rows.write_live(series.leaked, amounts, &mut self.stacks, &mut recording.capture.writer)
+    }
+
+    /// Writes all that is left to say of it. Each leak has the time of its allocation.
+    pub fn settle(mut self, rows: &mut Rows, earliest: u64, recording: &mut Recording) {
+        let (series, end) = (rows.settled, self.ledger.now);
+        self.write_allocated(rows, true, recording);
+        self.write_peak(rows, series, earliest, recording);
+        let amounts =
+            self.ledger.live_by_birth().map(|(origin, born, amount)| (origin, born.max(earliest), amount));
+        rows.write_live(series.leaked, amounts, &mut self.stacks, &mut recording.capture.writer);
+        self.write_levels(end, recording);
+        (self.ledger.heap, self.ledger.mapped) = Default::default();
+        self.write_levels(end, recording);
+        self.threads.into_values().for_each(|thread| recording.capture.writer.forget_thread(thread));
+        recording.capture.writer.forget_process(self.id);
+    }
+}

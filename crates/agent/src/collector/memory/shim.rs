@@ -1,0 +1,293 @@
+//! The first rung: reads the lanes of the programs that have loaded the heap shim.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use farprof_lanes::heap::{self, Sampling, kind};
+use farprof_lanes::{Reader, Shared};
+use farprof_wire::collector::{LoginUser, Plan};
+use farprof_wire::{Frame, LossKind};
+use rustc_hash::FxHashMap;
+
+use super::program::{Program, Writing};
+use super::rows::Rows;
+use crate::collector::recording::Recording;
+use crate::collector::subject::is_running;
+use crate::collector::{MILLISECOND, SECOND, libraries};
+
+/// How often to look for programs that have ended, and how much longer for each program.
+const REAP_INTERVAL: u64 = 10 * MILLISECOND;
+const REAP_INTERVAL_A_PROGRAM: u64 = MILLISECOND;
+/// Live memory is written out anew after a tenth of the run so far, within these bounds, and
+/// later still if that would be more rows a second than this.
+const CHECKPOINT_INTERVAL: std::ops::RangeInclusive<u64> = SECOND / 2..=10 * SECOND;
+const CHECKPOINT_ROWS_A_SECOND: u64 = 500;
+/// A writer that waits for room gets it at least this often.
+const RECORDS_A_RELEASE: u32 = 4096;
+
+struct Lane {
+    reader: Reader,
+    /// The key of its program, or zero.
+    owner: u64,
+    writing: Writing,
+    /// Its totals, as last read.
+    totals: [u64; 5],
+}
+
+/// What the shim has seen of a process, to hold against its resident size.
+#[derive(Clone, Copy, Default)]
+pub struct Seen {
+    pub heap: u64,
+    pub mapped: u64,
+}
+
+pub struct Shim {
+    shared: &'static Shared,
+    pub environment: Vec<(String, String)>,
+    pub sampling: Sampling,
+    lanes: Vec<Lane>,
+    programs: FxHashMap<u64, Program>,
+    /// Programs that are gone, and are written out at the next tick.
+    ended: Vec<Program>,
+    rows: Rows,
+    unknown: Frame,
+    our_namespace: u64,
+    next_reap: u64,
+    interval_start: u64,
+    paused: bool,
+    /// Where a run is cut into parts, each must hold the live memory, within its own time.
+    is_segmented: bool,
+    segment: (u32, u64),
+    next_checkpoint: u64,
+    /// Whether any call has been reported, and whether any was left to chance.
+    pub has_data: bool,
+    pub has_sampled: bool,
+    pub has_paused: bool,
+}
+
+impl Shim {
+    pub fn start(
+        plan: &Plan,
+        sampling: Sampling,
+        user: LoginUser,
+        recording: &mut Recording,
+    ) -> Result<Self> {
+        let library = libraries::HEAP.install(user)?;
+        let (shared, address) = farprof_sys::shared::create(user.uid, user.gid, fastrand::u64(..))
+            .context("the target refuses System V shared memory")?;
+        shared.sampling.store(sampling.to_word(), Relaxed);
+        shared.paused.store(plan.start_paused.into(), Relaxed);
+        Ok(Self {
+            shared,
+            environment: vec![
+                ("LD_PRELOAD".to_owned(), library),
+                (heap::VARIABLE.to_str()?.to_owned(), address),
+            ],
+            sampling,
+            lanes: Vec::new(),
+            programs: FxHashMap::default(),
+            ended: Vec::new(),
+            rows: Rows::new(recording),
+            unknown: recording.capture.marker("[unknown]"),
+            our_namespace: rustix::fs::stat("/proc/self/ns/pid").map_or(0, |namespace| namespace.st_ino),
+            next_reap: 0,
+            interval_start: 0,
+            paused: plan.start_paused,
+            is_segmented: plan.segment_seconds.is_some(),
+            segment: (recording.capture.writer.segment(), 0),
+            next_checkpoint: 0,
+            has_data: false,
+            has_sampled: false,
+            has_paused: plan.start_paused,
+        })
+    }
+
+    pub fn wait(&self, limit: u64) {
+        self.shared.wait_for_writers(Duration::from_nanos(limit));
+    }
+
+    pub fn seen(&self) -> FxHashMap<u32, Seen> {
+        let mut seen = FxHashMap::<u32, Seen>::default();
+        for program in self.programs.values().chain(&self.ended).filter(|program| program.is_in_our_namespace)
+        {
+            let seen = seen.entry(program.pid).or_default();
+            seen.heap = seen.heap.max(program.ledger.largest_footprint);
+            seen.mapped = seen.mapped.max(program.ledger.most_mapped);
+        }
+        seen
+    }
+
+    pub fn turn(&mut self, interval_start: u64, recording: &mut Recording) {
+        let now = recording.now();
+        if interval_start > self.interval_start {
+            self.programs
+                .values_mut()
+                .for_each(|program| program.write_levels(self.interval_start, recording));
+            self.interval_start = interval_start;
+        }
+        // Looked for first, so that all their records are in.
+        let mut gone = Vec::new();
+        if now >= self.next_reap {
+            let programs = self.programs.iter().filter(|(_, program)| program.is_in_our_namespace);
+            let mut newest = FxHashMap::<u32, u64>::default();
+            for (key, program) in programs.clone() {
+                newest.entry(program.pid).and_modify(|known| *known = (*known).max(*key)).or_insert(*key);
+            }
+            let is_gone = |key: u64, pid: u32| newest[&pid] != key || !is_running(pid);
+            gone.extend(programs.filter(|(key, program)| is_gone(**key, program.pid)).map(|(key, _)| *key));
+            self.next_reap = now + REAP_INTERVAL + REAP_INTERVAL_A_PROGRAM * self.programs.len() as u64;
+        }
+        self.drain(recording);
+        if !gone.is_empty() {
+            self.count(recording);
+            self.ended.extend(gone.iter().filter_map(|key| self.programs.remove(key)));
+            for lane in self.lanes.iter_mut().filter(|lane| lane.owner != 0 && gone.contains(&lane.owner)) {
+                lane.reader.vacate();
+                (lane.owner, lane.writing, lane.totals) = Default::default();
+            }
+        }
+    }
+
+    /// Takes in the records so far, in the order that they were stamped.
+    pub fn drain(&mut self, recording: &mut Recording) {
+        let (limit, now) = (self.shared.now(), recording.now());
+        for number in self.lanes.len()..self.shared.lanes_used() {
+            let reader = Reader::new(self.shared, number);
+            self.lanes.push(Lane { reader, owner: 0, writing: Writing::default(), totals: [0; 5] });
+        }
+        let mut next = BinaryHeap::new();
+        for (number, lane) in self.lanes.iter_mut().enumerate() {
+            if !lane.reader.catch_up() {
+                recording
+                    .warn("The program overwrote the shim's memory, so some calls are missing.".to_owned());
+            }
+            next.extend(lane.reader.peek().map(|stamp| Reverse((stamp, number))));
+        }
+        let mut taken = 0_u32;
+        while let Some(Reverse((_, number))) = next.pop().filter(|first| first.0.0 <= limit) {
+            let until = next.peek().map_or(limit, |second| second.0.0.min(limit));
+            let lane = &mut self.lanes[number];
+            let mut program = self.programs.get_mut(&lane.owner);
+            loop {
+                let record = lane.reader.take();
+                if record.kind == kind::THREAD {
+                    lane.owner = record.word(0);
+                    let new = || Program::new(record, self.our_namespace, self.unknown, recording);
+                    program = Some(self.programs.entry(lane.owner).or_insert_with(new));
+                }
+                if let Some(program) = &mut program {
+                    (program.ledger.now, program.ledger.interval_start) = (now, self.interval_start);
+                    program.take(record, &mut lane.writing, recording);
+                }
+                taken = taken.wrapping_add(1);
+                if taken.is_multiple_of(RECORDS_A_RELEASE) {
+                    lane.reader.release();
+                }
+                match lane.reader.peek() {
+                    Some(stamp) if stamp <= until => {}
+                    later => break next.extend(later.map(|stamp| Reverse((stamp, number)))),
+                }
+            }
+        }
+        self.lanes.iter().for_each(|lane| lane.reader.release());
+    }
+
+    /// Takes in what each lane's totals have grown by.
+    fn count(&mut self, recording: &mut Recording) {
+        for lane in &mut self.lanes {
+            let Some(program) = self.programs.get_mut(&lane.owner) else { continue };
+            let totals = lane.reader.totals();
+            let new =
+                [&totals.bytes, &totals.calls, &totals.lost_bytes, &totals.lost_calls, &totals.lost_records]
+                    .map(|total| total.load(Relaxed));
+            let growth: [u64; 5] = std::array::from_fn(|index| new[index].saturating_sub(lane.totals[index]));
+            lane.totals = new;
+            if !self.paused {
+                let sums = program.counted.iter_mut().chain(&mut program.lost);
+                sums.zip(growth).for_each(|(sum, growth)| *sum = sum.saturating_add(growth));
+                self.has_sampled |= growth[1] > 0;
+            }
+            self.has_data |= !program.ledger.rows.is_empty();
+            if growth[4] > 0 {
+                recording.lose(LossKind::RingFull, growth[4].min(u32::MAX.into()));
+                recording.warn(
+                    "The collector fell behind, so peak-bytes and leaked-bytes may be wrong. \
+                     A larger --knob sample-bytes records less, and --knob exact=true waits."
+                        .to_owned(),
+                );
+            }
+        }
+    }
+
+    pub fn set_paused(&mut self, paused: bool, recording: &mut Recording) {
+        self.shared.paused.store(paused.into(), Relaxed);
+        self.drain(recording);
+        self.count(recording);
+        (self.paused, self.has_paused) = (paused, true);
+    }
+
+    /// Writes what is due.
+    pub fn tick(&mut self, recording: &mut Recording) {
+        self.drain(recording);
+        self.count(recording);
+        let (now, segment) = (recording.now(), recording.capture.writer.segment());
+        let is_new_part = self.is_segmented && segment != self.segment.0;
+        if is_new_part {
+            self.segment = (segment, now);
+        }
+        self.programs
+            .values_mut()
+            .for_each(|program| program.write_allocated(&mut self.rows, false, recording));
+        let is_due =
+            now >= self.next_checkpoint && self.programs.values().any(|program| program.ledger.has_changed);
+        let outdated = self.ended.iter().any(|program| program.is_in_checkpoint);
+        if is_due || is_new_part || outdated {
+            let mut rows = 0;
+            for program in self.programs.values_mut() {
+                rows += program.write_provisional(&mut self.rows, self.segment.1, recording);
+                program.ledger.sweep();
+                (program.ledger.has_changed, program.is_in_checkpoint) = (false, true);
+            }
+            let interval = (now / 10).clamp(*CHECKPOINT_INTERVAL.start(), *CHECKPOINT_INTERVAL.end());
+            self.next_checkpoint = now + interval.max(rows * SECOND / CHECKPOINT_ROWS_A_SECOND);
+            self.end_checkpoint(recording);
+        }
+        self.settle_ended(recording);
+    }
+
+    fn end_checkpoint(&self, recording: &mut Recording) {
+        recording.capture.writer.end_snapshot(&[self.rows.provisional.peak, self.rows.provisional.leaked]);
+    }
+
+    fn settle_ended(&mut self, recording: &mut Recording) {
+        for program in self.ended.drain(..) {
+            if program.has_own_malloc {
+                recording.warn(format!(
+                    "{} has a malloc of its own, so some of its memory is not seen. \
+                     Link its allocator dynamically to see it all.",
+                    program.name
+                ));
+            }
+            program.settle(&mut self.rows, self.segment.1, recording);
+        }
+    }
+
+    /// Programs that still run go on unrecorded.
+    pub fn finish(&mut self, recording: &mut Recording) {
+        self.shared.close();
+        self.drain(recording);
+        self.count(recording);
+        if let threads @ 1.. = self.shared.threads_without_lane.load(Relaxed) {
+            recording.warn(format!(
+                "{threads} threads were not recorded, since {} others ran at the same time.",
+                farprof_lanes::LANES
+            ));
+        }
+        self.end_checkpoint(recording);
+        self.ended.extend(self.programs.drain().map(|(_, program)| program));
+        self.settle_ended(recording);
+    }
+}

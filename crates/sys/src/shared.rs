@@ -1,0 +1,36 @@
+//! Makes the segment that preloaded libraries write to.
+
+use std::io;
+use std::sync::atomic::Ordering::Relaxed;
+
+use farprof_lanes::Shared;
+
+/// Makes a segment that only this user and root may join, and gives it with its address. It
+/// stays mapped, and counts as open until it is closed or the calling thread ends.
+pub fn create(uid: u32, gid: u32, token: u64) -> io::Result<(&'static Shared, String)> {
+    let checked = |status: i32| if status < 0 { Err(io::Error::last_os_error()) } else { Ok(status) };
+    // SAFETY: the kernel picks a free place, and all zeros is a valid `Shared` and `shmid_ds`.
+    let (id, shared) = unsafe {
+        let flags = libc::IPC_CREAT | libc::SHM_NORESERVE | 0o600;
+        let id = checked(libc::shmget(libc::IPC_PRIVATE, size_of::<Shared>(), flags))?;
+        let start = libc::shmat(id, std::ptr::null(), 0);
+        let attached = checked(if start as isize == -1 { -1 } else { 0 });
+        // Linux lets others join a removed segment for as long as it has a user.
+        checked(libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut())).and(attached)?;
+        let mut rights: libc::shmid_ds = std::mem::zeroed();
+        (rights.shm_perm.uid, rights.shm_perm.gid, rights.shm_perm.mode) = (uid, gid, 0o600);
+        checked(libc::shmctl(id, libc::IPC_SET, &mut rights))?;
+        (id, &*start.cast::<Shared>())
+    };
+    shared.token.store(token, Relaxed);
+    shared.collector.store(rustix::thread::gettid().as_raw_pid() as u32, Relaxed);
+
+    // A robust list's head is its first entry, the way from an entry to its futex, and a null.
+    // Our one entry follows it, and leads back to it. No robust mutex of glibc's is in use here.
+    let list = Box::leak(Box::new([0_usize; 4]));
+    let (head, entry) = (list.as_ptr() as usize, &raw const list[3] as usize);
+    *list = [entry, (shared.collector.as_ptr() as usize).wrapping_sub(entry), 0, head];
+    // SAFETY: the list and the futex are never freed.
+    checked(unsafe { libc::syscall(libc::SYS_set_robust_list, head, 3 * size_of::<usize>()) } as i32)?;
+    Ok((shared, format!("{id}:{token}")))
+}
