@@ -18,6 +18,7 @@ pub const METRIC: &str = "page-faults";
 const DEFAULT_FREQUENCY: u32 = 1999;
 
 pub struct Faults {
+    pub abilities: Abilities,
     pub feed: Feed,
     pub samples: FaultSamples,
 }
@@ -62,7 +63,7 @@ impl Faults {
             subject,
             recording,
         )?;
-        Ok(Self { feed, samples: FaultSamples::default() })
+        Ok(Self { abilities, feed, samples: FaultSamples::default() })
     }
 
     pub fn turn(&mut self, recording: &mut Recording, control: BorrowedFd, deadline: u64) -> Result<bool> {
