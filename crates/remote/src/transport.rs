@@ -37,7 +37,8 @@ impl<'a> Transport<'a> {
     pub fn new(target: &'a Target, options: &ConnectOptions) -> Result<Self, Problem> {
         let (ssh_command, seconds) = match target.route {
             Route::Ssh { .. } => {
-                let words = shell::split(options.ssh_command.as_deref().unwrap_or("ssh"));
+                let command = options.ssh_command.as_deref().filter(|command| !command.is_empty());
+                let words = shell::split(command.unwrap_or("ssh"));
                 (words.map_err(Problem::SshCommand)?, 15)
             }
             // The command may have a container or a whole machine to start.

@@ -28,8 +28,12 @@ enum Chore {
 }
 
 fn main() -> Result<()> {
-    std::env::set_current_dir(workspace())?;
-    match Chore::parse() {
+    let chore = Chore::parse();
+    // Only `target` takes paths from where the user stands.
+    if !matches!(chore, Chore::Target(_)) {
+        std::env::set_current_dir(workspace())?;
+    }
+    match chore {
         Chore::Test { filters } => {
             setup::install_missing()?;
             if filters.is_empty() {
