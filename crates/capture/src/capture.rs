@@ -3,8 +3,8 @@
 use farprof_elf::ProcessAddr;
 use farprof_unwind::{Cursor, End, Memory, Registers, StackCopy, Walker};
 use farprof_wire::{
-    Flushed, Frame, LabelsId, MAX_STACK_FRAMES, Module, ModuleId, ModuleKind, ResultWriter, Sample, SeriesId,
-    StackEnd, StackId, ThreadId,
+    Flushed, Frame, LabelsId, Module, ModuleId, ModuleKind, ResultWriter, Sample, SeriesId, StackEnd,
+    StackId, ThreadId,
 };
 
 use crate::deep::{DeepStacks, HeldSample, Released};
@@ -14,6 +14,7 @@ use crate::{AddressSpace, LiveStacks, Loader, TaskEvent, Tasks};
 /// a multiple of `ANCHOR_GRID`, so that samples of slightly different depths share it.
 const LARGE_FRAME: u64 = 4 << 10;
 const ANCHOR_GRID: u64 = 16 << 10;
+const MAX_PRELOADED_FRAMES: usize = 128;
 
 /// When and where a sample was taken.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -127,7 +128,7 @@ impl Capture {
                 return deep.hold(key, self.cursors[index], held);
             }
         }
-        let stack = intern(&mut self.tasks, &mut self.writer, at, self.unwound.end, &self.unwound.frames);
+        let stack = self.writer.stack(self.unwound.end, self.unwound.frames.iter().rev());
         self.writer.sample(series, sample_at(at, thread, stack, labels), values);
     }
 
@@ -148,7 +149,7 @@ impl Capture {
     /// Writes a sample whose stack is known.
     pub fn write(&mut self, at: Moment, stack: &Unwound, series: SeriesId, labels: LabelsId, values: &[u64]) {
         let thread = self.tasks.thread_id(at.pid, at.tid, &mut self.writer);
-        let stack = intern(&mut self.tasks, &mut self.writer, at, stack.end, &stack.frames);
+        let stack = self.writer.stack(stack.end, stack.frames.iter().rev());
         self.writer.sample(series, sample_at(at, thread, stack, labels), values);
     }
 
@@ -175,7 +176,16 @@ impl Capture {
             UserStack::Copied { registers, bytes } => {
                 let start = registers.get(self.walker.arch.stack_pointer()).unwrap_or(0);
                 let mut memory = WatchedCopy { copy: StackCopy { start, bytes }, missed: None };
-                self.walk(snapshot.at.pid, registers, &mut memory);
+                let (pid, tid) = (snapshot.at.pid, snapshot.at.tid);
+                // The copy is in no cache yet. The walk would wait for each word in turn, but
+                // these loads overlap.
+                let last_frames = &self.tasks.thread(pid, tid).last_frames;
+                let words = last_frames.iter().filter_map(|sp| memory.copy.word(sp.wrapping_sub(8)));
+                std::hint::black_box(words.fold(0, |all, word| all ^ word));
+                self.walk(pid, registers, &mut memory);
+                let last_frames = &mut self.tasks.thread(pid, tid).last_frames;
+                last_frames.clear();
+                last_frames.extend(self.cursors.iter().map(|cursor| cursor.sp).take(MAX_PRELOADED_FRAMES));
                 let exhausted = self.unwound.end == StackEnd::CopyExhausted && !bytes.is_empty();
                 return memory.missed.filter(|missed| exhausted && *missed > start);
             }
@@ -236,7 +246,7 @@ impl Capture {
         change(deep);
         for Released { sample, inferred } in deep.take_released() {
             let end = if inferred.is_some() { StackEnd::Complete } else { StackEnd::CopyExhausted };
-            let stack = intern(&mut self.tasks, &mut self.writer, sample.at, end, &sample.frames);
+            let stack = self.writer.stack(end, sample.frames.iter().rev());
             let inferred_frames = inferred.unwrap_or(0) as u32;
             let written =
                 Sample { inferred_frames, ..sample_at(sample.at, sample.thread, stack, sample.labels) };
@@ -281,31 +291,4 @@ fn callers_of(
     let end = walker.resume(anchor, &mut space.code(), memory, |frame, _| frames.push(frame));
     // Memory that a returned frame left behind often holds a zero, which would pass for the root.
     (end == End::Complete && frames.len() > 1).then(|| frames.split_off(1))
-}
-
-/// Looks up only the frames that differ from the thread's last stack.
-fn intern(
-    tasks: &mut Tasks,
-    writer: &mut ResultWriter,
-    at: Moment,
-    end: StackEnd,
-    frames: &[Frame],
-) -> StackId {
-    let (frames, end) = frames
-        .get(..=MAX_STACK_FRAMES)
-        .map_or((frames, end), |some| (&some[..MAX_STACK_FRAMES], StackEnd::TooDeep));
-    let thread = tasks.thread(at.pid, at.tid);
-    let root = (writer.segment(), end.root());
-    if std::mem::replace(&mut thread.last_root, root) != root {
-        thread.last_stack.clear();
-    }
-    let last = &mut thread.last_stack;
-    let shared = frames.iter().rev().zip(&*last).take_while(|(new, (old, _))| *new == old).count();
-    last.truncate(shared);
-    let mut stack = last.last().map_or(end.root(), |(_, stack)| *stack);
-    for frame in frames.iter().rev().skip(shared) {
-        stack = writer.push_frame(stack, *frame);
-        last.push((*frame, stack));
-    }
-    stack
 }

@@ -9,8 +9,17 @@ use farprof_unwind::{ElfTables, Rule};
 use farprof_wire::{Module, ModuleId, ModuleKind, ResultWriter};
 use rustc_hash::FxHashMap;
 
-/// About 3 MB. A module that runs more distinct addresses than this starts afresh.
-const MAX_CACHED_RULES: usize = 110_000;
+/// About 2 MB. A module that runs more distinct addresses than this starts afresh.
+const MAX_CACHED_RULES: usize = 220_000;
+
+/// Look-ups are bound by cache misses, so entries are small: a module has few distinct rules.
+#[derive(Default)]
+struct RuleCache {
+    /// By the address's offset from the module's first.
+    numbers: FxHashMap<u32, u32>,
+    distinct: Vec<Rule>,
+    distinct_numbers: FxHashMap<Rule, u32>,
+}
 
 /// An executable mapping, as the kernel describes it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -54,7 +63,8 @@ pub struct LoadedModule {
     elf: Option<Arc<Elf>>,
     /// Most mapped files are never sampled.
     tables: OnceCell<Option<ElfTables>>,
-    rules: RefCell<FxHashMap<ElfAddr, Rule>>,
+    first_address: ElfAddr,
+    rules: RefCell<RuleCache>,
 }
 
 impl LoadedModule {
@@ -72,7 +82,16 @@ impl LoadedModule {
             build_id,
         };
         let id = writer.add_module(definition.clone());
-        Rc::new(Self { id, definition, elf, tables: OnceCell::new(), rules: RefCell::default() })
+        let first_address =
+            elf.iter().flat_map(|elf| &elf.segments).map(|load| load.address).min().unwrap_or_default();
+        Rc::new(Self {
+            id,
+            definition,
+            elf,
+            tables: OnceCell::new(),
+            first_address,
+            rules: RefCell::default(),
+        })
     }
 
     pub fn elf(&self) -> Option<&Arc<Elf>> {
@@ -85,19 +104,27 @@ impl LoadedModule {
 
     #[inline]
     pub fn rule(&self, address: ElfAddr) -> Rule {
-        let cached = self.rules.borrow().get(&address).copied();
-        cached.unwrap_or_else(|| self.find_rule(address))
+        let key = u32::try_from(address.0.wrapping_sub(self.first_address.0)).ok();
+        let cached = key.and_then(|key| {
+            let cache = self.rules.borrow();
+            cache.numbers.get(&key).map(|number| cache.distinct[*number as usize])
+        });
+        cached.unwrap_or_else(|| self.find_rule(address, key))
     }
 
     #[cold]
-    fn find_rule(&self, address: ElfAddr) -> Rule {
+    fn find_rule(&self, address: ElfAddr, key: Option<u32>) -> Rule {
         let Some(tables) = self.tables() else { return Rule::Missing };
         let rule = Rule::at(tables, address.0);
-        let mut rules = self.rules.borrow_mut();
-        if rules.len() >= MAX_CACHED_RULES {
-            rules.clear();
+        let cache = &mut *self.rules.borrow_mut();
+        if cache.numbers.len() >= MAX_CACHED_RULES {
+            *cache = RuleCache::default();
         }
-        rules.insert(address, rule);
+        let number = *cache.distinct_numbers.entry(rule).or_insert_with(|| {
+            cache.distinct.push(rule);
+            cache.distinct.len() as u32 - 1
+        });
+        cache.numbers.extend(key.map(|key| (key, number)));
         rule
     }
 }

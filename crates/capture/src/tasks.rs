@@ -1,6 +1,6 @@
 //! The processes and threads that are being recorded.
 
-use farprof_wire::{self as wire, Frame, ProcessId, ResultWriter, StackId, ThreadId};
+use farprof_wire::{self as wire, ProcessId, ResultWriter, ThreadId};
 use rustc_hash::FxHashMap;
 
 use crate::{AddressSpace, Loader, MappedFile};
@@ -58,10 +58,8 @@ pub(crate) struct Thread {
     id: Option<ThreadId>,
     /// The sweep during which it ended.
     ended: Option<u32>,
-    /// The last stack interned, outermost first. The next one usually shares most of it.
-    pub last_stack: Vec<(Frame, StackId)>,
-    /// The segment and root of `last_stack`.
-    pub last_root: (u32, StackId),
+    /// The stack pointers of its last stack's frames. The next stack usually shares most.
+    pub last_frames: Vec<u64>,
 }
 
 #[derive(Default)]

@@ -8,7 +8,7 @@ use crate::{Arch, Binary};
 /// How far past a file's entry point its start-up code reaches. The loader's has no tables.
 const START_UP_BYTES: u64 = 96;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Rule {
     /// Nearly every frame. Slots are offsets from the CFA, which is the caller's stack pointer.
     /// A slot of zero means that the register still holds the caller's value.

@@ -58,14 +58,15 @@ impl Column {
 enum Coding {
     Constant,
     Plain,
-    /// As the step from the one before.
+    /// As the step from the one before, less the column's usual step, which comes first.
     Steps,
-    /// As the step from the highest so far: a new stack's id is just above it.
-    FromHighest,
+    /// As twice the step from a base. One more than that makes the number the base: the id of a
+    /// thread's new stack is just above that of its last new one.
+    FromBase,
 }
 
 impl Coding {
-    const ALL: [Self; 4] = [Self::Constant, Self::Plain, Self::Steps, Self::FromHighest];
+    const ALL: [Self; 4] = [Self::Constant, Self::Plain, Self::Steps, Self::FromBase];
 }
 
 /// The samples of one series that wait to be written.
@@ -78,7 +79,7 @@ pub(crate) struct PendingSamples {
 
 impl PendingSamples {
     /// Encodes the samples and forgets them. There must be at least one.
-    pub fn take(&mut self, series: SeriesId) -> Vec<u8> {
+    pub fn take(&mut self, series: SeriesId, first_new: StackId) -> Vec<u8> {
         let metrics = self.values.len() / self.samples.len();
         // One thread's samples are evenly spaced, and share a CPU and labels.
         let mut order: Vec<usize> = (0..self.samples.len()).collect();
@@ -103,7 +104,7 @@ impl PendingSamples {
                     Field::Value(metric) => self.values[index * metrics + metric],
                 }
             }));
-            put_numbers(&mut out, field, &numbers);
+            put_numbers(&mut out, field, &numbers, first_new.0.into());
         }
         self.samples.clear();
         self.values.clear();
@@ -111,26 +112,33 @@ impl PendingSamples {
     }
 }
 
-fn put_numbers(out: &mut Vec<u8>, field: Field, numbers: &[u64]) {
+fn put_numbers(out: &mut Vec<u8>, field: Field, numbers: &[u64], first_new_stack: u64) {
     let coding = match field {
         _ if numbers.iter().all(|number| *number == numbers[0]) => Coding::Constant,
         Field::Time | Field::Thread => Coding::Steps,
-        Field::Stack => Coding::FromHighest,
+        Field::Stack => Coding::FromBase,
         _ => Coding::Plain,
     };
     let mut column = Vec::new();
-    let mut base = 0;
-    for &number in numbers {
-        match coding {
-            Coding::Constant => {
-                put_number(&mut column, number);
-                break;
+    match coding {
+        Coding::Constant => put_number(&mut column, numbers[0]),
+        Coding::Plain => numbers.iter().for_each(|number| put_number(&mut column, *number)),
+        Coding::Steps => {
+            let mut steps: Vec<u64> = numbers.windows(2).map(|pair| pair[1].wrapping_sub(pair[0])).collect();
+            let usual = *steps.select_nth_unstable((numbers.len() - 1) / 2).1;
+            put_number(&mut column, usual);
+            for (before, number) in [0].iter().chain(numbers).zip(numbers) {
+                put_step(&mut column, before.wrapping_add(usual), *number);
             }
-            Coding::Plain => put_number(&mut column, number),
-            Coding::Steps => put_step(&mut column, std::mem::replace(&mut base, number), number),
-            Coding::FromHighest => {
-                put_step(&mut column, base, number);
-                base = base.max(number);
+        }
+        Coding::FromBase => {
+            let mut base = 0;
+            for (index, &number) in numbers.iter().enumerate() {
+                let next_new = numbers[index + 1..].iter().take(4).find(|next| **next >= first_new_stack);
+                let is_nearer = next_new.is_some_and(|next| next.abs_diff(number) < next.abs_diff(base));
+                let rebase = is_nearer || index == 0;
+                put_step(&mut column, 2 * base, 2 * number + u64::from(rebase));
+                base = if rebase { number } else { base };
             }
         }
     }
@@ -173,14 +181,26 @@ impl<'a> SampleBlock<'a> {
         let bytes = packed.unpack()?;
         let mut cursor = Cursor(&bytes);
         let scale = if field == Field::Time { TIME_STEP_NS } else { 1 };
-        if let Coding::Constant = coding {
-            return Ok(Column::Constant(cursor.number()?.saturating_mul(scale)));
-        }
+        let usual = match coding {
+            Coding::Constant => return Ok(Column::Constant(cursor.number()?.saturating_mul(scale))),
+            Coding::Steps => cursor.number()?,
+            Coding::Plain | Coding::FromBase => 0,
+        };
         let mut values = Vec::with_capacity(self.samples);
-        let mut base = 0;
+        let mut base: u64 = 0;
         for _ in 0..self.samples {
-            let number = if let Coding::Plain = coding { cursor.number()? } else { cursor.step(base)? };
-            base = if let Coding::FromHighest = coding { base.max(number) } else { number };
+            let number = match coding {
+                Coding::Steps => {
+                    base = cursor.step(base.wrapping_add(usual))?;
+                    base
+                }
+                Coding::FromBase => {
+                    let doubled = cursor.step(base << 1)?;
+                    base = if doubled & 1 == 1 { doubled >> 1 } else { base };
+                    doubled >> 1
+                }
+                Coding::Plain | Coding::Constant => cursor.number()?,
+            };
             values.push(number.saturating_mul(scale));
         }
         Ok(Column::Varying(values))

@@ -157,12 +157,34 @@ impl StackTable {
     }
 }
 
+/// Stands for a stack's root and all its frames, so that a stack is found without finding each
+/// of its callers first: those look-ups would each miss the CPU's caches. The chance that two
+/// of a full segment's stacks share a hash is under one in a hundred million.
+///
+/// It is in two halves so that a table entry takes 12 bytes.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct PathHash([u32; 2]);
+
+impl PathHash {
+    #[inline]
+    fn then(self, frame: Frame) -> Self {
+        // Each step is one-to-one, and the constants are odd.
+        let mix = |bits: u64| (bits ^ bits >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let own = mix(mix(frame.address).wrapping_add(u64::from(frame.module.0) + 1));
+        let hash = mix(mix(u64::from(self.0[0]) << 32 | u64::from(self.0[1])) ^ own);
+        Self([(hash >> 32) as u32, hash as u32])
+    }
+}
+
 /// Gives ids to the frames and stacks of one segment, and encodes the new ones.
 #[derive(Default)]
 pub(crate) struct StackInterner {
     pub frames: Vec<Frame>,
     frame_ids: FxHashMap<Frame, FrameId>,
-    stack_ids: FxHashMap<(StackId, FrameId), StackId>,
+    stack_ids: FxHashMap<PathHash, StackId>,
+    /// The hash of each stack, and those of the callers of the one being looked up.
+    hashes: Vec<PathHash>,
+    path: Vec<PathHash>,
     /// The innermost frame of each stack.
     node_frames: Vec<FrameId>,
     /// The parents of the stacks that are not encoded yet.
@@ -178,21 +200,47 @@ impl StackInterner {
         self.node_frames.len()
     }
 
+    /// The stack of `frames`, outermost first, called from `callers`.
     #[inline]
-    pub fn push(&mut self, parent: StackId, frame: Frame) -> StackId {
-        let frame = *self.frame_ids.entry(frame).or_insert_with(|| {
-            self.frames.push(frame);
-            FrameId(self.frames.len() as u32 - 1)
-        });
-        *self.stack_ids.entry((parent, frame)).or_insert_with(|| {
-            self.node_frames.push(frame);
-            self.new_parents.push(parent);
-            StackId(self.node_frames.len() as u32 + StackEnd::ROOTS - 1)
-        })
+    pub fn extend<'a, Frames>(&mut self, callers: StackId, frames: Frames) -> StackId
+    where
+        Frames: Iterator<Item = &'a Frame> + Clone,
+    {
+        let known = self.hashes.get(callers.0.wrapping_sub(StackEnd::ROOTS) as usize);
+        let mut hash = known.copied().unwrap_or(PathHash([0x6a09_e667, callers.0]));
+        self.path.clear();
+        self.path.extend(frames.clone().map(|frame| {
+            hash = hash.then(*frame);
+            hash
+        }));
+        // Usually only the last frame or two are new.
+        let mut from_leaf = self.path.iter().enumerate().rev();
+        let found = from_leaf.find_map(|(index, hash)| Some((index + 1, *self.stack_ids.get(hash)?)));
+        let (shared, mut stack) = found.unwrap_or((0, callers));
+        for (frame, hash) in frames.zip(&self.path).skip(shared) {
+            self.node_frames.push(*self.frame_ids.entry(*frame).or_insert_with(|| {
+                self.frames.push(*frame);
+                FrameId(self.frames.len() as u32 - 1)
+            }));
+            self.new_parents.push(stack);
+            self.hashes.push(*hash);
+            stack = StackId(self.node_frames.len() as u32 + StackEnd::ROOTS - 1);
+            self.stack_ids.insert(*hash, stack);
+        }
+        stack
     }
 
-    pub fn frame_of(&self, stack: StackId) -> Option<FrameId> {
+    /// The id of the first stack that the next [`Self::take`] will define.
+    pub fn first_new(&self) -> StackId {
+        StackId((self.node_frames.len() - self.new_parents.len()) as u32 + StackEnd::ROOTS)
+    }
+
+    fn frame_of(&self, stack: StackId) -> Option<FrameId> {
         self.node_frames.get(stack.0.wrapping_sub(StackEnd::ROOTS) as usize).copied()
+    }
+
+    pub fn leaf_of(&self, stack: StackId) -> Option<Frame> {
+        self.frame_of(stack).map(|frame| self.frames[frame.0 as usize])
     }
 
     /// The frames that the next [`Self::take`] will define.

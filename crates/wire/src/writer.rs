@@ -10,7 +10,7 @@ use crate::samples::PendingSamples;
 use crate::stacks::StackInterner;
 use crate::*;
 
-/// These bound the writer's tables to about 16 MB, and what a reader holds for one segment.
+/// These bound the writer's tables to about 20 MB, and what a reader holds for one segment.
 const FULL_STACKS: usize = 450_000;
 const FULL_FRAMES: usize = 110_000;
 const FULL_LABELS: usize = 50_000;
@@ -135,13 +135,17 @@ impl ResultWriter {
     /// The stack of `frame` called from `callers`. Keep it within [`MAX_STACK_FRAMES`].
     #[inline]
     pub fn push_frame(&mut self, callers: StackId, frame: Frame) -> StackId {
-        self.stacks.push(callers, frame)
+        self.stacks.extend(callers, [frame].iter())
     }
 
-    pub fn stack(&mut self, end: StackEnd, outermost_first: &[Frame]) -> StackId {
-        let cut = outermost_first.len().saturating_sub(MAX_STACK_FRAMES);
-        let root = if cut > 0 { StackEnd::TooDeep } else { end }.root();
-        outermost_first[cut..].iter().fold(root, |callers, frame| self.push_frame(callers, *frame))
+    #[inline]
+    pub fn stack<'a, Frames>(&mut self, end: StackEnd, outermost_first: Frames) -> StackId
+    where
+        Frames: IntoIterator<Item = &'a Frame, IntoIter: ExactSizeIterator + Clone>,
+    {
+        let frames = outermost_first.into_iter();
+        let cut = frames.len().saturating_sub(MAX_STACK_FRAMES);
+        self.stacks.extend(if cut > 0 { StackEnd::TooDeep } else { end }.root(), frames.skip(cut))
     }
 
     /// Adds a sample, with one value for each metric of its series.
@@ -158,8 +162,6 @@ impl ResultWriter {
         pending.samples.push(sample);
         pending.values.extend(values);
         self.segment_samples += 1;
-        let leaf = self.stacks.frame_of(sample.stack).map(|frame| self.stacks.frames[frame.0 as usize]);
-        self.flushed.leaves.extend(leaf);
         if pending.samples.len() == MAX_BLOCK_SAMPLES {
             self.seal_pending();
         }
@@ -217,7 +219,10 @@ impl ResultWriter {
         }
         self.flushed.new_frames.extend(self.stacks.new_frames());
 
-        let chunks = &mut self.flushed.chunks;
+        let samples = self.pending.iter().flat_map(|pending| &pending.samples);
+        self.flushed.leaves.extend(samples.filter_map(|sample| self.stacks.leaf_of(sample.stack)));
+
+        let (chunks, first_new) = (&mut self.flushed.chunks, self.stacks.first_new());
         let mut seal_records = |segment, records: &mut Vec<Record>| {
             chunks.extend(std::mem::take(records).chunks(4096).map(|some| Record::seal(segment, some)));
         };
@@ -228,7 +233,7 @@ impl ResultWriter {
         );
         for (id, pending) in (0..).map(SeriesId).zip(&mut self.pending) {
             if !pending.samples.is_empty() {
-                chunks.push(SealedChunk::new(ChunkKind::Samples, 0, segment, &pending.take(id)));
+                chunks.push(SealedChunk::new(ChunkKind::Samples, 0, segment, &pending.take(id, first_new)));
             }
         }
     }

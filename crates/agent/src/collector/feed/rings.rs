@@ -19,7 +19,7 @@ const MAX_COPY_BYTES: usize = 65528;
 /// Every sample takes the whole copy's size in the ring, however shallow its stack.
 const MIN_SAMPLES_A_RING: usize = 8;
 /// How long a ring should last while we are kept from it.
-const RING_MILLISECONDS: usize = 64;
+const RING_MILLISECONDS: usize = 128;
 const MAX_RING_BYTES: usize = 32 << 20;
 const MAX_TOTAL_BYTES: usize = 512 << 20;
 const MAX_TASK_RING_BYTES: usize = 256 << 10;
@@ -65,8 +65,8 @@ impl Rings {
         loop {
             let task_size = (size / 8).clamp(page, MAX_TASK_RING_BYTES.max(page));
             let rings = cpus.iter().map(|&cpu| {
-                // Small rings wake us early, since they leave little time to answer.
-                let batched = |size| map_one(cpu, size, size / if size > 2 << 20 { 3 } else { 4 }, abilities);
+                // The rest of the ring is our time to answer.
+                let batched = |size| map_one(cpu, size, size / 4, abilities);
                 let mut rings = vec![map_one(cpu, task_size, 1, abilities)?, batched(size)?];
                 for side in side_rings {
                     rings.push(batched((side.bytes / (wanted / size)).max(page))?);
