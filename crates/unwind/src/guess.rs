@@ -91,7 +91,7 @@ pub(crate) fn step(
 /// What the code at and before an address shows.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Shape {
-    /// Just before the frame pointer is pushed, or just after it is popped.
+    /// In a stub, just before the frame pointer is pushed, or just after it is popped.
     NothingPushed,
     /// The frame pointer is pushed, but not yet set.
     OnePushed,
@@ -109,6 +109,10 @@ fn shape(arch: Arch, binary: &dyn Binary, address: u64) -> Shape {
         .map(|halvings| (address - floor) >> halvings)
         .find_map(|length| binary.bytes_from(address - length)?.split_at_checked(length as usize))
         .unwrap_or_default();
+    // A stub may have been jumped to, so its caller's call instruction says nothing about it.
+    if is_stub(arch, here) {
+        return Shape::NothingPushed;
+    }
     let sets_frame_pointer = match arch {
         Arch::X86_64 => match here.strip_prefix(&ENDBR64).unwrap_or(here) {
             [0xc3, ..] => return Shape::NothingPushed,
@@ -192,8 +196,30 @@ fn call_before(arch: Arch, bytes: &[u8; 8]) -> Option<Call> {
     }
 }
 
-/// Whether `code` is a PLT stub. GNU ld gives those tables, on x86-64 only.
+/// Whether `code` runs straight on to the jump that ends a PLT stub.
 fn is_stub(arch: Arch, code: &[u8]) -> bool {
-    let code = code.strip_prefix(&ENDBR64).unwrap_or(code);
-    arch == Arch::X86_64 && matches!(code, [0xff, 0x25, ..] | [0xf2, 0xff, 0x25, ..])
+    match arch {
+        // mold's stubs first load their number into r11.
+        Arch::X86_64 => matches!(
+            code.strip_prefix(&ENDBR64).unwrap_or(code),
+            [0xff, 0x25, ..] | [0xf2, 0xff, 0x25, ..] | [0x41, 0xbb, _, _, _, _, 0xff, 0x25, ..]
+        ),
+        // The tail of `adrp x16; ldr x17, [x16]; add x16, x16; br x17`, as masks and values.
+        Arch::Aarch64 => {
+            let stub = [
+                (0x9f00_001f, 0x9000_0010),
+                (0xffc0_03ff, 0xf940_0211),
+                (0xffc0_03ff, 0x9100_0210),
+                (!0, 0xd61f_0220),
+            ];
+            let words = code.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word));
+            (0..stub.len()).any(|skip| {
+                let matching = stub[skip..]
+                    .iter()
+                    .zip(words.clone())
+                    .filter(|((mask, value), word)| word & mask == *value);
+                matching.count() == stub.len() - skip
+            })
+        }
+    }
 }
