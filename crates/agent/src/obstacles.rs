@@ -98,17 +98,18 @@ pub fn to_perf(error: &io::Error, level: i32) -> Obstacle {
             format!("the kernel rejects the perf event: {error}"),
             "Use Linux 3.10 or later, built with CONFIG_PERF_EVENTS.",
         ),
-        // Debian's and Ubuntu's levels above 2 do not accept CAP_PERFMON.
-        Some(value)
-            if value > level
-                && !holds_globally(&rights, "CAP_SYS_ADMIN")
-                && (value > 2 || !holds_globally(&rights, "CAP_PERFMON")) =>
-        {
-            let capability = if value > 2 { "CAP_SYS_ADMIN" } else { "CAP_PERFMON" };
-            by_setting(&rights, "perf_event_paranoid", value, level, capability)
-        }
-        _ => by_security_module(&rights, "perf_event_open"),
+        _ => by_paranoid_level(&rights, level)
+            .unwrap_or_else(|| by_security_module(&rights, "perf_event_open")),
     }
+}
+
+/// `None` if `perf_event_paranoid` is at most `level`, or a capability overrides it.
+pub fn by_paranoid_level(rights: &Rights, level: i32) -> Option<Obstacle> {
+    let value = rights.perf_event_paranoid.filter(|value| *value > level)?;
+    // Debian's and Ubuntu's levels above 2 do not accept CAP_PERFMON.
+    let capability = if value > 2 { "CAP_SYS_ADMIN" } else { "CAP_PERFMON" };
+    let overridden = holds_globally(rights, capability) || holds_globally(rights, "CAP_SYS_ADMIN");
+    (!overridden).then(|| by_setting(rights, "perf_event_paranoid", value, level, capability))
 }
 
 /// What keeps this user from tracing a program that farprof has `launched`, or one that it has not.

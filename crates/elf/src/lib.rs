@@ -3,11 +3,13 @@
 //! A file may hold anything. This crate knows nothing of processes.
 
 mod address;
+mod dynamic;
 mod file;
 mod section;
 mod stream;
 
 pub use address::*;
+pub use dynamic::unrelocate;
 pub use file::*;
 pub use section::*;
 pub use stream::*;

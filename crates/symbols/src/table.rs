@@ -36,11 +36,30 @@ pub struct Entry<'a> {
 impl SymbolTable {
     /// Reads `.symtab` or `.dynsym`. `None` if it is missing or damaged.
     pub fn read(elf: &Arc<Elf>, kind: elf::SectionType) -> Option<Self> {
-        match elf.object().ok()? {
-            object::File::Elf32(file) => Self::index(elf, &file, kind),
-            object::File::Elf64(file) => Self::index(elf, &file, kind),
+        let by_section = match elf.object() {
+            Ok(object::File::Elf32(file)) => Self::index(elf, &file, kind),
+            Ok(object::File::Elf64(file)) => Self::index(elf, &file, kind),
             _ => None,
-        }
+        };
+        by_section.or_else(|| (kind == elf::SHT_DYNSYM).then(|| Self::of_loaded_part(elf))?)
+    }
+
+    fn of_loaded_part(elf: &Arc<Elf>) -> Option<Self> {
+        let ((symbols, names), endian) = (elf.loaded_symbols()?, object::LittleEndian);
+        let functions = symbols.iter().filter(|symbol| {
+            matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC)
+                && !symbol.is_undefined(endian)
+                && symbol.st_name(endian) < LOCAL
+        });
+        let sized = functions.filter_map(|symbol| {
+            let start = symbol.st_value(endian);
+            Interval::new(
+                start..start.saturating_add(symbol.st_size(endian)),
+                symbol.st_name(endian) as usize,
+            )
+        });
+        let (sized, labels) = (Intervals::new(sized.collect()), Intervals::new(Vec::new()));
+        Some(Self { elf: elf.clone(), names, sized, labels, is_complete: false })
     }
 
     /// The exports of a file with no section headers, as one rebuilt from a process's memory.

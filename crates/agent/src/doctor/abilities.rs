@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 
 use farprof_sys::perf::{Attr, Event, Watch, abi};
-use farprof_sys::procfs::{online_cpus, parse_cpu_list, read_text};
+use farprof_sys::procfs::{parse_cpu_list, read_text};
 use farprof_sys::tracefs;
 use farprof_wire::doctor::{Ability, Cause, Obstacle, Rights};
 
@@ -19,12 +19,11 @@ const HARDWARE_EVENTS: [&str; 6] =
 type Attempt = Result<Option<String>, Obstacle>;
 
 pub fn try_all(rights: &Rights, hypervisor: Option<&str>) -> Vec<Ability> {
-    let cpu = online_cpus().first().copied();
     let attempts: [(&str, Attempt); 10] = [
-        ("perf events", timer(false, Watch::ThisThread, None, 2)),
-        ("kernel stacks", timer(true, Watch::ThisThread, None, 1)),
+        ("perf events", timer(false, 2)),
+        ("kernel stacks", timer(true, 1)),
         ("kernel names", kernel_names(rights)),
-        ("whole system", timer(false, Watch::Everything, cpu, 0)),
+        ("whole system", whole_system(rights)),
         ("hardware counters", counters(hypervisor)),
         ("energy", energy(rights, hypervisor)),
         ("tracepoints", tracepoints(rights)),
@@ -50,9 +49,16 @@ fn open(kind: u32, config: u64, kernel: bool, watch: Watch, cpu: Option<u32>) ->
     Event::open(&attr, watch, cpu).map(drop)
 }
 
-fn timer(kernel: bool, watch: Watch, cpu: Option<u32>, paranoid: i32) -> Attempt {
-    let opened = open(abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_CPU_CLOCK.into(), kernel, watch, cpu);
+fn timer(kernel: bool, paranoid: i32) -> Attempt {
+    let opened =
+        open(abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_CPU_CLOCK.into(), kernel, Watch::ThisThread, None);
     opened.map(|()| None).map_err(|error| obstacles::to_perf(&error, paranoid))
+}
+
+/// Judged by the rights, so that a check-up opens nothing that covers other users' programs.
+fn whole_system(rights: &Rights) -> Attempt {
+    timer(false, 0)?;
+    obstacles::by_paranoid_level(rights, 0).map_or(Ok(None), Err)
 }
 
 fn lacks_capability(rights: &Rights, capability: &str, text: &str) -> Obstacle {
@@ -99,7 +105,7 @@ fn counters(hypervisor: Option<&str>) -> Attempt {
     }
     // More rights would not help a machine that has no counters.
     if has_core_pmu() || entries(PMUS).is_empty() {
-        timer(false, Watch::ThisThread, None, 2)?;
+        timer(false, 2)?;
     }
     Err(match hypervisor {
         Some(name) => obstacle(
@@ -173,7 +179,7 @@ fn uprobes(rights: &Rights) -> Attempt {
         let remedy = "Use Linux 4.17 or later, built with CONFIG_UPROBE_EVENTS.";
         return Err(obstacle(Cause::Kernel, "the kernel has no uprobe PMU", remedy));
     };
-    timer(false, Watch::ThisThread, None, 2)?;
+    timer(false, 2)?;
     // The kernel checks the rights first, and then finds that the probe names no file.
     match open(kind, 0, false, Watch::ThisThread, None) {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {

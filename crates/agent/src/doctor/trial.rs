@@ -11,6 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use farprof_session::Link;
 use farprof_wire::collector::Plan;
 use farprof_wire::doctor::Trial;
+use farprof_wire::fence::Unfenced;
 use farprof_wire::session::*;
 use farprof_wire::{Analysis, Decoded, ProgramEnd, Record, SealedChunk, SegmentDecoder};
 
@@ -67,6 +68,7 @@ fn collect(analysis: Analysis, mut sudo: Option<&mut Sudo>) -> Result<Vec<Sealed
     let (mut to_supervisor, from_supervisor) =
         supervisor.stdin.take().zip(supervisor.stdout.take()).context("the supervisor has no pipes")?;
     farprof_wire::link::send(&mut to_supervisor, &request)?;
+    let from_supervisor = Unfenced::new(io::BufReader::new(from_supervisor));
     let (sender, inbox) = channel::<io::Result<FromSupervisor>>();
     let link: Link<ToSupervisor> =
         Link::open(from_supervisor, to_supervisor, move |message| drop(sender.send(message)));

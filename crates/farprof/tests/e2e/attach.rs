@@ -49,17 +49,20 @@ impl Drop for Service {
 }
 
 /// Records for as long as `work` takes, and gives the summary and the stacks.
-fn record(target: &SshTarget, arguments: &[&str], work: impl FnOnce(&Host)) -> (String, Folded) {
+pub fn record_with(command: impl FnOnce(&Host) -> Command, work: impl FnOnce()) -> (String, Folded) {
     let host = host();
-    let mut collect = host.collect_command(target, arguments);
-    let mut collect = collect.stdin(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut collect = command(&host).stdin(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     wait_until("recording has begun", || {
         collect.try_wait().unwrap().is_some() || host.run(&["report", "summary"]).stdout.contains(" Hz")
     });
-    work(&host);
+    work();
     host.run(&["control", "stop"]);
     let summary = Outcome::from(collect.wait_with_output().unwrap()).success().stderr;
     (summary, host.folded(&[]))
+}
+
+fn record(target: &SshTarget, arguments: &[&str], work: impl FnOnce()) -> (String, Folded) {
+    record_with(|host| host.collect_command(target, arguments), work)
 }
 
 /// Each piece of work burns 300 ms, of which a loaded machine may lose some samples.
@@ -74,7 +77,7 @@ fn a_thousand_threads_and_those_that_start_meanwhile_are_followed() {
     let mut service = Service::on(&target);
     service.tell("idle 1000");
     service.tell("churn");
-    let (summary, folded) = record(&target, &["--pid", &service.pid()], |_| {
+    let (summary, folded) = record(&target, &["--pid", &service.pid()], || {
         service.tell("work");
         service.tell("late");
     });
@@ -89,7 +92,7 @@ fn a_hard_limit_on_files_is_named_and_no_time_goes_missing() {
     let target = SshTarget::builder().before_login("ulimit -n 1024").start();
     let mut service = Service::on(&target);
     service.tell("idle 1000");
-    let (summary, folded) = record(&target, &["--pid", &service.pid()], |_| {
+    let (summary, folded) = record(&target, &["--pid", &service.pid()], || {
         service.tell("work");
         service.tell("burn");
     });
@@ -107,7 +110,7 @@ fn a_replaced_program_and_a_deleted_library_keep_their_own_names() {
     target.run("rm service plugin");
     fixture("hotspots/split.c").name("service").build_on(&target);
     fixture("hotspots/plugin.c").flags("-shared -fPIC -DNAME=omega").build_on(&target);
-    let (_, folded) = record(&target, &["--pid", &service.pid()], |_| {
+    let (_, folded) = record(&target, &["--pid", &service.pid()], || {
         service.tell("burn");
         service.tell("call");
     });
@@ -125,7 +128,7 @@ fn a_process_in_a_chroot_and_a_container_is_named_from_its_own_files() {
     let jail = target.absolute("jail");
     let enter = format!("mount -t tmpfs tmpfs {jail}; mv {app} {jail}; exec chroot {jail} /jailed-service");
     let mut service = Service::start(target.root_command("unshare").args(["-mpf", "sh", "-ec", &enter]));
-    let (summary, folded) = record(&target, &["--process", "jailed-service"], |_| service.tell("burn"));
+    let (summary, folded) = record(&target, &["--process", "jailed-service"], || service.tell("burn"));
     assert!(summary.contains("attaching to jailed-service"), "{summary}");
     assert_seen_once(&folded, "main;in_main");
 }
@@ -138,7 +141,7 @@ fn every_match_of_a_name_is_listed_and_another_users_is_skipped() {
     let mut own = [(); 2].map(|()| Service::start(&mut target.command(&app)));
     let roots = Service::start(&mut target.root_command(&app));
     let (summary, folded) =
-        record(&target, &["--process", &name], |_| own.iter_mut().for_each(|service| service.tell("burn")));
+        record(&target, &["--process", &name], || own.iter_mut().for_each(|service| service.tell("burn")));
     assert!(own.iter().all(|service| summary.contains(&format!("({})", service.pid()))), "{summary}");
     assert!(summary.contains(&format!("Process {} is not sampled", roots.pid())), "{summary}");
     assert!(folded.weight("main;in_main") > 400_000_000, "{folded:#?}");
@@ -155,7 +158,7 @@ fn a_running_process_is_stopped_only_with_intrusive() {
     service.tell("idle 300");
     let pid = service.pid();
     host().collect(&target, &["--pid", &pid]).failure(1, &["--intrusive", "seccomp"]);
-    let (_, folded) = record(&target, &["--pid", &pid, "--intrusive"], |_| service.tell("work"));
+    let (_, folded) = record(&target, &["--pid", &pid, "--intrusive"], || service.tell("work"));
     assert!(folded.weight("sleeper;in_sleeper") > 0, "{folded:#?}");
     assert!((280e6..400e6).contains(&(folded.total() as f64)), "{folded:#?}");
     assert!(fs::read_to_string(format!("/proc/{pid}/status")).unwrap().contains("TracerPid:\t0\n"));
@@ -168,7 +171,7 @@ fn agents_cpus(target: &SshTarget) -> Vec<String> {
     let agents = fs::read_dir("/proc").unwrap().flatten().map(|entry| entry.path()).filter(|process| {
         fs::read_link(process.join("ns/mnt")).is_ok_and(|own| own == namespace)
             && fs::read_link(process.join("exe"))
-                .is_ok_and(|program| program.to_string_lossy().contains("/farprof/"))
+                .is_ok_and(|program| program.to_string_lossy().contains("/.cache/farprof-"))
     });
     let threads =
         agents.flat_map(|process| fs::read_dir(process.join("task")).into_iter().flatten().flatten());
@@ -182,7 +185,7 @@ fn agents_cpus(target: &SshTarget) -> Vec<String> {
 fn the_agent_keeps_off_the_cpu_that_a_thread_polls_on() {
     let target = SshTarget::builder().before_login("taskset -pc 0,1 $$ >/dev/null").start();
     let mut service = Service::on(&target);
-    let (_, folded) = record(&target, &["--pid", &service.pid(), "--cpu", "1"], |_| {
+    let (_, folded) = record(&target, &["--pid", &service.pid(), "--cpu", "1"], || {
         service.tell("poll 1");
         wait_until("the agent has moved", || {
             let cpus = agents_cpus(&target);

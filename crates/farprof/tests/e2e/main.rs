@@ -7,6 +7,7 @@ mod broken_links;
 mod control;
 mod deployment;
 mod doctor;
+mod emulated;
 mod hotspots;
 mod ladder;
 mod launch;

@@ -2,6 +2,7 @@
 
 mod connect;
 mod hotspots;
+mod ladder;
 mod naming;
 mod reports;
 mod sessions;
@@ -23,6 +24,8 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("connect", connect::run),
     ("session", sessions::overheads),
     ("many-targets", sessions::many_targets),
+    ("attach", ladder::attach),
+    ("ptrace", ladder::ptrace),
     ("naming", naming::run),
     ("reports", reports::run_beside_perf),
     ("large-results", reports::run_large),

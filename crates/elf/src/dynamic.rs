@@ -1,0 +1,67 @@
+//! The exports of a 64-bit file without section headers, such as one rebuilt from a process's memory.
+
+use std::ops::Range;
+
+use object::elf::{self, FileHeader64, Sym64};
+use object::read::elf::{FileHeader, GnuHashTable, HashTable, ProgramHeader};
+use object::{Endianness, LittleEndian};
+
+use crate::{Elf, ElfAddr};
+
+type Header = FileHeader64<Endianness>;
+
+const ENDIAN: Endianness = Endianness::Little;
+const ENTRY_BYTES: usize = 16;
+const HASH: u64 = 4;
+const STRTAB: u64 = 5;
+const SYMTAB: u64 = 6;
+const STRSZ: u64 = 10;
+const GNU_HASH: u64 = 0x6fff_fef5;
+
+/// Where the dynamic section lies in the file, and the address of the file's first byte.
+fn layout(file: &[u8]) -> Option<(Range<usize>, u64)> {
+    let programs = Header::parse(file)
+        .ok()
+        .filter(|header| header.is_little_endian())?
+        .program_headers(ENDIAN, file)
+        .ok()?;
+    let of_type = |kind| programs.iter().find(|program| program.p_type(ENDIAN) == kind);
+    let ((start, size), first) = (of_type(elf::PT_DYNAMIC)?.file_range(ENDIAN), of_type(elf::PT_LOAD)?);
+    let base = first.p_vaddr(ENDIAN).checked_sub(first.p_offset(ENDIAN))?;
+    Some((start as usize..start.checked_add(size)? as usize, base))
+}
+
+fn tag_and_value(entry: &[u8; ENTRY_BYTES]) -> (u64, u64) {
+    let both = u128::from_le_bytes(*entry);
+    (both as u64, (both >> 64) as u64)
+}
+
+/// Undoes what glibc's loader did to the dynamic section of a file whose first byte it put at `start`.
+pub fn unrelocate(image: &mut [u8], start: u64) -> Option<()> {
+    let (dynamic, base) = layout(image)?;
+    for entry in image.get_mut(dynamic)?.as_chunks_mut().0 {
+        if let (HASH | STRTAB | SYMTAB | GNU_HASH, address) = tag_and_value(entry)
+            && address >= start
+        {
+            entry[8..].copy_from_slice(&(address - start).wrapping_add(base).to_le_bytes());
+        }
+    }
+    Some(())
+}
+
+impl Elf {
+    /// The dynamic symbols, and where their names lie in the file.
+    pub fn loaded_symbols(&self) -> Option<(&[Sym64<LittleEndian>], Range<usize>)> {
+        let entries = self.bytes().get(layout(self.bytes())?.0)?.as_chunks().0;
+        let value = |wanted| Some(entries.iter().map(tag_and_value).find(|(tag, _)| *tag == wanted)?.1);
+        let bytes = |tag| self.bytes_from(ElfAddr(value(tag)?));
+        // Only the hash tables tell how many symbols there are.
+        let count = match bytes(GNU_HASH) {
+            Some(table) => GnuHashTable::<Header>::parse(ENDIAN, table).ok()?.symbol_table_length(ENDIAN)?,
+            None => HashTable::<Header>::parse(ENDIAN, bytes(HASH)?).ok()?.symbol_table_length(),
+        };
+        let names = self.range_from(ElfAddr(value(STRTAB)?))?;
+        let names = names.start..names.end.min(names.start.saturating_add(value(STRSZ)? as usize));
+        Some((object::slice_from_bytes(bytes(SYMTAB)?, count as usize).ok()?.0, names))
+    }
+}
