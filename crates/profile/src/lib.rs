@@ -8,6 +8,7 @@
 //! Times are nanoseconds since the earliest source started.
 
 mod callers;
+mod concurrency;
 pub mod derived;
 mod detail;
 mod diff;
@@ -28,12 +29,14 @@ mod summary;
 mod table;
 mod timeline;
 mod tree;
+mod waits;
 mod walk;
 mod weight;
 mod weights;
 mod window;
 
 pub use callers::*;
+pub use concurrency::*;
 pub use detail::*;
 pub use diff::*;
 pub use error::*;
@@ -49,6 +52,7 @@ pub use summary::*;
 pub use table::*;
 pub use timeline::*;
 pub use tree::*;
+pub use waits::*;
 pub use walk::*;
 pub use weight::{Trust, Weight};
 pub use window::*;

@@ -12,9 +12,11 @@ mod snapshot;
 mod summary;
 mod tables;
 pub mod text;
+mod threading;
 mod timeline;
 mod trees;
 pub mod units;
+mod waits;
 
 pub use cells::marked;
 pub use diff::{describe_total, write_diff};
@@ -25,6 +27,7 @@ pub use summary::write_summary;
 pub use tables::{write_callers, write_hotspots, write_modules};
 pub use timeline::write_timeline;
 pub use trees::{write_bottom_up, write_top_down};
+pub use waits::write_waits;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

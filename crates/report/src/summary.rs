@@ -5,12 +5,14 @@ use std::io;
 
 use farprof_profile::derived::Derived;
 use farprof_profile::{HostSummary, Key, Profile, Query, Source, StackCounts, Summary, Trust, describe_end};
+use farprof_wire::threading::WAIT_KIND;
 use farprof_wire::{Analysis, LossKind, Note, Role, StackEnd, Unit};
 use serde_json::json;
 
 use crate::cells::{derived_text, marked};
 use crate::snapshot;
 use crate::text::{Grid, printable, quoted, shorten};
+use crate::threading::Threading;
 use crate::units::{count, counted, percent, quantity};
 use crate::{Columns, Format, Output, Result};
 
@@ -22,6 +24,9 @@ pub fn write_summary(profile: &Profile, query: &Query, output: &mut Output) -> R
         return write_text(profile, query, &summary, output);
     }
     let mut facts = json!(summary);
+    if let Some(threading) = Threading::of(profile, query)? {
+        facts["threading"] = json!(threading);
+    }
     facts["metrics"] = crate::metric_facts(&summary.metrics, &summary.totals)["metrics"].take();
     facts
         .as_object_mut()
@@ -78,6 +83,9 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     snapshot::write_counters(output, sources)?;
     if advice.is_none() {
         write_hot_functions(output, profile, query, summary)?;
+    }
+    if let Some(threading) = Threading::of(profile, query)? {
+        threading.write(output)?;
     }
     write_hosts(output, summary)?;
 
@@ -289,8 +297,10 @@ fn next_command(profile: &Profile, summary: &Summary) -> String {
         .find(|hot| hot.function != hot.module)
         .filter(|hot| hot.function.len() <= 40);
     let report = match hottest {
+        _ if analysis == Some(Analysis::Threading) && profile.keys().contains(&WAIT_KIND) => {
+            "waits".to_owned()
+        }
         _ if summary.hot_functions.is_empty() => return "farprof doctor".to_owned(),
-        _ if analysis == Some(Analysis::Threading) => "top-down --metric wait-time".to_owned(),
         Some(hot) if summary.has_source && hot.hottest_line.is_some() => {
             format!("source --function {}", quoted(hot.function))
         }

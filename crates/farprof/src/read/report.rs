@@ -37,6 +37,8 @@ enum Kind {
     Assembly,
     /// Each thread's weight over time
     Timeline,
+    /// The threads' states, what they waited on, and the longest waits
+    Waits,
     /// Each module's weight, and where its names came from
     Modules,
 }
@@ -53,6 +55,7 @@ impl Report {
             Kind::Source => farprof_report::write_source,
             Kind::Assembly => farprof_report::write_assembly,
             Kind::Timeline => farprof_report::write_timeline,
+            Kind::Waits => farprof_report::write_waits,
             Kind::Modules => farprof_report::write_modules,
         };
         // The summary has the warnings in it, but it may be going to a file.

@@ -16,6 +16,7 @@ mod production;
 mod reports;
 mod running;
 mod symbols;
+mod threading;
 
 use farprof_testkit::{Host, Program};
 

@@ -1,0 +1,184 @@
+//! How well a program used the CPUs: how many were busy, when only one was, and how evenly its
+//! threads shared their work.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use farprof_wire::threading::{BUSY_CPUS, WAIT_KIND, WAIT_TIME};
+use serde::Serialize;
+
+use crate::waits::{is_openmp_runtime, is_runtime};
+use crate::{Key, Profile, Query, Result, Timeline, Value, Window};
+
+/// Enough samples to tell one busy CPU from two.
+const MIN_BIN_NS: u64 = 20_000_000;
+const MAX_BINS: u64 = 2000;
+const SERIAL_CPUS: std::ops::Range<f64> = 0.6..1.25;
+const LISTED_PHASES: usize = 3;
+/// Less than this share of the run is not worth pointing out.
+const NOTABLE_SHARE: f64 = 0.05;
+/// The slowest thread's time over the mean, from which the work counts as uneven.
+const UNEVEN: f64 = 1.2;
+/// A function is a thread's job if it has this share of its CPU time.
+const JOB_SHARE: f64 = 0.8;
+/// More CPUs than Linux supports.
+const MAX_LEVEL: usize = 1 << 13;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct Concurrency {
+    /// The elapsed time with no CPU busy, with one, and so on. The times of several hosts add up.
+    pub elapsed_by_busy_cpus: Vec<u64>,
+    /// Set when that is not exact, but from averages over spans of this length.
+    pub averaged_over: Option<u64>,
+    /// The longest first.
+    pub serial_phases: Vec<SerialPhase>,
+    pub imbalance: Option<Imbalance>,
+    /// CPU time in OpenMP's own code, which is mostly spinning at barriers.
+    pub openmp_runtime_time: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct SerialPhase {
+    #[serde(flatten)]
+    pub window: Window,
+    /// The hottest one.
+    pub function: String,
+}
+
+/// An OpenMP region, or a job that several threads share, on which they spent uneven CPU time.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct Imbalance {
+    pub function: String,
+    pub threads: usize,
+    pub slowest_tid: Value,
+    pub slowest: u64,
+    pub mean: u64,
+}
+
+impl Profile {
+    pub fn concurrency(&self, query: &Query) -> Result<Concurrency> {
+        let query = &Query {
+            metrics: vec!["cpu-time".to_owned()],
+            group_by: vec![Key::Host],
+            limit: None,
+            sort: None,
+            ..query.clone()
+        };
+        let window = self.window(query)?;
+        let timeline = self.timeline(query, (window.length() / MIN_BIN_NS).min(MAX_BINS) as usize)?;
+        let mut answer = Concurrency::default();
+        self.count_busy_cpus(query, &timeline, &mut answer)?;
+
+        let modules = self.table_by(query, vec![Key::Module])?.rows.into_iter();
+        let openmp = modules.filter(|row| is_openmp_runtime(&row.keys[0].to_string()));
+        answer.openmp_runtime_time = openmp.fold(0, |sum, row| sum.saturating_add(row.weights[0].own));
+
+        let notable = (NOTABLE_SHARE * window.length() as f64) as u64;
+        let threads = self.table_by(query, vec![Key::Tid])?.rows;
+        let is_threaded = threads.iter().filter(|row| row.weights[0].own >= notable).count() > 1;
+        if let ([source], true) = (&self.sources[..], is_threaded) {
+            if source.machine.as_ref().is_none_or(|machine| machine.cpus > 1) {
+                answer.serial_phases = self.serial_phases(query, &timeline, notable)?;
+            }
+            answer.imbalance = self.imbalance(query)?.filter(|found| found.slowest - found.mean >= notable);
+        }
+        Ok(answer)
+    }
+
+    fn count_busy_cpus(&self, query: &Query, timeline: &Timeline, answer: &mut Concurrency) -> Result<()> {
+        let cpus =
+            self.sources.iter().filter_map(|source| Some(source.machine.as_ref()?.cpus as usize)).max();
+        let mut elapsed = vec![0_u64; cpus.unwrap_or(1).clamp(1, MAX_LEVEL) + 1];
+        let top = elapsed.len() - 1;
+        let mut add = |level: usize, time: u64| crate::weights::add(&mut elapsed[level.min(top)], time);
+        if self.label_keys.iter().any(|key| key == BUSY_CPUS) {
+            for row in self.table_by(query, vec![Key::named(BUSY_CPUS)])?.rows {
+                if let Ok(level @ 1..) = row.keys[0].to_string().parse::<usize>() {
+                    add(level, row.weights[0].own / level as u64);
+                }
+            }
+        } else {
+            answer.averaged_over = Some(timeline.bin_ns);
+            for cpu_time in timeline.lanes.iter().flat_map(|lane| &lane.bins) {
+                add((*cpu_time as f64 / timeline.bin_ns as f64).round() as usize, timeline.bin_ns);
+            }
+        }
+        let window = timeline.window;
+        let recorded = self.sources.iter().filter(|source| !source.never_started()).map(|source| {
+            let whole =
+                Window { begin: source.offset, end: source.end.unwrap_or(window.end) }.overlap(window);
+            let ends = source.pauses.iter().skip(1).map(|next| next.0).chain([u64::MAX]);
+            let pauses = source.pauses.iter().zip(ends).filter(|(pause, _)| pause.1);
+            pauses.fold(whole.length(), |left, (pause, end)| {
+                left.saturating_sub(Window { begin: pause.0, end }.overlap(whole).length())
+            })
+        });
+        let recorded = recorded.fold(0, u64::saturating_add);
+        elapsed[0] = elapsed[1..].iter().fold(recorded, |left, busy| left.saturating_sub(*busy));
+        answer.elapsed_by_busy_cpus = elapsed;
+        Ok(())
+    }
+
+    fn serial_phases(&self, query: &Query, timeline: &Timeline, notable: u64) -> Result<Vec<SerialPhase>> {
+        // A thread that is kept from a CPU does not make the program serial.
+        let mut kept_waiting = Query { metrics: vec![WAIT_TIME.to_owned()], ..query.clone() };
+        kept_waiting.set("filter", &format!("{WAIT_KIND}=cpu"))?;
+        let mut demand = self.timeline(&kept_waiting, timeline.bins.len())?.bins;
+        crate::weights::add_each(&mut demand, &timeline.bins);
+
+        let is_serial = |time: &u64| SERIAL_CPUS.contains(&(*time as f64 / timeline.bin_ns as f64));
+        let (mut windows, mut begin) = (Vec::new(), timeline.window.begin);
+        for run in demand.chunk_by(|a, b| is_serial(a) == is_serial(b)) {
+            let window =
+                Window { begin, end: begin.saturating_add(timeline.bin_ns.saturating_mul(run.len() as u64)) };
+            windows.extend(
+                (is_serial(&run[0]) && run.len() > 1 && window.length() >= notable).then_some(window),
+            );
+            begin = window.end;
+        }
+        windows.sort_by_key(|window| Reverse(window.length()));
+        let phase = |window: Window| {
+            let time_filter = Some(format!("{}:{}", window.begin as f64 / 1e9, window.end as f64 / 1e9));
+            let hottest =
+                self.table_by(&Query { time_filter, limit: Some(1), ..query.clone() }, vec![Key::Function])?;
+            let function = hottest.rows.first().map(|row| row.keys[0].to_string()).unwrap_or_default();
+            Ok(SerialPhase { window, function })
+        };
+        windows.into_iter().take(LISTED_PHASES).map(phase).collect()
+    }
+
+    fn imbalance(&self, query: &Query) -> Result<Option<Imbalance>> {
+        let is_region = |function: &str| function.contains("._omp_fn.") || function.contains("omp_outlined");
+        // Threads that spin at a barrier all look equally busy.
+        let mut query = query.clone();
+        for runtime in self.modules.iter().filter(|module| is_openmp_runtime(&module.name)) {
+            query.set("filter", &format!("module!={}", runtime.name))?;
+        }
+        let threads = self.table_by(&query, vec![Key::Tid])?.rows;
+        let whole: BTreeMap<_, _> = threads.iter().map(|row| (&row.keys[0], row.weights[0].own)).collect();
+        let mut shared = BTreeMap::<String, Vec<(u64, Value)>>::new();
+        for row in self.table_by(&query, vec![Key::Function, Key::Module, Key::Tid])?.rows {
+            let (function, time, tid) = (row.keys[0].to_string(), row.weights[0].total, &row.keys[2]);
+            let is_job = whole.get(tid).is_some_and(|whole| time as f64 >= JOB_SHARE * *whole as f64);
+            if is_region(&function) || is_job && !is_runtime(&function, &row.keys[1].to_string()) {
+                shared.entry(function).or_default().push((time, tid.clone()));
+            }
+        }
+        let measured =
+            shared.into_iter().filter(|(_, threads)| threads.len() > 1).filter_map(|(function, threads)| {
+                let sum = threads.iter().fold(0_u64, |sum, thread| sum.saturating_add(thread.0));
+                let (slowest, slowest_tid) = threads.iter().max()?.clone();
+                Some(Imbalance {
+                    function,
+                    threads: threads.len(),
+                    slowest_tid,
+                    slowest,
+                    mean: sum / threads.len() as u64,
+                })
+            });
+        let found = measured.max_by_key(|found| (is_region(&found.function), found.slowest - found.mean));
+        Ok(found.filter(|found| found.slowest as f64 >= UNEVEN * found.mean as f64))
+    }
+}

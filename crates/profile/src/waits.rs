@@ -1,0 +1,209 @@
+//! The longest single waits, and the places in the program that wait the most.
+
+use std::cmp::Reverse;
+use std::rc::Rc;
+
+use farprof_wire::threading::{
+    SHORT_WAITS, SINGLE_WAITS, WAIT_COUNT, WAIT_KIND, WAIT_OBJECT, WAIT_TIME, WAKER,
+};
+use farprof_wire::{StackEnd, TIME_STEP_NS, ThreadId};
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+
+use crate::{Error, Key, Place, Profile, Query, Result, SampleView, Stack, Value};
+
+const FRAME_KEYS: [Key; 4] = [Key::Function, Key::Module, Key::SourceFile, Key::SourceLine];
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct WaitFrame {
+    pub function: String,
+    pub module: String,
+    pub source_file: Option<String>,
+    pub source_line: Option<u32>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct WaitStack {
+    /// Innermost first.
+    pub frames: Vec<WaitFrame>,
+    /// The first of them that is the program's own.
+    pub site: usize,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Wait {
+    pub begin: u64,
+    /// Until the thread ran again.
+    pub length: u64,
+    /// An index into [`Profile::sources`].
+    pub source: usize,
+    pub thread: ThreadId,
+    pub kind: Value,
+    pub object: Value,
+    pub waker: Value,
+    pub stack: Rc<WaitStack>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct WaitSite {
+    #[serde(flatten)]
+    pub frame: WaitFrame,
+    pub wait_kind: Value,
+    pub wait_time: u64,
+    pub wait_count: u64,
+}
+
+impl From<&Place<'_>> for WaitFrame {
+    fn from(place: &Place) -> Self {
+        Self {
+            function: place.function.to_owned(),
+            module: place.module.to_owned(),
+            source_file: place.file.map(str::to_owned),
+            source_line: Some(place.line).filter(|line| *line > 0),
+        }
+    }
+}
+
+pub(crate) fn is_openmp_runtime(module: &str) -> bool {
+    ["libgomp", "libomp", "libiomp"].iter().any(|name| module.starts_with(name))
+}
+
+/// Whether code is the system's or a language's, through which every program waits alike.
+pub(crate) fn is_runtime(function: &str, module: &str) -> bool {
+    const MODULES: [&str; 7] = ["[", "libc.", "libc-", "libpthread", "ld-", "libstdc++", "libc++"];
+    const FUNCTIONS: [&str; 12] = [
+        "__",
+        "_start",
+        "std::",
+        "core::",
+        "alloc::",
+        "runtime.",
+        "pthread_",
+        "futex_",
+        "lll_",
+        "clock_nanosleep",
+        "nanosleep",
+        "syscall",
+    ];
+    is_openmp_runtime(module)
+        || MODULES.iter().any(|name| module.starts_with(name))
+        || FUNCTIONS.iter().any(|name| function.trim_start_matches(['<', '&']).starts_with(name))
+}
+
+/// The innermost frame that is the program's own, with its depth, or else the innermost.
+fn site_of(stack: Stack) -> (usize, Stack) {
+    let is_own = |(_, frame): &(usize, Stack)| !is_runtime(frame.place().function, frame.place().module);
+    stack.outwards().enumerate().find(is_own).unwrap_or((0, stack))
+}
+
+fn label(sample: &SampleView, key: &str) -> Value {
+    sample.labels.iter().find(|label| label.0 == key).map_or(Value::Missing, |label| label.1.as_str().into())
+}
+
+impl Profile {
+    pub fn has_waits(&self) -> bool {
+        self.metrics.iter().any(|metric| metric.name == WAIT_TIME)
+    }
+
+    /// The query for the time and the count of waits.
+    pub fn waits_query(&self, query: &Query) -> Result<Query> {
+        if !self.has_waits() {
+            return Err(Error::Query(
+                "this result has no waits\nRecord them with `farprof collect threading`.".into(),
+            ));
+        }
+        Ok(Query { metrics: vec![WAIT_TIME.to_owned(), WAIT_COUNT.to_owned()], ..query.clone() })
+    }
+
+    /// Up to the query's limit, the longest first, and how many more there are. A wait that was
+    /// written in parts is joined again.
+    pub fn longest_waits(&self, query: &Query) -> Result<(Vec<Wait>, usize)> {
+        let limit = query.row_limit();
+        let keep_longest = |waits: &mut Vec<Wait>| {
+            waits.sort_by_key(|wait| (Reverse(wait.length), wait.begin, wait.source, wait.thread));
+            waits.truncate(limit);
+        };
+        let (mut waits, mut all) = (Vec::new(), 0);
+        let mut last_waits = FxHashMap::<(usize, ThreadId), Wait>::default();
+        let mut stacks = FxHashMap::<usize, Rc<WaitStack>>::default();
+        self.walk_samples(&self.waits_query(query)?, &FRAME_KEYS, |sample| {
+            if sample.series.name != SINGLE_WAITS {
+                return Ok::<_, Error>(());
+            }
+            let (source, thread) = (sample.source, sample.thread_id);
+            let adjoins = |last: &&mut Wait| {
+                last.begin.saturating_add(last.length).abs_diff(sample.time) <= TIME_STEP_NS
+            };
+            if let Some(last) =
+                last_waits.get_mut(&(source, thread)).filter(|_| sample.values[1] == 0).filter(adjoins)
+            {
+                last.length = last.length.saturating_add(sample.length);
+                if last.waker == Value::Missing {
+                    last.waker = label(sample, WAKER);
+                }
+                return Ok(());
+            }
+            let stack = stacks.entry(sample.stack.id()).or_insert_with(|| {
+                let frames = sample.stack.outwards().map(|frame| frame.place().into()).collect();
+                Rc::new(WaitStack { frames, site: site_of(sample.stack).0 })
+            });
+            let [kind, object, waker] = [WAIT_KIND, WAIT_OBJECT, WAKER].map(|key| label(sample, key));
+            let wait = Wait {
+                begin: sample.time,
+                length: sample.length,
+                source,
+                thread,
+                kind,
+                object,
+                waker,
+                stack: stack.clone(),
+            };
+            waits.extend(last_waits.insert((source, thread), wait));
+            all += 1;
+            if waits.len() > limit.saturating_mul(2) {
+                keep_longest(&mut waits);
+            }
+            Ok(())
+        })?;
+        waits.extend(last_waits.into_values());
+        keep_longest(&mut waits);
+        let omitted = all - waits.len();
+        Ok((waits, omitted))
+    }
+
+    /// The time of the short waits that were given the stacks of others like them.
+    pub fn estimated_wait_time(&self, query: &Query) -> Result<u64> {
+        let mut sum = 0;
+        self.walk_samples(&self.waits_query(query)?, &FRAME_KEYS, |sample| {
+            if sample.series.name == SHORT_WAITS && sample.end != StackEnd::Unstated {
+                crate::weights::add(&mut sum, sample.values[0]);
+            }
+            Ok::<_, Error>(())
+        })?;
+        Ok(sum)
+    }
+
+    /// Waits by their kind and by the program's own line that led to them, the most time first.
+    pub fn wait_sites(&self, query: &Query) -> Result<Vec<WaitSite>> {
+        let kind = self.label_keys.iter().find(|key| *key == WAIT_KIND).map(|key| Key::named(key));
+        let keys: Vec<Key> = kind.into_iter().chain(FRAME_KEYS).collect();
+        let mut sums = FxHashMap::<(Value, WaitFrame), [u64; 2]>::default();
+        self.walk_stacks(&self.waits_query(query)?, &keys, |weighed| {
+            let kind = weighed.group.first().cloned().unwrap_or(Value::Missing);
+            let sum = sums.entry((kind, site_of(weighed.stack).1.place().into())).or_default();
+            crate::weights::add_each(sum, weighed.values);
+            Ok::<_, Error>(())
+        })?;
+        let mut sums: Vec<_> = sums.into_iter().collect();
+        sums.sort_by(|a, b| b.1.cmp(&a.1).then_with(|| a.0.cmp(&b.0)));
+        let site = |((wait_kind, frame), [wait_time, wait_count]): ((Value, WaitFrame), [u64; 2])| WaitSite {
+            frame,
+            wait_kind,
+            wait_time,
+            wait_count,
+        };
+        Ok(sums.into_iter().map(site).collect())
+    }
+}

@@ -1,0 +1,161 @@
+//! The part of the summary that only a result with waits has.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use farprof_profile::{Concurrency, Key, Profile, Query, WaitSite};
+use farprof_wire::threading::{NO_STACK, WAIT_KIND, WAIT_TIME};
+use serde::Serialize;
+
+use crate::text::{Grid, shorten};
+use crate::units::{count, percent};
+use crate::waits::{duration, line_of};
+use crate::{Output, Result};
+
+const LISTED_SITES: usize = 6;
+const HISTOGRAM_ROWS: usize = 8;
+const BAR_WIDTH: f64 = 30.0;
+const NAME_WIDTH: usize = 60;
+
+#[derive(Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) struct Threading {
+    wait_time: u64,
+    wait_time_by_kind: BTreeMap<String, u64>,
+    /// Of short waits, whose stacks are those of others like them.
+    wait_time_with_estimated_stack: u64,
+    /// Of waits that are not for a CPU.
+    wait_time_with_no_stack: u64,
+    wait_sites: Vec<WaitSite>,
+    #[serde(flatten)]
+    concurrency: Concurrency,
+}
+
+impl Threading {
+    pub fn of(profile: &Profile, query: &Query) -> Result<Option<Self>> {
+        if !profile.keys().contains(&WAIT_KIND) {
+            return Ok(None);
+        }
+        let waits = &Query { limit: None, sort: None, ..profile.waits_query(query)? };
+        let kinds = profile.table_by(waits, vec![Key::named(WAIT_KIND)])?;
+        let mut wait_sites = profile.wait_sites(waits)?;
+        let stackless = wait_sites.iter().filter(|site| site.frame.function == NO_STACK);
+        let wait_time_with_no_stack = stackless.fold(0_u64, |sum, site| sum.saturating_add(site.wait_time));
+        wait_sites.truncate(LISTED_SITES);
+        Ok(Some(Self {
+            wait_time: kinds.totals[0],
+            wait_time_by_kind: kinds
+                .rows
+                .iter()
+                .map(|row| (row.keys[0].to_string(), row.weights[0].own))
+                .collect(),
+            wait_time_with_estimated_stack: profile.estimated_wait_time(waits)?,
+            wait_time_with_no_stack,
+            wait_sites,
+            concurrency: profile.concurrency(query)?,
+        }))
+    }
+
+    pub fn write(&self, output: &mut Output) -> io::Result<()> {
+        self.write_waits(output)?;
+        self.write_histogram(output)?;
+        let Concurrency { serial_phases, imbalance, openmp_runtime_time, .. } = &self.concurrency;
+        let seconds = |time: u64| time as f64 / 1e9;
+        for phase in serial_phases {
+            let (window, function) = (phase.window, shorten(&phase.function, NAME_WIDTH));
+            let (length, begin, end) =
+                (duration(window.length()), seconds(window.begin), seconds(window.end));
+            output.paragraph(
+                "Serial",
+                &format!("{length} on one CPU, mostly in {function}: --time-filter {begin:.2}:{end:.2}"),
+            )?;
+        }
+        if let Some(found) = imbalance {
+            let (function, slowest, mean) =
+                (shorten(&found.function, NAME_WIDTH), duration(found.slowest), duration(found.mean));
+            let text = format!(
+                "{function} ran for {slowest} in thread {}, against a mean of {mean} in {} threads. An even split could save {}.",
+                found.slowest_tid,
+                found.threads,
+                duration(found.slowest - found.mean)
+            );
+            output.paragraph("Imbalance", &text)?;
+        }
+        if *openmp_runtime_time > 0 {
+            let text = format!(
+                "{} of CPU time is in the OpenMP runtime. A thread that spins there counts as busy.",
+                duration(*openmp_runtime_time)
+            );
+            output.paragraph("OpenMP", &text)?;
+        }
+        Ok(())
+    }
+
+    fn write_waits(&self, output: &mut Output) -> io::Result<()> {
+        if self.wait_sites.is_empty() {
+            return Ok(());
+        }
+        let names = ["Waits in", "Kind", "Line"].map(str::to_owned).to_vec();
+        let mut grid = Grid::new([WAIT_TIME, "%", "Waits"].map(str::to_owned).to_vec(), names);
+        for site in &self.wait_sites {
+            let numbers = vec![
+                duration(site.wait_time),
+                percent(site.wait_time, self.wait_time),
+                count(site.wait_count),
+            ];
+            grid.push(
+                numbers,
+                vec![
+                    site.frame.function.clone(),
+                    site.wait_kind.to_string(),
+                    line_of(&site.frame).unwrap_or_default(),
+                ],
+            );
+        }
+        writeln!(output.out)?;
+        grid.write(output)?;
+        let mut kinds: Vec<_> = self.wait_time_by_kind.iter().collect();
+        kinds.sort_by_key(|(_, time)| std::cmp::Reverse(**time));
+        let kinds: Vec<_> =
+            kinds.iter().map(|(kind, time)| format!("{} {kind}", percent(**time, self.wait_time))).collect();
+        output.paragraph("Waiting", &kinds.join(", "))?;
+        let doubts = [
+            (
+                self.wait_time_with_estimated_stack,
+                "is in short waits whose stacks are estimated from a sample of them",
+            ),
+            (self.wait_time_with_no_stack, "is in waits whose stack could not be taken"),
+        ];
+        let doubts = doubts.iter().filter(|(time, _)| *time > self.wait_time / 100);
+        let doubts: Vec<_> =
+            doubts.map(|(time, doubt)| format!("{} {doubt}", percent(*time, self.wait_time))).collect();
+        output.paragraph("Of that", &doubts.join("; "))
+    }
+
+    fn write_histogram(&self, output: &mut Output) -> io::Result<()> {
+        let elapsed = &self.concurrency.elapsed_by_busy_cpus;
+        let sum = |times: &[u64]| times.iter().fold(0_u64, |sum, time| sum.saturating_add(*time));
+        let (whole, cpus) = (sum(elapsed), elapsed.len() - 1);
+        if whole == 0 {
+            return Ok(());
+        }
+        let busy: f64 = elapsed.iter().enumerate().map(|(level, time)| level as f64 * *time as f64).sum();
+        let mut title = format!("Busy CPUs: {:.2} of {cpus} on average", busy / whole as f64);
+        title.extend(self.concurrency.averaged_over.map(|span| format!(", in spans of {}", duration(span))));
+        let mut grid = Grid::new(["Elapsed", "%", "CPUs"].map(str::to_owned).to_vec(), vec![title]);
+        let highest = elapsed.iter().rposition(|time| *time > 0).unwrap_or(0).max(1);
+        // None and one always have rows of their own.
+        let step = (highest - 1).div_ceil(HISTOGRAM_ROWS - 2).max(1);
+        for (first, last) in [(0, 0), (1, 1)]
+            .into_iter()
+            .chain((2..=highest).step_by(step).map(|first| (first, highest.min(first + step - 1))))
+        {
+            let time = sum(&elapsed[first..=last]);
+            let levels = if first == last { first.to_string() } else { format!("{first}-{last}") };
+            let bar = "█".repeat((BAR_WIDTH * time as f64 / whole as f64).round() as usize);
+            grid.push(vec![duration(time), percent(time, whole), levels], vec![bar]);
+        }
+        writeln!(output.out)?;
+        grid.write(output)
+    }
+}
