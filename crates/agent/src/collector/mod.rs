@@ -58,6 +58,12 @@ trait Sampler {
 
     fn set_paused(&mut self, paused: bool, recording: &mut Recording);
 
+    /// Brings a thread's name and mappings up to date, if no record does. Returns whether the
+    /// thread runs the subject's code.
+    fn refresh(&mut self, _tid: u32, _recording: &mut Recording) -> bool {
+        true
+    }
+
     /// Called before each flush.
     fn tick(&mut self, recording: &mut Recording);
 

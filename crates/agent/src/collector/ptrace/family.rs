@@ -105,6 +105,13 @@ impl Family {
             thread.name.clone_from(&stat.name);
             recording.apply(&TaskEvent::Name { pid, tid, name: &stat.name, exec });
         }
+        if exec {
+            // The new program may have started threads before we saw that it had begun.
+            for (&tid, other) in self.threads.iter_mut().filter(|(_, other)| other.pid == pid) {
+                other.name.clone_from(&stat.name);
+                recording.apply(&TaskEvent::Name { pid, tid, name: &stat.name, exec: false });
+            }
+        }
         true
     }
 

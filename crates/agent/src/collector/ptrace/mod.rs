@@ -309,6 +309,18 @@ impl Sampler for PtraceSampler {
         self.accounts.set_paused(paused, recording);
     }
 
+    fn refresh(&mut self, tid: u32, recording: &mut Recording) -> bool {
+        let Some((pid, Some(stat))) = self.family.threads.get(&tid).map(|thread| (thread.pid, thread.stat()))
+        else {
+            return false;
+        };
+        let is_subject = self.family.update(tid, &stat, recording);
+        if is_subject {
+            self.family.read_maps(pid, false, recording);
+        }
+        is_subject
+    }
+
     fn tick(&mut self, recording: &mut Recording) {
         self.accounts.tick(recording);
     }

@@ -16,6 +16,7 @@ use super::cause::Kind;
 use super::descriptors::Descriptors;
 use super::look::{Rounds, look_at};
 use super::rows::{Detail, WaitRow, WaitWriter};
+use super::states::Look;
 use crate::collector::recording::Recording;
 use crate::collector::{MILLISECOND, Sampler};
 
@@ -90,7 +91,7 @@ impl Thread {
     fn poll(
         &mut self,
         tid: u32,
-        descriptors: &mut Descriptors,
+        look: impl FnOnce(u32, &mut Recording) -> Option<Look>,
         waits: &WaitWriter,
         recording: &mut Recording,
     ) -> Option<()> {
@@ -106,7 +107,7 @@ impl Thread {
         self.waited_for_cpu += for_cpu;
         self.blocked += gap as i64 - (account.ran.saturating_sub(before.ran) + for_cpu) as i64;
 
-        let look = look_at(self.pid, tid, descriptors, recording);
+        let look = look(self.pid, recording);
         if let Some(mut wait) = self.wait.take() {
             // Its last polls may have found it woken already, and waiting for a CPU.
             let excess = self.blocked.min(0).unsigned_abs().min(for_cpu).min(wait.nanoseconds);
@@ -170,7 +171,7 @@ impl Polled {
             }
         }
         for (tid, mut thread) in self.threads.extract_if(|tid, _| !kept.contains(tid)) {
-            thread.poll(tid, &mut self.descriptors, &self.waits, recording);
+            thread.poll(tid, |_, _| None, &self.waits, recording);
             thread.close(tid, &self.waits, recording);
         }
     }
@@ -179,7 +180,8 @@ impl Polled {
         if self.threads.is_empty() { u64::MAX } else { self.rounds.next }
     }
 
-    pub fn turn(&mut self, recording: &mut Recording) {
+    /// `refresh` is as [`Sampler::refresh`].
+    pub fn turn(&mut self, recording: &mut Recording, mut refresh: impl FnMut(u32, &mut Recording) -> bool) {
         let Self { threads, rounds, descriptors, waits } = self;
         let now = recording.now();
         if threads.is_empty() {
@@ -187,9 +189,10 @@ impl Polled {
         }
         rounds.start_if_due(now, || threads.keys().copied().collect());
         rounds.work(now, |tid| {
-            if threads
-                .get_mut(&tid)
-                .is_some_and(|thread| thread.poll(tid, descriptors, waits, recording).is_none())
+            let look = |pid, recording: &mut Recording| {
+                refresh(tid, recording).then(|| look_at(pid, tid, descriptors, recording))?
+            };
+            if threads.get_mut(&tid).is_some_and(|thread| thread.poll(tid, look, waits, recording).is_none())
             {
                 threads.remove(&tid).into_iter().for_each(|thread| thread.close(tid, waits, recording));
             }
@@ -252,7 +255,7 @@ impl Sampler for Polling {
         if recording.now() >= self.next_match {
             self.match_tasks(recording);
         }
-        self.polled.turn(recording);
+        self.polled.turn(recording, |tid, recording| self.cpu.refresh(tid, recording));
         Ok(has_message)
     }
 

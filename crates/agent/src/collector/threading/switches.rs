@@ -274,7 +274,7 @@ impl Sampler for Switches {
         rounds.start_if_due(now, || threads.states.take_switched());
         threads.states.ledger.look_interval = rounds.interval();
         rounds.work(now, |tid| threads.look(tid, recording));
-        left_out.turn(recording);
+        left_out.turn(recording, |_, _| true);
         Ok(has_message)
     }
 
