@@ -33,7 +33,7 @@ impl SectionStream {
             CompressionFormat::None => Contents::Stored,
             CompressionFormat::Zlib if section.size <= limit => Contents::Inflating {
                 output: MmapMut::map_anon(section.size as usize)?.into(),
-                inflater: RefCell::new(Decompress::new(true)),
+                inflater: RefCell::new(Decompress::new(false)),
             },
             _ => Contents::Held(section.data(elf.bytes(), limit)?.into_owned()),
         };
@@ -62,7 +62,8 @@ impl SectionStream {
             // out, and `inflater` is borrowed for as long as this slice lives.
             let room =
                 unsafe { std::slice::from_raw_parts_mut(output.as_mut_ptr().add(filled), end - filled) };
-            let rest = &stored[inflater.total_in() as usize..];
+            // Past the zlib header. The checksum comes last, so a prefix cannot be checked anyway.
+            let rest = stored.get(2 + inflater.total_in() as usize..).unwrap_or_default();
             // Damage shows as a short prefix.
             let _ = inflater.decompress(rest, room, FlushDecompress::None);
         }

@@ -10,6 +10,8 @@ use object::{Object, ObjectSection, SectionKind};
 use crate::hex;
 use crate::places::{DEBUG_DIRECTORY, Located, Places, file_name};
 
+const CHEAP_CODE_BYTES: u64 = 8 << 20;
+
 /// A file that has been opened.
 #[derive(Clone)]
 pub struct Found {
@@ -54,13 +56,20 @@ pub fn mini_debug_info(elf: &Elf, places: &Places) -> Option<Arc<Elf>> {
 }
 
 /// What other files must agree with, to be taken for the same build as `elf`.
-pub fn identify(elf: &Elf) -> Identity {
+///
+/// Hashing reads all the code, so a large file that has symbols of its own is hashed only if
+/// it `needs_others` for its names.
+pub fn identify(elf: &Elf, needs_others: bool) -> Identity {
+    let is_cheap =
+        || elf.segments.iter().all(|segment| !segment.executable || segment.file_size <= CHEAP_CODE_BYTES);
+    let is_hashed =
+        elf.build_id.is_empty() && (needs_others || is_cheap() || elf.section(".symtab").is_none());
     let link = elf.object().ok().and_then(|file| file.gnu_debuglink().ok()?);
     Identity {
         owner: None,
         build_id: elf.build_id.clone(),
         debug_link: link.map(|(name, crc)| (String::from_utf8_lossy(name).into_owned(), crc)),
-        code_crc: elf.build_id.is_empty().then(|| code_crc(elf)).flatten(),
+        code_crc: is_hashed.then(|| code_crc(elf)).flatten(),
     }
 }
 
@@ -73,7 +82,10 @@ fn code_crc(elf: &Elf) -> Option<u32> {
         // Only sections that overlap can add up to more than the file.
         (length <= elf.bytes().len()).then_some(())?;
         crc.update(&section.address().to_le_bytes());
-        crc.update(code);
+        for piece in code.chunks(CHEAP_CODE_BYTES as usize) {
+            crc.update(piece);
+            elf.release_pages();
+        }
     }
     (length > 0).then(|| crc.finalize())
 }
@@ -170,9 +182,13 @@ impl<'a> Search<'a> {
         self.found.last().is_some_and(Found::has_dwarf)
     }
 
-    /// Keeps an ELF file if it is of the right build, and says whether it was.
+    /// Keeps a file that adds something if it is of the right build, and says whether it was.
     fn take(&mut self, place: Located) -> Option<bool> {
         let found = Found::open(place, self.places)?;
+        // Most often this is the module's own file again, which is slow to check without a build-id.
+        let has_symbols = |file: &Found| file.elf.section(".symtab").is_some();
+        let has_more = found.has_dwarf() || has_symbols(&found) && !self.found.iter().any(has_symbols);
+        (has_more || self.found.iter().all(|known| known.elf.section(".text").is_none())).then_some(())?;
         let is_right = is_same_build(self.wanted, &found.elf);
         self.found.extend(is_right.then_some(found));
         Some(is_right)

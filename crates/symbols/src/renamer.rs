@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::{KernelSymbols, Lookup, Places, SegmentNames, SourceLog, Symbolizer, source_of};
 
 /// The namer's own table in a segment is zero.
-const NAMES_TABLE: u32 = 1;
+const NAMES_TABLE: u8 = 1;
 
 #[derive(Serialize, Deserialize)]
 pub enum Task {

@@ -65,7 +65,7 @@ pub struct SegmentNames {
 
 impl SegmentNames {
     /// `table` is as for [`NamesEncoder::new`].
-    pub fn new(segment: u32, table: u32) -> Self {
+    pub fn new(segment: u32, table: u8) -> Self {
         Self {
             segment,
             encoder: NamesEncoder::new(segment, table),

@@ -40,7 +40,7 @@ enum Function<'a> {
 impl Symbolizer {
     /// Names a module whose file is at hand. `path` is where the process saw it.
     pub fn of_file(binary: Elf, path: &str, places: &Places, depth: Depth) -> Self {
-        let identity = identify(&binary);
+        let identity = identify(&binary, depth < Depth::Lines);
         let own = Found { elf: Arc::new(binary), place: Located::opened(path, places) };
         Self::open(identity, Some(own), &[path.to_owned()], places, depth)
     }

@@ -120,3 +120,43 @@ impl PackedColumn<'_> {
         (status.is_ok() && column.len() == self.length).then_some(column).ok_or(MALFORMED)
     }
 }
+
+/// Packs a series of columns as one deflate stream, so that each can refer to those before it.
+pub struct ColumnPacker(Compress);
+
+impl Default for ColumnPacker {
+    fn default() -> Self {
+        Self(Compress::new(Compression::new(6), false))
+    }
+}
+
+impl ColumnPacker {
+    pub fn put(&mut self, out: &mut Vec<u8>, column: &[u8]) {
+        // More than deflate can ever need.
+        let mut packed = Vec::with_capacity(column.len() + column.len() / 4 + 64);
+        if !column.is_empty() {
+            self.0.compress_vec(column, &mut packed, FlushCompress::Sync).expect("the stream never ends");
+        }
+        put_number(out, column.len() as u64);
+        put_number(out, packed.len() as u64);
+        out.extend(packed);
+    }
+}
+
+#[derive(Debug)]
+pub struct ColumnUnpacker(Decompress);
+
+impl Default for ColumnUnpacker {
+    fn default() -> Self {
+        Self(Decompress::new(false))
+    }
+}
+
+impl ColumnUnpacker {
+    pub fn take(&mut self, packed: PackedColumn<'_>) -> Result<Vec<u8>, FormatError> {
+        // With room to spare, the inflater goes on through the empty block that ends a flush.
+        let mut column = Vec::with_capacity(packed.length + 1);
+        let status = self.0.decompress_vec(packed.stored, &mut column, FlushDecompress::Sync);
+        (status.is_ok() && column.len() == packed.length).then_some(column).ok_or(MALFORMED)
+    }
+}

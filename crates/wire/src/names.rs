@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::columns::{Cursor, put_column, put_number, put_step};
+use crate::columns::{ColumnPacker, ColumnUnpacker, Cursor, put_column, put_number, put_step};
 use crate::{ChunkKind, FormatError, ModuleId, SealedChunk};
 
 /// Longer names and paths are cut to this.
@@ -81,15 +81,17 @@ const FIRST_TEXT: u64 = 2;
 /// Encodes names for one segment, sending each text once. Its chunks must be stored in order.
 pub struct NamesEncoder {
     segment: u32,
-    table: u32,
+    table: u8,
     texts: FxHashMap<Arc<str>, u32>,
+    /// A second's new names are too few to compress well alone.
+    stream: ColumnPacker,
 }
 
 impl NamesEncoder {
     /// `table` tells apart the encoders that write to one segment at the same time. A new
     /// encoder may take the number of one that has finished.
-    pub fn new(segment: u32, table: u32) -> Self {
-        Self { segment, table, texts: FxHashMap::default() }
+    pub fn new(segment: u32, table: u8) -> Self {
+        Self { segment, table, texts: FxHashMap::default(), stream: ColumnPacker::default() }
     }
 
     /// Packs names into a chunk of source 0. Keep a call under about 50,000 names and addresses.
@@ -138,7 +140,8 @@ impl NamesEncoder {
                 previous = frames;
             }
         }
-        for column in &columns {
+        self.stream.put(&mut out, &columns[0]);
+        for column in &columns[1..] {
             put_column(&mut out, column);
         }
         SealedChunk::new(ChunkKind::Names, 0, self.segment, &out)
@@ -147,20 +150,22 @@ impl NamesEncoder {
 
 #[derive(Debug, Default)]
 pub(crate) struct NamesDecoder {
-    tables: FxHashMap<u32, Vec<Arc<str>>>,
+    tables: FxHashMap<u8, (Vec<Arc<str>>, ColumnUnpacker)>,
 }
 
 impl NamesDecoder {
     pub fn decode(&mut self, payload: &[u8]) -> Result<Vec<ModuleNames>, FormatError> {
         let mut cursor = Cursor(payload);
-        let table = self.tables.entry(cursor.small_number()?).or_default();
+        let number = cursor.number()?.try_into().map_err(|_| MALFORMED)?;
+        let (table, stream) = self.tables.entry(number).or_default();
         match cursor.number()? {
-            0 => table.clear(),
+            0 => (*table, *stream) = Default::default(),
             known if known == table.len() as u64 => {}
             _ => return Err(MALFORMED),
         }
         let mut columns: [Vec<u8>; 6] = Default::default();
-        for column in &mut columns {
+        columns[0] = stream.take(cursor.packed_column()?)?;
+        for column in &mut columns[1..] {
             *column = cursor.column()?;
         }
         let [mut texts, mut counts, mut addresses, mut sizes, mut references, mut lines] =

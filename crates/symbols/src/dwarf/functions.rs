@@ -58,12 +58,29 @@ fn has_code(abbreviation: &Abbreviation) -> bool {
 /// Maps addresses to the offsets of their functions' entries.
 pub fn index(unit: UnitRef<'_, Slice<'_>>) -> gimli::Result<Intervals> {
     let (mut entries, mut ranges, mut functions) = (unit.entries_raw(None)?, Vec::new(), Vec::new());
+    let language = unit.entry(unit.header.root_offset())?.attr_value(dw::DW_AT_language);
+    let is_c = matches!(
+        language,
+        Some(AttributeValue::Language(dw::DW_LANG_C89 | dw::DW_LANG_C | dw::DW_LANG_C99 | dw::DW_LANG_C11))
+    );
     while !entries.is_empty() {
         let offset = entries.next_offset();
         let Some(abbreviation) = entries.read_abbreviation()? else { continue };
         if abbreviation.tag() == dw::DW_TAG_subprogram && has_code(abbreviation) {
             read_entry(unit, &mut entries, abbreviation, &mut ranges)?;
             functions.extend(ranges.drain(..).filter_map(|range| Interval::new(range, offset.0)));
+        } else if let Some((last, others)) = abbreviation.attributes().split_last()
+            && last.name() == dw::DW_AT_sibling
+            && (abbreviation.tag() == dw::DW_TAG_enumeration_type
+                || is_c && abbreviation.tag() == dw::DW_TAG_structure_type)
+        {
+            // Members are most of a C unit, and GCC says where they end.
+            entries.skip_attributes(others)?;
+            if let AttributeValue::UnitRef(next) = entries.read_attribute(*last)?.value()
+                && next > offset
+            {
+                entries = unit.entries_raw(Some(next))?;
+            }
         } else {
             entries.skip_attributes(abbreviation.attributes())?;
         }
