@@ -1,6 +1,6 @@
 //! A mapped file with its unwind rules, shared by every process that maps it.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -57,6 +57,8 @@ pub trait Loader {
     fn load(&mut self, pid: u32, mapped: &MappedFile, writer: &mut ResultWriter) -> Rc<LoadedModule>;
 }
 
+type FindDebugFrame = Box<dyn FnOnce() -> Option<Vec<u8>>>;
+
 pub struct LoadedModule {
     pub id: ModuleId,
     pub definition: Module,
@@ -65,6 +67,9 @@ pub struct LoadedModule {
     tables: OnceCell<Option<ElfTables>>,
     first_address: ElfAddr,
     rules: RefCell<RuleCache>,
+    /// `tables` again, with the `.debug_frame` of a debug file.
+    fuller_tables: OnceCell<Option<ElfTables>>,
+    find_debug_frame: Cell<Option<FindDebugFrame>>,
 }
 
 impl LoadedModule {
@@ -90,6 +95,8 @@ impl LoadedModule {
             elf,
             tables: OnceCell::new(),
             first_address,
+            fuller_tables: OnceCell::new(),
+            find_debug_frame: Cell::new(None),
             rules: RefCell::default(),
         })
     }
@@ -99,7 +106,24 @@ impl LoadedModule {
     }
 
     pub fn tables(&self) -> Option<&ElfTables> {
-        self.tables.get_or_init(|| ElfTables::new(self.elf.clone()?)).as_ref()
+        self.fuller_tables
+            .get()
+            .unwrap_or_else(|| self.tables.get_or_init(|| ElfTables::new(self.elf.clone()?)))
+            .as_ref()
+    }
+
+    /// `find` is called when the module's own tables first lack an address.
+    pub fn on_missing_rule(&self, find: impl FnOnce() -> Option<Vec<u8>> + 'static) {
+        self.find_debug_frame.set(Some(Box::new(find)));
+    }
+
+    pub fn add_debug_frame(&self, debug_frame: Vec<u8>) {
+        self.fuller_tables.get_or_init(|| {
+            let mut tables = ElfTables::new(self.elf.clone()?)?;
+            tables.set_debug_frame(debug_frame);
+            Some(tables)
+        });
+        self.rules.take();
     }
 
     #[inline]
@@ -116,6 +140,12 @@ impl LoadedModule {
     fn find_rule(&self, address: ElfAddr, key: Option<u32>) -> Rule {
         let Some(tables) = self.tables() else { return Rule::Missing };
         let rule = Rule::at(tables, address.0);
+        if rule == Rule::Missing
+            && let Some(debug_frame) = self.find_debug_frame.take().and_then(|find| find())
+        {
+            self.add_debug_frame(debug_frame);
+            return self.find_rule(address, key);
+        }
         let cache = &mut *self.rules.borrow_mut();
         if cache.numbers.len() >= MAX_CACHED_RULES {
             *cache = RuleCache::default();

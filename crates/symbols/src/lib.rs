@@ -19,6 +19,7 @@ mod source;
 mod spelling;
 mod symbolizer;
 mod table;
+mod unwind_tables;
 
 pub use find::identify;
 pub use kallsyms::Kallsyms;
@@ -28,6 +29,7 @@ pub use places::{Fetch, Places, Root, seconds};
 pub use renamer::{Answer, Renamer, Sampled, Task};
 pub use segment::{SegmentNames, SourceLog, source_of};
 pub use symbolizer::Symbolizer;
+pub use unwind_tables::debug_frame;
 
 /// Lower-case hexadecimal, as build-ids are written.
 pub fn hex(bytes: &[u8]) -> String {

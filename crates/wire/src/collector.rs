@@ -31,9 +31,19 @@ pub struct Naming {
     /// Leave the reading of debug data to the host.
     pub on_host_only: bool,
     pub no_sources: bool,
+    /// The host has directories of debug files, which may hold unwind tables.
+    pub host_has_files: bool,
     pub search_dirs: Vec<String>,
     pub source_dirs: Vec<String>,
     pub sysroots: Vec<String>,
+}
+
+/// A module whose debug file on the host may have unwind tables that it lacks itself.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct TablesWanted {
+    pub module: crate::ModuleId,
+    pub path: String,
+    pub identity: crate::Identity,
 }
 
 /// Which tasks to record. Their later threads and children are always included.
@@ -69,6 +79,11 @@ pub enum ToCollector {
     Pause,
     Resume,
     Mark(String),
+    /// The answer to [`FromCollector::WantsTables`], if the host has any.
+    Tables {
+        module: crate::ModuleId,
+        debug_frame: Vec<u8>,
+    },
     /// `reaped_cpu_ns` is the kernel's account of a launched program and its reaped descendants.
     Stop {
         reaped_cpu_ns: Option<u64>,
@@ -78,9 +93,12 @@ pub enum ToCollector {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum FromCollector {
     /// Recording is armed. A launched program may exec now, with these variables added.
-    Ready { environment: Vec<(String, String)> },
+    Ready {
+        environment: Vec<(String, String)>,
+    },
     /// A line for the user's terminal, such as the processes that matched.
     Notice(String),
+    WantsTables(TablesWanted),
     /// The collector drops samples, and counts them, while its stdout is not read.
     Chunk(SealedChunk),
     /// Every attached process has ended. The collector finishes by itself.

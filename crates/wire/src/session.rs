@@ -134,6 +134,11 @@ pub enum Control {
 pub enum ToSupervisor {
     Password(String),
     AskTime,
+    /// For the collector.
+    Tables {
+        module: crate::ModuleId,
+        debug_frame: Vec<u8>,
+    },
     /// `late` is how long ago the other targets started. `clock_ahead_ns` is by how much this
     /// target's wall clock is ahead of the host's.
     Go {
@@ -167,6 +172,7 @@ pub enum FromSupervisor {
     /// In place of `Began`. Nothing follows.
     Detached(Recording),
     Notice(String),
+    WantsTables(crate::collector::TablesWanted),
     Obeyed {
         paused: bool,
     },

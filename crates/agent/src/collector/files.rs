@@ -17,6 +17,7 @@ use farprof_wire::{Frame, Module, ModuleId, ResultWriter};
 use rustc_hash::FxHashMap;
 use rustix::fs::{AtFlags, CWD, FileType, MemfdFlags, Mode, OFlags, Stat};
 
+use super::debug_tables::DebugTables;
 use crate::namer::Namer;
 
 /// Past this many, files that no process maps any more are closed.
@@ -53,14 +54,19 @@ pub struct Files {
     /// Each by its mount namespace and inode, the latest first. A process that has ended before
     /// we look most likely had one of these.
     roots: Vec<([u64; 3], Arc<File>)>,
+    debug_tables: DebugTables,
 }
 
 impl Files {
-    pub fn new(kernel_id: ModuleId, kernel: Module) -> Self {
+    pub fn new(kernel_id: ModuleId, kernel: Module, debug_tables: DebugTables) -> Self {
         let unnamed = [(kernel_id, Unnamed { module: kernel, file: None, root: None })].into_iter().collect();
-        let mut files = Self { loaded: HashMap::new(), unnamed, roots: Vec::new() };
+        let mut files = Self { loaded: HashMap::new(), unnamed, roots: Vec::new(), debug_tables };
         files.note_root("/proc/self");
         files
+    }
+
+    pub fn by_id(&self, id: ModuleId) -> Option<&Rc<LoadedModule>> {
+        self.loaded.values().find(|module| module.id == id)
     }
 
     /// Gives the namer the files that `frames` are the first to use.
@@ -184,6 +190,7 @@ impl Loader for Files {
         let module = LoadedModule::new(mapped, elf, writer);
         if module.elf().is_some() {
             let root = self.roots.first().map(|(_, root)| root.clone());
+            self.debug_tables.offer(&module, root.clone());
             let unnamed = Unnamed { module: module.definition.clone(), file: file.map(Arc::new), root };
             self.unnamed.insert(module.id, unnamed);
         }

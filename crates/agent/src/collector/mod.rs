@@ -4,6 +4,7 @@ mod accounts;
 mod affinity;
 mod cpu_clock;
 mod cycles;
+mod debug_tables;
 mod descendants;
 mod feed;
 mod files;
@@ -164,6 +165,7 @@ fn collect(
                         recording.run_record(Record::Paused { time, paused });
                     }
                 }
+                Ok(ToCollector::Tables { module, debug_frame }) => recording.add_tables(module, debug_frame),
                 Ok(ToCollector::Start { .. }) => bail!("the collector was started twice"),
                 Err(error) if error.kind() == ErrorKind::UnexpectedEof => break None,
                 Err(error) => return Err(error.into()),

@@ -12,6 +12,7 @@ use farprof_wire::collector::{FromCollector, LoginUser, Plan};
 use farprof_wire::{LossKind, MAX_STACK_FRAMES, Module, ModuleKind, Note, Record};
 
 use super::SECOND;
+use super::debug_tables::DebugTables;
 use super::files::Files;
 use super::output::Output;
 use crate::namer::Namer;
@@ -49,7 +50,7 @@ impl Recording {
         let capture = Capture::new(walker, kernel.clone(), true);
         let segment_length = plan.segment_seconds.map(|seconds| ((seconds * 1e9) as u64).max(1));
         let mut recording = Self {
-            files: Files::new(capture.kernel, kernel),
+            files: Files::new(capture.kernel, kernel, DebugTables::new(&plan.naming, output.clone())),
             capture,
             namer,
             output,
@@ -107,6 +108,12 @@ impl Recording {
 
     pub fn apply(&mut self, event: &TaskEvent) {
         self.capture.apply(event, &mut self.files);
+    }
+
+    pub fn add_tables(&self, module: farprof_wire::ModuleId, debug_frame: Vec<u8>) {
+        if let Some(module) = self.files.by_id(module) {
+            module.add_debug_frame(debug_frame);
+        }
     }
 
     /// Learns a running process's threads and mappings from /proc.

@@ -309,6 +309,9 @@ impl Session {
                 }
                 self.request.wait_for_go = false;
             }
+            (ToSupervisor::Tables { module, debug_frame }, _) => {
+                self.tell_collector(ToCollector::Tables { module, debug_frame })
+            }
             (ToSupervisor::Control(control), _) => {
                 self.obey(control);
                 self.tell(FromSupervisor::Obeyed { paused: self.paused });
@@ -362,6 +365,9 @@ impl Session {
                     CollectorEvent::Running => self.collector_runs = true,
                     CollectorEvent::Said(FromCollector::Notice(text)) => {
                         self.tell(FromSupervisor::Notice(text))
+                    }
+                    CollectorEvent::Said(FromCollector::WantsTables(wanted)) => {
+                        self.tell(FromSupervisor::WantsTables(wanted))
                     }
                     CollectorEvent::Said(FromCollector::Done) => self.collector = None,
                     _ => {}

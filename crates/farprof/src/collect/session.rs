@@ -54,6 +54,7 @@ pub struct Session<'a> {
     stopping: bool,
     give_up_at: Option<Instant>,
     steps: SlowSteps,
+    tables: crate::finalize::TableSender,
 }
 
 pub fn channel() -> (SyncSender<Event>, Receiver<Event>) {
@@ -64,6 +65,7 @@ pub fn channel() -> (SyncSender<Event>, Receiver<Event>) {
 impl<'a> Session<'a> {
     pub fn new(options: &'a Options, subject: String, members: Vec<Member>, store: Option<Store>) -> Self {
         Self {
+            tables: crate::finalize::TableSender::start(options.symbols.places.clone()),
             options,
             subject,
             members,
@@ -207,6 +209,11 @@ impl<'a> Session<'a> {
             FromSupervisor::Notice(text) => self.notice(index, &text),
             FromSupervisor::Obeyed { paused } => {
                 (member.paused, member.unanswered) = (paused, member.unanswered.saturating_sub(1));
+            }
+            FromSupervisor::WantsTables(wanted) => {
+                if let Some(link) = &member.link {
+                    self.tables.answer(wanted, link);
+                }
             }
             FromSupervisor::Ending => member.stage = Stage::Ending,
             FromSupervisor::Finished(outcome) => member.outcome = Some(outcome),

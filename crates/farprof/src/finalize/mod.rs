@@ -3,6 +3,7 @@
 mod debuginfod;
 mod needs;
 mod options;
+mod unwind_tables;
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
@@ -19,6 +20,7 @@ use farprof_wire::{Module, ModuleKind, SealedChunk, file_header, link};
 
 use self::needs::{Needs, Searcher};
 pub use self::options::{PlaceOptions, SymbolOptions};
+pub use self::unwind_tables::TableSender;
 use crate::UsageError;
 use crate::read::ResultOptions;
 use crate::targets::{self, TargetOptions};

@@ -99,6 +99,7 @@ impl SymbolOptions {
         Naming {
             on_host_only: self.symbols == Side::Host,
             no_sources: self.no_sources,
+            host_has_files: self.places.has_host_binaries(),
             ..self.places.naming()
         }
     }

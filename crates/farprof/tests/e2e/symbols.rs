@@ -138,6 +138,21 @@ fn the_targets_directories_are_searched_during_a_run_or_after_it() {
 }
 
 #[test]
+fn unwind_tables_come_from_a_debug_file_on_either_side() {
+    let (host, target) = (host(), SshTarget::start());
+    // Its own functions have only `.debug_frame`, which stripping removes.
+    let app = stripped(&host, &target, "-fno-asynchronous-unwind-tables");
+    let whole = || host.folded(&["--metric", "samples"]).share("__libc_start_call_main;main;work");
+    host.collect(&target, &["--search-dir", "store", "--", &app, "1000"]).success();
+    assert!(whole() > 0.5, "{}", whole());
+
+    target.write("far/debug", fs::read(host.directory().join("store/renamed")).unwrap());
+    host.collect(&target, &["--search-dir", &format!("target:{}", target.absolute("far")), "--", &app])
+        .success();
+    assert!(whole() > 0.9, "{}", whole());
+}
+
+#[test]
 fn a_program_that_is_replaced_while_it_runs_keeps_its_names() {
     let (host, target) = (host(), SshTarget::start());
     fixture(HOT).name("next").flags("-Dwork=impostor").build_on(&target);
