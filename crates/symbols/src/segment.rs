@@ -9,8 +9,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::source::{self, SourceFile};
 use crate::{Lookup, Places};
 
+/// How many addresses are looked up at once.
+const BATCH_ADDRESSES: usize = 16 << 10;
 /// These keep a chunk well within the format's limits.
-const CHUNK_ADDRESSES: usize = 16 << 10;
+const CHUNK_NAMES: usize = 48 << 10;
 const CHUNK_RECORD_BYTES: usize = 1 << 20;
 const MAX_SOURCE_BYTES: usize = 4 << 20;
 /// How many addresses of a hot function are looked up to learn which lines it has.
@@ -79,23 +81,24 @@ impl SegmentNames {
         }
     }
 
-    fn add_names(&mut self, module: ModuleId, symbols: Vec<Symbol>, lines: Vec<AddressLines>) {
-        if symbols.is_empty() && lines.is_empty() {
-            return;
-        }
-        self.pending_names += symbols.len() + lines.len();
-        let names = self.names.entry(module).or_insert_with(|| ModuleNames { module, ..Default::default() });
-        names.symbols.extend(symbols);
-        names.lines.extend(lines);
-        if self.pending_names >= CHUNK_ADDRESSES {
+    /// Where to add something that counts as `size` names.
+    fn room(&mut self, module: ModuleId, size: usize) -> &mut ModuleNames {
+        if self.pending_names + size > CHUNK_NAMES {
             self.seal();
         }
+        self.pending_names += size;
+        self.names.entry(module).or_insert_with(|| ModuleNames { module, ..Default::default() })
+    }
+
+    fn add_names(&mut self, module: ModuleId, symbols: Vec<Symbol>, lines: Vec<AddressLines>) {
+        symbols.into_iter().for_each(|symbol| self.room(module, 1).symbols.push(symbol));
+        lines.into_iter().for_each(|entry| self.room(module, entry.frames.len()).lines.push(entry));
     }
 
     /// Names `addresses`, which are sorted.
     pub fn name(&mut self, module: ModuleId, lookup: &mut dyn Lookup, addresses: &[u64]) {
         lookup.prepare(addresses);
-        for addresses in addresses.chunks(CHUNK_ADDRESSES) {
+        for addresses in addresses.chunks(BATCH_ADDRESSES) {
             let is_new = |address: &&u64| {
                 lookup.function(**address).is_some_and(|function| self.sent.insert((module, function.start)))
             };
