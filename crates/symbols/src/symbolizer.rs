@@ -39,9 +39,10 @@ enum Function<'a> {
 
 impl Symbolizer {
     /// Names a module whose file is at hand. `path` is where the process saw it.
-    pub fn of_file(binary: Elf, path: &str, places: &Places, depth: Depth) -> Self {
+    pub fn of_file(binary: impl Into<Arc<Elf>>, path: &str, places: &Places, depth: Depth) -> Self {
+        let binary = binary.into();
         let identity = identify(&binary, depth < Depth::Lines);
-        let own = Found { elf: Arc::new(binary), place: Located::opened(path, places) };
+        let own = Found { elf: binary, place: Located::opened(path, places) };
         Self::open(identity, Some(own), &[path.to_owned()], places, depth)
     }
 
@@ -148,6 +149,11 @@ impl Symbolizer {
                     Some(format!("Its debug data in {} cannot be read: {error}.", file.place.shown))
             }
         }
+    }
+
+    /// The symbols that are `wanted` and that calls enter by, with their addresses.
+    pub fn entries(&self, wanted: impl Fn(&str) -> bool) -> Vec<(String, u64)> {
+        self.tables.iter().flat_map(|table| table.entries(&wanted)).collect()
     }
 
     /// Every symbol's name and address.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use farprof_elf::{Elf, ElfAddr};
 use object::read::elf::{Dyn, ElfFile, FileHeader, ProgramHeader, SectionHeader, Sym};
-use object::{Endianness, elf};
+use object::{Endianness, Object, ObjectSymbol, elf};
 
 use crate::intervals::{Interval, Intervals};
 use crate::relocate::section_address;
@@ -170,6 +170,20 @@ impl SymbolTable {
         let next = [self.sized.after(address), self.labels.after(address)].into_iter().flatten();
         let end = next.map(|next| next.start).fold(label.end(), u64::min);
         is_nearest.then_some(Entry { range: label.start..end, table: self, among: &self.labels, address })
+    }
+
+    /// Leaves out the pieces that a compiler split from a function, and the resolvers of indirect ones.
+    pub fn entries(&self, wanted: impl Fn(&str) -> bool) -> Vec<(String, u64)> {
+        let Ok(object::File::Elf64(file)) = self.elf.object() else { return Vec::new() };
+        let is_piece = |name: &str| {
+            name.split('.').skip(1).any(|word| matches!(word, "cold" | "warm" | "part" | "__part"))
+        };
+        (if self.is_complete { file.symbols() } else { file.dynamic_symbols() })
+            .filter(|symbol| symbol.elf_symbol().st_type() == elf::STT_FUNC && symbol.is_definition())
+            .filter_map(|symbol| Some((symbol.name().ok()?, symbol.address())))
+            .filter(|(name, _)| wanted(name) && !is_piece(name))
+            .map(|(name, address)| (plain_name(name.as_bytes()).to_string(), address))
+            .collect()
     }
 
     /// Every symbol's name and address.

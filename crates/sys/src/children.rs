@@ -8,16 +8,25 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
+use farprof_wire::collector::Usage;
+
 pub struct Reaped {
     pub pid: u32,
     pub status: ExitStatus,
-    /// Its own CPU time, and that of the children that it waited for.
-    pub cpu_ns: u64,
+    /// Its own, and that of the children that it waited for.
+    pub usage: Usage,
 }
 
-fn cpu_ns(usage: &libc::rusage) -> u64 {
+fn usage_of(usage: &libc::rusage) -> Usage {
     let nanoseconds = |time: libc::timeval| time.tv_sec as u64 * 1_000_000_000 + time.tv_usec as u64 * 1000;
-    nanoseconds(usage.ru_utime) + nanoseconds(usage.ru_stime)
+    Usage {
+        user_ns: nanoseconds(usage.ru_utime),
+        system_ns: nanoseconds(usage.ru_stime),
+        minor_faults: usage.ru_minflt as u64,
+        major_faults: usage.ru_majflt as u64,
+        switches: (usage.ru_nvcsw + usage.ru_nivcsw) as u64,
+        peak_bytes: (usage.ru_maxrss as u64) << 10,
+    }
 }
 
 /// Reaps one child that has ended, if there is one.
@@ -31,21 +40,21 @@ pub fn reap() -> Option<Reaped> {
     (pid > 0).then(|| Reaped {
         pid: pid as u32,
         status: ExitStatus::from_raw(status),
-        cpu_ns: cpu_ns(&usage),
+        usage: usage_of(&usage),
     })
 }
 
-/// What [`Reaped::cpu_ns`] would be for this process now.
-pub fn own_cpu_ns() -> u64 {
+/// What [`Reaped::usage`] would be for this process now.
+pub fn own_usage() -> Usage {
     let used = |who| {
         // SAFETY: all zeros is a valid `rusage`, and the call only fills it in.
         unsafe {
             let mut usage = std::mem::zeroed();
             libc::getrusage(who, &mut usage);
-            cpu_ns(&usage)
+            usage_of(&usage)
         }
     };
-    used(libc::RUSAGE_SELF) + used(libc::RUSAGE_CHILDREN)
+    used(libc::RUSAGE_SELF).plus(used(libc::RUSAGE_CHILDREN))
 }
 
 pub struct Descendant {

@@ -18,7 +18,7 @@ unsafe fn request(request: libc::c_uint, tid: u32, address: usize, data: usize) 
 }
 
 fn plain_request(kind: libc::c_uint, tid: u32, number: usize) -> io::Result<()> {
-    // SAFETY: SEIZE, INTERRUPT and DETACH take a number.
+    // SAFETY: SEIZE, INTERRUPT, SETOPTIONS, SYSCALL and DETACH take a number.
     unsafe { request(kind, tid, 0, number) }
 }
 
@@ -54,8 +54,9 @@ pub fn poll(pid: u32, tid: u32) -> Progress {
         // An exec gives a thread its process's id.
         -1 if tid != pid => poll(pid, pid),
         1.. if libc::WIFSTOPPED(status) => {
-            let is_event = status >> 16 != 0;
-            Progress::Stopped(Stopped { tid, signal: if is_event { 0 } else { libc::WSTOPSIG(status) } })
+            let at_system_call = libc::WSTOPSIG(status) == libc::SIGTRAP | 0x80;
+            let signal = if at_system_call || status >> 16 != 0 { 0 } else { libc::WSTOPSIG(status) };
+            Progress::Stopped(Stopped { tid, signal, at_system_call })
         }
         _ => Progress::Gone,
     }
@@ -65,6 +66,8 @@ pub fn poll(pid: u32, tid: u32) -> Progress {
 pub struct Stopped {
     pub tid: u32,
     signal: i32,
+    /// On its way into one or out of one, after [`Self::run_to_system_call`].
+    pub at_system_call: bool,
 }
 
 /// A thread's general registers, in the kernel's order for its architecture.
@@ -103,6 +106,14 @@ impl Stopped {
     /// Whether it stopped on its way to take a signal.
     pub fn has_signal(&self) -> bool {
         self.signal != 0
+    }
+
+    /// Lets it go on, still traced. [`poll`] must follow.
+    pub fn run_to_system_call(self) -> io::Result<()> {
+        plain_request(libc::PTRACE_SETOPTIONS as _, self.tid, libc::PTRACE_O_TRACESYSGOOD as usize)?;
+        plain_request(libc::PTRACE_SYSCALL as _, self.tid, self.signal as usize)?;
+        std::mem::forget(self);
+        Ok(())
     }
 
     /// Reads or writes a set of registers, and gives its length.

@@ -67,6 +67,44 @@ pub struct LoginUser {
     pub gid: u32,
 }
 
+/// What processes have used, as `getrusage` gives it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    pub user_ns: u64,
+    pub system_ns: u64,
+    pub minor_faults: u64,
+    pub major_faults: u64,
+    pub switches: u64,
+    /// The most that any one of them had resident.
+    pub peak_bytes: u64,
+}
+
+impl Usage {
+    pub fn cpu_ns(&self) -> u64 {
+        self.user_ns + self.system_ns
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        self.combine(other, u64::saturating_add)
+    }
+
+    /// What was used after `earlier`.
+    pub fn since(self, earlier: Self) -> Self {
+        self.combine(earlier, u64::saturating_sub)
+    }
+
+    fn combine(self, other: Self, sum: fn(u64, u64) -> u64) -> Self {
+        Self {
+            user_ns: sum(self.user_ns, other.user_ns),
+            system_ns: sum(self.system_ns, other.system_ns),
+            minor_faults: sum(self.minor_faults, other.minor_faults),
+            major_faults: sum(self.major_faults, other.major_faults),
+            switches: sum(self.switches, other.switches),
+            peak_bytes: self.peak_bytes.max(other.peak_bytes),
+        }
+    }
+}
+
 /// The end of stdin means `Stop`.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum ToCollector {
@@ -84,9 +122,9 @@ pub enum ToCollector {
         module: crate::ModuleId,
         debug_frame: Vec<u8>,
     },
-    /// `reaped_cpu_ns` is the kernel's account of a launched program and its reaped descendants.
+    /// `reaped` is the kernel's account of a launched program and its reaped descendants.
     Stop {
-        reaped_cpu_ns: Option<u64>,
+        reaped: Option<Usage>,
     },
 }
 

@@ -24,7 +24,7 @@ struct Account {
     ended: Option<ThreadId>,
 }
 
-/// Writes CPU time that no sample saw.
+/// Writes CPU time, or another count, that no sample saw.
 pub struct Unsampled {
     series: SeriesId,
     frame: Frame,
@@ -32,8 +32,11 @@ pub struct Unsampled {
 
 impl Unsampled {
     pub fn new(recording: &mut Recording) -> Self {
-        let metrics = vec![Metric::new("cpu-time", Unit::Nanoseconds)];
-        let series = Series { name: UNSAMPLED_SERIES.to_owned(), metrics, spans: false };
+        Self::of(Metric::new("cpu-time", Unit::Nanoseconds), recording)
+    }
+
+    pub fn of(metric: Metric, recording: &mut Recording) -> Self {
+        let series = Series { name: UNSAMPLED_SERIES.to_owned(), metrics: vec![metric], spans: false };
         Self {
             series: recording.capture.writer.add_series(series),
             frame: recording.capture.marker("[unsampled]"),
@@ -45,12 +48,12 @@ impl Unsampled {
         time: u64,
         thread: ThreadId,
         labels: LabelsId,
-        cpu_ns: u64,
+        value: u64,
         writer: &mut ResultWriter,
     ) {
         let stack = writer.stack(StackEnd::Unstated, &[self.frame]);
         let sample = Sample { time, thread, cpu: UNKNOWN_CPU, stack, labels, inferred_frames: 0 };
-        writer.sample(self.series, sample, &[cpu_ns]);
+        writer.sample(self.series, sample, &[value]);
     }
 }
 

@@ -10,6 +10,7 @@ use farprof_wire::{LabelsId, Method};
 
 use super::Sampler;
 use super::accounts::Accounts;
+use super::calls::{self, Calls};
 use super::cpu_clock::CpuClock;
 use super::feed::{Abilities, Feed, FeedPlan};
 use super::recording::Recording;
@@ -23,10 +24,12 @@ pub struct Hotspots {
 struct CpuSamples {
     clock: CpuClock,
     accounts: Accounts,
+    calls: Option<Calls>,
 }
 
 impl CpuSamples {
     fn take(&mut self, record: &Record, recording: &mut Recording) {
+        self.calls.iter_mut().for_each(|calls| calls.take(record, recording));
         match record.body {
             Body::Sample(ref sample) => {
                 let cpu_ns = self.clock.write(sample, record.at, LabelsId::default(), recording);
@@ -49,6 +52,7 @@ impl Hotspots {
         subject: &Subject,
         recording: &mut Recording,
     ) -> Result<Self> {
+        let calls = calls::are_wanted(plan).then(|| Calls::start(plan, subject, recording)).transpose()?;
         let clock = CpuClock::new(plan, &abilities, recording)?;
         let feed = FeedPlan {
             abilities,
@@ -63,7 +67,7 @@ impl Hotspots {
         // A process's clock counts every CPU.
         accounts.use_clocks(plan.cpus.is_empty());
         recording.capture.tasks.live_processes().for_each(|pid| accounts.open(pid));
-        Ok(Self { feed, samples: CpuSamples { clock, accounts } })
+        Ok(Self { feed, samples: CpuSamples { calls, clock, accounts } })
     }
 
     fn drain(&mut self, recording: &mut Recording) {
@@ -79,22 +83,38 @@ impl Sampler for Hotspots {
     fn attach(&mut self, pids: &[u32], recording: &mut Recording) -> Result<()> {
         self.feed.attach(pids, recording)?;
         pids.iter().for_each(|pid| self.samples.accounts.open(*pid));
+        self.samples.calls.iter_mut().for_each(|calls| calls.attach(pids, recording));
         Ok(())
     }
 
     fn turn(&mut self, recording: &mut Recording, control: BorrowedFd, deadline: u64) -> Result<bool> {
-        self.feed
-            .turn(recording, control, deadline, |record, _, recording| self.samples.take(record, recording))
+        let deadline = self
+            .samples
+            .calls
+            .as_ref()
+            .map_or(deadline, |calls| deadline.min(calls.next_turn(recording.now())));
+        let has_message = self.feed.turn(recording, control, deadline, |record, _, recording| {
+            self.samples.take(record, recording)
+        })?;
+        if let Some(stopped) = self.samples.calls.as_mut().and_then(|calls| calls.turn(recording)) {
+            self.drain(recording);
+            if let Some(calls) = &mut self.samples.calls {
+                calls.resume(stopped, recording);
+            }
+        }
+        Ok(has_message)
     }
 
     fn set_paused(&mut self, paused: bool, recording: &mut Recording) {
         self.feed.set_paused(paused);
         self.drain(recording);
         self.samples.accounts.set_paused(paused, recording);
+        self.samples.calls.iter_mut().for_each(|calls| calls.set_paused(paused, recording));
     }
 
     fn tick(&mut self, recording: &mut Recording) {
         self.samples.accounts.tick(recording);
+        self.samples.calls.iter_mut().for_each(|calls| calls.tick(recording));
         self.samples.clock.tick(&self.feed);
         self.feed.tick();
     }
@@ -103,6 +123,7 @@ impl Sampler for Hotspots {
         self.feed.set_paused(true);
         self.drain(recording);
         self.feed.count_last_losses(recording);
+        self.samples.calls.iter_mut().for_each(|calls| calls.finish(recording));
         let counted_ns = self.feed.task_counts(CpuClock::EVENT).map_or(0, |counts| counts.running_ns);
         let unsampled = self.samples.accounts.finish(counted_ns, reaped_cpu_ns, recording);
         self.samples.clock.explain_unsampled(unsampled, recording);

@@ -2,10 +2,12 @@
 
 mod accounts;
 mod affinity;
+mod calls;
 mod cpu_clock;
 mod cycles;
 mod debug_tables;
 mod descendants;
+mod events;
 mod feed;
 mod files;
 mod hotspots;
@@ -16,6 +18,7 @@ mod memory;
 mod output;
 mod ptrace;
 mod recording;
+mod snapshot;
 mod subject;
 mod threading;
 
@@ -24,8 +27,8 @@ use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
-use anyhow::{Result, bail};
-use farprof_wire::collector::{FromCollector, LoginUser, Plan, Subject, ToCollector};
+use anyhow::{Context, Result, bail};
+use farprof_wire::collector::{FromCollector, LoginUser, Plan, Subject, ToCollector, Usage};
 use farprof_wire::{Analysis, Method, Record, link};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -67,6 +70,9 @@ trait Sampler {
 
     /// Called before each flush.
     fn tick(&mut self, recording: &mut Recording);
+
+    /// Called before `finish`, for those that need more of the kernel's account than CPU time.
+    fn reaped(&mut self, _usage: Usage) {}
 
     /// `reaped_cpu_ns` is the kernel's account of a launched program that has ended.
     fn finish(&mut self, recording: &mut Recording, reaped_cpu_ns: Option<u64>);
@@ -114,10 +120,15 @@ fn start_sampler(
     recording: &mut Recording,
 ) -> Result<Box<dyn Sampler>> {
     match plan.analysis {
+        Analysis::Hotspots if calls::are_wanted(plan) => {
+            let abilities = feed::Abilities::probe().context("cannot count calls")?;
+            Ok(Box::new(hotspots::Hotspots::start(abilities, plan, subject, recording)?))
+        }
         Analysis::Hotspots => start_cpu_sampler(plan, subject, recording),
         Analysis::Threading => threading::start(plan, subject, recording),
         Analysis::MemoryConsumption => Ok(Box::new(memory::Memory::start(plan, subject, user, recording)?)),
-        other => bail!("this agent cannot collect {}", other.name()),
+        Analysis::HwEvents => Ok(Box::new(events::HwEvents::start(plan, subject, recording)?)),
+        Analysis::PerformanceSnapshot => Ok(Box::new(snapshot::Snapshot::start(plan, subject, recording)?)),
     }
 }
 
@@ -151,12 +162,12 @@ fn collect(
     recording.flush();
 
     let mut paused = plan.start_paused;
-    let reaped_cpu_ns = loop {
+    let reaped = loop {
         let deadline = recording.next_flush().min(members.next_check());
         if sampler.turn(&mut recording, control.as_fd(), deadline)? {
             let time = recording.now();
             match link::receive(control) {
-                Ok(ToCollector::Stop { reaped_cpu_ns }) => break reaped_cpu_ns,
+                Ok(ToCollector::Stop { reaped }) => break reaped,
                 Ok(ToCollector::Mark(name)) => recording.run_record(Record::Mark { time, name }),
                 Ok(message @ (ToCollector::Pause | ToCollector::Resume)) => {
                     if paused != (message == ToCollector::Pause) {
@@ -187,7 +198,8 @@ fn collect(
         }
     };
     let end = recording.now();
-    sampler.finish(&mut recording, reaped_cpu_ns);
+    reaped.into_iter().for_each(|usage| sampler.reaped(usage));
+    sampler.finish(&mut recording, reaped.as_ref().map(Usage::cpu_ns));
     recording.finish(end);
     Ok(sampler)
 }

@@ -9,7 +9,7 @@ use farprof_elf::{FileOffset, ProcessAddr};
 use farprof_sys::{clock, procfs};
 use farprof_unwind::{Arch, Walker};
 use farprof_wire::collector::{FromCollector, LoginUser, Plan};
-use farprof_wire::{LossKind, MAX_STACK_FRAMES, Module, ModuleKind, Note, Record};
+use farprof_wire::{LossKind, MAX_STACK_FRAMES, Module, ModuleKind, Note, Record, ThreadId};
 
 use super::SECOND;
 use super::debug_tables::DebugTables;
@@ -81,6 +81,16 @@ impl Recording {
     /// Says in the summary, once, something that limits trust in the profile.
     pub fn warn(&mut self, text: String) {
         self.note(Note { limits_trust: true, text });
+    }
+
+    /// Says in the summary, once, something that helps to read the profile.
+    pub fn explain(&mut self, text: String) {
+        self.note(Note { limits_trust: false, text });
+    }
+
+    /// The thread to charge with a figure that is known only for the process.
+    pub fn any_thread(&mut self, pid: u32) -> ThreadId {
+        self.capture.tasks.any_thread_id(pid, &mut self.capture.writer)
     }
 
     pub fn note(&mut self, note: Note) {

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use farprof_sys::{children, signals};
 use farprof_wire::Note;
+use farprof_wire::collector::Usage;
 use rustix::process::{Pid, Signal};
 
 /// How long a program has to end by itself, once it is asked to.
@@ -19,7 +20,7 @@ pub struct Family {
     /// The process group that a local program shares with farprof and the supervisor.
     terminal_group: Option<u32>,
     /// Of the members that have been reaped.
-    pub cpu_ns: u64,
+    pub usage: Usage,
     /// Set while some that we have asked to end still run.
     kill_at: Option<Instant>,
     killed: bool,
@@ -49,7 +50,7 @@ impl Family {
         let mut ended = None;
         while let Some(child) = children::reap() {
             if self.collector.take_if(|collector| *collector == child.pid).is_none() {
-                self.cpu_ns += child.cpu_ns;
+                self.usage = self.usage.plus(child.usage);
             }
             ended = ended.or(self.pid.take_if(|pid| *pid == child.pid).map(|_| child.status));
         }

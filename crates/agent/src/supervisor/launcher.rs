@@ -108,7 +108,7 @@ fn become_program(socket: &UnixStream, streams: [OwnedFd; 3], launch: Launch) ->
         let environment =
             c_strings(resolved.environment.iter().map(|(name, value)| [name, &b"="[..], value].concat()))?;
         let (mut arguments, path) = (c_strings(launch.command.clone())?, CString::new(resolved.path)?);
-        send(socket, &Reply::Ok(children::own_cpu_ns()))?;
+        send(socket, &Reply::Ok(children::own_usage()))?;
         signals::reset();
         let mut error = children::exec(&path, &arguments, &environment);
 

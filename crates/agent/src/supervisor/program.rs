@@ -17,6 +17,7 @@ use std::sync::mpsc::Sender;
 use anyhow::{Context, anyhow, ensure};
 use farprof_sys::signals;
 use farprof_wire::ProgramEnd;
+use farprof_wire::collector::Usage;
 use farprof_wire::link::{receive, send};
 use farprof_wire::session::Launch;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
@@ -31,13 +32,13 @@ pub struct Held {
 }
 
 impl Held {
-    /// Lets it exec. Gives the CPU time that it had used by then, which is not the program's.
-    pub fn release(&self, variables: &[(String, String)]) -> anyhow::Result<u64> {
-        let replies = || -> io::Result<Reply<u64>> {
+    /// Lets it exec. Gives what it had used by then, which is not the program's.
+    pub fn release(&self, variables: &[(String, String)]) -> anyhow::Result<Usage> {
+        let replies = || -> io::Result<Reply<Usage>> {
             send(&self.socket, &variables)?;
-            let launchers_cpu_ns = receive(&self.socket)?;
+            let launchers_usage = receive(&self.socket)?;
             // An exec that works closes the socket.
-            Ok(receive(&self.socket).unwrap_or(launchers_cpu_ns))
+            Ok(receive(&self.socket).unwrap_or(launchers_usage))
         };
         replies().context("the program was killed before it started")?.map_err(anyhow::Error::msg)
     }

@@ -16,7 +16,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, anyhow};
 use farprof_sys::{children, signals};
-use farprof_wire::collector::{FromCollector, LoginUser, Subject, ToCollector};
+use farprof_wire::collector::{FromCollector, LoginUser, Subject, ToCollector, Usage};
 use farprof_wire::session::*;
 use farprof_wire::{Note, ProgramEnd};
 use rustix::process::{Pid, Signal};
@@ -57,7 +57,7 @@ struct Launched {
     forwarding: Option<streams::Forwarding>,
     open_outputs: usize,
     stderr_tail: Vec<u8>,
-    launchers_cpu_ns: u64,
+    launchers_usage: Usage,
 }
 
 struct Session {
@@ -412,7 +412,7 @@ impl Session {
 
     fn begin(&mut self, variables: &[(String, String)]) -> anyhow::Result<()> {
         if let Some(held) = &self.launched.held {
-            self.launched.launchers_cpu_ns = held.release(variables)?;
+            self.launched.launchers_usage = held.release(variables)?;
         }
         self.phase = Phase::Recording;
         self.stop_at = self.request.duration.map(|duration| Instant::now() + duration);
@@ -451,7 +451,7 @@ impl Session {
             return Ok(());
         }
         self.outcome.program = Some(ending);
-        self.end_recording(Some(self.family.cpu_ns.saturating_sub(self.launched.launchers_cpu_ns)));
+        self.end_recording(Some(self.family.usage.since(self.launched.launchers_usage)));
         if let Some(survivors) = self.family.survivors() {
             let text = format!(
                 "The program left {survivors} running. Recording ended with the program: \
@@ -462,10 +462,10 @@ impl Session {
         Ok(())
     }
 
-    fn end_recording(&mut self, reaped_cpu_ns: Option<u64>) {
+    fn end_recording(&mut self, reaped: Option<Usage>) {
         match std::mem::replace(&mut self.phase, Phase::Ending) {
             Phase::Recording => {
-                self.tell_collector(ToCollector::Stop { reaped_cpu_ns });
+                self.tell_collector(ToCollector::Stop { reaped });
                 self.tell(FromSupervisor::Ending);
             }
             Phase::Ending => {}

@@ -1,5 +1,6 @@
 //! Benchmarks of the release build, one module each, and what they share.
 
+mod calls;
 mod connect;
 mod hotspots;
 mod ladder;
@@ -21,6 +22,7 @@ type Benchmark = fn(&Bench) -> Result<()>;
 
 const BENCHMARKS: &[(&str, Benchmark)] = &[
     // One a line.
+    ("call-counts", calls::run),
     ("connect", connect::run),
     ("session", sessions::overheads),
     ("many-targets", sessions::many_targets),

@@ -11,8 +11,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Resource, getrlimit};
 
-use super::FeedEvent;
 use super::rings::{FIRST_SIDE_RING, Rings, SAMPLE_RING, TASK_RING};
+use super::{FeedEvent, idle_attr};
 use crate::collector::affinity::threads_of;
 use crate::collector::recording::Recording;
 
@@ -28,6 +28,7 @@ struct Watched {
     tasks: Vec<Event>,
     /// Each with the number of its attributes.
     sampling: Vec<(usize, Event)>,
+    _apart: Option<Event>,
 }
 
 pub struct Followed {
@@ -47,6 +48,17 @@ pub struct Followed {
     closed: Vec<Counts>,
     /// A thread that started while we attached may have inherited events and been given its own.
     pub may_overlap: bool,
+}
+
+/// Hold this beside the inherited events of a thread. Without an event that is not inherited, the
+/// kernel takes a child's events for a copy of the thread's. At a switch between the two it then
+/// swaps the counts of `inherit_stat` events by their place in lists that differ in order.
+pub fn keep_apart(tid: u32) -> io::Result<Event> {
+    let mut attr = idle_attr();
+    attr.set_disabled(1);
+    attr.set_exclude_kernel(1);
+    attr.set_exclude_hv(1);
+    Event::open(&attr, Watch::Thread(tid), None)
 }
 
 impl Followed {
@@ -88,9 +100,10 @@ impl Followed {
             let event = Event::open(&attr, watch, Some(cpu))?;
             event.write_to(ring).map(|()| event)
         };
+        let _apart = if let Watch::Thread(tid) = watch { Some(keep_apart(tid)?) } else { None };
         let tasks =
             rings.cpus.iter().map(|rings| open(&self.task_attr, true, rings.cpu, &rings.rings[TASK_RING]));
-        let mut watched = Watched { tasks: tasks.collect::<io::Result<_>>()?, sampling: Vec::new() };
+        let mut watched = Watched { tasks: tasks.collect::<io::Result<_>>()?, sampling: Vec::new(), _apart };
         for rings in rings.cpus.iter().filter(|rings| self.sampled_cpus.contains(&rings.cpu)) {
             for (number, planned) in self.events.iter().enumerate() {
                 if planned.cpus.as_ref().is_some_and(|cpus| !cpus.contains(&rings.cpu)) {
@@ -127,7 +140,7 @@ impl Followed {
     /// Gives each thread its own events where there are descriptors enough. Otherwise it watches
     /// whole CPUs if it may, or else the busiest threads.
     pub fn attach(&mut self, pids: &[u32], rings: &Rings, recording: &mut Recording) -> Result<()> {
-        let each = (rings.cpus.len() + self.sampled_cpus.len() * self.events.len()) as u64;
+        let each = (1 + rings.cpus.len() + self.sampled_cpus.len() * self.events.len()) as u64;
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let ring_count: usize = rings.cpus.iter().map(|cpu| cpu.rings.len()).sum();
         let allowed = limit.min(MAX_DESCRIPTORS).saturating_sub(SPARE_DESCRIPTORS + ring_count as u64);

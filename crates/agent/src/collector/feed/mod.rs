@@ -18,8 +18,9 @@ use farprof_wire::collector::{Plan, Subject};
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-pub use self::abilities::{Abilities, checked_frequency, counting_attr};
+pub use self::abilities::{Abilities, checked_frequency, counting_attr, idle_attr};
 use self::follow::Followed;
+pub use self::follow::keep_apart;
 pub use self::rings::SideRing;
 use self::rings::{FIRST_SIDE_RING, Rings, SAMPLE_RING, TASK_RING};
 use super::live_stacks::RunningThreads;
@@ -280,6 +281,11 @@ impl Feed {
     /// Whether a thread of the subject has no events, for want of descriptors.
     pub fn leaves_out(&self, tid: u32) -> bool {
         self.followed.left_out.contains(&tid)
+    }
+
+    /// What one of the plan's events has counted, wherever it is open.
+    pub fn counts(&self, event: usize) -> Counts {
+        self.followed.counts(event)
     }
 
     /// What one of the plan's events has counted in the subject. `None` if that is not known.

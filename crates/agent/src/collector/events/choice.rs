@@ -1,0 +1,160 @@
+//! Settles which events to sample and how, by trying them.
+
+use anyhow::{Result, anyhow, bail, ensure};
+use farprof_capture::perf::fields;
+use farprof_sys::perf::{Attr, abi};
+use farprof_wire::collector::Plan;
+
+use super::catalog::{BASIC_HARDWARE, Catalog, Chosen, NO_PMU, without_pmu};
+use crate::collector::SECOND;
+use crate::collector::feed::{FeedEvent, checked_frequency, idle_attr};
+use crate::collector::recording::Recording;
+
+const MAX_EVENTS: usize = 32;
+const MAX_DEFAULT_FREQUENCY: u32 = 999;
+/// Samples a second on a busy CPU, of all events together, unless `--frequency` is given.
+const DEFAULT_TOTAL_RATE: u32 = 3000;
+/// Level 3 takes the one counter that has it, which other events may need.
+const BEST_PRECISION: u64 = 2;
+
+/// How a sample's weight is known.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Weighing {
+    Fixed(u64),
+    /// It states the period that it ends.
+    Stated,
+    /// It states the period that it begins, as the kernel's software counters do.
+    Announced,
+    /// There are no samples: it happens in the kernel, which we may not sample. Switch records count it.
+    Switches,
+    Migrations,
+}
+
+pub struct Planned {
+    pub name: String,
+    pub parts: Vec<FeedEvent>,
+    pub weighing: Weighing,
+}
+
+impl Planned {
+    pub fn is_hardware(&self) -> bool {
+        !matches!(self.parts[0].attr.type_, abi::PERF_TYPE_SOFTWARE | abi::PERF_TYPE_TRACEPOINT)
+    }
+
+    pub fn is_clock(&self) -> bool {
+        is_clock(&self.parts[0].attr)
+    }
+}
+
+fn software_event(attr: &Attr) -> Option<u32> {
+    (attr.type_ == abi::PERF_TYPE_SOFTWARE).then_some(attr.config as u32)
+}
+
+fn is_clock(attr: &Attr) -> bool {
+    matches!(software_event(attr), Some(abi::PERF_COUNT_SW_CPU_CLOCK | abi::PERF_COUNT_SW_TASK_CLOCK))
+}
+
+/// The events, and the frequency of those that have no period of their own.
+pub fn events(plan: &Plan, catalog: &Catalog, recording: &mut Recording) -> Result<(Vec<Planned>, u32)> {
+    let names = match plan.knobs.get("events") {
+        Some(list) => farprof_spelling::split_list(list),
+        None => default_names(catalog, recording),
+    };
+    ensure!(
+        (1..=MAX_EVENTS).contains(&names.len()),
+        "cannot sample {} events\nName from 1 to {MAX_EVENTS}, as in -k events=cycles,page-faults.",
+        names.len()
+    );
+    let default = (DEFAULT_TOTAL_RATE / names.len() as u32).min(MAX_DEFAULT_FREQUENCY);
+    let frequency = checked_frequency(plan.frequency, default)?;
+    let mut events = Vec::new();
+    for name in names {
+        let (event, missed) =
+            settle(name, frequency, catalog).map_err(|error| anyhow!("cannot sample `{name}`: {error}"))?;
+        if missed {
+            recording
+                .warn(format!("One kind of core has no {name}, so what ran there is not in that metric."));
+        }
+        events.push(event);
+    }
+    Ok((events, frequency))
+}
+
+fn default_names(catalog: &Catalog, recording: &mut Recording) -> Vec<&'static str> {
+    let mut names = BASIC_HARDWARE.to_vec();
+    names.retain(|name| settle(name, 1, catalog).is_ok());
+    if names.is_empty() {
+        let cause =
+            if catalog.pmus.cores().is_empty() { NO_PMU } else { "the target's counters cannot be sampled" };
+        recording.explain(format!(
+            "Only software events were sampled: {cause}. Choose others, or tracepoints, with -k events=a,b."
+        ));
+        names.push("cpu-clock");
+    }
+    names.extend(["page-faults", "context-switches"].iter().filter(|name| settle(name, 1, catalog).is_ok()));
+    names
+}
+
+/// Also says whether some kind of core refused the event.
+fn settle(name: &str, frequency: u32, catalog: &Catalog) -> Result<(Planned, bool)> {
+    let Chosen { parts, period, precision } = catalog.choose(name)?;
+    let (name, first) = (name.to_owned(), parts[0].attr);
+    let by_switches = match software_event(&first).filter(|_| !catalog.abilities.kernel) {
+        Some(abi::PERF_COUNT_SW_CONTEXT_SWITCHES) => Some(Weighing::Switches),
+        Some(abi::PERF_COUNT_SW_CPU_MIGRATIONS) => Some(Weighing::Migrations),
+        _ => None,
+    };
+    if let Some(weighing) = by_switches {
+        let mut records = FeedEvent { stack: false, ..FeedEvent::new(idle_attr()) };
+        records.attr.set_context_switch(1);
+        ensure!(catalog.try_open(&records).is_ok(), "this user may not sample the kernel\nAdd --sudo.");
+        return Ok((Planned { name, parts: vec![records], weighing }, false));
+    }
+
+    let weighing = match period {
+        Some(period) => Weighing::Fixed(period),
+        None if is_clock(&first) => Weighing::Fixed(SECOND / u64::from(frequency)),
+        None if matches!(first.type_, abi::PERF_TYPE_SOFTWARE | abi::PERF_TYPE_TRACEPOINT) => {
+            Weighing::Announced
+        }
+        None => Weighing::Stated,
+    };
+    ensure!(
+        !is_clock(&first) || period.is_none_or(|period| period >= 10_000),
+        "the kernel's timers take no period under 10000 ns\nGive a longer one."
+    );
+    let mut planned = Planned { name, parts, weighing };
+    let best = if planned.is_hardware() { BEST_PRECISION } else { 0 };
+    let levels = precision.map_or(0..=best, |level| level..=level);
+    let mut refusal = None;
+    planned.parts.retain_mut(|part| {
+        if let Weighing::Fixed(period) = weighing {
+            // With the PERIOD field too, a software event would take a sample of every occurrence.
+            part.attr.sample_period = period;
+        } else {
+            part.attr.set_freq(1);
+            (part.attr.sample_freq, part.fields) = (frequency.into(), fields::PERIOD);
+        }
+        let mut error = None;
+        for attr in [Some(part.attr), without_pmu(part.attr)].into_iter().flatten() {
+            for level in levels.clone().rev() {
+                part.attr = attr;
+                part.attr.set_precise_ip(level);
+                error = catalog.try_open(part).err();
+                if error.is_none() {
+                    return true;
+                }
+            }
+        }
+        refusal = error;
+        false
+    });
+    match refusal {
+        Some(error) if planned.parts.is_empty() => bail!(
+            "{}\nChoose another event{}, or leave out -k events to sample what this target has.",
+            catalog.cause(&error),
+            if precision.is_some() { ", drop its `p`" } else { "" }
+        ),
+        refusal => Ok((planned, refusal.is_some())),
+    }
+}

@@ -1,0 +1,194 @@
+//! Weighs one event's samples, and keeps their sum in step with the kernel's count.
+
+use farprof_capture::perf::{Body, Record, SampleScratch};
+use farprof_capture::{Moment, TaskEvent};
+use farprof_sys::perf::Counts;
+use farprof_unwind::Arch;
+use farprof_wire::{LabelsId, Metric, Series, SeriesId, ThreadId, Unit};
+use rustc_hash::FxHashMap;
+
+use super::choice::{Planned, Weighing};
+use crate::collector::MILLISECOND;
+use crate::collector::accounts::Unsampled;
+use crate::collector::recording::Recording;
+
+/// An event that ran for more than this share of the time had a counter to itself.
+const WHOLE_SHARE: f64 = 0.99;
+
+/// An event on one kind of core.
+pub struct Part {
+    /// Its place in the feed's plan.
+    pub event: usize,
+    /// The place of a clock on the same cores, for a hardware event, which may have to share its counter.
+    pub clock: Option<usize>,
+    /// How many events each counted one stands for, lately.
+    scale: f64,
+    /// How long it, and its clock, had run when `scale` was taken.
+    ran: (u64, u64),
+}
+
+impl Part {
+    pub fn new(event: usize, clock: Option<usize>) -> Self {
+        Self { event, clock, scale: 1.0, ran: (0, 0) }
+    }
+
+    fn rescale(&mut self, running_ns: u64, clock_ns: u64) {
+        let (ran, passed) = (running_ns.saturating_sub(self.ran.0), clock_ns.saturating_sub(self.ran.1));
+        if ran > 0 && passed >= 10 * MILLISECOND {
+            (self.scale, self.ran) = (scale_of(ran, passed), (running_ns, clock_ns));
+        }
+    }
+}
+
+/// For an event that was on a counter for `ran` of the time that `passed`.
+pub fn scale_of(ran: u64, passed: u64) -> f64 {
+    if ran == 0 || ran as f64 >= WHOLE_SHARE * passed as f64 { 1.0 } else { passed as f64 / ran as f64 }
+}
+
+#[derive(Default)]
+struct Thread {
+    /// The last period that a sample stated, by CPU. Up to that many events have no sample yet.
+    periods: FxHashMap<u32, u64>,
+    last_cpu: Option<u32>,
+}
+
+pub struct Tally {
+    pub name: String,
+    pub parts: Vec<Part>,
+    pub weighing: Weighing,
+    sampled: SeriesId,
+    unsampled: Unsampled,
+    is_hardware: bool,
+    written: u64,
+    threads: FxHashMap<u32, Thread>,
+    /// Events known from switch records, since the last flush.
+    switches: FxHashMap<ThreadId, u64>,
+}
+
+impl Tally {
+    pub fn new(planned: &Planned, parts: Vec<Part>, recording: &mut Recording) -> Self {
+        let metric =
+            Metric::new(&planned.name, if planned.is_clock() { Unit::Nanoseconds } else { Unit::Count });
+        let mut metrics = vec![metric.clone(), Metric::new("samples", Unit::Count)];
+        metrics.extend(planned.is_hardware().then(|| metric.variance()));
+        let series = Series { name: planned.name.clone(), metrics, spans: false };
+        Self {
+            name: planned.name.clone(),
+            parts,
+            weighing: planned.weighing,
+            sampled: recording.capture.writer.add_series(series),
+            unsampled: Unsampled::of(metric, recording),
+            is_hardware: planned.is_hardware(),
+            written: 0,
+            threads: FxHashMap::default(),
+            switches: FxHashMap::default(),
+        }
+    }
+
+    pub fn take(
+        &mut self,
+        record: &Record,
+        event: Option<usize>,
+        scratch: &mut SampleScratch,
+        recording: &mut Recording,
+    ) {
+        if let Body::Task(TaskEvent::Exit { tid, .. }) = record.body {
+            self.threads.remove(&tid);
+        }
+        let Some(part) = self.parts.iter().find(|part| Some(part.event) == event) else { return };
+        let Moment { pid, tid, cpu, .. } = record.at;
+        let thread = self.threads.entry(tid).or_default();
+        let happened = match (&record.body, self.weighing) {
+            (Body::Sample(sample), weighing) => {
+                let stated = if let Weighing::Fixed(period) = weighing { period } else { sample.period };
+                let announced =
+                    thread.periods.insert(cpu, stated).filter(|_| weighing == Weighing::Announced);
+                let weight = announced.unwrap_or(stated) as f64 * part.scale;
+                if !recording.sheds() {
+                    // Each sample was taken with a chance of one in `scale`.
+                    let values = [weight as u64, 1, (weight * weight * (1.0 - 1.0 / part.scale)) as u64];
+                    let values = &values[..2 + usize::from(self.is_hardware)];
+                    let snapshot = sample.snapshot(record.at, Some(Arch::NATIVE), scratch);
+                    recording.capture.sample(&snapshot, self.sampled, LabelsId::default(), values);
+                    self.written += values[0];
+                }
+                false
+            }
+            (Body::SwitchOut { .. }, Weighing::Switches) => true,
+            (Body::SwitchIn | Body::SwitchOut { .. }, Weighing::Migrations) => {
+                thread.last_cpu.replace(cpu).is_some_and(|last| last != cpu)
+            }
+            _ => false,
+        };
+        if happened {
+            let capture = &mut recording.capture;
+            *self.switches.entry(capture.tasks.thread_id(pid, tid, &mut capture.writer)).or_default() += 1;
+        }
+    }
+
+    pub fn rescale(&mut self, counts: impl Fn(usize) -> Counts) {
+        for part in &mut self.parts {
+            if let Some(clock) = part.clock {
+                part.rescale(counts(part.event).running_ns, counts(clock).running_ns);
+            }
+        }
+    }
+
+    /// The share of the time for which it had a counter, if it had to share one.
+    pub fn share(&self, counts: impl Fn(usize) -> Counts) -> Option<f64> {
+        let times = self.parts.iter().filter_map(|part| Some((counts(part.event), counts(part.clock?))));
+        let (ran, passed) =
+            times.fold((0, 0), |sum, (own, clock)| (sum.0 + own.running_ns, sum.1 + clock.running_ns));
+        Some(ran as f64 / passed as f64).filter(|share| *share < WHOLE_SHARE)
+    }
+
+    /// What the kernel has counted. `None` where switch records stand in for it.
+    pub fn counted(&self, counts: impl Fn(usize) -> Option<Counts>) -> Option<u64> {
+        let scaled = |part: &Part| {
+            let own = counts(part.event)?;
+            let clock = part.clock.map_or(Some(own), &counts)?;
+            Some((own.value as f64 * scale_of(own.running_ns, clock.running_ns)) as u64)
+        };
+        let has_counter = !matches!(self.weighing, Weighing::Switches | Weighing::Migrations);
+        self.parts.iter().map(scaled).sum::<Option<u64>>().filter(|_| has_counter)
+    }
+
+    /// Writes as `[unsampled]` what no sample stands for, charging it to `pid`. Unless this is
+    /// the end, it leaves room for the samples that are still to come.
+    pub fn settle(&mut self, counted: Option<(u64, u32)>, is_end: bool, recording: &mut Recording) {
+        let (now, labels) = (recording.now(), LabelsId::default());
+        for (thread, count) in self.switches.drain() {
+            self.unsampled.write(now, thread, labels, count, &mut recording.capture.writer);
+        }
+        let Some((counted, pid)) = counted else { return };
+        let coming = self.threads.values().flat_map(|thread| thread.periods.values()).filter(|_| !is_end);
+        let missing =
+            coming.fold(counted.saturating_sub(self.written), |rest, period| rest.saturating_sub(*period));
+        // Scaled counts stray both ways, and what is written cannot be taken back.
+        let is_certain = is_end || self.written > 0 && self.parts.iter().all(|part| part.scale == 1.0);
+        if missing > 0 && is_certain {
+            let thread = recording.any_thread(pid);
+            self.unsampled.write(now, thread, labels, missing, &mut recording.capture.writer);
+            self.written += missing;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_scale_follows_the_latest_share_of_a_counter() {
+        let mut part = Part::new(0, Some(1));
+        let mut scale_after = |ran: u64, passed: u64| {
+            part.rescale(ran * MILLISECOND, passed * MILLISECOND);
+            part.scale
+        };
+        assert_eq!(scale_after(1, 4), 1.0, "too little time has passed to tell");
+        assert_eq!(scale_after(25, 100), 4.0);
+        assert_eq!(scale_after(25, 120), 4.0, "it had no turn, and so no samples to scale");
+        assert_eq!(scale_after(75, 200), 2.0);
+        assert_eq!(scale_after(1074, 1200), 1.0);
+    }
+}
