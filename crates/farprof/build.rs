@@ -153,10 +153,7 @@ impl Toolchain {
     ) -> Result<PathBuf> {
         let manifest = PathBuf::from(env::var("CARGO_MANIFEST_DIR")?);
         let workspace = manifest.ancestors().nth(2).context("the crate is outside its workspace")?;
-        // The outer cargo locks its own directory. This one, beside `build/`, outlives each OUT_DIR.
-        let out = PathBuf::from(env::var("OUT_DIR")?);
-        let directory =
-            out.ancestors().nth(3).unwrap_or(&out).join("nested").join(package).join(&self.target);
+        let directory = nested_builds()?.join(package).join(&self.target);
         let linker = self.linker.iter().map(|linker| format!("-Clinker={linker}"));
         let flags: Vec<_> = flags.iter().map(|&flag| flag.into()).chain(linker).collect();
 
@@ -185,11 +182,21 @@ impl Toolchain {
     }
 }
 
+/// The outer cargo locks its own directory. This one, beside `build/`, outlives each OUT_DIR.
+fn nested_builds() -> Result<PathBuf> {
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    Ok(out.ancestors().nth(3).unwrap_or(&out).join("nested"))
+}
+
 /// Watches the files in cargo's dependency list, and the manifests above them.
 fn watch_sources(list: &Path, workspace: &Path) -> Result<()> {
     let list = fs::read_to_string(list)?.replace("\\ ", "\0");
     for source in list.split_whitespace().skip(1) {
         let source = workspace.join(source.replace('\0', " "));
+        // What this run built is newer than its start, and would cause another.
+        if source.starts_with(nested_builds()?) {
+            continue;
+        }
         watch(&source);
         let directories = source.ancestors().take_while(|directory| directory.starts_with(workspace));
         let manifests = directories.map(|directory| directory.join("Cargo.toml"));
