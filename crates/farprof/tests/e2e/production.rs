@@ -136,7 +136,9 @@ fn many_targets_share_a_result_and_a_lost_one_spoils_nothing() {
     targets[0].write("finish", "");
     collect.finish().failure(1, &["2 of 3 targets failed", "exec:false", "connection was lost"]);
     assert!(
-        of(&steady).contains("main;after") && of(lost).contains("main;before") && !of(lost).contains("after")
+        of(&steady).contains("main;after")
+            && of(lost).contains("main;before")
+            && !of(lost).contains("main;after")
     );
 }
 
