@@ -7,6 +7,7 @@ mod cells;
 mod diff;
 mod folded;
 mod listing;
+mod memory;
 mod output;
 mod snapshot;
 mod summary;

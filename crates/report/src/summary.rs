@@ -10,6 +10,7 @@ use farprof_wire::{Analysis, LossKind, Note, Role, StackEnd, Unit};
 use serde_json::json;
 
 use crate::cells::{derived_text, marked};
+use crate::memory::{self, Memory};
 use crate::snapshot;
 use crate::text::{Grid, printable, quoted, shorten};
 use crate::threading::Threading;
@@ -19,7 +20,8 @@ use crate::{Columns, Format, Output, Result};
 const LISTED_HOSTS: usize = 6;
 
 pub fn write_summary(profile: &Profile, query: &Query, output: &mut Output) -> Result<()> {
-    let summary = profile.summary(query)?;
+    let mut summary = profile.summary(query)?;
+    memory::mark_exact_totals(profile, query, &mut summary);
     if output.format == Format::Text {
         return write_text(profile, query, &summary, output);
     }
@@ -32,6 +34,9 @@ pub fn write_summary(profile: &Profile, query: &Query, output: &mut Output) -> R
         .as_object_mut()
         .into_iter()
         .for_each(|facts| facts.retain(|name, _| !["hot-functions", "totals"].contains(&&**name)));
+    if let Some(memory) = Memory::of(profile, query, &summary)? {
+        facts["memory"] = json!(memory);
+    }
     if let Some(advice) = snapshot::advice(summary.sources) {
         return Ok(snapshot::write_rows(output, facts, summary.sources, &advice)?);
     }
@@ -81,7 +86,9 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     output.paragraph("Stacks", &describe_stacks(&summary.stacks))?;
     output.paragraph("Lost", &describe_losses(sources))?;
     snapshot::write_counters(output, sources)?;
-    if advice.is_none() {
+    let memory = Memory::of(profile, query, summary)?;
+    memory.iter().try_for_each(|memory| memory.write(output))?;
+    if advice.is_none() && memory.is_none_or(|memory| !memory.has_sites()) {
         write_hot_functions(output, profile, query, summary)?;
     }
     if let Some(threading) = Threading::of(profile, query)? {
@@ -200,7 +207,9 @@ fn describe_losses(sources: &[Source]) -> String {
         (lost > 0).then(|| format!("{} {fate}", counted(lost, noun)))
     });
     let text = parts.collect::<Vec<_>>().join(", ");
-    if text.is_empty() { text } else { text + ". A lower --frequency loses less." }
+    // The heap shim has no frequency, and gives its own advice.
+    let has_shim = sources.iter().flat_map(|source| &source.method).any(|method| method.name == "heap-shim");
+    if text.is_empty() || has_shim { text } else { text + ". A lower --frequency loses less." }
 }
 
 /// The headings of further columns, and their cells for each hot function.

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use farprof_profile::{Profile, Query, Timeline};
+use farprof_profile::{GaugeLane, Profile, Query, Timeline};
 use farprof_wire::Unit;
 use serde_json::json;
 
@@ -42,12 +42,21 @@ pub fn write_timeline(profile: &Profile, query: &Query, output: &mut Output) -> 
 }
 
 /// Any weight at all shows, and only the highest fills its cell.
-fn bars(values: impl IntoIterator<Item = u64>, highest: u64) -> String {
+pub(crate) fn bars(values: impl IntoIterator<Item = u64>, highest: u64) -> String {
     const LEVELS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
     let level = |value: u64| {
         ((8.0 * value as f64 / highest.max(1) as f64).round() as usize).clamp(usize::from(value > 0), 8)
     };
     format!("|{}|", values.into_iter().map(|value| LEVELS[level(value)]).collect::<String>())
+}
+
+/// A level holds between readings, and ends with the last.
+pub(crate) fn levels(gauge: &GaugeLane) -> impl Iterator<Item = u64> {
+    let last = gauge.bins.iter().rposition(Option::is_some);
+    gauge.bins.iter().enumerate().scan(0, move |level, (bin, reading)| {
+        *level = if Some(bin) > last { 0 } else { reading.unwrap_or(*level) };
+        Some(*level)
+    })
 }
 
 fn write_text(output: &mut Output, timeline: &Timeline, total: u64) -> io::Result<()> {
@@ -74,14 +83,8 @@ fn write_text(output: &mut Output, timeline: &Timeline, total: u64) -> io::Resul
         timeline.gauges.iter().map(|gauge| (gauge.bins.iter().flatten().max().copied(), gauge)).collect();
     gauges.sort_by_key(|gauge| std::cmp::Reverse(gauge.0));
     for (peak, gauge) in gauges.iter().take(TEXT_ROWS / 4) {
-        // A level holds between readings, and ends with the last.
-        let last = gauge.bins.iter().rposition(Option::is_some);
-        let levels = gauge.bins.iter().enumerate().scan(0, |level, (bin, reading)| {
-            *level = if Some(bin) > last { 0 } else { reading.unwrap_or(*level) };
-            Some(*level)
-        });
         let (peak, name) = (peak.unwrap_or(0), format!("{} of {}", gauge.metric.name, gauge.pid));
-        grid.push(vec![quantity(gauge.metric.unit, peak), bars(levels, peak)], vec![name]);
+        grid.push(vec![quantity(gauge.metric.unit, peak), bars(levels(gauge), peak)], vec![name]);
     }
     writeln!(output.out)?;
     grid.write(output)?;

@@ -11,6 +11,7 @@ pub mod doctor;
 pub mod fence;
 pub mod link;
 pub mod measures;
+pub mod memory;
 mod names;
 mod record;
 mod samples;

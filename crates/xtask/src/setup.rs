@@ -26,6 +26,11 @@ pub fn install_missing() -> Result<()> {
         &windows_sysroot(),
         &format!("--no-deps rust-std-{WINDOWS}={}", rust_version()),
     )?;
+    // CentOS 7's C library, which the heap shim must load under.
+    let old_glibc = cache_directory().join("glibc-2.17");
+    if !old_glibc.exists() {
+        conda_packages(&old_glibc, "--no-deps sysroot_linux-64=2.17")?;
+    }
     NPM_PROJECTS.iter().try_for_each(|project| npm_packages(Path::new(project)))
 }
 

@@ -12,7 +12,7 @@ type Check = fn(&str) -> Result<String, &'static str>;
 fn knobs(analysis: Analysis) -> &'static [(&'static str, Check)] {
     match analysis {
         Analysis::Hotspots => &[("call-counts", switch), ("count-functions", list)],
-        Analysis::MemoryConsumption => &[("exact", switch), ("sample-bytes", positive)],
+        Analysis::MemoryConsumption => &[("exact", switch), ("sample-bytes", interval)],
         Analysis::Threading => &[],
         Analysis::HwEvents => &[("events", list)],
         Analysis::PerformanceSnapshot => &[],
@@ -27,11 +27,9 @@ fn switch(value: &str) -> Result<String, &'static str> {
     }
 }
 
-fn positive(value: &str) -> Result<String, &'static str> {
-    value
-        .parse::<std::num::NonZeroU64>()
-        .map(|number| number.to_string())
-        .map_err(|_| "a whole number above zero")
+fn interval(value: &str) -> Result<String, &'static str> {
+    let bytes = value.parse::<u32>().ok().filter(|bytes| (1..=1 << 30).contains(bytes));
+    bytes.map(|bytes| bytes.to_string()).ok_or("a whole number above zero, and at most 1073741824")
 }
 
 fn list(value: &str) -> Result<String, &'static str> {
@@ -58,5 +56,11 @@ pub fn parse(analysis: Analysis, settings: &[String]) -> Result<BTreeMap<String,
         })?;
         Ok((name.to_owned(), value))
     };
-    settings.iter().map(parse).collect::<Result<_, _>>().map_err(UsageError)
+    let knobs: BTreeMap<_, _> = settings.iter().map(parse).collect::<Result<_, _>>().map_err(UsageError)?;
+    if knobs.get("exact").is_some_and(|exact| exact == "true") && knobs.contains_key("sample-bytes") {
+        let text =
+            "exact=true records every call, so it takes no sample-bytes\nGive only one of the two knobs.";
+        return Err(UsageError(text.to_owned()));
+    }
+    Ok(knobs)
 }

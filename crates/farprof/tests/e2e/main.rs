@@ -12,6 +12,8 @@ mod hotspots;
 mod ladder;
 mod launch;
 mod logins;
+mod memory;
+mod memory_ladder;
 mod production;
 mod reports;
 mod running;

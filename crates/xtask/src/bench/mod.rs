@@ -4,6 +4,7 @@ mod calls;
 mod connect;
 mod hotspots;
 mod ladder;
+mod memory;
 mod naming;
 mod reports;
 mod sessions;
@@ -28,6 +29,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("many-targets", sessions::many_targets),
     ("attach", ladder::attach),
     ("ptrace", ladder::ptrace),
+    ("memory", memory::overheads),
     ("naming", naming::run),
     ("reports", reports::run_beside_perf),
     ("large-results", reports::run_large),

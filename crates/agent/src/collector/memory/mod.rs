@@ -19,10 +19,11 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use farprof_lanes::heap::Sampling;
 use farprof_sys::procfs;
 use farprof_wire::collector::{LoginUser, Plan, Subject};
+use farprof_wire::memory as names;
 use farprof_wire::{Method, Note, Record};
 
 use self::allocator::{Allocator, Blindness};
@@ -39,7 +40,6 @@ const INTERVAL: std::ops::RangeInclusive<u64> = 10 * MILLISECOND..=SECOND;
 /// How long to sleep when there is more than one thing to wait for.
 const NAP: u64 = 10 * MILLISECOND;
 const SHORT_NAP: u64 = MILLISECOND;
-const MAX_SAMPLE_BYTES: u64 = 1 << 30;
 
 pub struct Memory {
     /// Its `start_paused` follows each pause.
@@ -54,30 +54,21 @@ pub struct Memory {
     stated: Option<Method>,
 }
 
-fn sampling(plan: &Plan) -> Result<Sampling> {
-    let exact = plan.knobs.get("exact").is_some_and(|value| value == "true");
-    let Some(bytes) = plan.knobs.get("sample-bytes").map(|bytes| bytes.parse::<u64>()).transpose()? else {
-        return Ok(if exact { Sampling::Exact } else { Sampling::Adaptive });
-    };
-    ensure!(
-        !exact,
-        "exact=true records every call, so it takes no sample-bytes\nGive only one of the two knobs."
-    );
-    ensure!(
-        bytes <= MAX_SAMPLE_BYTES,
-        "sample-bytes may be at most {MAX_SAMPLE_BYTES}\nGive a smaller number."
-    );
-    Ok(Sampling::Every(bytes.max(2)))
+fn sampling(plan: &Plan) -> Sampling {
+    match plan.knobs.get("sample-bytes").and_then(|bytes| bytes.parse::<u32>().ok()) {
+        Some(bytes) => Sampling::Every(bytes.max(2).into()),
+        None if plan.knobs.get("exact").is_some_and(|value| value == "true") => Sampling::Exact,
+        None => Sampling::Adaptive,
+    }
 }
 
 impl Memory {
     pub fn start(plan: &Plan, subject: &Subject, user: LoginUser, recording: &mut Recording) -> Result<Self> {
-        let sampling = sampling(plan)?;
         let (shim, probes, faults, resident, is_blind, interval_start, stated) = Default::default();
         let mut memory =
             Self { plan: plan.clone(), shim, probes, faults, resident, is_blind, interval_start, stated };
         match *subject {
-            Subject::Launched { pid } => memory.launch(pid, sampling, user, recording),
+            Subject::Launched { pid } => memory.launch(pid, user, recording),
             Subject::System => {
                 memory.faults = Some(Faults::open(Abilities::probe()?, plan, subject, recording)?);
                 procfs::pids().into_iter().for_each(|pid| memory.resident.attach(pid));
@@ -98,13 +89,13 @@ impl Memory {
         Ok(memory)
     }
 
-    fn launch(&mut self, pid: u32, sampling: Sampling, user: LoginUser, recording: &mut Recording) {
+    fn launch(&mut self, pid: u32, user: LoginUser, recording: &mut Recording) {
         self.resident.launch(pid);
         let path = Path::new(OsStr::from_bytes(&self.plan.program));
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let (blindness, allocator) = Blindness::of(path, user.uid).unzip();
         if !matches!(blindness, Some(Blindness::Foreign)) {
-            match Shim::start(&self.plan, sampling, user, recording) {
+            match Shim::start(&self.plan, sampling(&self.plan), user, recording) {
                 Ok(shim) => self.shim = Some(shim),
                 Err(error) => recording
                     .warn(format!("The heap shim could not be set up, so calls are not seen: {error:#}.")),
@@ -174,8 +165,8 @@ impl Memory {
         let is_mostly_unseen = |case: Unexplained| case.seen.heap + case.seen.mapped < case.growth / 4;
         let shim_sees_little = self.is_blind || self.resident.worst().is_some_and(is_mostly_unseen);
         match () {
-            _ if self.probes.as_ref().is_some_and(|probes| probes.hits > 0) => "alloc-bytes",
-            _ if shim_has_data && !(shim_sees_little && has_faults) => "alloc-bytes",
+            _ if self.probes.as_ref().is_some_and(|probes| probes.hits > 0) => names::ALLOC_BYTES,
+            _ if shim_has_data && !(shim_sees_little && has_faults) => names::ALLOC_BYTES,
             _ if has_faults => faults::METRIC,
             _ => resident::METRIC,
         }
@@ -314,8 +305,7 @@ impl Sampler for Memory {
     }
 
     fn finish(&mut self, recording: &mut Recording, _: Option<u64>) {
-        self.check_resident(recording);
-        self.resident.write_levels(recording);
+        self.resident.finish(recording);
         self.probes.iter_mut().for_each(Probes::note_hits);
         if let Some(faults) = &mut self.faults {
             faults.feed.set_paused(true);
@@ -331,6 +321,8 @@ impl Sampler for Memory {
             ));
         }
         if let Some(shim) = &mut self.shim {
+            shim.drain(recording);
+            self.resident.compare(&shim.seen());
             shim.finish(recording);
             // What was allocated during a pause is resident too.
             if let Some(case) = self.resident.worst().filter(|_| !shim.has_paused) {

@@ -13,6 +13,7 @@ use farprof_sys::probe::Uprobe;
 use farprof_sys::procfs;
 use farprof_sys::ring::Ring;
 use farprof_unwind::{Arch, Registers};
+use farprof_wire::memory as names;
 use farprof_wire::{Metric, Series, SeriesId, Unit};
 
 use super::allocator::{Allocator, Size};
@@ -221,7 +222,8 @@ impl Probes {
         };
         (bytes < 1 << 48 && !recording.sheds()).then_some(())?;
         let series = *self.series.get_or_insert_with(|| {
-            let metrics = [Metric::new("alloc-bytes", Unit::Bytes), Metric::new("alloc-count", Unit::Count)];
+            let metrics =
+                [Metric::new(names::ALLOC_BYTES, Unit::Bytes), Metric::new(names::ALLOC_COUNT, Unit::Count)];
             let metrics = metrics.iter().cloned().chain(metrics.iter().map(Metric::floor)).collect();
             recording.capture.writer.add_series(Series { name: "probed".to_owned(), metrics, spans: false })
         });

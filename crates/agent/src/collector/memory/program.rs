@@ -5,11 +5,12 @@ use farprof_elf::ProcessAddr;
 use farprof_lanes::Record;
 use farprof_lanes::heap::{MAX_FRAMES, kind};
 use farprof_sys::procfs;
+use farprof_wire::memory as names;
 use farprof_wire::{Frame, ModuleId, Process, ProcessId, StackEnd, Thread, ThreadId};
 use rustc_hash::FxHashMap;
 
 use super::ledger::{Freed, Kind, Ledger, Origin};
-use super::rows::{LiveSeries, Rows, write_gauge};
+use super::rows::{LiveSeries, Reading, Rows};
 use super::stacks::{Node, Stacks};
 use crate::collector::SECOND;
 use crate::collector::recording::Recording;
@@ -59,7 +60,7 @@ pub struct Program {
     /// The exact bytes and calls that no row has yet: of those left to chance, and of those lost.
     pub counted: [u64; 2],
     pub lost: [u64; 2],
-    last_levels: [u64; 2],
+    last_levels: [Reading; 2],
 }
 
 fn text(words: impl Iterator<Item = u64>) -> impl Iterator<Item = u8> {
@@ -91,7 +92,7 @@ impl Program {
             allocator: None,
             counted: [0; 2],
             lost: [0; 2],
-            last_levels: [0; 2],
+            last_levels: Default::default(),
         }
     }
 
@@ -209,12 +210,10 @@ impl Program {
 
     /// Writes the highest levels of the interval that ends at `time`.
     pub fn write_levels(&mut self, time: u64, recording: &mut Recording) {
-        let levels = [("heap-bytes", &mut self.ledger.heap), ("mmap-bytes", &mut self.ledger.mapped)];
+        let levels =
+            [(names::HEAP_BYTES, &mut self.ledger.heap), (names::MMAP_BYTES, &mut self.ledger.mapped)];
         for ((name, level), last) in levels.into_iter().zip(&mut self.last_levels) {
-            let highest = level.take_highest();
-            if std::mem::replace(last, highest) != highest {
-                write_gauge(name, self.pid, time, highest, recording);
-            }
+            last.write(name, self.pid, time, level.take_highest(), recording);
         }
     }
 

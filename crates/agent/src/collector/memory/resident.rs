@@ -1,10 +1,11 @@
 //! The last rung, and the check on all the others: each process's resident size over time.
 
 use farprof_sys::procfs;
+use farprof_wire::memory as names;
 use farprof_wire::{LabelsId, Process, Sample, SeriesId, StackEnd, Thread, ThreadId, UNKNOWN_CPU, Unit};
 use rustc_hash::FxHashMap;
 
-use super::rows::{add_series, write_gauge};
+use super::rows::{Reading, add_series, write_gauge};
 use super::shim::Seen;
 use crate::collector::descendants::Descendants;
 use crate::collector::recording::Recording;
@@ -27,7 +28,7 @@ struct Watched {
     growth: u64,
     /// The highest reading in this interval, and the last one written.
     highest: u64,
-    last_written: u64,
+    last_written: Reading,
     /// Its highest resident size, and how much of that has been written as samples.
     peak: u64,
     peak_written: u64,
@@ -61,6 +62,7 @@ pub struct Resident {
     watched: FxHashMap<u32, Watched>,
     /// The launched process, while it is still the agent's launcher.
     launcher: Option<u32>,
+    last_read: u64,
     pub next_read: u64,
     interval_start: u64,
     series: Option<(SeriesId, farprof_wire::Frame)>,
@@ -82,6 +84,7 @@ impl Resident {
 
     pub fn read(&mut self, interval_start: u64, recording: &mut Recording) {
         let start = recording.now();
+        self.last_read = start;
         if interval_start > self.interval_start {
             self.write_levels(recording);
             self.interval_start = interval_start;
@@ -140,14 +143,30 @@ impl Resident {
             .collect()
     }
 
-    pub fn write_levels(&mut self, recording: &mut Recording) {
+    fn write_levels(&mut self, recording: &mut Recording) {
         for (pid, watched) in &mut self.watched {
             let highest = std::mem::take(&mut watched.highest);
-            if (highest > 0 || watched.has_ended)
-                && std::mem::replace(&mut watched.last_written, highest) != highest
-            {
-                write_gauge("resident-bytes", *pid, self.interval_start, highest, recording);
+            if highest > 0 || watched.has_ended {
+                watched.last_written.write(
+                    names::RESIDENT_BYTES,
+                    *pid,
+                    self.interval_start,
+                    highest,
+                    recording,
+                );
             }
+        }
+    }
+
+    /// Gives each running process a reading at the very end.
+    pub fn finish(&mut self, recording: &mut Recording) {
+        let end = self.last_read;
+        self.read(self.interval_start, recording);
+        self.write_levels(recording);
+        for (pid, watched) in
+            self.watched.iter().filter(|(_, watched)| !watched.has_ended && watched.peak > 0)
+        {
+            write_gauge(names::RESIDENT_BYTES, *pid, end, watched.last_written.value, recording);
         }
     }
 
@@ -188,7 +207,8 @@ impl Resident {
     }
 
     pub fn forget_ended(&mut self) {
-        let ended = self.watched.extract_if(|_, watched| watched.has_ended && watched.last_written == 0);
+        let ended =
+            self.watched.extract_if(|_, watched| watched.has_ended && watched.last_written.value == 0);
         let cases = ended.filter_map(|(_, watched)| watched.unexplained()).chain(self.worst.take());
         self.worst = cases.max_by_key(|case| case.growth - case.seen.heap);
     }

@@ -1,5 +1,6 @@
 //! Writes a ledger's figures as samples.
 
+use farprof_wire::memory as names;
 use farprof_wire::{
     Frame, Gauge, LabelsId, Metric, Record, ResultWriter, Sample, Series, SeriesId, StackEnd, ThreadId,
     UNKNOWN_CPU, Unit,
@@ -40,6 +41,25 @@ pub fn add_series(
     recording.capture.writer.add_series(Series { name: name.to_owned(), metrics, spans: false })
 }
 
+/// The last reading written of one gauge.
+#[derive(Clone, Copy, Default)]
+pub struct Reading {
+    pub value: u64,
+    time: u64,
+}
+
+impl Reading {
+    /// A level that stays is written again now and then, so that any part of a run shows it.
+    const REPEAT: u64 = 2 * crate::collector::SECOND;
+
+    pub fn write(&mut self, name: &str, pid: u32, time: u64, value: u64, recording: &mut Recording) {
+        if value != self.value || value > 0 && time >= self.time + Self::REPEAT {
+            *self = Self { value, time };
+            write_gauge(name, pid, time, value, recording);
+        }
+    }
+}
+
 pub fn write_gauge(name: &str, pid: u32, time: u64, value: u64, recording: &mut Recording) {
     recording.capture.writer.record(Record::Gauge(Gauge {
         metric: Metric::new(name, Unit::Bytes),
@@ -54,7 +74,7 @@ pub fn labels_of(kind: Kind, size_class: u8, writer: &mut ResultWriter) -> Label
     let kind = if kind == Kind::Heap { "heap" } else { "mmap" };
     let unit = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][usize::from(size_class / 10)];
     let size = format!("up to {} {unit}", 1 << (size_class % 10));
-    writer.labels(&[("kind".to_owned(), kind.to_owned()), ("size".to_owned(), size)])
+    writer.labels(&[(names::KIND.to_owned(), kind.to_owned()), (names::SIZE.to_owned(), size)])
 }
 
 /// Shares `total` out in proportion to `weights`, in whole numbers that add up to it.
@@ -70,14 +90,17 @@ fn apportion(total: u64, weights: impl Iterator<Item = f64> + Clone) -> impl Ite
 
 impl Rows {
     pub fn new(recording: &mut Recording) -> Self {
-        let metrics =
-            [("alloc-bytes", Unit::Bytes), ("alloc-count", Unit::Count), ("short-lived", Unit::Count)];
+        let metrics = [
+            (names::ALLOC_BYTES, Unit::Bytes),
+            (names::ALLOC_COUNT, Unit::Count),
+            (names::SHORT_LIVED, Unit::Count),
+        ];
         let allocated = add_series("allocated", &metrics, true, recording);
         let [settled, provisional] = ["", " so far"].map(|suffix| {
             let mut add = |name, metric| {
                 add_series(&format!("{name}{suffix}"), &[(metric, Unit::Bytes)], true, recording)
             };
-            LiveSeries { peak: add("peak", "peak-bytes"), leaked: add("leaked", "leaked-bytes") }
+            LiveSeries { peak: add("peak", names::PEAK_BYTES), leaked: add("leaked", names::LEAKED_BYTES) }
         });
         let unsampled = recording.capture.marker("[unsampled]");
         Self { allocated, settled, provisional, unsampled, labels: Default::default() }
@@ -138,7 +161,7 @@ impl Rows {
     ) {
         if bytes > 0 || calls > 0 {
             let stack = writer.stack(StackEnd::Unstated, &[self.unsampled]);
-            let labels = writer.labels(&[("kind".to_owned(), "heap".to_owned())]);
+            let labels = writer.labels(&[(names::KIND.to_owned(), "heap".to_owned())]);
             let sample = Sample { time, thread, cpu: UNKNOWN_CPU, stack, labels, inferred_frames: 0 };
             writer.sample(self.allocated, sample, &[bytes, calls, 0, 0, 0, 0]);
         }

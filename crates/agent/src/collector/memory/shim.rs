@@ -55,6 +55,8 @@ pub struct Shim {
     rows: Rows,
     unknown: Frame,
     our_namespace: u64,
+    /// The time that new records get.
+    last_turn: u64,
     next_reap: u64,
     interval_start: u64,
     paused: bool,
@@ -93,6 +95,7 @@ impl Shim {
             rows: Rows::new(recording),
             unknown: recording.capture.marker("[unknown]"),
             our_namespace: rustix::fs::stat("/proc/self/ns/pid").map_or(0, |namespace| namespace.st_ino),
+            last_turn: 0,
             next_reap: 0,
             interval_start: 0,
             paused: plan.start_paused,
@@ -122,6 +125,7 @@ impl Shim {
 
     pub fn turn(&mut self, interval_start: u64, recording: &mut Recording) {
         let now = recording.now();
+        self.last_turn = now;
         if interval_start > self.interval_start {
             self.programs
                 .values_mut()
@@ -153,7 +157,7 @@ impl Shim {
 
     /// Takes in the records so far, in the order that they were stamped.
     pub fn drain(&mut self, recording: &mut Recording) {
-        let (limit, now) = (self.shared.now(), recording.now());
+        let (limit, now) = (self.shared.now(), self.last_turn);
         for number in self.lanes.len()..self.shared.lanes_used() {
             let reader = Reader::new(self.shared, number);
             self.lanes.push(Lane { reader, owner: 0, writing: Writing::default(), totals: [0; 5] });

@@ -1,0 +1,308 @@
+//! The heap shim, on programs whose allocations are known from their source.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Stdio};
+
+use farprof_testkit::{Folded, Host, Machine, Outcome, Program, SshTarget, cache_directory, wait_until};
+
+use crate::{fixture, host};
+
+const MIB: u64 = 1 << 20;
+const EXACT: &[&str] = &["-k", "exact=true"];
+
+pub fn source(file: &str) -> Program {
+    fixture(&format!("memory/{file}"))
+}
+
+/// Gives the summary as one line. The program must succeed.
+#[track_caller]
+pub fn collect(host: &Host, target: &SshTarget, options: &[&str], command: &[&str]) -> String {
+    let arguments = [&["memory-consumption", "--return-app-exitcode"], options, &["--"], command].concat();
+    let Outcome { stdout, stderr, .. } = host.collect(target, &arguments).success();
+    assert!(!stderr.contains("ld.so"), "{stderr}");
+    (stdout + &stderr).split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+pub fn metric(host: &Host, name: &str) -> Folded {
+    host.folded(&["--metric", name])
+}
+
+#[track_caller]
+fn assert_weights(host: &Host, name: &str, expected: &[(&str, u64)]) {
+    let folded = metric(host, name);
+    let found: Vec<_> = expected.iter().map(|(frames, _)| (*frames, folded.weight(frames))).collect();
+    assert_eq!(found, expected, "{name}: {folded:#?}");
+}
+
+#[track_caller]
+fn assert_known(host: &Host) {
+    let allocated = [
+        ("main;leak_small", 12_300),
+        ("main;hold", 10_000_000),
+        ("main;temporary", 1_000_000),
+        ("main;grow", 55_000),
+        ("main;large", 5 * MIB),
+        ("main;leak_mapped", 4 * MIB),
+        ("main;remap", 3 * MIB),
+    ];
+    assert_weights(host, "alloc-bytes", &allocated);
+    assert_weights(host, "alloc-count", &[("temporary", 5000), ("grow", 10), ("aligned", 4)]);
+    assert_weights(host, "short-lived", &[("temporary", 5000), ("leak_small", 0)]);
+    assert_weights(host, "peak-bytes", &[("hold", 10_000_000), ("main", 10_012_300)]);
+    assert_weights(host, "leaked-bytes", &[("leak_mapped", MIB), ("main", MIB + 12_300 + 777)]);
+}
+
+/// Starts a fixture, and waits until it calls `meet`.
+pub fn start_and_meet(host: &Host, target: &SshTarget, arguments: &[&str]) -> Child {
+    let mut command = host.collect_command(target, &[&["memory-consumption"], arguments].concat());
+    let mut child =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    meet(&mut child);
+    child
+}
+
+pub fn meet(child: &mut Child) {
+    let mut line = String::new();
+    BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+    assert_eq!(line, "here\n");
+}
+
+pub fn go_on(child: &mut Child) {
+    child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
+}
+
+#[test]
+fn known_totals_are_exact_however_the_program_ends() {
+    let (host, target) = (host(), SshTarget::start());
+    let app = source("known.c").build_on(&target);
+    for end in ["abort", "kill", "_exit"] {
+        host.collect(&target, &["memory-consumption", "-k", "exact=true", "--", &app, end]).success();
+        assert_known(&host);
+    }
+    // A small program is exact by default too.
+    let summary = collect(&host, &target, &[], &[&app]);
+    assert_known(&host);
+    assert_eq!(host.folded(&["--filter", "kind=mmap"]).total(), 7 * MIB);
+    assert_eq!(host.folded(&["--filter", "size=up to 256 B"]).total(), 1_000_000);
+    assert!(
+        summary.contains("100% whole") && summary.contains("leak_small") && !summary.contains("Warning"),
+        "{summary}"
+    );
+    let timeline = host.run(&["report", "timeline"]).success().stdout;
+    assert!(timeline.contains("heap-bytes"), "{timeline}");
+}
+
+#[test]
+fn one_shim_serves_old_glibc_and_musl() {
+    let (host, target) = (host(), SshTarget::start());
+    let old = cache_directory().join("glibc-2.17/x86_64-conda-linux-gnu/sysroot");
+    assert!(old.exists(), "run `cargo xtask setup` for glibc 2.17");
+    for file in ["ld-linux-x86-64.so.2", "libc.so.6", "libpthread.so.0"] {
+        target.write(&format!("old/{file}"), std::fs::read(old.join("lib64").join(file)).unwrap());
+    }
+    let (old, copy) = (old.display(), target.absolute("old"));
+    let flags = format!(
+        "--sysroot={old} -idirafter /usr/include -idirafter /usr/include/x86_64-linux-gnu -B{old}/usr/lib64 -L{old}/usr/lib64 -Wl,-rpath={copy},-I{copy}/ld-linux-x86-64.so.2"
+    );
+    collect(&host, &target, EXACT, &[&source("known.c").flags(&flags).build_on(&target)]);
+    assert_known(&host);
+    collect(&host, &target, EXACT, &[&source("known.c").compiler("musl-gcc").build_on(&target)]);
+    assert_known(&host);
+}
+
+#[test]
+fn the_shim_works_on_aarch64() {
+    let (host, machine) = (host(), Machine::boot());
+    let collect = |command: &[&str]| {
+        let arguments =
+            ["collect", "memory-consumption", "--return-app-exitcode", "-t", &machine.user_target(), "--"];
+        host.run(&[&arguments, command].concat()).success()
+    };
+    collect(&[&machine.install(&source("known.c"))]);
+    assert_known(&host);
+    collect(&[&machine.install(&source("hazards.c")), "signals"]);
+    assert_weights(&host, "alloc-bytes", &[("main;signals", 900), ("in_handler", 900)]);
+}
+
+#[test]
+fn samples_estimate_each_site_and_add_up_to_the_exact_totals() {
+    let (host, target) = (host(), SshTarget::start());
+    let app = source("sampled.c").build_on(&target);
+    // A tenth has a standard error of 1.5% by default, so this fails once in 10^10 runs.
+    for options in [&[][..], &["-k", "sample-bytes=8000"]] {
+        let summary = collect(&host, &target, options, &[&app]);
+        let (bytes, leaked) = (metric(&host, "alloc-bytes"), metric(&host, "leaked-bytes"));
+        assert_eq!((bytes.total(), metric(&host, "alloc-count").total()), (500_000_000, 1_201_000));
+        if summary.contains("fell behind") {
+            continue;
+        }
+        let sites = [
+            (&bytes, "tiny", 5e7),
+            (&bytes, "middling", 15e7),
+            (&bytes, "large", 25e7),
+            (&leaked, "leak", 5e7),
+        ];
+        for (folded, site, truth) in sites {
+            assert!((folded.weight(site) as f64 / truth - 1.0).abs() < 0.1, "{site}: {folded:?}");
+        }
+        assert!(
+            summary.contains("477 MiB alloc-bytes, 1,201,000 alloc-count") && summary.contains('±'),
+            "{summary}"
+        );
+    }
+    collect(&host, &target, EXACT, &[&app]);
+    assert_weights(&host, "alloc-count", &[("tiny", 1_000_000), ("leak", 100_000)]);
+    let size = host.directory().join("r002mc.farprof").metadata().unwrap().len();
+    assert!(size < 50_000, "over a million calls took {size} bytes");
+}
+
+#[test]
+fn new_and_delete_are_seen_once_whoever_defines_them() {
+    let (host, target) = (host(), SshTarget::start());
+    let allocators = ["-l:libjemalloc.so.2", "-l:libtcmalloc_minimal.so.4"];
+    for flags in ["", "-DREPLACED", "-static-libstdc++"].into_iter().chain(allocators) {
+        let app = source("operators.cc").flags(flags).build_on(&target);
+        collect(&host, &target, EXACT, &[&app]);
+        let allocated =
+            [("main;single", 800), ("arrays", 7000), ("leak_wide", 512), ("plain_malloc", 16 * MIB)];
+        assert_weights(&host, "alloc-bytes", &allocated);
+        assert_weights(&host, "leaked-bytes", &[("single", 0), ("arrays", 0), ("leak_wide", 512)]);
+    }
+    let app = source("known.c").build_on(&target);
+    collect(&host, &target, &["--env", "LD_PRELOAD=libjemalloc.so.2"], &[&app]);
+    assert_weights(&host, "alloc-bytes", &[("hold", 10_000_000), ("large", 5 * MIB)]);
+    collect(
+        &host,
+        &target,
+        &["--env", "ASAN_OPTIONS=allocator_may_return_null=1:detect_leaks=0"],
+        &[&source("hog.c").flags("-fsanitize=address").build_on(&target)],
+    );
+    assert_weights(&host, "alloc-bytes", &[("main;hog", 60_000_000)]);
+}
+
+#[test]
+fn rust_is_charged_to_the_function_that_asked() {
+    let (host, target) = (host(), SshTarget::start());
+    let summary = collect(&host, &target, &[], &[&source("vectors.rs").build_on(&target)]);
+    assert_weights(&host, "alloc-bytes", &[("vectors::build", 64_000)]);
+    assert_weights(&host, "leaked-bytes", &[("vectors::build", 0), ("vectors::forget", 5000)]);
+    assert!(summary.contains("vectors::build vectors vectors.rs:8"), "{summary}");
+}
+
+#[test]
+fn forks_threads_and_handed_over_blocks_are_matched() {
+    let (host, target) = (host(), SshTarget::start());
+    let app = source("hazards.c").build_on(&target);
+    for options in [EXACT, &[]] {
+        let summary = collect(&host, &target, options, &[&app, "forks"]);
+        assert!(summary.contains("in 21 processes"), "{summary}");
+        assert_weights(&host, "alloc-bytes", &[("forks;in_child", 200_000)]);
+    }
+    collect(&host, &target, EXACT, &[&app, "handover"]);
+    assert_weights(&host, "alloc-count", &[("swap_blocks", 200_000)]);
+    assert_weights(&host, "leaked-bytes", &[("swap_blocks", 6400)]);
+    collect(&host, &target, EXACT, &[&app, "threads"]);
+    assert_weights(&host, "alloc-count", &[("on_small_stack", 9000)]);
+    assert_weights(&host, "leaked-bytes", &[("on_small_stack", 0)]);
+}
+
+#[test]
+fn odd_stacks_and_closed_descriptors_do_no_harm() {
+    let (host, target) = (host(), SshTarget::start());
+    let app = source("hazards.c").build_on(&target);
+    let cases: [(&str, &[(&str, u64)]); 4] = [
+        ("fiber", &[("on_fiber", 7000)]),
+        ("descriptors", &[("main;descriptors;after_closing", 7000)]),
+        ("signals", &[("main;signals", 900), ("in_handler", 900)]),
+        (
+            "alike",
+            &[
+                ("alike;left", 1000),
+                ("alike;right", 100_000),
+                ("alike;variable_frame", 300),
+                ("variable_frame", 303),
+            ],
+        ),
+    ];
+    for (case, expected) in cases {
+        collect(&host, &target, EXACT, &[&app, case]);
+        assert_weights(&host, "alloc-bytes", expected);
+    }
+}
+
+#[test]
+fn plugins_load_by_their_run_path_and_keep_their_names() {
+    let (host, target) = (host(), SshTarget::start());
+    target.run("mkdir plugins");
+    let library = |name: &str, flags: &str| {
+        source("plugin.c").name(name).flags("-shared -fPIC").flags(flags).build_on(&target)
+    };
+    library("plugins/libfirst.so", "-DWORK=first_work");
+    library("plugins/libsecond.so", "-DWORK=second_work");
+    let opener = library("libopener.so", "-Wl,--enable-new-dtags,-rpath=$ORIGIN/plugins");
+    collect(&host, &target, EXACT, &[&source("hazards.c").build_on(&target), "plugins", &opener]);
+    let expected =
+        [("plugins;run_plugin;work;first_work", 10_000), ("plugins;run_plugin;work;second_work", 10_000)];
+    assert_weights(&host, "alloc-bytes", &expected);
+}
+
+#[test]
+fn an_exec_is_followed_unless_the_shim_could_not_load() {
+    let (host, target) = (host(), SshTarget::builder().root().start());
+    let (app, known) = (source("hazards.c").build_on(&target), source("known.c").build_on(&target));
+    collect(&host, &target, EXACT, &[&app, "execs", &known]);
+    assert_weights(&host, "alloc-bytes", &[("hazards", 12_000), ("main;hold", 10_000_000)]);
+    let script = "setpriv --reuid 65534 sh -c 'echo \"[$LD_PRELOAD]\"'";
+    let output = collect(&host, &target, &["--env", "LD_PRELOAD=libm.so.6"], &["sh", "-c", script]);
+    assert!(output.starts_with("[libm.so.6]"), "{output}");
+}
+
+#[test]
+fn a_running_result_shows_live_memory_once() {
+    let (host, target) = (host(), SshTarget::start());
+    let mut child = start_and_meet(&host, &target, &["--", &source("known.c").build_on(&target), "wait"]);
+    wait_until("the last leak is in a snapshot with its names", || {
+        let outcome = host.run(&["export", "--format", "folded", "--metric", "leaked-bytes"]);
+        Folded::parse(&outcome.stdout).weight("main;leak_after_failures") > 0
+    });
+    assert_known(&host);
+    go_on(&mut child);
+    Outcome::from(child.wait_with_output().unwrap()).success();
+    assert_known(&host);
+}
+
+#[test]
+fn the_program_outlives_a_stopped_or_killed_collector() {
+    let (host, target) = (host(), SshTarget::start());
+    let app = source("sampled.c").build_on(&target);
+    let script = format!("echo $FARPROF_HEAP >segment; {app} wait && /bin/true && echo here");
+    // The segment's maker is the collector that this test has started.
+    let signal = |name: &str| {
+        let maker = "awk -F: '{print $1}' segment | xargs ipcs -m -i | grep -o 'cpid=[0-9]*' | cut -c6-";
+        target.run(&format!("kill -{name} $({maker})"))
+    };
+    let mut child = start_and_meet(&host, &target, &["-k", "sample-bytes=100", "--", "sh", "-c", &script]);
+    signal("STOP");
+    go_on(&mut child);
+    meet(&mut child);
+    signal("CONT");
+    let outcome = Outcome::from(child.wait_with_output().unwrap()).success();
+    assert!(outcome.stderr.contains("lost to a full buffer"), "{outcome:?}");
+    assert_eq!(metric(&host, "alloc-bytes").weight("sampled"), 500_000_000);
+
+    let mut child = start_and_meet(&host, &target, &["-k", "exact=true", "--", "sh", "-c", &script]);
+    signal("KILL");
+    go_on(&mut child);
+    meet(&mut child);
+    assert!(!Outcome::from(child.wait_with_output().unwrap()).stderr.contains("ld.so"));
+    wait_until("the segment is gone", || {
+        target.run("ipcs -m -i $(cut -d: -f1 segment) 2>&1; true").contains("not found")
+    });
+}
+
+#[test]
+fn knobs_that_contradict_each_other_are_refused() {
+    let arguments =
+        ["collect", "memory-consumption", "-k", "exact=true", "-k", "sample-bytes=9", "--", "true"];
+    host().run(&arguments).failure(2, &["only one of the two"]);
+}

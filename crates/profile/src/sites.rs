@@ -1,0 +1,102 @@
+//! Charges each block to the function that asked for it, and not to the container or wrapper
+//! that called the allocator.
+
+use std::cmp::Reverse;
+
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+
+use crate::shape::ROOT;
+use crate::weights::add_each;
+use crate::{Error, Key, Place, Profile, Query, Result, Weight};
+
+const LIBRARY_FILES: [&str; 3] = ["/include/c++/", "/rustc/", "/rust/deps/"];
+const LIBRARY_MODULES: [&str; 6] =
+    ["libc.so", "libc-2.", "ld-musl-", "libstdc++.so", "libc++.so", "libc++abi.so"];
+const LIBRARY_FUNCTIONS: [&str; 21] = [
+    "std::",
+    "alloc::",
+    "core::",
+    "hashbrown::",
+    "__gnu_cxx::",
+    "operator new",
+    "__rust",
+    "__rdl_",
+    "runtime.",
+    "xmalloc",
+    "xcalloc",
+    "xrealloc",
+    "xstrdup",
+    "g_malloc",
+    "g_realloc",
+    "PyMem_",
+    "_PyMem_",
+    "PyObject_Malloc",
+    "_PyObject_Malloc",
+    "PyObject_Realloc",
+    "_PyObject_Realloc",
+];
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct AllocationSite<'a> {
+    pub function: &'a str,
+    pub module: &'a str,
+    /// The file and number of the line with the most weight.
+    pub line: Option<(&'a str, u32)>,
+    pub weight: Weight,
+}
+
+fn is_library(place: &Place) -> bool {
+    let function = place.function.trim_start_matches('<');
+    LIBRARY_FUNCTIONS.iter().any(|start| function.starts_with(start))
+        || LIBRARY_MODULES.iter().any(|start| place.module.starts_with(start))
+        || place.file.is_some_and(|file| LIBRARY_FILES.iter().any(|part| file.contains(part)))
+}
+
+impl Profile {
+    /// The query's first metric by the innermost function that is no standard library's, largest first.
+    pub fn allocation_sites(&self, query: &Query) -> Result<Vec<AllocationSite<'_>>> {
+        let mut weighed = self.weigh(
+            &self.first_metric_only(query),
+            &[Key::Function, Key::Module, Key::SourceFile, Key::SourceLine],
+        )?;
+        let places: Vec<Place> =
+            weighed.shape.locations.iter().map(|location| self.names.place(location)).collect();
+        let in_library: Vec<bool> = places.iter().map(is_library).collect();
+        let mut sites = Vec::new();
+        weighed.each_group(|_, weights| {
+            let shape = &weights.shape;
+            let mut by_place = FxHashMap::<usize, Vec<u64>>::default();
+            for node in weights.live().filter(|node| weights.own(*node)[0] > 0) {
+                let callers = std::iter::successors(Some(node), |node| Some(shape.parent[*node as usize]));
+                let mut outwards = callers
+                    .take_while(|node| *node != ROOT)
+                    .map(|node| shape.location[node as usize] as usize);
+                // A library that allocates for itself, before `main`, has no such caller.
+                let asker = outwards
+                    .find(|place| !in_library[*place])
+                    .filter(|place| places[*place].function != "_start");
+                let own = weights.own(node);
+                let place = asker.unwrap_or(shape.location[node as usize] as usize);
+                add_each(by_place.entry(place).or_insert_with(|| vec![0; own.len()]), own);
+            }
+            let mut by_place: Vec<_> = by_place.into_iter().collect();
+            by_place.sort_unstable_by_key(|(place, sums)| (Reverse(sums[0]), *place));
+            let mut by_function = FxHashMap::<_, (&Place, Vec<u64>)>::default();
+            for (place, sums) in by_place {
+                let place = &places[place];
+                let entry = by_function.entry((place.function, place.module));
+                add_each(&mut entry.or_insert_with(|| (place, vec![0; sums.len()])).1, &sums);
+            }
+            sites.extend(by_function.into_values().map(|(place, sums)| AllocationSite {
+                function: place.function,
+                module: place.module,
+                line: place.file.filter(|_| place.line > 0).map(|file| (file, place.line)),
+                weight: weights.each(&sums, &sums)[0],
+            }));
+            Ok::<_, Error>(())
+        })?;
+        sites.sort_unstable_by_key(|site| (Reverse(site.weight.own), site.function, site.module));
+        Ok(sites)
+    }
+}

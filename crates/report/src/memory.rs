@@ -1,0 +1,183 @@
+//! The summary's part for memory: who allocated, who held the peak, what leaked, and when.
+
+use farprof_profile::{AllocationSite, Key, Profile, Query, Summary, Trust};
+use farprof_wire::memory::*;
+use farprof_wire::{Analysis, Unit};
+use serde::Serialize;
+
+use crate::cells::marked;
+use crate::text::Grid;
+use crate::timeline::{bars, levels};
+use crate::units::{percent, quantity};
+use crate::{Output, Result};
+
+const LISTED_SITES: usize = 5;
+const LISTED_SIZES: usize = 4;
+const BINS: usize = 40;
+
+#[derive(Serialize)]
+struct Ranking<'a> {
+    metric: &'a str,
+    total: u64,
+    sites: Vec<AllocationSite<'a>>,
+}
+
+#[derive(Serialize)]
+struct Level {
+    name: &'static str,
+    /// All processes together, over the window.
+    bins: Vec<u64>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) struct Memory<'a> {
+    rankings: Vec<Ranking<'a>>,
+    /// The commonest sizes, each with its calls.
+    sizes: Vec<(String, u64)>,
+    calls: u64,
+    mapped_bytes: u64,
+    levels: Vec<Level>,
+    #[serde(skip)]
+    caveats: Vec<&'static str>,
+}
+
+fn is_memory(profile: &Profile) -> bool {
+    profile.sources.iter().any(|source| source.run.analysis == Analysis::MemoryConsumption)
+}
+
+/// The shim counts every call, so only the division of these among stacks is estimated.
+pub(crate) fn mark_exact_totals(profile: &Profile, query: &Query, summary: &mut Summary) {
+    for (metric, weight) in summary.metrics.iter().zip(&mut summary.total_weights) {
+        let is_counted = is_memory(profile) && [ALLOC_BYTES, ALLOC_COUNT].contains(&&*metric.name);
+        if is_counted
+            && !query.is_filtered()
+            && query.time_filter.is_none()
+            && matches!(weight.trust, Trust::Estimate { .. })
+        {
+            weight.trust = Trust::Plain;
+        }
+    }
+}
+
+impl<'a> Memory<'a> {
+    pub fn of(profile: &'a Profile, query: &Query, summary: &'a Summary) -> Result<Option<Self>> {
+        if !is_memory(profile) {
+            return Ok(None);
+        }
+        let only = |metric: &str| Query {
+            metrics: vec![metric.to_owned()],
+            limit: None,
+            sort: None,
+            ..query.clone()
+        };
+        let total = |name: &str| {
+            summary
+                .metrics
+                .iter()
+                .position(|metric| metric.name == name)
+                .map_or(0, |place| summary.totals[place])
+        };
+        let mut rankings = Vec::new();
+        // Where most memory is not seen, the usual table of page faults says more.
+        if [ALLOC_BYTES, PEAK_BYTES, LEAKED_BYTES].contains(&&*summary.metrics[0].name) {
+            for metric in
+                [ALLOC_BYTES, PEAK_BYTES, LEAKED_BYTES].into_iter().filter(|metric| total(metric) > 0)
+            {
+                let mut sites = profile.allocation_sites(&only(metric))?;
+                sites.truncate(query.limit.filter(|limit| *limit > 0).unwrap_or(LISTED_SITES));
+                rankings.push(Ranking { metric, total: total(metric), sites });
+            }
+        }
+        let by_label = |metric: &str, key: &str| -> Result<Vec<(String, u64)>> {
+            if total(metric) == 0 || !profile.label_keys.iter().any(|known| known == key) {
+                return Ok(Vec::new());
+            }
+            let rows = profile.table_by(&only(metric), vec![Key::named(key)])?.rows;
+            Ok(rows.iter().map(|row| (row.keys[0].to_string(), row.weights[0].own)).collect())
+        };
+        let mapped = by_label(ALLOC_BYTES, KIND)?.into_iter().find(|(kind, _)| kind == "mmap");
+        let gauges =
+            profile.timeline(&Query { group_by: vec![Key::Host], sort: None, ..query.clone() }, BINS)?.gauges;
+        let level = |name: &'static str| {
+            let lanes = gauges
+                .iter()
+                .filter(|gauge| gauge.metric.name == name)
+                .map(|gauge| levels(gauge).collect::<Vec<_>>());
+            lanes
+                .reduce(|sums, lane| {
+                    sums.iter().zip(lane).map(|(sum, level)| sum.saturating_add(level)).collect()
+                })
+                .map(|bins| Level { name, bins })
+        };
+        let caveats = [
+            (
+                profile.sources.iter().any(|source| source.process_count() > 1),
+                "peak-bytes adds up each process's own peak.",
+            ),
+            (
+                profile.sources.iter().any(|source| source.end.is_none()),
+                "peak-bytes and leaked-bytes are from the last snapshot: what was live then need not be a leak.",
+            ),
+        ];
+        Ok(Some(Self {
+            sizes: by_label(ALLOC_COUNT, SIZE)?.into_iter().take(LISTED_SIZES).collect(),
+            calls: total(ALLOC_COUNT),
+            mapped_bytes: mapped.map_or(0, |(_, bytes)| bytes),
+            levels: [HEAP_BYTES, MMAP_BYTES, RESIDENT_BYTES].into_iter().filter_map(level).collect(),
+            caveats: caveats
+                .into_iter()
+                .filter(|caveat| caveat.0 && total(PEAK_BYTES) > 0)
+                .map(|caveat| caveat.1)
+                .collect(),
+            rankings,
+        }))
+    }
+
+    /// Whether it stands in for the table of hot functions.
+    pub fn has_sites(&self) -> bool {
+        !self.rankings.is_empty()
+    }
+
+    pub fn write(&self, output: &mut Output) -> Result<()> {
+        let sizes = self.sizes.iter().map(|(size, calls)| format!("{} {size}", percent(*calls, self.calls)));
+        output.paragraph("Sizes", &sizes.collect::<Vec<_>>().join(", "))?;
+        if self.mapped_bytes > 0 {
+            let bytes = quantity(Unit::Bytes, self.mapped_bytes);
+            output.paragraph(
+                "Mapped",
+                &format!("{bytes} of alloc-bytes is anonymous mmap. To leave it out: --filter kind=heap"),
+            )?;
+        }
+        output.paragraph("Live", &self.caveats.join(" "))?;
+        if !self.levels.is_empty() {
+            let mut grid =
+                Grid::new(vec!["Highest".to_owned()], vec!["Over time".to_owned(), "Level".to_owned()]);
+            for Level { name, bins } in &self.levels {
+                let highest = bins.iter().copied().max().unwrap_or(0);
+                grid.push(
+                    vec![quantity(Unit::Bytes, highest)],
+                    vec![bars(bins.iter().copied(), highest), (*name).to_owned()],
+                );
+            }
+            writeln!(output.out)?;
+            grid.write(output)?;
+        }
+        for Ranking { metric, total, sites } in &self.rankings {
+            let has_lines = sites.iter().any(|site| site.line.is_some());
+            let names =
+                ["Asked for by", "Module"].into_iter().chain(has_lines.then_some("Line")).map(str::to_owned);
+            let mut grid = Grid::new(vec![(*metric).to_owned(), "%".to_owned()], names.collect());
+            for AllocationSite { function, module, line, weight } in sites {
+                let line =
+                    line.map(|(file, line)| format!("{}:{line}", file.rsplit('/').next().unwrap_or(file)));
+                let names = [*function, if module == function { "" } else { module }].map(str::to_owned);
+                let numbers = vec![marked(Unit::Bytes, weight, false), percent(weight.own, *total)];
+                grid.push(numbers, names.into_iter().chain(line).collect());
+            }
+            writeln!(output.out)?;
+            grid.write(output)?;
+        }
+        Ok(())
+    }
+}
