@@ -112,8 +112,7 @@ impl Symbolizer {
             self.credit(file, SymbolLevel::Symbols, places);
         }
         if let Some(file) = binary.filter(|_| needs_exports)
-            && let Some(table) =
-                SymbolTable::read(&file.elf, SHT_DYNSYM).or_else(|| SymbolTable::loaded_exports(&file.elf))
+            && let Some(table) = SymbolTable::read(&file.elf, SHT_DYNSYM)
         {
             self.tables.push(table);
             self.credit(file, SymbolLevel::Exports, places);

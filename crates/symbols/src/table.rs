@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use farprof_elf::{Elf, ElfAddr};
-use object::read::elf::{Dyn, ElfFile, FileHeader, ProgramHeader, SectionHeader, Sym};
+use farprof_elf::Elf;
+use object::read::elf::{ElfFile, FileHeader, SectionHeader, Sym};
 use object::{Endianness, Object, ObjectSymbol, elf};
 
 use crate::intervals::{Interval, Intervals};
@@ -60,47 +60,6 @@ impl SymbolTable {
         });
         let (sized, labels) = (Intervals::new(sized.collect()), Intervals::new(Vec::new()));
         Some(Self { elf: elf.clone(), names, sized, labels, is_complete: false })
-    }
-
-    /// The exports of a file with no section headers, as one rebuilt from a process's memory.
-    pub fn loaded_exports(elf: &Arc<Elf>) -> Option<Self> {
-        let (header, endian) =
-            (elf::FileHeader64::<Endianness>::parse(elf.bytes()).ok()?, Endianness::Little);
-        let programs = header.program_headers(endian, elf.bytes()).ok()?;
-        let dynamic = programs.iter().find_map(|program| program.dynamic(endian, elf.bytes()).ok()?)?;
-        let value =
-            |tag| dynamic.iter().find(|entry| entry.tag(endian) == tag).map(|entry| entry.val(endian));
-        let tables =
-            [elf::DT_SYMTAB, elf::DT_STRTAB, elf::DT_HASH, elf::DT_GNU_HASH, elf::DT_VERSYM].map(value);
-        let (symbols, strings, tables) = (tables[0]?, tables[1]?, tables.into_iter().flatten());
-        // glibc adds the load address to these in memory. The first lies in the file's first page.
-        let bias =
-            if elf.range_from(ElfAddr(symbols)).is_some() { 0 } else { tables.clone().min()? & !0xfff };
-        let length = tables.filter(|table| *table > symbols).min()? - symbols;
-        let count = length as usize / size_of::<elf::Sym64<Endianness>>();
-        let (symbols, _) = object::slice_from_bytes::<elf::Sym64<Endianness>>(
-            elf.bytes_from(ElfAddr(symbols - bias))?,
-            count,
-        )
-        .ok()?;
-        let names = elf.range_from(ElfAddr(strings - bias))?;
-        let starts_empty =
-            object::bytes_of(symbols.first()?).iter().all(|byte| *byte == 0) && elf.bytes()[names.start] == 0;
-        let functions = symbols
-            .iter()
-            .filter(|symbol| symbol.st_type() == elf::STT_FUNC && symbol.st_name(endian) < LOCAL);
-        let sized = functions.filter_map(|symbol| {
-            let start = symbol.st_value(endian);
-            Interval::new(start..start.checked_add(symbol.st_size(endian))?, symbol.st_name(endian) as usize)
-        });
-        let sized = Intervals::new(sized.collect());
-        starts_empty.then(|| Self {
-            elf: elf.clone(),
-            names,
-            sized,
-            labels: Intervals::default(),
-            is_complete: false,
-        })
     }
 
     pub fn release_pages(&self) {

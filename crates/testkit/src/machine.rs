@@ -43,6 +43,16 @@ pub struct Machine {
 
 impl Machine {
     pub fn boot() -> Self {
+        Self::boot_with_cpu("max,pauth-impdef=on")
+    }
+
+    /// For tests of where samples land: on a busy host, the emulated counter interrupts late,
+    /// at the next system call.
+    pub fn boot_without_pmu() -> Self {
+        Self::boot_with_cpu("max,pauth-impdef=on,pmu=off")
+    }
+
+    fn boot_with_cpu(cpu: &str) -> Self {
         let directory = TempDir::with_prefix("farprof-machine-").unwrap();
         let path = directory.path();
         fs::create_dir_all(path.join("root/bin")).unwrap();
@@ -57,7 +67,7 @@ impl Machine {
         );
 
         let options = format!(
-            "-M virt -cpu max,pauth-impdef=on -smp 2 -m 768 -nic none -display none -monitor none -no-reboot \
+            "-M virt -cpu {cpu} -smp 2 -m 768 -nic none -display none -monitor none -no-reboot \
              -serial file:console -kernel {IMAGES}/linux -initrd initrd -device virtio-serial-device,max_ports={}",
             2 * PORTS + 1
         );

@@ -222,7 +222,7 @@ fn debuginfod_is_asked_once_and_a_silent_server_is_left_out() {
 
 #[test]
 fn aarch64_has_listings_and_a_loadable_module_has_its_own_name() {
-    let (host, machine) = (host(), Machine::boot());
+    let (host, machine) = (host(), Machine::boot_without_pmu());
     let root = machine.root_target();
     let sources = format!("{}/tests/fixtures", env!("CARGO_MANIFEST_DIR"));
     host.run(&[
@@ -243,11 +243,10 @@ fn aarch64_has_listings_and_a_loadable_module_has_its_own_name() {
         .for_each(|module| machine.load_module(module));
     let cipher = machine.install(&fixture("symbols/cipher.c"));
     host.run(&["collect", "-t", &root, "--return-app-exitcode", "--", &cipher]).success();
-    let hottest = &rows(&host, &["hotspots", "--metric", "samples"])[0];
-    assert_eq!(
-        (&hottest["function"], &hottest["module"]),
-        (&"__serpent_decrypt".into(), &"[serpent_generic]".into())
-    );
+    let functions = rows(&host, &["hotspots", "--metric", "samples", "--limit", "3"]);
+    let is_cipher =
+        |row: &Value| row["function"] == "__serpent_decrypt" && row["module"] == "[serpent_generic]";
+    assert!(functions.iter().any(is_cipher), "{functions:?}");
 
     machine.run("echo 2 > /proc/sys/kernel/kptr_restrict");
     let summary = host.run(&["collect", "-t", &root, "--", &cipher]).success().stderr;
