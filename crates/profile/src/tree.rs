@@ -2,9 +2,10 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::hash::BuildHasher;
 
 use farprof_wire::Metric;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use serde::Serialize;
 
 use crate::shape::{ROOT, Shape};
@@ -18,8 +19,10 @@ pub struct TreeOptions {
     pub inverted: bool,
     /// Leaves out nodes lighter than this share of the whole, or of the node zoomed to.
     pub min_share: f64,
-    /// The [`CallTree::label`] of each node from a root down. Only that path and what is below it is given.
-    pub zoom: Vec<String>,
+    /// Leaves out the children of nodes lighter than this share, except on the path zoomed to.
+    pub open_share: f64,
+    /// The [`Row::step`] of each node from a root down. Only that path and what is below it is given.
+    pub zoom: Vec<u32>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -47,16 +50,18 @@ pub struct CallTree {
 impl CallTree {
     /// A node's function, or else the values that it has.
     pub fn label(&self, node: &TreeNode) -> String {
-        label(&self.keys, &node.row.keys, node.is_group)
+        let has_function = self.keys.contains(&Key::Function);
+        let shown = |key: &Key| key.is_of_frames() != node.is_group && !(has_function && *key == Key::Module);
+        let values = self.keys.iter().zip(&node.row.keys).filter(|pair| shown(pair.0));
+        Vec::from_iter(values.map(|pair| pair.1.to_string())).join(" ")
     }
 }
 
-pub(crate) fn label(keys: &[Key], values: &[Value], is_group: bool) -> String {
-    let has_function = keys.contains(&Key::Function);
-    let shown = |key: &Key| key.is_of_frames() != is_group && !(has_function && *key == Key::Module);
-    let parts: Vec<_> =
-        keys.iter().zip(values).filter(|pair| shown(pair.0)).map(|pair| pair.1.to_string()).collect();
-    parts.join(" ")
+impl Row {
+    /// Tells a node from its siblings, under any filter, and keeps a deep path short enough for a URL.
+    pub fn step(&self) -> u32 {
+        FxBuildHasher.hash_one(&self.keys) as u32
+    }
 }
 
 impl Profile {
@@ -72,12 +77,12 @@ impl Profile {
         let order = Order::TOTAL.or_as_asked(query, &keys, &weighed.metrics)?;
         let focus =
             query.function.as_ref().map(|name| self.locations_of(name, &weighed.shape)).transpose()?;
-        let floor = (weighed.totals[0] as f64 * options.min_share) as u64;
+        let whole = weighed.totals[0];
         let mut nodes = Vec::new();
         weighed.each_group(|group, weights| {
             let grower =
                 Grower { profile: self, keys: &keys, options, group, weights, focus: focus.as_deref() };
-            grower.grow(floor, query.row_limit(), &mut nodes);
+            grower.grow(whole, query.row_limit(), &mut nodes);
             Ok::<_, Error>(())
         })?;
         let nodes = in_preorder(nodes, query.row_limit(), order);
@@ -114,7 +119,7 @@ struct Grower<'a> {
 
 impl Grower<'_> {
     /// Adds the heaviest nodes of one group, each after its parent.
-    fn grow(&self, mut floor: u64, limit: usize, nodes: &mut Vec<TreeNode>) {
+    fn grow(&self, mut whole: u64, limit: usize, nodes: &mut Vec<TreeNode>) {
         let (first, zoom) = (nodes.len(), &self.options.zoom);
         let total = self.weights.total(ROOT).to_vec();
         let mut waiting = BinaryHeap::new();
@@ -126,21 +131,22 @@ impl Grower<'_> {
         while let Some(branch) = waiting.pop() {
             let depth = branch.parent.map_or(0, |parent| nodes[parent].depth + 1);
             let is_group = branch.cursors.is_empty();
-            let too_light = depth >= zoom.len() && branch.total[0] < floor;
+            let is_under =
+                |share: f64| depth >= zoom.len() && branch.total[0] < (whole as f64 * share) as u64;
+            let (too_light, is_closed) =
+                (is_under(self.options.min_share), is_under(self.options.open_share));
             let row = (!too_light && nodes.len() - first < limit).then(|| self.row(&branch, nodes));
-            let on_path =
-                |row: &Row| zoom.get(depth).is_none_or(|step| *step == label(self.keys, &row.keys, is_group));
+            let on_path = |row: &Row| zoom.get(depth).is_none_or(|step| *step == row.step());
             let Some(row) = row.filter(on_path) else {
                 branch.parent.into_iter().for_each(|parent| nodes[parent].pruned = true);
                 continue;
             };
             if depth + 1 == zoom.len() {
-                floor = (branch.total[0] as f64 * self.options.min_share) as u64;
+                whole = branch.total[0];
             }
             let (shape, index) = (self.weights.shape, Some(nodes.len()));
-            nodes.push(TreeNode { depth, parent: branch.parent, is_group, pruned: false, row });
             let cursors = branch.cursors.iter();
-            waiting.extend(if is_group {
+            let children = if is_group {
                 self.branches(self.starts().into_iter(), index)
             } else if self.options.inverted {
                 let callers = cursors.map(|&(node, origin)| (shape.parent[node as usize], origin));
@@ -150,7 +156,10 @@ impl Grower<'_> {
                     cursors.flat_map(|cursor| shape.children(cursor.0)).map(|node| (node, node)),
                     index,
                 )
-            });
+            };
+            let pruned = is_closed && !children.is_empty();
+            nodes.push(TreeNode { depth, parent: branch.parent, is_group, pruned, row });
+            waiting.extend(children.into_iter().filter(|_| !is_closed));
         }
     }
 

@@ -1,6 +1,6 @@
 //! Tables, trees, callers and details.
 
-use farprof_profile::{CallTree, Profile, TreeOptions};
+use farprof_profile::{CallTree, Profile, Row, TreeOptions};
 use farprof_testkit::{Recording, Taken};
 use farprof_wire::StackEnd;
 
@@ -47,7 +47,9 @@ fn trees_are_pruned_limited_zoomed_and_inverted() {
     let heavy = ["main 0/100", " other 0/85", "  leaf 85/85", " walk 5/15"];
     assert_eq!(tree(&profile, "", TreeOptions { min_share: 0.12, ..all() }), heavy);
     assert_eq!(tree(&profile, "limit=4", all()), heavy);
-    let zoom = TreeOptions { min_share: 0.5, zoom: vec!["main".into(), "walk".into()], ..all() };
+    assert_eq!(tree(&profile, "", TreeOptions { open_share: 2.0, ..all() }), heavy[..1]);
+    let step = |name: &str| Row { keys: vec![name.into(), "app".into()], weights: Vec::new() }.step();
+    let zoom = TreeOptions { min_share: 0.5, zoom: vec![step("main"), step("walk")], ..all() };
     assert_eq!(
         tree(&profile, "", zoom),
         ["main 0/100", " walk 5/15", "  walk 0/10", "   walk 0/10", "    leaf 10/10"]
