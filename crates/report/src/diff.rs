@@ -46,12 +46,14 @@ pub fn write_diff(diff: &Diff, output: &mut Output) -> io::Result<()> {
 
 type Field = fn(Change) -> Json;
 
-fn signed(unit: Unit, change: Change) -> String {
+/// Such as `+200 ms`.
+pub fn signed(unit: Unit, change: Change) -> String {
     let sign = ["-", "", "+"][(change.difference().signum() + 1) as usize];
     format!("{sign}{}", quantity(unit, change.before.abs_diff(change.after)))
 }
 
-fn relative(change: Change) -> String {
+/// Such as `+10.0%`, `new` or `gone`.
+pub fn relative(change: Change) -> String {
     match change.relative() {
         _ if change.before == change.after => "0%".to_owned(),
         None => "new".to_owned(),

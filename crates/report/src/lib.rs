@@ -20,12 +20,12 @@ pub mod units;
 mod waits;
 
 pub use cells::marked;
-pub use diff::{describe_total, write_diff};
+pub use diff::{describe_total, relative, signed, write_diff};
 pub use folded::write_folded;
 pub use listing::*;
 pub use output::*;
 pub use summary::write_summary;
-pub use tables::{write_callers, write_hotspots, write_modules};
+pub use tables::{Numbers, key_headings, symbol_level, write_callers, write_hotspots, write_modules};
 pub use timeline::write_timeline;
 pub use trees::{write_bottom_up, write_top_down};
 pub use waits::write_waits;

@@ -1,5 +1,6 @@
 //! Where a report goes, and the one layout of rows as CSV and JSON.
 
+use std::cell::RefCell;
 use std::io::{self, Write};
 
 use farprof_profile::{Key, Query, Row, Weight};
@@ -17,18 +18,54 @@ pub enum Format {
     Json,
 }
 
+/// A part of a text report, for a reader that lays it out itself.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(tag = "kind", rename_all = "kebab-case")]
+pub enum Block {
+    Heading {
+        text: String,
+    },
+    Paragraph {
+        label: String,
+        text: String,
+    },
+    Command {
+        label: String,
+        text: String,
+    },
+    /// The first row has the headings, and the first `numbers` columns have numbers.
+    Grid {
+        numbers: usize,
+        rows: Vec<Vec<String>>,
+    },
+}
+
+/// The headings, paragraphs, commands and tables of a text report.
+pub fn blocks(write: impl FnOnce(&mut Output) -> crate::Result<()>) -> crate::Result<Vec<Block>> {
+    let blocks = RefCell::default();
+    write(&mut Output { blocks: Some(&blocks), ..Output::plain(&mut io::sink(), Format::Text) })?;
+    Ok(blocks.into_inner())
+}
+
 pub struct Output<'a> {
     pub out: &'a mut dyn Write,
     pub format: Format,
     /// The terminal's. Without one, no name is shortened.
     pub width: Option<usize>,
     pub color: bool,
+    /// Where [`blocks`] gathers a report.
+    pub blocks: Option<&'a RefCell<Vec<Block>>>,
 }
 
 impl<'a> Output<'a> {
     /// For a file or a pipe.
     pub fn plain(out: &'a mut dyn Write, format: Format) -> Self {
-        Self { out, format, width: None, color: false }
+        Self { out, format, width: None, color: false, blocks: None }
+    }
+
+    /// Whether `block` was gathered, and so needs no writing.
+    pub(crate) fn gathers(&self, block: impl FnOnce() -> Block) -> bool {
+        self.blocks.map(|blocks| blocks.borrow_mut().push(block())).is_some()
     }
 
     /// The query with a limit for text, where the user gave none. CSV and JSON hold every row.
@@ -37,18 +74,34 @@ impl<'a> Output<'a> {
     }
 
     pub fn heading(&mut self, line: &str) -> io::Result<()> {
+        if self.gathers(|| Block::Heading { text: line.to_owned() }) {
+            return Ok(());
+        }
         let (bold, reset) = if self.color { ("\x1b[1m", "\x1b[0m") } else { ("", "") };
         writeln!(self.out, "{bold}{}{reset}", printable(line))
     }
 
     /// A paragraph, with its label in the margin.
     pub fn paragraph(&mut self, label: &str, text: &str) -> io::Result<()> {
+        if text.is_empty()
+            || self.gathers(|| Block::Paragraph { label: label.to_owned(), text: text.to_owned() })
+        {
+            return Ok(());
+        }
         let margin = if label.is_empty() { 0 } else { label.len().max(8) + 1 };
         let width = self.width.map_or(usize::MAX, |width| width.saturating_sub(margin));
         for (index, line) in wrap(text, width).iter().enumerate() {
             writeln!(self.out, "{:margin$}{line}", if index == 0 { label } else { "" })?;
         }
         Ok(())
+    }
+
+    /// One line however long, so that it can be copied.
+    pub fn command(&mut self, label: &str, command: &str) -> io::Result<()> {
+        if self.gathers(|| Block::Command { label: label.to_owned(), text: command.to_owned() }) {
+            return Ok(());
+        }
+        writeln!(self.out, "{label:9}{}", printable(command))
     }
 
     pub fn json(&mut self, value: &impl Serialize) -> io::Result<()> {

@@ -12,7 +12,7 @@ use serde_json::json;
 use crate::cells::{derived_text, marked};
 use crate::memory::{self, Memory};
 use crate::snapshot;
-use crate::text::{Grid, printable, quoted, shorten};
+use crate::text::{Grid, quoted, shorten};
 use crate::threading::Threading;
 use crate::units::{count, counted, percent, quantity};
 use crate::{Columns, Format, Output, Result};
@@ -122,8 +122,7 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
         Some(advice) => (advice.command, advice.reason),
         None => (next_command(profile, summary), String::new()),
     };
-    // One line however long, so that it can be copied.
-    writeln!(output.out, "{:9}{}", "Next", printable(&command))?;
+    output.command("Next", &command)?;
     Ok(output.paragraph("Why", &reason)?)
 }
 

@@ -15,7 +15,7 @@ use crate::{Columns, Format, Output, Result, metric_facts, row_cells};
 pub(crate) const TEXT_ROWS: usize = 40;
 
 /// The columns of numbers in a text table: the first metric in full, and the others' own weights.
-pub(crate) struct Numbers<'a> {
+pub struct Numbers<'a> {
     metrics: &'a [Metric],
     derived: Vec<Derived>,
     whole: u64,
@@ -57,7 +57,7 @@ impl<'a> Numbers<'a> {
     }
 }
 
-pub(crate) fn key_headings(keys: &[Key]) -> Vec<String> {
+pub fn key_headings(keys: &[Key]) -> Vec<String> {
     let capitalised = |name: &str| {
         let (first, rest) = name.split_at(name.ceil_char_boundary(1));
         first.to_uppercase() + &rest.replace('-', " ")
@@ -171,7 +171,7 @@ pub fn write_callers(profile: &Profile, query: &Query, output: &mut Output) -> R
     Ok(())
 }
 
-fn symbol_level(file: &ModuleFile) -> Option<&'static str> {
+pub fn symbol_level(file: &ModuleFile) -> Option<&'static str> {
     Some(match file.status.as_ref()?.level {
         SymbolLevel::None => "none",
         SymbolLevel::Exports => "exports",

@@ -5,7 +5,7 @@ use std::io;
 
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
-use crate::Output;
+use crate::{Block, Output};
 
 /// As one word of a shell's command line.
 pub fn quoted(word: &str) -> String {
@@ -179,6 +179,10 @@ impl Grid {
     }
 
     pub fn write(&self, output: &mut Output) -> io::Result<()> {
+        let rows = || self.rows.iter().map(|row| row.1.clone()).collect();
+        if output.gathers(|| Block::Grid { numbers: self.numbers, rows: rows() }) {
+            return Ok(());
+        }
         let widths = self.widths(output.width);
         for (row, (indent, cells)) in self.rows.iter().enumerate() {
             let mut line = String::new();

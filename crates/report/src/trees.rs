@@ -30,7 +30,7 @@ fn write_tree(profile: &Profile, query: &Query, output: &mut Output, inverted: b
         None if inverted => INVERTED_MIN_SHARE,
         _ => 0.0,
     };
-    let options = TreeOptions { inverted, min_share, zoom: Vec::new() };
+    let options = TreeOptions { inverted, min_share, ..TreeOptions::default() };
     let tree = profile.tree(query, &options)?;
     if output.format != Format::Text {
         let columns = Columns::default().keys(&tree.keys).metrics(&tree.metrics).plain(["depth", "parent"]);

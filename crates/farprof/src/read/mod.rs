@@ -42,7 +42,7 @@ pub fn print(
     let color =
         is_terminal && variable("NO_COLOR").is_none() && variable("TERM").is_none_or(|term| term != "dumb");
     let mut out = BufWriter::with_capacity(1 << 16, stream);
-    write(&mut Output { out: &mut out, format, width, color }).map_err(failure)?;
+    write(&mut Output { out: &mut out, format, width, color, blocks: None }).map_err(failure)?;
     out.flush().map_err(failure)
 }
 
