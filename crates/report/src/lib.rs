@@ -4,6 +4,7 @@
 //! so every writer keeps them as text for its reader.
 
 mod cells;
+mod counted;
 mod diff;
 mod folded;
 mod listing;

@@ -176,3 +176,46 @@ fn measure(value: f64, unit: &str) -> String {
         _ => format!("{value:.2} {unit}").trim_end().to_owned(),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use farprof_wire::Counter;
+
+    use super::*;
+
+    /// The advice for a CPU second, in a run of `subject` that has these figures too.
+    fn next(subject: &str, figures: &[(&str, f64)]) -> String {
+        let defaults = [(measures::CPU_TIME, 1e9), (measures::BUSY_CPUS, 1.0)];
+        let counter = |&(name, value): &(&str, f64)| Counter {
+            name: name.into(),
+            unit: String::new(),
+            value: Ok(value),
+        };
+        let mut source = Source::default();
+        source.run = Run { host: "me@box".into(), subject: subject.into(), ..Run::default() };
+        source.counters = figures.iter().chain(&defaults).map(counter).collect();
+        advice(&[source]).unwrap().command
+    }
+
+    #[test]
+    fn the_advice_follows_what_holds_the_program_back() {
+        use measures::*;
+        for (figures, analysis) in [
+            (&[][..], "hotspots -t"),
+            (&[(BUSY_CPUS, 0.2)], "threading"),
+            (&[(BUSY_CPUS, 0.4), (CPU_WAIT, 1.5e9)], "hotspots -t"),
+            (&[(PAGE_FAULTS, 400_000.0), (KERNEL_SHARE, 80.0)], "hw-events -k events=page-faults"),
+            (&[(CACHE_MISS_RATE, 50.0), (IPC, 3.0)], "hotspots -t"),
+            (&[(CACHE_MISS_RATE, 50.0), (IPC, 0.3)], "cache-misses"),
+        ] {
+            assert!(next("app", figures).contains(analysis), "{figures:?}");
+        }
+    }
+
+    #[test]
+    fn the_command_picks_the_same_subject_in_a_shell() {
+        let ending = |subject| shlex::split(&next(subject, &[])).unwrap().split_off(3);
+        assert_eq!(ending("./my app; ls"), ["-t", "me@box", "--", "./my app; ls"]);
+        assert_eq!(ending("pid 4, 7"), ["-t", "me@box", "--pid", "4", "--pid", "7"]);
+    }
+}

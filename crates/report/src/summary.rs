@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use farprof_profile::derived::Derived;
-use farprof_profile::{HostSummary, Key, Profile, Query, Source, StackCounts, Summary, Trust, describe_end};
+use farprof_profile::{HostSummary, Profile, Query, Source, StackCounts, Summary, Trust, describe_end};
 use farprof_wire::threading::WAIT_KIND;
 use farprof_wire::{Analysis, LossKind, Note, Role, StackEnd, Unit};
 use serde_json::json;
 
-use crate::cells::{derived_text, marked};
+use crate::cells::marked;
+use crate::counted::Extras;
 use crate::memory::{self, Memory};
 use crate::snapshot;
 use crate::text::{Grid, quoted, shorten};
@@ -211,36 +211,6 @@ fn describe_losses(sources: &[Source]) -> String {
     if text.is_empty() || has_shim { text } else { text + ". A lower --frequency loses less." }
 }
 
-/// The headings of further columns, and their cells for each hot function.
-type MoreColumns = (Vec<String>, Vec<Vec<String>>);
-
-/// Call counts and derived columns, where the result has them.
-fn more_columns(profile: &Profile, query: &Query, summary: &Summary) -> Result<MoreColumns> {
-    let (metrics, derived) = (&summary.metrics, Derived::all_of(&summary.metrics));
-    let sparse: Vec<_> = (1..metrics.len()).filter(|place| metrics[*place].role == Role::Sparse).collect();
-    let names =
-        sparse.iter().map(|place| &metrics[*place].name).chain(derived.iter().map(|column| &column.name));
-    let headings: Vec<_> = names.cloned().collect();
-    let rows = match headings.is_empty() {
-        true => Vec::new(),
-        false => {
-            profile.table_by(&Query { limit: None, ..query.clone() }, vec![Key::Function, Key::Module])?.rows
-        }
-    };
-    let cells = summary.hot_functions.iter().map(|hot| {
-        let keys = [hot.function.into(), hot.module.into()];
-        let Some(row) = rows.iter().find(|row| row.keys == keys) else {
-            return vec![String::new(); headings.len()];
-        };
-        let counts = sparse.iter().map(|&place| marked(metrics[place].unit, &row.weights[place], false));
-        counts
-            .chain(derived.iter().map(|column| derived_text(column, &row.weights).unwrap_or_default()))
-            .collect()
-    });
-    let cells = cells.collect();
-    Ok((headings, cells))
-}
-
 fn write_hot_functions(
     output: &mut Output,
     profile: &Profile,
@@ -253,11 +223,11 @@ fn write_hot_functions(
     }
     let has_lines = hot.iter().any(|hot| hot.hottest_line.is_some());
     let names = ["Function", "Module"].into_iter().chain(has_lines.then_some("Hottest line"));
-    let (more_headings, more_cells) = more_columns(profile, query, summary)?;
-    let headings = [vec![metric.name.clone(), "%".to_owned()], more_headings].concat();
+    let extras = Extras::of(profile, query, summary)?;
+    let headings = [vec![metric.name.clone(), "%".to_owned()], extras.hot_headings()].concat();
     let mut grid = Grid::new(headings, names.map(str::to_owned).collect());
     let mark = if summary.total_weights[0].trust == Trust::Plain { "" } else { "~" };
-    for (hot, more) in hot.iter().zip(more_cells) {
+    for hot in hot {
         let module = if hot.module == hot.function { "" } else { hot.module };
         let line = hot
             .hottest_line
@@ -265,10 +235,11 @@ fn write_hot_functions(
         let names = [hot.function, module].map(str::to_owned).into_iter().chain(line).collect();
         let own =
             vec![format!("{mark}{}", quantity(metric.unit, hot.own)), percent(hot.own, summary.totals[0])];
-        grid.push([own, more].concat(), names);
+        grid.push([own, extras.hot_cells(hot.function, hot.module)].concat(), names);
     }
     writeln!(output.out)?;
-    Ok(grid.write(output)?)
+    grid.write(output)?;
+    extras.write_counted(output, summary)
 }
 
 fn write_hosts(output: &mut Output, summary: &Summary) -> io::Result<()> {

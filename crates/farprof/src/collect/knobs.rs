@@ -32,9 +32,10 @@ fn interval(value: &str) -> Result<String, &'static str> {
     bytes.map(|bytes| bytes.to_string()).ok_or("a whole number above zero, and at most 1073741824")
 }
 
+/// It is passed on as typed, since a name may hold commas and spaces.
 fn list(value: &str) -> Result<String, &'static str> {
-    let names: Vec<&str> = value.split(',').map(str::trim).collect();
-    if names.contains(&"") { Err("names with commas between them") } else { Ok(names.join(",")) }
+    let has_gap = value.split(',').any(|name| name.trim().is_empty());
+    if has_gap { Err("names with commas between them") } else { Ok(value.to_owned()) }
 }
 
 /// A later setting replaces an earlier one.

@@ -30,9 +30,14 @@ impl Hold {
         ptrace::interrupt(pid).map(|()| Self { pid, signal, stops: 0, began: None })
     }
 
+    /// Whether it is to be let go at its next stop, which may be long in coming.
+    pub fn is_over(&self, now: u64) -> bool {
+        self.stops >= MAX_STOPS || self.began.is_some_and(|began| now - began >= MAX_NS)
+    }
+
     /// Waits a moment for the next stop.
-    pub fn wait(&self) -> Progress {
-        let _ = wait_readable([self.signal.as_fd()], MILLISECOND);
+    pub fn wait(&self, now: u64) -> Progress {
+        let _ = wait_readable([self.signal.as_fd()], if self.is_over(now) { 0 } else { MILLISECOND });
         self.signal.clear();
         ptrace::poll(self.pid, self.pid)
     }
@@ -54,8 +59,7 @@ impl Hold {
             Some(libc::SYS_prctl) => words.next() != Some(&format!("{:#x}", libc::PR_SET_PTRACER)),
             Some(_) => true,
         };
-        let has_time = self.stops < MAX_STOPS && self.began.is_none_or(|began| now - began < MAX_NS);
-        is_ours && is_harmless && has_time && stopped.run_to_system_call().is_ok()
+        is_ours && is_harmless && !self.is_over(now) && stopped.run_to_system_call().is_ok()
     }
 
     /// The kernel gives a traced process no set-user-ID rights and no file capabilities.

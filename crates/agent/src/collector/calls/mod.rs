@@ -160,11 +160,11 @@ impl Calls {
 
     /// When [`Self::turn`] is due.
     pub fn next_turn(&self, now: u64) -> u64 {
-        match &self.rotation {
-            _ if self.hold.is_some() => now,
-            Some(rotation) if !self.paused => rotation.next_turn().min(now + SAMPLE_INTERVAL),
-            _ => u64::MAX,
-        }
+        let rotation = self.rotation.as_ref().filter(|_| !self.paused);
+        let rotating = rotation.map(|rotation| rotation.next_turn().min(now + SAMPLE_INTERVAL));
+        let holding =
+            self.hold.as_ref().map(|hold| if hold.is_over(now) { now + SAMPLE_INTERVAL } else { now });
+        rotating.into_iter().chain(holding).min().unwrap_or(u64::MAX)
     }
 
     /// Gives the launched program's stop, if it is held in one. Take in the records that lead up
@@ -173,7 +173,7 @@ impl Calls {
         if let Some(rotation) = &mut self.rotation {
             rotation.turn(|pid| self.named.breakpoints_in(pid), &mut self.ledger, recording);
         }
-        match self.hold.as_ref()?.wait() {
+        match self.hold.as_ref()?.wait(recording.now()) {
             Progress::Stopped(stopped) => return Some(stopped),
             Progress::Waiting => {}
             Progress::Gone => self.hold = None,

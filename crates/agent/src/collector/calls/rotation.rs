@@ -90,6 +90,9 @@ struct Process {
     next_turn: u64,
     /// When it was last looked at, and its CPU time then.
     looked: Option<(u64, u64)>,
+    /// These fade as the heat does.
+    recent_ns: f64,
+    recent_cpu_ns: f64,
     /// The time that traps may still take.
     credit: f64,
     trapped_ns: f64,
@@ -304,7 +307,10 @@ impl Rotation {
     ) {
         let Some(Window { addresses, .. }) = process.window.take().map(|(window, _)| window) else { return };
         let moving_ns = HITS_TO_MOVE * addresses.len() as f64 * self.breakpoints.hit_ns;
-        process.credit -= seen.worst_ns + moving_ns;
+        // Threads that share a CPU hold each other up, and those that do not are slowed side by side.
+        let busy_cpus = (process.recent_cpu_ns / process.recent_ns).max(1.0);
+        process.credit -= (seen.worst_ns + moving_ns)
+            .max((seen.trapped_ns + moving_ns * seen.running_threads as f64) / busy_cpus);
         process.trapped_ns += seen.trapped_ns;
         ledger.trapped_ns += seen.trapped_ns;
         process.look(pid, recording.now());
@@ -373,6 +379,8 @@ impl Process {
         self.credit = (self.credit + BUDGET * passed.min(used + passed / 10.0)).min(2.0 * WINDOW_COST_NS);
         let kept = 0.5_f64.powf(passed / HEAT_HALF_LIFE_NS);
         self.heat *= kept;
+        (self.recent_ns, self.recent_cpu_ns) =
+            (self.recent_ns * kept + passed, self.recent_cpu_ns * kept + used);
         self.sites.values_mut().for_each(|site| site.heat *= kept);
     }
 

@@ -96,7 +96,8 @@ pub struct Seen {
     /// The time that traps took in all threads, and in the one that lost most.
     pub trapped_ns: f64,
     pub worst_ns: f64,
-    pub swamped: bool,
+    pub running_threads: usize,
+    swamped: bool,
 }
 
 impl Window {
@@ -154,6 +155,7 @@ impl Seen {
             let swamped =
                 load > SWAMPED_LOAD && counts.iter().map(|counts| counts.value).sum::<u64>() >= SWAMPING_HITS;
             running_ns += ran;
+            seen.running_threads += usize::from(ran > 0);
             seen.trapped_ns += load * ran as f64;
             seen.worst_ns = seen.worst_ns.max(load * ran as f64);
             seen.swamped |= swamped;

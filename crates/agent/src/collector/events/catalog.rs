@@ -129,6 +129,7 @@ impl Catalog {
             Some(libc::EACCES | libc::EPERM) => "this user may not open it: add --sudo".to_owned(),
             Some(libc::ENOENT) if self.pmus.cores().is_empty() => NO_PMU.to_owned(),
             Some(libc::ENOENT) => "the target's processor has no such counter".to_owned(),
+            Some(libc::EINVAL | libc::EOPNOTSUPP) => "the target does not offer it in this form".to_owned(),
             _ => format!("the target's kernel refuses it: {error}"),
         }
     }

@@ -42,7 +42,7 @@ impl Planned {
     }
 
     pub fn is_clock(&self) -> bool {
-        is_clock(&self.parts[0].attr)
+        is_clock(&self.parts[0].attr) && matches!(self.weighing, Weighing::Fixed(_))
     }
 }
 
