@@ -54,8 +54,10 @@ impl Estimate {
         let calls = gap * if glimpse.swamped { rate.min(last_rate) } else { rate };
         let drift = self.drift + calls * glimpse.doubt;
         let drifted = drift * drift - std::mem::replace(&mut self.drift, drift).powi(2);
-        // Neighbouring windows differ by twice the variance of one. A window's edges cut a call or so.
-        let variance = (gap * (rate - last_rate)).powi(2) / 2.0 + drifted.max(0.0) + 1.0;
+        // Neighbouring windows differ by twice the variance of one, and the gap's own rate varies too.
+        let scatter = (gap * (gap + glimpse.progress)).max(0.0) * (rate - last_rate).powi(2) / 2.0;
+        // A window's edges cut a call or so.
+        let variance = scatter + drifted.max(0.0) + 1.0;
         self.figures(glimpse.hits as f64 + calls, variance, glimpse.swamped)
     }
 
