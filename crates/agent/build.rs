@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 use std::{env, fs, io};
 
-const LIBRARIES: [&str; 1] = ["preload"];
+const LIBRARIES: [&str; 2] = ["preload", "itt"];
 
 fn main() -> io::Result<()> {
     for name in LIBRARIES {

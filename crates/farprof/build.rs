@@ -14,7 +14,7 @@ use lzma_rust2::{CheckType, XzOptions, XzWriter};
 
 const ARCHITECTURES: [&str; 2] = ["x86_64", "aarch64"];
 /// The libraries that the agent carries, to be loaded into programs. Each is the package `farprof-NAME`.
-const LIBRARIES: [&str; 1] = ["preload"];
+const LIBRARIES: [&str; 2] = ["preload", "itt"];
 /// They link against no C library, so that their imports have no version and any of them will do.
 const LIBRARY_FLAGS: [&str; 4] =
     ["-Ctarget-feature=-crt-static", "-Cforce-unwind-tables=yes", "-Clink-arg=-nostdlib", "-Clink-arg=-znow"];

@@ -3,7 +3,8 @@
 use core::arch::asm;
 use core::time::Duration;
 
-use linux_raw_sys::general::{__NR_futex, __NR_madvise, FUTEX_WAIT, FUTEX_WAKE};
+use linux_raw_sys::errno::ESRCH;
+use linux_raw_sys::general::*;
 
 /// `Err` is the error's number.
 ///
@@ -45,8 +46,52 @@ pub fn wait<T>(word: &T, value: u32, limit: Duration) {
     let _ = unsafe { call(__NR_futex, arguments) };
 }
 
-/// Wakes one thread that waits on `word`.
+/// Wakes the threads that wait on `word`.
 pub fn wake<T>(word: &T) {
     // SAFETY: it touches no memory.
-    let _ = unsafe { call(__NR_futex, [word as *const T as usize, FUTEX_WAKE as usize, 1]) };
+    let _ = unsafe { call(__NR_futex, [word as *const T as usize, FUTEX_WAKE as usize, i32::MAX as usize]) };
+}
+
+/// Memory that is all zeros, costs nothing until it is touched, and is never given back.
+pub fn reserve(bytes: usize) -> Option<usize> {
+    let (protection, flags) = (PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE);
+    // SAFETY: the kernel picks a free place, and the advice changes no contents.
+    unsafe {
+        let start = call(__NR_mmap, [0, bytes, protection as usize, flags as usize, usize::MAX]).ok()?;
+        advise(start, bytes, MADV_NOHUGEPAGE);
+        Some(start)
+    }
+}
+
+pub fn pid() -> u32 {
+    // SAFETY: it takes no arguments.
+    unsafe { call(__NR_getpid, []) }.unwrap_or(0) as u32
+}
+
+pub fn tid() -> u32 {
+    // SAFETY: it takes no arguments.
+    unsafe { call(__NR_gettid, []) }.unwrap_or(0) as u32
+}
+
+pub fn has_ended(pid: u32, tid: u32) -> bool {
+    // SAFETY: signal 0 is not sent.
+    unsafe { call(__NR_tgkill, [pid as usize, tid as usize, 0]) == Err(ESRCH) }
+}
+
+/// The inode of this process's pid namespace, or zero.
+pub fn pid_namespace() -> u64 {
+    let (path, mut link) = (c"/proc/self/ns/pid", [0_u8; 32]);
+    let arguments = [AT_FDCWD as usize, path.as_ptr() as usize, link.as_mut_ptr() as usize, link.len()];
+    // SAFETY: `link` is valid for its length.
+    let _ = unsafe { call(__NR_readlinkat, arguments) };
+    link.iter().filter(|byte| byte.is_ascii_digit()).fold(0, |sum, digit| sum * 10 + u64::from(digit - b'0'))
+}
+
+pub fn die(words: &[u8]) -> ! {
+    loop {
+        // SAFETY: `words` is valid for its length.
+        let _ = unsafe {
+            (call(__NR_write, [2, words.as_ptr() as usize, words.len()]), call(__NR_exit_group, [127]))
+        };
+    }
 }

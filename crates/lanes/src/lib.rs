@@ -11,6 +11,7 @@
 #![no_std]
 
 pub mod heap;
+pub mod itt;
 pub mod kernel;
 mod reader;
 mod writer;
@@ -51,6 +52,7 @@ pub struct Shared {
     pub token: AtomicU64,
     /// A robust futex: it holds the collector's thread id, until the kernel marks its death.
     pub collector: AtomicU32,
+    /// Odd during a pause.
     pub paused: AtomicU32,
     /// See [`heap::Sampling`].
     pub sampling: AtomicU64,
@@ -99,6 +101,13 @@ impl Shared {
     #[inline]
     pub fn is_open(&self) -> bool {
         self.collector.load(Relaxed) & FUTEX_OWNER_DIED == 0
+    }
+
+    /// Wakes the collector, unless it has been woken already.
+    pub fn ring_bell(&self) {
+        if self.bell.swap(1, SeqCst) == 0 {
+            kernel::wake(&*self.bell);
+        }
     }
 
     pub fn close(&self) {

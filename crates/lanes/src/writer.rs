@@ -78,8 +78,8 @@ impl Writer {
         loop {
             let tail = self.lane.tail.load(Acquire);
             let used = end.wrapping_sub(tail);
-            if used > size / 8 && self.shared.bell.swap(1, SeqCst) == 0 {
-                kernel::wake(&*self.shared.bell);
+            if used > size / 8 {
+                self.shared.ring_bell();
             }
             if used <= usable {
                 self.clear_until = (end + size / 16).min(tail.wrapping_add(size - size / 4));

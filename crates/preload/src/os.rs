@@ -7,43 +7,18 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::time::Duration;
 
 use farprof_lanes::kernel::{self, call};
-use linux_raw_sys::errno::{EFAULT, ESRCH};
+pub use farprof_lanes::kernel::{die, has_ended, pid, pid_namespace, reserve, tid};
+use linux_raw_sys::errno::EFAULT;
 use linux_raw_sys::general::*;
 use linux_raw_sys::prctl::PR_GET_NAME;
 
 /// No page is smaller.
 pub const PAGE: u64 = 4096;
 
-/// Memory that is all zeros, costs nothing until it is touched, and is never given back.
-pub fn reserve(bytes: usize) -> Option<usize> {
-    let (protection, flags) = (PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE);
-    // SAFETY: the kernel picks a free place, and the advice changes no contents.
-    unsafe {
-        let start = call(__NR_mmap, [0, bytes, protection as usize, flags as usize, usize::MAX]).ok()?;
-        kernel::advise(start, bytes, MADV_NOHUGEPAGE);
-        Some(start)
-    }
-}
-
-/// The same, but a forked child finds it all zeros again. Kernels before 4.14 leave it as it is.
+/// As [`reserve`], but a forked child finds it all zeros again. Kernels before 4.14 leave it as it is.
 pub fn reserve_until_fork(bytes: usize) -> Option<usize> {
     // SAFETY: the caller wants the contents gone in a child.
     reserve(bytes).inspect(|start| unsafe { kernel::advise(*start, bytes, MADV_WIPEONFORK) })
-}
-
-pub fn pid() -> u32 {
-    // SAFETY: it takes no arguments.
-    unsafe { call(__NR_getpid, []) }.unwrap_or(0) as u32
-}
-
-pub fn tid() -> u32 {
-    // SAFETY: it takes no arguments.
-    unsafe { call(__NR_gettid, []) }.unwrap_or(0) as u32
-}
-
-pub fn has_ended(pid: u32, tid: u32) -> bool {
-    // SAFETY: signal 0 is not sent.
-    unsafe { call(__NR_tgkill, [pid as usize, tid as usize, 0]) == Err(ESRCH) }
 }
 
 pub fn thread_name() -> [u64; 2] {
@@ -51,15 +26,6 @@ pub fn thread_name() -> [u64; 2] {
     // SAFETY: a name has at most 16 bytes.
     let _ = unsafe { call(__NR_prctl, [PR_GET_NAME as usize, name.as_mut_ptr() as usize]) };
     name
-}
-
-/// The inode of this process's pid namespace, or zero.
-pub fn pid_namespace() -> u64 {
-    let (path, mut link) = (c"/proc/self/ns/pid", [0_u8; 32]);
-    let arguments = [AT_FDCWD as usize, path.as_ptr() as usize, link.as_mut_ptr() as usize, link.len()];
-    // SAFETY: `link` is valid for its length.
-    let _ = unsafe { call(__NR_readlinkat, arguments) };
-    link.iter().filter(|byte| byte.is_ascii_digit()).fold(0, |sum, digit| sum * 10 + u64::from(digit - b'0'))
 }
 
 /// The kernel reads the new mask before it finds that the request makes no sense.
@@ -116,15 +82,6 @@ impl Drop for File {
     fn drop(&mut self) {
         // SAFETY: the descriptor is ours.
         let _ = unsafe { call(__NR_close, [self.0]) };
-    }
-}
-
-pub fn die(words: &[u8]) -> ! {
-    loop {
-        // SAFETY: `words` is valid for its length.
-        let _ = unsafe {
-            (call(__NR_write, [2, words.as_ptr() as usize, words.len()]), call(__NR_exit_group, [127]))
-        };
     }
 }
 

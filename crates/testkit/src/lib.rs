@@ -1,6 +1,7 @@
 //! Real targets and fixture programs for tests and benchmarks. A failure here is a panic that says why.
 
 mod host;
+pub mod itt;
 mod large_result;
 mod link;
 mod machine;

@@ -17,3 +17,8 @@ pub const BUSY_CPUS: &str = "busy-cpus";
 /// The only frame of a wait whose stack is not known.
 pub const NO_STACK: &str = "[wait with no stack]";
 pub const NO_STACK_FOR_CPU: &str = "[waiting for a CPU]";
+
+/// The innermost ITT task of a sample's thread. Its spans have `task-time` and `task-count`.
+pub const TASK: &str = "task";
+/// The domain of an ITT frame. Its spans have `frame-time` and `frame-count`.
+pub const FRAME: &str = "frame";

@@ -31,6 +31,8 @@ pub fn install_missing() -> Result<()> {
     if !old_glibc.exists() {
         conda_packages(&old_glibc, "--no-deps sysroot_linux-64=2.17")?;
     }
+    farprof_testkit::itt::rust_program();
+    farprof_testkit::itt::python_package();
     NPM_PROJECTS.iter().try_for_each(|project| npm_packages(Path::new(project)))
 }
 

@@ -5,8 +5,8 @@ use std::os::fd::BorrowedFd;
 use anyhow::Result;
 use farprof_capture::TaskEvent;
 use farprof_capture::perf::{Body, Record};
+use farprof_wire::Method;
 use farprof_wire::collector::{Plan, Subject};
-use farprof_wire::{LabelsId, Method};
 
 use super::Sampler;
 use super::accounts::Accounts;
@@ -32,7 +32,8 @@ impl CpuSamples {
         self.calls.iter_mut().for_each(|calls| calls.take(record, recording));
         match record.body {
             Body::Sample(ref sample) => {
-                let cpu_ns = self.clock.write(sample, record.at, LabelsId::default(), recording);
+                let labels = recording.labels_at(record.at, None);
+                let cpu_ns = self.clock.write(sample, record.at, labels, recording);
                 self.accounts.add_sample(record.at.pid, cpu_ns);
             }
             Body::FinalCount { pid, running_ns, .. } => self.accounts.add_final_count(pid, running_ns),

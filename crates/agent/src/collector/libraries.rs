@@ -22,6 +22,7 @@ pub struct Library {
 
 pub const HEAP: Library =
     Library { name: "heap", bytes: include_bytes!(concat!(env!("OUT_DIR"), "/preload")) };
+pub const ITT: Library = Library { name: "itt", bytes: include_bytes!(concat!(env!("OUT_DIR"), "/itt")) };
 
 impl Library {
     /// Gives a path from which `user` can load it.

@@ -11,6 +11,7 @@ mod events;
 mod feed;
 mod files;
 mod hotspots;
+mod itt;
 mod libraries;
 mod live_stacks;
 mod machine;
@@ -28,13 +29,15 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use farprof_lanes::itt::Request;
 use farprof_wire::collector::{FromCollector, LoginUser, Plan, Subject, ToCollector, Usage};
-use farprof_wire::{Analysis, Method, Record, link};
+use farprof_wire::{Analysis, Method, Note, Record, link};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use self::accounts::UNSAMPLED_SERIES;
 pub use self::affinity::isolated_cpus;
+use self::itt::Itt;
 pub use self::machine::describe as describe_machine;
 use self::output::Output;
 use self::recording::Recording;
@@ -132,6 +135,23 @@ fn start_sampler(
     }
 }
 
+/// A recording goes on without it, since few programs use ITT.
+fn start_itt(
+    plan: &Plan,
+    subject: &Subject,
+    user: LoginUser,
+    control: &File,
+    recording: &mut Recording,
+) -> Option<Itt> {
+    let Subject::Launched { .. } = subject else { return None };
+    let started = Itt::start(user, plan.start_paused, control.as_fd(), recording);
+    let note = |error| Note {
+        limits_trust: plan.start_paused,
+        text: format!("Any ITT calls had no effect: {error:#}."),
+    };
+    started.map_err(|error| recording.note(note(error))).ok()
+}
+
 /// Returns the sampler, since closing its events is slow and the host need not wait for that.
 fn collect(
     plan: &Plan,
@@ -153,7 +173,9 @@ fn collect(
     let mut recording = Recording::start(plan, user, output.clone())?;
     let mut sampler = start_sampler(plan, subject, user, &mut recording)?;
     sampler.attach(&first_pids, &mut recording)?;
-    output.send(FromCollector::Ready { environment: sampler.environment() });
+    let mut itt = start_itt(plan, subject, user, control, &mut recording);
+    let itt_variables = itt.iter().flat_map(|itt| itt.environment.clone());
+    output.send(FromCollector::Ready { environment: itt_variables.chain(sampler.environment()).collect() });
     recording.run_record(Record::Machine(machine::describe()));
     recording.run_record(Record::Method(sampler.method()));
     if plan.start_paused {
@@ -164,18 +186,31 @@ fn collect(
     let mut paused = plan.start_paused;
     let reaped = loop {
         let deadline = recording.next_flush().min(members.next_check());
-        if sampler.turn(&mut recording, control.as_fd(), deadline)? {
+        let (turn_began, alert) = (recording.now(), itt.as_ref().map_or(control.as_fd(), Itt::alert));
+        let is_alerted = sampler.turn(&mut recording, alert, deadline)?;
+        let mut set_paused = |wanted: bool, recording: &mut Recording| {
+            if std::mem::replace(&mut paused, wanted) != wanted {
+                let time = recording.now();
+                sampler.set_paused(wanted, recording);
+                recording.run_record(Record::Paused { time, paused: wanted });
+                itt.iter().for_each(|itt| itt.set_paused(wanted, time));
+            }
+        };
+        if let Some(itt) = itt.as_ref().filter(|_| is_alerted) {
+            for request in itt.take_requests(turn_began) {
+                set_paused(request != Request::Resume, &mut recording);
+                if request == Request::Detach {
+                    itt.detach();
+                }
+            }
+        }
+        if is_alerted && wait_readable([control.as_fd()], 0)? == [true] {
             let time = recording.now();
             match link::receive(control) {
                 Ok(ToCollector::Stop { reaped }) => break reaped,
                 Ok(ToCollector::Mark(name)) => recording.run_record(Record::Mark { time, name }),
-                Ok(message @ (ToCollector::Pause | ToCollector::Resume)) => {
-                    if paused != (message == ToCollector::Pause) {
-                        paused = !paused;
-                        sampler.set_paused(paused, &mut recording);
-                        recording.run_record(Record::Paused { time, paused });
-                    }
-                }
+                Ok(ToCollector::Pause) => set_paused(true, &mut recording),
+                Ok(ToCollector::Resume) => set_paused(false, &mut recording),
                 Ok(ToCollector::Tables { module, debug_frame }) => recording.add_tables(module, debug_frame),
                 Ok(ToCollector::Start { .. }) => bail!("the collector was started twice"),
                 Err(error) if error.kind() == ErrorKind::UnexpectedEof => break None,
@@ -194,12 +229,14 @@ fn collect(
         }
         if recording.now() >= recording.next_flush() {
             sampler.tick(&mut recording);
+            itt.iter_mut().for_each(|itt| itt.tick(&mut recording));
             recording.flush();
         }
     };
     let end = recording.now();
     reaped.into_iter().for_each(|usage| sampler.reaped(usage));
     sampler.finish(&mut recording, reaped.as_ref().map(Usage::cpu_ns));
+    itt.into_iter().for_each(|itt| itt.finish(end, &mut recording));
     recording.finish(end);
     Ok(sampler)
 }

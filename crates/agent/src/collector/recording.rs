@@ -2,18 +2,23 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use farprof_capture::{AddressSpace, Capture, FileIdentity, LoadedModule, Loader, MappedFile, TaskEvent};
+use farprof_capture::{
+    AddressSpace, Capture, FileIdentity, LoadedModule, Loader, MappedFile, Moment, TaskEvent,
+};
 use farprof_elf::{FileOffset, ProcessAddr};
 use farprof_sys::{clock, procfs};
 use farprof_unwind::{Arch, Walker};
 use farprof_wire::collector::{FromCollector, LoginUser, Plan};
-use farprof_wire::{LossKind, MAX_STACK_FRAMES, Module, ModuleKind, Note, Record, ThreadId};
+use farprof_wire::threading::TASK;
+use farprof_wire::{LabelsId, LossKind, MAX_STACK_FRAMES, Module, ModuleKind, Note, Record, ThreadId};
 
 use super::SECOND;
 use super::debug_tables::DebugTables;
 use super::files::Files;
+use super::itt::TaskFinder;
 use super::output::Output;
 use crate::namer::Namer;
 
@@ -23,6 +28,8 @@ const MAX_NOTES: usize = 32;
 
 pub struct Recording {
     pub capture: Capture,
+    /// Set when the program may use ITT.
+    pub task_finder: Option<TaskFinder>,
     files: Files,
     namer: Namer,
     output: Output,
@@ -52,6 +59,7 @@ impl Recording {
         let mut recording = Self {
             files: Files::new(capture.kernel, kernel, DebugTables::new(&plan.naming, output.clone())),
             capture,
+            task_finder: None,
             namer,
             output,
             start: clock::monotonic(),
@@ -72,6 +80,19 @@ impl Recording {
 
     pub fn now(&self) -> u64 {
         clock::monotonic() - self.start
+    }
+
+    /// The ITT task that a thread was in, a short while ago.
+    pub fn task_at(&self, tid: u32, time: u64) -> Option<Arc<str>> {
+        self.task_finder.as_ref()?.task_at(tid, time)
+    }
+
+    /// The labels of a sample that has just been taken: its task, and `more`.
+    pub fn labels_at(&mut self, at: Moment, more: Option<(&str, String)>) -> LabelsId {
+        let task = self.task_at(at.tid, at.time).map(|task| (TASK, task.to_string()));
+        let labels: Vec<_> =
+            task.into_iter().chain(more).map(|(key, value)| (key.to_owned(), value)).collect();
+        self.capture.writer.labels(&labels)
     }
 
     pub fn run_record(&mut self, record: Record) {

@@ -40,8 +40,9 @@ fn the_program_starts_with_a_clean_slate() {
         signals.stdout.replace("1\n", "0\n"),
         "SigBlk:\t0000000000000000\nSigIgn:\t0000000000000000\n"
     );
-    let rest = host.collect(&target, &["--", "sh", "-c", "ls /proc/$$/fd; ulimit -n; env | grep FARPROF"]);
-    assert_eq!(rest.success().stdout, "0\n1\n2\n300\n");
+    let rest = host
+        .collect(&target, &["--", "sh", "-c", "ls /proc/$$/fd; ulimit -n; env | grep FARPROF | cut -d= -f1"]);
+    assert_eq!(rest.success().stdout, "0\n1\n2\n300\nFARPROF_ITT\n");
 }
 
 #[test]

@@ -9,6 +9,7 @@ mod deployment;
 mod doctor;
 mod emulated;
 mod hotspots;
+mod itt;
 mod ladder;
 mod launch;
 mod logins;

@@ -8,6 +8,7 @@ mod memory;
 mod naming;
 mod reports;
 mod sessions;
+mod threading;
 
 use std::fmt::Display;
 use std::path::PathBuf;
@@ -30,6 +31,8 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("attach", ladder::attach),
     ("ptrace", ladder::ptrace),
     ("memory", memory::overheads),
+    ("threading", threading::storm),
+    ("itt", threading::itt_task),
     ("naming", naming::run),
     ("reports", reports::run_beside_perf),
     ("large-results", reports::run_large),

@@ -109,7 +109,8 @@ impl Tally {
                     let values = [weight as u64, 1, (weight * weight * (1.0 - 1.0 / part.scale)) as u64];
                     let values = &values[..2 + usize::from(self.is_hardware)];
                     let snapshot = sample.snapshot(record.at, Some(Arch::NATIVE), scratch);
-                    recording.capture.sample(&snapshot, self.sampled, LabelsId::default(), values);
+                    let labels = recording.labels_at(record.at, None);
+                    recording.capture.sample(&snapshot, self.sampled, labels, values);
                     self.written += values[0];
                 }
                 false

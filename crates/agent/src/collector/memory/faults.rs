@@ -7,7 +7,7 @@ use farprof_capture::perf::{Body, Record, SampleScratch, fields};
 use farprof_sys::perf::abi;
 use farprof_unwind::Arch;
 use farprof_wire::collector::{Plan, Subject};
-use farprof_wire::{LabelsId, SeriesId, Unit};
+use farprof_wire::{SeriesId, Unit};
 
 use super::rows::add_series;
 use crate::collector::feed::{Abilities, Feed, FeedEvent, FeedPlan, checked_frequency, counting_attr};
@@ -40,7 +40,8 @@ impl FaultSamples {
                 .get_or_insert_with(|| add_series(METRIC, &[(METRIC, Unit::Count)], true, recording));
             let snapshot = sample.snapshot(record.at, Some(Arch::NATIVE), &mut self.scratch);
             let values = [sample.period, sample.period.saturating_mul(sample.period.saturating_sub(1))];
-            recording.capture.sample(&snapshot, series, LabelsId::default(), &values);
+            let labels = recording.labels_at(record.at, None);
+            recording.capture.sample(&snapshot, series, labels, &values);
         }
     }
 }

@@ -101,7 +101,11 @@ impl SwitchStacks {
             snapshot.kernel.len()
         };
         snapshot.kernel = &snapshot.kernel[first_kept..];
-        Sighting { stack: Some(recording.capture.unwind(&snapshot).clone()), cause }
+        Sighting {
+            stack: Some(recording.capture.unwind(&snapshot).clone()),
+            cause,
+            task: recording.task_at(at.tid, at.time),
+        }
     }
 }
 

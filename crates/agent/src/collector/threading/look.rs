@@ -119,7 +119,11 @@ pub fn look_at(pid: u32, tid: u32, descriptors: &mut Descriptors, recording: &mu
             }
             blocked.hint = kernel_hint(pid, tid).or(Some(Kind::Unknown));
             let cause = blocked.cause(&mut StackCopy::default(), descriptors, |_| false);
-            return Some(Look { from, until: recording.now(), sighting: Sighting { stack: None, cause } });
+            return Some(Look {
+                from,
+                until: recording.now(),
+                sighting: Sighting { stack: None, cause, task: None },
+            });
         }
         Err(_) => return None,
     };
@@ -146,7 +150,7 @@ pub fn look_at(pid: u32, tid: u32, descriptors: &mut Descriptors, recording: &mu
     }
     let cause =
         blocked.cause(&mut memory, descriptors, |tid| recording.capture.tasks.thread_name(tid).is_some());
-    let sighting = Sighting { stack, cause };
+    let sighting = Sighting { stack, cause, task: recording.task_at(tid, from) };
     Some(Look { from, until, sighting: if is_native { sighting } else { sighting.without_callers() } })
 }
 

@@ -1,8 +1,10 @@
 //! What the threads' states add up to, and how that is written.
 
+use std::sync::Arc;
+
 use farprof_capture::{Moment, Unwound};
 use farprof_wire::threading::*;
-use farprof_wire::{Frame, LabelsId, Metric, Series, SeriesId, StackEnd, Unit};
+use farprof_wire::{Frame, Metric, Series, SeriesId, StackEnd, Unit};
 
 use super::cause::{Cause, Kind};
 use crate::collector::recording::Recording;
@@ -13,11 +15,12 @@ pub struct Detail {
     pub stack: Option<Unwound>,
     pub cause: Cause,
     pub waker: Option<String>,
+    pub task: Option<Arc<str>>,
 }
 
 impl Detail {
     pub fn bare(kind: Kind) -> Self {
-        Self { stack: None, cause: kind.into(), waker: None }
+        Self { stack: None, cause: kind.into(), waker: None, task: None }
     }
 }
 
@@ -59,21 +62,24 @@ impl WaitWriter {
         if recording.sheds() {
             return;
         }
-        let Detail { stack, cause, waker } = row.detail;
+        let Detail { stack, cause, waker, task } = row.detail;
+        // A thread's task stays the same while it waits, and is soon forgotten afterwards.
+        let during = row.at.time + if row.is_single { row.nanoseconds } else { 0 };
+        let task = if stack.is_some() { task } else { recording.task_at(row.at.tid, during) };
         let stack = stack.unwrap_or_else(|| Unwound {
             frames: vec![if cause.kind == Kind::Cpu { self.no_stack_for_cpu } else { self.no_stack }],
             end: StackEnd::Unstated,
         });
-        let labels =
-            [(WAIT_KIND, Some(cause.kind.name().to_owned())), (WAIT_OBJECT, cause.object), (WAKER, waker)];
+        let labels = [
+            (WAIT_KIND, Some(cause.kind.name().to_owned())),
+            (WAIT_OBJECT, cause.object),
+            (WAKER, waker),
+            (TASK, task.as_deref().map(str::to_owned)),
+        ];
         let labels: Vec<_> =
             labels.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect();
         let labels = recording.capture.writer.labels(&labels);
         let series = if row.is_single { self.single } else { self.short };
         recording.capture.write(row.at, &stack, series, labels, &[row.nanoseconds, row.count]);
     }
-}
-
-pub fn busy_label(busy: usize, recording: &mut Recording) -> LabelsId {
-    recording.capture.writer.labels(&[(BUSY_CPUS.to_owned(), busy.to_string())])
 }

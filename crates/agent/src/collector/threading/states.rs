@@ -2,6 +2,8 @@
 //!
 //! Invariant: every nanosecond of a thread's recorded life is in one wait, or is CPU time.
 
+use std::sync::Arc;
+
 use farprof_capture::{Moment, Unwound};
 use farprof_wire::{StackEnd, UNKNOWN_CPU};
 use rustc_hash::FxHashMap;
@@ -27,6 +29,7 @@ const SLACK_PERIODS: u64 = 5;
 pub struct Sighting {
     pub stack: Option<Unwound>,
     pub cause: LateCause,
+    pub task: Option<Arc<str>>,
 }
 
 /// A sighting from outside, which holds only if one wait lasted from `from` to `until`.
@@ -39,7 +42,7 @@ pub struct Look {
 
 impl Sighting {
     pub fn into_detail(self, end: u64) -> Detail {
-        Detail { stack: self.stack, cause: self.cause.for_wait_until(end), waker: None }
+        Detail { stack: self.stack, cause: self.cause.for_wait_until(end), waker: None, task: self.task }
     }
 
     /// For a thread that may have moved while its stack was read. The kernel's own part is sure.
@@ -185,7 +188,8 @@ impl Thread {
             pool.add_witness(witness(detail.clone(), true));
         }
         let latency = ready.map(|ready| {
-            let detail = Detail { stack: detail.stack.clone(), ..Detail::bare(Kind::Cpu) };
+            let detail =
+                Detail { stack: detail.stack.clone(), task: detail.task.clone(), ..Detail::bare(Kind::Cpu) };
             WaitRow {
                 at: Moment { time: ready, ..at },
                 nanoseconds: end - ready,
@@ -390,6 +394,7 @@ mod tests {
         Sighting {
             stack: Some(Unwound { frames, end: StackEnd::Complete }),
             cause: Detail::bare(kind).cause.into(),
+            task: None,
         }
     }
 

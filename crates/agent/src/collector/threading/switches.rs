@@ -9,6 +9,7 @@ use farprof_capture::perf::{Body, Record};
 use farprof_sys::perf::{Attr, Event, Watch, abi};
 use farprof_sys::{clock, procfs};
 use farprof_wire::collector::{Plan, Subject};
+use farprof_wire::threading::BUSY_CPUS;
 use farprof_wire::{Method, Note};
 use rustc_hash::FxHashSet;
 
@@ -17,7 +18,7 @@ use super::descriptors::Descriptors;
 use super::kernel_side::{SwitchStacks, Wakers};
 use super::look::{LOOK_INTERVAL, Rounds, look_at, state_letter};
 use super::polled::Polled;
-use super::rows::{WaitWriter, busy_label};
+use super::rows::WaitWriter;
 use super::states::{State, States};
 use crate::collector::accounts::Unsampled;
 use crate::collector::cpu_clock::CpuClock;
@@ -78,7 +79,7 @@ impl Threads {
             (Body::SwitchOut { preempted: true }, _) => states.switch(at, State::Runnable),
             (Body::SwitchOut { .. }, _) => states.switch(at, State::Blocked),
             (Body::Sample(sample), Some(CpuClock::EVENT)) if states.has(at.tid) => {
-                let labels = busy_label(states.busy_cpus(), recording);
+                let labels = recording.labels_at(at, Some((BUSY_CPUS, states.busy_cpus().to_string())));
                 let nanoseconds = self.clock.write(sample, at, labels, recording);
                 states.cpu_sample(at, nanoseconds);
                 self.sampled_ns += nanoseconds;
@@ -112,7 +113,8 @@ impl Threads {
         let ledger = &mut self.states.ledger;
         ledger.waits.drain(..).for_each(|row| self.waits.write(row, recording));
         for row in ledger.unsampled.drain(..) {
-            let (labels, capture) = (busy_label(row.busy, recording), &mut recording.capture);
+            let labels = recording.labels_at(row.at, Some((BUSY_CPUS, row.busy.to_string())));
+            let capture = &mut recording.capture;
             let thread = capture.tasks.thread_id(row.at.pid, row.at.tid, &mut capture.writer);
             self.unsampled.write(row.at.time, thread, labels, row.nanoseconds, &mut capture.writer);
             self.unsampled_ns += row.nanoseconds;

@@ -1,0 +1,88 @@
+//! Programs instrumented with Intel's own ITT bindings.
+
+use farprof_testkit::{Host, SshTarget, itt};
+
+use crate::host;
+use crate::threading::{assert_within, report, rows, sum};
+
+const MILLISECOND: f64 = 1e6;
+
+/// Profiles one scene of the Rust fixture.
+fn collect(target: &SshTarget, options: &[&str], scene: &str) -> Host {
+    let (host, program) = (host(), itt::rust_program());
+    host.collect(target, &[options, &["--push", "--", program.to_str().unwrap(), scene]].concat()).success();
+    host
+}
+
+#[test]
+fn tasks_frames_and_thread_names_reach_the_profile() {
+    let host = collect(&SshTarget::start(), &["threading"], "tasks");
+    let tasks = report(&host, "hotspots --group-by task,thread,pid");
+    for (task, milliseconds, count) in [("parse", 200.0, 4.0), ("lex", 100.0, 4.0), ("paint", 90.0, 3.0)] {
+        assert_within(0.2, task, sum(&tasks, "task", task, "cpu-time"), milliseconds * MILLISECOND);
+        assert_eq!(sum(&tasks, "task", task, "task-count"), count);
+    }
+    let of = |task| rows(&tasks, "task", task).next().unwrap_or_else(|| panic!("no {task} in {tasks}"));
+    assert_eq!(of("paint")["thread"], "a painter with a long name");
+    assert!(of("forked")["pid"] != of("parse")["pid"] && of("last")["pid"] == of("tick")["pid"]);
+    assert!(sum(&tasks, "task", "parse", "task-time") > 300.0 * MILLISECOND);
+    assert!(sum(&tasks, "task", "paint", "wait-time") > 85.0 * MILLISECOND);
+
+    assert_eq!(sum(&report(&host, "hotspots --group-by frame"), "frame", "screen", "frame-count"), 3.0);
+    let timeline = report(&host, "timeline --metric task-time --group-by task");
+    let begins = |task| rows(&timeline, "task", task).position(|row| row["task-time"]["self"] != 0);
+    assert!(begins("parse") < begins("lex") && begins("lex") < begins("paint"), "{timeline}");
+}
+
+#[test]
+fn samples_have_their_task_whatever_takes_them() {
+    let host =
+        collect(&SshTarget::builder().root().start(), &["hw-events", "-k", "events=cpu-clock"], "tasks");
+    let tasks = report(&host, "hotspots --group-by task");
+    assert_within(
+        0.25,
+        "parse",
+        sum(&tasks, "task", "parse", "samples"),
+        2.0 * sum(&tasks, "task", "lex", "samples"),
+    );
+}
+
+#[test]
+fn only_the_code_between_resume_and_pause_is_recorded() {
+    let samples =
+        collect(&SshTarget::start(), &["--start-paused"], "pauses").folded(&["--metric", "samples"]);
+    assert_within(0.2, &format!("shown in {samples:?}"), samples.weight("instrumented::shown") as f64, 100.0);
+    assert_eq!(samples.weight("instrumented::hidden"), 0);
+}
+
+#[test]
+fn a_flood_of_tasks_is_counted_in_a_small_result() {
+    let host = collect(&SshTarget::start(), &["-r", "flood"], "1000000");
+    let (count, summary) = (
+        sum(&report(&host, "hotspots --group-by task"), "task", "tiny", "task-count"),
+        report(&host, "summary"),
+    );
+    // A collector that is kept from the CPU for long loses some, and says so.
+    assert!(count == 1e6 || summary.to_string().contains("ITT calls were not recorded"), "{count}");
+    assert!(host.directory().join("flood").metadata().unwrap().len() < 1_000_000);
+}
+
+#[test]
+fn the_python_package_works_unchanged() {
+    let (host, path) = (host(), format!("PYTHONPATH={}", itt::python_package().display()));
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/itt/instrumented.py");
+    host.run(&["collect", "--start-paused", "--env", &path, "--", itt::PYTHON, script]).success();
+    let tasks = report(&host, "hotspots --group-by task,thread");
+    assert_within(
+        0.2,
+        &format!("decorated in {tasks}"),
+        sum(&tasks, "task", "decorated", "cpu-time"),
+        200.0 * MILLISECOND,
+    );
+    assert_within(0.2, "the block", sum(&tasks, "task", "=block;\x1b[2J", "cpu-time"), 100.0 * MILLISECOND);
+    // Another thread ended it.
+    assert_eq!(sum(&tasks, "task", "request", "task-count"), 1.0);
+    assert!(sum(&tasks, "task", "request", "cpu-time") < 50.0 * MILLISECOND);
+    assert!(sum(&tasks, "thread", "the main one", "cpu-time") > 400.0 * MILLISECOND);
+    assert!(!host.run(&["report", "hotspots", "--group-by", "task"]).success().stdout.contains('\x1b'));
+}

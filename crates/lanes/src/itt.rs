@@ -1,0 +1,67 @@
+//! What the ITT library says in its lanes.
+
+use core::ffi::CStr;
+
+/// The variable that holds the segment's address.
+pub const VARIABLE: &CStr = c"FARPROF_ITT";
+/// Longer names are cut.
+pub const MAX_NAME_BYTES: usize = 1000;
+/// Deeper tasks are not recorded.
+pub const MAX_DEPTH: u32 = 1024;
+
+/// The kinds of record, each with its words. In place of a stamp, a record has a name's id and a
+/// number: see [`stamp`]. Times are the monotonic clock's.
+pub mod kind {
+    /// Who writes from here on: its pid, its pid namespace and its thread's id.
+    pub const THREAD: u8 = 0;
+    /// The thread has ended. The time.
+    pub const THREAD_END: u8 = 1;
+    /// Defines the name, for all processes. Its bytes, padded with zeros.
+    pub const NAME: u8 = 2;
+    pub const THREAD_NAME: u8 = 3;
+    /// The number is how many nested tasks enclose this one. The time.
+    pub const BEGIN_NESTED: u8 = 4;
+    pub const END_NESTED: u8 = 5;
+    /// The number is a [`super::Span`]. The time, and a key that pairs the two within a process.
+    pub const BEGIN: u8 = 6;
+    pub const END: u8 = 7;
+    /// The time.
+    pub const MARK: u8 = 8;
+    /// The number is a [`super::Request`]. The writer waits for [`crate::Shared::paused`] to change.
+    pub const REQUEST: u8 = 9;
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Span {
+    Task,
+    /// Like a task, but it need never end, and no other thread can end it.
+    Event,
+    Frame,
+}
+
+impl Span {
+    pub const ALL: [Self; 3] = [Self::Task, Self::Event, Self::Frame];
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Request {
+    Resume,
+    Pause,
+    /// Pause, and close the segment.
+    Detach,
+}
+
+impl Request {
+    pub const ALL: [Self; 3] = [Self::Resume, Self::Pause, Self::Detach];
+}
+
+#[inline]
+pub fn stamp(name: u32, number: u32) -> u64 {
+    u64::from(number) << 32 | u64::from(name)
+}
+
+/// The name and the number.
+#[inline]
+pub fn parts(stamp: u64) -> (u32, u32) {
+    (stamp as u32, (stamp >> 32) as u32)
+}
