@@ -15,6 +15,7 @@ use super::recording::Recording;
 
 /// Off the round number, so that sampling does not keep step with a program's own timers.
 const DEFAULT_FREQUENCY: u32 = 999;
+const SLOW_FREQUENCY: u32 = 199;
 /// The share of unsampled time from which the summary explains it.
 const NOTABLE_UNSAMPLED: f64 = 0.1;
 
@@ -39,9 +40,11 @@ impl CpuClock {
     pub const EVENT: usize = 0;
 
     pub fn new(plan: &Plan, abilities: &Abilities, recording: &mut Recording) -> Result<Self> {
-        let frequency = checked_frequency(plan.frequency, DEFAULT_FREQUENCY)?;
-        let period_ns = SECOND / u64::from(frequency);
         let cycle_time = CycleTime::measure(abilities);
+        let is_slow = cycle_time.as_ref().is_some_and(|cycle| cycle.is_slow);
+        let frequency =
+            checked_frequency(plan.frequency, if is_slow { SLOW_FREQUENCY } else { DEFAULT_FREQUENCY })?;
+        let period_ns = SECOND / u64::from(frequency);
         let period = cycle_time.as_ref().map_or(period_ns, |cycle| cycle.cycles_in(period_ns));
         let series = cpu_series(recording);
         let scratch = SampleScratch::default();

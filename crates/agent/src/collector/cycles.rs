@@ -10,7 +10,12 @@ use super::MILLISECOND;
 use super::feed::{Abilities, counting_attr};
 
 const TRIAL_NS: u64 = 2 * MILLISECOND;
-const TRIAL_PERIOD: u64 = 100_000;
+const TRIAL_PERIOD: u64 = 30_000;
+/// Sixteen samples, which have only their headers.
+const TRIAL_BYTES: u64 = 16 * 8;
+/// Real counters take a tenth of this for those samples, and virtual ones half.
+const SLOW_TRIAL_NS: u64 = 1600 * 1000;
+const FIRST_SAMPLE_NS: u64 = 30 * MILLISECOND;
 /// How much slower than in the trial a core is believed to run, where only user mode is counted.
 const MAX_SLOWDOWN: f64 = 1.25;
 
@@ -25,6 +30,9 @@ pub struct CycleTime {
     nanoseconds: f64,
     ceiling: f64,
     last: Counts,
+    /// Its interrupts are costly or late, as an emulator's are. At the usual rate the kernel would
+    /// throttle it, and lower the whole machine's limit.
+    pub is_slow: bool,
 }
 
 impl CycleTime {
@@ -40,14 +48,17 @@ impl CycleTime {
         let counter =
             Event::open(&Attr { __bindgen_anon_1: Default::default(), ..trial }, Watch::ThisThread, None)
                 .ok()?;
-        spin(|| ring.head() > 0);
+        spin(FIRST_SAMPLE_NS, || ring.head() > 0);
+        let enough = ring.head() + TRIAL_BYTES;
+        spin(SLOW_TRIAL_NS, || ring.head() >= enough);
+        let is_slow = ring.head() < enough;
         ring.owner().set_enabled(false).ok()?;
         let before = counter.counts().ok()?;
-        spin(|| false);
+        spin(TRIAL_NS, || false);
         let nanoseconds = ratio(before, counter.counts().ok()?).filter(|_| ring.head() > 0)?;
         // Without kernel mode the count stops while the time runs on, so their ratio says too much.
         let ceiling = if abilities.kernel { f64::MAX } else { nanoseconds * MAX_SLOWDOWN };
-        Some(Self { nanoseconds, ceiling, last: Counts::default() })
+        Some(Self { nanoseconds, ceiling, last: Counts::default(), is_slow })
     }
 
     pub fn cycles_in(&self, nanoseconds: u64) -> u64 {
@@ -68,8 +79,8 @@ impl CycleTime {
     }
 }
 
-fn spin(done: impl Fn() -> bool) {
-    let end = clock::own_thread_cpu() + TRIAL_NS;
+fn spin(limit_ns: u64, done: impl Fn() -> bool) {
+    let end = clock::own_thread_cpu() + limit_ns;
     while clock::own_thread_cpu() < end && !done() {
         (0..20_000u32).for_each(|step| _ = black_box(step));
     }

@@ -51,7 +51,7 @@ fn family(target: &SshTarget) -> [String; 2] {
 }
 
 #[track_caller]
-pub fn assert_whole_family(folded: &Folded) {
+fn assert_whole_family(folded: &Folded) {
     let places = ["main;in_main", "in_thread", "main;in_child", "main;after_exec", "main;in_orphan"];
     assert_shares(folded, &places.map(|frames| (frames, 0.2)), 0.12);
     for (stack, _) in folded.0.iter().filter(|(stack, _)| stack.contains(";main;")) {

@@ -107,6 +107,7 @@ pub fn checked_frequency(asked: Option<u32>, default: u32) -> Result<u32> {
             "cannot sample at {asked} Hz: the target's kernel.perf_event_max_sample_rate allows {limit}\n\
              Give a --frequency from 1 to {limit}."
         ),
-        _ => Ok(asked.unwrap_or(default.min(limit))),
+        // The limit is applied to each tick, so a rate close to it is throttled too.
+        _ => Ok(asked.unwrap_or(default.min(limit.div_ceil(2)))),
     }
 }

@@ -35,8 +35,8 @@ const IDLE_AFTER: u64 = 250 * MILLISECOND;
 const IDLE_THREADS_A_LOOK: usize = 32;
 /// A thread on another CPU stops sooner than we would wake up to its signal.
 const SPIN: u64 = 60_000;
-/// How many periods one sample may stand for, after we were kept from looking.
-const MAX_PERIODS_A_LOOK: u64 = 4;
+/// How many of the usual gaps one sample may stand for, after we were kept from looking.
+const MAX_GAPS_A_LOOK: u64 = 4;
 
 /// A thread that was asked to stop.
 #[derive(Clone, Copy)]
@@ -58,6 +58,8 @@ pub struct PtraceSampler {
     paused: bool,
     looks: usize,
     last_look: u64,
+    /// Between looks. It exceeds the period on a slow or overloaded machine.
+    usual_gap: u64,
     next_look: u64,
 }
 
@@ -108,6 +110,7 @@ impl PtraceSampler {
             paused: plan.start_paused,
             looks: 0,
             last_look: recording.now(),
+            usual_gap: SECOND / u64::from(frequency),
             next_look: 0,
         };
         sampler.accounts.use_clocks(plan.cpus.is_empty());
@@ -126,7 +129,9 @@ impl PtraceSampler {
     /// Interrupts each thread that runs now.
     fn look(&mut self, recording: &mut Recording) {
         let (now, period) = (recording.now(), self.period());
-        let elapsed = (now - std::mem::replace(&mut self.last_look, now)).min(MAX_PERIODS_A_LOOK * period);
+        let elapsed =
+            (now - std::mem::replace(&mut self.last_look, now)).min(MAX_GAPS_A_LOOK * self.usual_gap);
+        self.usual_gap = ((self.usual_gap * 7 + elapsed) / 8).max(period);
         self.family.scan(recording);
         self.looks += 1;
         let rounds = self.family.threads.len().div_ceil(IDLE_THREADS_A_LOOK);
@@ -151,7 +156,9 @@ impl PtraceSampler {
         let period = self.period();
         let Some(thread) = self.family.threads.get_mut(&tid) else { return };
         let usage = thread.read_usage();
-        if usage == Some(thread.usage) && thread.usage.turns.is_some() && !thread.was_runnable {
+        // It still sleeps, or has not had a CPU since its last stop: another would starve it.
+        let is_unchanged = usage == Some(thread.usage) && thread.usage.turns.is_some();
+        if is_unchanged && (!thread.was_runnable || thread.usage == thread.usage_at_stop) {
             return;
         }
         let stat = thread.stat().filter(|stat| !matches!(stat.state, b'Z' | b'X'));
@@ -211,8 +218,8 @@ impl PtraceSampler {
         let stop = Stop::of(stopped).filter(|stop| !stop.thread.has_signal() && !self.paused)?;
         let at = Moment { time: recording.now(), pid, tid, cpu };
         let thread = self.family.threads.get_mut(&tid)?;
-        thread.count_stop();
         let usage = thread.read_usage()?;
+        thread.note_stop(usage);
         let waited_for_cpu = std::mem::replace(&mut thread.usage, usage).turns != usage.turns;
         // A thread that was woken, and has not run since, has spent no time where it stands.
         if waited_for_cpu && stop.is_in_system_call() && thread.has_slept(tid) || recording.sheds() {

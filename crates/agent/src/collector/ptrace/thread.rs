@@ -80,6 +80,7 @@ pub struct Thread {
     stat: Polled,
     schedstat: Polled,
     pub usage: Usage,
+    pub usage_at_stop: Usage,
     /// The CPU time that is accounted for.
     charged: u64,
     pub was_runnable: bool,
@@ -99,6 +100,7 @@ impl Thread {
             stat: file("stat"),
             schedstat: file("schedstat"),
             usage: Usage::default(),
+            usage_at_stop: Usage::default(),
             charged: 0,
             was_runnable: true,
             last_active: now,
@@ -145,7 +147,8 @@ impl Thread {
         weight
     }
 
-    pub fn count_stop(&mut self) {
+    pub fn note_stop(&mut self, usage: Usage) {
+        self.usage_at_stop = usage;
         self.expected_switches += 1;
     }
 
