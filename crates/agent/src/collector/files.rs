@@ -239,6 +239,7 @@ fn image_in_memory(pid: u32, mapped: &MappedFile) -> Option<Vec<u8>> {
             &mut image[map.offset as usize..][..(map.end - map.start) as usize],
         );
     }
+    farprof_elf::unrelocate(&mut image, parts.iter().rfind(|map| map.offset == 0)?.start);
     // The section headers are not loaded, so the file header must not point to them.
     image.get_mut(0x28..0x30)?.fill(0);
     image.get_mut(0x3c..0x40)?.fill(0);
