@@ -179,12 +179,14 @@ fn uprobes(rights: &Rights) -> Attempt {
         let remedy = "Use Linux 4.17 or later, built with CONFIG_UPROBE_EVENTS.";
         return Err(obstacle(Cause::Kernel, "the kernel has no uprobe PMU", remedy));
     };
-    timer(false, 2)?;
+    if holds(rights, "CAP_SYS_ADMIN") {
+        timer(false, 2)?;
+    }
     // The kernel checks the rights first, and then finds that the probe names no file.
     match open(kind, 0, false, Watch::ThisThread, None) {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
             Err(lacks_capability(rights, "CAP_SYS_ADMIN", "they need CAP_SYS_ADMIN"))
         }
-        _ => Ok(None),
+        _ => timer(false, 2),
     }
 }

@@ -24,6 +24,9 @@ pub fn is_needed(request: &Collect) -> bool {
 pub fn become_collectors_child(holds_login: bool) -> io::Result<Spawned> {
     if holds_login {
         outlast_child()?;
+    } else if !fork_is_child()? {
+        // This process leads a session, and the collector needs a group of its own.
+        std::process::exit(0);
     }
     let (pid, mut command) = (std::process::id(), collector::command(false)?);
     let ((input, stdin), (stdout, output), (stderr, errors)) = (io::pipe()?, io::pipe()?, io::pipe()?);

@@ -59,6 +59,9 @@ fn aarch64_unwinds_on_its_pmu_and_under_paranoid_3_and_yama() {
     let (said, _) = collect(&user, &["--", &machine.install(&fixture("hotspots/delicate.c"))]);
     assert!(said.starts_with("interrupted 0, woken 0, signals 3000, sum 4501500, stayed 1\n"), "{said}");
 
+    host().run(&["collect", "-t", &user, "--detach", "-d", "600", "--", "sleep", "600"]).success();
+    host().run(&["control", "stop", "-t", &user]).success();
+
     let pid = machine.run("become_user sleep 1000 >/dev/null 2>&1 & echo $!");
     host()
         .run(&["collect", "-t", &user, "--intrusive", "--pid", pid.trim()])
