@@ -27,6 +27,7 @@ pub enum Event {
     Member(u16, MemberEvent),
     Control(Control, Sender<Reply>),
     Interrupt,
+    #[cfg(unix)]
     Terminate,
 }
 
@@ -101,6 +102,7 @@ impl<'a> Session<'a> {
                     Event::Control(control, reply) => {
                         self.pending.push(Pending { control, reply, due: None })
                     }
+                    #[cfg(unix)]
                     Event::Terminate => self.stop(ToSupervisor::Control(Control::Stop)),
                     Event::Interrupt => {
                         if self.stopping {
