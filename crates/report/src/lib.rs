@@ -25,6 +25,7 @@ pub use diff::{describe_total, relative, signed, write_diff};
 pub use folded::write_folded;
 pub use listing::*;
 pub use output::*;
+pub use snapshot::{Advice, advice};
 pub use summary::write_summary;
 pub use tables::{Numbers, key_headings, symbol_level, write_callers, write_hotspots, write_modules};
 pub use timeline::write_timeline;

@@ -8,7 +8,7 @@ use farprof_wire::{Metric, Role};
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 
-use crate::text::{printable, wrap};
+use crate::text::{for_spreadsheet, printable, wrap};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Format {
@@ -159,11 +159,7 @@ impl<'a> Output<'a> {
 fn csv_cell(value: &Json) -> String {
     match value {
         Json::Null => String::new(),
-        // A spreadsheet would run it as a formula.
-        Json::String(text) if text.trim_start().starts_with(['=', '+', '-', '@']) => {
-            format!("'{}", printable(text))
-        }
-        Json::String(text) => printable(text).into_owned(),
+        Json::String(text) => for_spreadsheet(text),
         Json::Array(items) => items.iter().map(csv_cell).collect::<Vec<_>>().join("; "),
         other => other.to_string(),
     }

@@ -10,7 +10,7 @@ use crate::text::{Grid, quoted};
 use crate::units::{count, quantity};
 use crate::{Columns, Output};
 
-pub(crate) struct Advice {
+pub struct Advice {
     pub command: String,
     pub reason: String,
 }
@@ -109,7 +109,7 @@ fn subject_of(run: &Run) -> Vec<String> {
 }
 
 /// `None` unless one of the sources is a snapshot that finished.
-pub(crate) fn advice(sources: &[Source]) -> Option<Advice> {
+pub fn advice(sources: &[Source]) -> Option<Advice> {
     sources.iter().find_map(|source| {
         let (analysis, reason) = choose(source)?;
         Some(Advice {

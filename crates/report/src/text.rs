@@ -27,6 +27,12 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     safe.into()
 }
 
+/// `text` as one line that a spreadsheet does not run as a formula.
+pub fn for_spreadsheet(text: &str) -> String {
+    let guard = if text.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" };
+    format!("{guard}{}", printable(text))
+}
+
 /// Fits a name or path into `width` columns, giving up the least telling parts first: nested
 /// generic arguments, then outer namespaces or directories, then the middle.
 pub fn shorten(name: &str, width: usize) -> String {
