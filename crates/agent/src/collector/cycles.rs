@@ -7,6 +7,7 @@ use farprof_sys::perf::{Attr, Counts, Event, Watch, abi};
 use farprof_sys::ring::Ring;
 
 use super::MILLISECOND;
+use super::events::pmu::Pmus;
 use super::feed::{Abilities, counting_attr};
 
 const TRIAL_NS: u64 = 2 * MILLISECOND;
@@ -38,7 +39,8 @@ pub struct CycleTime {
 impl CycleTime {
     /// `None` unless the counter counts, and interrupts: some hypervisors offer one that does not.
     pub fn measure(abilities: &Abilities) -> Option<Self> {
-        if has_mixed_cores() {
+        // With two kinds of core, a cycle has no one length.
+        if Pmus::of_this_machine().cores().len() > 1 {
             return None;
         }
         let mut trial = attr(TRIAL_PERIOD);
@@ -90,10 +92,4 @@ fn ratio(before: Counts, after: Counts) -> Option<f64> {
     let (cycles, time) =
         (after.value.checked_sub(before.value)?, after.running_ns.checked_sub(before.running_ns)?);
     (cycles > 0 && time > 0).then(|| time as f64 / cycles as f64)
-}
-
-/// With two kinds of core, plain `cycles` misses one kind, and a cycle has no one length.
-fn has_mixed_cores() -> bool {
-    let devices = std::fs::read_dir("/sys/bus/event_source/devices").into_iter().flatten().flatten();
-    devices.filter(|device| device.path().join("cpus").exists()).count() > 1
 }

@@ -8,6 +8,7 @@ mod control;
 mod deployment;
 mod doctor;
 mod emulated;
+mod events;
 mod hotspots;
 mod itt;
 mod ladder;
