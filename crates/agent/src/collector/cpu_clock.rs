@@ -79,10 +79,9 @@ impl CpuClock {
         labels: LabelsId,
         recording: &mut Recording,
     ) -> u64 {
-        if recording.sheds() {
-            return 0;
-        }
-        let cpu_ns = self.cycle_time.as_ref().map_or(self.period, |cycle| cycle.time_of(self.period));
+        let Some(periods) = recording.stands_for() else { return 0 };
+        let cpu_ns =
+            periods * self.cycle_time.as_ref().map_or(self.period, |cycle| cycle.time_of(self.period));
         let snapshot = sample.snapshot(at, Some(Arch::NATIVE), &mut self.scratch);
         recording.capture.sample(&snapshot, self.series, labels, &[cpu_ns, 1]);
         cpu_ns

@@ -21,6 +21,7 @@ mod ptrace;
 mod recording;
 mod snapshot;
 mod subject;
+mod thinning;
 mod threading;
 
 use std::fs::File;

@@ -12,6 +12,8 @@ use farprof_wire::link;
 
 /// Past this, samples are shed. Definitions and names follow samples, so they stop growing too.
 const CONGESTED_BYTES: usize = 2 << 20;
+/// A second of ordinary data, from a busy machine, is less.
+const USUAL_BYTES: usize = 512 << 10;
 
 #[derive(Clone)]
 pub struct Output {
@@ -48,6 +50,11 @@ impl Output {
         self.queued_bytes.fetch_add(size_of(&message), Ordering::Relaxed);
         // If the supervisor is gone, the end of our stdin says so.
         let _ = self.queue.send(message);
+    }
+
+    /// The bytes that wait for the link, beyond the usual.
+    pub fn backlog(&self) -> usize {
+        self.queued_bytes.load(Ordering::Relaxed).saturating_sub(USUAL_BYTES)
     }
 
     pub fn is_congested(&self) -> bool {

@@ -20,6 +20,7 @@ use super::debug_tables::DebugTables;
 use super::files::Files;
 use super::itt::TaskFinder;
 use super::output::Output;
+use super::thinning::Thinning;
 use crate::namer::Namer;
 
 /// A cut link loses at most this much, and the names of as much again.
@@ -38,6 +39,7 @@ pub struct Recording {
     next_flush: u64,
     segment_length: Option<u64>,
     segment_end: u64,
+    thinning: Thinning,
     losses: BTreeMap<LossKind, u64>,
     notes: HashSet<String>,
 }
@@ -66,6 +68,7 @@ impl Recording {
             next_flush: 0,
             segment_length,
             segment_end: segment_length.unwrap_or(u64::MAX),
+            thinning: Thinning::new(fastrand::Rng::new()),
             losses: BTreeMap::new(),
             notes: HashSet::new(),
         };
@@ -135,6 +138,20 @@ impl Recording {
             self.lose(LossKind::Shed, 1);
         }
         congested
+    }
+
+    /// How many periodic samples this one is to stand for. If `None`, it has been counted as shed.
+    pub fn stands_for(&mut self) -> Option<u64> {
+        let count = self.thinning.stands_for().filter(|_| !self.output.is_congested());
+        if count.is_none() {
+            self.lose(LossKind::Shed, 1);
+        }
+        count
+    }
+
+    /// Takes note that records were being taken in from `start` until now.
+    pub fn worked_since(&mut self, start: u64) {
+        self.thinning.worked(start, self.now(), self.output.backlog());
     }
 
     pub fn apply(&mut self, event: &TaskEvent) {

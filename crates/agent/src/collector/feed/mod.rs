@@ -192,7 +192,9 @@ impl Feed {
         take: impl FnMut(&Record, Option<usize>, &mut Recording),
     ) -> Result<bool> {
         let has_message = self.wait(control, deadline.min(self.next_live_read), recording)?;
+        let start = recording.now();
         self.drain(recording, take);
+        recording.worked_since(start);
         let pause = recording.capture.read_live_stacks(&mut self.live);
         self.next_live_read =
             pause.map_or(u64::MAX, |mean| recording.now() + fastrand::u64(mean / 2..mean * 3 / 2));

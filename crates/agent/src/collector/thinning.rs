@@ -1,0 +1,92 @@
+//! Keeps one sample in N, at random, while the collector or the link cannot take them all.
+//!
+//! A full ring or queue loses whatever comes while it is full, which skews the shares. A kept
+//! sample here stands for N, so that they stay right.
+
+use super::MILLISECOND;
+
+const WINDOW: u64 = 200 * MILLISECOND;
+/// Shares of the time spent on records: the most, what thinning aims for, and the least.
+const OVERLOADED: f64 = 0.85;
+const COMFORTABLE: f64 = 0.6;
+const IDLE: f64 = 0.3;
+const MAX_ONE_IN: u64 = 1024;
+
+pub struct Thinning {
+    one_in: u64,
+    random: fastrand::Rng,
+    window_start: u64,
+    busy: u64,
+    backlog: usize,
+}
+
+impl Thinning {
+    pub fn new(random: fastrand::Rng) -> Self {
+        Self { one_in: 1, random, window_start: 0, busy: 0, backlog: 0 }
+    }
+
+    /// How many samples this one stands for, or `None` to drop it.
+    #[inline]
+    pub fn stands_for(&mut self) -> Option<u64> {
+        (self.one_in == 1 || self.random.u64(..self.one_in) == 0).then_some(self.one_in)
+    }
+
+    /// Records were taken in from `start` to `end`. `backlog` is what waits for the link, in
+    /// bytes beyond the usual.
+    pub fn worked(&mut self, start: u64, end: u64, backlog: usize) {
+        self.busy += end - start;
+        let elapsed = end - self.window_start;
+        if elapsed < WINDOW {
+            return;
+        }
+        let load = self.busy as f64 / elapsed as f64;
+        let scaled = (self.one_in as f64 * load / COMFORTABLE).ceil() as u64;
+        self.one_in = match load {
+            _ if backlog > self.backlog => 2 * self.one_in,
+            OVERLOADED.. => scaled,
+            ..IDLE if backlog == 0 => scaled.max(self.one_in / 2),
+            _ => self.one_in,
+        }
+        .clamp(1, MAX_ONE_IN);
+        (self.window_start, self.busy, self.backlog) = (end, 0, backlog);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Offers samples for ten seconds to a collector that needs 5 µs for each that it keeps. Gives
+    /// the weight that it wrote, and how far behind it ended.
+    fn offer(thinning: &mut Thinning, now: &mut u64, each_millisecond: u64) -> (u64, u64) {
+        let (first, mut weight) = (now.div_ceil(MILLISECOND), 0);
+        for arrival in (first..first + 10_000).map(|tick| tick * MILLISECOND) {
+            let start = arrival.max(*now);
+            let kept: Vec<_> = (0..each_millisecond).filter_map(|_| thinning.stands_for()).collect();
+            weight += kept.iter().sum::<u64>();
+            *now = start + 5000 * kept.len() as u64;
+            thinning.worked(start, *now, 0);
+        }
+        (weight, now.saturating_sub((first + 10_000) * MILLISECOND))
+    }
+
+    #[test]
+    fn an_overloaded_collector_keeps_up_with_the_right_total_and_then_recovers() {
+        let (mut thinning, mut now) = (Thinning::new(fastrand::Rng::with_seed(1)), 0);
+        assert_eq!(offer(&mut thinning, &mut now, 100), (1_000_000, 0));
+        let (weight, behind) = offer(&mut thinning, &mut now, 500);
+        assert!(weight.abs_diff(5_000_000) < 25_000 && behind == 0, "{weight}, {behind}");
+        offer(&mut thinning, &mut now, 10);
+        assert_eq!(thinning.stands_for(), Some(1));
+    }
+
+    #[test]
+    fn a_growing_backlog_thins_until_it_is_gone() {
+        let mut thinning = Thinning::new(fastrand::Rng::with_seed(1));
+        let after = |(window, backlog): (u64, usize)| {
+            thinning.worked(window * WINDOW, window * WINDOW, backlog);
+            thinning.one_in
+        };
+        assert_eq!((1..).zip([0, 10, 20, 20, 5, 0, 0]).map(after).collect::<Vec<_>>(), [1, 2, 4, 4, 4, 2, 1]);
+    }
+}
