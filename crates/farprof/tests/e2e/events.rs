@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
-use farprof_testkit::{Host, SshTarget};
+use farprof_testkit::{Host, Machine, SshTarget};
 use serde_json::Value;
 
 use crate::{fixture, host};
@@ -174,4 +174,25 @@ fn counting_a_running_process_needs_intrusive() {
     host.run(&attach).failure(1, &["--intrusive"]);
     host.run(&[&attach[..], &["--intrusive"]].concat()).success();
     shell.wait().unwrap();
+}
+
+#[test]
+fn a_machine_with_a_pmu_samples_and_counts_cycles() {
+    let (host, machine) = (host(), Machine::boot());
+    let app = machine.install(&fixture("events/calls.c").flags("-pthread"));
+    let collect =
+        |arguments: &[&str]| host.run(&[&["collect", "-t", &machine.root_target()], arguments].concat());
+
+    collect(&["hw-events", "--frequency", "200", "--", &app, "500"]).success();
+    let cycles = host.folded(&["--metric", "cycles"]);
+    assert!(cycles.weight("work;often") > cycles.weight("work;seldom"));
+    collect(&["hw-events", "-k", "events=instructions", "--", &app, "1"]).failure(1, &["no such counter"]);
+
+    collect(&["performance-snapshot", "--system", "-d", "0.3"]).success();
+    let snapshot = json(&host, &[]);
+    assert!(row(&snapshot, "measure", "cycles")["value"].as_f64().unwrap() > 0.0);
+    assert!(row(&snapshot, "measure", "instructions per cycle")["value"].is_null());
+
+    collect(&["-k", "count-functions=seldom", "--frequency", "100", "--", &app, "20", "3"]).success();
+    assert_eq!(row(&json(&host, &["hotspots"]), "function", "seldom")["calls"]["self"], 60);
 }
