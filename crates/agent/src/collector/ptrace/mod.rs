@@ -16,7 +16,7 @@ use farprof_sys::procfs;
 use farprof_sys::ptrace::{self, Progress, StopSignal, Stopped};
 use farprof_wire::collector::{Plan, Subject};
 use farprof_wire::doctor::Obstacle;
-use farprof_wire::{LabelsId, Method, Note, SeriesId, StackEnd};
+use farprof_wire::{Method, Note, SeriesId, StackEnd};
 use rustc_hash::FxHashMap;
 
 use self::family::Family;
@@ -236,7 +236,8 @@ impl PtraceSampler {
 
         let cpu_ns = Some(self.family.threads.get_mut(&tid)?.charge(elapsed, period)).filter(|ns| *ns > 0)?;
         self.accounts.add_sample(pid, cpu_ns);
-        recording.capture.write(at, &stack, self.series, LabelsId::default(), &[cpu_ns, 1]);
+        let labels = recording.labels_at(at, None);
+        recording.capture.write(at, &stack, self.series, labels, &[cpu_ns, 1]);
         Some(())
     }
 }
