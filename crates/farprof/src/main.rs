@@ -13,6 +13,7 @@ mod quantity;
 mod read;
 mod targets;
 mod terminal;
+mod view;
 
 use std::process::ExitCode;
 
@@ -46,6 +47,8 @@ enum Command {
     Report(read::report::Report),
     /// Compare results, or two parts of one
     Diff(read::diff::Options),
+    /// Show results in a web browser, or collect from there
+    View(view::Options),
     /// Write a result in another tool's format
     Export(read::export::Export),
 }
@@ -64,6 +67,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Finalize(options) => finalize::run(&options),
         Command::Report(report) => report.run(),
         Command::Diff(options) => options.run(),
+        Command::View(options) => view::run(options),
         Command::Export(export) => export.run(),
     }
 }

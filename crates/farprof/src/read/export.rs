@@ -27,6 +27,8 @@ pub struct Export {
 enum ExportFormat {
     /// One line for each stack, for flame graph tools
     Folded,
+    /// One page with the summary, flame graph and top table, which needs no server
+    Html,
 }
 
 impl Export {
@@ -35,6 +37,7 @@ impl Export {
         warn(profile);
         write_output(self.output.as_deref(), |out| match self.format {
             ExportFormat::Folded => farprof_report::write_folded(profile, &query, out),
+            ExportFormat::Html => farprof_web::write_html(profile, &query, out),
         })?;
         Ok(ExitCode::SUCCESS)
     }

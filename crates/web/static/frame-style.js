@@ -1,0 +1,99 @@
+// How one frame of a flame graph looks: its colour, its label and its description.
+
+import { hash, isDark } from "./canvas.js";
+import { facts, h } from "./dom.js";
+import { percent, quantity } from "./units.js";
+
+const KERNEL_HUE = 305;
+/** For modules, in the order that they first appear. */
+const HUES = [62, 240, 150, 25, 195, 100, 275, 355];
+
+/** @type {(hue: number, strength: number, shade?: number) => string} */
+const colour = (hue, strength, shade = 0) =>
+  `oklch(${isDark() ? 0.36 + 0.1 * strength + shade : 0.93 - 0.085 * strength + shade} ${0.085 * strength} ${hue})`;
+
+export const fadedColour = () => colour(0, 0, isDark() ? -0.08 : 0.02);
+
+export const matchColour = () => (isDark() ? "#a3309a" : "#f7a8f0");
+
+/** @type {Map<string, number>} A module keeps its hue while the user zooms and filters. */
+const hues = new Map();
+
+/** @param {[string, string | null]} name */
+export function nameColour([label, module]) {
+  if (module === null || (label === module && label.startsWith("["))) return colour(0, 0, -0.02);
+  if (!hues.has(module))
+    hues.set(module, module.startsWith("[") ? KERNEL_HUE : HUES[hues.size % HUES.length]);
+  return colour(
+    (hues.get(module) ?? 0) + (hash(label) % 13) - 6,
+    1,
+    ((hash(label) >> 4) % 7) * 0.008 - 0.024,
+  );
+}
+
+/** @param {Change} change */
+const isBeyondNoise = ({ before, after, noise }) => Math.abs(after - before) > noise;
+
+/** Red for more and blue for less, stronger for a larger change. @param {Change} change */
+export function changeColour(change) {
+  const size = Math.abs(change.after - change.before) / Math.max(change.after, change.before);
+  return isBeyondNoise(change)
+    ? colour(change.after > change.before ? 25 : 250, 0.45 + 1.05 * size)
+    : colour(0, 0);
+}
+
+/** @param {Change} change */
+function relative({ before, after }) {
+  if (before === 0 || after === 0) return before === 0 ? "new" : "gone";
+  return `${after < before ? "−" : "+"}${((100 * Math.abs(after - before)) / before).toFixed(0)}%`;
+}
+
+/** What colour says, for those who cannot see it. @param {Change | undefined} change */
+export const changePrefix = (change) => (change && isBeyondNoise(change) ? `${relative(change)} ` : "");
+
+/** A name, then ever shorter forms of it: without generic arguments, then without namespaces. @param {string} name */
+function spellings(name) {
+  let bare = name.slice(0, 2000);
+  for (let longer = ""; bare !== longer;) [longer, bare] = [bare, bare.replace(/(?<=\w|::)<[^<>]*>/g, "‹…›")];
+  const parts = bare.replace(/^<(?:\w+::)*([^ ]+) as .*>::/, "$1::").split(/::(?![{‹])/);
+  return [name, bare, parts.slice(-2).join("::"), parts.at(-1) ?? ""];
+}
+
+/** @type {Map<string, { text: string, width: number }[]>} */
+const measured = new Map();
+
+/** The longest form of a name that fits. @type {(pen: CanvasRenderingContext2D, name: string, room: number) => string} */
+export function fitted(pen, name, room) {
+  const forms =
+    measured.get(name) ?? spellings(name).map((text) => ({ text, width: pen.measureText(text).width }));
+  measured.set(name, forms);
+  const { text, width } = forms.find((form) => form.width <= room) ?? forms[forms.length - 1];
+  const kept = Math.floor(((room - 10) / width) * text.length);
+  return width <= room ? text : kept > 1 ? `${text.slice(0, kept)}…` : "";
+}
+
+/** Terms and their values. @type {(frames: import("./frames.js").Frames, frame: number) => [string, string][]} */
+export function figuresOf(frames, frame) {
+  const { metric, whole, own, change, estimated } = frames.graph;
+  const amount = (/** @type {number} */ value) =>
+    `${estimated && value ? "~" : ""}${quantity(metric.unit, value)}`;
+  const share = (/** @type {number} */ value) => `${amount(value)} (${percent(value / whole)})`;
+  if (change.length === 0)
+    return [
+      ["Total", share(frames.total(frame))],
+      ["Self", share(own[frame] ?? 0)],
+    ];
+  if (!change[frame]) return [];
+  const verdict = relative(change[frame]) + (isBeyondNoise(change[frame]) ? "" : ", within noise");
+  return [
+    ["Before", amount(change[frame].before)],
+    ["After", amount(change[frame].after)],
+    ["Change", verdict],
+  ];
+}
+
+/** @type {(frames: import("./frames.js").Frames, frame: number) => HTMLElement[]} */
+export function tooltipOf(frames, frame) {
+  const [label, module] = frames.name(frame);
+  return [h("strong", {}, label.slice(0, 600)), facts([...figuresOf(frames, frame), ["Module", module]])];
+}

@@ -1,0 +1,75 @@
+// Lays out the blocks of the text summary, so that every analysis says the same here as in a terminal.
+
+import { commandLine, facts, h, notice, prose } from "./dom.js";
+import { bar } from "./sheet.js";
+
+/** The headings of columns that hold functions, each with a title for its table. */
+const FUNCTION_TABLES = new Map([
+  ["Function", "Hot functions"],
+  ["Waits in", "Where threads wait"],
+  ["Asked for by", "Allocation sites"],
+]);
+const CLOSING_LABELS = ["Symbols", "Note", "Holds"];
+const LEVELS = " ▁▂▃▄▅▆▇█";
+
+/** @typedef {{ functionLink?: (name: string) => Node, nextStep?: (command: string) => Node | null }} Links */
+
+/** A terminal's bars become real ones. @type {(text: string, share: number) => string | Node} */
+function picture(text, share) {
+  if (/^█+$/.test(text)) return h("span", { class: "bar solid", "--share": share });
+  if (!/^\|[ ▁-█]+\|$/.test(text)) return text;
+  const columns = [...text.slice(1, -1)].map((level) => h("i", { "--share": LEVELS.indexOf(level) / 8 }));
+  return h("span", { class: "sparkline" }, ...columns);
+}
+
+/** @type {(block: Block & { kind: "grid" }, links: Links) => HTMLElement} */
+function tableCard({ numbers, rows: [headings, ...rows] }, { functionLink }) {
+  const kind = FUNCTION_TABLES.get(headings[numbers]);
+  const classOf = (/** @type {number} */ place) =>
+    place < numbers ? "number" : place === numbers ? "name" : "detail";
+  const row = (/** @type {string[]} */ cells) => {
+    const share = (parseFloat(cells[headings.indexOf("%")]) || 0) / 100;
+    const content = (/** @type {string} */ text, /** @type {number} */ place) => {
+      if (headings[place] === "%") return bar(text, share);
+      return kind && place === numbers && functionLink ? functionLink(text) : picture(text, share);
+    };
+    const cell = (
+      /** @type {string} */ _,
+      /** @type {number} */ place,
+      /** @type {unknown} */ __,
+      text = cells[place] ?? "",
+    ) => h("td", { class: classOf(place), title: text.length > 16 && text }, content(text, place));
+    return h("tr", {}, ...headings.map(cell));
+  };
+  const head = h("tr", {}, ...headings.map((text, place) => h("th", { class: classOf(place) }, text)));
+  const table = h("table", {}, h("thead", {}, head), h("tbody", {}, ...rows.map(row)));
+  return h("section", { class: "card" }, kind && h("h2", {}, kind), table);
+}
+
+/** @type {(blocks: Block[], links?: Links) => HTMLElement[]} */
+export function summaryOf(blocks, links = {}) {
+  const [title, run, next] = [
+    h("h1"),
+    h("section", { class: "card" }, h("h2", {}, "This run")),
+    h("section", { class: "card" }),
+  ];
+  const [warnings, tables] = /** @type {HTMLElement[][]} */ ([[], []]);
+  for (const block of blocks) {
+    if (block.kind === "heading") title.append(block.text);
+    else if (block.kind === "grid") tables.push(tableCard(block, links));
+    else if (block.kind === "command")
+      next.append(h("h2", {}, "Next step"), commandLine(block.text), links.nextStep?.(block.text) ?? "");
+    else if (block.label === "Warning") warnings.push(notice("warning", block.text));
+    else if (block.label === "Why") next.append(h("p", {}, block.text));
+    else {
+      const card = CLOSING_LABELS.includes(block.label) ? run : (tables.at(-1) ?? run);
+      card.append(facts([[block.label, prose(block.text)]]));
+    }
+  }
+  const side = h("div", { class: "cards" }, run, next.hasChildNodes() && next);
+  return [
+    title,
+    ...warnings,
+    h("div", { class: "columns" }, tables.length > 0 && h("div", { class: "cards" }, ...tables), side),
+  ];
+}

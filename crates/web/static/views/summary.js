@@ -1,0 +1,33 @@
+import { fill, h } from "../dom.js";
+import { link } from "../links.js";
+import { summaryOf } from "../summary.js";
+
+const NEXT_STEPS = new Map([
+  ["source", "Show the hottest function's source"],
+  ["callers", "Show the hottest function's callers"],
+  ["top-down", "Show the call tree"],
+  ["waits", "Show the longest waits"],
+]);
+
+/** @param {string} command */
+function nextStep(command) {
+  const view = /^farprof report (\S+)/.exec(command)?.[1] ?? "";
+  const name = /--function (?:'([^']*)'|([^\s'"]+)) /.exec(command)?.slice(1).join("") ?? null;
+  const text = NEXT_STEPS.get(view);
+  return text ? link(text, () => ({ view, function: name }), { class: "button primary" }) : null;
+}
+
+/** @returns {View} */
+export function summaryView() {
+  const element = h("div", { class: "document" });
+  const functionLink = (/** @type {string} */ name) =>
+    link(name, () => ({ view: "callers", function: name }));
+  return {
+    element,
+    async update({ ask }) {
+      const { blocks, command } = await ask("summary");
+      fill(element, ...summaryOf(blocks, { functionLink, nextStep }));
+      return command;
+    },
+  };
+}
