@@ -3,6 +3,7 @@
 //! A loader that is told to preload a file that it cannot use says so on the program's stderr.
 //! That would happen after a change of user or root directory, and in a 32-bit program.
 
+use core::arch::naked_asm;
 use core::ffi::{CStr, c_char, c_int, c_void};
 use core::ptr::null_mut;
 use core::slice;
@@ -11,7 +12,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::general::{R_OK, X_OK};
 
-use crate::next::{self, next_functions};
+use crate::next::{self, Next, next_functions};
 use crate::os::{self, File};
 use crate::process::{self, environ};
 
@@ -157,3 +158,48 @@ unsafe extern "C" fn execvp(name: Text, arguments: List) -> c_int {
         }
     }
 }
+
+/// Exports functions that start a program with the process's own environment, by a way that the
+/// shim cannot stand in. Each takes the shim out of that environment if it can no longer be read,
+/// then jumps to the real function, since some take any number of arguments.
+macro_rules! indirect_starters {
+    ($($name:ident),*) => {
+        pub static INDIRECT: &[&Next] = &[$(&$name::NEXT),*];
+        $(mod $name {
+            use super::*;
+
+            pub static NEXT: Next = Next::new(concat!(stringify!($name), "\0"));
+
+            extern "C" fn prepare() -> usize {
+                // SAFETY: it is the process's environment, and the copy is never unmapped.
+                unsafe { without_shim(c"".as_ptr(), environ, |_| false).inspect(|variables| environ = *variables) };
+                NEXT.get()
+            }
+
+            #[unsafe(no_mangle)]
+            #[unsafe(naked)]
+            unsafe extern "C" fn $name() {
+                #[cfg(target_arch = "x86_64")]
+                naked_asm!(
+                    "push rdi", "push rsi", "push rdx", "push rcx", "push r8", "push r9", "push rax",
+                    "call {}", "mov r11, rax",
+                    "pop rax", "pop r9", "pop r8", "pop rcx", "pop rdx", "pop rsi", "pop rdi",
+                    "jmp r11",
+                    sym prepare,
+                );
+                #[cfg(target_arch = "aarch64")]
+                naked_asm!(
+                    "stp x29, x30, [sp, #-80]!", "stp x0, x1, [sp, #16]", "stp x2, x3, [sp, #32]",
+                    "stp x4, x5, [sp, #48]", "stp x6, x7, [sp, #64]",
+                    "bl {}", "mov x16, x0",
+                    "ldp x6, x7, [sp, #64]", "ldp x4, x5, [sp, #48]",
+                    "ldp x2, x3, [sp, #32]", "ldp x0, x1, [sp, #16]", "ldp x29, x30, [sp], #80",
+                    "br x16",
+                    sym prepare,
+                );
+            }
+        })*
+    };
+}
+
+indirect_starters!(execl, execlp, system, popen);

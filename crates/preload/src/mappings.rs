@@ -23,7 +23,7 @@ next_functions! {
 
 #[inline(never)]
 fn record_mapping(turn: &mut Turn, kind: u8, start: Block, length: usize) {
-    if let Some(thread) = turn.thread() {
+    if let Some(thread) = turn.thread().filter(|thread| !thread.is_paused()) {
         thread.write_with_stack(kind, [start as u64, length as u64]);
     }
 }

@@ -12,7 +12,7 @@ use crate::thread::{self, Thread};
 use crate::{allocate, code, exec, mappings, next, operators, os};
 
 unsafe extern "C" {
-    pub static environ: *const *const c_char;
+    pub static mut environ: *const *const c_char;
 }
 
 const UNSTARTED: u8 = 0;
@@ -95,7 +95,9 @@ fn once(state: &AtomicU8, work: impl FnOnce()) -> bool {
 }
 
 fn start() {
-    for next in [allocate::real::ALL, mappings::real::ALL, exec::real::ALL].into_iter().flatten() {
+    for next in
+        [allocate::real::ALL, mappings::real::ALL, exec::real::ALL, exec::INDIRECT].into_iter().flatten()
+    {
         next.look_up();
     }
     operators::start();

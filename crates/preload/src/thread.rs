@@ -177,6 +177,10 @@ impl Thread {
             Joined::NotYet => return NEW,
             Joined::Never => return SILENT,
         };
+        // A child of `vfork` runs on its parent's memory.
+        if os::pid() != process.pid.load(Relaxed) {
+            return NEW;
+        }
         let tid = os::tid();
         let Some(thread) = Self::take_over(process, tid).or_else(|| Self::create(shared, process, tid))
         else {

@@ -44,8 +44,13 @@ impl Library {
             .map_err(|_| anyhow!("the installer failed"))?
     }
 
+    /// How its file's name starts.
+    pub fn prefix(&self) -> String {
+        format!("libfarprof-{}-", self.name)
+    }
+
     fn install_in(&self, directory: &Path) -> Result<String> {
-        let prefix = format!("libfarprof-{}-", self.name);
+        let prefix = self.prefix();
         let path: PathBuf = directory.join(format!("{prefix}{:08x}.so", crc32fast::hash(self.bytes)));
         let text = path.to_str().filter(|text| !text.contains([' ', ':', '$']));
         let text = text.context("the loader cannot take its name")?;

@@ -255,6 +255,8 @@ fn an_exec_is_followed_unless_the_shim_could_not_load() {
     let script = "setpriv --reuid 65534 sh -c 'echo \"[$LD_PRELOAD]\"'";
     let output = collect(&host, &target, &["--env", "LD_PRELOAD=libm.so.6"], &["sh", "-c", script]);
     assert!(output.starts_with("[libm.so.6]"), "{output}");
+    let output = collect(&host, &target, &[], &[&app, "drops_root"]);
+    assert!(output.starts_with("system 1 2 3 4 5 6 7 8 "), "{output}");
 }
 
 #[test]

@@ -53,6 +53,19 @@ fn memory_that_the_shim_misses_is_pointed_out() {
 }
 
 #[test]
+fn a_static_program_behind_a_script_gets_page_faults() {
+    let (host, target) = (host(), SshTarget::start());
+    let script = format!("{} wait; true", source("hog.c").flags("-static").build_on(&target));
+    let mut child = crate::memory::start_and_meet(&host, &target, &["--", "sh", "-c", &script]);
+    wait_until("it is noticed", || host.run(&["report"]).stdout.contains("hog runs without the heap shim"));
+    go_on(&mut child);
+    meet(&mut child);
+    go_on(&mut child);
+    Outcome::from(child.wait_with_output().unwrap()).success();
+    assert!(metric(&host, "page-faults").weight("main;hog") > 0);
+}
+
+#[test]
 fn attaching_probes_only_when_intrusive() {
     let target = SshTarget::builder().root().start();
     let app = source("hog.c").build_on(&target);

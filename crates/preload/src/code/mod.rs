@@ -95,7 +95,7 @@ pub fn with_all(
 ) -> bool {
     let mut is_described = false;
     in_room(|known| {
-        let mut code = AllCode { known, shared, process, writer, has_reread: false, image: None };
+        let mut code = AllCode { known, shared, process, writer, has_reread: false, checked: 0, image: None };
         if !process.is_described.load(Acquire) {
             code.describe_program();
         }
@@ -120,6 +120,8 @@ pub struct AllCode<'a> {
     process: &'a Process,
     writer: &'a mut Writer,
     has_reread: bool,
+    /// The start of the last mapping that was found intact.
+    checked: u64,
     image: Option<Image>,
 }
 
@@ -162,7 +164,10 @@ impl AllCode<'_> {
     fn find(&mut self, address: u64) -> Option<Mapping> {
         let look = |known: &Known| known.maps[known.current].find(address).copied();
         match look(self.known) {
-            Some(mapping) if mapping.is_intact() => return Some(mapping),
+            Some(mapping) if self.checked == mapping.start || mapping.is_intact() => {
+                self.checked = mapping.start;
+                return Some(mapping);
+            }
             // The C library unloads some modules by itself.
             Some(_) => self.known.forget(),
             None if self.has_reread => return None,

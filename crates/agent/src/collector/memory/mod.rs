@@ -48,8 +48,8 @@ pub struct Memory {
     probes: Option<Probes>,
     faults: Option<Faults>,
     resident: Resident,
-    /// Whether the shim is known to miss the launched program's own allocator.
-    is_blind: bool,
+    /// The launched process, if the shim is known to miss its allocator.
+    blind_pid: Option<u32>,
     interval_start: u64,
     stated: Option<Method>,
 }
@@ -64,9 +64,9 @@ fn sampling(plan: &Plan) -> Sampling {
 
 impl Memory {
     pub fn start(plan: &Plan, subject: &Subject, user: LoginUser, recording: &mut Recording) -> Result<Self> {
-        let (shim, probes, faults, resident, is_blind, interval_start, stated) = Default::default();
+        let (shim, probes, faults, resident, blind_pid, interval_start, stated) = Default::default();
         let mut memory =
-            Self { plan: plan.clone(), shim, probes, faults, resident, is_blind, interval_start, stated };
+            Self { plan: plan.clone(), shim, probes, faults, resident, blind_pid, interval_start, stated };
         match *subject {
             Subject::Launched { pid } => memory.launch(pid, user, recording),
             Subject::System => {
@@ -102,9 +102,9 @@ impl Memory {
             }
         }
         blindness.iter().for_each(|blindness| recording.warn(blindness.explain(&name)));
-        self.is_blind = blindness.is_some() || self.shim.is_none();
+        self.blind_pid = (blindness.is_some() || self.shim.is_none()).then_some(pid);
         // An exec that raises rights removes the events, so that case waits for its growth.
-        if self.is_blind && !matches!(blindness, Some(Blindness::SetId)) {
+        if self.is_blind() && !matches!(blindness, Some(Blindness::SetId)) {
             self.sample_faults(&Subject::Launched { pid }, &[], recording);
             allocator.flatten().into_iter().for_each(|allocator| self.probe(pid, allocator, true, recording));
         }
@@ -151,6 +151,15 @@ impl Memory {
         self.resident.compare(&shim.seen());
         if !self.plan.start_paused {
             let mut pids = self.resident.newly_unexplained();
+            for (pid, name) in self.resident.newly_without_shim() {
+                if self.blind_pid != Some(pid) {
+                    recording.warn(format!(
+                        "{name} runs without the heap shim, so its calls are not seen. It is static, or was \
+                         started as another user or with a cleared environment."
+                    ));
+                    pids.extend((!pids.contains(&pid)).then_some(pid));
+                }
+            }
             pids.retain(|pid| !recording.capture.tasks.is_alive(*pid));
             if !pids.is_empty() {
                 self.sample_faults(&Subject::Pids(Vec::new()), &pids, recording);
@@ -163,7 +172,7 @@ impl Memory {
         let shim_has_data = self.shim.as_ref().is_some_and(|shim| shim.has_data);
         let has_faults = self.faults.as_ref().is_some_and(|faults| faults.samples.series.is_some());
         let is_mostly_unseen = |case: Unexplained| case.seen.heap + case.seen.mapped < case.growth / 4;
-        let shim_sees_little = self.is_blind || self.resident.worst().is_some_and(is_mostly_unseen);
+        let shim_sees_little = self.is_blind() || self.resident.worst().is_some_and(is_mostly_unseen);
         match () {
             _ if self.probes.as_ref().is_some_and(|probes| probes.hits > 0) => names::ALLOC_BYTES,
             _ if shim_has_data && !(shim_sees_little && has_faults) => names::ALLOC_BYTES,
@@ -172,8 +181,15 @@ impl Memory {
         }
     }
 
-    fn write_what_is_due(&mut self, recording: &mut Recording) {
-        if self.default_metric() == resident::METRIC || self.resident.has_samples() {
+    fn is_blind(&self) -> bool {
+        self.blind_pid.is_some() || self.shim.is_none()
+    }
+
+    fn write_what_is_due(&mut self, is_last: bool, recording: &mut Recording) {
+        // A program with the shim may only be slow to start allocating.
+        if self.default_metric() == resident::METRIC && (is_last || self.is_blind())
+            || self.resident.has_samples()
+        {
             self.resident.write_peaks(recording);
         }
         let method = self.method();
@@ -207,7 +223,7 @@ fn explain(Unexplained { name, growth, seen }: Unexplained) -> String {
 impl Sampler for Memory {
     fn method(&self) -> Method {
         let mut rungs = Vec::new();
-        if let Some(shim) = self.shim.as_ref().filter(|shim| shim.has_data || !self.is_blind) {
+        if let Some(shim) = self.shim.as_ref().filter(|shim| shim.has_data || !self.is_blind()) {
             rungs.push(match shim.sampling {
                 Sampling::Exact => ("heap-shim", "the heap shim, exact: every call recorded".to_owned()),
                 Sampling::Every(bytes) => ("heap-shim", format!("the heap shim, sampling every {bytes} bytes on average, with exact totals of bytes and calls")),
@@ -300,7 +316,7 @@ impl Sampler for Memory {
             shim.tick(recording);
         }
         self.faults.iter_mut().for_each(|faults| faults.feed.tick());
-        self.write_what_is_due(recording);
+        self.write_what_is_due(false, recording);
         self.resident.forget_ended();
     }
 
@@ -328,11 +344,10 @@ impl Sampler for Memory {
             if let Some(case) = self.resident.worst().filter(|_| !shim.has_paused) {
                 recording.warn(explain(case));
             }
-            if !shim.has_data && !self.is_blind && !shim.has_paused {
+            if !shim.has_data && self.blind_pid.is_none() && !shim.has_paused {
                 recording.warn("The heap shim saw no allocation. The program makes none through malloc or mmap, or did not load the shim.".to_owned());
-                self.is_blind = true;
             }
         }
-        self.write_what_is_due(recording);
+        self.write_what_is_due(true, recording);
     }
 }

@@ -10,7 +10,7 @@ use super::shim::Seen;
 use crate::collector::descendants::Descendants;
 use crate::collector::recording::Recording;
 use crate::collector::subject::is_agent;
-use crate::collector::{MILLISECOND, SECOND};
+use crate::collector::{MILLISECOND, SECOND, libraries};
 
 pub const METRIC: &str = "peak-resident";
 const READ_INTERVAL: std::ops::RangeInclusive<u64> = MILLISECOND..=SECOND / 10;
@@ -35,6 +35,8 @@ struct Watched {
     thread: Option<ThreadId>,
     seen: Seen,
     is_reported: bool,
+    /// Whether it is known if its latest program has the shim.
+    is_checked: bool,
 }
 
 /// Growth of a process that its heap does not account for.
@@ -54,6 +56,19 @@ impl Watched {
             seen: self.seen,
         })
     }
+}
+
+/// `None` while it is too early to tell: the kernel maps the vdso last, and a loader maps what
+/// it preloads before the C library.
+fn has_shim(pid: u32) -> Option<bool> {
+    let look = || {
+        let maps = String::from_utf8_lossy(&procfs::read_maps(pid).ok()?).into_owned();
+        let has_shim = maps.contains(&libraries::HEAP.prefix());
+        let has_libc = !maps.contains("/ld-") || maps.contains("/libc.") || maps.contains("/libc-");
+        (has_shim || has_libc && maps.contains("[vdso]")).then_some(has_shim)
+    };
+    // The file is read in pieces, so one look can mix two moments.
+    Some(look()? || look()?)
 }
 
 #[derive(Default)]
@@ -112,8 +127,8 @@ impl Resident {
             // A forked child starts with its parent's memory, and an exec gives that up.
             watched.least_anonymous =
                 Some(watched.least_anonymous.map_or(anonymous, |least| least.min(anonymous)));
-            if resident > watched.peak {
-                watched.name = procfs::thread_name(pid, pid).unwrap_or_else(|| watched.name.clone());
+            if let Some(name) = procfs::thread_name(pid, pid).filter(|name| *name != watched.name) {
+                (watched.name, watched.is_checked) = (name, false);
             }
             (watched.highest, watched.peak) = (watched.highest.max(resident), watched.peak.max(resident));
             watched.growth = watched.growth.max(anonymous - watched.least_anonymous.unwrap_or(0));
@@ -121,6 +136,20 @@ impl Resident {
         let (now, interval) =
             (recording.now(), (start / 20).clamp(*READ_INTERVAL.start(), *READ_INTERVAL.end()));
         self.next_read = now + interval.max(((now - start) * TIME_SHARE).min(SECOND));
+    }
+
+    /// The running programs that have turned out to lack the shim since the last call, with their names.
+    pub fn newly_without_shim(&mut self) -> Vec<(u32, String)> {
+        let unchecked = self
+            .watched
+            .iter_mut()
+            .filter(|(_, watched)| watched.peak > 0 && !watched.has_ended && !watched.is_checked);
+        let lacking = unchecked.filter_map(|(pid, watched)| {
+            let has_shim = has_shim(*pid)?;
+            watched.is_checked = true;
+            (!has_shim).then(|| (*pid, watched.name.clone()))
+        });
+        lacking.collect()
     }
 
     /// Takes in what the shim has seen.
