@@ -1,7 +1,7 @@
 //! The reading end of a lane.
 //!
-//! To merge lanes, take [`Shared::now`], then [`Reader::catch_up`] on each, then read by stamp up
-//! to that time. Whatever caused one of those records was written before its stamp was taken.
+//! To merge lanes, take a [`Shared::stamp`], then [`Reader::catch_up`] on each, then read by stamp up
+//! to that one. Whatever caused one of those records was written before its stamp was taken.
 
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};

@@ -5,7 +5,7 @@
 //! allocator does for itself, such as `mmap` or a nested `malloc`, is never counted.
 
 use core::arch::{asm, global_asm};
-use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use farprof_lanes::heap::{CALL_BYTES, Sampling, Totals, kind};
@@ -223,7 +223,7 @@ impl Thread {
                 shared.token.load(Relaxed) ^ shared.stamp().wrapping_mul(0xd134_2543_de82_ef95);
             (*thread).tid = AtomicU32::new(tid);
             (*thread).draw();
-            let _ = process.threads.fetch_update(Release, Relaxed, |first| {
+            let _ = process.threads.fetch_update(SeqCst, Relaxed, |first| {
                 (*thread).next = first;
                 Some(thread)
             });
@@ -254,17 +254,18 @@ impl Thread {
     /// Writes a record that ends something, or says who is writing. Losing one would mislead.
     #[inline]
     pub fn write<const N: usize>(&mut self, kind: u8, words: [u64; N]) {
-        if !self.writer.write(
-            kind,
-            self.shared.stamp(),
-            words.into_iter(),
-            patience(Patience::BriefWithReserve),
-        ) {
+        self.write_at(self.shared.stamp(), kind, words);
+    }
+
+    #[inline]
+    fn write_at<const N: usize>(&mut self, stamp: u64, kind: u8, words: [u64; N]) {
+        if !self.writer.write(kind, stamp, words.into_iter(), patience(Patience::BriefWithReserve)) {
             add(&self.writer.totals().lost_records, 1);
         }
     }
 
-    /// Writes a record with the caller's stack. Returns whether it did.
+    /// Writes a record with the caller's stack. Returns whether it did. New blocks need no order
+    /// among themselves, so the cheaper stamp will do.
     #[inline(always)]
     pub fn write_with_stack<const N: usize>(&mut self, kind: u8, words: [u64; N]) -> bool {
         self.records += 1;
@@ -273,7 +274,7 @@ impl Thread {
             self.introduce();
         }
         let written = self.stack.send(self.shared, self.process, &mut self.writer)
-            && self.writer.write(kind, self.shared.stamp(), words.into_iter(), patience(Patience::Brief));
+            && self.writer.write(kind, self.shared.now(), words.into_iter(), patience(Patience::Brief));
         if !written {
             add(&self.writer.totals().lost_records, 1);
         }
@@ -323,7 +324,11 @@ impl Thread {
             marks::clear(block);
         }
         let at_once = self.last_block == (block, self.writer.totals().calls.load(Relaxed));
-        self.write(if at_once { kind::FREE_AT_ONCE } else { kind::FREE }, [block as u64]);
+        // A thread that starts after this check takes a later stamp before it writes anything.
+        let now = self.shared.now();
+        let is_alone = self.next.is_null() && core::ptr::eq(self.process.threads.load(SeqCst), self);
+        let stamp = if is_alone { now } else { self.shared.stamp() };
+        self.write_at(stamp, if at_once { kind::FREE_AT_ONCE } else { kind::FREE }, [block as u64]);
     }
 
     /// Takes back the last [`Self::freed`].

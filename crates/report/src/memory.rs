@@ -12,7 +12,7 @@ use crate::units::{percent, quantity};
 use crate::{Output, Result};
 
 const LISTED_SITES: usize = 5;
-const LISTED_SIZES: usize = 4;
+const LISTED_SIZES: usize = 3;
 const BINS: usize = 40;
 
 #[derive(Serialize)]
@@ -140,7 +140,8 @@ impl<'a> Memory<'a> {
     }
 
     pub fn write(&self, output: &mut Output) -> Result<()> {
-        let sizes = self.sizes.iter().map(|(size, calls)| format!("{} {size}", percent(*calls, self.calls)));
+        let sizes =
+            self.sizes.iter().map(|(size, calls)| format!("{} of calls {size}", percent(*calls, self.calls)));
         output.paragraph("Sizes", &sizes.collect::<Vec<_>>().join(", "))?;
         if self.mapped_bytes > 0 {
             let bytes = quantity(Unit::Bytes, self.mapped_bytes);

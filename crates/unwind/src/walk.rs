@@ -146,18 +146,19 @@ impl Walker {
             visit(place, &at);
             let link =
                 if at.interrupted { checkpoint.registers.get(self.arch.return_address()) } else { None };
+            // The rare steps get a copy of `at`, so that it can stay in registers.
             let caller = match rule {
                 Rule::Simple { from_frame_pointer: true, .. } if at.fp.is_none() && at.sp_is_exact => {
-                    let fp = prologue::frame_pointer(self, &at, code, memory);
+                    let fp = prologue::frame_pointer(self, &{ at }, code, memory);
                     self.simple_step(rule, &Cursor { fp, ..at }, link, memory)
                 }
                 Rule::Simple { .. } => self.simple_step(rule, &at, link, memory),
                 Rule::Root => return End::Complete,
                 // A chain of frame pointers ends with a null one.
                 Rule::Missing if guessed && at.fp == Some(0) => return End::Complete,
-                Rule::Missing => guess::step(self, &at, link, code, memory),
+                Rule::Missing => guess::step(self, &{ at }, link, code, memory),
                 Rule::SignalReturn | Rule::General => {
-                    self.whole_step(rule, &at, depth, &checkpoint, code, memory).map(|next| {
+                    self.whole_step(rule, &{ at }, depth, &checkpoint, code, memory).map(|next| {
                         checkpoint = next;
                         checkpoint.at
                     })
@@ -176,7 +177,7 @@ impl Walker {
         End::TooDeep
     }
 
-    #[inline]
+    #[inline(always)]
     fn simple_step(
         &self,
         rule: Rule,

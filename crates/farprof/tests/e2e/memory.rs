@@ -260,6 +260,16 @@ fn an_exec_is_followed_unless_the_shim_could_not_load() {
 }
 
 #[test]
+fn with_sudo_the_login_user_owns_the_shim_and_runs_the_program() {
+    let (host, target) = (host(), SshTarget::start());
+    target.run_as_root("echo 'tester ALL=(root) NOPASSWD: ALL' >/etc/sudoers.d/tester");
+    let script = format!("id -u; stat -c %u $LD_PRELOAD; {}", source("known.c").build_on(&target));
+    let output = collect(&host, &target, &["--sudo"], &["sh", "-c", &script]);
+    assert!(output.starts_with(&format!("{0} {0} ", target.uid())), "{output}");
+    assert_weights(&host, "alloc-bytes", &[("main;hold", 10_000_000)]);
+}
+
+#[test]
 fn a_running_result_shows_live_memory_once() {
     let (host, target) = (host(), SshTarget::start());
     let mut child = start_and_meet(&host, &target, &["--", &source("known.c").build_on(&target), "wait"]);

@@ -25,6 +25,7 @@ fn a_static_program_gets_the_best_method_that_is_allowed() {
         let (host, target) = (host(), builder.start());
         let summary = collect(&host, &target, &[], &[&source("hog.c").flags("-static").build_on(&target)]);
         assert!(summary.contains(method) && summary.contains("linked statically"), "{summary}");
+        assert!(!summary.contains("0 leaked-bytes"), "{summary}");
         match method {
             "Method uprobes" => assert!(metric(&host, "alloc-bytes").weight("main;modest;fill") > 0),
             "Method page faults" => assert_hog_leads(&host),

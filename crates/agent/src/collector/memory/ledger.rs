@@ -3,7 +3,8 @@
 //! Invariant: a site's live amount is the sum of its blocks, so its size and that of the whole
 //! ledger follow the live blocks and the distinct sites, and not the number of calls.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::hash::{BuildHasherDefault, Hasher};
 use std::ops::Range;
 
 use farprof_lanes::heap::CALL_BYTES;
@@ -122,6 +123,29 @@ struct Block {
     born_ms: u64,
 }
 
+/// Puts neighbouring blocks in neighbouring slots. Programs tend to allocate and free them
+/// together, so this spares most of a large table's cache misses.
+#[derive(Default)]
+struct NearHasher(u64);
+
+impl Hasher for NearHasher {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0 = bytes.iter().fold(self.0, |address, byte| address.rotate_left(8) ^ u64::from(*byte));
+    }
+
+    #[inline]
+    fn write_u64(&mut self, address: u64) {
+        self.0 = address;
+    }
+
+    /// The table takes a slot from the low bits, and a tag from the high ones.
+    #[inline]
+    fn finish(&self) -> u64 {
+        let scatter = |number: u64| number.wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        scatter(self.0) & 0x7f << 57 | ((scatter(self.0 >> 11) >> 30) + (self.0 >> 5 & 63))
+    }
+}
+
 /// Enough to bring a block back.
 pub struct Freed(Origin, Block);
 
@@ -146,7 +170,7 @@ pub struct Ledger {
     sites: Vec<Site>,
     site_numbers: FxHashMap<Origin, u32>,
     unused_sites: Vec<u32>,
-    blocks: FxHashMap<u64, Block>,
+    blocks: HashMap<u64, Block, BuildHasherDefault<NearHasher>>,
     mappings: BTreeMap<u64, Block>,
     pub rows: Vec<Row>,
     /// The sampled blocks behind the rows.

@@ -95,7 +95,7 @@ impl Memory {
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let (blindness, allocator) = Blindness::of(path, user.uid).unzip();
         if !matches!(blindness, Some(Blindness::Foreign)) {
-            match Shim::start(&self.plan, sampling(&self.plan), user, recording) {
+            match Shim::start(&self.plan, sampling(&self.plan), blindness.is_some(), user, recording) {
                 Ok(shim) => self.shim = Some(shim),
                 Err(error) => recording
                     .warn(format!("The heap shim could not be set up, so calls are not seen: {error:#}.")),
@@ -150,7 +150,8 @@ impl Memory {
         shim.drain(recording);
         self.resident.compare(&shim.seen());
         if !self.plan.start_paused {
-            let mut pids = self.resident.newly_unexplained();
+            // What was allocated during a pause is resident too.
+            let mut pids = if shim.has_paused { Vec::new() } else { self.resident.newly_unexplained() };
             for (pid, name) in self.resident.newly_without_shim() {
                 if self.blind_pid != Some(pid) {
                     recording.warn(format!(
@@ -333,14 +334,13 @@ impl Sampler for Memory {
             let share = 100.0 * probes.probed_ns as f64 / probes.watched_ns.max(1) as f64;
             recording.warn(format!(
                 "alloc-bytes and alloc-count have only the calls made while the probes were open. They were open on \
-                 all threads for {share:.0}% of the time, which keeps the slowdown under 10%."
+                 all threads for {share:.0}% of the time, to limit the slowdown."
             ));
         }
         if let Some(shim) = &mut self.shim {
             shim.drain(recording);
             self.resident.compare(&shim.seen());
             shim.finish(recording);
-            // What was allocated during a pause is resident too.
             if let Some(case) = self.resident.worst().filter(|_| !shim.has_paused) {
                 recording.warn(explain(case));
             }

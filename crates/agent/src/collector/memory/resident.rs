@@ -187,14 +187,12 @@ impl Resident {
         }
     }
 
-    /// Gives each running process a reading at the very end.
+    /// Carries each level on to the very end.
     pub fn finish(&mut self, recording: &mut Recording) {
         let end = self.last_read;
         self.read(self.interval_start, recording);
         self.write_levels(recording);
-        for (pid, watched) in
-            self.watched.iter().filter(|(_, watched)| !watched.has_ended && watched.peak > 0)
-        {
+        for (pid, watched) in self.watched.iter().filter(|(_, watched)| watched.last_written.value > 0) {
             write_gauge(names::RESIDENT_BYTES, *pid, end, watched.last_written.value, recording);
         }
     }

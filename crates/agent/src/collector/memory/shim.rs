@@ -52,7 +52,8 @@ pub struct Shim {
     programs: FxHashMap<u64, Program>,
     /// Programs that are gone, and are written out at the next tick.
     ended: Vec<Program>,
-    rows: Rows,
+    /// A blind shim defines no metrics until it has data, since their zeros would mislead.
+    rows: Option<Rows>,
     unknown: Frame,
     our_namespace: u64,
     /// The time that new records get.
@@ -74,6 +75,7 @@ impl Shim {
     pub fn start(
         plan: &Plan,
         sampling: Sampling,
+        is_blind: bool,
         user: LoginUser,
         recording: &mut Recording,
     ) -> Result<Self> {
@@ -92,7 +94,7 @@ impl Shim {
             lanes: Vec::new(),
             programs: FxHashMap::default(),
             ended: Vec::new(),
-            rows: Rows::new(recording),
+            rows: (!is_blind).then(|| Rows::new(recording)),
             unknown: recording.capture.marker("[unknown]"),
             our_namespace: rustix::fs::stat("/proc/self/ns/pid").map_or(0, |namespace| namespace.st_ino),
             last_turn: 0,
@@ -157,7 +159,7 @@ impl Shim {
 
     /// Takes in the records so far, in the order that they were stamped.
     pub fn drain(&mut self, recording: &mut Recording) {
-        let (limit, now) = (self.shared.now(), self.last_turn);
+        let (limit, now) = (self.shared.stamp(), self.last_turn);
         for number in self.lanes.len()..self.shared.lanes_used() {
             let reader = Reader::new(self.shared, number);
             self.lanes.push(Lane { reader, owner: 0, writing: Writing::default(), totals: [0; 5] });
@@ -224,6 +226,9 @@ impl Shim {
                 );
             }
         }
+        if self.has_data && self.rows.is_none() {
+            self.rows = Some(Rows::new(recording));
+        }
     }
 
     pub fn set_paused(&mut self, paused: bool, recording: &mut Recording) {
@@ -237,33 +242,34 @@ impl Shim {
     pub fn tick(&mut self, recording: &mut Recording) {
         self.drain(recording);
         self.count(recording);
+        let Some(rows) = &mut self.rows else { return self.settle_ended(recording) };
         let (now, segment) = (recording.now(), recording.capture.writer.segment());
         let is_new_part = self.is_segmented && segment != self.segment.0;
         if is_new_part {
             self.segment = (segment, now);
         }
-        self.programs
-            .values_mut()
-            .for_each(|program| program.write_allocated(&mut self.rows, false, recording));
+        self.programs.values_mut().for_each(|program| program.write_allocated(rows, false, recording));
         let is_due =
             now >= self.next_checkpoint && self.programs.values().any(|program| program.ledger.has_changed);
         let outdated = self.ended.iter().any(|program| program.is_in_checkpoint);
         if is_due || is_new_part || outdated {
-            let mut rows = 0;
+            let mut written = 0;
             for program in self.programs.values_mut() {
-                rows += program.write_provisional(&mut self.rows, self.segment.1, recording);
+                written += program.write_provisional(rows, self.segment.1, recording);
                 program.ledger.sweep();
                 (program.ledger.has_changed, program.is_in_checkpoint) = (false, true);
             }
             let interval = (now / 10).clamp(*CHECKPOINT_INTERVAL.start(), *CHECKPOINT_INTERVAL.end());
-            self.next_checkpoint = now + interval.max(rows * SECOND / CHECKPOINT_ROWS_A_SECOND);
+            self.next_checkpoint = now + interval.max(written * SECOND / CHECKPOINT_ROWS_A_SECOND);
             self.end_checkpoint(recording);
         }
         self.settle_ended(recording);
     }
 
     fn end_checkpoint(&self, recording: &mut Recording) {
-        recording.capture.writer.end_snapshot(&[self.rows.provisional.peak, self.rows.provisional.leaked]);
+        if let Some(Rows { provisional, .. }) = &self.rows {
+            recording.capture.writer.end_snapshot(&[provisional.peak, provisional.leaked]);
+        }
     }
 
     fn settle_ended(&mut self, recording: &mut Recording) {
@@ -275,7 +281,9 @@ impl Shim {
                     program.name
                 ));
             }
-            program.settle(&mut self.rows, self.segment.1, recording);
+            if let Some(rows) = &mut self.rows {
+                program.settle(rows, self.segment.1, recording);
+            }
         }
     }
 
