@@ -3,7 +3,7 @@
 use core::ffi::{CStr, c_char};
 use core::slice;
 
-use farprof_unwind::{Arch, Binary, Placed, Tables};
+use farprof_unwind::{Arch, Binary, IndexEntry, Placed, Tables};
 use linux_raw_sys::elf::{DT_GNU_HASH, DT_HASH, DT_NULL, DT_STRTAB, DT_SYMTAB, DT_VERSYM};
 use linux_raw_sys::elf::{Elf_Dyn, Elf_Ehdr, Elf_Phdr, Elf_Sym, PF_R, PT_DYNAMIC, PT_LOAD};
 
@@ -20,6 +20,15 @@ pub struct Image {
     pub bias: u64,
     pub segments: &'static [Elf_Phdr],
     pub entry: u64,
+    pub indexed: Option<Indexed>,
+}
+
+/// An `.eh_frame` that has no search table of its own.
+#[derive(Clone, Copy)]
+pub struct Indexed {
+    pub address: u64,
+    pub size: usize,
+    pub entries: &'static [IndexEntry],
 }
 
 impl Image {
@@ -36,7 +45,7 @@ impl Image {
             let segments = slice::from_raw_parts((start as usize + offset) as *const Elf_Phdr, count);
             let first = segments.iter().find(|segment| segment.p_type == PT_LOAD)?;
             let bias = start.wrapping_sub(first.p_vaddr.wrapping_sub(first.p_offset) as u64);
-            Some(Self { bias, segments, entry: header.e_entry as u64 })
+            Some(Self { bias, segments, entry: header.e_entry as u64, indexed: None })
         }
     }
 
@@ -117,7 +126,12 @@ impl Binary for Image {
     fn tables(&self) -> Tables<'_> {
         let eh_frame_hdr = self.placed(self.segment(PT_GNU_EH_FRAME));
         let eh_frame = self.placed(eh_frame_hdr.search_table().map(|(address, _)| address));
-        Tables { arch: Arch::NATIVE, eh_frame_hdr, eh_frame, debug_frame: &[], index: &[] }
+        let (eh_frame, index) =
+            self.indexed.map_or((eh_frame, &[][..]), |Indexed { address, size, entries }| {
+                let bytes = self.bytes_from(address).and_then(|bytes| bytes.get(..size)).unwrap_or_default();
+                (Placed { address, bytes }, entries)
+            });
+        Tables { arch: Arch::NATIVE, eh_frame_hdr, eh_frame, debug_frame: &[], index }
     }
 
     fn bytes_from(&self, address: u64) -> Option<&[u8]> {

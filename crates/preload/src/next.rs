@@ -37,9 +37,12 @@ fn each_image(mut visit: Visit) {
         // SAFETY: the loader describes a loaded file, and passes our own pointer back.
         unsafe {
             let segments = core::slice::from_raw_parts(loaded.segments, loaded.count.into());
-            (*visit.cast::<Visit>())(&Image { bias: loaded.bias, segments, entry: 0 }, loaded.path)
-                .is_break()
-                .into()
+            (*visit.cast::<Visit>())(
+                &Image { bias: loaded.bias, segments, entry: 0, indexed: None },
+                loaded.path,
+            )
+            .is_break()
+            .into()
         }
     }
     // SAFETY: `visit` outlives the call.

@@ -71,6 +71,13 @@ impl File {
             .map(Self)
     }
 
+    pub fn read_at<const N: usize>(&self, offset: u64) -> Option<[u8; N]> {
+        let mut bytes = [0; N];
+        // SAFETY: `bytes` is valid for its length.
+        let read = unsafe { call(__NR_pread64, [self.0, bytes.as_mut_ptr() as usize, N, offset as usize]) };
+        (read == Ok(N)).then_some(bytes)
+    }
+
     /// Zero at the end, and on an error.
     pub fn read(&self, into: &mut [u8]) -> usize {
         // SAFETY: `into` is valid for its length.

@@ -5,9 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use farprof_elf::{Elf, ElfAddr, Machine};
-use gimli::{BaseAddresses, CieOrFde, UnwindSection};
+use gimli::{BaseAddresses, UnwindSection};
 
-use crate::tables::Bytes;
+use crate::tables::{Bytes, each_function};
 use crate::{Arch, Binary, IndexEntry, Placed, Tables};
 
 const MAX_DEBUG_FRAME_BYTES: u64 = 64 << 20;
@@ -79,18 +79,9 @@ impl ElfTables {
         in_debug_frame: bool,
     ) -> Vec<IndexEntry> {
         let mut index = Vec::new();
-        let mut entries = section.entries(bases);
-        while let Ok(Some(entry)) = entries.next() {
-            // Functions that the linker removed stay in the tables, at address 0 or -1.
-            if let CieOrFde::Fde(partial) = entry
-                && let Ok(function) = partial.parse(Section::cie_from_offset)
-                && let (start @ 1.., 1..) = (function.initial_address(), function.len())
-                && self.elf.range_from(ElfAddr(start)).is_some()
-                && let Ok(offset) = function.offset().try_into()
-            {
-                index.push(IndexEntry { start, offset, in_debug_frame });
-            }
-        }
+        each_function(section, bases, in_debug_frame, |entry| {
+            index.extend(self.elf.range_from(ElfAddr(entry.start)).map(|_| entry));
+        });
         index
     }
 }

@@ -3,7 +3,7 @@
 use core::ops::Range;
 
 use gimli::{
-    BaseAddresses, DebugFrame, EhFrame, EndianSlice, FrameDescriptionEntry, LittleEndian, Register,
+    BaseAddresses, CieOrFde, DebugFrame, EhFrame, EndianSlice, FrameDescriptionEntry, LittleEndian, Register,
     RegisterRule, UnwindContext, UnwindContextStorage, UnwindSection, UnwindTableRow, Vendor,
 };
 
@@ -74,7 +74,31 @@ pub(crate) struct Function<'a> {
     in_debug_frame: bool,
 }
 
+pub(crate) fn each_function<'a, Section: UnwindSection<Bytes<'a>>>(
+    section: Section,
+    bases: &BaseAddresses,
+    in_debug_frame: bool,
+    mut visit: impl FnMut(IndexEntry),
+) {
+    let mut entries = section.entries(bases);
+    while let Ok(Some(entry)) = entries.next() {
+        // Functions that the linker removed stay in the tables, at address 0 or -1.
+        if let CieOrFde::Fde(partial) = entry
+            && let Ok(function) = partial.parse(Section::cie_from_offset)
+            && let (start @ 1.., 1..) = (function.initial_address(), function.len())
+            && let Ok(offset) = function.offset().try_into()
+        {
+            visit(IndexEntry { start, offset, in_debug_frame });
+        }
+    }
+}
+
 impl<'a> Tables<'a> {
+    /// Visits what an index of `.eh_frame` must hold, in no set order.
+    pub fn each_in_eh_frame(&self, visit: impl FnMut(IndexEntry)) {
+        each_function(self.eh_frame(), &self.bases(), false, visit);
+    }
+
     /// The bounds of the function that holds `address`.
     pub fn function_bounds(&self, address: u64) -> Option<Range<u64>> {
         self.function(address).map(|function| function.entry.initial_address()..function.entry.end_address())

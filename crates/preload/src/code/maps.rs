@@ -15,7 +15,7 @@ pub struct Mapping {
     pub start: u64,
     end: u64,
     /// Where the file's ELF header is. Zero if it has none.
-    header: u64,
+    pub header: u64,
     /// Of the header's first bytes, which hold the layout and nearly always the build-id.
     fingerprint: u64,
     line: [u32; 2],
@@ -25,10 +25,6 @@ impl Mapping {
     /// Whether its file is still the one that is loaded there.
     pub fn is_intact(&self) -> bool {
         self.header == 0 || fingerprint(self.header) == Some(self.fingerprint)
-    }
-
-    pub fn image(&self) -> Option<Image> {
-        Image::at(self.header)
     }
 }
 

@@ -5,6 +5,7 @@
 //!
 //! Invariant: the collector is told of a mapping before any rule in it is cached.
 
+use core::mem::MaybeUninit;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicU64};
 
@@ -12,16 +13,19 @@ use farprof_lanes::heap::kind;
 use farprof_lanes::{Patience, Shared, Writer};
 use farprof_unwind::{Binary, Code, Rule};
 
-use crate::image::Image;
+use crate::image::{Image, Indexed};
 use crate::os::{self, Workroom};
 use crate::process::{HAS_OWN_MALLOC, Process, patience};
 use crate::{allocate, next};
 
+mod index;
 mod maps;
 mod rules;
 
 use maps::{Mapping, Maps};
 use rules::Rules;
+
+const MAX_INDEXES: usize = 1024;
 
 static ROOM: Workroom = Workroom::new();
 static STATE: AtomicPtr<State> = AtomicPtr::new(core::ptr::null_mut());
@@ -40,6 +44,9 @@ struct Known {
     /// The one in use, and the one before.
     maps: [Maps; 2],
     current: usize,
+    /// Files without a search table, each by where its code starts.
+    indexes: [MaybeUninit<(u64, Option<Indexed>)>; MAX_INDEXES],
+    index_count: usize,
 }
 
 pub fn start() -> bool {
@@ -106,7 +113,24 @@ pub fn with_all(
 }
 
 impl Known {
+    fn image(&mut self, mapping: &Mapping) -> Option<Image> {
+        let image = Image::at(mapping.header)?;
+        if image.tables().eh_frame_hdr.search_table().is_some() {
+            return Some(image);
+        }
+        // SAFETY: that many have been written.
+        let mut known = self.indexes[..self.index_count].iter().map(|entry| unsafe { entry.assume_init() });
+        let indexed = known.find(|entry| entry.0 == mapping.start).or_else(|| {
+            let slot = self.indexes.get_mut(self.index_count)?;
+            self.index_count += 1;
+            let indexed = index::build(image, mapping.header, self.maps[self.current].line(mapping));
+            Some(*slot.write((mapping.start, indexed)))
+        });
+        Some(Image { indexed: indexed.and_then(|entry| entry.1), ..image })
+    }
+
     fn forget(&mut self) {
+        self.index_count = 0;
         rules().clear();
         self.maps[self.current].clear();
         EPOCH.fetch_add(1, Release);
@@ -186,8 +210,8 @@ impl Code for AllCode<'_> {
     fn locate(&mut self, address: u64) -> Option<(Rule, Rule)> {
         let rule = rules().get(address).unwrap_or_else(|| {
             let rule = self.find(address).map(|mapping| {
-                mapping
-                    .image()
+                self.known
+                    .image(&mapping)
                     .map_or(Rule::Missing, |image| Rule::at(&image, address.wrapping_sub(image.bias)))
             });
             if !rules().insert(address, rule) {
@@ -200,7 +224,7 @@ impl Code for AllCode<'_> {
 
     fn binary(&mut self, address: u64) -> Option<(&dyn Binary, u64)> {
         self.locate(address)?;
-        let image = self.find(address)?.image()?;
+        let image = self.find(address).and_then(|mapping| self.known.image(&mapping))?;
         Some((self.image.insert(image), address.wrapping_sub(image.bias)))
     }
 }
