@@ -1,6 +1,6 @@
 //! The last rung, and the check on all the others: each process's resident size over time.
 
-use farprof_sys::procfs;
+use farprof_sys::{clock, procfs};
 use farprof_wire::memory as names;
 use farprof_wire::{LabelsId, Process, Sample, SeriesId, StackEnd, Thread, ThreadId, UNKNOWN_CPU, Unit};
 use rustc_hash::FxHashMap;
@@ -98,7 +98,7 @@ impl Resident {
     }
 
     pub fn read(&mut self, interval_start: u64, recording: &mut Recording) {
-        let start = recording.now();
+        let (start, cpu_before) = (recording.now(), clock::own_thread_cpu());
         self.last_read = start;
         if interval_start > self.interval_start {
             self.write_levels(recording);
@@ -135,7 +135,8 @@ impl Resident {
         }
         let (now, interval) =
             (recording.now(), (start / 20).clamp(*READ_INTERVAL.start(), *READ_INTERVAL.end()));
-        self.next_read = now + interval.max(((now - start) * TIME_SHARE).min(SECOND));
+        self.next_read =
+            now + interval.max(((clock::own_thread_cpu() - cpu_before) * TIME_SHARE).min(SECOND));
     }
 
     /// The running programs that have turned out to lack the shim since the last call, with their names.
