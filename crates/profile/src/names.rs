@@ -107,6 +107,18 @@ impl Names {
         table.lines.extend(names.lines.into_iter().map(|entry| (entry.address, entry.frames)));
     }
 
+    /// What is stored for an address: its function, and its lines.
+    pub fn stored(
+        &self,
+        module: usize,
+        kind: ModuleKind,
+        segment: usize,
+        address: u64,
+    ) -> (Option<&Symbol>, &[SourceFrame]) {
+        let Some(table) = self.tables.get(&table_key(module, kind, segment)) else { return (None, &[]) };
+        (table.symbol(address), table.lines.get(&address).map_or(&[], Vec::as_slice))
+    }
+
     pub fn text(&self, text: Text) -> &str {
         &self.texts[text.get() as usize - 1]
     }
@@ -197,10 +209,8 @@ impl<'a> Locator<'a> {
         if module.module.kind == ModuleKind::Marker {
             return give(names.marker(&module.name));
         }
-        let table = names.tables.get(&table_key(index, module.module.kind, segment.index));
-        let symbol = table.and_then(|table| table.symbol(frame.address));
+        let (symbol, lines) = names.stored(index, module.module.kind, segment.index, frame.address);
         let module = symbol.and_then(|symbol| symbol.owner.as_deref()).unwrap_or(&module.name);
-        let lines = table.and_then(|table| table.lines.get(&frame.address)).map_or(&[][..], Vec::as_slice);
         let depths = match (inlined, lines.len().max(1)) {
             (Inlined::All, depth) => 0..depth,
             (Inlined::Innermost, depth) => depth - 1..depth,

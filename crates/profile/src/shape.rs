@@ -124,7 +124,7 @@ impl Profile {
 }
 
 /// Numbers values in the order first seen.
-pub(crate) struct Numbering<T> {
+pub struct Numbering<T> {
     pub values: Vec<T>,
     ids: FxHashMap<T, u32>,
 }

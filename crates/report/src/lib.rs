@@ -6,7 +6,7 @@
 mod cells;
 mod counted;
 mod diff;
-mod folded;
+mod export;
 mod listing;
 mod memory;
 mod output;
@@ -22,7 +22,7 @@ mod waits;
 
 pub use cells::marked;
 pub use diff::{describe_total, relative, signed, write_diff};
-pub use folded::write_folded;
+pub use export::*;
 pub use listing::*;
 pub use output::*;
 pub use snapshot::{Advice, advice};

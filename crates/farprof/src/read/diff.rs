@@ -4,14 +4,18 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::bail;
-use clap::Args;
+use clap::{Args, ValueEnum};
 use farprof_profile::{Comparison, Diff, Profile, Query, Side};
+use farprof_report::{Format, Output};
 
-use super::{QueryOptions, TableFormat, failure, leak, print, results_in};
+use super::export::write_output;
+use super::{QueryOptions, failure, leak, print, results_in};
 use crate::{UsageError, terminal};
 
 const REGRESSION: u8 = 3;
 const TEXT_ROWS: usize = 30;
+/// A flame graph leaves out the frames that are under this share of every run.
+const MIN_DRAWN_SHARE: f64 = 1e-4;
 
 #[derive(Args)]
 pub struct Options {
@@ -40,9 +44,22 @@ pub struct Options {
     #[arg(long, value_name = "PERCENT", value_parser = share)]
     fail_above: Option<f64>,
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
-    format: TableFormat,
+    format: DiffFormat,
+    /// The file to write [default: stdout]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
     #[command(flatten)]
     query: QueryOptions,
+}
+
+#[derive(ValueEnum, Clone, Copy, Default, PartialEq, Eq)]
+enum DiffFormat {
+    #[default]
+    Text,
+    Csv,
+    Json,
+    /// A differential flame graph
+    Svg,
 }
 
 fn share(text: &str) -> Result<f64, &'static str> {
@@ -91,17 +108,32 @@ impl Options {
             )),
         };
         let mut query = self.query.query()?;
-        query.limit = query.limit.or((self.format == TableFormat::Text).then_some(TEXT_ROWS));
+        query.limit = query.limit.or((self.format == DiffFormat::Text).then_some(TEXT_ROWS));
         let before = side(before, query.clone(), self.before_time.as_ref(), &self.before_filter)?;
         Comparison::new(before, side(after, query, self.after_time.as_ref(), &self.after_filter)?)
             .map_err(failure)
     }
 
     pub fn run(self) -> anyhow::Result<ExitCode> {
-        let diff = self.comparison()?.table().map_err(failure)?;
-        let printed = print(std::io::stdout().lock(), self.format.into(), |output| {
-            Ok(farprof_report::write_diff(&diff, output)?)
-        });
+        let comparison = self.comparison()?;
+        let diff = comparison.table().map_err(failure)?;
+        let table = |format| {
+            let write = |output: &mut Output| Ok(farprof_report::write_diff(&diff, output)?);
+            match self.output.as_deref() {
+                None => print(std::io::stdout().lock(), format, write),
+                path => write_output(path, |out| {
+                    write(&mut Output { out, format, width: None, color: false, blocks: None })
+                }),
+            }
+        };
+        let printed = match self.format {
+            DiffFormat::Text => table(Format::Text),
+            DiffFormat::Csv => table(Format::Csv),
+            DiffFormat::Json => table(Format::Json),
+            DiffFormat::Svg => write_output(self.output.as_deref(), |out| {
+                farprof_report::write_diff_flame_graph(&comparison.tree(MIN_DRAWN_SHARE)?, out)
+            }),
+        };
         // A closed pipe must not turn a failed gate into a pass.
         match self.fail_above {
             Some(share) if !passes(&diff, share)? => return Ok(ExitCode::from(REGRESSION)),

@@ -1,7 +1,7 @@
 //! `farprof export`.
 
 use std::fs::File;
-use std::io::{BufWriter, Write};
+use std::io::{BufWriter, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -9,6 +9,8 @@ use anyhow::{Context, bail};
 use clap::{Args, ValueEnum};
 
 use super::{QueryOptions, ResultOptions, failure, is_result, warn};
+use crate::UsageError;
+use crate::terminal::say;
 
 #[derive(Args)]
 pub struct Export {
@@ -16,7 +18,7 @@ pub struct Export {
     format: ExportFormat,
     #[command(flatten)]
     results: ResultOptions,
-    /// The file to write [default: stdout]
+    /// The file to write, or for parquet a directory to add to [default: stdout]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     #[command(flatten)]
@@ -29,15 +31,52 @@ enum ExportFormat {
     Folded,
     /// One page with the summary, flame graph and top table, which needs no server
     Html,
+    /// An interactive flame graph
+    Svg,
+    /// profile.proto, gzipped, for pprof and its kin
+    Pprof,
+    /// For profiler.firefox.com
+    Firefox,
+    /// Chrome's trace events, for Perfetto
+    Trace,
+    /// A row for each sample, for DuckDB, Spark and the like
+    Parquet,
+    /// A result without source, code or the program's arguments, for sharing
+    Farprof,
 }
 
 impl Export {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let (query, profile) = (self.query.query()?, self.results.open()?);
         warn(profile);
+        let is_binary =
+            matches!(self.format, ExportFormat::Pprof | ExportFormat::Parquet | ExportFormat::Farprof);
+        if is_binary && self.output.is_none() && std::io::stdout().is_terminal() {
+            bail!(UsageError(
+                "this format is not text, so it is not printed\nName a file with -o.".to_owned()
+            ));
+        }
+        let is_directory =
+            |path: &&Path| path.is_dir() || path.to_string_lossy().ends_with(std::path::is_separator);
+        if let Some(directory) = self.output.as_deref().filter(is_directory) {
+            let name = directory.display();
+            if !matches!(self.format, ExportFormat::Parquet) {
+                bail!("{name} is a directory, and this format is one file\nName a file with -o.");
+            }
+            let files =
+                farprof_report::write_parquet_data_set(profile, &query, directory).map_err(failure)?;
+            say(format_args!("wrote {} in {name}", farprof_report::units::counted(files as u64, "file")));
+            return Ok(ExitCode::SUCCESS);
+        }
         write_output(self.output.as_deref(), |out| match self.format {
             ExportFormat::Folded => farprof_report::write_folded(profile, &query, out),
             ExportFormat::Html => farprof_web::write_html(profile, &query, out),
+            ExportFormat::Svg => farprof_report::write_flame_graph(profile, &query, out),
+            ExportFormat::Pprof => farprof_report::write_pprof(profile, &query, out),
+            ExportFormat::Firefox => farprof_report::write_firefox(profile, &query, out),
+            ExportFormat::Trace => farprof_report::write_trace(profile, &query, out),
+            ExportFormat::Parquet => farprof_report::write_parquet(profile, &query, out),
+            ExportFormat::Farprof => profile.write_excerpt(&query, out),
         })?;
         Ok(ExitCode::SUCCESS)
     }

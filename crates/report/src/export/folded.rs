@@ -4,8 +4,12 @@ use std::io::Write;
 
 use farprof_profile::{Key, Profile, Query};
 
+use super::slot;
 use crate::text::printable;
 use crate::{Error, Result};
+
+/// The process of imported stacks that name none. It is left out, so that they read as they came.
+pub const NO_PROCESS: &str = "[no process]";
 
 /// The format has no escapes, so a semicolon becomes a colon.
 fn frame(name: &str) -> String {
@@ -30,14 +34,15 @@ pub fn write_folded(profile: &Profile, query: &Query, out: &mut dyn Write) -> Re
     let (mut line, mut ends, mut labels) = (String::new(), Vec::new(), Vec::<String>::new());
     profile.walk_stacks(&profile.first_metric_only(query), &keys, |visit| {
         if visit.shared_frames == 0 {
-            line = visit.group.iter().map(|value| frame(&value.to_string())).collect::<Vec<_>>().join(";");
+            let group = visit.group.iter().map(|value| frame(&value.to_string()));
+            line =
+                group.skip_while(|name| name == NO_PROCESS).flat_map(|name| [";".to_owned(), name]).collect();
             ends = vec![line.len()];
         }
         ends.truncate(visit.shared_frames + 1);
         line.truncate(ends[visit.shared_frames]);
         for stack in &visit.frames[visit.shared_frames..] {
-            labels.resize(labels.len().max(stack.place_id() + 1), String::new());
-            let label = &mut labels[stack.place_id()];
+            let label = slot(&mut labels, stack.place_id());
             if label.is_empty() {
                 let values: Vec<_> =
                     frame_keys.iter().map(|key| stack.place().value(key).to_string()).collect();
@@ -46,6 +51,6 @@ pub fn write_folded(profile: &Profile, query: &Query, out: &mut dyn Write) -> Re
             line.extend([";", label]);
             ends.push(line.len());
         }
-        Ok::<_, Error>(writeln!(out, "{line} {}", visit.values[0])?)
+        Ok::<_, Error>(writeln!(out, "{} {}", &line[1..], visit.values[0])?)
     })
 }

@@ -1,0 +1,36 @@
+//! Other tools' formats. Each holds names and weights, and never source, code or a program's arguments.
+
+mod firefox;
+mod flame_graph;
+mod folded;
+mod parquet;
+pub mod pprof;
+mod trace;
+mod tracks;
+
+pub use self::firefox::write_firefox;
+pub use self::flame_graph::{write_diff_flame_graph, write_flame_graph};
+pub use self::folded::{NO_PROCESS, write_folded};
+pub use self::parquet::{write_parquet, write_parquet_data_set};
+pub use self::pprof::write_pprof;
+pub use self::trace::write_trace;
+
+use farprof_profile::Profile;
+
+/// What was profiled and where, in a few words.
+fn title(profile: &Profile) -> String {
+    match &profile.sources[..] {
+        [] => String::new(),
+        [one] if one.run.subject == one.run.host => one.run.subject.clone(),
+        [one] => format!("{} on {}", one.run.subject, one.run.host),
+        [first, ..] => format!("{} in {} recordings", first.run.subject, profile.sources.len()),
+    }
+}
+
+/// The entry for a dense id, such as a stack's.
+fn slot<T: Default>(list: &mut Vec<T>, id: usize) -> &mut T {
+    if id >= list.len() {
+        list.resize_with(id + 1, T::default);
+    }
+    &mut list[id]
+}

@@ -1,0 +1,109 @@
+//! Chrome's trace events, which Perfetto reads: a flame chart for each thread.
+
+use std::io::{self, Write};
+
+use farprof_profile::{Key, Numbering, Profile, Query};
+use farprof_wire::Unit;
+use serde_json::json;
+
+use super::tracks::{Tick, Tracks};
+use crate::Result;
+
+/// How wide a sample is drawn when its weight is no time.
+const NOMINAL_NS: u64 = 1_000_000;
+/// Linux's own ids are below this.
+const FIRST_SPARE_ID: u32 = 1 << 22;
+
+/// A stretch during which a frame stayed on the stack.
+struct Slice {
+    node: u32,
+    begin: u64,
+    end: u64,
+    value: u64,
+}
+
+/// Callers come before their callees. With a metric of time, a slice is exactly as long as its weight.
+fn slices(tracks: &Tracks, ticks: &[Tick]) -> Vec<Slice> {
+    let (mut slices, mut open, mut stack, mut end) =
+        (Vec::<Slice>::new(), Vec::<usize>::new(), Vec::new(), 0);
+    for (index, tick) in ticks.iter().enumerate() {
+        let (wanted, length) = match tracks.metric.unit {
+            Unit::Nanoseconds if tick.is_span => (tick.time, tick.value),
+            Unit::Nanoseconds => (tick.time.saturating_sub(tick.value), tick.value),
+            _ => {
+                let gap = ticks.get(index + 1).map_or(NOMINAL_NS, |next| next.time - tick.time);
+                (tick.time, if gap < 2 * NOMINAL_NS { gap.max(1000) } else { NOMINAL_NS })
+            }
+        };
+        // A sample's jitter must not break a slice in two.
+        let slack = if tick.is_span { 0 } else { length / 2 };
+        if wanted > slack.saturating_add(end) {
+            open.clear();
+            end = wanted;
+        }
+        stack.clear();
+        stack.extend(tracks.outwards(tick.node));
+        let shared =
+            open.iter().zip(stack.iter().rev()).take_while(|(at, node)| slices[**at].node == **node).count();
+        open.truncate(shared);
+        for &node in stack.iter().rev().skip(shared) {
+            open.push(slices.len());
+            slices.push(Slice { node, begin: end, end, value: 0 });
+        }
+        end = length.saturating_add(end);
+        for &at in &open {
+            (slices[at].end, slices[at].value) = (end, slices[at].value.saturating_add(tick.value));
+        }
+    }
+    slices
+}
+
+/// Exact, which a float would not be.
+fn microseconds(ns: u64) -> impl std::fmt::Display {
+    std::fmt::from_fn(move |out| write!(out, "{}.{:03}", ns / 1000, ns % 1000))
+}
+
+pub fn write_trace(profile: &Profile, query: &Query, out: &mut dyn Write) -> Result<()> {
+    let (tracks, window) =
+        (Tracks::gather(profile, query, &[Key::Function, Key::Module])?, profile.window(query)?);
+    let about = json!({"title": super::title(profile), "metric": tracks.metric.name});
+    write!(out, "{{\"displayTimeUnit\":\"ms\",\"otherData\":{about},\"traceEvents\":[")?;
+    let mut separator = "\n";
+    let mut event = |text: std::fmt::Arguments| -> io::Result<()> {
+        write!(out, "{}{text}", std::mem::replace(&mut separator, ",\n"))
+    };
+    let names = tracks
+        .frames
+        .iter()
+        .map(|frame| format!("\"name\":{},\"cat\":{}", json!(frame.function), json!(frame.module)));
+    let (names, metric) = (Vec::from_iter(names), json!(tracks.metric.name));
+    let has_one_host = tracks.threads.keys().all(|key| key.0 == 0);
+    let mut processes = Numbering::default();
+    for (index, (&(host, pid, tid), track)) in (1..).zip(&tracks.threads) {
+        // Two hosts can have one pid, and a viewer takes zero for the idle task.
+        let number = processes.id((host, pid)) + 1;
+        let spare_pid = FIRST_SPARE_ID + tracks.threads.len() as u32 + number;
+        let [pid, tid] = [(pid, spare_pid), (tid, FIRST_SPARE_ID + index)]
+            .map(|(own, spare)| if has_one_host && own != 0 { own } else { spare });
+        for (kind, name) in [("process_name", &track.process), ("thread_name", &track.thread)] {
+            event(format_args!(
+                "{}",
+                json!({"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": {"name": name}})
+            ))?;
+        }
+        for Slice { node, begin, end, value } in slices(&tracks, &track.ticks) {
+            let (name, begin, length) =
+                (&names[tracks.node(node).frame as usize], microseconds(begin), microseconds(end - begin));
+            event(format_args!(
+                r#"{{"ph":"X",{name},"pid":{pid},"tid":{tid},"ts":{begin},"dur":{length},"args":{{{metric}:{value}}}}}"#
+            ))?;
+        }
+    }
+    for mark in profile.marks.iter().filter(|mark| (window.begin..=window.end).contains(&mark.time)) {
+        let (name, time) = (json!(mark.name), microseconds(mark.time));
+        event(format_args!(
+            r#"{{"ph":"i","s":"g","name":{name},"cat":"mark","pid":0,"tid":0,"ts":{time}}}"#
+        ))?;
+    }
+    Ok(writeln!(out, "\n]}}")?)
+}
