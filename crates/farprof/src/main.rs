@@ -8,6 +8,7 @@ mod conversation;
 mod doctor;
 mod embedded;
 mod finalize;
+mod import;
 mod progress;
 mod quantity;
 mod read;
@@ -51,6 +52,8 @@ enum Command {
     View(view::Options),
     /// Write a result in another tool's format
     Export(read::export::Export),
+    /// Make a result of a perf.data, a pprof profile or folded stacks
+    Import(import::Options),
 }
 
 /// A fault in the command line that clap cannot see. It ends farprof with status 2.
@@ -69,6 +72,7 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::Diff(options) => options.run(),
         Command::View(options) => view::run(options),
         Command::Export(export) => export.run(),
+        Command::Import(options) => import::run(&options),
     }
 }
 

@@ -98,6 +98,18 @@ fn is_same_build(wanted: &Identity, elf: &Elf) -> bool {
         || wanted.debug_link.as_ref().is_some_and(|(_, crc)| crc32fast::hash(elf.bytes()) == *crc)
 }
 
+/// The file with a build's code, which a debug file lacks. It was at `path`.
+pub fn binary(build_id: &[u8], path: &str, places: &Places) -> Option<Arc<Elf>> {
+    if build_id.is_empty() {
+        return None;
+    }
+    let renamed = std::iter::once(()).flat_map(|()| places.search.with_build_id(build_id));
+    let candidates = places.candidates(path).chain(renamed.map(|file| Located::at(file)));
+    let has_code = |elf: &Elf| elf.section(".text").is_some() || elf.section(".shstrtab").is_none();
+    let mut files = candidates.filter_map(|place| Some(Found::open(place, places)?.elf));
+    files.find(|elf| elf.build_id == build_id && has_code(elf))
+}
+
 fn directory_of(path: &str) -> &str {
     path.rsplit_once('/').map_or("", |(directory, _)| directory)
 }

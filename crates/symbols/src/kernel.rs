@@ -115,7 +115,8 @@ fn module_name(identity: &Identity) -> Option<&str> {
     identity.owner.as_deref().map(|owner| owner.trim_matches(['[', ']']))
 }
 
-fn running_build_id(module: Option<&str>) -> Option<Vec<u8>> {
+/// The build-id of the running kernel, or of one of its modules.
+pub fn running_build_id(module: Option<&str>) -> Option<Vec<u8>> {
     const GNU_BUILD_ID: &[u8] = b"\x03\0\0\0GNU\0";
     let path = module.map_or("/sys/kernel/notes".to_owned(), |module| {
         format!("/sys/module/{module}/notes/.note.gnu.build-id")

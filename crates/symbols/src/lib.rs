@@ -21,9 +21,9 @@ mod symbolizer;
 mod table;
 mod unwind_tables;
 
-pub use find::identify;
+pub use find::{binary, identify};
 pub use kallsyms::Kallsyms;
-pub use kernel::{HIDDEN_KERNEL_ADDRESSES, KernelSymbols};
+pub use kernel::{HIDDEN_KERNEL_ADDRESSES, KernelSymbols, running_build_id};
 pub use lookup::{Depth, Lookup};
 pub use places::{Fetch, Places, Root, seconds};
 pub use renamer::{Answer, Renamer, Sampled, Task};

@@ -121,9 +121,7 @@ impl Options {
             let write = |output: &mut Output| Ok(farprof_report::write_diff(&diff, output)?);
             match self.output.as_deref() {
                 None => print(std::io::stdout().lock(), format, write),
-                path => write_output(path, |out| {
-                    write(&mut Output { out, format, width: None, color: false, blocks: None })
-                }),
+                path => write_output(path, |out| write(&mut Output::plain(out, format))),
             }
         };
         let printed = match self.format {

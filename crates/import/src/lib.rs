@@ -1,0 +1,75 @@
+//! Turns other profilers' files into results: perf.data, pprof and folded text.
+//!
+//! Each reader gives what its file holds, and says in a note what it could not read.
+//! Invariant: no name comes from a file that was not shown to be the recorded build.
+
+mod binaries;
+mod folded;
+mod input;
+mod named;
+mod origin;
+mod perf;
+mod pprof;
+mod sink;
+
+use std::io::{self, Write};
+use std::time::SystemTime;
+
+use farprof_symbols::Places;
+use farprof_wire::{Metric, Run};
+
+pub use input::Input;
+pub use origin::{Origin, Stamp};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// What is wrong with the input, then what to do about it.
+    #[error("{0}")]
+    Unreadable(String),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+pub struct Import<'a> {
+    /// An empty host stands for the one that the input names, or else for the subject.
+    pub run: Run,
+    pub started: Option<SystemTime>,
+    /// Where to look for binaries by their build-id, for debug files and for source.
+    pub places: Places,
+    /// The machine that made a perf.data, if it can be asked for files. Otherwise this one is tried.
+    pub origin: Option<&'a mut dyn Origin>,
+    pub no_sources: bool,
+    /// What the weights of folded text count, if not samples.
+    pub folded_metric: Option<Metric>,
+}
+
+#[derive(Debug)]
+pub struct Imported {
+    /// The notes that limit trust in the result.
+    pub warnings: Vec<String>,
+}
+
+impl Import<'_> {
+    /// Tells the format by the content, and writes a whole result.
+    pub fn write(self, input: Input, out: &mut dyn Write) -> Result<Imported> {
+        let input = input.unzipped()?;
+        let bytes = input.bytes();
+        if bytes.is_empty() {
+            Err(Error::Unreadable("it is empty\nRecord it again, or copy it again.".into()))
+        } else if !matches!(farprof_wire::chunks(bytes), Err(farprof_wire::FormatError::NotAResult)) {
+            Err(Error::Unreadable("it is a result already\nRead it with `farprof report -r`.".into()))
+        } else if folded::is_text(bytes) && !perf::has_magic(bytes) {
+            folded::import(self, &input, out)
+        } else if self.folded_metric.is_some() {
+            Err(Error::Unreadable(
+                "it names its own metrics\nLeave out --metric, which is for folded text.".into(),
+            ))
+        } else if perf::has_magic(bytes) {
+            perf::import(self, &input, out)
+        } else {
+            pprof::import(self, &input, out)
+        }
+    }
+}

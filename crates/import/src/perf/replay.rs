@@ -1,0 +1,252 @@
+//! Feeds ordered records to a [`Capture`], as a collector does with live ones.
+
+use farprof_capture::perf::{Body, PerfSample, Record, SampleScratch, fields, register_mask};
+use farprof_capture::{Capture, FileIdentity, MappedFile, Moment, Snapshot, TaskEvent, UserStack};
+use farprof_unwind::{Arch, Walker};
+use farprof_wire::{self as wire, *};
+
+use super::events::{Event, Events};
+use super::features::Features;
+use super::{Entry, u32_at};
+use crate::binaries::{Binaries, KERNEL};
+use crate::sink::Sink;
+use crate::{Imported, Result, Stamp};
+
+const LOST_SAMPLES: u32 = 13;
+/// Where an `MMAP2` record has its device, inode and generation.
+const MMAP2_FILE_AT: usize = 40;
+const KERNEL_PID: u32 = u32::MAX;
+/// How many records may lie between an exec and its mapping of the loader.
+const EXEC_RECORDS: usize = 64;
+/// Linux gives aarch64 processes 48 bits of addresses unless they ask for more. Signatures take the rest.
+const AARCH64_CODE_MASK: u64 = (1 << 48) - 1;
+
+struct Replay<'a> {
+    events: &'a Events,
+    metrics: Vec<Metric>,
+    /// For each event that has had a sample.
+    series: Vec<Option<SeriesId>>,
+    arch: Option<Arch>,
+    capture: Capture,
+    binaries: Binaries<'a>,
+    sink: Sink<'a>,
+    scratch: SampleScratch,
+    calls: Vec<u64>,
+    /// The first sample's time on the records' clock, and the last one's since then.
+    start: Option<u64>,
+    end: u64,
+    /// A symbol of the kernel, and its address.
+    anchor: Option<(&'a str, u64)>,
+    has_kernel_frames: bool,
+}
+
+/// A file that is cut off names no architecture, but each has its own set of registers.
+fn architecture(features: &Features, events: &Events) -> Option<Arch> {
+    let takes = |arch| {
+        let mask = register_mask(arch);
+        events.list.iter().any(|event| event.layout.sample_regs_user & (mask | !0xff_ffff) == mask)
+    };
+    match features.machine.architecture.as_str() {
+        "x86_64" => Some(Arch::X86_64),
+        "aarch64" | "arm64" => Some(Arch::Aarch64),
+        "" => [Arch::X86_64, Arch::Aarch64].into_iter().find(|arch| takes(*arch)),
+        _ => None,
+    }
+}
+
+fn parse<'a>(events: &Events, entry: &Entry<'a>) -> Option<Record<'a>> {
+    let layout = events.list[entry.event? as usize].layout;
+    // Some records that perf makes up lack the fields at the end.
+    let bare = farprof_capture::perf::Layout { sample_id_all: false, ..layout };
+    Record::parse(if Record::is_sample(entry.bytes) { &layout } else { &bare }, entry.bytes)
+}
+
+/// Whether a process is about to map what only a new program maps.
+fn starts_program(events: &Events, pid: u32, following: &[Entry]) -> bool {
+    following.iter().take(EXEC_RECORDS).filter_map(|entry| parse(events, entry)).any(|record| {
+        let Body::Task(TaskEvent::Map { pid: owner, mapped }) = record.body else { return false };
+        let name = mapped.path.rsplit(|byte| *byte == b'/').next().unwrap_or_default();
+        owner == pid && (name == b"[vdso]" || name.starts_with(b"ld-"))
+    })
+}
+
+pub fn replay<'a>(
+    entries: &[Entry<'a>],
+    events: &'a Events,
+    features: &Features,
+    binaries: Binaries<'a>,
+    sink: Sink<'a>,
+) -> Result<Imported> {
+    let arch = architecture(features, events);
+    let mut walker = Walker::new(arch.unwrap_or(Arch::X86_64), MAX_STACK_FRAMES);
+    if arch == Some(Arch::Aarch64) {
+        walker.code_mask = AARCH64_CODE_MASK;
+    }
+    let kernel = Module { kind: ModuleKind::Kernel, path: "[kernel]".into(), build_id: Vec::new() };
+    let mut replay = Replay {
+        events,
+        metrics: events.metrics(),
+        series: vec![None; events.list.len()],
+        arch,
+        capture: Capture::new(walker, kernel, false),
+        binaries,
+        sink,
+        scratch: SampleScratch::default(),
+        calls: Vec::new(),
+        start: None,
+        end: 0,
+        anchor: None,
+        has_kernel_frames: false,
+    };
+    replay.apply(&TaskEvent::Name { pid: 0, tid: 0, name: b"swapper", exec: false });
+    let (marks_execs, mut lost, mut throttled, mut unreadable) = (events.marks_execs(), [0u64; 2], 0, 0u64);
+    for (index, entry) in entries.iter().enumerate() {
+        let (Some(record), Some(event)) = (parse(events, entry), entry.event) else {
+            unreadable += 1;
+            continue;
+        };
+        match record.body {
+            Body::Sample(sample) => {
+                replay.sample(event as usize, Moment { time: entry.time, ..record.at }, &sample)?
+            }
+            Body::Task(TaskEvent::Map { pid, mapped }) => replay.map(pid, mapped, entry.bytes),
+            Body::Task(TaskEvent::Name { pid, tid, name, .. }) if !marks_execs && pid == tid => {
+                let exec = starts_program(events, pid, &entries[index + 1..]);
+                replay.apply(&TaskEvent::Name { pid, tid, name, exec });
+            }
+            Body::Task(event) => replay.apply(&event),
+            Body::Lost(count) => {
+                let sum = &mut lost[usize::from(u32_at(entry.bytes, 0) == Some(LOST_SAMPLES))];
+                *sum = sum.saturating_add(count);
+            }
+            Body::Throttled => throttled += 1,
+            _ => {}
+        }
+    }
+    // Newer perfs repeat each ring's losses at the end, as lost samples.
+    for (kind, count) in [(LossKind::RingFull, lost[0].max(lost[1])), (LossKind::Throttled, throttled)] {
+        if count > 0 {
+            replay.capture.writer.record(wire::Record::Loss { time: replay.end, kind, count });
+        }
+    }
+    if unreadable > 0 {
+        replay
+            .sink
+            .warn(format!("{unreadable} records are malformed or of no listed event, and were left out."));
+    }
+    replay.finish(features)
+}
+
+impl<'a> Replay<'a> {
+    fn apply(&mut self, event: &TaskEvent) {
+        self.capture.apply(event, &mut self.binaries);
+    }
+
+    fn map(&mut self, pid: u32, mapped: MappedFile<'a>, record: &[u8]) {
+        if let Some(symbol) = mapped.path.strip_prefix(KERNEL.as_bytes()) {
+            self.anchor = str::from_utf8(symbol).ok().map(|symbol| (symbol, mapped.offset.0));
+            if let FileIdentity::BuildId(id) = mapped.identity {
+                self.binaries.build_ids.insert(KERNEL.as_bytes(), id);
+            }
+        } else if pid != KERNEL_PID {
+            if let FileIdentity::Inode(inode) = mapped.identity {
+                let [major, minor, generation] =
+                    [0, 4, 16].map(|at| u32_at(record, MMAP2_FILE_AT + at).unwrap_or(0));
+                self.binaries.stamps.insert(inode, Stamp { device: (major, minor), inode, generation });
+            }
+            self.apply(&TaskEvent::Map { pid, mapped });
+        }
+    }
+
+    fn sample(&mut self, index: usize, at: Moment, sample: &PerfSample) -> Result<()> {
+        let event = &self.events.list[index];
+        self.end = at.time - *self.start.get_or_insert(at.time);
+        let (weight, writer) = (event.weight(sample.period), &mut self.capture.writer);
+        let series = *self.series[index].get_or_insert_with(|| {
+            let metrics = weight.map(|_| self.metrics[index].clone()).into_iter();
+            let metrics = metrics.chain([Metric::new("samples", Unit::Count)]).collect();
+            writer.add_series(Series { name: event.name.clone(), metrics, spans: false })
+        });
+        let labels = match self.events.list.len() {
+            1 => LabelsId(0),
+            _ => writer.labels(&[("event".to_owned(), self.metrics[index].name.clone())]),
+        };
+        let snapshot = sample.snapshot(Moment { time: self.end, ..at }, self.arch, &mut self.scratch);
+        let user = match snapshot.user {
+            UserStack::Chain(&[leaf, ..], _) if event.has_branch_calls() => {
+                // A call's own address stands where a return address would.
+                let calls =
+                    sample.branches.iter().map(|[from, ..]| u64::from_le_bytes(*from).wrapping_add(1));
+                self.calls.clear();
+                self.calls.extend([leaf].into_iter().chain(calls));
+                UserStack::Chain(&self.calls, StackEnd::Unstated)
+            }
+            UserStack::Chain(leaf, _) if !event.has(fields::CALLCHAIN) => {
+                UserStack::Chain(leaf, StackEnd::Unstated)
+            }
+            UserStack::Copied { registers, bytes: [] } if !event.has(fields::STACK_USER) => {
+                self.calls.clear();
+                self.calls.extend(self.arch.and_then(|arch| registers.get(arch.program_counter())));
+                UserStack::Chain(&self.calls, StackEnd::Unstated)
+            }
+            UserStack::Chain(leaf, _) if event.has(fields::STACK_USER) && self.arch.is_none() => {
+                UserStack::Chain(leaf, StackEnd::NotUnwound)
+            }
+            user => user,
+        };
+        if !snapshot.kernel.is_empty() && !std::mem::replace(&mut self.has_kernel_frames, true) {
+            self.binaries.add_kernel(self.capture.kernel, self.anchor);
+        }
+        let values = [weight.unwrap_or(0), 1];
+        self.capture.sample(
+            &Snapshot { user, ..snapshot },
+            series,
+            labels,
+            &values[usize::from(weight.is_none())..],
+        );
+        if self.capture.writer.is_full() {
+            self.end_segment()?;
+            self.capture.writer.record(wire::Record::SegmentStart { time: self.end });
+        }
+        Ok(())
+    }
+
+    fn end_segment(&mut self) -> Result<()> {
+        let flushed = self.capture.flush(true);
+        let names = self.binaries.name(&flushed);
+        Ok(self.sink.write(flushed.chunks.into_iter().chain(names))?)
+    }
+
+    fn finish(mut self, features: &Features) -> Result<Imported> {
+        self.end_segment()?;
+        self.binaries.explain(&mut self.sink);
+        let sampled = || (0..self.series.len()).filter(|index| self.series[*index].is_some());
+        let events: Vec<&Event> = sampled().map(|index| &self.events.list[index]).collect();
+        if events
+            .iter()
+            .any(|event| !event.has(fields::CALLCHAIN | fields::STACK_USER) && !event.has_branch_calls())
+        {
+            self.sink.explain(
+                "It was recorded without callers. For those, give perf `-g` or `--call-graph dwarf`.",
+            );
+        }
+        if self.arch.is_none() && events.iter().any(|event| event.has(fields::STACK_USER)) {
+            self.sink.warn(
+                "Its stack copies cannot be unwound on this architecture. Record with `--call-graph fp`.",
+            );
+        }
+        if features.machine != Machine::default() {
+            self.sink.record(wire::Record::Machine(features.machine.clone()));
+        }
+        if let Some(((wall, clock), start)) = features.clock.zip(self.start) {
+            self.sink.record(wire::Record::Started { unix_ns: wall.wrapping_add(start).wrapping_sub(clock) });
+        }
+        let weighed = sampled().find(|index| self.events.list[*index].weight(0).is_some());
+        let default_metric = weighed.map_or("samples", |index| &self.metrics[index].name).to_owned();
+        let described = Vec::from_iter(events.iter().map(|event| event.describe())).join(", ");
+        let description =
+            format!("recorded by perf: {}", if events.is_empty() { "no samples" } else { &described });
+        let method = Method { name: format!("perf {default_metric}"), description, default_metric };
+        self.sink.finish(method, self.end.saturating_add(TIME_STEP_NS))
+    }
+}
