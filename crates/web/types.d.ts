@@ -40,6 +40,7 @@ type Graph = {
   whole: number;
   pruned: boolean;
   estimated: boolean;
+  inverted: boolean;
   names: [label: string, module: string | null][];
   name: number[];
   depth: number[];

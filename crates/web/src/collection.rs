@@ -142,14 +142,11 @@ impl Collections {
         let words =
             [vec!["control".to_owned(), action.to_owned()], option("--result", &path.to_string_lossy())];
         let output = self.farprof(&words.concat()).output().map_err(cannot_run)?;
-        let mut latest = lock(&self.latest);
-        let Some(collection) = latest.as_mut().filter(|latest| latest.path == path) else { return Ok(()) };
-        match (action, output.status.success()) {
-            ("pause" | "resume", true) => collection.paused = action == "pause",
-            (_, true) => {}
-            // It does not listen yet. An agent cleans up by itself when its link closes.
-            ("stop", false) => collection.child.kill().map_err(cannot_run)?,
-            (_, false) => return Err(complaint(&output.stderr)),
+        if !output.status.success() {
+            return Err(complaint(&output.stderr));
+        }
+        if let ("pause" | "resume", Some(collection)) = (action, lock(&self.latest).as_mut()) {
+            collection.paused = action == "pause";
         }
         Ok(())
     }

@@ -60,6 +60,8 @@ impl Server {
     /// Serves until the process is told to end, and then finishes a collection that is running.
     pub fn run(self) -> io::Result<()> {
         let app = self.app;
+        let early = app.clone();
+        std::thread::spawn(move || answers::prepare(&early.library));
         let router = axum::Router::new()
             .route("/", get(async || asset("index.html")))
             .route("/api/session", get(session))

@@ -130,3 +130,12 @@ export const toolbar = (...children) => h("div", { class: "toolbar" }, ...childr
 
 /** @type {(...children: Child[]) => HTMLElement} */
 export const viewOf = (...children) => h("div", { class: "view" }, ...children);
+
+/** @type {(text: string, colour: string) => HTMLElement} */
+export const legendEntry = (text, colour) => h("span", { class: "legend", "--colour": colour }, text);
+
+/** @param {Child[]} children */
+export function topBar(...children) {
+  const logo = h("span", { class: "logo", "aria-hidden": true }, h("i"), h("i"), h("i"));
+  return h("header", {}, h("span", { class: "brand" }, logo, "farprof"), ...children);
+}

@@ -3,12 +3,13 @@
 import { hideTooltip, penOf, redrawOnChange, showTooltip, themed } from "./canvas.js";
 import { button, fill, h, muted, searchBox } from "./dom.js";
 import {
+  FRAME_INK,
+  MATCH_COLOUR,
+  assignHues,
   changeColour,
   changePrefix,
-  fadedColour,
   figuresOf,
   fitted,
-  matchColour,
   nameColour,
   tooltipOf,
 } from "./frame-style.js";
@@ -70,6 +71,7 @@ export class Flame {
       (frame) => this.#frames?.path(frame) ?? [],
     );
     const frames = (this.#frames = new Frames(graph));
+    assignHues(graph);
     const isSameZoom = String(oldZoom) === String(zoom);
     this.#focus = frames.follow(zoom);
     this.#selected = isSameZoom ? frames.follow(selection) : this.#focus;
@@ -175,20 +177,42 @@ export class Flame {
       return pen.fillText("No samples match. Remove a filter, or pick another metric.", 8, ROW);
     const [left, scale] = [frames.start(this.#focus), width / frames.total(this.#focus)];
     const [colours, first] = [/** @type {string[]} */ ([]), Math.floor(scrollTop / ROW)];
-    for (const frame of frames.rows.slice(first, first + Math.ceil(height / ROW) + 1).flat()) {
-      const start = (frames.start(frame) - left) * scale;
-      const [x, y] = [Math.max(0, start), frames.row(frame) * ROW - scrollTop];
-      const room = Math.min(width, start + frames.total(frame) * scale) - x;
+    const [faded, faint, grey, focusRow] = [
+      themed("line"),
+      themed("hover"),
+      themed("muted"),
+      frames.row(this.#focus),
+    ];
+    /** @type {(start: number, length: number) => number[]} */
+    const place = (start, length) => {
+      const x = Math.max(0, (start - left) * scale);
+      return [x, Math.min(width, (start + length - left) * scale) - x];
+    };
+    for (const frame of frames.rows
+      .slice(Math.max(0, first - 1), first + Math.ceil(height / ROW) + 1)
+      .flat()) {
+      const [[x, room], y] = [
+        place(frames.start(frame), frames.total(frame)),
+        frames.row(frame) * ROW - scrollTop,
+      ];
       if (room < 0.2) continue;
-      const [name, change] = [graph.name[frame], graph.change[frame]];
-      if (matches) pen.fillStyle = matches[name] ? matchColour() : fadedColour();
+      const [name, change, drawn] = [graph.name[frame], graph.change[frame], room > 2 ? room - 1 : room];
+      const isFaded = matches ? !matches[name] : frames.row(frame) < focusRow || frame === WHOLE;
+      if (isFaded || matches) pen.fillStyle = isFaded ? faded : MATCH_COLOUR;
       else pen.fillStyle = change ? changeColour(change) : (colours[name] ??= nameColour(frames.name(frame)));
-      pen.globalAlpha = frames.row(frame) < frames.row(this.#focus) ? 0.55 : 1;
-      pen.fillRect(x, y, room > 2 ? room - 1 : room, ROW - 1);
-      pen.fillStyle = ink;
-      if (matches?.[name]) pen.fillRect(x, y + ROW - 3, room > 2 ? room - 1 : room, 2);
+      pen.fillRect(x, y, drawn, ROW - 1);
+      pen.fillStyle = isFaded ? ink : FRAME_INK;
+      if (matches?.[name]) pen.fillRect(x, y + ROW - 3, drawn, 2);
       if (room > 28) pen.fillText(this.#label(pen, frames, frame, room - 9), x + 4, y + ROW / 2, room - 7);
       if (frame === this.#selected && frame !== WHOLE) pen.strokeRect(x + 0.5, y + 0.5, room - 2, ROW - 2);
+
+      const [gapStart, gapLength] = frames.leftOut(frame);
+      const [gapX, gap] = place(gapStart, gapLength);
+      if (gap < 8 || frames.row(frame) < focusRow) continue;
+      pen.fillStyle = faint;
+      pen.fillRect(gapX, y + ROW, gap - 1, ROW - 1);
+      pen.fillStyle = grey;
+      if (gap > 100) pen.fillText("narrower frames", gapX + 4, y + 1.5 * ROW);
     }
   }
 

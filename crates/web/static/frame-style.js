@@ -5,29 +5,40 @@ import { facts, h } from "./dom.js";
 import { percent, quantity } from "./units.js";
 
 const KERNEL_HUE = 305;
-/** For modules, in the order that they first appear. */
-const HUES = [62, 240, 150, 25, 195, 100, 275, 355];
+/** For modules, the heaviest first. */
+const HUES = [62, 245, 155, 20, 200, 95, 275, 350];
 
 /** @type {(hue: number, strength: number, shade?: number) => string} */
 const colour = (hue, strength, shade = 0) =>
-  `oklch(${isDark() ? 0.36 + 0.1 * strength + shade : 0.93 - 0.085 * strength + shade} ${0.085 * strength} ${hue})`;
+  `oklch(${(isDark() ? 0.83 : 0.94) - 0.065 * strength + shade} ${0.085 * strength} ${hue})`;
 
-export const fadedColour = () => colour(0, 0, isDark() ? -0.08 : 0.02);
-
-export const matchColour = () => (isDark() ? "#a3309a" : "#f7a8f0");
+/** Frames are light in both themes. */
+export const FRAME_INK = "#14171c";
+export const MATCH_COLOUR = "#f39aec";
 
 /** @type {Map<string, number>} A module keeps its hue while the user zooms and filters. */
 const hues = new Map();
 
+/** Gives a hue to each module that has none yet. @param {Graph} graph */
+export function assignHues({ names, name, own }) {
+  const weights = new Map(names.map(([, module]) => [module, 0]));
+  name.forEach((number, frame) =>
+    weights.set(names[number][1], (weights.get(names[number][1]) ?? 0) + own[frame]),
+  );
+  for (const [module] of [...weights].sort((a, b) => b[1] - a[1])) {
+    if (module && !module.startsWith("[") && !hues.has(module))
+      hues.set(module, HUES[hues.size % HUES.length]);
+  }
+}
+
 /** @param {[string, string | null]} name */
 export function nameColour([label, module]) {
   if (module === null || (label === module && label.startsWith("["))) return colour(0, 0, -0.02);
-  if (!hues.has(module))
-    hues.set(module, module.startsWith("[") ? KERNEL_HUE : HUES[hues.size % HUES.length]);
+
   return colour(
-    (hues.get(module) ?? 0) + (hash(label) % 13) - 6,
+    (hues.get(module) ?? KERNEL_HUE) + (hash(label) % 13) - 6,
     1,
-    ((hash(label) >> 4) % 7) * 0.008 - 0.024,
+    ((hash(label) >>> 4) % 7) * 0.008 - 0.024,
   );
 }
 
@@ -56,7 +67,9 @@ function spellings(name) {
   let bare = name.slice(0, 2000);
   for (let longer = ""; bare !== longer;) [longer, bare] = [bare, bare.replace(/(?<=\w|::)<[^<>]*>/g, "‹…›")];
   const parts = bare.replace(/^<(?:\w+::)*([^ ]+) as .*>::/, "$1::").split(/::(?![{‹])/);
-  return [name, bare, parts.slice(-2).join("::"), parts.at(-1) ?? ""];
+  const last = parts.slice(-2).join("::").replaceAll("‹…›", "");
+  // A method such as `run` says little without its type.
+  return [name, bare, last, ...(/^(.{0,8}|operator.*)$/.test(parts.at(-1) ?? "") ? [] : parts.slice(-1))];
 }
 
 /** @type {Map<string, { text: string, width: number }[]>} */

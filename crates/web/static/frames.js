@@ -5,6 +5,8 @@ export const WHOLE = -1;
 export class Frames {
   /** The frames of each row, from left to right. Row zero has the whole. @type {number[][]} */
   rows = [[WHOLE]];
+  /** @type {Map<number, number>} */
+  #childrenEnd = new Map();
 
   /** @param {Graph} graph */
   constructor(graph) {
@@ -17,6 +19,7 @@ export class Frames {
       this.starts[frame] = next[depth + 1] = next[depth];
       next[depth] += graph.total[frame];
       (this.rows[depth + 1] ??= []).push(frame);
+      this.#childrenEnd.set(this.parents[frame], next[depth]);
     });
   }
 
@@ -36,8 +39,15 @@ export class Frames {
   children = (frame) =>
     (this.rows[this.row(frame) + 1] ?? []).filter((child) => this.parents[child] === frame);
 
-  /** @param {number} frame */
-  path(frame) {
+  /** The start and the width of the children that were too narrow to be sent. @param {number} frame */
+  leftOut(frame) {
+    const start = this.#childrenEnd.get(frame) ?? this.start(frame);
+    // In an inverted graph, they cannot be told from stacks that end here.
+    if (this.graph.inverted && frame !== WHOLE) return [start, 0];
+    return [start, this.start(frame) + this.total(frame) - (this.graph.own[frame] ?? 0) - start];
+  }
+
+  /** @param {number} frame */ path(frame) {
     const steps = [];
     for (; frame !== WHOLE; frame = this.parents[frame]) steps.push(this.graph.step[frame]);
     return steps.reverse();

@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { address, all, get, go, remember, withFilter } from "./state.js";
 
-/** @type {(text: string, changes: () => Changes, attributes?: Record<string, string | number>) => HTMLElement} */
+/** @type {(text: string | Node, changes: () => Changes, attributes?: Record<string, string | number>) => HTMLElement} */
 export function link(text, changes, attributes) {
   const onclick = (/** @type {MouseEvent} */ event) => {
     event.stopPropagation();
@@ -14,8 +14,9 @@ export function link(text, changes, attributes) {
   return h("a", { href: address(changes()), onclick, ...attributes }, text);
 }
 
-/** In a grid, which is one stop for Tab however many rows it has. @type {(text: string, changes: () => Changes) => HTMLElement} */
-export const cellLink = (text, changes) => link(text, changes, { tabindex: -1, title: text });
+/** In a grid, which is one stop for Tab however many rows it has. @type {(text: string | Node, changes: () => Changes) => HTMLElement} */
+export const cellLink = (text, changes) =>
+  link(text, changes, { tabindex: -1, title: typeof text === "string" ? text : "" });
 
 /** What can be done with a selected function. The views of one function will open at it. @param {string} name */
 export function functionActions(name) {

@@ -2,12 +2,13 @@
 
 import { ServerLost, Superseded, ask, forgetAnswers, getSession, messageOf } from "./api.js";
 import { hideTooltip } from "./canvas.js";
-import { commandLine, fill, h, labelled, muted, notice, picker, setOptions } from "./dom.js";
+import { commandLine, fill, h, labelled, muted, notice, picker, setOptions, topBar } from "./dom.js";
 import { Filters } from "./filters.js";
+import { link } from "./links.js";
 import { Overview } from "./overview.js";
 import { RunBar, isActive } from "./run-bar.js";
 import { SELECTION, get, go } from "./state.js";
-import { Tabs, topBar } from "./tabs.js";
+import { Tabs } from "./tabs.js";
 import { callersView } from "./views/callers.js";
 import { collectView } from "./views/collect.js";
 import { compareView } from "./views/compare.js";
@@ -80,6 +81,7 @@ function showFrame(about) {
     get("metric") || metrics[0],
   );
   pickers.hidden = results.length === 0;
+  metricPicker.disabled = metrics.length === 0;
   live.hidden = !shownResults().some((result) => result?.stamp?.live);
 
   const offered = VIEWS.filter(({ name }) => results.length > 0 && (name !== "waits" || about?.hasWaits));
@@ -112,6 +114,8 @@ function showFailure(error) {
       "div",
       { class: "document" },
       isCollected ? h("p", { class: "empty" }, waiting) : notice("error", messageOf(error)),
+      !selection.hidden &&
+        link("Reset this view", () => ({ ...OTHER_RESULT, r: get("r") }), { class: "button" }),
     ),
   );
   fill(footer);

@@ -1,7 +1,7 @@
 // The whole recording in one strip above every view, where the time filter is dragged out.
 
 import { hideTooltip, penOf, redrawOnChange, showTooltip, themed } from "./canvas.js";
-import { facts, h } from "./dom.js";
+import { facts, fill, h, legendEntry } from "./dom.js";
 import { get, go } from "./state.js";
 import { Axis, filterByDragging, highest, lengthOf, levelsOf, timeFilter } from "./time.js";
 import { quantity, seconds } from "./units.js";
@@ -13,10 +13,12 @@ const HELP =
 
 export class Overview {
   #canvas = h("canvas", { role: "img", "aria-label": "Timeline of the whole recording" });
+  #legend = h("span", { class: "group" });
   element = h(
     "div",
     { class: "overview", tabindex: 0, role: "application", "aria-label": HELP },
     this.#canvas,
+    this.#legend,
   );
   /** @type {Answers["overview"] | undefined} */
   #answer;
@@ -42,6 +44,12 @@ export class Overview {
       ? { begin: 1e9 * Number(dragged[1]), end: 1e9 * Number(dragged[2]) }
       : answer.selected;
     this.#answer = { ...answer, selected };
+    const { metric, gauges } = answer.strip;
+    fill(
+      this.#legend,
+      legendEntry(metric.name, "var(--activity)"),
+      gauges[0] && legendEntry(gauges[0].metric.name, "var(--memory)"),
+    );
     this.#draw();
   }
 

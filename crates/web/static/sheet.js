@@ -1,6 +1,6 @@
 // Lays the server's tables out in a grid: the numbers first, then the names.
 
-import { h } from "./dom.js";
+import { h, muted } from "./dom.js";
 
 /** @typedef {import("./grid.js").GridColumn} GridColumn */
 
@@ -29,7 +29,7 @@ export function numberColumns(sheet, least = 8) {
   });
 }
 
-/** @type {(sheet: Sheet, line: Line) => (string | HTMLElement)[]} */
+/** @type {(sheet: Sheet, line: Line) => (string | Node)[]} */
 export const numberCells = (sheet, line) =>
   line.numbers.map((text, place) =>
     sheet.numbers[place].title === "%" && text ? bar(text, line.shares[place >> 1]) : text,
@@ -44,25 +44,40 @@ export const keyColumns = (sheet) =>
     width: NUMERIC_KEYS.includes(name ?? "")
       ? "104px"
       : place === 0 || name === "function"
-        ? "minmax(160px, 4fr)"
-        : "minmax(90px, 1fr)",
+        ? sheet.numbers.length > 5
+          ? "minmax(320px, 4fr)"
+          : "minmax(160px, 4fr)"
+        : "minmax(120px, 1fr)",
   }));
 
+/** A path with its file first, since its end is what a narrow column cuts. @param {string} path */
+export function fileFirst(path) {
+  const slash = path.lastIndexOf("/");
+  return h(
+    "span",
+    { title: path },
+    path.slice(slash + 1),
+    slash > 0 && muted(`\u2002${path.slice(0, slash)}`),
+  );
+}
+
 /**
+ * The names come after the first metric, so that further metrics cannot push them out of sight.
  * @param {Sheet} sheet
  * @param {(text: string, key: string, line: Line) => string | Node} keyCell
  * @returns {import("./grid.js").Content}
  */
 export function contentOf(sheet, keyCell = (text) => text) {
+  const firstOther = sheet.numbers.findLastIndex(({ title }) => title === "%") + 1 || sheet.numbers.length;
   return {
-    columns: [...numberColumns(sheet), ...keyColumns(sheet)],
+    columns: numberColumns(sheet).toSpliced(firstOther, 0, ...keyColumns(sheet)),
     count: sheet.rows.length,
     row(index) {
       const line = sheet.rows[index];
       const keys = line.keys.map((value, place) =>
         keyCell(textOf(value), sheet.keys[place].name ?? "", line),
       );
-      return { cells: [...numberCells(sheet, line), ...keys] };
+      return { cells: numberCells(sheet, line).toSpliced(firstOther, 0, ...keys) };
     },
   };
 }

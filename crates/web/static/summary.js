@@ -7,12 +7,17 @@ import { bar } from "./sheet.js";
 const FUNCTION_TABLES = new Map([
   ["Function", "Hot functions"],
   ["Waits in", "Where threads wait"],
-  ["Asked for by", "Allocation sites"],
+]);
+/** The same for allocation sites, by their metric. */
+const ALLOCATION_TABLES = new Map([
+  ["alloc-bytes", "Allocated in all"],
+  ["peak-bytes", "Live at the peak"],
+  ["leaked-bytes", "Live at the end"],
 ]);
 const CLOSING_LABELS = ["Symbols", "Note", "Holds"];
 const LEVELS = " ▁▂▃▄▅▆▇█";
 
-/** @typedef {{ functionLink?: (name: string) => Node, nextStep?: (command: string) => Node | null }} Links */
+/** @typedef {{ functionLink?: (name: string, metric: string) => Node, nextStep?: (command: string) => Node | null }} Links */
 
 /** A terminal's bars become real ones. @type {(text: string, share: number) => string | Node} */
 function picture(text, share) {
@@ -24,22 +29,22 @@ function picture(text, share) {
 
 /** @type {(block: Block & { kind: "grid" }, links: Links) => HTMLElement} */
 function tableCard({ numbers, rows: [headings, ...rows] }, { functionLink }) {
-  const kind = FUNCTION_TABLES.get(headings[numbers]);
+  const kind =
+    FUNCTION_TABLES.get(headings[numbers]) ??
+    (headings[numbers] === "Asked for by" && ALLOCATION_TABLES.get(headings[0]));
   const classOf = (/** @type {number} */ place) =>
     place < numbers ? "number" : place === numbers ? "name" : "detail";
   const row = (/** @type {string[]} */ cells) => {
     const share = (parseFloat(cells[headings.indexOf("%")]) || 0) / 100;
     const content = (/** @type {string} */ text, /** @type {number} */ place) => {
       if (headings[place] === "%") return bar(text, share);
-      return kind && place === numbers && functionLink ? functionLink(text) : picture(text, share);
+      return kind && place === numbers && functionLink
+        ? functionLink(text, headings[0])
+        : picture(text, share);
     };
-    const cell = (
-      /** @type {string} */ _,
-      /** @type {number} */ place,
-      /** @type {unknown} */ __,
-      text = cells[place] ?? "",
-    ) => h("td", { class: classOf(place), title: text.length > 16 && text }, content(text, place));
-    return h("tr", {}, ...headings.map(cell));
+    const cell = (/** @type {number} */ place, text = cells[place] ?? "") =>
+      h("td", { class: classOf(place), title: text.length > 16 && text }, content(text, place));
+    return h("tr", {}, ...headings.map((_, place) => cell(place)));
   };
   const head = h("tr", {}, ...headings.map((text, place) => h("th", { class: classOf(place) }, text)));
   const table = h("table", {}, h("thead", {}, head), h("tbody", {}, ...rows.map(row)));
@@ -66,7 +71,7 @@ export function summaryOf(blocks, links = {}) {
       card.append(facts([[block.label, prose(block.text)]]));
     }
   }
-  const side = h("div", { class: "cards" }, run, next.hasChildNodes() && next);
+  const side = h("div", { class: "cards" }, next.hasChildNodes() && next, run);
   return [
     title,
     ...warnings,

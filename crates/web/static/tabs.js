@@ -1,12 +1,6 @@
-// The page's top bar, and its row of tabs.
+// The row of tabs, and the panel that shows the current view.
 
 import { button, fill, h } from "./dom.js";
-
-/** @param {import("./dom.js").Child[]} children */
-export function topBar(...children) {
-  const logo = h("span", { class: "logo", "aria-hidden": true }, h("i"), h("i"), h("i"));
-  return h("header", {}, h("span", { class: "brand" }, logo, "farprof"), ...children);
-}
 
 export class Tabs {
   element = h("div", { role: "tablist", "aria-label": "Views", onkeydown: (event) => this.#move(event) });

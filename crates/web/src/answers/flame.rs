@@ -20,6 +20,7 @@ pub struct Graph {
     /// Whether frames were left out.
     pub pruned: bool,
     pub estimated: bool,
+    pub inverted: bool,
     /// Labels, each with its module. A group of samples, such as a thread, has none.
     names: Vec<(String, Option<String>)>,
     name: Vec<usize>,
@@ -50,8 +51,12 @@ pub fn min_share(question: &Question) -> f64 {
 pub fn graph(profile: &Profile, query: &Query, options: &TreeOptions) -> Result<Graph> {
     let tree = profile.tree(&profile.first_metric_only(query), options)?;
     let module = tree.keys.iter().position(|key| *key == Key::Module);
-    let mut graph =
-        Graph { metric: tree.metrics.first().cloned(), whole: tree.totals[0], ..Graph::default() };
+    let mut graph = Graph {
+        metric: tree.metrics.first().cloned(),
+        whole: tree.totals[0],
+        inverted: options.inverted,
+        ..Graph::default()
+    };
     for node in &tree.nodes {
         let weight = node.row.weights[0];
         let module = module.filter(|_| !node.is_group).map(|place| node.row.keys[place].to_string());

@@ -12,8 +12,8 @@ use crate::question::{Question, report_command};
 
 const MAX_BINS: u64 = 2000;
 /// Bins narrower than a few sampling periods show only where the samples happened to fall.
-const MIN_BIN_NS: u64 = 4_000_000;
-const MIN_BINS: u64 = 50;
+const MIN_BIN_NS: u64 = 10_000_000;
+const MIN_BINS: u64 = 100;
 const MAX_LANES: usize = 200;
 const MAX_GAUGES: usize = 6;
 const MAX_MARKS: usize = 1000;
@@ -28,8 +28,13 @@ fn strip(profile: &Profile, query: &Query, bins: usize) -> Result<Json> {
     let query = Query { group_by: vec![Key::Host], limit: None, sort: None, ..query.clone() };
     let Timeline { metric, window, bin_ns, bins, mut gauges, mut marks, .. } =
         profile.timeline(&query, bins)?;
-    gauges.sort_by_key(|gauge: &GaugeLane| std::cmp::Reverse(gauge.bins.iter().max().copied()));
-    let omitted = gauges.drain(MAX_GAUGES.min(gauges.len())..).count();
+    let peak = |gauge: &GaugeLane| gauge.bins.iter().flatten().max().copied().unwrap_or(0);
+    gauges.sort_by_key(|gauge| std::cmp::Reverse(peak(gauge)));
+    // Short helper processes would crowd out the program.
+    let (all, mut kinds) = (gauges.len(), HashMap::new());
+    gauges.retain(|gauge| peak(gauge) >= *kinds.entry(gauge.metric.name.clone()).or_insert(peak(gauge)) / 10);
+    gauges.truncate(MAX_GAUGES);
+    let omitted = all - gauges.len();
     marks.truncate(MAX_MARKS);
     Ok(json!({
         "metric": metric, "window": window, "binNs": bin_ns, "bins": bins,

@@ -1,7 +1,7 @@
 // Starts a collection: where, what and how.
 
 import { act, messageOf } from "../api.js";
-import { button, commandLine, facts, fill, h, labelled, muted, notice, searchBox } from "../dom.js";
+import { button, commandLine, facts, fill, h, labelled, muted, notice, prose, searchBox } from "../dom.js";
 import { Grid } from "../grid.js";
 
 const ANALYSES = [
@@ -45,7 +45,7 @@ function finding(works, name, notes) {
     {},
     h("strong", {}, name),
     verdict,
-    ...notes.map((note) => note && h("p", { class: "muted" }, note)),
+    ...notes.map((note) => note && h("p", { class: "muted" }, ...prose(note))),
   );
 }
 
@@ -123,6 +123,7 @@ export function collectView(onStart) {
       fill(place, h("p", { class: "muted", role: "status" }, busy));
       fill(place, await work().catch((error) => notice("error", messageOf(error))));
       control.disabled = false;
+      place.scrollIntoView({ block: "nearest" });
     });
     return control;
   };

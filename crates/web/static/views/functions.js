@@ -3,7 +3,7 @@
 import { fill, h, muted, toolbar, viewOf } from "../dom.js";
 import { filterOf } from "../filters.js";
 import { cellLink, functionActions } from "../links.js";
-import { contentOf, valueOf } from "../sheet.js";
+import { contentOf, fileFirst, valueOf } from "../sheet.js";
 import { get, go, withFilter } from "../state.js";
 import { count } from "../units.js";
 import { PagedGrid, finder, grouper, questionOf } from "./parts.js";
@@ -12,7 +12,9 @@ import { PagedGrid, finder, grouper, questionOf } from "./parts.js";
 export function linkedContent(sheet) {
   return contentOf(sheet, (text, key, line) => {
     if (key === "function") return cellLink(text, () => ({ view: "callers", function: text }));
-    return key === sheet.keys[0].name ? cellLink(text, () => withFilter(filterOf(sheet, line))) : text;
+    return key === sheet.keys[0].name
+      ? cellLink(key === "source-file" ? fileFirst(text) : text, () => withFilter(filterOf(sheet, line)))
+      : text;
   });
 }
 

@@ -24,7 +24,12 @@ const describe = (file) => [
     ["Build ID", file.buildId && h("code", {}, file.buildId)],
     ["Names", levelOf(file)],
     ["From", file.found.join("\n")],
-    ["Searched", file.level !== "lines" && file.searched.join("\n")],
+    [
+      "Searched",
+      file.level !== "lines" &&
+        file.searched.length > 0 &&
+        h("details", {}, h("summary", {}, "Show the places"), file.searched.join("\n")),
+    ],
   ]),
   file.advice && notice("note", file.advice),
 ];

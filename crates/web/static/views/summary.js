@@ -20,11 +20,17 @@ function nextStep(command) {
 /** @returns {View} */
 export function summaryView() {
   const element = h("div", { class: "document" });
-  const functionLink = (/** @type {string} */ name) =>
-    link(name, () => ({ view: "callers", function: name }));
+
   return {
     element,
-    async update({ ask }) {
+    async update({ about, ask }) {
+      /** @type {(name: string, metric: string) => Node} */
+      const functionLink = (name, metric) =>
+        link(name, () => ({
+          view: "callers",
+          function: name,
+          metric: metric === about.metrics[0]?.name ? null : metric,
+        }));
       const { blocks, command } = await ask("summary");
       fill(element, ...summaryOf(blocks, { functionLink, nextStep }));
       return command;

@@ -1,7 +1,7 @@
 // A lane for each thread, or other group, over the selected time. Lanes are asked for a page at a time.
 
 import { penOf, redrawOnChange } from "../canvas.js";
-import { fill, h, muted, toolbar, viewOf } from "../dom.js";
+import { fill, h, legendEntry, muted, toolbar, viewOf } from "../dom.js";
 import { filterOf, nameOf } from "../filters.js";
 import { Grid } from "../grid.js";
 import { cellLink } from "../links.js";
@@ -13,9 +13,6 @@ import { grouper } from "./parts.js";
 
 const PAGE = 48;
 const [NAME_WIDTH, NUMBER_WIDTH, AXIS_HEIGHT] = [230, 110, 28];
-
-/** @type {(text: string, colour: string) => HTMLElement} */
-const legendEntry = (text, colour) => h("span", { class: "legend", "--colour": colour }, text);
 
 /** @returns {View} */
 export function timelineView() {
