@@ -62,12 +62,25 @@ function relative({ before, after }) {
 /** What colour says, for those who cannot see it. @param {Change | undefined} change */
 export const changePrefix = (change) => (change && isBeyondNoise(change) ? `${relative(change)} ` : "");
 
+/** `Vec<T>::push` gives `Vec‹…›::push`. @param {string} name */
+function withoutGenerics(name) {
+  let [kept, depth] = ["", 0];
+  for (const piece of name.split(/(operator[<>=-]+|->|[<>])/)) {
+    const opens = piece === "<" && (depth > 0 || /[\w:]$/.test(kept));
+    if (depth === 0) kept += opens ? "‹…›" : piece;
+    depth += opens ? 1 : piece === ">" && depth > 0 ? -1 : 0;
+  }
+  return kept;
+}
+
 /** A name, then ever shorter forms of it: without generic arguments, then without namespaces. @param {string} name */
 function spellings(name) {
-  let bare = name.slice(0, 2000);
-  for (let longer = ""; bare !== longer;) [longer, bare] = [bare, bare.replace(/(?<=\w|::)<[^<>]*>/g, "‹…›")];
-  const parts = bare.replace(/^<(?:\w+::)*([^ ]+) as .*>::/, "$1::").split(/::(?![{‹])/);
-  const last = parts.slice(-2).join("::").replaceAll("‹…›", "");
+  const bare = withoutGenerics(name);
+  const parts = bare.replace(/^<([^ <]+)(?: as [^<]*)?>::/, "$1::").split(/::(?![{‹])/);
+  const last = parts
+    .slice(-2)
+    .join("::")
+    .replace(/(::)?‹…›/g, "");
   // A method such as `run` says little without its type.
   return [name, bare, last, ...(/^(.{0,8}|operator.*)$/.test(parts.at(-1) ?? "") ? [] : parts.slice(-1))];
 }
