@@ -195,9 +195,16 @@ impl Capture {
 
     fn walk(&mut self, pid: u32, registers: &Registers, memory: &mut impl Memory) {
         let end = self.tasks.space(pid).map_or(End::Unmapped, |space| {
-            self.walker.walk(registers, &mut space.code(), memory, |frame, cursor| {
+            let code = &mut space.code();
+            let end = self.walker.walk(registers, code, memory, |frame, cursor| {
                 self.unwound.frames.push(frame);
                 self.cursors.push(*cursor);
+            });
+            let has_link = registers.get(self.walker.arch.return_address()).is_some();
+            let ([leaf], false) = (&self.cursors[..], has_link) else { return end };
+            self.walker.past_lost_caller(leaf, code, memory).map_or(end, |outer| {
+                self.unwound.frames.push(self.unknown);
+                self.walker.resume(outer, code, memory, |frame, _| self.unwound.frames.push(frame))
             })
         });
         if self.unwound.frames.is_empty() {

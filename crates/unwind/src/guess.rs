@@ -166,13 +166,13 @@ pub(crate) fn evidence(arch: Arch, at: &Cursor, return_address: u64, code: &mut 
     }
 }
 
-enum Call {
+pub(crate) enum Call {
     /// With the distance from the return address to the callee.
     Direct(i64),
     Indirect,
 }
 
-fn call_before(arch: Arch, bytes: &[u8; 8]) -> Option<Call> {
+pub(crate) fn call_before(arch: Arch, bytes: &[u8; 8]) -> Option<Call> {
     let last_four = u32::from_le_bytes([bytes[4], bytes[5], bytes[6], bytes[7]]);
     match arch {
         Arch::X86_64 if bytes[3] == 0xe8 => Some(Call::Direct((last_four as i32).into())),

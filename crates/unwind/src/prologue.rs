@@ -6,13 +6,62 @@
 
 use gimli::{Register, RegisterRule};
 
-use crate::guess::{Evidence, MOV_RBP_RSP, evidence};
-use crate::{Arch, Code, Cursor, Memory, Walker};
+use crate::guess::{Call, Evidence, MOV_RBP_RSP, call_before, evidence};
+use crate::{Arch, Binary, Code, Cursor, Memory, Rule, Walker};
 
 /// How far past the setting of the frame pointer a prologue reaches.
 const PROLOGUE_BYTES: usize = 64;
 /// Arguments that are pushed for a call, or a realignment, may add this much.
 const MAX_EXTRA_BYTES: u64 = 64;
+/// The largest frame whose record is looked for when its function is not known.
+const MAX_LOST_FRAME: u64 = 1024;
+
+/// The code of the function that holds `address`, and the address's place in it.
+fn function_at(binary: &dyn Binary, address: u64) -> Option<(&[u8], u64)> {
+    let bounds = binary.tables().function_bounds(address)?;
+    Some((
+        binary.bytes_from(bounds.start)?.get(..(bounds.end - bounds.start) as usize)?,
+        address - bounds.start,
+    ))
+}
+
+impl Walker {
+    /// On aarch64 a leaf keeps its return address in a register, so without that its caller is
+    /// lost. This gives the caller's caller, from the frame record that the lost one made.
+    pub fn past_lost_caller(
+        &self,
+        leaf: &Cursor,
+        code: &mut impl Code,
+        memory: &mut impl Memory,
+    ) -> Option<Cursor> {
+        let (_, Rule::Simple { from_frame_pointer: false, cfa_offset, return_slot: 0, .. }) =
+            code.locate(leaf.address())?
+        else {
+            return None;
+        };
+        let sp = leaf.sp.checked_add_signed(cfa_offset.into())?;
+        // The frame, and how far up its callee keeps its record, if the call names that callee.
+        let mut record_at = |distance: u64| {
+            let record = sp.checked_add(distance)?;
+            let above = record.checked_add(16)?;
+            let (fp, pc) =
+                (memory.word(record).filter(|fp| *fp >= above)?, memory.word(record + 8)? & self.code_mask);
+            let (binary, after) = code.binary(pc)?;
+            let callee =
+                match call_before(self.arch, binary.bytes_from(after.checked_sub(8)?)?.first_chunk()?)? {
+                    Call::Direct(jump) => function_at(binary, after.wrapping_add_signed(jump)),
+                    Call::Indirect => None,
+                };
+            let caller = Cursor { pc, sp: above, fp: Some(fp), sp_is_exact: false, interrupted: false };
+            Some((caller, callee.and_then(|(body, _)| aarch64_distance(body))))
+        };
+        let mut distances = (0..MAX_LOST_FRAME).step_by(8);
+        let proven =
+            distances.find_map(|distance| record_at(distance).filter(|found| found.1 == Some(distance)));
+        // A C library's function is called through a stub, and GCC puts its record at the bottom.
+        proven.or_else(|| record_at(0).filter(|found| found.1.is_none())).map(|found| found.0)
+    }
+}
 
 /// The frame pointer of the frame at `at`, whose stack pointer is exact.
 #[cold]
@@ -23,9 +72,8 @@ pub(crate) fn frame_pointer(
     memory: &mut impl Memory,
 ) -> Option<u64> {
     let (binary, address) = code.binary(at.address())?;
-    let bounds = binary.tables().function_bounds(address)?;
-    let body = binary.bytes_from(bounds.start)?.get(..(bounds.end - bounds.start) as usize)?;
-    let start = at.address().wrapping_sub(address - bounds.start);
+    let (body, offset) = function_at(binary, address)?;
+    let start = at.address().wrapping_sub(offset);
     let distance = match walker.arch {
         Arch::X86_64 => {
             let lowest_slot = binary.tables().function(address)?.with_row(address, |row| {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
-use farprof_testkit::{Host, SshTarget};
+use farprof_testkit::{Host, Machine, SshTarget};
 use serde_json::Value;
 
 use crate::{fixture, host};
@@ -117,6 +117,30 @@ fn an_ordinary_user_sees_known_waits_even_through_frame_pointers() {
 #[test]
 fn polling_sees_known_waits_where_perf_is_refused() {
     check_known_waits(&without_perf(), "");
+}
+
+#[test]
+fn waits_have_their_stacks_on_aarch64() {
+    let machine = Machine::boot();
+    let program = machine.install(&fixture("threading/waits.c"));
+    machine.run("echo 2 >/proc/sys/kernel/perf_event_paranoid");
+    let (root, user) = (machine.root_target(), machine.user_target());
+    for target in [&root, &user] {
+        let host = host();
+        let measured =
+            measured(&host.run(&["collect", "threading", "-t", target, "--", &program]).success().stdout);
+        for (function, kind) in [("take_lock", "lock"), ("read_pipe", "pipe"), ("time_out", "sleep")] {
+            let waits = host.folded(&["--metric", "wait-time", "--filter", &format!("wait-kind={kind}")]);
+            // The emulator runs slowly, and keeps threads waiting for a CPU.
+            let found = waits.weight(&format!("run_job;{function}")) as f64;
+            assert!((0.5..1.1).contains(&(found / measured[function])), "{function} in {waits:?}");
+        }
+    }
+
+    let host = host();
+    machine.run(&format!("{program} for-ever >/dev/null 2>&1 &"));
+    host.run(&["collect", "threading", "-t", &root, "--system", "-d", "2"]).success();
+    assert_eq!(rows(&report(&host, "waits"), "thread", "locker").next().unwrap()["function"], "take_lock");
 }
 
 #[test]
