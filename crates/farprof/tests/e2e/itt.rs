@@ -36,6 +36,10 @@ fn tasks_frames_and_thread_names_reach_the_profile() {
 
 #[test]
 fn samples_have_their_task_whatever_takes_them() {
+    let without_perf = SshTarget::builder().refusing(&[(libc::SYS_perf_event_open, libc::EPERM)]).start();
+    let tasks = report(&collect(&without_perf, &[], "tasks"), "hotspots --group-by task");
+    assert!(sum(&tasks, "task", "parse", "samples") > 10.0, "{tasks}");
+
     let host =
         collect(&SshTarget::builder().root().start(), &["hw-events", "-k", "events=cpu-clock"], "tasks");
     let tasks = report(&host, "hotspots --group-by task");

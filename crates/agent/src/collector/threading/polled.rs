@@ -3,6 +3,7 @@
 //! The scheduler's own account of a thread says how long it ran and how long it waited for a CPU.
 //! The rest of its life it was blocked, and looks say where.
 
+use std::collections::hash_map::Entry;
 use std::fs::File;
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::FileExt;
@@ -161,13 +162,18 @@ impl Polled {
         let mut kept = FxHashSet::default();
         for (pid, tid) in threads {
             kept.insert(tid);
-            if !self.threads.contains_key(&tid) {
+            if let Entry::Vacant(entry) = self.threads.entry(tid) {
                 let (path, polled) = (format!("/proc/{pid}/task/{tid}/schedstat"), recording.now());
                 let Some(account) = Account::read(&path) else { continue };
-                self.threads.insert(
-                    tid,
-                    Thread { pid, path, polled, account, blocked: 0, waited_for_cpu: 0, wait: None },
-                );
+                entry.insert(Thread {
+                    pid,
+                    path,
+                    polled,
+                    account,
+                    blocked: 0,
+                    waited_for_cpu: 0,
+                    wait: None,
+                });
             }
         }
         for (tid, mut thread) in self.threads.extract_if(|tid, _| !kept.contains(tid)) {
