@@ -79,9 +79,21 @@ impl CpuClock {
         labels: LabelsId,
         recording: &mut Recording,
     ) -> u64 {
+        self.write_as(|period_ns| period_ns, sample, at, labels, recording)
+    }
+
+    /// The same, for a sample that stands for what `weigh` makes of its period.
+    pub fn write_as(
+        &mut self,
+        weigh: impl FnOnce(u64) -> u64,
+        sample: &PerfSample,
+        at: Moment,
+        labels: LabelsId,
+        recording: &mut Recording,
+    ) -> u64 {
         let Some(periods) = recording.stands_for() else { return 0 };
         let cpu_ns =
-            periods * self.cycle_time.as_ref().map_or(self.period, |cycle| cycle.time_of(self.period));
+            weigh(periods * self.cycle_time.as_ref().map_or(self.period, |cycle| cycle.time_of(self.period)));
         let snapshot = sample.snapshot(at, Some(Arch::NATIVE), &mut self.scratch);
         recording.capture.sample(&snapshot, self.series, labels, &[cpu_ns, 1]);
         cpu_ns

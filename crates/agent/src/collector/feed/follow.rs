@@ -62,7 +62,9 @@ pub fn keep_apart(tid: u32) -> io::Result<Event> {
 }
 
 impl Followed {
-    pub fn new(task_attr: Attr, events: Vec<FeedEvent>, sampled_cpus: Vec<u32>, paused: bool) -> Self {
+    pub fn new(mut task_attr: Attr, events: Vec<FeedEvent>, sampled_cpus: Vec<u32>, paused: bool) -> Self {
+        // Switch records give each thread's time already, and final counts make a switch dearer.
+        task_attr.set_inherit_stat(events.iter().all(|event| event.attr.context_switch() == 0).into());
         Self {
             closed: vec![Counts::default(); events.len()],
             muted: vec![false; events.len()],
@@ -100,7 +102,10 @@ impl Followed {
             let event = Event::open(&attr, watch, Some(cpu))?;
             event.write_to(ring).map(|()| event)
         };
-        let _apart = if let Watch::Thread(tid) = watch { Some(keep_apart(tid)?) } else { None };
+        let _apart = match watch {
+            Watch::Thread(tid) if self.task_attr.inherit_stat() == 1 => Some(keep_apart(tid)?),
+            _ => None,
+        };
         let tasks =
             rings.cpus.iter().map(|rings| open(&self.task_attr, true, rings.cpu, &rings.rings[TASK_RING]));
         let mut watched = Watched { tasks: tasks.collect::<io::Result<_>>()?, sampling: Vec::new(), _apart };

@@ -11,6 +11,7 @@ mod pool;
 mod rows;
 mod states;
 mod switches;
+mod thinning;
 
 use anyhow::{Result, bail};
 use farprof_wire::collector::{Plan, Subject};

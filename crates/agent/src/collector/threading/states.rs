@@ -329,6 +329,19 @@ impl States {
         self.ledger.busy.level()
     }
 
+    /// How far apart samples of CPU time are meant to be.
+    pub fn set_period(&mut self, period: u64) {
+        self.ledger.slack = SLACK_PERIODS * period;
+    }
+
+    /// The CPU time up to `at` that no sample stands for yet.
+    pub fn unsampled(&self, at: Moment) -> u64 {
+        let thread = self.threads.get(&at.tid).filter(|thread| thread.state == State::Running);
+        thread.map_or(0, |thread| {
+            at.time.saturating_sub(thread.written_until).saturating_add_signed(thread.unsampled)
+        })
+    }
+
     pub fn cpu_sample(&mut self, at: Moment, nanoseconds: u64) {
         if let Some(thread) = self.threads.get_mut(&at.tid) {
             thread.correct(true, &mut self.ledger);

@@ -20,6 +20,7 @@ use super::look::{LOOK_INTERVAL, Rounds, look_at, state_letter};
 use super::polled::Polled;
 use super::rows::WaitWriter;
 use super::states::{State, States};
+use super::thinning::Thinning;
 use crate::collector::accounts::Unsampled;
 use crate::collector::cpu_clock::CpuClock;
 use crate::collector::feed::{Abilities, Feed, FeedEvent, FeedPlan, SideRing, counting_attr};
@@ -54,6 +55,7 @@ struct Threads {
     stacks: Option<SwitchStacks>,
     wakers: Option<Wakers>,
     budget: Budget,
+    thinning: Thinning,
     descriptors: Descriptors,
     waits: WaitWriter,
     unsampled: Unsampled,
@@ -70,17 +72,28 @@ pub fn switch_attr(abilities: &Abilities) -> Option<Attr> {
     Event::open(&attr, Watch::ThisThread, None).ok().map(|_| attr)
 }
 
+/// Gives the CPU time that it took.
+fn mute(feed: &mut Feed, event: usize, muted: bool) -> u64 {
+    let before = clock::own_thread_cpu();
+    feed.set_muted(event, muted);
+    clock::own_thread_cpu() - before
+}
+
 impl Threads {
     fn take(&mut self, record: &Record, event: Option<usize>, recording: &mut Recording) {
         let (at, states) = (record.at, &mut self.states);
         match (&record.body, event) {
             _ if self.paused => {}
-            (Body::SwitchIn, _) => states.switch(at, State::Running),
+            (Body::SwitchIn, _) => {
+                self.thinning.count_switch();
+                states.switch(at, State::Running);
+            }
             (Body::SwitchOut { preempted: true }, _) => states.switch(at, State::Runnable),
             (Body::SwitchOut { .. }, _) => states.switch(at, State::Blocked),
             (Body::Sample(sample), Some(CpuClock::EVENT)) if states.has(at.tid) => {
                 let labels = recording.labels_at(at, Some((BUSY_CPUS, states.busy_cpus().to_string())));
-                let nanoseconds = self.clock.write(sample, at, labels, recording);
+                let weigh = |period: u64| states.unsampled(at).clamp(period, self.thinning.factor() * period);
+                let nanoseconds = self.clock.write_as(weigh, sample, at, labels, recording);
                 states.cpu_sample(at, nanoseconds);
                 self.sampled_ns += nanoseconds;
             }
@@ -174,6 +187,7 @@ impl Switches {
             stacks,
             wakers,
             budget: Budget::new(),
+            thinning: Thinning::default(),
             descriptors: Descriptors::new(recording.time_zero()),
             waits: WaitWriter::new(recording),
             unsampled: Unsampled::new(recording),
@@ -267,11 +281,11 @@ impl Sampler for Switches {
             return Ok(has_message);
         }
         threads.budget.update(recording.now(), |muted| {
-            let before = clock::own_thread_cpu();
             let events = [STACKS_EVENT].into_iter().chain(threads.wakers.iter().map(|_| WAKERS_EVENT));
-            events.for_each(|event| feed.set_muted(event, muted));
-            clock::own_thread_cpu() - before
+            events.map(|event| mute(feed, event, muted)).sum()
         });
+        threads.thinning.update(recording.now(), |muted| mute(feed, CpuClock::EVENT, muted));
+        threads.states.set_period(threads.thinning.factor() * threads.clock.period_ns());
         let now = recording.now();
         rounds.start_if_due(now, || threads.states.take_switched());
         threads.states.ledger.look_interval = rounds.interval();
