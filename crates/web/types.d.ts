@@ -39,6 +39,7 @@ type Graph = {
   metric: Metric;
   whole: number;
   pruned: boolean;
+  deeper: boolean;
   estimated: boolean;
   inverted: boolean;
   names: [label: string, module: string | null][];

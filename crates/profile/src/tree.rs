@@ -21,6 +21,8 @@ pub struct TreeOptions {
     pub min_share: f64,
     /// Leaves out the children of nodes lighter than this share, except on the path zoomed to.
     pub open_share: f64,
+    /// Leaves out what is more than this many levels below the node zoomed to.
+    pub levels: Option<usize>,
     /// The [`Row::step`] of each node from a root down. Only that path and what is below it is given.
     pub zoom: Vec<u32>,
 }
@@ -133,8 +135,10 @@ impl Grower<'_> {
             let is_group = branch.cursors.is_empty();
             let is_under =
                 |share: f64| depth >= zoom.len() && branch.total[0] < (whole as f64 * share) as u64;
+            let is_last =
+                self.options.levels.is_some_and(|levels| depth + 1 >= zoom.len().saturating_add(levels));
             let (too_light, is_closed) =
-                (is_under(self.options.min_share), is_under(self.options.open_share));
+                (is_under(self.options.min_share), is_last || is_under(self.options.open_share));
             let row = (!too_light && nodes.len() - first < limit).then(|| self.row(&branch, nodes));
             let on_path = |row: &Row| zoom.get(depth).is_none_or(|step| *step == row.step());
             let Some(row) = row.filter(on_path) else {

@@ -17,8 +17,8 @@ const ENTRY: &str = "shared.js";
 const TABLE_ROWS: usize = 1000;
 /// With no server to ask for more, the graph holds enough to zoom in about fifty times.
 const MIN_SHARE: f64 = 0.00002;
-const FLAME_NODES: usize = 80_000;
-const INVERTED_NODES: usize = 20_000;
+/// An inverted graph repeats the outer callers under every function.
+const INVERTED_LEVELS: usize = 24;
 
 fn text(name: &str) -> String {
     String::from_utf8_lossy(&assets::get(name).expect("the page's files import only each other").0)
@@ -55,17 +55,18 @@ pub fn write_html(profile: &Profile, query: &Query, out: &mut dyn Write) -> Resu
         Block::Paragraph { label, .. } => label != "Holds" && label != "Why",
         _ => true,
     });
-    let graph = |inverted, limit| {
-        let options = TreeOptions { inverted, min_share: MIN_SHARE, ..TreeOptions::default() };
-        flame::graph(profile, &Query { limit: Some(limit), sort: None, ..query.clone() }, &options)
+    let graph = |inverted: bool| {
+        let levels = inverted.then_some(INVERTED_LEVELS);
+        let options = TreeOptions { inverted, levels, min_share: MIN_SHARE, ..TreeOptions::default() };
+        flame::graph(profile, &Query { limit: Some(flame::MAX_NODES), sort: None, ..query.clone() }, &options)
     };
     let rows = Question::of(Query { limit: query.limit.or(Some(TABLE_ROWS)), ..query.clone() });
     let selection = Vec::from_iter(crate::question::query_words(query)).join(" ");
     let data = json!({
         "summary": summary,
         "selection": selection,
-        "flame": graph(false, FLAME_NODES)?,
-        "inverted": graph(true, INVERTED_NODES)?,
+        "flame": graph(false)?,
+        "inverted": graph(true)?,
         "table": tables::sheet(&profile.table(&rows.limited())?),
     });
     // Only `<` could end the element early.

@@ -16,7 +16,7 @@ import {
 import { Frames, WHOLE } from "./frames.js";
 import { percent } from "./units.js";
 
-const ROW = 20;
+export const ROW = 20;
 const CALLERS_IN_SIGHT = 3;
 const HELP = "Click a frame to zoom in. Arrow keys move, Enter zooms, and Escape zooms out.";
 
@@ -24,6 +24,7 @@ const HELP = "Click a frame to zoom in. Arrow keys move, Enter zooms, and Escape
  * @typedef {object} Behaviour
  * @property {(steps: number[]) => void} onZoom
  * @property {(text: string) => void} onFind
+ * @property {() => void} [onBottom] For when the end of a graph that goes deeper comes near.
  * @property {(name: string) => Node[]} [actions] What can be done with the selected function.
  */
 
@@ -53,7 +54,12 @@ export class Flame {
   constructor(behaviour) {
     this.#behaviour = behaviour;
     redrawOnChange(this.#scroller, () => this.#draw());
-    this.#scroller.addEventListener("scroll", () => this.#draw());
+    this.#scroller.addEventListener("scroll", () => {
+      this.#draw();
+      const { scrollTop, clientHeight, scrollHeight } = this.#scroller;
+      if (this.#frames?.graph.deeper && scrollTop + clientHeight > scrollHeight - 10 * ROW)
+        behaviour.onBottom?.();
+    });
     this.#scroller.addEventListener("keydown", (event) => this.#onKey(event));
     this.#canvas.addEventListener("click", (event) => this.#zoom(this.#frameAt(event)));
     this.#canvas.addEventListener("mouseleave", hideTooltip);
@@ -212,7 +218,7 @@ export class Flame {
       pen.fillStyle = faint;
       pen.fillRect(gapX, y + ROW, gap - 1, ROW - 1);
       pen.fillStyle = grey;
-      if (gap > 100) pen.fillText("narrower frames", gapX + 4, y + 1.5 * ROW);
+      if (gap > 100) pen.fillText("smaller frames", gapX + 4, y + 1.5 * ROW);
     }
   }
 

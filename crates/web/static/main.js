@@ -22,6 +22,8 @@ import { treeView } from "./views/tree.js";
 import { waitsView } from "./views/waits.js";
 
 const POLL_MS = 1000;
+/** More than one, so that a slow view does not hold up the next. */
+const DRAWINGS_AT_ONCE = 2;
 /** Forgets all that belongs to one result. */
 const OTHER_RESULT = Object.fromEntries(
   [...SELECTION, "function", "zoom", "group-by", "sort", "module"].map((name) => [name, null]),
@@ -65,6 +67,8 @@ let session = { results: [], collects: false, collection: null };
 /** The state of the files when what is shown was read from them. */
 let shownStamps = "";
 let drawings = 0;
+/** @type {Set<Promise<unknown>>} */
+const unfinished = new Set();
 
 const shownResults = () => (get("r") || "0").split(",").map((number) => session.results[Number(number)]);
 const currentStamps = () => JSON.stringify(shownResults().map((result) => result?.stamp));
@@ -126,8 +130,19 @@ function showProblem(error) {
   if (!problem.hasChildNodes()) fill(problem, notice("error", messageOf(error)));
 }
 
+/** Holding a key down must not pile up work on the server, so only the newest wish waits its turn. */
 async function draw() {
   const drawing = ++drawings;
+  while (unfinished.size >= DRAWINGS_AT_ONCE) await Promise.race(unfinished);
+  if (drawing !== drawings) return;
+  /** @type {Promise<unknown>} */
+  const work = drawNow(drawing).finally(() => unfinished.delete(work));
+  unfinished.add(work);
+  await work;
+}
+
+/** @param {number} drawing */
+async function drawNow(drawing) {
   /** @type {Context["ask"]} */
   const askNow = (name, changes) =>
     ask(name, changes).finally(() => {

@@ -48,6 +48,7 @@ fn trees_are_pruned_limited_zoomed_and_inverted() {
     assert_eq!(tree(&profile, "", TreeOptions { min_share: 0.12, ..all() }), heavy);
     assert_eq!(tree(&profile, "limit=4", all()), heavy);
     assert_eq!(tree(&profile, "", TreeOptions { open_share: 2.0, ..all() }), heavy[..1]);
+    assert_eq!(tree(&profile, "", TreeOptions { levels: Some(2), ..all() }), [heavy[0], heavy[1], heavy[3]]);
     let step = |name: &str| Row { keys: vec![name.into(), "app".into()], weights: Vec::new() }.step();
     let zoom = TreeOptions { min_share: 0.5, zoom: vec![step("main"), step("walk")], ..all() };
     assert_eq!(

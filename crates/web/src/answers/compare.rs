@@ -71,10 +71,10 @@ pub fn flame(profiles: [&Profile; 2], question: &Question) -> Result<Json> {
     let both = |change: Change| change.before.saturating_add(change.after);
     let mut widths: Vec<_> = tree.nodes.iter().map(|node| both(node.total)).collect();
     widths.sort_unstable_by(|a, b| b.cmp(a));
-    let too_narrow = widths.get(4 * MAX_NODES).copied().unwrap_or(0);
+    let narrowest = widths.get(MAX_NODES).copied().unwrap_or(0);
     let mut graph = Graph::default();
     (graph.metric, graph.whole, graph.pruned) = (Some(tree.metric), both(tree.total), true);
-    for node in tree.nodes.into_iter().filter(|node| both(node.total) > too_narrow) {
+    for node in tree.nodes.into_iter().filter(|node| both(node.total) >= narrowest) {
         graph.step.push(Row { keys: vec![node.function.as_str().into()], weights: Vec::new() }.step());
         graph.push_name(node.function, Some(String::new()));
         graph.depth.push(node.depth);

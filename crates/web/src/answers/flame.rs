@@ -10,7 +10,7 @@ use serde_json::{Value as Json, json};
 
 use crate::question::{Question, report_command};
 
-pub const MAX_NODES: usize = 12_000;
+pub const MAX_NODES: usize = 100_000;
 
 /// The frames are in preorder.
 #[derive(Default, Serialize)]
@@ -19,6 +19,8 @@ pub struct Graph {
     pub whole: u64,
     /// Whether frames were left out.
     pub pruned: bool,
+    /// Whether it goes on below the levels that were asked for.
+    pub deeper: bool,
     pub estimated: bool,
     pub inverted: bool,
     /// Labels, each with its module. A group of samples, such as a thread, has none.
@@ -66,15 +68,24 @@ pub fn graph(profile: &Profile, query: &Query, options: &TreeOptions) -> Result<
         graph.total.push(weight.total);
         graph.step.push(node.row.step());
         graph.pruned |= node.pruned && node.depth + 1 >= options.zoom.len();
+        graph.deeper |= node.pruned
+            && Some(node.depth + 1) == options.levels.map(|levels| levels.saturating_add(options.zoom.len()));
         graph.estimated |= weight.trust != Trust::Plain;
     }
+    let roots = tree.nodes.iter().filter(|node| node.depth == 0).map(|node| node.row.weights[0].total);
+    graph.pruned |= options.zoom.is_empty() && roots.fold(0, u64::saturating_add) < graph.whole;
     Ok(graph)
 }
 
 pub fn answer(profile: &Profile, question: &Question) -> Result<Json> {
     let inverted = question.text("invert").is_some();
-    let options =
-        TreeOptions { inverted, min_share: min_share(question), zoom: question.zoom()?, open_share: 0.0 };
+    let options = TreeOptions {
+        inverted,
+        min_share: min_share(question),
+        zoom: question.zoom()?,
+        levels: question.number("levels"),
+        open_share: 0.0,
+    };
     let query = Query { limit: Some(MAX_NODES + options.zoom.len()), ..question.query.clone() };
     let command = report_command(if inverted { "bottom-up" } else { "top-down" }, profile, &query);
     Ok(json!({"graph": graph(profile, &query, &options)?, "command": command}))

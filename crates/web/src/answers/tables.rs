@@ -100,7 +100,7 @@ pub fn tree(profile: &Profile, question: &Question) -> Result<Json> {
     let (above, open_share) = (zoom.len(), question.number("open").unwrap_or(f64::INFINITY));
     let limit = Some(above + question.row_limit());
     let query = profile.first_metric_only(&Query { limit, ..question.query.clone() });
-    let tree = profile.tree(&query, &TreeOptions { inverted, min_share: 0.0, open_share, zoom })?;
+    let tree = profile.tree(&query, &TreeOptions { inverted, open_share, zoom, ..TreeOptions::default() })?;
     let nodes: Vec<_> = tree.nodes.iter().filter(|node| node.depth >= above).collect();
     let places = nodes.iter().map(|node| {
         json!({"depth": node.depth, "step": node.row.step(), "label": tree.label(node), "hasMore": node.pruned})

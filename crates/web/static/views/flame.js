@@ -1,20 +1,28 @@
 import { labelled, toggle, toolbar, viewOf } from "../dom.js";
-import { Flame } from "../flame.js";
+import { Flame, ROW } from "../flame.js";
 import { functionActions } from "../links.js";
-import { get, go, path, pathText, remember } from "../state.js";
+import { amend, get, go, path, pathText, redraw, remember } from "../state.js";
 import { grouper } from "./parts.js";
 
-/** A graph whose zoom and search are in the address. */
-export const addressedFlame = () =>
+/** A graph whose zoom and search are in the address. @param {() => void} [onBottom] */
+export const addressedFlame = (onBottom) =>
   new Flame({
     onZoom: (steps) => go({ zoom: pathText(steps) }),
-    onFind: (find) => remember({ find }),
+    onFind: (find) => amend({ find }),
+    onBottom,
     actions: functionActions,
   });
 
 /** @returns {View} */
 export function flameView() {
-  const [flame, groups] = [addressedFlame(), grouper("Split by", ["", "Nothing"], false)];
+  /** Only the rows near those in sight are asked for: how many screens of them, under which zoom. */
+  let [screens, shownScreens, zoom] = [1, 1, ""];
+  const flame = addressedFlame(() => {
+    if (screens > shownScreens) return;
+    screens *= 4;
+    redraw();
+  });
+  const groups = grouper("Split by", ["", "Nothing"], false);
   const invert = toggle((isOn) => go({ invert: isOn ? 1 : null, zoom: null }));
   return {
     element: viewOf(
@@ -24,13 +32,12 @@ export function flameView() {
     async update(context) {
       groups.show(context.about);
       invert.checked = Boolean(get("invert"));
-      const options = {
-        invert: get("invert"),
-        "group-by": get("group-by"),
-        zoom: get("zoom"),
-        width: innerWidth,
-      };
+      if (zoom !== get("zoom")) [screens, zoom] = [1, get("zoom")];
+      // A search looks at every depth.
+      const levels = get("find") ? null : screens * Math.ceil(innerHeight / ROW + 10);
+      const options = { invert: get("invert"), "group-by": get("group-by"), zoom, levels, width: innerWidth };
       const { graph, command } = await context.ask("flame", options);
+      shownScreens = screens;
       const reached = flame.show(graph, path(), get("find"));
       if (reached.length === path().length) return command;
       // A filter has removed the frame that was zoomed to.
