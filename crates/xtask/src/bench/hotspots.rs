@@ -172,10 +172,10 @@ impl Stage {
 
     fn perf(&self, job: &str) -> Figures {
         const MARK: &str = "the profile follows";
-        let record =
-            "perf record -N --no-bpf-event -F 999 --call-graph dwarf -- ./account program.account sh job";
-        let script =
-            format!("./account record.account {record} && echo {MARK} && perf script --no-inline | gzip");
+        let record = "perf record -N --no-bpf-event -F 999 --call-graph dwarf -o perf.data -- ./account program.account sh job";
+        let script = format!(
+            "./account record.account {record} && echo {MARK} && perf script -i perf.data --no-inline | gzip"
+        );
         let mut ssh = Command::new("sh");
         ssh.args(["-c", &format!("exec {} {} '{script}'", self.target.ssh_command(), SshTarget::HOST)]);
         let mut figures = self.measure(job, ssh);
