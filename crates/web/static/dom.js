@@ -110,7 +110,9 @@ export function facts(pairs) {
 
 /** A command line with a button that copies it. @param {string} text */
 export function commandLine(text) {
-  const code = h("code", { title: text }, text);
+  // A browser would otherwise break the line after an option's dash.
+  const words = text.split(/( )/).map((word) => (word.startsWith("-") ? h("span", {}, word) : word));
+  const code = h("code", { title: text }, ...words);
   const copy = button("Copy", async () => {
     getSelection()?.selectAllChildren(code);
     const copied = await navigator.clipboard.writeText(text).then(

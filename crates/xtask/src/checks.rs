@@ -8,6 +8,7 @@ use crate::{as_root, command, run};
 pub fn lint() -> Result<()> {
     run(&mut command("cargo fmt --all --check"))?;
     run(&mut command("cargo clippy --locked --workspace --all-targets -- --deny warnings"))?;
+    run(&mut command("npm run --silent --prefix crates/web lint"))?;
 
     // The `farprof` crate depends on every host crate.
     let mut windows = command(&format!("cargo check --locked --package farprof --target {WINDOWS}"));

@@ -29,7 +29,7 @@ export function summaryView() {
         link(name, () => ({
           view: "callers",
           function: name,
-          metric: metric === about.metrics[0]?.name ? null : metric,
+          metric: about.metrics.findIndex(({ name }) => name === metric) > 0 ? metric : null,
         }));
       const { blocks, command } = await ask("summary");
       fill(element, ...summaryOf(blocks, { functionLink, nextStep }));
