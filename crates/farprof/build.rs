@@ -135,7 +135,7 @@ impl Toolchain {
         for name in LIBRARIES {
             // Always optimised: a library runs on the program's stack, and in its time.
             let (package, file) = (format!("farprof-{name}"), format!("libfarprof_{name}.so"));
-            let library = self.build(&package, &file, "agent", &LIBRARY_FLAGS, &[])?;
+            let library = self.build(&package, &file, "library", &LIBRARY_FLAGS, &[])?;
             variables.push((format!("FARPROF_LIBRARY_{name}"), library));
         }
         let profile = if is_release() { "agent" } else { "agent-dev" };

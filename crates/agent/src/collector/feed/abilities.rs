@@ -35,7 +35,7 @@ pub fn counting_attr(kind: u32, config: u64) -> Attr {
 
 /// An event that is there only for its ring or its records. The dummy event needs Linux 3.12.
 pub fn idle_attr() -> Attr {
-    counting_attr(abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_TASK_CLOCK.into())
+    counting_attr(abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_CPU_CLOCK.into())
 }
 
 impl Abilities {

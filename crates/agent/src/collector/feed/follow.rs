@@ -102,14 +102,20 @@ impl Followed {
             let event = Event::open(&attr, watch, Some(cpu))?;
             event.write_to(ring).map(|()| event)
         };
+        // A child's events are listed by CPU, then by PMU. Opened in that order, those of one PMU
+        // need not be kept apart, which would cost each switch between threads two timer updates.
+        let kind = |attr: &Attr| (attr.type_, attr.config);
+        let is_mixed = self.events.iter().any(|event| kind(&event.attr) != kind(&self.task_attr));
         let _apart = match watch {
-            Watch::Thread(tid) if self.task_attr.inherit_stat() == 1 => Some(keep_apart(tid)?),
+            Watch::Thread(tid) if is_mixed && self.task_attr.inherit_stat() == 1 => Some(keep_apart(tid)?),
             _ => None,
         };
-        let tasks =
-            rings.cpus.iter().map(|rings| open(&self.task_attr, true, rings.cpu, &rings.rings[TASK_RING]));
-        let mut watched = Watched { tasks: tasks.collect::<io::Result<_>>()?, sampling: Vec::new(), _apart };
-        for rings in rings.cpus.iter().filter(|rings| self.sampled_cpus.contains(&rings.cpu)) {
+        let mut watched = Watched { tasks: Vec::new(), sampling: Vec::new(), _apart };
+        for rings in &rings.cpus {
+            watched.tasks.push(open(&self.task_attr, true, rings.cpu, &rings.rings[TASK_RING])?);
+            if !self.sampled_cpus.contains(&rings.cpu) {
+                continue;
+            }
             for (number, planned) in self.events.iter().enumerate() {
                 if planned.cpus.as_ref().is_some_and(|cpus| !cpus.contains(&rings.cpu)) {
                     continue;
