@@ -15,6 +15,7 @@ mod read;
 mod targets;
 mod terminal;
 mod view;
+mod vtune;
 
 use std::process::ExitCode;
 
@@ -25,7 +26,8 @@ use clap::{Parser, Subcommand};
 #[command(
     name = "farprof",
     version,
-    after_help = "Start with:\n  farprof collect -t user@host -- ./app\n  farprof report hotspots"
+    after_help = "Start with:\n  farprof collect -t user@host -- ./app\n  farprof report hotspots\n\n\
+                  VTune's spelling works too: see `farprof -help`."
 )]
 struct Cli {
     #[command(subcommand)]
@@ -77,7 +79,10 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
 }
 
 fn main() -> ExitCode {
-    run(Cli::parse().command).unwrap_or_else(|error| {
+    let arguments: Vec<_> = std::env::args_os().collect();
+    let outcome =
+        if vtune::is_meant(&arguments) { vtune::run(&arguments) } else { run(Cli::parse().command) };
+    outcome.unwrap_or_else(|error| {
         // A reader such as `head` has all that it wants.
         let closed = |error: &std::io::Error| error.kind() == std::io::ErrorKind::BrokenPipe;
         if error.downcast_ref().is_some_and(closed) {

@@ -59,10 +59,17 @@ pub fn results_in(directory: &Path) -> anyhow::Result<impl Iterator<Item = PathB
     let entries = Path::new(".").join(directory).read_dir();
     let entries = entries.with_context(|| format!("cannot list {}", directory.join(".").display()))?;
     let visible = entries.flatten().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
-    let mut files: Vec<_> = visible
-        .filter_map(|entry| {
-            let metadata = entry.path().metadata().ok().filter(|metadata| metadata.is_file())?;
-            Some((metadata.modified().ok()?, directory.join(entry.file_name())))
+    // VTune's spelling puts each result in a directory of its own.
+    let with_inner = visible.flat_map(|entry| {
+        let path = directory.join(entry.file_name());
+        let inner =
+            entry.file_name().to_str().is_some_and(crate::vtune::is_result_name).then(|| path.read_dir());
+        inner.into_iter().flatten().flatten().flatten().map(|inner| inner.path()).chain([path])
+    });
+    let mut files: Vec<_> = with_inner
+        .filter_map(|path| {
+            let metadata = path.metadata().ok().filter(|metadata| metadata.is_file())?;
+            Some((metadata.modified().ok()?, path))
         })
         .collect();
     files.sort();

@@ -21,6 +21,7 @@ mod reports;
 mod running;
 mod symbols;
 mod threading;
+mod vtune;
 
 use farprof_testkit::{Host, Program};
 

@@ -1,0 +1,198 @@
+//! VTune's analyses and knobs, as ours.
+
+use anyhow::Result;
+use farprof_wire::Analysis;
+
+use super::grammar::{CommandLine, expand};
+use super::options::{Action, OFF, ON};
+use super::refuse;
+
+/// Each with the suffix of its results.
+const ANALYSES: &[(&str, &str, Analysis)] = &[
+    ("hotspots", "hs", Analysis::Hotspots),
+    ("advanced-hotspots", "ah", Analysis::Hotspots),
+    ("threading", "tr", Analysis::Threading),
+    ("concurrency", "cc", Analysis::Threading),
+    ("locksandwaits", "lw", Analysis::Threading),
+    ("memory-consumption", "mc", Analysis::MemoryConsumption),
+    ("performance-snapshot", "ps", Analysis::PerformanceSnapshot),
+];
+
+const TOP_DOWN: &str = "`-collect performance-snapshot` gives the first top-down level, and `farprof collect hw-events` events by stack.";
+const MISSES: &str =
+    "`farprof collect hw-events -k events=cache-references,cache-misses` gives misses by stack.";
+const SNAPSHOT: &str = "The nearest is `-collect performance-snapshot`.";
+const WAITS: &str = "`-collect threading` gives waits for disks, sockets and devices by stack.";
+const SYSTEM: &str = "`-collect hotspots -duration N`, with no program, samples the whole system.";
+
+/// Each with the nearest that we have.
+const LACKING: &[(&str, &str)] = &[
+    ("uarch-exploration", TOP_DOWN),
+    ("general-exploration", TOP_DOWN),
+    ("memory-access", MISSES),
+    ("hpc-performance", SNAPSHOT),
+    ("throttling", SNAPSHOT),
+    ("io", WAITS),
+    ("anomaly-detection", WAITS),
+    ("gpu-hotspots", WAITS),
+    ("gpu-offload", WAITS),
+    ("xpu-offload", WAITS),
+    ("graphics-rendering", WAITS),
+    ("fpga-interaction", WAITS),
+    ("system-overview", SYSTEM),
+    ("platform-profiler", SYSTEM),
+];
+
+#[derive(Clone, Copy)]
+enum Knob {
+    Interval,
+    Detail,
+    CallCounts,
+    Events,
+    /// Any value but `off` and `false` asks for waits.
+    Waits,
+    Moot(&'static str),
+    /// Only this value is what farprof does. The text gives the alternative.
+    Only(&'static str, &'static str),
+}
+
+const BEST_METHOD: Knob = Knob::Moot("the best method that the target allows is used");
+const WHOLE_STACKS: Knob = Knob::Moot("whole stacks are always taken");
+
+const KNOBS: &[(&str, Knob)] = &[
+    ("sampling-interval", Knob::Interval),
+    ("collection-detail", Knob::Detail),
+    ("enable-call-counts", Knob::CallCounts),
+    ("event-config", Knob::Events),
+    ("collect-io-waits", Knob::Waits),
+    ("waits-mode", Knob::Waits),
+    ("signals-mode", Knob::Waits),
+    ("io-mode", Knob::Waits),
+    ("sampling-mode", BEST_METHOD),
+    ("sampling-and-waits", BEST_METHOD),
+    ("cpu-samples-mode", WHOLE_STACKS),
+    ("enable-stack-collection", WHOLE_STACKS),
+    ("stack-size", WHOLE_STACKS),
+    ("enable-user-tasks", Knob::Moot("ITT tasks are always recorded")),
+    ("enable-user-sync", Knob::Moot("every wait in the kernel is recorded, whatever its lock")),
+    ("enable-characterization-insights", Knob::Moot("only -collect performance-snapshot gives those")),
+    ("mem-object-size-min-thres", Knob::Moot("blocks of every size are counted")),
+    ("dram-bandwidth-limits", Knob::Moot("no bandwidth is measured")),
+    (
+        "event-mode",
+        Knob::Only("all", "Record all, then report with -filter module=[kernel] or module!=[kernel]."),
+    ),
+    ("analyze-openmp", Knob::Only(OFF, "`-collect threading` points out serial phases and imbalance.")),
+    ("analyze-loops", Knob::Only(OFF, "Report with -source-object function=NAME for its lines.")),
+    ("collect-memory-bandwidth", Knob::Only(OFF, MISSES)),
+];
+
+/// Intel's names for the events that the kernel has a generic name for.
+const GENERIC_EVENTS: &[(&str, &str)] = &[
+    ("CPU_CLK_UNHALTED.THREAD", "cycles"),
+    ("CPU_CLK_UNHALTED.CORE", "cycles"),
+    ("CPU_CLK_UNHALTED.REF_TSC", "ref-cycles"),
+    ("INST_RETIRED.ANY", "instructions"),
+    ("BR_INST_RETIRED.ALL_BRANCHES", "branches"),
+    ("BR_MISP_RETIRED.ALL_BRANCHES", "branch-misses"),
+    ("LONGEST_LAT_CACHE.REFERENCE", "cache-references"),
+    ("LONGEST_LAT_CACHE.MISS", "cache-misses"),
+];
+
+pub fn names() -> impl Iterator<Item = &'static str> + Clone {
+    ANALYSES.iter().map(|analysis| analysis.0)
+}
+
+pub fn knob_names() -> impl Iterator<Item = &'static str> + Clone {
+    KNOBS.iter().map(|knob| knob.0)
+}
+
+pub fn generic_events() -> impl Iterator<Item = &'static str> {
+    GENERIC_EVENTS.iter().map(|event| event.0)
+}
+
+/// What VTune's reports call one of our events.
+pub fn intel_name(event: &str) -> &str {
+    GENERIC_EVENTS.iter().find(|known| known.1 == event).map_or(event, |known| known.0)
+}
+
+pub struct Translated {
+    pub analysis: Analysis,
+    pub suffix: &'static str,
+    /// Our options for the knobs.
+    pub options: Vec<String>,
+}
+
+pub fn translate(line: &CommandLine) -> Result<Translated> {
+    let (suffix, analysis) = if line.action == Action::CollectWith {
+        expand(
+            &line.subject,
+            ["runsa", "runss"].into_iter(),
+            &format!("Cannot find collector `{}`", line.subject),
+        )?;
+        ("", Analysis::Hotspots)
+    } else {
+        let all = names().chain(LACKING.iter().map(|lacking| lacking.0));
+        let name = expand(&line.subject, all, &format!("Cannot find analysis type `{}`", line.subject))?;
+        let instead = LACKING.iter().find(|lacking| lacking.0 == name).map_or("", |lacking| lacking.1);
+        match ANALYSES.iter().find(|known| known.0 == name) {
+            Some(known) => (known.1, known.2),
+            None => return refuse(format!("farprof has no analysis like {name}\n{instead}")),
+        }
+    };
+    let mut translated = Translated { analysis, suffix, options: Vec::new() };
+    line.values("knob").try_for_each(|setting| translated.apply(setting, line))?;
+    Ok(translated)
+}
+
+impl Translated {
+    fn apply(&mut self, setting: &str, line: &CommandLine) -> Result<()> {
+        let (typed, value) = setting.split_once('=').unwrap_or((setting, ON));
+        let name = expand(typed, knob_names(), &format!("there is no knob `{typed}` for this analysis"))?;
+        let cannot = |instead: &str| refuse(format!("farprof cannot honour -knob {name}={value}\n{instead}"));
+        let moot = |reason: &str| line.notice(&format!("-knob {name} changes nothing: {reason}"));
+        let is_off = [OFF, "off"].contains(&value);
+        for (_, knob) in KNOBS.iter().filter(|knob| knob.0 == name) {
+            match *knob {
+                Knob::Interval => match value.parse::<f64>() {
+                    Ok(ms @ 0.01..=1000.0) => self.options.push(format!("--frequency={:.0}", 1000.0 / ms)),
+                    _ => return cannot("Give milliseconds, from 0.01 to 1000."),
+                },
+                Knob::Detail if ["hotspots-sampling", "stack-sampling"].contains(&value) => {
+                    moot("whole stacks are always taken")
+                }
+                Knob::Detail if value != "stack-and-callcount" => {
+                    return cannot("The nearest is stack-and-callcount.");
+                }
+                Knob::CallCounts | Knob::Waits if is_off => {}
+                Knob::Detail | Knob::CallCounts => self.options.push("--knob=call-counts=true".to_owned()),
+                Knob::Waits => self.analysis = Analysis::Threading,
+                Knob::Events => {
+                    let events =
+                        value.split(',').map(|event| own_event(event, line)).collect::<Result<Vec<_>>>()?;
+                    self.analysis = Analysis::HwEvents;
+                    self.options.push(format!("--knob=events={}", events.join(",")));
+                }
+                Knob::Moot(reason) => moot(reason),
+                Knob::Only(only, instead) if value != only => return cannot(instead),
+                Knob::Only(..) => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A name that we do not know goes to the target, which lists the near ones that it has.
+fn own_event<'a>(event: &'a str, line: &CommandLine) -> Result<&'a str> {
+    let mut parts = event.trim().split(':');
+    let name = parts.next().unwrap_or_default();
+    for modifier in parts {
+        if !modifier.starts_with("sa=") {
+            return refuse(format!(
+                "farprof cannot honour `:{modifier}` after {name}\n`farprof collect hw-events` takes raw codes and modifiers."
+            ));
+        }
+        line.notice(&format!(":{modifier} changes no total: each event's period adapts to its rate"));
+    }
+    Ok(GENERIC_EVENTS.iter().find(|known| known.0.eq_ignore_ascii_case(name)).map_or(name, |known| known.1))
+}

@@ -1,0 +1,104 @@
+//! VTune's report options as a [`Query`], and its names for our keys and metrics.
+
+use anyhow::Result;
+use farprof_profile::{Filter, Key, Profile, Query};
+
+use super::analyses::intel_name;
+use super::grammar::{CommandLine, expand};
+use super::refuse;
+
+/// VTune's key, its header, and our key.
+const KEYS: &[(&str, &str, &str)] = &[
+    ("function", "Function", "function"),
+    ("function-only", "Function", "function"),
+    ("source-function", "Source Function", "function"),
+    ("module", "Module", "module"),
+    ("process", "Process", "process-name"),
+    ("process-id", "PID", "pid"),
+    ("thread", "Thread", "thread-name"),
+    ("thread-id", "TID", "tid"),
+    ("source-file", "Source File", "source-file"),
+    ("source-file-path", "Source File Path", "source-file"),
+    ("source-line", "Source Line", "source-line"),
+    ("address", "Code Location", "address"),
+    ("cpuid", "Logical Core", "cpu"),
+    ("task", "Task Type", "task"),
+    ("sync-obj", "Sync Object", "wait-object"),
+];
+
+/// In the order of their columns. Any other metric but `samples` is an event.
+const METRICS: &[(&str, &str)] = &[
+    ("cpu-time", "CPU Time"),
+    ("wait-time", "Wait Time"),
+    ("wait-count", "Wait Count"),
+    ("calls", "Estimated Call Count"),
+    ("leaked-bytes", "Allocation/Deallocation Delta"),
+    ("alloc-bytes", "Allocation Size"),
+    ("alloc-count", "Allocations"),
+    ("peak-bytes", "Peak Size"),
+];
+
+pub fn key_names() -> impl Iterator<Item = &'static str> + Clone {
+    KEYS.iter().map(|key| key.0)
+}
+
+/// VTune's name for the key, its header, and our key.
+pub fn key(typed: &str) -> Result<(&'static str, &'static str, Key)> {
+    let unknown = format!("farprof cannot group or filter by `{typed}`; -group-by=? lists what it can");
+    let by_header = KEYS.iter().find(|key| key.1.eq_ignore_ascii_case(typed)).map(|key| key.0);
+    let name = by_header.map_or_else(|| expand(typed, key_names(), &unknown), Ok)?;
+    KEYS.iter()
+        .find(|key| key.0 == name)
+        .map_or_else(|| refuse(unknown), |key| Ok((key.0, key.1, Key::named(key.2))))
+}
+
+pub fn metric_header(metric: &str, profile: &Profile) -> String {
+    match METRICS.iter().find(|known| known.0 == metric) {
+        Some(known) => known.1.to_owned(),
+        None if is_events(profile) && metric != "samples" => {
+            format!("Hardware Event Count:{}", intel_name(metric))
+        }
+        None => metric.to_owned(),
+    }
+}
+
+pub fn is_events(profile: &Profile) -> bool {
+    profile.sources.iter().any(|source| source.run.analysis == farprof_wire::Analysis::HwEvents)
+        || !profile.metrics.iter().any(|metric| METRICS.iter().any(|known| known.0 == metric.name))
+}
+
+/// The metrics that a report has columns for, in their order.
+pub fn metrics(profile: &Profile) -> Vec<String> {
+    let place = |name: &String| METRICS.iter().position(|known| known.0 == name);
+    let mut names: Vec<_> = profile.metrics.iter().map(|metric| metric.name.clone()).collect();
+    let is_alone = names.len() == 1;
+    names.retain(|name| is_alone || place(name).is_some() || is_events(profile) && name != "samples");
+    names.sort_by_key(|name| place(name).unwrap_or(METRICS.len()));
+    names
+}
+
+pub fn of(line: &CommandLine, profile: &Profile) -> Result<Query> {
+    if let Some(mode) = line.value("call-stack-mode").filter(|mode| *mode != "all") {
+        return refuse(format!(
+            "farprof cannot honour -call-stack-mode={mode}\nIt shows every frame. Use `all`, with -filter module=NAME."
+        ));
+    }
+    let choice = |name, choices: &'static [&'static str]| {
+        let unknown = |typed| format!("-{name} takes {}, not `{typed}`", choices.join(" or "));
+        line.value(name).map(|typed| expand(typed, choices.iter().copied(), &unknown(typed))).transpose()
+    };
+    // A filter with no operator names a column, and selects everything.
+    let filters = line.values("filter").filter(|filter| filter.contains('=')).map(|text| {
+        let filter: Filter = text.parse()?;
+        let typed = text.split(['!', '=']).next().unwrap_or_default().trim();
+        Ok(Filter { key: key(typed)?.2, ..filter })
+    });
+    let as_samples = choice("show-as", &["values", "samples", "percent"])? == Some("samples");
+    Ok(Query {
+        metrics: if as_samples { vec!["samples".to_owned()] } else { metrics(profile) },
+        filters: filters.collect::<Result<_>>()?,
+        time_filter: line.value("time-filter").map(str::to_owned),
+        no_inline: choice("inline-mode", &["on", "off"])? == Some("off"),
+        ..Query::default()
+    })
+}
