@@ -9,6 +9,7 @@ use std::io::Write;
 use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use farprof_capture::{FileIdentity, LoadedModule, Loader, MappedFile};
 use farprof_elf::Elf;
@@ -18,12 +19,17 @@ use rustc_hash::FxHashMap;
 use rustix::fs::{AtFlags, CWD, FileType, MemfdFlags, Mode, OFlags, Stat};
 
 use super::debug_tables::DebugTables;
-use crate::namer::Namer;
+use crate::namer::{Namer, Stamp};
 
 /// Past this many, files that no process maps any more are closed.
 const KEPT_FILES: usize = 256;
 const KEPT_ROOTS: usize = 16;
 const MAX_IMAGE_BYTES: u64 = 16 << 20;
+/// `cp` overwrites a file in place, which an open descriptor does not survive. That befalls files
+/// that are being worked on, so the small ones written this recently are copied into memory.
+const FRESH_AGE: Duration = Duration::from_secs(24 * 3600);
+const MAX_COPY_BYTES: usize = 6 << 20;
+const MAX_COPIED_BYTES: usize = 12 << 20;
 
 #[derive(PartialEq, Eq, Hash)]
 enum Version {
@@ -39,6 +45,7 @@ enum Version {
 struct Unnamed {
     module: Module,
     file: Option<Arc<File>>,
+    stamp: Option<Stamp>,
     root: Option<Arc<File>>,
 }
 
@@ -46,6 +53,8 @@ struct Found {
     version: Version,
     elf: Elf,
     file: Option<File>,
+    /// From before the file was checked. `None` for a file in memory, which cannot change.
+    stamp: Option<Stamp>,
 }
 
 pub struct Files {
@@ -55,12 +64,16 @@ pub struct Files {
     /// we look most likely had one of these.
     roots: Vec<([u64; 3], Arc<File>)>,
     debug_tables: DebugTables,
+    copied_bytes: usize,
 }
 
 impl Files {
     pub fn new(kernel_id: ModuleId, kernel: Module, debug_tables: DebugTables) -> Self {
-        let unnamed = [(kernel_id, Unnamed { module: kernel, file: None, root: None })].into_iter().collect();
-        let mut files = Self { loaded: HashMap::new(), unnamed, roots: Vec::new(), debug_tables };
+        let unnamed = [(kernel_id, Unnamed { module: kernel, file: None, stamp: None, root: None })]
+            .into_iter()
+            .collect();
+        let mut files =
+            Self { loaded: HashMap::new(), unnamed, roots: Vec::new(), debug_tables, copied_bytes: 0 };
         files.note_root("/proc/self");
         files
     }
@@ -72,8 +85,8 @@ impl Files {
     /// Gives the namer the files that `frames` are the first to use.
     pub fn hand_over(&mut self, frames: &[Frame], namer: &Namer) {
         for frame in frames {
-            if let Some(Unnamed { module, file, root }) = self.unnamed.remove(&frame.module) {
-                namer.add_module(frame.module, &module, file, root);
+            if let Some(Unnamed { module, file, stamp, root }) = self.unnamed.remove(&frame.module) {
+                namer.add_module(frame.module, &module, file, stamp, root);
             }
         }
         if self.loaded.len() > KEPT_FILES {
@@ -131,6 +144,7 @@ impl Files {
             let Ok(file) = rustix::fs::openat(directory, path, flags, Mode::empty()).map(File::from) else {
                 continue;
             };
+            let stamp = Stamp::of(&file);
             let (Ok(opened), Ok(elf)) = (rustix::fs::fstat(&file), Elf::open(&file)) else { continue };
             let version = match mapped.identity {
                 FileIdentity::BuildId(id) if id == elf.build_id => Version::BuildId(id.to_vec()),
@@ -138,7 +152,7 @@ impl Files {
                 _ if opened.st_ino == stat.st_ino => version_of(&opened),
                 _ => continue,
             };
-            return Ok(Some(Found { version, elf, file: Some(file) }));
+            return Ok(Some(Found { version, elf, file: Some(file), stamp }));
         }
         Ok(None)
     }
@@ -161,6 +175,26 @@ impl Files {
         let on_disk = if image.elf.build_id.is_empty() { None } else { self.search(&task, &by_build_id)? };
         Ok(Some(on_disk.map_or(image, |found| Found { version: no_file(mapped), ..found })))
     }
+
+    fn copy_if_fresh(&mut self, found: Found) -> Found {
+        let size = found.elf.bytes().len();
+        let copy = || {
+            let file = found.file.as_ref().filter(|_| found.stamp.is_some())?;
+            let written = file.metadata().ok()?.modified().ok()?;
+            if written.elapsed().unwrap_or_default() > FRESH_AGE
+                || size > MAX_COPY_BYTES.min(MAX_COPIED_BYTES - self.copied_bytes)
+            {
+                return None;
+            }
+            let copy = memory_file(found.elf.bytes()).filter(|_| Stamp::of(file) == found.stamp)?;
+            // Source files that are newer than this are flagged.
+            copy.set_modified(written).ok()?;
+            Some((Elf::open(&copy).ok()?, copy))
+        };
+        let Some((elf, copy)) = copy() else { return found };
+        self.copied_bytes += size;
+        Found { elf, file: Some(copy), stamp: None, ..found }
+    }
 }
 
 impl Loader for Files {
@@ -179,19 +213,23 @@ impl Loader for Files {
         } else {
             Ok(None)
         };
-        let (version, elf, file) = match found {
+        let (version, elf, file, stamp) = match found {
             Err(module) => return module,
-            Ok(Some(Found { version, elf, file })) => (version, Some(Arc::new(elf)), file),
+            Ok(Some(found)) => {
+                let Found { version, elf, file, stamp } = self.copy_if_fresh(found);
+                (version, Some(Arc::new(elf)), file, stamp)
+            }
             Ok(None) => match self.cached(mapped, no_file(mapped)) {
                 Some(module) => return module,
-                None => (no_file(mapped), None, None),
+                None => (no_file(mapped), None, None, None),
             },
         };
         let module = LoadedModule::new(mapped, elf, writer);
         if module.elf().is_some() {
             let root = self.roots.first().map(|(_, root)| root.clone());
             self.debug_tables.offer(&module, root.clone());
-            let unnamed = Unnamed { module: module.definition.clone(), file: file.map(Arc::new), root };
+            let unnamed =
+                Unnamed { module: module.definition.clone(), file: file.map(Arc::new), stamp, root };
             self.unnamed.insert(module.id, unnamed);
         }
         self.loaded.insert((mapped.plain_path().to_vec(), version), module.clone());
@@ -246,9 +284,13 @@ fn image_in_memory(pid: u32, mapped: &MappedFile) -> Option<Vec<u8>> {
     Some(image)
 }
 
-fn in_memory(image: Vec<u8>, version: Version) -> Option<Found> {
+fn memory_file(bytes: &[u8]) -> Option<File> {
     let file = rustix::fs::memfd_create("farprof", MemfdFlags::CLOEXEC).map(File::from).ok();
-    let file = file.filter(|mut file| file.write_all(&image).is_ok());
+    file.filter(|mut file| file.write_all(bytes).is_ok())
+}
+
+fn in_memory(image: Vec<u8>, version: Version) -> Option<Found> {
+    let file = memory_file(&image);
     let elf = file.as_ref().map_or_else(|| Elf::from_bytes(image), Elf::open).ok()?;
-    Some(Found { version, elf, file })
+    Some(Found { version, elf, file, stamp: None })
 }

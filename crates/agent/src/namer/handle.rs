@@ -61,10 +61,16 @@ impl Namer {
         Ok(Self { jobs, thread })
     }
 
-    /// Call it before the module's first frame. `elf` is the very file that was mapped, and
-    /// `root` is its process's root directory.
-    pub fn add_module(&self, id: ModuleId, module: &Module, elf: Option<Arc<File>>, root: Option<Arc<File>>) {
-        let stamp = elf.as_deref().and_then(Stamp::of);
+    /// Call it before the module's first frame. `elf` is the very file that was mapped, as
+    /// it was at `stamp`, and `root` is its process's root directory.
+    pub fn add_module(
+        &self,
+        id: ModuleId,
+        module: &Module,
+        elf: Option<Arc<File>>,
+        stamp: Option<Stamp>,
+        root: Option<Arc<File>>,
+    ) {
         let file = match module.kind {
             ModuleKind::Kernel => File::open("/proc/kallsyms").ok().map(Arc::new),
             _ => elf,

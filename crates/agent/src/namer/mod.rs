@@ -10,4 +10,5 @@ mod rename;
 
 pub use handle::Namer;
 pub use process::run;
+pub use protocol::Stamp;
 pub use rename::rename;
