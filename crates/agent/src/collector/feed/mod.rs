@@ -3,6 +3,7 @@
 
 mod abilities;
 mod follow;
+mod private_execs;
 mod rings;
 mod unmarked_execs;
 
@@ -78,6 +79,7 @@ pub struct Feed {
     whole_system: bool,
     /// On kernels that do not mark them.
     execs: Option<unmarked_execs::UnmarkedExecs>,
+    private_execs: private_execs::PrivateExecs,
     /// Added to a record's time to get the monotonic clock's.
     clock_offset: Option<i64>,
     next_task_wake: u64,
@@ -144,6 +146,7 @@ impl Feed {
             followed,
             whole_system: *subject == Subject::System,
             execs: (!abilities.mmap2).then(Default::default),
+            private_execs: Default::default(),
             clock_offset: abilities.monotonic_clock.then_some(0),
             next_task_wake: 0,
             announced_losses: 0,
@@ -223,7 +226,10 @@ impl Feed {
             record.at.time = record.at.time.wrapping_add_signed(offset).saturating_sub(recording.time_zero());
             let (pid, tid) = (record.at.pid, record.at.tid);
             match &record.body {
-                Body::Lost(_) if ring == TASK_RING => lost_task_records = true,
+                Body::Lost(_) if ring == TASK_RING => {
+                    lost_task_records = true;
+                    self.private_execs = Default::default();
+                }
                 Body::Lost(_) | Body::Throttled
                     if ring >= FIRST_SIDE_RING && !self.side_rings[ring - FIRST_SIDE_RING].reports_losses =>
                 {
@@ -245,6 +251,9 @@ impl Feed {
                     return;
                 }
                 Body::Task(event) => {
+                    if !self.followed.watches_whole_cpus() {
+                        self.private_execs.observe(event, recording);
+                    }
                     recording.apply(event);
                     self.execs.iter_mut().for_each(|execs| execs.observe(event, bytes, layout, recording));
                 }
