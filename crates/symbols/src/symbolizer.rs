@@ -79,7 +79,8 @@ impl Symbolizer {
         match found.last().filter(|file| file.has_dwarf()) {
             Some(file) if depth == Depth::Lines => this.read_debug_data(file, path, places),
             None if depth == Depth::Lines => {
-                this.status.advice = advice(path, this.status.level, other_build)
+                let is_damaged = found.first().is_some_and(|file| file.elf.object().is_err());
+                this.status.advice = advice(path, this.status.level, is_damaged, other_build)
             }
             _ => {}
         }
@@ -181,8 +182,11 @@ impl Symbolizer {
             let mut complete = self.tables.iter().filter(|table| table.is_complete);
             return complete.find_map(|table| table.label(address)).map(Function::Listed);
         };
-        let mut labels = self.tables.iter().filter_map(|table| table.label(bounds.start.0));
-        let label = labels.find(|label| label.range.start == bounds.start.0);
+        let label_at = |start: u64| {
+            self.tables.iter().filter_map(|table| table.label(start)).find(|label| label.range.start == start)
+        };
+        // The tables of a signal trampoline start a byte before it.
+        let label = label_at(bounds.start.0).or_else(|| label_at(bounds.start.0 + 1));
         Some(Function::Unwound(bounds.start.0..bounds.end.0, label))
     }
 
@@ -194,7 +198,11 @@ impl Symbolizer {
     }
 }
 
-fn advice(path: &str, level: SymbolLevel, other_build: Option<String>) -> Option<String> {
+fn advice(path: &str, level: SymbolLevel, is_damaged: bool, other_build: Option<String>) -> Option<String> {
+    if is_damaged && level < SymbolLevel::Symbols {
+        let text = "Its file is damaged or cut short. Copy or build it again, or give a sound copy with --search-dir.";
+        return Some(text.to_owned());
+    }
     let lacks = if level < SymbolLevel::Symbols { "It is stripped" } else { "It has no line data" };
     let is_packaged = ["/usr/", "/lib", "/bin/", "/sbin/"].iter().any(|system| path.starts_with(system))
         && !path.starts_with("/usr/local/");

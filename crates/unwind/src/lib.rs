@@ -13,6 +13,7 @@ mod guess;
 mod prologue;
 mod registers;
 mod rule;
+mod start_up;
 mod tables;
 mod walk;
 

@@ -3,10 +3,7 @@
 use gimli::{CfaRule, Register, RegisterRule};
 
 use crate::tables::Row;
-use crate::{Arch, Binary};
-
-/// How far past a file's entry point its start-up code reaches. The loader's has no tables.
-const START_UP_BYTES: u64 = 96;
+use crate::{Arch, Binary, start_up};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Rule {
@@ -42,12 +39,7 @@ impl Rule {
                 .with_row(address, |row| Self::of_row(tables.arch, row, function.return_address_column()))
                 .flatten()
                 .unwrap_or(Self::General),
-            None if binary.entry() != 0
-                && address.wrapping_sub(binary.entry()) < START_UP_BYTES
-                && tables.last_start(address).is_none_or(|start| start <= binary.entry()) =>
-            {
-                Self::Root
-            }
+            None if start_up::is_root(binary, address) => Self::Root,
             None => Self::Missing,
         }
     }

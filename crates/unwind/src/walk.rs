@@ -3,7 +3,7 @@
 //! The common step tracks three registers. The rare frame that needs another has it recovered
 //! by walking again with whole rows.
 
-use crate::{Arch, Binary, Registers, Rule, general, guess, prologue};
+use crate::{Arch, Binary, Registers, Rule, general, guess, prologue, start_up};
 
 /// The executable memory of one process.
 pub trait Code {
@@ -156,7 +156,8 @@ impl Walker {
                 Rule::Root => return End::Complete,
                 // A chain of frame pointers ends with a null one.
                 Rule::Missing if guessed && at.fp == Some(0) => return End::Complete,
-                Rule::Missing => guess::step(self, &{ at }, link, code, memory),
+                Rule::Missing => guess::step(self, &{ at }, link, code, memory)
+                    .or_else(|end| start_up::root_caller(self.arch, &{ at }, code, memory).ok_or(end)),
                 Rule::SignalReturn | Rule::General => {
                     self.whole_step(rule, &{ at }, depth, &checkpoint, code, memory).map(|next| {
                         checkpoint = next;

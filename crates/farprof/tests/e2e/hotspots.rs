@@ -82,6 +82,26 @@ fn frame_pointers_serve_where_there_are_no_tables_and_nothing_else_does() {
 }
 
 #[test]
+fn musl_stacks_reach_the_root_though_its_start_up_code_has_no_tables() {
+    let target = SshTarget::start();
+    for flags in ["", "-static"] {
+        let program = fixture("hotspots/split.c").compiler("musl-gcc").flags(flags).build_on(&target);
+        let samples = samples_of(&target, &[&program]);
+        assert!(samples.share("split;_start") > 0.9, "{flags}: {samples:?}");
+    }
+}
+
+#[test]
+fn a_program_that_the_kernel_hides_is_named() {
+    let (host, target) = (host(), SshTarget::start());
+    let program = fixture("greet.c").build_on(&target);
+    assert!(!host.collect(&target, &["--", &program]).success().stderr.contains("stopped sampling"));
+    target.run("chmod 111 greet");
+    let summary = host.collect(&target, &["--", &program]).success().stderr;
+    assert!(summary.contains("stopped sampling greet"), "{summary}");
+}
+
+#[test]
 fn awkward_frames_reach_the_root() {
     let target = SshTarget::start();
     for linker in ["bfd", "lld", "mold"] {
@@ -90,7 +110,7 @@ fn awkward_frames_reach_the_root() {
         assert!(samples.share("awkward;_start") > 0.985, "{linker}: {samples:?}");
         for frames in [
             "main;through_signal",
-            "handler;spin",
+            "__restore_rt;handler;spin",
             "main;in_vdso",
             "main;through_plt",
             "main;realigned;spin",
