@@ -61,7 +61,7 @@ pub fn run_shell(
     script: &str,
     mut progress: impl FnMut(Progress),
 ) -> Result<Connection<BufReader<ChildStdout>>, ConnectError> {
-    let script = format!("(marker=$1; ask start) || exit\nexec 3>&-\nshift\n{script}");
+    let script = format!("(marker=$1; ask start) 3>&1 || exit\nshift\n{script}");
     Login::open(target, options, &script, &[], &mut progress)
         .and_then(|login| login.until_start(None, options, &mut progress))
         .map_err(|problem| ConnectError { target: target.to_string(), problem })

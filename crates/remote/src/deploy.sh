@@ -80,7 +80,7 @@ find_agent() {
     say nowhere
     exit 1
 }
-set -- "$1" "$(find_agent "$@")"
+{ set -- "$1" "$(find_agent "$@")"; } 3>&1
 [ -n "$2" ] || exit
-(marker=$1; ask start) || exit
-exec "$2" supervise 3>&-
+(marker=$1; ask start) 3>&1 || exit
+exec "$2" supervise

@@ -86,7 +86,7 @@ const LOGIN_FAILURES: [(&[&str], &str, &str); 5] = [
     (
         &["connection refused"],
         "nothing accepts connections on that port",
-        "Check the port, and that the ssh server is running.",
+        "Check the port, and that the server is running.",
     ),
     (
         &["timed out", "no route to host", "network is unreachable"],

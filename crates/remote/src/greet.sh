@@ -2,7 +2,7 @@
 #
 # A reply is a line "MARKER:WORD ...". It starts with a newline, since a login may leave one unfinished.
 # The script sets variables only in subshells: one that the user exports must reach the program intact.
-exec 3>&1
+# Each part that replies joins descriptor 3 to stdout for itself, so a local program keeps the user's.
 say() {
     printf "\n%s:%s\n" "$marker" "$*" >&3
 }
@@ -19,4 +19,4 @@ ask() {
         exit 1
     fi
     say hello "$(uname -sm)"
-) || exit
+) 3>&1 || exit

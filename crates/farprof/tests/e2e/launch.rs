@@ -46,6 +46,17 @@ fn the_program_starts_with_a_clean_slate() {
 }
 
 #[test]
+fn a_local_program_inherits_other_descriptors() {
+    let host = host();
+    let script = r#""$0" collect -- sh -c 'echo three >&3; echo four >&4' 3>&1 4>&1"#;
+    let mut command = Command::new("sh");
+    let farprof = host.command(&[]);
+    command.args(["-c", script]).arg(farprof.get_program()).current_dir(host.directory());
+    command.envs(farprof.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    assert_eq!(Outcome::of(&mut command).success().stdout, "three\nfour\n");
+}
+
+#[test]
 fn a_local_program_has_the_terminal_and_gets_one_ctrl_c() {
     let host = host();
     let script = "test -t 0 -a -t 1 && echo \"$GREETING ready\"; read word; trap 'echo >>count' INT; \
