@@ -1,15 +1,16 @@
 //! Each module's weight, and where its names came from.
 
-use farprof_wire::{ModuleKind, SymbolStatus};
+use farprof_wire::{ModuleKind, SymbolLevel, SymbolStatus};
 use serde::Serialize;
 
-use crate::{Key, ModuleInfo, Profile, Query, Result, Table, Value};
+use crate::names::NO_STACK;
+use crate::{CUT_STACK, Key, ModuleInfo, Profile, Query, Result, Table, Value};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
 pub struct Modules {
     /// By module first, then by the query's other keys.
     pub table: Table,
-    /// For each row, the files of that name. A marker or a kernel module has none.
+    /// For each row, the files of that name. A marker has none.
     pub files: Vec<Vec<ModuleFile>>,
 }
 
@@ -43,8 +44,30 @@ impl Profile {
                 files.push(file);
             }
         }
+        for row in &table.rows {
+            if let Value::Text(name) = &row.keys[0]
+                && !by_name.contains_key(&row.keys[0])
+            {
+                by_name.insert(row.keys[0].clone(), self.kernel_part(name).into_iter().collect());
+            }
+        }
         let files =
             table.rows.iter().map(|row| by_name.get(&row.keys[0]).cloned().unwrap_or_default()).collect();
         Ok(Modules { table, files })
+    }
+
+    /// A loadable module, or BPF. A result holds them as parts of the kernel.
+    fn kernel_part(&self, name: &str) -> Option<ModuleFile> {
+        let is_marker = [CUT_STACK, NO_STACK, "[unknown]"].contains(&name)
+            || self.modules.iter().any(|info| info.name == name);
+        let kernel = self.modules.iter().find(|info| info.module.kind == ModuleKind::Kernel && !is_marker)?;
+        let own_file = format!("/{}.ko", name.trim_matches(['[', ']']));
+        let is_own = |path: &str| path.replace('-', "_").contains(&own_file);
+        let mut found = kernel.status.as_ref()?.found.clone();
+        found.retain(|path| path.ends_with("/kallsyms") || is_own(path));
+        let level =
+            if found.iter().any(|path| is_own(path)) { SymbolLevel::Lines } else { SymbolLevel::Symbols };
+        let status = Some(SymbolStatus { level, found, ..SymbolStatus::default() });
+        Some(ModuleFile { path: name.to_owned(), kind: ModuleKind::Kernel, build_id: String::new(), status })
     }
 }

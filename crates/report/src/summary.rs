@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use farprof_profile::{HostSummary, Profile, Query, Source, StackCounts, Summary, Trust, describe_end};
+use farprof_profile::{HostSummary, Key, Profile, Query, Source, StackCounts, Summary, Trust, describe_end};
 use farprof_wire::threading::WAIT_KIND;
 use farprof_wire::{Analysis, LossKind, Note, Role, StackEnd, Unit};
 use serde_json::json;
@@ -18,6 +18,8 @@ use crate::units::{count, counted, percent, quantity};
 use crate::{Columns, Format, Output, Result};
 
 const LISTED_HOSTS: usize = 6;
+/// Even in a pipe, since one C++ name can fill a screen.
+const WIDEST_FUNCTION: usize = 60;
 
 pub fn write_summary(profile: &Profile, query: &Query, output: &mut Output) -> Result<()> {
     let mut summary = profile.summary(query)?;
@@ -41,11 +43,22 @@ pub fn write_summary(profile: &Profile, query: &Query, output: &mut Output) -> R
         return Ok(snapshot::write_rows(output, facts, summary.sources, &advice)?);
     }
     let columns = Columns::default().plain(["function", "module", "source-file", "source-line"]);
+    let functions =
+        profile.table_by(&Query { limit: None, ..query.clone() }, vec![Key::Function, Key::Module])?;
     let rows = summary.hot_functions.iter().map(|hot| {
         let (file, line) = hot.hottest_line.unzip();
-        vec![json!(hot.function), json!(hot.module), json!(file), json!(line), json!({"self": hot.own})]
+        let keys = [hot.function.into(), hot.module.into()];
+        let total =
+            functions.rows.iter().find(|row| row.keys == keys).map_or(hot.own, |row| row.weights[0].total);
+        vec![
+            json!(hot.function),
+            json!(hot.module),
+            json!(file),
+            json!(line),
+            json!({"self": hot.own, "total": total}),
+        ]
     });
-    Ok(output.rows(facts, &columns.with_parts(&summary.metrics[0].name, &["self"]), rows)?)
+    Ok(output.rows(facts, &columns.with_parts(&summary.metrics[0].name, &["self", "total"]), rows)?)
 }
 
 /// The distinct values that the sources give, each followed by its hosts unless all agree.
@@ -232,7 +245,9 @@ fn write_hot_functions(
         let line = hot
             .hottest_line
             .map(|(file, line)| format!("{}:{line}", file.rsplit('/').next().unwrap_or(file)));
-        let names = [hot.function, module].map(str::to_owned).into_iter().chain(line).collect();
+        let is_piped = output.width.is_none() && output.blocks.is_none();
+        let function = shorten(hot.function, if is_piped { WIDEST_FUNCTION } else { usize::MAX });
+        let names = [function, module.to_owned()].into_iter().chain(line).collect();
         let own =
             vec![format!("{mark}{}", quantity(metric.unit, hot.own)), percent(hot.own, summary.totals[0])];
         grid.push([own, extras.hot_cells(hot.function, hot.module)].concat(), names);
