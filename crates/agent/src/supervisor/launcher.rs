@@ -69,9 +69,12 @@ pub fn launch() -> anyhow::Result<()> {
 /// Runs the script, with no arguments, in a shell that then becomes the launcher again.
 fn source(script: &OsStr) -> io::Error {
     // Scripts that set up compilers and virtual environments are mostly written for bash.
-    let shell = find("bash".as_ref(), env::var_os("PATH").as_deref()).unwrap_or_else(|_| "/bin/sh".into());
+    let bash = find("bash".as_ref(), env::var_os("PATH").as_deref()).ok();
+    let mut shell = Command::new(bash.as_deref().unwrap_or("/bin/sh".as_ref()));
+    // Under sshd, bash would read .bashrc, even for a user of another shell.
+    shell.args(bash.map(|_| "--norc"));
     let commands = format!("farprof_setup=$1; shift; . \"$farprof_setup\" && {SHELL_COMMAND}");
-    Command::new(shell).args(["-c", &commands, "sh"]).arg(script).env_remove(SETUP_VARIABLE).exec()
+    shell.args(["-c", &commands, "sh"]).arg(script).env_remove(SETUP_VARIABLE).exec()
 }
 
 fn receive_streams(socket: &UnixStream) -> anyhow::Result<[OwnedFd; 3]> {

@@ -1,4 +1,4 @@
-//! Names the shared library that kept a program from starting.
+//! Says what kept a program from loading: a missing shared library, or the end of its own file.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -15,6 +15,22 @@ pub fn loader_of(program: &Path) -> Option<PathBuf> {
     let elf = farprof_elf::Elf::open(&File::open(program).ok()?).ok()?;
     let name = elf.bytes().get(elf.section(".interp")?.stored)?;
     Some(OsStr::from_bytes(name.split(|byte| *byte == 0).next()?).into())
+}
+
+/// What to tell the user, if the program's file ends before its code and data do.
+pub fn cut_short(program: &Resolved) -> Option<String> {
+    let path = PathBuf::from(OsStr::from_bytes(&program.full_path()));
+    let elf = farprof_elf::Elf::open(&File::open(&path).ok()?).ok()?;
+    let loaded = elf.segments.iter().filter(|segment| segment.file_size > 0);
+    let needed = loaded.map(|segment| segment.offset.0.saturating_add(segment.file_size)).max()?;
+    let size = elf.bytes().len() as u64;
+    (size < needed).then(|| {
+        format!(
+            "the program crashed because {} is damaged: it has {size} of at least {needed} bytes\n\
+             Copy or build it again.",
+            path.display()
+        )
+    })
 }
 
 /// Asks the program's own loader, which lists the libraries without running anything.

@@ -7,6 +7,7 @@ mod directory;
 mod family;
 mod launcher;
 mod missing_library;
+mod places;
 mod program;
 mod recordings;
 mod session;
@@ -38,7 +39,11 @@ pub fn supervise() -> anyhow::Result<()> {
     };
     match farprof_wire::link::receive(&pipes.from_host).context("no request came from the host")? {
         Request::Collect(request) => session::run(*request, pipes),
-        Request::Rename(naming) => crate::namer::rename(&naming, &pipes.from_host, &pipes.to_host),
+        Request::Rename(mut naming) => {
+            // The host says so if nothing was found.
+            let _ = places::resolve(&mut naming);
+            crate::namer::rename(&naming, &pipes.from_host, &pipes.to_host)
+        }
         Request::Recordings => recordings::serve(pipes),
         Request::Doctor { sudo } => answer(pipes, |ask_password| {
             let findings = doctor::examine(sudo.then(|| doctor::Sudo::new(ask_password)), recordings::list());

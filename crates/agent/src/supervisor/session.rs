@@ -167,6 +167,7 @@ impl Session {
         tether: Option<detached::Tether>,
         parent: Option<Spawned>,
     ) -> anyhow::Result<()> {
+        super::places::resolve(&mut self.request.plan.naming)?;
         // A local program keeps the other descriptors that the user gave to farprof.
         match self.surroundings() {
             Some(local) => {
@@ -512,6 +513,10 @@ impl Session {
                         self.outcome.failure.or(missing_library::advice(&self.launched.stderr_tail))
                 }
             }
+        }
+        if let Some(ProgramEnd::Signalled(libc::SIGSEGV | libc::SIGBUS)) = self.outcome.program {
+            let cut = self.launched.held.as_ref().and_then(|held| missing_library::cut_short(&held.resolved));
+            self.outcome.failure = self.outcome.failure.or(cut);
         }
         self.launched.pushed = None;
         if let Some(recorder) = self.recorder {

@@ -80,6 +80,43 @@ fn source_and_assembly_outlive_the_target() {
 }
 
 #[test]
+fn a_program_that_is_overwritten_in_place_never_gets_the_next_builds_names() {
+    // A file from long ago is not copied, so its names are lost.
+    for (date, keeps_names) in [("now", true), ("2001-01-01", false)] {
+        let (host, target) = (host(), SshTarget::start());
+        fixture(HOT).build_on(&target);
+        fixture(HOT).name("next").flags("-Dwork=toil").build_on(&target);
+        target.run(&format!("touch -d {date} hot"));
+        host.collect(&target, &["--", "sh", "-c", "./hot 300; cp next hot"]).success();
+        let samples = host.folded(&["--metric", "samples"]);
+        assert_eq!(samples.weight("toil"), 0, "{samples:?}");
+        assert!(!keeps_names || samples.share(STACK) > 0.8, "{samples:?}");
+    }
+}
+
+#[test]
+fn a_directory_on_the_target_may_start_at_home_and_must_exist() {
+    let (host, target) = (host(), SshTarget::start());
+    let app = fixture(HOT).build_on(&target);
+    target.run("mkdir debug; cp hot debug/kept; strip hot");
+    host.collect(&target, &["--search-dir", "target:/absent", "--", &app]).failure(1, &["target:/absent"]);
+    host.collect(&target, &["--search-dir", "target:~/debug", "--", &app]).success();
+    assert_named(&host);
+}
+
+#[test]
+fn a_damaged_program_is_called_damaged() {
+    let (host, target) = (host(), SshTarget::start());
+    fixture(HOT).build_on(&target);
+    // The section headers come last, and a program runs without them.
+    target.run("truncate -s -100 hot");
+    let summary = host.collect(&target, &["--", "./hot", "100"]).success().stderr;
+    assert!(summary.contains("damaged or cut short"), "{summary}");
+    target.run("truncate -s 3000 hot");
+    host.collect(&target, &["--", "./hot"]).failure(1, &["hot is damaged", "build it again"]);
+}
+
+#[test]
 fn finalize_adds_names_and_then_source_from_the_host() {
     let (host, target) = (host(), SshTarget::start());
     let app = stripped(&host, &target, "");
@@ -247,6 +284,9 @@ fn aarch64_has_listings_and_a_loadable_module_has_its_own_name() {
     let is_cipher =
         |row: &Value| row["function"] == "__serpent_decrypt" && row["module"] == "[serpent_generic]";
     assert!(functions.iter().any(is_cipher), "{functions:?}");
+    let modules = rows(&host, &["modules"]);
+    let is_named = |row: &Value| row["module"] == "[serpent_generic]" && row["symbols"] == "symbols";
+    assert!(modules.iter().any(is_named), "{modules:?}");
 
     machine.run("echo 2 > /proc/sys/kernel/kptr_restrict");
     let summary = host.run(&["collect", "-t", &root, "--", &cipher]).success().stderr;
