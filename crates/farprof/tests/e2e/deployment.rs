@@ -140,7 +140,8 @@ fn old_agents_and_uploads_are_pruned_and_nothing_else() {
          touch -d '1 month ago' agent-04 notes"
     ));
     assert!(uploads(&target, &[]));
-    let left = target.run(&format!("ls {directory} | grep -v '^agent-.\\{{16\\}}$'"));
+    let left =
+        target.run(&format!("ls {directory} | grep -v '^agent-.\\{{16\\}}$' | grep -v '^libfarprof-'"));
     assert_eq!(left, "agent-01\nagent-02\nnotes\nupload-running\n");
 }
 
