@@ -139,7 +139,7 @@ impl LoadedModule {
     #[cold]
     fn find_rule(&self, address: ElfAddr, key: Option<u32>) -> Rule {
         let Some(tables) = self.tables() else { return Rule::Missing };
-        let rule = Rule::at(tables, address.0);
+        let rule = tables.rule(address);
         if rule == Rule::Missing
             && let Some(debug_frame) = self.find_debug_frame.take().and_then(|find| find())
         {

@@ -5,11 +5,13 @@
 mod address;
 mod dynamic;
 mod file;
+mod go;
 mod section;
 mod stream;
 
 pub use address::*;
 pub use dynamic::unrelocate;
 pub use file::*;
+pub use go::*;
 pub use section::*;
 pub use stream::*;

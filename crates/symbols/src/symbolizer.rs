@@ -4,9 +4,9 @@ use std::cell::OnceCell;
 use std::ops::Range;
 use std::sync::Arc;
 
-use farprof_elf::{Elf, ElfAddr, ElfError, Machine};
+use farprof_elf::{Elf, ElfAddr, ElfError, GoFrame, GoFunction, GoTable, Machine};
 use farprof_unwind::ElfTables;
-use farprof_wire::{AddressLines, Identity, SourceSpan, Symbol, SymbolLevel, SymbolStatus};
+use farprof_wire::{AddressLines, Identity, SourceFrame, SourceSpan, Symbol, SymbolLevel, SymbolStatus};
 use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
 
 use crate::calls::{Target, targets};
@@ -26,11 +26,15 @@ pub struct Symbolizer {
     unwind: OnceCell<Option<ElfTables>>,
     tables: Vec<SymbolTable>,
     debug: Option<DebugData>,
+    /// Goes before the other tables, so that stripping a Go program changes no name.
+    go: Option<GoTable>,
+    reads_lines: bool,
     status: SymbolStatus,
     pub(crate) met_other_build: bool,
 }
 
 enum Function<'a> {
+    Go(GoFunction<'a>),
     Listed(Entry<'a>),
     Stub(Range<u64>),
     /// Known from the unwind tables, and perhaps named by a symbol with no size.
@@ -69,16 +73,25 @@ impl Symbolizer {
             unwind: OnceCell::new(),
             tables: Vec::new(),
             debug: None,
+            go: binary.and_then(|file| GoTable::find(&file.elf)),
+            reads_lines: depth == Depth::Lines,
             status: SymbolStatus::default(),
             met_other_build: other_build.is_some(),
         };
         if depth > Depth::Bounds {
             this.read_tables(&found, binary, places);
         }
+        if let Some(file) = binary.filter(|_| this.go.is_some()) {
+            this.credit(
+                file,
+                if this.reads_lines { SymbolLevel::Lines } else { SymbolLevel::Symbols },
+                places,
+            );
+        }
         let path = paths.first().map_or("", String::as_str);
         match found.last().filter(|file| file.has_dwarf()) {
             Some(file) if depth == Depth::Lines => this.read_debug_data(file, path, places),
-            None if depth == Depth::Lines => {
+            None if depth == Depth::Lines && this.go.is_none() => {
                 let is_damaged = found.first().is_some_and(|file| file.elf.object().is_err());
                 this.status.advice = advice(path, this.status.level, is_damaged, other_build)
             }
@@ -169,7 +182,26 @@ impl Symbolizer {
         self.plt.as_ref()?.stub(address)
     }
 
+    fn go_function(&self, address: u64) -> Option<GoFunction<'_>> {
+        self.go.as_ref()?.function(address)
+    }
+
+    fn go_lines(&self, address: u64) -> Option<AddressLines> {
+        let frame = |GoFrame { function, file, line }| SourceFrame {
+            function: Some(text(function)),
+            file: file.map(text),
+            line,
+        };
+        Some(AddressLines {
+            address,
+            frames: self.go_function(address)?.frames(address)?.into_iter().map(frame).collect(),
+        })
+    }
+
     fn find(&self, address: u64) -> Option<Function<'_>> {
+        if let Some(function) = self.go_function(address) {
+            return Some(Function::Go(function));
+        }
         if let Some(stub) = self.stub(address) {
             return Some(Function::Stub(stub));
         }
@@ -198,6 +230,10 @@ impl Symbolizer {
     }
 }
 
+fn text(bytes: &[u8]) -> Arc<str> {
+    String::from_utf8_lossy(bytes).into()
+}
+
 fn advice(path: &str, level: SymbolLevel, is_damaged: bool, other_build: Option<String>) -> Option<String> {
     if is_damaged && level < SymbolLevel::Symbols {
         let text = "Its file is damaged or cut short. Copy or build it again, or give a sound copy with --search-dir.";
@@ -223,13 +259,16 @@ fn advice(path: &str, level: SymbolLevel, is_damaged: bool, other_build: Option<
 
 impl Lookup for Symbolizer {
     fn function(&self, address: u64) -> Option<Range<u64>> {
-        let (Function::Listed(Entry { range, .. }) | Function::Stub(range) | Function::Unwound(range, _)) =
-            self.find(address)?;
+        let (Function::Go(GoFunction { range, .. })
+        | Function::Listed(Entry { range, .. })
+        | Function::Stub(range)
+        | Function::Unwound(range, _)) = self.find(address)?;
         Some(range)
     }
 
     fn symbol(&self, address: u64) -> Option<Symbol> {
         let (name, range) = match self.find(address)? {
+            Function::Go(function) => (function.name().map(text), function.range),
             Function::Listed(entry) => (entry.name(), entry.range),
             Function::Unwound(range, label) => (label.and_then(|label| label.name()), range),
             Function::Stub(range) => {
@@ -241,18 +280,24 @@ impl Lookup for Symbolizer {
     }
 
     fn lines(&mut self, addresses: &[u64]) -> Vec<AddressLines> {
-        if self.debug.is_none() {
+        if !self.reads_lines {
             return Vec::new();
         }
+        let go_lines: Vec<_> = addresses.iter().filter_map(|address| self.go_lines(*address)).collect();
         // Looking for a stub, which no unit holds, would read every unit.
-        let addresses: Vec<_> =
-            addresses.iter().copied().filter(|address| self.stub(*address).is_none()).collect();
+        let addresses: Vec<_> = addresses
+            .iter()
+            .copied()
+            .filter(|address| self.stub(*address).is_none() && self.go_function(*address).is_none())
+            .collect();
         let mut lines = self.debug.as_mut().map(|debug| debug.lines(&addresses)).unwrap_or_default();
         for entry in &mut lines {
             if let Some(Function::Listed(_) | Function::Unwound(_, Some(_))) = self.find(entry.address) {
                 entry.frames[0].function = None;
             }
         }
+        lines.extend(go_lines);
+        lines.sort_by_key(|entry| entry.address);
         lines
     }
 

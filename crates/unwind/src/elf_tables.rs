@@ -4,11 +4,11 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
-use farprof_elf::{Elf, ElfAddr, Machine};
+use farprof_elf::{Elf, ElfAddr, GoTable, Machine};
 use gimli::{BaseAddresses, UnwindSection};
 
 use crate::tables::{Bytes, each_function};
-use crate::{Arch, Binary, IndexEntry, Placed, Tables};
+use crate::{Arch, Binary, IndexEntry, Placed, Rule, Tables};
 
 const MAX_DEBUG_FRAME_BYTES: u64 = 64 << 20;
 
@@ -19,6 +19,7 @@ pub struct ElfTables {
     eh_frame: (u64, Range<usize>),
     debug_frame: Vec<u8>,
     index: Vec<IndexEntry>,
+    go: Option<GoTable>,
 }
 
 impl ElfTables {
@@ -39,9 +40,9 @@ impl ElfTables {
             .or_else(|| elf.section(".eh_frame").map(|section| (section.address.0, section.stored)))
             .unwrap_or_default();
 
-        let debug_frame = Self::debug_frame_of(&elf);
+        let (debug_frame, go) = (Self::debug_frame_of(&elf), GoTable::find(&elf));
         let mut tables =
-            Self { elf, arch, eh_frame_hdr, eh_frame, debug_frame: Vec::new(), index: Vec::new() };
+            Self { elf, arch, eh_frame_hdr, eh_frame, debug_frame: Vec::new(), index: Vec::new(), go };
         if !has_search_table {
             tables.index = tables.index_of(tables.tables().eh_frame(), &tables.tables().bases(), false);
         }
@@ -70,6 +71,29 @@ impl ElfTables {
 
     pub fn function_bounds(&self, address: ElfAddr) -> Option<Range<ElfAddr>> {
         self.tables().function_bounds(address.0).map(|bounds| ElfAddr(bounds.start)..ElfAddr(bounds.end))
+    }
+
+    /// [`Rule::at`], but Go's own table goes first: it knows where a goroutine's stack ends.
+    pub fn rule(&self, address: ElfAddr) -> Rule {
+        let Some(function) = self.go.as_ref().and_then(|go| go.function(address.0)) else {
+            return Rule::at(self, address.0);
+        };
+        let size = function.frame_size(address.0).filter(|size| *size < 1 << 30).map(|size| size as i32);
+        let simple = |cfa_offset, return_slot, frame_pointer_slot| Rule::Simple {
+            from_frame_pointer: false,
+            cfa_offset,
+            return_slot,
+            frame_pointer_slot,
+        };
+        match (size, self.arch) {
+            _ if function.is_outermost() => Rule::Root,
+            // These two leave a goroutine for the scheduler's own stack, and never return.
+            _ if matches!(function.name(), Some(b"runtime.mcall" | b"runtime.morestack")) => Rule::Root,
+            _ if function.switches_stacks() => Rule::Missing,
+            (None, _) => Rule::Missing,
+            (Some(size), Arch::X86_64) => simple(size + 8, -8, if size > 0 { -16 } else { 0 }),
+            (Some(size), Arch::Aarch64) => simple(size, -size, 0),
+        }
     }
 
     fn index_of<'a, Section: UnwindSection<Bytes<'a>>>(

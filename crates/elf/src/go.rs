@@ -1,0 +1,197 @@
+//! The table that Go's runtime keeps for its own tracebacks, from Go 1.18 on. Stripping leaves it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::{Elf, ElfAddr, Machine};
+
+const GO_1_18: u32 = 0xffff_fff0;
+const GO_1_20: u32 = 0xffff_fff1;
+const MAX_INLINE_DEPTH: usize = 256;
+
+// The header's offsets of each part.
+const NAMES: usize = 32;
+const UNITS: usize = 40;
+const FILES: usize = 48;
+const VALUES: usize = 56;
+const FUNCTIONS: usize = 64;
+
+// In a function's record.
+const NAME: usize = 4;
+const FRAME_SIZES: usize = 16;
+const FILE_NUMBERS: usize = 20;
+const LINE_NUMBERS: usize = 24;
+const VALUE_TABLES: usize = 28;
+const UNIT: usize = 32;
+const INLINE_INDEXES: usize = 2;
+const INLINE_TREE: usize = 3;
+
+#[derive(Clone)]
+pub struct GoTable {
+    elf: Arc<Elf>,
+    /// From its header to the end of its segment.
+    bytes: Range<usize>,
+    is_1_18: bool,
+    /// What functions' addresses count from, and what their data's do.
+    text: u64,
+    function_data: u64,
+}
+
+pub struct GoFunction<'a> {
+    table: &'a GoTable,
+    record: &'a [u8],
+    pub range: Range<u64>,
+}
+
+/// A function and a place in it.
+pub struct GoFrame<'a> {
+    pub function: &'a [u8],
+    pub file: Option<&'a [u8]>,
+    pub line: u32,
+}
+
+fn u32_at(bytes: &[u8], offset: usize) -> Option<u32> {
+    bytes.get(offset..)?.first_chunk().map(|bytes| u32::from_le_bytes(*bytes))
+}
+
+fn u64_at(bytes: &[u8], offset: usize) -> Option<u64> {
+    bytes.get(offset..)?.first_chunk().map(|bytes| u64::from_le_bytes(*bytes))
+}
+
+fn take_varint(bytes: &mut &[u8]) -> Option<u32> {
+    let (number, rest) = bytes.split_at(bytes.iter().take(5).position(|byte| byte & 0x80 == 0)? + 1);
+    *bytes = rest;
+    Some(number.iter().rfold(0, |number, byte| number << 7 | u32::from(byte & 0x7f)))
+}
+
+impl GoTable {
+    /// Looks for the runtime's description of the module, since not every linker gives the table a
+    /// section. That starts with the addresses of the table and of the names after its header.
+    pub fn find(elf: &Arc<Elf>) -> Option<Self> {
+        elf.section(".go.buildinfo").filter(|_| elf.machine != Machine::Other)?;
+        let described_at = |module: &[u8]| {
+            let header = u64_at(module, 0)?;
+            let names =
+                u64_at(module, 8)?.checked_sub(header).filter(|offset| (72..=128).contains(offset))?;
+            let bytes = elf.range_from(ElfAddr(header))?;
+            let table = &elf.bytes()[bytes.clone()];
+            let magic = u32_at(table, 0).filter(|magic| [GO_1_18, GO_1_20].contains(magic))?;
+            (u64_at(table, NAMES)? == names).then_some(())?;
+            let is_1_18 = magic == GO_1_18;
+            let (text, function_data) =
+                (u64_at(module, 22 * 8)?, u64_at(module, if is_1_18 { 38 } else { 40 } * 8)?);
+            Some(Self { elf: elf.clone(), bytes, is_1_18, text, function_data })
+        };
+        elf.segments.iter().rev().filter(|segment| !segment.executable).find_map(|segment| {
+            let data = elf.bytes_from(ElfAddr(segment.address.0.checked_next_multiple_of(8)?))?;
+            (0..data.len()).step_by(8).find_map(|offset| described_at(&data[offset..]))
+        })
+    }
+
+    fn part(&self, which: usize, offset: u32) -> Option<&[u8]> {
+        let table = &self.elf.bytes()[self.bytes.clone()];
+        table.get(usize::try_from(u64_at(table, which)?).ok()?..)?.get(offset as usize..)
+    }
+
+    fn text_in(&self, which: usize, offset: u32) -> Option<&[u8]> {
+        Some(std::ffi::CStr::from_bytes_until_nul(self.part(which, offset)?).ok()?.to_bytes())
+    }
+
+    pub fn function(&self, address: u64) -> Option<GoFunction<'_>> {
+        let count = u32_at(&self.elf.bytes()[self.bytes.clone()], 8)? as usize;
+        // Each function's start and the offset of its record, then the end of the last.
+        let entries = self.part(FUNCTIONS, 0)?.as_chunks::<8>().0.get(..=count)?;
+        let start = |entry: &[u8; 8]| self.text.wrapping_add(u64::from_le_bytes(*entry) & 0xffff_ffff);
+        let next = entries.partition_point(|entry| start(entry) <= address);
+        let (entry, end) = (&entries[next.checked_sub(1)?], start(entries.get(next)?));
+        let function = GoFunction {
+            table: self,
+            record: self.part(FUNCTIONS, u32_at(entry, 4)?)?,
+            range: start(entry)..end,
+        };
+        // C code that is linked in is listed with no tables.
+        (function.range.contains(&address) && u32_at(function.record, FRAME_SIZES)? != 0).then_some(function)
+    }
+}
+
+impl<'a> GoFunction<'a> {
+    pub fn name(&self) -> Option<&'a [u8]> {
+        self.table.text_in(NAMES, u32_at(self.record, NAME)?)
+    }
+
+    /// Where its flags are. They end the fixed part, with the number of its data.
+    fn flags_word(&self) -> usize {
+        if self.table.is_1_18 { 36 } else { 40 }
+    }
+
+    fn has_flag(&self, flag: u8) -> bool {
+        self.record.get(self.flags_word() + 1).is_some_and(|flags| flags & flag != 0)
+    }
+
+    /// Whether tracebacks end with it.
+    pub fn is_outermost(&self) -> bool {
+        self.has_flag(1)
+    }
+
+    /// Whether it may have left its caller's stack for another.
+    pub fn switches_stacks(&self) -> bool {
+        self.has_flag(2)
+    }
+
+    /// How far the stack pointer is below where it was on entry.
+    pub fn frame_size(&self, address: u64) -> Option<u32> {
+        self.value(FRAME_SIZES, address)
+    }
+
+    /// Looks in the table whose offset is at `field`. It holds steps of the value and of the address.
+    fn value(&self, field: usize, address: u64) -> Option<u32> {
+        let mut steps = self.table.part(VALUES, u32_at(self.record, field).filter(|offset| *offset != 0)?)?;
+        let unit = if self.table.elf.machine == Machine::Aarch64 { 4 } else { 1 };
+        let (mut value, mut end) = (-1i32, self.range.start);
+        while end <= address {
+            let step = take_varint(&mut steps).filter(|step| *step != 0 || end == self.range.start)?;
+            value = value.wrapping_add((step >> 1) as i32 ^ -((step & 1) as i32));
+            end =
+                end.checked_add(u64::from(take_varint(&mut steps).filter(|length| *length != 0)?) * unit)?;
+        }
+        value.try_into().ok()
+    }
+
+    /// The name of the innermost function inlined at `address`, and an address of the call to it.
+    fn inlined_at(&self, address: u64) -> Option<(&'a [u8], u64)> {
+        let (tables, first) = (u32_at(self.record, VALUE_TABLES)? as usize, self.flags_word() + 4);
+        (tables > INLINE_INDEXES && usize::from(*self.record.get(first - 1)?) > INLINE_TREE).then_some(())?;
+        let index = self.value(first + 4 * INLINE_INDEXES, address)? as usize;
+        let tree =
+            u32_at(self.record, first + 4 * (tables + INLINE_TREE)).filter(|offset| *offset != u32::MAX)?;
+        let tree = self.table.elf.bytes_from(ElfAddr(self.table.function_data.checked_add(tree.into())?))?;
+        let name = if self.table.is_1_18 { 20 * index + 12 } else { 16 * index + 4 };
+        let call = self
+            .range
+            .start
+            .checked_add(u32_at(tree, name + 4)?.into())
+            .filter(|call| self.range.contains(call))?;
+        Some((self.table.text_in(NAMES, u32_at(tree, name)?)?, call))
+    }
+
+    fn file(&self, address: u64) -> Option<&'a [u8]> {
+        let number = u32_at(self.record, UNIT)?.checked_add(self.value(FILE_NUMBERS, address)?)?;
+        self.table.text_in(FILES, u32_at(self.table.part(UNITS, number.checked_mul(4)?)?, 0)?)
+    }
+
+    /// This function, then each that is inlined into the one before.
+    pub fn frames(&self, mut address: u64) -> Option<Vec<GoFrame<'a>>> {
+        let mut frames = Vec::new();
+        while frames.len() < MAX_INLINE_DEPTH {
+            let (file, line) = (self.file(address), self.value(LINE_NUMBERS, address)?);
+            let Some((function, call)) = self.inlined_at(address) else {
+                frames.push(GoFrame { function: self.name()?, file, line });
+                frames.reverse();
+                return Some(frames);
+            };
+            frames.push(GoFrame { function, file, line });
+            address = call;
+        }
+        None
+    }
+}
