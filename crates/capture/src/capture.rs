@@ -1,5 +1,8 @@
 //! Unwinds snapshots of threads, and writes them as samples.
 
+use std::cell::RefCell;
+use std::rc::Rc;
+
 use farprof_elf::ProcessAddr;
 use farprof_unwind::{Cursor, End, Memory, Registers, StackCopy, Walker};
 use farprof_wire::{
@@ -8,7 +11,7 @@ use farprof_wire::{
 };
 
 use crate::deep::{DeepStacks, HeldSample, Released};
-use crate::{AddressSpace, LiveStacks, Loader, TaskEvent, Tasks};
+use crate::{AddressSpace, LiveStacks, LoadedModule, Loader, Rewriter, TaskEvent, Tasks, Walked};
 
 /// A frame at least this large is its own anchor. Among smaller ones the anchor is the frame on
 /// a multiple of `ANCHOR_GRID`, so that samples of slightly different depths share it.
@@ -54,6 +57,8 @@ pub struct Capture {
     pub writer: ResultWriter,
     pub tasks: Tasks,
     pub kernel: ModuleId,
+    /// Sees every stack that is unwound here.
+    pub rewriter: Option<Rc<RefCell<dyn Rewriter>>>,
     /// The frame of a thread that runs outside all known code.
     unknown: Frame,
     walker: Walker,
@@ -90,6 +95,7 @@ impl Capture {
             kernel: writer.add_module(kernel),
             unknown: marker(&mut writer, "[unknown]"),
             writer,
+            rewriter: None,
             tasks: Tasks::default(),
             walker,
             deep: live.then(DeepStacks::default),
@@ -103,14 +109,15 @@ impl Capture {
         marker(&mut self.writer, name)
     }
 
-    pub fn apply(&mut self, event: &TaskEvent, loader: &mut dyn Loader) {
+    /// Gives the module, if the event is a mapping.
+    pub fn apply(&mut self, event: &TaskEvent, loader: &mut dyn Loader) -> Option<Rc<LoadedModule>> {
         if let TaskEvent::Exit { tid, .. }
         | TaskEvent::Fork { tid, .. }
         | TaskEvent::Name { tid, exec: true, .. } = *event
         {
             self.with_deep(|deep| deep.finish_thread(tid));
         }
-        self.tasks.apply(event, loader, &mut self.writer);
+        self.tasks.apply(event, loader, &mut self.writer)
     }
 
     /// Unwinds a snapshot and writes it, at once unless its stack is deeper than its copy.
@@ -139,10 +146,17 @@ impl Capture {
     }
 
     /// Unwinds a thread that is stopped or blocked, so that its live memory holds still.
-    pub fn unwind_still(&mut self, pid: u32, registers: &Registers, memory: &mut impl Memory) -> &Unwound {
+    pub fn unwind_still(
+        &mut self,
+        pid: u32,
+        tid: u32,
+        registers: &Registers,
+        memory: &mut impl Memory,
+    ) -> &Unwound {
         self.unwound.frames.clear();
         self.cursors.clear();
         self.walk(pid, registers, memory);
+        self.rewrite(Moment { pid, tid, ..Moment::default() }, true, registers, memory);
         &self.unwound
     }
 
@@ -187,10 +201,27 @@ impl Capture {
                 last_frames.clear();
                 last_frames.extend(self.cursors.iter().map(|cursor| cursor.sp).take(MAX_PRELOADED_FRAMES));
                 let exhausted = self.unwound.end == StackEnd::CopyExhausted && !bytes.is_empty();
-                return memory.missed.filter(|missed| exhausted && *missed > start);
+                // Callers that are read later would not be rewritten to match.
+                let is_native = !self.rewrite(snapshot.at, false, registers, &mut memory.copy);
+                return memory.missed.filter(|missed| exhausted && is_native && *missed > start);
             }
         }
         None
+    }
+
+    fn rewrite(
+        &mut self,
+        at: Moment,
+        is_still: bool,
+        registers: &Registers,
+        memory: &mut dyn Memory,
+    ) -> bool {
+        let Some(rewriter) = &self.rewriter else { return false };
+        let Some(space) = self.tasks.space(at.pid) else { return false };
+        let is_complete = self.unwound.end == StackEnd::Complete;
+        let mut walked =
+            Walked { at, is_still, is_complete, registers, cursors: &self.cursors, memory, space };
+        rewriter.borrow_mut().rewrite(&mut walked, &mut self.unwound.frames)
     }
 
     fn walk(&mut self, pid: u32, registers: &Registers, memory: &mut impl Memory) {

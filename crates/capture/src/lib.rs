@@ -7,11 +7,13 @@ mod capture;
 mod deep;
 mod module;
 pub mod perf;
+mod rewriter;
 mod space;
 mod tasks;
 
 pub use capture::{Capture, Moment, Snapshot, Unwound, UserStack};
 pub use deep::LiveStacks;
 pub use module::{FileIdentity, LoadedModule, Loader, MappedFile};
+pub use rewriter::{Rewriter, Walked};
 pub use space::AddressSpace;
 pub use tasks::{TaskEvent, Tasks, is_cut_name};

@@ -1,9 +1,11 @@
 //! The processes and threads that are being recorded.
 
+use std::rc::Rc;
+
 use farprof_wire::{self as wire, ProcessId, ResultWriter, ThreadId};
 use rustc_hash::FxHashMap;
 
-use crate::{AddressSpace, Loader, MappedFile};
+use crate::{AddressSpace, LoadedModule, Loader, MappedFile};
 
 /// The kernel cuts a task's name to this.
 const MAX_NAME_BYTES: usize = 15;
@@ -72,7 +74,13 @@ pub struct Tasks {
 }
 
 impl Tasks {
-    pub(crate) fn apply(&mut self, event: &TaskEvent, loader: &mut dyn Loader, writer: &mut ResultWriter) {
+    /// Gives the module, if the event is a mapping.
+    pub(crate) fn apply(
+        &mut self,
+        event: &TaskEvent,
+        loader: &mut dyn Loader,
+        writer: &mut ResultWriter,
+    ) -> Option<Rc<LoadedModule>> {
         match *event {
             TaskEvent::Fork { pid, tid, parent_pid, parent_tid } => {
                 let name = self.threads.get(&parent_tid).map(|parent| parent.name.clone());
@@ -108,6 +116,7 @@ impl Tasks {
                 if is_cut_name(&process.name, file_name) {
                     process.name = file_name.to_owned();
                 }
+                return Some(module);
             }
             TaskEvent::Exit { pid, tid } => {
                 if let Some(thread) = self.threads.get_mut(&tid).filter(|thread| thread.pid == pid)
@@ -118,6 +127,7 @@ impl Tasks {
                 }
             }
         }
+        None
     }
 
     /// Replaces whatever ran under `pid`, threads and all.

@@ -1,4 +1,4 @@
-//! The exports of a 64-bit file without section headers, such as one rebuilt from a process's memory.
+//! The exports of a 64-bit file, even without section headers, as in one rebuilt from a process's memory.
 
 use std::ops::Range;
 
@@ -50,10 +50,40 @@ pub fn unrelocate(image: &mut [u8], start: u64) -> Option<()> {
 }
 
 impl Elf {
+    fn dynamic_value(&self, wanted: u64) -> Option<u64> {
+        let entries = self.bytes().get(layout(self.bytes())?.0)?.as_chunks().0;
+        Some(entries.iter().map(tag_and_value).find(|(tag, _)| *tag == wanted)?.1)
+    }
+
+    /// Finds a symbol that the file defines through its GNU hash table, and so reads few pages.
+    pub fn export(&self, name: &str) -> Option<Range<ElfAddr>> {
+        let bytes = |tag| self.bytes_from(ElfAddr(self.dynamic_value(tag)?));
+        let table: &[[u8; 4]] = bytes(GNU_HASH)?.as_chunks().0;
+        let word = |index: usize| table.get(index).map(|word| u32::from_le_bytes(*word) as usize);
+        let (buckets, first_hashed, first_bucket) = (word(0)?, word(1)?, 4 + 2 * word(2)?);
+        let hash = elf::gnu_hash(name.as_bytes()) as usize;
+        for index in word(first_bucket + hash.checked_rem(buckets)?)?.. {
+            let link = word(first_bucket + buckets + index.checked_sub(first_hashed)?)?;
+            if link | 1 == hash | 1 {
+                let symbol = bytes(SYMTAB)?.get(index * size_of::<Sym64<Endianness>>()..)?;
+                let symbol: &Sym64<Endianness> = object::from_bytes(symbol).ok()?.0;
+                let spelling = bytes(STRTAB)?.get(symbol.st_name.get(ENDIAN) as usize..)?;
+                if spelling.strip_prefix(name.as_bytes()).is_some_and(|rest| rest.first() == Some(&0)) {
+                    let start = symbol.st_value.get(ENDIAN);
+                    let end = start.checked_add(symbol.st_size.get(ENDIAN))?;
+                    return (start < end).then_some(ElfAddr(start)..ElfAddr(end));
+                }
+            }
+            if link & 1 != 0 {
+                break;
+            }
+        }
+        None
+    }
+
     /// The dynamic symbols, and where their names lie in the file.
     pub fn loaded_symbols(&self) -> Option<(&[Sym64<LittleEndian>], Range<usize>)> {
-        let entries = self.bytes().get(layout(self.bytes())?.0)?.as_chunks().0;
-        let value = |wanted| Some(entries.iter().map(tag_and_value).find(|(tag, _)| *tag == wanted)?.1);
+        let value = |tag| self.dynamic_value(tag);
         let bytes = |tag| self.bytes_from(ElfAddr(value(tag)?));
         // Only the hash tables tell how many symbols there are.
         let count = match bytes(GNU_HASH) {

@@ -39,6 +39,9 @@ pub mod kind {
     pub const MOVE_FROM: u8 = 10;
     /// As `MAP`, if the range of the last `MOVE_FROM` was anonymous. The length is zero on failure.
     pub const MOVE_TO: u8 = 11;
+    /// Changes the thread's Python frames: how many outer ones stay, then three words for each to
+    /// add: its code, plus one if native code called it, its instruction, and the code's fingerprint.
+    pub const PYTHON: u8 = 12;
 }
 
 /// Running totals of one lane. Its writer alone adds to them.

@@ -13,6 +13,7 @@
 pub mod heap;
 pub mod itt;
 pub mod kernel;
+pub mod python;
 mod reader;
 mod writer;
 

@@ -17,6 +17,7 @@ mod next;
 mod operators;
 mod os;
 mod process;
+mod python;
 mod stack;
 mod thread;
 

@@ -102,6 +102,7 @@ fn start() {
     }
     operators::start();
     exec::start();
+    crate::python::start();
     HAS_OWN_MALLOC.store(next::is_overridden(c"malloc"), Relaxed);
     // SAFETY: the environment is a list of strings that ends with null.
     let shared = unsafe { exec::variable(environ, VARIABLE) }.and_then(Shared::join);

@@ -13,7 +13,7 @@ use farprof_lanes::{Patience, Shared, Writer};
 
 use crate::process::{self, Joined, Process, patience};
 use crate::stack::Stack;
-use crate::{code, marks, os};
+use crate::{code, marks, os, python};
 
 /// What the word holds when it is no pointer.
 const NEW: usize = 0;
@@ -166,6 +166,7 @@ pub struct Thread {
     tid: AtomicU32,
     next: *mut Thread,
     stack: Stack,
+    python: python::Frames,
 }
 
 impl Thread {
@@ -274,6 +275,7 @@ impl Thread {
             self.introduce();
         }
         let written = self.stack.send(self.shared, self.process, &mut self.writer)
+            && self.python.send(self.shared, &mut self.writer)
             && self.writer.write(kind, self.shared.now(), words.into_iter(), patience(Patience::Brief));
         if !written {
             add(&self.writer.totals().lost_records, 1);

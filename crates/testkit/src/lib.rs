@@ -50,6 +50,19 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
+/// The versions of CPython 3 that the agent reads.
+pub const PYTHON_MINORS: std::ops::RangeInclusive<u32> = 8..=14;
+
+/// Where `cargo xtask setup` puts conda-forge's build of one of them.
+pub fn python_prefix(minor: u32) -> PathBuf {
+    cache_directory().join(format!("python-3.{minor}"))
+}
+
+/// Where it puts a Go whose tables have the newer format, which Debian's lacks.
+pub fn go_prefix() -> PathBuf {
+    cache_directory().join("go")
+}
+
 /// Where toolchains and unpacked images stay between runs.
 pub fn cache_directory() -> PathBuf {
     std::env::home_dir().expect("a home directory").join(".cache/farprof-dev")

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use farprof_testkit::{cache_directory, output};
+use farprof_testkit::{PYTHON_MINORS, cache_directory, go_prefix, output, python_prefix};
 
 use crate::{as_root, command, run};
 
@@ -30,6 +30,12 @@ pub fn install_missing() -> Result<()> {
     let old_glibc = cache_directory().join("glibc-2.17");
     if !old_glibc.exists() {
         conda_packages(&old_glibc, "--no-deps sysroot_linux-64=2.17")?;
+    }
+    for minor in PYTHON_MINORS.filter(|minor| !python_prefix(*minor).exists()) {
+        conda_packages(&python_prefix(minor), &format!("--no-deps python=3.{minor} libzlib"))?;
+    }
+    if !go_prefix().exists() {
+        conda_packages(&go_prefix(), "--no-deps go-nocgo go")?;
     }
     farprof_testkit::itt::rust_program();
     farprof_testkit::itt::python_package();

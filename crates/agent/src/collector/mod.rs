@@ -19,6 +19,7 @@ mod memory;
 mod output;
 mod ptrace;
 mod recording;
+mod runtimes;
 mod snapshot;
 mod subject;
 mod thinning;

@@ -1,5 +1,6 @@
 //! What every method of recording shares: the clock, the tasks and their files, and the way out.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, HashSet};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -20,6 +21,7 @@ use super::debug_tables::DebugTables;
 use super::files::Files;
 use super::itt::TaskFinder;
 use super::output::Output;
+use super::runtimes::Runtimes;
 use super::thinning::Thinning;
 use crate::namer::Namer;
 
@@ -31,6 +33,7 @@ pub struct Recording {
     pub capture: Capture,
     /// Set when the program may use ITT.
     pub task_finder: Option<TaskFinder>,
+    pub runtimes: Rc<RefCell<Runtimes>>,
     files: Files,
     namer: Namer,
     output: Output,
@@ -56,15 +59,19 @@ impl Recording {
             walker.code_mask = u64::MAX >> (&raw const walker as u64).leading_zeros();
         }
         let kernel = Module { kind: ModuleKind::Kernel, path: "[kernel]".to_owned(), build_id: Vec::new() };
-        let capture = Capture::new(walker, kernel.clone(), true);
+        let mut capture = Capture::new(walker, kernel.clone(), true);
+        let start = clock::monotonic();
+        let keeps_interpreter = plan.knobs.get("interpreter-frames").is_some_and(|value| value == "true");
+        let runtimes = Rc::new(RefCell::new(Runtimes::new(start, keeps_interpreter, &mut capture.writer)));
         let segment_length = plan.segment_seconds.map(|seconds| ((seconds * 1e9) as u64).max(1));
         let mut recording = Self {
             files: Files::new(capture.kernel, kernel, DebugTables::new(&plan.naming, output.clone())),
             capture,
             task_finder: None,
+            runtimes,
             namer,
             output,
-            start: clock::monotonic(),
+            start,
             next_flush: 0,
             segment_length,
             segment_end: segment_length.unwrap_or(u64::MAX),
@@ -155,7 +162,22 @@ impl Recording {
     }
 
     pub fn apply(&mut self, event: &TaskEvent) {
-        self.capture.apply(event, &mut self.files);
+        let module = self.capture.apply(event, &mut self.files);
+        let mut runtimes = self.runtimes.borrow_mut();
+        runtimes.observe(event, module.as_deref());
+        if self.capture.rewriter.is_none() && runtimes.are_in_use() {
+            self.capture.rewriter = Some(self.runtimes.clone());
+        }
+    }
+
+    /// When to take in samples next, if they come every `period` and some cannot wait for a batch.
+    pub fn next_prompt_wake(&self, period: u64) -> u64 {
+        self.runtimes.borrow_mut().next_wake(self.now(), period)
+    }
+
+    fn tick_runtimes(&mut self, is_last: bool) {
+        let notes = self.runtimes.borrow_mut().tick(&self.capture.tasks, is_last);
+        notes.into_iter().for_each(|note| self.note(note));
     }
 
     pub fn add_tables(&self, module: farprof_wire::ModuleId, debug_frame: Vec<u8>) {
@@ -220,6 +242,7 @@ impl Recording {
         let now = self.now();
         let on_schedule = now >= self.segment_end;
         let end_segment = self.ends_segment(now);
+        self.tick_runtimes(false);
         self.send(now, end_segment);
         if end_segment {
             self.capture.writer.record(Record::SegmentStart { time: now });
@@ -235,7 +258,8 @@ impl Recording {
             self.capture.writer.record(Record::Loss { time, kind, count });
         }
         let mut flushed = self.capture.flush(end_segment);
-        for chunk in flushed.chunks.drain(..) {
+        let names = self.runtimes.borrow_mut().names(&flushed);
+        for chunk in flushed.chunks.drain(..).chain(names) {
             self.output.send(FromCollector::Chunk(chunk));
         }
         self.files.hand_over(&flushed.new_frames, &self.namer);
@@ -245,6 +269,7 @@ impl Recording {
     /// `End` goes last, so a result that has it has all its names too.
     pub fn finish(mut self, end: u64) {
         self.capture.release_held();
+        self.tick_runtimes(true);
         self.send(end, false);
         self.namer.finish();
         let end = Record::seal(farprof_wire::RUN_SEGMENT, &[Record::End { time: end }]);

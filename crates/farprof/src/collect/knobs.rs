@@ -9,12 +9,14 @@ use crate::UsageError;
 /// Gives the value as the collector reads it, or says what is expected.
 type Check = fn(&str) -> Result<String, &'static str>;
 
+const INTERPRETER: (&str, Check) = ("interpreter-frames", switch);
+
 fn knobs(analysis: Analysis) -> &'static [(&'static str, Check)] {
     match analysis {
-        Analysis::Hotspots => &[("call-counts", switch), ("count-functions", list)],
+        Analysis::Hotspots => &[("call-counts", switch), ("count-functions", list), INTERPRETER],
         Analysis::MemoryConsumption => &[("exact", switch), ("sample-bytes", interval)],
-        Analysis::Threading => &[],
-        Analysis::HwEvents => &[("events", list)],
+        Analysis::Threading => &[INTERPRETER],
+        Analysis::HwEvents => &[("events", list), INTERPRETER],
         Analysis::PerformanceSnapshot => &[],
     }
 }

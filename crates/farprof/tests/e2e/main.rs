@@ -19,6 +19,7 @@ mod memory_ladder;
 mod production;
 mod reports;
 mod running;
+mod runtimes;
 mod symbols;
 mod threading;
 mod vtune;

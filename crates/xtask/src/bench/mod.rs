@@ -6,6 +6,7 @@ mod hotspots;
 mod ladder;
 mod memory;
 mod naming;
+mod python;
 mod reports;
 mod sessions;
 mod threading;
@@ -34,6 +35,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("threading", threading::storm),
     ("itt", threading::itt_task),
     ("naming", naming::run),
+    ("python", python::run),
     ("reports", reports::run_beside_perf),
     ("large-results", reports::run_large),
     ("queries", reports::run_queries),

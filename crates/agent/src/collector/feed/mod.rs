@@ -73,6 +73,8 @@ pub struct Feed {
     sample_layouts: Vec<Layout>,
     live: RunningThreads,
     next_live_read: u64,
+    /// The expected time between samples on a busy CPU.
+    period: u64,
     rings: Rings,
     side_rings: Vec<SideRing>,
     followed: Followed,
@@ -141,6 +143,7 @@ impl Feed {
             sample_layouts,
             live: RunningThreads::new(recording.time_zero()),
             next_live_read: u64::MAX,
+            period: SECOND / u64::from(rate.max(1)),
             rings,
             side_rings,
             followed,
@@ -165,6 +168,7 @@ impl Feed {
 
     /// Waits for records, for `deadline`, or for `control` to be readable, which it returns.
     pub fn wait(&mut self, control: BorrowedFd, deadline: u64, recording: &Recording) -> Result<bool> {
+        let deadline = deadline.min(recording.next_prompt_wake(self.period));
         let now = recording.now();
         let wake_for_tasks = now >= self.next_task_wake;
         let cpus = self.rings.cpus.iter();

@@ -14,6 +14,7 @@ use super::rows::{LiveSeries, Reading, Rows};
 use super::stacks::{Node, Stacks};
 use crate::collector::SECOND;
 use crate::collector::recording::Recording;
+use crate::collector::runtimes::{ReportedFrame, ReportedPython};
 
 /// Scaling fewer samples than this to the exact totals would bias them, so their rows wait for more.
 const ENOUGH_SAMPLES: u64 = 100;
@@ -29,6 +30,9 @@ pub struct Writing {
     end: Node,
     /// The stack up to each frame, outermost first.
     stack: Vec<Node>,
+    python: Vec<ReportedFrame>,
+    /// The stack with its Python frames, until either changes.
+    interleaved: Option<Node>,
     line: Vec<u8>,
     freed: Option<(u64, Freed)>,
     moving: Option<(u64, u64, Origin)>,
@@ -37,7 +41,12 @@ pub struct Writing {
 impl Writing {
     #[inline]
     fn origin(&self, kind: Kind, size: u64) -> Origin {
-        Origin::new(self.stack.last().copied().unwrap_or(self.end), self.thread, kind, size)
+        Origin::new(
+            self.interleaved.or(self.stack.last().copied()).unwrap_or(self.end),
+            self.thread,
+            kind,
+            size,
+        )
     }
 }
 
@@ -54,6 +63,7 @@ pub struct Program {
     first_thread: ThreadId,
     space: AddressSpace,
     stacks: Stacks,
+    python: Option<ReportedPython>,
     unknown: Frame,
     shim: Option<ModuleId>,
     allocator: Option<ModuleId>,
@@ -87,6 +97,7 @@ impl Program {
             first_thread: ThreadId::default(),
             space: AddressSpace::default(),
             stacks: Stacks::default(),
+            python: None,
             unknown,
             shim: None,
             allocator: None,
@@ -99,6 +110,9 @@ impl Program {
     #[inline]
     pub fn take(&mut self, record: Record, lane: &mut Writing, recording: &mut Recording) {
         let (address, size) = (record.word(0), record.word(1).min(MAX_SIZE));
+        if self.python.is_some() {
+            self.take_python(record, lane, recording);
+        }
         match record.kind {
             kind::ALLOCATE => {
                 self.ledger.allocate(address, lane.origin(Kind::Heap, size), size, record.word(2) as u32);
@@ -109,6 +123,37 @@ impl Program {
             }
             kind::STACK => self.change_stack(record, lane),
             _ => self.take_rare(record, lane, recording),
+        }
+    }
+
+    fn take_python(&mut self, record: Record, lane: &mut Writing, recording: &mut Recording) {
+        let Some(python) = &mut self.python else { return };
+        match record.kind {
+            kind::STACK => lane.interleaved = None,
+            kind::PYTHON => {
+                let pid = if self.is_in_our_namespace { self.pid } else { 0 };
+                let (words, mut runtimes) =
+                    (record.words_from(1).collect::<Vec<_>>(), recording.runtimes.borrow_mut());
+                let frames = words
+                    .as_chunks()
+                    .0
+                    .iter()
+                    .map(|words| python.frame(pid, *words, runtimes.python_names()));
+                lane.python.truncate((record.word(0) as usize).min(MAX_FRAMES));
+                lane.python.extend(frames);
+                lane.interleaved = None;
+            }
+            kind::ALLOCATE | kind::MAP | kind::MOVE_TO if lane.interleaved.is_none() => {
+                // The shim's own frames repeat their caller's node.
+                let nodes = lane.stack.chunk_by(PartialEq::eq).map(|same| same[0]);
+                let native: Vec<Frame> = nodes.filter_map(|node| self.stacks.innermost(node)).collect();
+                let (mut node, is_complete) = (lane.end, lane.end == Node::root(StackEnd::Complete));
+                python.interleave(&native, &lane.python, is_complete, |frame| {
+                    node = self.stacks.push(node, frame)
+                });
+                lane.interleaved = Some(node);
+            }
+            _ => {}
         }
     }
 
@@ -200,6 +245,14 @@ impl Program {
         let pid = if self.is_in_our_namespace { self.pid } else { 0 };
         for map in procfs::parse_maps(line).filter(|map| map.start < map.end) {
             let module = recording.map_into(&mut self.space, pid, &map);
+            if self.python.is_none() {
+                let found = ReportedPython::recognise(
+                    &module,
+                    &self.space,
+                    recording.runtimes.borrow_mut().python_names(),
+                );
+                self.python = found.and_then(|found| found.map_err(|why| recording.explain(why)).ok());
+            }
             let file_name = module.definition.path.rsplit('/').next().unwrap_or_default();
             if farprof_capture::is_cut_name(&self.name, file_name) {
                 self.name = file_name.to_owned();

@@ -245,7 +245,9 @@ impl PtraceSampler {
 fn unwind(stop: &Stop, at: Moment, recording: &mut Recording) -> Unwound {
     let capture = &mut recording.capture;
     match stop.registers() {
-        Some(registers) => capture.unwind_still(at.pid, &registers, &mut ThreadMemory::new(at.tid)).clone(),
+        Some(registers) => {
+            capture.unwind_still(at.pid, at.tid, &registers, &mut ThreadMemory::new(at.tid)).clone()
+        }
         None => {
             let user = UserStack::Chain(&[stop.program_counter()], StackEnd::NotUnwound);
             capture.unwind(&Snapshot { at, kernel: &[], user }).clone()

@@ -135,7 +135,7 @@ pub fn look_at(pid: u32, tid: u32, descriptors: &mut Descriptors, recording: &mu
     registers.set(Arch::NATIVE.program_counter(), Some(position.pc));
     let mut memory = ThreadMemory::new(tid);
     let stack =
-        (position.pc != 0).then(|| recording.capture.unwind_still(pid, &registers, &mut memory).clone());
+        (position.pc != 0).then(|| recording.capture.unwind_still(pid, tid, &registers, &mut memory).clone());
 
     (blocked.call, blocked.arguments) =
         (Call::numbered(position.number).filter(|_| is_native), position.arguments);

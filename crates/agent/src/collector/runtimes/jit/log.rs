@@ -1,0 +1,239 @@
+//! Reads the two files in which a runtime describes its code: a perf map, and a jitdump.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::ops::Range;
+use std::sync::Arc;
+
+/// No line or record is longer than this.
+const READ_BYTES: u64 = 16 << 20;
+/// How much of what was last read is read again, to tell that the file was written anew.
+const TAIL_BYTES: usize = 64;
+const MAX_NAME_BYTES: usize = 1 << 10;
+
+const DUMP_MAGIC: u64 = 0x4a69_5444;
+const DUMP_HEADER_BYTES: usize = 40;
+const RECORD_HEADER_BYTES: usize = 16;
+const LOAD: u64 = 0;
+const MOVE: u64 = 1;
+const LINES: u64 = 2;
+/// V8 fills a reserved field with this, and adds the size of an ELF header to its lines' addresses.
+const V8_MARK: u64 = 0xdead_beef;
+const V8_LINE_SHIFT: u64 = 0x40;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Function {
+    pub name: Arc<str>,
+    /// The offset at which each line starts, with its file.
+    pub lines: Vec<(u64, u32, Arc<str>)>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Origin {
+    New(Function),
+    MovedFrom(u64),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Load {
+    /// On the monotonic clock, if the file tells.
+    pub time: Option<u64>,
+    pub range: Range<u64>,
+    pub origin: Origin,
+}
+
+pub enum Format {
+    Map,
+    Dump(Dump),
+}
+
+#[derive(Default)]
+pub struct Dump {
+    has_header: bool,
+    is_timed: bool,
+    line_shift: u64,
+    /// The address of the next load, with its lines.
+    lines: (u64, Vec<(u64, u32, Arc<str>)>),
+}
+
+pub struct Log {
+    file: File,
+    format: Format,
+    position: u64,
+    tail: Vec<u8>,
+}
+
+impl Log {
+    pub fn new(file: File, format: Format) -> Self {
+        Self { file, format, position: 0, tail: Vec::new() }
+    }
+
+    pub fn is_dump(&self) -> bool {
+        matches!(self.format, Format::Dump(_))
+    }
+
+    /// Whatever has been written whole since the last call.
+    pub fn read(&mut self) -> Vec<Load> {
+        let mut loads = Vec::new();
+        loop {
+            let mut bytes = Vec::new();
+            let start = self.file.seek(SeekFrom::Start(self.position - self.tail.len() as u64));
+            if start.and_then(|_| (&self.file).take(READ_BYTES).read_to_end(&mut bytes)).is_err() {
+                return loads;
+            }
+            let Some(new) = bytes.strip_prefix(&self.tail[..]) else {
+                (self.position, self.tail) = Default::default();
+                if let Format::Dump(dump) = &mut self.format {
+                    *dump = Dump::default();
+                }
+                continue;
+            };
+            let used = self.format.parse(new, &mut loads);
+            let end = self.tail.len() + used;
+            self.position += used as u64;
+            self.tail = bytes[end.saturating_sub(TAIL_BYTES)..end].to_vec();
+            if used == 0 || (bytes.len() as u64) < READ_BYTES {
+                return loads;
+            }
+        }
+    }
+}
+
+impl Format {
+    /// Gives the number of bytes used. The rest is not yet written whole.
+    fn parse(&mut self, bytes: &[u8], loads: &mut Vec<Load>) -> usize {
+        let Self::Dump(dump) = self else {
+            let end = bytes.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
+            loads.extend(String::from_utf8_lossy(&bytes[..end]).lines().filter_map(map_line));
+            return end;
+        };
+        let mut rest = bytes;
+        while let Some(size) = dump.take(rest, loads) {
+            rest = &rest[size..];
+        }
+        bytes.len() - rest.len()
+    }
+}
+
+fn text(bytes: &[u8]) -> Arc<str> {
+    String::from_utf8_lossy(&bytes[..bytes.len().min(MAX_NAME_BYTES)]).into()
+}
+
+fn map_line(line: &str) -> Option<Load> {
+    let mut rest = line.trim_start_matches('\u{feff}').trim();
+    let mut hex = || {
+        let (number, after) = rest.split_once([' ', '\t'])?;
+        rest = after.trim_start();
+        u64::from_str_radix(number.trim_start_matches("0x").trim_start_matches("0X"), 16).ok()
+    };
+    let (start, size) = (hex()?, hex()?);
+    let origin = Origin::New(Function { name: text(rest.as_bytes()), lines: Vec::new() });
+    Some(Load { time: None, range: start..start.checked_add(size)?, origin })
+}
+
+fn number(bytes: &[u8], offset: usize, size: usize) -> Option<u64> {
+    Some(bytes.get(offset..offset + size)?.iter().rfold(0, |number, byte| number << 8 | u64::from(*byte)))
+}
+
+/// The text up to a zero byte, and what follows that.
+fn split_text(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    let end = bytes.iter().position(|byte| *byte == 0)?;
+    Some((&bytes[..end], &bytes[end + 1..]))
+}
+
+impl Dump {
+    /// Takes the header or one record, and gives its size.
+    fn take(&mut self, bytes: &[u8], loads: &mut Vec<Load>) -> Option<usize> {
+        if !self.has_header {
+            let size = number(bytes, 8, 4)? as usize;
+            (number(bytes, 0, 4)? == DUMP_MAGIC && (DUMP_HEADER_BYTES..=bytes.len()).contains(&size))
+                .then_some(())?;
+            // The one flag says that times are a CPU counter's.
+            (self.has_header, self.is_timed) = (true, number(bytes, 32, 8)? & 1 == 0);
+            self.line_shift = if number(bytes, 16, 4)? == V8_MARK { V8_LINE_SHIFT } else { 0 };
+            return Some(size);
+        }
+        let record = bytes
+            .get(..number(bytes, 4, 4)? as usize)
+            .filter(|record| record.len() >= RECORD_HEADER_BYTES)?;
+        loads.extend(self.load(record));
+        Some(record.len())
+    }
+
+    fn load(&mut self, record: &[u8]) -> Option<Load> {
+        let word = |offset| number(record, offset, 8);
+        let (start, size, origin) = match number(record, 0, 4)? {
+            LOAD => {
+                let (start, (owner, lines)) = (word(32)?, std::mem::take(&mut self.lines));
+                let name = text(split_text(record.get(56..)?)?.0);
+                (
+                    start,
+                    word(40)?,
+                    Origin::New(Function { name, lines: if owner == start { lines } else { Vec::new() } }),
+                )
+            }
+            MOVE => (word(40)?, word(48)?, Origin::MovedFrom(word(32)?)),
+            LINES => {
+                self.lines = (word(16)?, Vec::new());
+                let (mut rest, (start, lines)) = (record.get(32..)?, &mut self.lines);
+                for _ in 0..word(24)? {
+                    let (file, after) = split_text(rest.get(16..)?)?;
+                    // A name of one byte with all bits set stands for the name before.
+                    let same = lines
+                        .last()
+                        .map(|last| &last.2)
+                        .filter(|last| last.as_bytes() == file || file == [0xff]);
+                    let offset = number(rest, 0, 8)?.saturating_sub(start.saturating_add(self.line_shift));
+                    lines.push((
+                        offset,
+                        number(rest, 8, 4)? as u32,
+                        same.cloned().unwrap_or_else(|| text(file)),
+                    ));
+                    rest = after;
+                }
+                return None;
+            }
+            _ => return None,
+        };
+        Some(Load { time: word(8).filter(|_| self.is_timed), range: start..start.checked_add(size)?, origin })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn names(log: &mut Log) -> Vec<(Range<u64>, String)> {
+        let name = |load: Load| match load.origin {
+            Origin::New(function) => (load.range, function.name.to_string()),
+            Origin::MovedFrom(_) => unreachable!("a map has no moves"),
+        };
+        log.read().into_iter().map(name).collect()
+    }
+
+    #[test]
+    fn a_map_may_be_untidy_half_written_or_written_anew() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let mut log = Log::new(file.reopen().unwrap(), Format::Map);
+        let first = "\u{feff}0x10 0X0A void a; b()\r\n\nnonsense\n20 1 hal";
+        std::fs::write(&file, first).unwrap();
+        assert_eq!(names(&mut log), [(16..26, "void a; b()".into())]);
+        std::fs::write(&file, format!("{first}f\n")).unwrap();
+        assert_eq!(names(&mut log), [(32..33, "half".into())]);
+        std::fs::write(&file, format!("30 1 {}\n", "n".repeat(99))).unwrap();
+        assert_eq!(names(&mut log), [(48..49, "n".repeat(99))]);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+        #[test]
+        fn any_whole_records_of_a_dump_are_stepped_over(records in prop::collection::vec((0..5u32, prop::collection::vec(0..3u8, 8..120)), 0..9)) {
+            let record = |(kind, body): &(u32, Vec<u8>)| [&kind.to_le_bytes()[..], &(body.len() as u32 + 8).to_le_bytes(), body].concat();
+            let bytes: Vec<u8> = records.iter().flat_map(record).collect();
+            let mut format = Format::Dump(Dump { has_header: true, ..Dump::default() });
+            prop_assert_eq!(format.parse(&bytes, &mut Vec::new()), bytes.len());
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Frames that no ELF file names: Python's, and those of generated code.
+
+mod jit;
+mod names;
+mod python;
+
+use farprof_capture::{LoadedModule, Rewriter, TaskEvent, Tasks, Walked};
+use farprof_wire::{Flushed, Frame, Note, ResultWriter, SealedChunk};
+
+use self::jit::Jit;
+use self::python::{Names, Python};
+pub use self::python::{ReportedFrame, ReportedPython};
+
+/// The namer and `finalize` have the lower numbers.
+const PYTHON_NAMES: u8 = 8;
+const JIT_NAMES: u8 = 9;
+
+pub struct Runtimes {
+    python: Python,
+    jit: Jit,
+    notes: Vec<Note>,
+}
+
+impl Runtimes {
+    /// `time_zero` is on the monotonic clock.
+    pub fn new(time_zero: u64, keeps_interpreter: bool, writer: &mut ResultWriter) -> Self {
+        Self {
+            python: Python::new(time_zero, keeps_interpreter, writer),
+            jit: Jit::new(time_zero, writer),
+            notes: Vec::new(),
+        }
+    }
+
+    /// Takes note of a task event, with its module if it is a mapping.
+    pub fn observe(&mut self, event: &TaskEvent, module: Option<&LoadedModule>) {
+        match (*event, module) {
+            (TaskEvent::Map { pid, mapped }, Some(module)) => {
+                self.python.mapped(pid, module, &mut self.notes);
+                self.jit.mapped(pid, &mapped, module);
+            }
+            (TaskEvent::Fork { pid, parent_pid, .. }, _) if pid != parent_pid => {
+                self.python.forked(pid, parent_pid);
+                self.jit.end_process(pid, &mut self.notes);
+            }
+            (TaskEvent::Name { pid, exec: true, .. }, _) => {
+                self.python.end_process(pid);
+                self.jit.end_process(pid, &mut self.notes);
+            }
+            (TaskEvent::Exit { pid, tid }, _) => self.python.end_thread(pid, tid),
+            _ => {}
+        }
+    }
+
+    pub fn python_names(&mut self) -> &mut Names {
+        &mut self.python.names
+    }
+
+    /// Whether any stack may need rewriting.
+    pub fn are_in_use(&self) -> bool {
+        self.python.is_in_use() || self.jit.is_in_use()
+    }
+
+    /// When to take in samples next, if they come every `period` and some cannot wait for a batch.
+    pub fn next_wake(&mut self, now: u64, period: u64) -> u64 {
+        self.python.next_wake(now, period)
+    }
+
+    /// Call it before each flush. Gives what the summary should say.
+    pub fn tick(&mut self, tasks: &Tasks, is_last: bool) -> Vec<Note> {
+        self.python.tick(tasks, is_last, &mut self.notes);
+        self.jit.tick(tasks, is_last, &mut self.notes);
+        std::mem::take(&mut self.notes)
+    }
+
+    pub fn names(&mut self, flushed: &Flushed) -> Vec<SealedChunk> {
+        let mut chunks = self.python.names.book.seal(flushed);
+        chunks.extend(self.jit.book.seal(flushed));
+        chunks
+    }
+}
+
+impl Rewriter for Runtimes {
+    fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>) -> bool {
+        // Python's goes last, since it changes how many frames there are.
+        self.jit.rewrite(walked, frames) | self.python.rewrite(walked, frames)
+    }
+}

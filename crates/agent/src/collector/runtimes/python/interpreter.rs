@@ -1,0 +1,80 @@
+//! Recognises a CPython binary by its exports, which stripping leaves.
+
+use std::ffi::CStr;
+use std::ops::Range;
+
+use farprof_capture::LoadedModule;
+use farprof_elf::{ElfAddr, Machine};
+use farprof_lanes::python::{Layout, UnknownBuild};
+use farprof_unwind::ElfTables;
+use rustc_hash::FxHashMap;
+
+use super::code::Codes;
+
+pub struct Interpreter {
+    layout: Layout,
+    code_type: ElfAddr,
+    /// The function that runs bytecode, and the piece that the compiler split from it.
+    evaluator: [Range<u64>; 2],
+}
+
+impl Interpreter {
+    /// `None` for any other file. `Err` says why its Python frames cannot be read.
+    pub fn recognise(module: &LoadedModule) -> Option<Result<Self, String>> {
+        let elf = module.elf().filter(|elf| elf.machine != Machine::Other)?;
+        let code_type = elf.export("PyCode_Type")?.start;
+        let hot = elf.export("_PyEval_EvalFrameDefault")?;
+        let version =
+            elf.export("Py_Version").and_then(|version| elf.bytes_from(version.start)?.first_chunk());
+        let exports = |name: &CStr| name.to_str().is_ok_and(|name| elf.export(name).is_some());
+        let layout = match Layout::of_build(version.copied().map(u32::from_le_bytes), exports) {
+            Ok(layout) => layout,
+            Err(build) => {
+                let build = match build {
+                    UnknownBuild::Version(minor) => format!("Python 3.{minor}"),
+                    UnknownBuild::Old => "Python 3.7 or older".to_owned(),
+                    UnknownBuild::FreeThreaded => "a free-threaded Python".to_owned(),
+                };
+                return Some(Err(format!(
+                    "{} is {build}, so its stacks are native only. Python frames need CPython 3.8 to 3.14, \
+                     with the GIL.",
+                    module.definition.path
+                )));
+            }
+        };
+        let hot = hot.start.0..hot.end.0;
+        let cold = module.tables().and_then(|tables| cold_part(tables, &hot)).unwrap_or_default();
+        Some(Ok(Self { layout, code_type, evaluator: [hot, cold] }))
+    }
+
+    /// For a process that has it loaded `bias` above its own addresses.
+    pub fn codes(&self, bias: u64) -> Codes {
+        Codes::new(self.layout, self.code_type.0.wrapping_add(bias))
+    }
+
+    pub fn evaluates(&self, address: u64) -> bool {
+        self.evaluator.iter().any(|part| part.contains(&address))
+    }
+}
+
+/// The cold part has no export. It is the one other function that many of x86's branches lead to.
+fn cold_part(tables: &ElfTables, hot: &Range<u64>) -> Option<Range<u64>> {
+    const MIN_BRANCHES: u32 = 8;
+    let elf = tables.elf();
+    let code = elf.bytes_from(ElfAddr(hot.start)).filter(|_| elf.machine == Machine::X86_64)?;
+    let mut branches = FxHashMap::<Range<u64>, u32>::default();
+    for (end, bytes) in (hot.start + 6..=hot.end).zip(code.windows(6)) {
+        if let &[0x0f, 0x80..=0x8f, a, b, c, d] = bytes
+            && let target = end.wrapping_add_signed(i32::from_le_bytes([a, b, c, d]).into())
+            && !hot.contains(&target)
+            && let Some(function) = tables.function_bounds(ElfAddr(target))
+        {
+            *branches.entry(function.start.0..function.end.0).or_default() += 1;
+        }
+    }
+    branches
+        .into_iter()
+        .filter(|(_, count)| *count >= MIN_BRANCHES)
+        .max_by_key(|(_, count)| *count)
+        .map(|most| most.0)
+}

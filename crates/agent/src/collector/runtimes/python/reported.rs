@@ -1,0 +1,82 @@
+//! The Python frames that the heap shim reports, from inside the thread that allocates.
+
+use farprof_capture::{AddressSpace, LoadedModule};
+use farprof_wire::{Frame, ModuleId};
+
+use super::code::{Codes, Names};
+use super::interpreter::Interpreter;
+
+#[derive(Clone, Copy)]
+pub struct ReportedFrame {
+    /// `None` for one that is not shown.
+    frame: Option<Frame>,
+    is_entry: bool,
+}
+
+/// The interpreter of a program that has the shim.
+pub struct ReportedPython {
+    module: ModuleId,
+    interpreter: Interpreter,
+    codes: Codes,
+    unknown: Frame,
+}
+
+impl ReportedPython {
+    /// `module` is in `space`. `Err` says why its Python frames cannot be read.
+    pub fn recognise(
+        module: &LoadedModule,
+        space: &AddressSpace,
+        names: &Names,
+    ) -> Option<Result<Self, String>> {
+        let interpreter = Interpreter::recognise(module)?;
+        let (start, _, address) = space.modules().find(|(_, own, _)| own.id == module.id)?;
+        Some(interpreter.map(|interpreter| Self {
+            module: module.id,
+            codes: interpreter.codes(start.0.wrapping_sub(address.0)),
+            interpreter,
+            unknown: names.book.unknown(),
+        }))
+    }
+
+    /// Takes a frame's words. Its code may have been freed since.
+    pub fn frame(
+        &mut self,
+        pid: u32,
+        [code, instruction, fingerprint]: [u64; 3],
+        names: &mut Names,
+    ) -> ReportedFrame {
+        let found = self.codes.with_fingerprint(pid, code & !1, fingerprint);
+        let position = found.and_then(|code| Some((code.offset_of(instruction, &self.codes.layout)?, code)));
+        let frame = position.map_or(Some(self.unknown), |(offset, code)| code.frame(offset, names));
+        ReportedFrame { frame, is_entry: code & 1 != 0 }
+    }
+
+    /// Gives the frames of a stack with `python` in place of the interpreter's. All are outermost first.
+    pub fn interleave(
+        &self,
+        native: &[Frame],
+        python: &[ReportedFrame],
+        is_complete: bool,
+        mut give: impl FnMut(Frame),
+    ) {
+        let evaluates =
+            |frame: &Frame| frame.module == self.module && self.interpreter.evaluates(frame.address);
+        let mut groups = python.chunk_by(|_, callee| !callee.is_entry);
+        // The innermost call of the evaluator may be setting up or clearing away its frame.
+        let spare =
+            native.iter().filter(|frame| evaluates(frame)).count().checked_sub(groups.clone().count());
+        let fits = is_complete && matches!(spare, Some(0 | 1)) && !python.is_empty();
+        let mut is_inside = false;
+        for frame in native {
+            is_inside |= evaluates(frame);
+            match evaluates(frame) {
+                true if fits => {
+                    groups.next().into_iter().flatten().filter_map(|frame| frame.frame).for_each(&mut give)
+                }
+                true => give(self.unknown),
+                false if is_inside && frame.module == self.module => {}
+                false => give(*frame),
+            }
+        }
+    }
+}
