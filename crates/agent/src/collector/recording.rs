@@ -263,7 +263,7 @@ impl Recording {
             self.output.send(FromCollector::Chunk(chunk));
         }
         self.files.hand_over(&flushed.new_frames, &self.namer);
-        self.namer.name(&flushed);
+        self.namer.name(&flushed, self.runtimes.borrow_mut().take_sources());
     }
 
     /// `End` goes last, so a result that has it has all its names too.

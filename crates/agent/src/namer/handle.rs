@@ -31,7 +31,7 @@ struct Source {
 
 enum Job {
     Add(ModuleId, Source),
-    Name { segment: u32, new_frames: Vec<Frame>, leaves: Vec<Frame> },
+    Name { segment: u32, new_frames: Vec<Frame>, leaves: Vec<Frame>, sources: Vec<(ModuleId, SourceSpan)> },
 }
 
 /// None of its calls but [`Namer::finish`] waits.
@@ -80,10 +80,10 @@ impl Namer {
             .send(Job::Add(id, Source { module: module.clone(), file, root, depth: Depth::Lines, stamp }));
     }
 
-    /// Call it once the flush's own chunks are queued.
-    pub fn name(&self, flushed: &Flushed) {
+    /// Call it once the flush's own chunks are queued. `sources` are as for [`Batch::sources`].
+    pub fn name(&self, flushed: &Flushed, sources: Vec<(ModuleId, SourceSpan)>) {
         let (new_frames, leaves) = (flushed.new_frames.clone(), flushed.leaves.clone());
-        let _ = self.jobs.send(Job::Name { segment: flushed.segment, new_frames, leaves });
+        let _ = self.jobs.send(Job::Name { segment: flushed.segment, new_frames, leaves, sources });
     }
 
     /// Waits for the last names, and for the code and source of hot functions.
@@ -140,12 +140,12 @@ impl<Sink: Fn(SealedChunk)> Keeper<Sink> {
         for job in queue {
             match job {
                 Job::Add(id, source) => drop(self.sources.insert(id, source)),
-                Job::Name { segment, new_frames, leaves } => {
+                Job::Name { segment, new_frames, leaves, sources } => {
                     if self.segment != Some(segment) {
                         self.end_segment();
                         self.segment = Some(segment);
                     }
-                    self.name(segment, &new_frames, &leaves);
+                    self.name(segment, &new_frames, &leaves, sources);
                 }
             }
         }
@@ -158,12 +158,19 @@ impl<Sink: Fn(SealedChunk)> Keeper<Sink> {
         }
     }
 
-    fn name(&mut self, segment: u32, new_frames: &[Frame], leaves: &[Frame]) {
+    fn name(
+        &mut self,
+        segment: u32,
+        new_frames: &[Frame],
+        leaves: &[Frame],
+        sources: Vec<(ModuleId, SourceSpan)>,
+    ) {
         let mut batches = BTreeMap::<_, Batch>::new();
         new_frames
             .iter()
             .for_each(|frame| batches.entry(frame.module).or_default().new_addresses.push(frame.address));
         leaves.iter().for_each(|frame| batches.entry(frame.module).or_default().leaves.push(frame.address));
+        sources.into_iter().for_each(|(module, span)| batches.entry(module).or_default().sources.push(span));
         let modules = batches.into_iter().map(|(module, batch)| Batch { module, ..batch }).collect();
         let mut request = Request::Name { segment, modules };
         // A death that no module caused, such as a kill from outside, gets one more try.

@@ -206,6 +206,7 @@ impl Worker {
         names.describe(id, lookup.identities(), status);
 
         if !self.naming.no_sources {
+            names.add_run_records(&self.sources.read(batch.sources, &added.places));
             batch.leaves.sort_unstable();
             let on_stacks = batch.new_addresses.iter().map(|address| (*address, 0));
             let leaves = batch.leaves.chunk_by(|a, b| a == b).map(|same| (same[0], same.len() as u64));

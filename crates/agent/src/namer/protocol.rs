@@ -10,7 +10,7 @@ use std::os::unix::net::UnixStream;
 
 use farprof_symbols::Depth;
 use farprof_wire::collector::Naming;
-use farprof_wire::{Module, ModuleId, SealedChunk};
+use farprof_wire::{Module, ModuleId, SealedChunk, SourceSpan};
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
     SendFlags,
@@ -42,6 +42,8 @@ pub struct Batch {
     /// In the order in which they were met.
     pub new_addresses: Vec<u64>,
     pub leaves: Vec<u64>,
+    /// Of hot functions that the module interprets.
+    pub sources: Vec<SourceSpan>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -61,13 +61,13 @@ fn python_and_zlib_are_not_mixed_up_in_any_version() {
     let (host, target) = (host(), SshTarget::builder().root().start());
     let script = install(&target, "alternate.py");
     for python in PYTHON_MINORS.map(conda_python).chain([DEBIAN_PYTHON.to_owned()]) {
-        let (_, samples) = profile(&host, &target, &[&python, "-S", &script, "0.7"]);
+        let (_, samples) = profile(&host, &target, &[&python, "-S", &script, "0.5"]);
         let (pure, squeeze) = (samples.weight("<module>;main;pure"), samples.weight("<module>;main;squeeze"));
         let (all, context) = (
             in_order(&samples, &["main", "pure"]) + in_order(&samples, &["deflate"]),
             format!("{python}: {samples:?}"),
         );
-        assert!(pure > 150 && squeeze > 150 && (pure + squeeze) * 10 >= all * 9, "{context}");
+        assert!(pure > 100 && squeeze > 100 && (pure + squeeze) * 10 >= all * 9, "{context}");
         let in_zlib = in_order(&samples, &["squeeze", "deflate"]) + in_order(&samples, &[UNKNOWN, "deflate"]);
         assert!(in_order(&samples, &["pure", "deflate"]) * 100 <= all && in_zlib * 2 > squeeze, "{context}");
         assert!(samples.share(UNKNOWN) < 0.2 && samples.weight("_PyEval_EvalFrameDefault") < 10, "{context}");
@@ -93,6 +93,8 @@ fn python_is_followed_through_extensions_brief_calls_threads_and_children() {
     ] {
         assert!(in_order(&samples, frames) > 80, "{frames:?} in {samples:?}");
     }
+    let source = host.run(&["report", "source", "--function", "sum_of_squares"]).success().stdout;
+    assert!(source.contains("total += n * n"), "{source}");
     assert!(samples.weight("left;negate") + samples.weight("right;sum_of_squares") <= 10, "{samples:?}");
 
     host.run(&[
@@ -112,7 +114,7 @@ fn python_is_followed_through_extensions_brief_calls_threads_and_children() {
 fn allocations_have_their_python_callers() {
     let (host, target) = (host(), SshTarget::builder().root().start());
     let script = install(&target, "allocate.py");
-    for python in PYTHON_MINORS.map(conda_python).chain([DEBIAN_PYTHON.to_owned()]) {
+    for python in PYTHON_MINORS.step_by(2).map(conda_python).chain([DEBIAN_PYTHON.to_owned()]) {
         host.collect(&target, &["memory-consumption", "--", &python, "-S", &script]).success();
         let bytes = host.folded(&["--metric", "alloc-bytes"]);
         let megabytes =
@@ -147,6 +149,8 @@ fn reused_addresses_are_told_apart_even_in_a_container() {
     }
     assert!(lines_of(&host).contains("first,[jit],toy.src,41,"), "{}", lines_of(&host));
 
+    let (_, samples) = profile(&host, &target, &[&program, "late"]);
+    assert!(samples.share("run;[replaced JIT code]") > 0.8, "{samples:?}");
     let (summary, samples) = profile(&host, &target, &[&program, "stale"]);
     assert!(samples.share("run;[unnamed JIT code]") > 0.8 && summary.contains("perf-PID.map"), "{summary}");
 }

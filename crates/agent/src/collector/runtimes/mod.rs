@@ -5,7 +5,9 @@ mod names;
 mod python;
 
 use farprof_capture::{LoadedModule, Rewriter, TaskEvent, Tasks, Walked};
-use farprof_wire::{Flushed, Frame, Note, ResultWriter, SealedChunk};
+use farprof_sys::{clock, procfs};
+use farprof_wire::{Flushed, Frame, ModuleId, Note, ResultWriter, SealedChunk, SourceSpan};
+use rustix::time::{ClockId, clock_gettime};
 
 use self::jit::Jit;
 use self::python::{Names, Python};
@@ -72,6 +74,11 @@ impl Runtimes {
         std::mem::take(&mut self.notes)
     }
 
+    /// The source of functions that have become hot, each with a module of its process.
+    pub fn take_sources(&mut self) -> Vec<(ModuleId, SourceSpan)> {
+        std::mem::take(&mut self.python.sources)
+    }
+
     pub fn names(&mut self, flushed: &Flushed) -> Vec<SealedChunk> {
         let mut chunks = self.python.names.book.seal(flushed);
         chunks.extend(self.jit.book.seal(flushed));
@@ -84,4 +91,13 @@ impl Rewriter for Runtimes {
         // Python's goes last, since it changes how many frames there are.
         self.jit.rewrite(walked, frames) | self.python.rewrite(walked, frames)
     }
+}
+
+/// When a process started, in seconds since 1970.
+fn start_time(pid: u32) -> Option<f64> {
+    let ticks: u64 = procfs::stat_field(format!("/proc/{pid}/stat"), 22)?;
+    let uptime = clock_gettime(ClockId::Boottime);
+    let age = uptime.tv_sec as f64 + uptime.tv_nsec as f64 / 1e9
+        - ticks as f64 / rustix::param::clock_ticks_per_second() as f64;
+    Some(clock::unix() as f64 / 1e9 - age)
 }

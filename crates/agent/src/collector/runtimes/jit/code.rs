@@ -25,6 +25,8 @@ struct Site {
     /// Of the first and last of them.
     times: (u64, u64),
     is_named: bool,
+    /// When the line was read that named it after its samples, if that told no time.
+    guessed_at: Option<u64>,
 }
 
 /// Code appeared at some time within `times`.
@@ -93,9 +95,10 @@ impl GeneratedCode {
                 if site.times.0 >= latest || !site.is_named && (!is_timed || site.times.1 >= earliest) {
                     book.rename(site.frame, name_at(&function, address - range.start));
                     site.is_named = true;
+                    site.guessed_at = (site.times.0 < latest && !is_timed).then_some(latest);
                     return true;
                 }
-                if site.times.1 > earliest {
+                if site.times.1 > earliest || site.guessed_at == Some(latest) {
                     book.rename(site.frame, Name::plain(REPLACED));
                 }
                 false
@@ -121,7 +124,8 @@ impl GeneratedCode {
             return site.frame;
         }
         let name = self.function_at(address).map(|(start, function)| name_at(function, address - start));
-        let site = Site { is_named: name.is_some(), frame: book.add(name), times: (time, time) };
+        let site =
+            Site { is_named: name.is_some(), guessed_at: None, frame: book.add(name), times: (time, time) };
         let frame = site.frame;
         if !book.is_full() {
             self.sites.entry(address).or_default().push(site);

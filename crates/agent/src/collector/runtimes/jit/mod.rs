@@ -14,12 +14,11 @@ use farprof_sys::{clock, procfs};
 use farprof_wire::{Frame, ModuleId, ModuleKind, Note, ResultWriter};
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::fs::{Mode, OFlags};
-use rustix::time::{ClockId, clock_gettime};
 
 use self::code::GeneratedCode;
 use self::log::{Format, Log};
-use super::JIT_NAMES;
 use super::names::NameBook;
+use super::{JIT_NAMES, start_time};
 
 const UNNAMED: &str = "[unnamed JIT code]";
 /// Many programs run a few generated stubs, and have no names to give them.
@@ -73,10 +72,6 @@ impl Owner {
         let task = procfs::live_directory(pid);
         let status = procfs::read_text(format!("{task}/status"))?;
         let last_number = |key| procfs::field(&status, key)?.split_ascii_whitespace().last()?.parse().ok();
-        let ticks: u64 = procfs::stat_field(format!("/proc/{pid}/stat"), 22)?;
-        let uptime = clock_gettime(ClockId::Boottime);
-        let age = uptime.tv_sec as f64 + uptime.tv_nsec as f64 / 1e9
-            - ticks as f64 / rustix::param::clock_ticks_per_second() as f64;
         let text_of = |file| {
             String::from_utf8_lossy(&std::fs::read(format!("{task}/{file}")).unwrap_or_default()).into_owned()
         };
@@ -95,7 +90,7 @@ impl Owner {
             pid: last_number("NStgid").unwrap_or(pid),
             temporary: rustix::fs::open(format!("{task}/root/tmp"), flags, Mode::empty()).ok(),
             uid: last_number("Uid")?,
-            started: clock::unix() as f64 / 1e9 - age,
+            started: start_time(pid)?,
             advice,
         })
     }

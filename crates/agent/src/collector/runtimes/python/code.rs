@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use farprof_lanes::python::{LENGTH, Layout};
 use farprof_sys::memory::read_process;
-use farprof_wire::Frame;
+use farprof_wire::{Frame, SourceSpan};
 use rustc_hash::FxHashMap;
 
 use super::super::names::{Name, NameBook};
@@ -25,6 +25,7 @@ const HEADER_BYTES: usize = 144;
 const MAX_CHARACTERS: u64 = 4 << 10;
 const MAX_BYTES: u64 = 16 << 20;
 const MAX_CODES: usize = 1 << 16;
+const MAX_SOURCE_LINES: u32 = 1000;
 const PAGE: u64 = 4096;
 
 pub fn read<const N: usize>(tid: u32, address: u64) -> Option<[u8; N]> {
@@ -59,6 +60,8 @@ pub struct Code {
     /// With the line of its definition.
     name: Name,
     lines: Vec<Line>,
+    /// How many stacks have had it innermost. `None` once it is hot.
+    samples: Cell<Option<u64>>,
 }
 
 /// A run of bytecode that is all of one line.
@@ -69,6 +72,16 @@ struct Line {
 }
 
 impl Code {
+    /// Counts a sample. Gives its source when it first has `enough` of them.
+    pub fn count(&self, enough: u64) -> Option<SourceSpan> {
+        let samples = self.samples.get()? + 1;
+        self.samples.set((samples < enough).then_some(samples));
+        let path = self.name.file.as_ref().filter(|file| samples >= enough && file.starts_with('/'))?;
+        let (first_line, last) = (self.name.line, self.lines.iter().map(|line| line.number).max()?);
+        let last_line = last.clamp(first_line, first_line.saturating_add(MAX_SOURCE_LINES));
+        Some(SourceSpan { path: path.to_string(), first_line, last_line, md5: None, built: None })
+    }
+
     /// Where a frame's `instruction` is in the bytecode, if it is.
     pub fn offset_of(&self, instruction: u64, layout: &Layout) -> Option<u32> {
         let offset = match layout.minor {
@@ -177,6 +190,7 @@ impl Codes {
             address,
             bytecode: start..start.checked_add(length)?,
             fingerprint,
+            samples: Cell::new(Some(0)),
             name: Name {
                 function,
                 owner: Some(module_name(&file).into()),

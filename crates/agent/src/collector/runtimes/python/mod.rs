@@ -12,7 +12,7 @@ mod thread;
 
 use farprof_capture::{LoadedModule, Tasks, Walked};
 use farprof_sys::clock;
-use farprof_wire::{Frame, ModuleId, ModuleKind, Note, ResultWriter};
+use farprof_wire::{Frame, ModuleId, ModuleKind, Note, ResultWriter, SourceSpan};
 use rustc_hash::FxHashMap;
 
 use self::code::Codes;
@@ -21,8 +21,8 @@ use self::evidence::{Ranking, Recovery};
 use self::interpreter::Interpreter;
 pub use self::reported::{ReportedFrame, ReportedPython};
 use self::thread::{Sampled, Thread};
-use super::PYTHON_NAMES;
 use super::names::NameBook;
+use super::{PYTHON_NAMES, start_time};
 use crate::collector::{MILLISECOND, SECOND};
 
 const UNKNOWN: &str = "[unknown Python]";
@@ -35,6 +35,9 @@ const IDLE_AFTER: u64 = 2 * SECOND;
 const IDLE_INTERVAL: u64 = 20 * MILLISECOND;
 /// The share of stacks with unknown frames from which the summary explains them.
 const NOTABLE_UNKNOWN: f64 = 0.02;
+/// A function is hot with this many samples, and one in `HOT_SHARE` of all so far.
+const HOT_SAMPLES: u64 = 5;
+const HOT_SHARE: u64 = 200;
 
 struct Process {
     interpreter: ModuleId,
@@ -51,6 +54,7 @@ struct Binary {
 
 pub struct Python {
     pub names: Names,
+    pub sources: Vec<(ModuleId, SourceSpan)>,
     keeps_interpreter: bool,
     /// Every module that has been looked at.
     modules: FxHashMap<ModuleId, Option<Box<Binary>>>,
@@ -71,6 +75,7 @@ impl Python {
         let book = NameBook::new(ModuleKind::Named, "[python]", UNKNOWN, PYTHON_NAMES, writer);
         Self {
             names: Names { book, frames: FxHashMap::default() },
+            sources: Vec::new(),
             keeps_interpreter,
             modules: FxHashMap::default(),
             processes: FxHashMap::default(),
@@ -197,6 +202,12 @@ impl Python {
         self.stacks += 1;
         self.unknown_stacks += u64::from(groups.iter().flatten().any(Option::is_none));
         self.has_read |= groups.iter().flatten().any(Option::is_some);
+        if let Some((leaf, _)) = groups.iter().flatten().flatten().next()
+            && let Some(span) = leaf.count(HOT_SAMPLES.max(self.stacks / HOT_SHARE))
+        {
+            let built = start_time(at.pid).map(|seconds| seconds as u64 + 1);
+            self.sources.push((module, SourceSpan { built, ..span }));
+        }
 
         let mut groups = activations.iter().zip(groups).peekable();
         for (index, frame) in native.into_iter().enumerate() {
