@@ -70,7 +70,9 @@ fn demangle(symbol: &str) -> Option<String> {
         Symbol::new_with_options(stem, &ParseOptions::default().recursion_limit(MAX_NESTING)).ok()?;
     let options = DemangleOptions::new().no_params().no_return_type().recursion_limit(MAX_NESTING);
     parsed.structured_demangle(&mut name, &options).ok()?;
-    let mut pieces = name.0.split("[abi:");
+    // An empty parameter pack leaves its comma behind.
+    let name = name.0.replace(", >", ">");
+    let mut pieces = name.split("[abi:");
     let first = pieces.next()?.to_owned();
     Some(pieces.fold(first, |name, piece| name + piece.split_once(']').map_or(piece, |parts| parts.1)))
 }
@@ -102,6 +104,7 @@ mod tests {
             ("_ZNK2ns4Grid4sizeEv", "ns::Grid::size"),
             ("_Z4nameB5cxx11v", "name"),
             ("_Z3maxIiET_S0_S0_", "max<int>"),
+            ("_ZN3BoxIiJEE3getEv", "Box<int>::get"),
             ("_ZN3app4work17h0123456789abcdefE.llvm.123456", "app::work"),
             ("_ZN3app4work17h0123456789abcdefE.42", "app::work"),
             ("app::work::h0123456789abcdef", "app::work"),
