@@ -118,13 +118,13 @@ impl<'a> Comparison<'a> {
     }
 
     /// `weights` has one for each run.
-    fn gap(&self, weights: impl IntoIterator<Item = u64>) -> Gap {
-        Gap::between(&self.scales, &weights.into_iter().collect::<Vec<_>>())
+    fn gap(&self, weights: impl IntoIterator<Item = u64>, stretches: &[Option<u64>]) -> Gap {
+        Gap::between(&self.scales, &weights.into_iter().collect::<Vec<_>>(), stretches)
     }
 
-    fn changes(&self, weights: &[Weight]) -> (Change, Change) {
-        let own = self.gap(weights.iter().map(|weight| weight.own));
-        (own.among_many(), self.gap(weights.iter().map(|weight| weight.total)).among_many())
+    fn changes(&self, weights: &[Weight], stretches: &[Option<u64>]) -> (Change, Change) {
+        let own = self.gap(weights.iter().map(|weight| weight.own), stretches);
+        (own.among_many(), self.gap(weights.iter().map(|weight| weight.total), &[]).among_many())
     }
 
     /// Changes by the query's keys, or else by function. Ids and modules are keys only when asked
@@ -138,9 +138,16 @@ impl<'a> Comparison<'a> {
         });
 
         let (mut weights, mut totals) = (FxHashMap::<_, Vec<Weight>>::default(), vec![0; self.run_count()]);
+        let mut stretches = vec![FxHashMap::default(); self.run_count()];
         self.each_run(|index, run, query| {
             let table = run.table_by(query, keys.clone())?;
             totals[index] = table.totals[0];
+            // A filter on frames would join stretches that were apart.
+            let is_unbroken = query.function.is_none() && query.filters.is_empty();
+            let is_periodic = self.scales.iter().flatten().all(|scale| scale.is_periodic);
+            if is_unbroken && is_periodic && keys.iter().all(Key::is_of_frames) {
+                stretches[index] = run.stretches(query, &keys)?;
+            }
             for row in table.rows {
                 weights.entry(row.keys).or_insert_with(|| vec![Weight::default(); totals.len()])[index] =
                     row.weights[0];
@@ -153,7 +160,8 @@ impl<'a> Comparison<'a> {
         let size = |change: Change| change.before.abs_diff(change.after);
         let mut rows: Vec<_> = (weights.into_iter())
             .map(|(keys, weights)| {
-                let (own, total) = self.changes(&weights);
+                let stretches: Vec<_> = stretches.iter().map(|run| run.get(&keys).copied()).collect();
+                let (own, total) = self.changes(&weights, &stretches);
                 (Row { keys, weights: vec![Weight::new(size(own), size(total))] }, own, total)
             })
             .collect();
@@ -171,7 +179,7 @@ impl<'a> Comparison<'a> {
             keys,
             metric: self.metric.clone(),
             runs: self.scales.each_ref().map(Vec::len),
-            total: self.gap(totals).alone(),
+            total: self.gap(totals, &[]).alone(),
             obstacles: self.obstacles()?,
         })
     }

@@ -1,22 +1,29 @@
 //! How far two weights can differ by chance.
 //!
-//! A part of a run gets a binomial share of its samples. Where a side has several runs, their
+//! A part of a run gets a binomial share of its samples, or, under periodic sampling, is off by
+//! about one sample for each stretch of time that it ran, if that is less. Where a side has several runs, their
 //! spread is used when it is larger.
 
+use rustc_hash::FxHashMap;
+
 use super::Change;
+use crate::shape::Detail;
+use crate::table::key_values;
 use crate::weights::add;
-use crate::{Profile, Query, Result};
+use crate::{Key, Profile, Query, Result, Value};
 
 /// The chance of flagging any row when nothing has changed.
 const FALSE_ALARMS: f64 = 0.05;
 /// The standard deviation allowed between runs, as a share, where one run cannot show it.
-const UNSEEN_SPREAD: f64 = 0.015;
+const UNSEEN_SPREAD: f64 = 0.02;
 
 /// A run's whole weight, and the mean weight of one sample.
 #[derive(Clone, Copy)]
 pub struct Scale {
     pub whole: f64,
     sample: f64,
+    /// Whether its rows are single samples of CPU time, in the order taken.
+    pub is_periodic: bool,
 }
 
 impl Scale {
@@ -28,10 +35,18 @@ impl Scale {
         let selection = run.select(&query)?;
         let counts = selection.metrics.iter().position(|known| known.name == "samples");
         let parts = selection.fold(
-            || [0, 0],
-            |[whole, samples], batch| {
+            || [0, 0, 0],
+            |[whole, samples, ticks], batch| {
                 if batch.has(0) {
                     add(whole, batch.sum(0)?);
+                    add(
+                        ticks,
+                        if batch.series().spans || !counts.is_some_and(|counts| batch.has(counts)) {
+                            0
+                        } else {
+                            batch.len() as u64
+                        },
+                    );
                     add(
                         samples,
                         counts
@@ -42,8 +57,36 @@ impl Scale {
                 Ok(())
             },
         )?;
-        let [whole, samples] = [0, 1].map(|field| parts.iter().map(|part| part[field] as f64).sum::<f64>());
-        Ok(Self { whole, sample: whole / samples.max(1.0) })
+        let [whole, samples, ticks] =
+            [0, 1, 2].map(|field| parts.iter().map(|part| part[field] as f64).sum::<f64>());
+        let is_periodic =
+            matches!(metric, "cpu-time" | "samples") && ticks >= 0.9 * samples && run.extent.length() > 0;
+        Ok(Self { whole, sample: whole / samples.max(1.0), is_periodic })
+    }
+}
+
+impl Profile {
+    /// For each row, how many unbroken stretches of samples have it as their innermost frame.
+    pub(super) fn stretches(&self, query: &Query, keys: &[Key]) -> Result<FxHashMap<Vec<Value>, u64>> {
+        let shape = self.shape(Detail::new(keys, query))?;
+        let parts = self.select(query)?.fold(
+            || vec![0; shape.locations.len()],
+            |counts, batch| {
+                let location = |node: &u32| shape.location[*node as usize] as usize;
+                let nodes = batch.nodes(&shape)?;
+                nodes
+                    .chunk_by(|a, b| location(a) == location(b))
+                    .for_each(|stretch| counts[location(&stretch[0])] += 1);
+                Ok(())
+            },
+        )?;
+        let rows = shape.locations.iter().enumerate().map(|(index, location)| {
+            (
+                key_values(keys, &[], &self.names.place(location)),
+                parts.iter().map(|counts| counts[index]).sum(),
+            )
+        });
+        Ok(rows.collect())
     }
 }
 
@@ -59,7 +102,9 @@ pub struct Gap {
 }
 
 impl Gap {
-    pub fn between(scales: &[Vec<Scale>; 2], weights: &[u64]) -> Self {
+    /// `weights` has one for each run, and so does `stretches` unless it is empty.
+    pub fn between(scales: &[Vec<Scale>; 2], weights: &[u64], stretches: &[Option<u64>]) -> Self {
+        let mut stretches = stretches.iter();
         let (mut gap, (before, after)) = (Self::default(), weights.split_at(scales[0].len()));
         for (side, (scales, weights)) in scales.iter().zip([before, after]).enumerate() {
             let (runs, weights) = (weights.len() as f64, weights.iter().map(|weight| *weight as f64));
@@ -68,8 +113,10 @@ impl Gap {
             for (weight, scale) in weights.zip(scales) {
                 let share = weight / scale.whole.max(1.0);
                 gap.share = gap.share.max(share);
+                let most =
+                    stretches.next().copied().flatten().map_or(f64::MAX, |count| count as f64 * scale.sample);
                 gap.sampling +=
-                    (weight * (1.0 - share).max(0.0) + scale.sample) * scale.sample / runs.powi(2);
+                    (most.min(weight * (1.0 - share).max(0.0)) + scale.sample) * scale.sample / runs.powi(2);
                 gap.spread += (weight - mean).powi(2) / (runs * (runs - 1.0).max(1.0));
             }
             gap.unseen += (UNSEEN_SPREAD * mean / runs).powi(2);
@@ -80,7 +127,7 @@ impl Gap {
 
     /// As one row of many. Each gets its share of the false alarms, so a small row needs a clearer change.
     pub fn among_many(&self) -> Change {
-        self.change(FALSE_ALARMS * self.share.clamp(1e-9, 1.0), self.sampling + self.unseen)
+        self.change(FALSE_ALARMS * self.share.clamp(1e-9, 1.0), self.sampling.max(self.unseen))
     }
 
     pub fn alone(&self) -> Change {

@@ -76,15 +76,17 @@ impl Comparison<'_> {
         while let Some((function, node, parent)) = waiting.pop() {
             let index = (node > 0).then_some(ordered.len());
             if node > 0 {
-                let (depth, (own, total)) =
-                    (parent.map_or(0, |parent: usize| ordered[parent].depth + 1), self.changes(of(node)));
+                let (depth, (own, total)) = (
+                    parent.map_or(0, |parent: usize| ordered[parent].depth + 1),
+                    self.changes(of(node), &[]),
+                );
                 ordered.push(DiffNode { depth, parent, function: function.to_owned(), own, total });
             }
             let mut below = children.remove(&node).unwrap_or_default();
             below.sort_unstable();
             waiting.extend(below.into_iter().rev().map(|(function, child)| (function, child, index)));
         }
-        let total = self.gap(of(0).iter().map(|weight| weight.total)).alone();
+        let total = self.gap(of(0).iter().map(|weight| weight.total), &[]).alone();
         Ok(DiffTree { metric: self.metric.clone(), total, nodes: ordered })
     }
 }

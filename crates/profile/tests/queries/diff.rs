@@ -38,6 +38,13 @@ fn noise_flags_almost_nothing_and_a_tenth_more_is_found() {
 }
 
 #[test]
+fn a_function_that_runs_in_one_stretch_needs_few_samples() {
+    let run = |solve| [open(Recording::on("h").samples("parse", 600).samples("solve", solve))];
+    assert_eq!(flagged(&comparison(&run(400), &run(440), "").table().unwrap()), ["solve"]);
+    assert!(flagged(&comparison(&run(400), &run(412), "").table().unwrap()).is_empty());
+}
+
+#[test]
 fn the_gate_uses_the_spread_between_runs() {
     let runs = |lengths: [u64; 3]| lengths.map(|length| open(Recording::on("h").samples("f", length)));
     let exceeds = |before, after| comparison(&runs(before), &runs(after), "").table().unwrap().exceeds(0.05);
