@@ -67,3 +67,12 @@ pub fn go_prefix() -> PathBuf {
 pub fn cache_directory() -> PathBuf {
     std::env::home_dir().expect("a home directory").join(".cache/farprof-dev")
 }
+
+/// A program that reads one of the exports, as `cargo xtask setup` installs it.
+pub fn consumer(name: &str) -> Command {
+    let directory = cache_directory().join("consumers/bin");
+    let mut command = Command::new(directory.join(name));
+    // The Firefox Profiler needs the newer Node.js that lies beside it.
+    command.env("PATH", format!("{}:/usr/bin:/bin", directory.display()));
+    command
+}

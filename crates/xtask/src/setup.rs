@@ -26,6 +26,7 @@ pub fn install_missing() -> Result<()> {
         &windows_sysroot(),
         &format!("--no-deps rust-std-{WINDOWS}={}", rust_version()),
     )?;
+    consumers(&cache_directory().join("consumers"))?;
     // CentOS 7's C library, which the heap shim must load under.
     let old_glibc = cache_directory().join("glibc-2.17");
     if !old_glibc.exists() {
@@ -85,6 +86,21 @@ fn conda_packages(prefix: &Path, packages: &str) -> Result<()> {
     let create =
         format!("micromamba create --yes --quiet --override-channels --channel conda-forge {packages}");
     run(command(&create).arg("--prefix").arg(prefix))
+}
+
+/// The programs that read the exports. pprof comes last, so it stands for all of them.
+fn consumers(prefix: &Path) -> Result<()> {
+    let pprof = prefix.join("bin/pprof");
+    if pprof.exists() {
+        return Ok(());
+    }
+    conda_packages(prefix, "duckdb-cli=1.5 nodejs=24")?;
+    let install = "install --global --no-audit --no-fund @firefox-devtools/profiler-cli@0.10.0 --prefix";
+    run(farprof_testkit::consumer("npm").args(install.split(' ')).arg(prefix))?;
+    // Debian has only its source.
+    let mut go = command("go build -o");
+    go.envs([("GO111MODULE", "off"), ("GOPATH", "/usr/share/gocode"), ("CGO_ENABLED", "0")]);
+    run(go.arg(pprof).arg("github.com/google/pprof"))
 }
 
 fn npm_packages(project: &Path) -> Result<()> {

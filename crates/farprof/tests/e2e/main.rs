@@ -9,6 +9,7 @@ mod deployment;
 mod doctor;
 mod emulated;
 mod events;
+mod exports;
 mod hotspots;
 mod itt;
 mod ladder;

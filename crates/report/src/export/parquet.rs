@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use farprof_profile::{Key, Profile, Query, SampleView, rfc3339};
-use parquet::basic::Compression;
+use parquet::basic::{Compression, GzipLevel};
 use parquet::column::writer::ColumnWriter::{Int32ColumnWriter, Int64ColumnWriter};
 use parquet::data_type::{ByteArray, ByteArrayType};
 use parquet::errors::ParquetError;
@@ -110,7 +110,9 @@ impl<'a, W: Write + Send> Table<'a, W> {
         }
         let schema = parse_message_type(&format!("message sample {{ {schema} }}"))?;
         let columns = schema.get_fields().iter().map(|_| Column::default()).collect();
-        let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
+        // Snappy would need native code in Spark, which fails to load where musl is installed.
+        let properties =
+            WriterProperties::builder().set_compression(Compression::GZIP(GzipLevel::try_new(2)?)).build();
         let file = SerializedFileWriter::new(out, Arc::new(schema), Arc::new(properties))?;
         let (frames, texts, functions) = Default::default();
         Ok(Self { profile, file, has_partition_columns, columns, frames, texts, functions })

@@ -12,8 +12,7 @@ use crate::{NO_PROCESS, Result};
 /// The heaviest frames that a file keeps, unless the query has a limit.
 const MAX_FRAMES: usize = 100_000;
 const ROW: usize = 17;
-const HEADER: usize = 52;
-const FOOTER: usize = 28;
+const HEADER: usize = 68;
 /// Without the script, labels are cut for a picture of this width. The script has the other two too.
 const PLAIN_WIDTH: f64 = 1200.0;
 const LETTER_WIDTH: f64 = 7.3;
@@ -33,11 +32,10 @@ fn escaped(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }
 
-/// `bars` are in preorder, starting with the whole.
+/// `bars` are in preorder, starting with the whole. It is at the top, so that a deep graph opens on its widest part.
 fn draw(title: &str, subtitle: &str, bars: &[Bar], out: &mut dyn Write) -> io::Result<()> {
     let rows = 1 + bars.iter().map(|bar| bar.depth).max().unwrap_or(0);
-    let (title, subtitle, height) = (escaped(title), escaped(subtitle), HEADER + rows * ROW + FOOTER);
-    let last_line = height - 9;
+    let (title, subtitle, height) = (escaped(title), escaped(subtitle), HEADER + (rows + 1) * ROW);
     writeln!(
         out,
         r##"<?xml version="1.0" encoding="UTF-8"?>
@@ -50,7 +48,7 @@ fn draw(title: &str, subtitle: &str, bars: &[Bar], out: &mut dyn Write) -> io::R
 <text x="50%" y="40" text-anchor="middle" fill="#555">{subtitle}</text>
 <text id="reset" class="button" x="1%" y="20" display="none">Reset zoom</text>
 <text id="search" class="button" x="99%" y="20" text-anchor="end">Search</text>
-<text id="details" x="1%" y="{last_line}"></text>
+<text id="details" x="1%" y="60"></text>
 <text id="matched" x="99%" y="40" text-anchor="end"></text>
 <svg id="frames" x="1%" width="98%">"##
     )?;
@@ -60,7 +58,7 @@ fn draw(title: &str, subtitle: &str, bars: &[Bar], out: &mut dyn Write) -> io::R
         starts.truncate(*depth);
         starts.extend([start.saturating_add(*width), start]);
         let (x, share) = (100.0 * start as f64 / whole, *width as f64 / whole);
-        let (y, letters) = (HEADER + (rows - 1 - depth) * ROW, (share * PLAIN_WIDTH / LETTER_WIDTH) as usize);
+        let (y, letters) = (HEADER + depth * ROW, (share * PLAIN_WIDTH / LETTER_WIDTH) as usize);
         let label: String = name.chars().take(if letters > 3 { letters - 1 } else { 0 }).collect();
         writeln!(
             out,
