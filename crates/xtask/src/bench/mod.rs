@@ -37,6 +37,8 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("naming", naming::run),
     ("python", python::run),
     ("reports", reports::run_beside_perf),
+    ("import-perf", reports::import_perf),
+    ("import-pprof", reports::import_pprof),
     ("large-results", reports::run_large),
     ("queries", reports::run_queries),
     ("hotspots", hotspots::rustc),

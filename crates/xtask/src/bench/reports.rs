@@ -4,7 +4,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::Result;
 use farprof_profile::{Profile, Query, TreeOptions};
-use farprof_testkit::{LargeResult, output};
+use farprof_testkit::{Host, LargeResult, consumer, output};
 
 use super::{Bench, print_table, seconds};
 
@@ -37,26 +37,73 @@ fn cell([wall, megabytes]: [f64; 2]) -> String {
     format!("{:.0} ms, {megabytes:.0} MB", wall * 1e3)
 }
 
-/// One pass of the compiler, recorded by each profiler.
-pub fn run_beside_perf(bench: &Bench) -> Result<()> {
+const COMPILE: [&str; 5] = ["--", "rustc", "-O", "--edition=2021", "generics.rs"];
+
+fn perf(host: &Host, arguments: &str) -> Command {
+    let mut perf = Command::new("perf");
+    perf.args(arguments.split(' ')).current_dir(host.directory());
+    perf
+}
+
+/// A directory with perf's recording of one pass of the compiler.
+fn recorded_by_perf(bench: &Bench) -> Result<Host> {
     let host = bench.host();
     std::fs::write(host.directory().join("generics.rs"), include_str!("../../workloads/generics.rs"))?;
-    let job = ["--", "rustc", "-O", "--edition=2021", "generics.rs"];
-    host.run(&[&["collect"], &job[..]].concat()).success();
-    let perf = |arguments: &str| {
-        let mut perf = Command::new("perf");
-        perf.args(arguments.split(' ')).current_dir(host.directory());
-        perf
-    };
-    output(perf("record -N --no-bpf-event -F 999 --call-graph dwarf").args(job));
+    output(perf(&host, "record -N --no-bpf-event -F 999 --call-graph dwarf").args(COMPILE));
+    Ok(host)
+}
 
-    let yardstick = measure(bench, &perf("report --stdio --no-inline"));
+/// One pass of the compiler, recorded by each profiler.
+pub fn run_beside_perf(bench: &Bench) -> Result<()> {
+    let host = recorded_by_perf(bench)?;
+    host.run(&[&["collect"], &COMPILE[..]].concat()).success();
+    let yardstick = measure(bench, &perf(&host, "report --stdio --no-inline"));
     let mut rows = vec![["perf report --stdio --no-inline".to_owned(), cell(yardstick), "1".to_owned()]];
     rows.extend(READERS.map(|reader| {
         let figures = measure(bench, &host.command(&Vec::from_iter(reader.split(' '))));
         [format!("farprof {reader}"), cell(figures), format!("{:.3}", figures[0] / yardstick[0])]
     }));
     print_table(["", "Time and memory", "Of perf's time"], &rows);
+    Ok(())
+}
+
+fn beside(peer: (&str, [f64; 2]), ours: (&str, [f64; 2])) {
+    let rows = [peer, ours]
+        .map(|(name, figures)| [name.to_owned(), cell(figures), format!("{:.2}", figures[0] / peer.1[0])]);
+    print_table(["", "Time and memory", "Of the peer's time"], &rows);
+}
+
+/// perf names no inlined functions here, which would take it far longer. farprof does.
+pub fn import_perf(bench: &Bench) -> Result<()> {
+    let host = recorded_by_perf(bench)?;
+    let script = measure(bench, &perf(&host, "script --no-inline"));
+    beside(
+        ("perf script --no-inline", script),
+        ("farprof import", measure(bench, &host.command(&["import", "perf.data"]))),
+    );
+    Ok(())
+}
+
+/// From a pprof file to a top table. FARPROF_BENCH_PPROF names a file to use in place of a made-up one.
+pub fn import_pprof(bench: &Bench) -> Result<()> {
+    let host = bench.host();
+    if let Some(file) = std::env::var_os("FARPROF_BENCH_PPROF") {
+        std::fs::copy(file, host.directory().join("cpu.pb.gz"))?;
+    } else {
+        LargeResult { samples: 60_000, threads: 4, stacks: 20_000, max_depth: 60 }
+            .write(&host.directory().join("made.farprof"));
+        host.run(&["export", "--format", "pprof", "-o", "cpu.pb.gz"]).success();
+    }
+    let top = measure(
+        bench,
+        consumer("pprof").args(["-top", "-symbolize=none", "cpu.pb.gz"]).current_dir(host.directory()),
+    );
+    let [import, report] =
+        [["import", "cpu.pb.gz"], ["report", "hotspots"]].map(|line| measure(bench, &host.command(&line)));
+    beside(
+        ("pprof -top", top),
+        ("farprof import, then report hotspots", [import[0] + report[0], import[1].max(report[1])]),
+    );
     Ok(())
 }
 
