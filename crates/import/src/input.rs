@@ -18,7 +18,7 @@ pub struct Input {
     /// The records of each thread of `perf record --threads`.
     pub(crate) parts: Vec<Mmap>,
     pub(crate) written: SystemTime,
-    /// Whether its compressed form ended too soon.
+    /// Whether the stream that it came from ended too soon.
     pub(crate) is_cut: bool,
 }
 
@@ -70,6 +70,11 @@ impl Input {
     pub fn of_stream(mut stream: impl Read) -> Result<Self> {
         let bytes = spool(|out| Ok(io::copy(&mut stream, out).map(drop)?))?;
         Ok(Self { bytes, parts: Vec::new(), written: SystemTime::now(), is_cut: false })
+    }
+
+    /// For a stream that is known to have ended too soon, perhaps between two records.
+    pub fn cut_if(self, is_cut: bool) -> Self {
+        Self { is_cut, ..self }
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {

@@ -16,7 +16,7 @@ use std::io::{self, Write};
 use std::time::SystemTime;
 
 use farprof_symbols::Places;
-use farprof_wire::{Metric, Run};
+use farprof_wire::{Metric, Record, Run};
 
 pub use input::Input;
 pub use origin::{Origin, Stamp};
@@ -36,6 +36,8 @@ pub struct Import<'a> {
     /// An empty host stands for the one that the input names, or else for the subject.
     pub run: Run,
     pub started: Option<SystemTime>,
+    /// Whatever else the caller knows of the run.
+    pub records: Vec<Record>,
     /// Where to look for binaries by their build-id, for debug files and for source.
     pub places: Places,
     /// The machine that made a perf.data, if it can be asked for files. Otherwise this one is tried.

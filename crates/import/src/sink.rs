@@ -23,7 +23,7 @@ impl<'a> Sink<'a> {
         }
         let started = import.started.and_then(|started| started.duration_since(UNIX_EPOCH).ok());
         let started = started.map(|since| Record::Started { unix_ns: since.as_nanos() as u64 });
-        let mut sink = Self { out, records: Vec::new(), is_cut: false };
+        let mut sink = Self { out, records: import.records.clone(), is_cut: false };
         sink.write([Record::seal(
             RUN_SEGMENT,
             &Vec::from_iter([Record::Run(run)].into_iter().chain(started)),

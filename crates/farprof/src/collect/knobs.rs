@@ -13,7 +13,9 @@ const INTERPRETER: (&str, Check) = ("interpreter-frames", switch);
 
 fn knobs(analysis: Analysis) -> &'static [(&'static str, Check)] {
     match analysis {
-        Analysis::Hotspots => &[("call-counts", switch), ("count-functions", list), INTERPRETER],
+        Analysis::Hotspots => {
+            &[("call-counts", switch), ("count-functions", list), ("stack-memory", switch), INTERPRETER]
+        }
         Analysis::MemoryConsumption => &[("exact", switch), ("sample-bytes", interval)],
         Analysis::Threading => &[INTERPRETER],
         Analysis::HwEvents => &[("events", list), INTERPRETER],

@@ -60,6 +60,8 @@ pub struct Member {
     pub outcome: Option<Outcome>,
     pub detached: Option<Recording>,
     pub paused: bool,
+    /// Whether it failed because this build has no agent for its architecture.
+    pub lacks_agent: bool,
     /// Controls that it has yet to answer.
     pub unanswered: u32,
     pub password_tries: u32,
@@ -93,6 +95,7 @@ impl Member {
             outcome: None,
             detached: None,
             paused: request.plan.start_paused,
+            lacks_agent: false,
             unanswered: 0,
             password_tries: 0,
             link: None,

@@ -1,5 +1,6 @@
 //! `farprof collect`: records on one target or many, into one result.
 
+mod agentless;
 mod interrupt;
 mod knobs;
 mod member;
@@ -65,7 +66,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     });
 
     let mut members = Vec::new();
-    for ((source, target), run) in (0..).zip(targets).zip(&runs) {
+    for ((source, target), run) in (0..).zip(targets.clone()).zip(&runs) {
         let mut request = request.clone();
         if let Some(detach) = &mut request.detach {
             detach.first_records.push(Record::Run(run.clone()));
@@ -82,9 +83,26 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         ));
     }
     let mut session = Session::new(options, runs[0].subject.clone(), members, store);
-    session.run(inbox);
+    session.run(&inbox);
 
-    let status = conclude(&mut session, options, rank);
+    let status = match &session.members[..] {
+        [member] if member.lacks_agent => {
+            let refusal = member.failure().unwrap_or_default().to_owned();
+            session.store.take().into_iter().for_each(Store::discard);
+            agentless::run(
+                options,
+                &request.plan,
+                (&targets[0], runs[0].clone()),
+                &refusal,
+                inbox,
+                &mut session.stoppers,
+            )
+        }
+        _ => {
+            drop(inbox);
+            conclude(&mut session, options, rank)
+        }
+    };
     for stopper in session.stoppers.drain(..) {
         let _ = stopper.send(status.as_ref().map(|_| String::new()).map_err(|error| format!("{error:#}")));
     }
@@ -97,6 +115,16 @@ pub fn complete(result: &Path, options: &Options) {
     crate::finalize::after_collect(result, &options.symbols.places);
 }
 
+fn present(path: &Path, options: &Options, rank: Option<u32>) {
+    // Every rank's summary at once would be unreadable.
+    if !options.quiet && !options.no_summary && rank.is_none_or(|rank| rank == 0) {
+        // The result is safe, and the status is about that.
+        crate::read::print_summary(path).unwrap_or_else(|error| say(format_args!("no summary: {error:#}")));
+    } else if !options.quiet {
+        say(format_args!("wrote {}", path.display()));
+    }
+}
+
 fn conclude(session: &mut Session, options: &Options, rank: Option<u32>) -> Result<ExitCode> {
     let members = &session.members;
     match session.store.take() {
@@ -105,14 +133,7 @@ fn conclude(session: &mut Session, options: &Options, rank: Option<u32>) -> Resu
             if session.store_error.is_none() {
                 complete(&path, options);
             }
-            // Every rank's summary at once would be unreadable.
-            if !options.quiet && !options.no_summary && rank.is_none_or(|rank| rank == 0) {
-                // The result is safe, and the status is about that.
-                crate::read::print_summary(&path)
-                    .unwrap_or_else(|error| say(format_args!("no summary: {error:#}")));
-            } else if !options.quiet {
-                say(format_args!("wrote {}", path.display()));
-            }
+            present(&path, options, rank);
         }
         Some(store) => store.discard(),
         None => {
@@ -151,10 +172,14 @@ fn conclude(session: &mut Session, options: &Options, rank: Option<u32>) -> Resu
 }
 
 /// As a shell would give it. A program that farprof ended has not failed.
-fn program_status(member: &Member) -> u8 {
-    match member.outcome.as_ref().and_then(|outcome| outcome.program) {
+fn status_of(end: Option<ProgramEnd>) -> u8 {
+    match end {
         Some(ProgramEnd::Exited(status)) => status as u8,
         Some(ProgramEnd::Signalled(signal)) => 128 | signal as u8,
         Some(ProgramEnd::Stopped) | None => 0,
     }
+}
+
+fn program_status(member: &Member) -> u8 {
+    status_of(member.outcome.as_ref().and_then(|outcome| outcome.program))
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::mpsc::{Receiver, Sender, SyncSender};
 use std::time::{Duration, Instant, SystemTime};
 
-use farprof_remote::Progress;
+use farprof_remote::{ConnectError, Problem, Progress};
 use farprof_session::SNAPSHOT_DELAY;
 use farprof_wire::session::*;
 
@@ -84,7 +84,7 @@ impl<'a> Session<'a> {
     }
 
     /// Returns when every target has ended.
-    pub fn run(&mut self, inbox: Receiver<Event>) {
+    pub fn run(&mut self, inbox: &Receiver<Event>) {
         loop {
             let deadline = self.advance();
             if self.all(|stage| stage == Stage::Over) {
@@ -164,6 +164,9 @@ impl<'a> Session<'a> {
                 member.open(connection, pushed, several);
             }
             MemberEvent::Connected(connection) => {
+                let refusal = connection.as_ref().err().and_then(|error| error.downcast_ref());
+                member.lacks_agent =
+                    matches!(refusal, Some(ConnectError { problem: Problem::NoAgent { .. }, .. }));
                 member.stage = Stage::Preparing;
                 member.give_up(connection.err().map(|error| format!("{error:#}")).unwrap_or_default());
             }

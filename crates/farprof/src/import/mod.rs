@@ -1,5 +1,7 @@
 //! `farprof import`.
 
+pub mod remote_perf;
+
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -45,7 +47,7 @@ fn metric(name: &str) -> Result<Metric, &'static str> {
 }
 
 /// Writes a result that appears whole or not at all. Gives its path, and what limits trust in it.
-pub fn save(
+fn save(
     result: Option<&Path>,
     write: impl FnOnce(&mut dyn Write) -> Result<farprof_import::Imported>,
 ) -> Result<(PathBuf, Vec<String>)> {
@@ -93,6 +95,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         let import = Import {
             run: Run { farprof_version: env!("CARGO_PKG_VERSION").into(), subject, ..Run::default() },
             started: None,
+            records: Vec::new(),
             places: options.places.host_places(),
             origin: None,
             no_sources: options.no_sources,

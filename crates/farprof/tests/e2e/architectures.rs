@@ -31,6 +31,6 @@ fn a_machine_without_an_agent_is_named() {
     target.run("echo 'PATH=~/bin:$PATH' >>.bashrc");
     for (uname, message) in [("Linux riscv64", "no agent for riscv64"), ("FreeBSD amd64", "only Linux")] {
         target.write("bin/uname", format!("#!/bin/sh\necho {uname}"));
-        host().collect(&target, &GREET).failure(1, &[message]);
+        host().collect(&target, &[&["threading"], &GREET[..]].concat()).failure(1, &[message]);
     }
 }

@@ -11,6 +11,7 @@ mod emulated;
 mod events;
 mod exports;
 mod hotspots;
+mod import;
 mod itt;
 mod ladder;
 mod launch;

@@ -37,6 +37,15 @@ pub struct Events {
     without_ids: Option<usize>,
 }
 
+fn generic_name(kind: u32, config: u64) -> Option<&'static str> {
+    let names = match kind {
+        HARDWARE => HARDWARE_NAMES,
+        SOFTWARE => SOFTWARE_NAMES,
+        _ => "",
+    };
+    names.split_whitespace().nth(config as u32 as usize)
+}
+
 impl Event {
     pub fn is_clock(&self) -> bool {
         self.kind == SOFTWARE && self.config <= 1
@@ -67,8 +76,16 @@ impl Event {
         }
     }
 
-    /// Without modifiers such as `:ppp`, unless it is a tracepoint's second part that looks like them.
+    /// On a CPU with several kinds of core, perf opens a generic event once for each. Otherwise zero.
+    fn core_kind(&self) -> u64 {
+        if self.kind == HARDWARE { self.config >> 32 } else { 0 }
+    }
+
+    /// Without a kind of core or modifiers such as `:ppp`, unless it is a tracepoint's second part that looks like them.
     fn plain_name(&self) -> &str {
+        if let Some(generic) = generic_name(self.kind, self.config).filter(|_| self.core_kind() != 0) {
+            return generic;
+        }
         let is_modifier =
             |end: &str| self.kind != TRACEPOINT && end.chars().all(|letter| "ukhpPGHSDIWe".contains(letter));
         self.name.rsplit_once(':').filter(|(_, end)| is_modifier(end)).map_or(&self.name, |(name, _)| name)
@@ -87,14 +104,8 @@ impl Events {
             sample_regs_user: word(80),
             sample_id_all: flags & FLAG_SAMPLE_ID_ALL != 0,
         };
-        let names = match kind {
-            HARDWARE => HARDWARE_NAMES,
-            SOFTWARE => SOFTWARE_NAMES,
-            _ => "",
-        };
-        // The upper half picks a kind of core.
-        let known = names.split_whitespace().nth(config as u32 as usize);
-        let name = known.map_or_else(|| format!("event-{kind}-{config:#x}"), str::to_owned);
+        let name =
+            generic_name(kind, config).map_or_else(|| format!("event-{kind}-{config:#x}"), str::to_owned);
         let index = self.list.len();
         self.by_id.extend(ids.as_chunks().0.iter().map(|id| (u64::from_le_bytes(*id), index)));
         self.without_ids = self.without_ids.or(ids.is_empty().then_some(index));
@@ -136,21 +147,24 @@ impl Events {
         if Record::is_sample(record) { listed.or(self.without_ids) } else { listed.or(Some(0)) }
     }
 
-    /// Each event's metric. No two share a name, since their values would then add up.
+    /// Each event's metric. Values add up by name, so only one event's forms for each kind of core share one.
     pub fn metrics(&self) -> Vec<Metric> {
-        let mut uses = FxHashMap::<String, usize>::default();
-        self.list.iter().for_each(|event| *uses.entry(event.plain_name().to_owned()).or_default() += 1);
-        let (mut taken, clock) =
-            (FxHashMap::from_iter([("samples".to_owned(), 1)]), self.list.iter().position(Event::is_clock));
+        let mut uses = FxHashMap::<_, usize>::default();
+        self.list
+            .iter()
+            .for_each(|event| *uses.entry((event.plain_name(), event.core_kind())).or_default() += 1);
+        let mut taken = FxHashMap::from_iter([(("samples".to_owned(), 0), 1)]);
+        let clock = self.list.iter().position(Event::is_clock);
         let metric = |(index, event): (usize, &Event)| {
-            let name = match uses[event.plain_name()] {
+            let name = match uses[&(event.plain_name(), event.core_kind())] {
                 1 if clock == Some(index) => "cpu-time",
                 1 => event.plain_name(),
                 _ => &event.name,
             };
             // A comma separates the metrics of a query.
             let name = name.replace(',', "+");
-            let count = *taken.entry(name.clone()).and_modify(|count| *count += 1).or_insert(1);
+            let count =
+                *taken.entry((name.clone(), event.core_kind())).and_modify(|count| *count += 1).or_insert(1);
             let name = if count > 1 { format!("{name}-{count}") } else { name };
             Metric::new(&name, if event.is_clock() { Unit::Nanoseconds } else { Unit::Count })
         };

@@ -88,7 +88,7 @@ pub fn import(mut import: Import, input: &Input, out: &mut dyn Write) -> Result<
         names.for_each(|(event, name)| event.name.clone_from(name));
     }
     let mut sink = Sink::start(&import, &features.machine.hostname, out)?;
-    if let Some(place) = cut.or((!is_whole).then(|| "in its compressed data".into())) {
+    if let Some(place) = cut.or((!is_whole).then(|| "before its end".into())) {
         sink.cut_off(&place);
     }
     if has_hardware_trace {

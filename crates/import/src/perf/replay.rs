@@ -169,7 +169,7 @@ impl<'a> Replay<'a> {
         });
         let labels = match self.events.list.len() {
             1 => LabelsId(0),
-            _ => writer.labels(&[("event".to_owned(), self.metrics[index].name.clone())]),
+            _ => writer.labels(&[("event".to_owned(), event.name.clone())]),
         };
         let snapshot = sample.snapshot(Moment { time: self.end, ..at }, self.arch, &mut self.scratch);
         let user = match snapshot.user {
@@ -234,6 +234,10 @@ impl<'a> Replay<'a> {
             self.sink.warn(
                 "Its stack copies cannot be unwound on this architecture. Record with `--call-graph fp`.",
             );
+        }
+        if events.iter().any(|event| event.has(fields::READ)) {
+            self.sink
+                .warn("The counts that each sample read of its group were left out. Record without `:S`.");
         }
         if features.machine != Machine::default() {
             self.sink.record(wire::Record::Machine(features.machine.clone()));
