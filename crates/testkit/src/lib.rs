@@ -11,6 +11,7 @@ mod recording;
 mod seccomp;
 mod ssh;
 mod terminal;
+mod viewer;
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -25,6 +26,7 @@ pub use recording::{Recording, SAMPLE_NS, Taken};
 pub use seccomp::refuse;
 pub use ssh::{PASSWORD, SshBuilder, SshTarget};
 pub use terminal::Terminal;
+pub use viewer::{Viewer, browse};
 
 /// Runs a command that must succeed, and returns its stdout.
 #[track_caller]

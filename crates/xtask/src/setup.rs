@@ -46,6 +46,8 @@ pub fn install_missing() -> Result<()> {
 fn debian_packages() -> Result<()> {
     let lines = include_str!("../debian-packages.txt").lines();
     let wanted = lines.flat_map(|line| line.split('#').next().unwrap_or(line).split_whitespace());
+    // Debian's npm conflicts with a Node.js from elsewhere, which brings its own.
+    let wanted = wanted.chain(command("npm --version").output().is_err().then_some("npm"));
     let query =
         Command::new("dpkg-query").args(["--show", "--showformat=${db:Status-Status} ${Package}\n"]).output();
     let query = query

@@ -25,6 +25,7 @@ mod runtimes;
 mod symbols;
 mod threading;
 mod vtune;
+mod web;
 
 use farprof_testkit::{Host, Program};
 

@@ -6,6 +6,7 @@ mod hotspots;
 mod ladder;
 mod memory;
 mod naming;
+mod page;
 mod python;
 mod reports;
 mod sessions;
@@ -41,6 +42,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("import-pprof", reports::import_pprof),
     ("large-results", reports::run_large),
     ("queries", reports::run_queries),
+    ("page", page::run),
     ("hotspots", hotspots::rustc),
     ("hotspots-others", hotspots::others),
 ];

@@ -1,0 +1,115 @@
+//! The web page. What happens in the browser is in the scripts of crates/web/tests.
+
+use farprof_testkit::{Host, Recording, SshTarget, Viewer, browse};
+
+use crate::{fixture, host};
+
+const MARKUP: &str = "<img/src=x/onerror=alert(1)></script><script>alert(2)</script>";
+
+/// Of 1,000 samples: 500 have markup for a name, 400 a semicolon, and 100 recurse five deep.
+fn save_awkward(host: &Host, name: &str) {
+    let mut recording = Recording::on(MARKUP);
+    recording.samples(&format!("main {MARKUP}"), 500).samples("main Ljava/Map;::get", 400);
+    recording.samples("main walk walk walk walk walk", 100).save(host.directory().join(name));
+}
+
+#[test]
+fn data_needs_the_token_and_a_local_host_and_origin() {
+    let host = host();
+    save_awkward(&host, "a.farprof");
+    let viewer = Viewer::start(host.command(&["view"]));
+    let (token, own) = (viewer.url.split_once('?').unwrap().1, &*format!("Host: {}", viewer.address()));
+    assert!(viewer.url.starts_with("http://127.0.0.1:"));
+    let table = &*format!("GET /api/table?{token}");
+    let answer = viewer.request(table, &[own]);
+    assert!(answer.contains("walk") && answer.contains("content-security-policy: default-src 'none'"));
+    assert!(
+        viewer.request(table, &["Host: localhost:9000", "Origin: http://localhost:9000"]).contains("walk")
+    );
+
+    let refused: [(&str, &[&str]); 10] = [
+        ("GET /", &[own]),
+        ("GET /api/table", &[own]),
+        ("GET /api/session?token=", &[own]),
+        (&table[..table.len() - 1], &[own]),
+        ("GET /open?ticket=0", &[own]),
+        (table, &["Host: farprof.invalid"]),
+        (table, &["Host: localhost.farprof.invalid:80"]),
+        (table, &[own, "Origin: http://farprof.invalid"]),
+        (table, &[own, "Origin: null"]),
+        (&format!("POST /api/collect/start?{token}"), &[own]),
+    ];
+    for (line, headers) in refused {
+        let answer = viewer.request(line, headers);
+        assert!(
+            answer.starts_with("HTTP/1.1 403") && !answer.contains("walk"),
+            "{line} {headers:?}\n{answer}"
+        );
+    }
+    assert!(viewer.request("GET /static/../eslint.config.js", &[own]).starts_with("HTTP/1.1 404"));
+    save_awkward(&host, "b.farprof");
+    for result in ["1", "b.farprof"] {
+        assert!(viewer.request(&format!("{table}&r={result}"), &[own]).contains("no such result"));
+    }
+
+    let port = viewer.address().split_once(':').unwrap().1;
+    host.run(&["view", "--no-open", "--port", port]).failure(1, &["cannot listen", "--port"]);
+    host.run(&["view", "--no-open", "-r", "absent.farprof"]).failure(1, &["cannot read absent.farprof"]);
+}
+
+#[test]
+fn every_view_shows_real_results() {
+    let (host, target) = (host(), SshTarget::start());
+    let programs = [
+        ("hotspots", fixture("hotspots/split.c").build_on(&target)),
+        ("threading", fixture("threading/waits.c").flags("-pthread").build_on(&target)),
+        ("memory-consumption", fixture("memory/known.c").flags("-pthread").build_on(&target)),
+    ];
+    for (analysis, program) in &programs {
+        host.collect(&target, &[analysis, "-r", &format!("{analysis}.farprof"), "--", program]).success();
+    }
+    let results = programs.map(|(analysis, _)| format!("--result={analysis}.farprof"));
+    let mut view = host.command(&["view"]);
+    view.args(results);
+    Viewer::start(view).drive("views.js");
+}
+
+#[test]
+fn awkward_profiles_draw_and_failures_are_explained() {
+    let host = host();
+    save_awkward(&host, "awkward.farprof");
+    let mut changed = Recording::on("localhost");
+    changed.samples("main Ljava/Map;::get", 800).samples("main walk walk walk walk walk", 100);
+    changed.save(host.directory().join("changed.farprof"));
+    // 275 chains of 240 frames are 66,000 nodes.
+    let mut big = Recording::on("localhost");
+    let chain = Vec::from_iter((1..240).map(|depth| format!("level{depth}"))).join(" ");
+    (0..275).for_each(|root| _ = big.samples(&format!("root{root} {chain}"), 1));
+    big.save(host.directory().join("big.farprof"));
+    std::fs::write(host.directory().join("damaged.farprof"), "no result at all").unwrap();
+    let view = ["view", "awkward.farprof", "changed.farprof", "big.farprof", "damaged.farprof"];
+    Viewer::start(host.command(&view)).drive("awkward.js");
+}
+
+#[test]
+fn the_html_export_opens_alone_and_holds_no_source_or_arguments() {
+    let (host, target) = (host(), SshTarget::start());
+    host.collect(&target, &["--", &fixture("hotspots/split.c").build_on(&target), "hunter2"]).success();
+    assert!(host.run(&["report", "source", "--function", "spin"]).success().stdout.contains("BURN"));
+    let html = host.run(&["export", "--format", "html"]).success().stdout;
+    assert!(html.contains("spin") && !html.contains("BURN(") && !html.contains("hunter2"));
+
+    save_awkward(&host, "awkward.farprof");
+    host.run(&["export", "--format", "html", "-r", "awkward.farprof", "-o", "shared.html"]).success();
+    browse("shared.js", &[&format!("file://{}/shared.html", host.directory().display())]);
+}
+
+#[test]
+fn the_page_collects_over_ssh_and_fills_in_live() {
+    let (host, target) = (host(), SshTarget::start());
+    let program = fixture("hotspots/phases.c").build_on(&target);
+    let viewer = Viewer::start(host.command(&["view", "--collect", "--ssh-command", &target.ssh_command()]));
+    browse("collect.js", &[&viewer.url, SshTarget::HOST, &program]);
+    assert!(host.folded(&[]).weight("main;before") > 0);
+    assert!(host.run(&["report"]).success().stdout.contains("stopped by farprof"));
+}
