@@ -2,6 +2,9 @@
 # The caller has set fp_mark and fp_options, made the program the arguments, and defined fp_prepare.
 fp_end() { printf '\n%s\n' "$fp_mark"; }
 command -v perf >/dev/null || { echo missing; fp_end; exit; }
+# Some kernels refuse an ordinary user's call chains unless the kernel's part is left out.
+fp_scope=
+perf record -q -g -o - true >/dev/null 2>&1 </dev/null || fp_scope=--user-callchains
 echo found; fp_end
 fp_dir=$(mktemp -d) || exit
 
@@ -13,14 +16,11 @@ if [ $# -gt 0 ]; then
     set -- -- "$@"
 fi
 fp_perf=$(command -v perf)
-# Some kernels refuse an ordinary user's call chains unless the kernel's part is left out.
-fp_scope=
-perf record -q -g -o - true >/dev/null 2>&1 </dev/null || fp_scope=--user-callchains
 exec 4<&0
 (
     fp_prepare >&2 || exit
     [ -z "$fp_program" ] || command -v "$fp_program" >/dev/null || ! echo "$fp_program was not found" >&2 || exit
-    exec "$fp_perf" record -q -o - $fp_scope $fp_options "$@"
+    exec "$fp_perf" record -o - $fp_scope $fp_options "$@"
 ) </dev/null 2>"$fp_dir/log" 4<&- &
 fp_recorder=$!
 # A line, or the end of the link, stops the recording.
