@@ -299,8 +299,12 @@ impl Thread {
             }
             self.process.sampled_bytes.fetch_add(interval, Relaxed);
             self.draw();
-        } else if self.interval == 0 && !process::is_exact() && !self.is_paused() {
-            self.process.recorded_calls.fetch_add(1, Relaxed);
+        } else if !process::is_exact() && !self.is_paused() {
+            // A large block widens the interval as a sample does, or a program with no small ones would never be sampled.
+            match self.interval {
+                0 => self.process.recorded_calls.fetch_add(1, Relaxed),
+                interval => self.process.sampled_bytes.fetch_add(interval, Relaxed),
+            };
             self.draw();
         }
         if self.is_paused() {
