@@ -64,7 +64,9 @@ fn has_shim(pid: u32) -> Option<bool> {
     let look = || {
         let maps = String::from_utf8_lossy(&procfs::read_maps(pid).ok()?).into_owned();
         let has_shim = maps.contains(&libraries::HEAP.prefix());
-        let has_libc = !maps.contains("/ld-") || maps.contains("/libc.") || maps.contains("/libc-");
+        // Debian's musl calls its loader libc.so.
+        let has_loader = maps.contains("/ld-") || maps.contains("/libc.so\n");
+        let has_libc = !has_loader || maps.contains("/libc.so.") || maps.contains("/libc-");
         (has_shim || has_libc && maps.contains("[vdso]")).then_some(has_shim)
     };
     // The file is read in pieces, so one look can mix two moments.
