@@ -127,11 +127,24 @@ impl Capture {
         let thread = self.tasks.thread_id(at.pid, at.tid, &mut self.writer);
         if let (Some(deep), Some(leaf)) = (&mut self.deep, self.cursors.first()) {
             let anchor = missed.and_then(|missed| anchor_of(&self.cursors, missed));
-            deep.observe(at, leaf.sp, anchor.map(|(_, key)| key));
-            if let Some((index, key)) = anchor.filter(|_| deep.has_room()) {
+            let space = self.tasks.space(at.pid);
+            let anchor = anchor.map(|(index, key)| {
+                let callee = self.cursors[..index].last().and_then(|callee| function_start(space?, callee));
+                (index, key, callee.unwrap_or(0))
+            });
+            deep.observe(at, leaf.sp, anchor.map(|(_, key, callee)| (key, callee)));
+            if let Some((index, key, callee)) = anchor.filter(|_| deep.has_room()) {
                 let (frames, beyond_anchor) = (self.unwound.frames.clone(), self.cursors.len() - 1 - index);
-                let held =
-                    HeldSample { at, thread, series, labels, values: values.to_vec(), frames, beyond_anchor };
+                let held = HeldSample {
+                    at,
+                    thread,
+                    series,
+                    labels,
+                    values: values.to_vec(),
+                    frames,
+                    beyond_anchor,
+                    callee,
+                };
                 return deep.hold(key, self.cursors[index], held);
             }
         }
@@ -316,6 +329,11 @@ fn anchor_of(cursors: &[Cursor], missed: u64) -> Option<(usize, u64)> {
     let line = last.sp / ANCHOR_GRID * ANCHOR_GRID;
     let index = cursors.iter().rposition(|cursor| cursor.sp < line)?;
     Some((index, cursors[index + 1].sp))
+}
+
+fn function_start(space: &AddressSpace, frame: &Cursor) -> Option<u64> {
+    let (module, address) = space.find(ProcessAddr(frame.address()))?;
+    Some(frame.address() - (address.0 - module.tables()?.function_bounds(address)?.start.0))
 }
 
 /// The callers of `anchor` as they are now, if they reach the root.

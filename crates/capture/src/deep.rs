@@ -6,13 +6,14 @@
 //! - A read counts when the thread was runnable, and its samples just before and just after
 //!   both ran out of stack in that same frame, the anchor.
 //! - The sample lies between two such reads, with no sign in between that the anchor returned.
+//! - The anchor was calling the same function as it was around one of those reads.
 //! - Many reads, at jittered times, agree. After one has disagreed, far more must.
 //!
 //! Every other held sample goes out as cut.
 
 use farprof_unwind::{Cursor, Memory};
 use farprof_wire::{Frame, LabelsId, SeriesId, ThreadId};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Moment;
 
@@ -47,6 +48,8 @@ pub(crate) struct HeldSample {
     pub frames: Vec<Frame>,
     /// How many of the frames lie outside the anchor.
     pub beyond_anchor: usize,
+    /// The start of the function that the anchor was calling, or zero.
+    pub callee: u64,
 }
 
 /// A sample that is no longer held, with its inferred frames added.
@@ -63,6 +66,8 @@ struct Anchor {
     cursor: Cursor,
     /// The callers that the last reads agreed on, innermost first.
     callers: Vec<Frame>,
+    /// What the anchor was calling around those reads.
+    callees: FxHashSet<u64>,
     agreeing: u32,
     changes: u32,
     /// Whether a read has counted since the frame last returned.
@@ -78,8 +83,8 @@ struct Anchor {
 struct DeepThread {
     pid: u32,
     anchors: Vec<Anchor>,
-    /// The key of the anchor of the thread's last sample.
-    current: Option<u64>,
+    /// The key and callee of the anchor of the thread's last sample.
+    current: Option<(u64, u64)>,
     /// When `current` was read, and its callers if they reach the root. The next sample decides
     /// whether it counts.
     read: Option<(u64, Option<Vec<Frame>>)>,
@@ -100,7 +105,8 @@ impl Anchor {
     fn release_enclosed(&mut self, count: usize, trusted: bool, released: &mut Vec<Released>) {
         released.extend(self.enclosed.drain(..count).map(|mut sample| {
             let known = &sample.frames[sample.frames.len() - sample.beyond_anchor..];
-            let rest = self.callers.strip_prefix(known).filter(|_| trusted);
+            let is_like_a_read = trusted && self.callees.contains(&sample.callee);
+            let rest = self.callers.strip_prefix(known).filter(|_| is_like_a_read);
             sample.frames.extend(rest.unwrap_or_default());
             Released { sample, inferred: rest.map(<[Frame]>::len) }
         }));
@@ -110,7 +116,7 @@ impl Anchor {
         released.extend(self.recent.drain(..count).map(|sample| Released { sample, inferred: None }));
     }
 
-    fn count_read(&mut self, callers: Option<Vec<Frame>>, released: &mut Vec<Released>) {
+    fn count_read(&mut self, callee: Option<u64>, callers: Option<Vec<Frame>>, released: &mut Vec<Released>) {
         let agrees = callers.as_ref() == Some(&self.callers) && self.agreeing > 0;
         if agrees && self.read_while_live {
             self.enclosed.append(&mut self.recent);
@@ -119,6 +125,7 @@ impl Anchor {
         self.read_while_live = true;
         if agrees {
             self.agreeing += 1;
+            self.callees.extend(callee);
             return;
         }
         let settled = self.agreeing >= SETTLED_READS && self.is_trusted();
@@ -128,6 +135,7 @@ impl Anchor {
         self.changes = self.changes.min(MAX_CHANGES + 1);
         self.agreeing = callers.is_some().into();
         self.callers = callers.unwrap_or_default();
+        self.callees = callee.into_iter().collect();
     }
 
     fn finish(mut self, released: &mut Vec<Released>) {
@@ -141,18 +149,19 @@ impl DeepStacks {
         self.held_frames < MAX_HELD_FRAMES
     }
 
-    /// Takes note of any sample. `sp` is its stack pointer, and `key` its anchor's, if it has one.
+    /// Takes note of any sample. `sp` is its stack pointer, and `found` its anchor's key and callee.
     #[inline]
-    pub fn observe(&mut self, at: Moment, sp: u64, key: Option<u64>) {
+    pub fn observe(&mut self, at: Moment, sp: u64, found: Option<(u64, u64)>) {
         let Some(thread) = self.threads.get_mut(&at.tid) else { return };
-        if key != thread.current {
+        let before = std::mem::replace(&mut thread.current, found);
+        if found.map(|(key, _)| key) != before.map(|(key, _)| key) {
             thread.read = None;
         }
-        thread.current = key;
         for anchor in &mut thread.anchors {
-            if Some(anchor.key) == key {
+            if let Some((_, callee)) = found.filter(|(key, _)| *key == anchor.key) {
                 if let Some((_, callers)) = thread.read.take_if(|(time, _)| *time < at.time) {
-                    anchor.count_read(callers, &mut self.released);
+                    // Between two callees, a read can still disagree, but it vouches for neither.
+                    anchor.count_read((found == before).then_some(callee), callers, &mut self.released);
                 }
             } else if sp > anchor.cursor.sp {
                 anchor.read_while_live = false;
@@ -164,13 +173,14 @@ impl DeepStacks {
     /// Holds the sample that was just observed.
     pub fn hold(&mut self, key: u64, cursor: Cursor, sample: HeldSample) {
         let thread = self.threads.entry(sample.at.tid).or_default();
-        (thread.pid, thread.current) = (sample.at.pid, Some(key));
+        (thread.pid, thread.current) = (sample.at.pid, Some((key, sample.callee)));
         let anchors = &mut thread.anchors;
         let known = anchors.iter().position(|anchor| anchor.key == key);
         let mut anchor = known.map(|index| anchors.remove(index)).unwrap_or(Anchor {
             key,
             cursor,
             callers: Vec::new(),
+            callees: FxHashSet::default(),
             agreeing: 0,
             changes: 0,
             read_while_live: false,
@@ -200,7 +210,7 @@ impl DeepStacks {
         let mut soonest = None;
         for (tid, thread) in &mut self.threads {
             let Some(anchor) = thread.anchors.last().filter(|anchor| {
-                Some(anchor.key) == thread.current
+                thread.current.is_some_and(|(key, _)| key == anchor.key)
                     && anchor.changes <= MAX_CHANGES
                     && now.saturating_sub(anchor.last_seen) < 50 * MILLISECOND
             }) else {
@@ -262,18 +272,20 @@ mod tests {
     const ANCHOR: Cursor = Cursor { pc: 1, sp: 0x1000, fp: None, sp_is_exact: true, interrupted: false };
 
     /// Samples a thread each millisecond, whose true caller is then the next of `callers`, and
-    /// reads it after each sample that `read_after` picks. Gives each sample's inferred caller.
+    /// reads it after each sample that `read_after` picks. Each ten callers have a callee.
+    /// Gives each sample's inferred caller.
     fn infer(callers: &[u64], mut read_after: impl FnMut(usize) -> bool) -> Vec<Option<u64>> {
         let mut deep = DeepStacks::default();
         for (index, caller) in callers.iter().enumerate() {
             let at = Moment { time: index as u64 * MILLISECOND, ..Moment::default() };
-            deep.observe(at, ANCHOR.sp, Some(KEY));
+            let callee = caller / 10;
+            deep.observe(at, ANCHOR.sp, Some((KEY, callee)));
             let (thread, series, labels) = Default::default();
             let (values, frames) = Default::default();
             deep.hold(
                 KEY,
                 ANCHOR,
-                HeldSample { at, thread, series, labels, values, frames, beyond_anchor: 0 },
+                HeldSample { at, thread, series, labels, values, frames, beyond_anchor: 0, callee },
             );
             if read_after(index) {
                 let frame = Frame { module: ModuleId(0), address: *caller };
@@ -297,6 +309,12 @@ mod tests {
     #[test]
     fn a_few_reads_prove_nothing() {
         assert_eq!(infer(&[7; 20], |index| index % 5 == 0), [None; 20]);
+    }
+
+    #[test]
+    fn a_brief_call_that_no_read_saw_stays_cut() {
+        let callers = [&[7; 51][..], &[17; 2], &[7; 47]].concat();
+        assert_eq!(infer(&callers, |index| index % 5 == 4)[50..54], [Some(7), None, None, Some(7)]);
     }
 
     #[test]

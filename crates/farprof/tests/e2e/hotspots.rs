@@ -197,7 +197,7 @@ fn deep_stacks_come_out_whole_when_they_hold_still() {
 fn deep_stacks_never_get_a_caller_that_was_not_there() {
     let target = SshTarget::start();
     let program = fixture("hotspots/deep.c").build_on(&target);
-    for mode in ["alternating", "lopsided", "warm-up", "sleeping"] {
+    for mode in ["alternating", "lopsided", "rare", "warm-up", "sleeping"] {
         let samples = samples_of(&target, &[&program, mode]);
         assert!(samples.share("large_frame;spin_first") > 0.3, "{mode}: {samples:?}");
         for invented in ["first;large_frame;spin_second", "second;large_frame;spin_first", "deep;large_frame"]
