@@ -13,6 +13,9 @@ use anyhow::{Context, Result, bail, ensure};
 use lzma_rust2::{CheckType, XzOptions, XzWriter};
 
 const ARCHITECTURES: [&str; 2] = ["x86_64", "aarch64"];
+/// Relocations and unwind tables would add a twentieth to the first upload, and a panic aborts.
+const AGENT_FLAGS: [&str; 3] =
+    ["-Ctarget-feature=+crt-static", "-Crelocation-model=static", "-Cforce-unwind-tables=no"];
 /// The libraries that the agent carries, to be loaded into programs. Each is the package `farprof-NAME`.
 const LIBRARIES: [&str; 2] = ["preload", "itt"];
 /// They link against no C library, so that their imports have no version and any of them will do.
@@ -139,7 +142,7 @@ impl Toolchain {
             variables.push((format!("FARPROF_LIBRARY_{name}"), library));
         }
         let profile = if is_release() { "agent" } else { "agent-dev" };
-        self.build("farprof-agent", "farprof-agent", profile, &["-Ctarget-feature=+crt-static"], &variables)
+        self.build("farprof-agent", "farprof-agent", profile, &AGENT_FLAGS, &variables)
     }
 
     /// Builds `package`, with `variables` in its environment, and returns the path of its `file`.
