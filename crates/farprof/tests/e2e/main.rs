@@ -22,6 +22,7 @@ mod production;
 mod reports;
 mod running;
 mod runtimes;
+mod stored;
 mod symbols;
 mod threading;
 mod vtune;

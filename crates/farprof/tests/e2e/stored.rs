@@ -1,0 +1,33 @@
+//! Results of each released format version still open, whole.
+//!
+//! Each file in fixtures/format-1 was collected once, and must never be made again. The text
+//! beside it is its folded stacks under every metric, as that release printed them.
+
+use std::fs;
+
+use farprof_wire::Analysis;
+use serde_json::Value;
+
+use crate::host;
+
+#[test]
+fn results_of_format_1_give_the_same_stacks() {
+    let host = host();
+    for analysis in Analysis::ALL.map(Analysis::name) {
+        let stem = format!("{}/tests/fixtures/format-1/{analysis}", env!("CARGO_MANIFEST_DIR"));
+        let result = format!("{stem}.farprof");
+        let summary = host.run(&["report", "summary", "-r", &result, "--format", "json"]).success();
+        assert_eq!(summary.stderr, "");
+        let facts: Value = serde_json::from_str(&summary.stdout).unwrap();
+        assert!(facts["sources"][0]["end"].as_u64() > Some(0), "{facts}");
+
+        for section in fs::read_to_string(format!("{stem}.txt")).unwrap().split("# ").skip(1) {
+            let (metric, stacks) = section.split_once('\n').unwrap();
+            let folded =
+                host.run(&["export", "--format", "folded", "-r", &result, "--metric", metric]).success();
+            let mut lines: Vec<_> = folded.stdout.lines().collect();
+            lines.sort_unstable();
+            assert_eq!(lines, stacks.lines().collect::<Vec<_>>(), "{analysis}, {metric}");
+        }
+    }
+}
