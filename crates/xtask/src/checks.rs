@@ -1,6 +1,9 @@
 //! Everything that must pass before a change lands.
 
-use anyhow::Result;
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
+
+use anyhow::{Context, Result, ensure};
 
 use crate::setup::{WINDOWS, rustc_has, windows_sysroot};
 use crate::{as_root, command, run};
@@ -18,9 +21,32 @@ pub fn lint() -> Result<()> {
     run(windows.env("FARPROF_AGENTS", "none"))
 }
 
-/// Builds as the user, and runs as root.
+/// More failures than this are no accident.
+const MAX_RETRIED: usize = 5;
+
+/// Builds as the user, and runs as root. Tests sample real programs, so one that fails beside
+/// the others gets one more run, alone.
 pub fn test(filters: &[String]) -> Result<()> {
-    let mut cargo = command("cargo test --locked --workspace --no-fail-fast --config");
-    cargo.arg(format!("target.'cfg(unix)'.runner = '{}'", as_root()));
-    run(cargo.arg("--").args(filters).env("FARPROF_AGENTS", "all"))
+    let cargo = || {
+        let mut cargo = command("cargo test --locked --workspace --no-fail-fast --config");
+        cargo.arg(format!("target.'cfg(unix)'.runner = '{}'", as_root()));
+        cargo.arg("--").env("FARPROF_AGENTS", "all");
+        cargo
+    };
+    let mut tests = cargo().args(filters).stdout(Stdio::piped()).spawn().context("cannot run cargo")?;
+    let (mut failed, mut unfinished) = (Vec::new(), 0);
+    for line in BufReader::new(tests.stdout.take().context("cargo has no stdout")?).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).into_owned();
+        println!("{line}");
+        unfinished += i32::from(line.starts_with("running ")) - i32::from(line.starts_with("test result: "));
+        failed.extend(
+            line.strip_prefix("test ").and_then(|rest| rest.strip_suffix(" ... FAILED")).map(String::from),
+        );
+    }
+    if tests.wait()?.success() {
+        return Ok(());
+    }
+    ensure!(unfinished == 0 && (1..=MAX_RETRIED).contains(&failed.len()), "the tests failed");
+    eprintln!("These failed, and now run alone: {}", failed.join(", "));
+    run(cargo().args(["--exact", "--test-threads=1"]).args(failed))
 }

@@ -280,7 +280,7 @@ mod tests {
         for line in [
             "-report top -report-output f -r=d",
             "--result-dir d -report-out=f -R top",
-            "-rep-o f -res d --report=top",
+            "-rep-o f -res-d d --report=top",
         ] {
             let line = parse(line).unwrap();
             assert_eq!((line.action, &*line.subject), (Action::Report, "top"));

@@ -98,7 +98,7 @@ fn memory_consumption_attaches() {
 #[test]
 fn the_flame_graph_recipe_works_through_inferno() {
     let host = host();
-    save(&host, "r000hs", &[("main;pair<a, b>;leaf", 30), ("main;pair<a, b>", 20), ("main;other", 10)]);
+    save(&host, "r000hs", &[("main pair<a,b> leaf", 30), ("main pair<a,b>", 20), ("main other", 10)]);
     let recipe = r#"-R top-down -call-stack-mode all -column="CPU Time:Self","Module" -report-out result.csv
                     -filter "Function Stack" -format csv -csv-delimiter comma -r r000hs"#;
     run(&host, recipe).success();
@@ -108,7 +108,7 @@ fn the_flame_graph_recipe_works_through_inferno() {
     inferno::collapse::vtune::Folder::from(options).collapse(&csv[..], &mut folded).unwrap();
     let folded = Folded::parse(str::from_utf8(&folded).unwrap());
     assert_eq!(
-        [folded.weight("Total;main;pair<a, b>;leaf"), folded.weight("pair<a, b>"), folded.total()],
+        [folded.weight("Total;main;pair<a,b>;leaf"), folded.weight("pair<a,b>"), folded.total()],
         [30, 50, 60]
     );
 }
@@ -116,8 +116,8 @@ fn the_flame_graph_recipe_works_through_inferno() {
 #[test]
 fn reports_have_vtunes_columns_and_options() {
     let host = host();
-    save(&host, "r000hs", &[("main;old", 5)]);
-    save(&host, "r001hs", &[("main;parse;=spin", 300), ("main;parse", 200), ("main;old", 100)]);
+    save(&host, "r000hs", &[("main old", 5)]);
+    save(&host, "r001hs", &[("main parse =spin", 300), ("main parse", 200), ("main old", 100)]);
     let csv = |options: &str| run(&host, &format!("-format=csv -csv-d=comma {options}")).success().stdout;
     assert_eq!(
         csv("-R hotspots -column time"),
