@@ -175,9 +175,10 @@ impl Memory {
         let is_mostly_unseen = |case: Unexplained| case.seen.heap + case.seen.mapped < case.growth / 4;
         let shim_sees_little = self.is_blind() || self.resident.worst().is_some_and(is_mostly_unseen);
         match () {
-            _ if self.probes.as_ref().is_some_and(|probes| probes.hits > 0) => names::ALLOC_BYTES,
             _ if shim_has_data && !(shim_sees_little && has_faults) => names::ALLOC_BYTES,
+            // Probes see only their windows, and can miss most of the memory.
             _ if has_faults => faults::METRIC,
+            _ if self.probes.as_ref().is_some_and(|probes| probes.hits > 0) => names::ALLOC_BYTES,
             _ => resident::METRIC,
         }
     }
