@@ -3,11 +3,13 @@
 //!
 //! Samples miss kernel time where we lack the rights, tasks that live less than a period, and
 //! whatever was lost. Each process's share comes from its CPU clock while it lives, and from its
-//! threads' final counts. What is left at the end goes to the launched process.
+//! threads' final counts. One task has no final count, since the kernel has handed it the events
+//! that we opened. What is left at the end goes to its process, or else to the launched one.
 
 use farprof_sys::clock;
 use farprof_wire::{
-    Frame, LabelsId, Metric, ResultWriter, Sample, Series, SeriesId, StackEnd, ThreadId, UNKNOWN_CPU, Unit,
+    Frame, LabelsId, Metric, Process, ResultWriter, Sample, Series, SeriesId, StackEnd, Thread, ThreadId,
+    UNKNOWN_CPU, Unit,
 };
 use rustc_hash::FxHashMap;
 
@@ -68,6 +70,8 @@ pub struct Accounts {
     paused: bool,
     ever_paused: bool,
     launched: Option<u32>,
+    /// The process that ended with no final count.
+    uncounted: Option<Process>,
 }
 
 impl Accounts {
@@ -82,6 +86,7 @@ impl Accounts {
             paused,
             ever_paused: paused,
             launched,
+            uncounted: None,
         }
     }
 
@@ -141,7 +146,14 @@ impl Accounts {
         let total = counted_ns.max(reaped_ns.filter(|_| self.use_clocks && !self.ever_paused).unwrap_or(0));
         if let Some(pid) = self.launched {
             let capture = &mut recording.capture;
-            let thread = capture.tasks.any_thread_id(pid, &mut capture.writer);
+            let thread = match self.uncounted.take().filter(|process| process.pid != pid) {
+                Some(process) => {
+                    let (tid, name) = (process.pid, process.name.clone());
+                    let process = capture.writer.add_process(process);
+                    capture.writer.add_thread(Thread { process, tid, name })
+                }
+                None => capture.tasks.any_thread_id(pid, &mut capture.writer),
+            };
             self.write(thread, total.saturating_sub(self.sampled + self.unsampled), recording);
         }
         self.unsampled as f64 / (self.sampled + self.unsampled).max(1) as f64
@@ -167,6 +179,10 @@ impl Accounts {
         } else {
             (clock::process_cpu(pid).filter(|_| self.use_clocks), slack)
         };
+        if account.ended.is_some() && account.ended_threads == 0 {
+            self.uncounted =
+                capture.tasks.thread_name(pid).map(|name| Process { pid, name: name.to_owned() });
+        }
         let missing = on_clock.unwrap_or(0).max(account.ended_threads).saturating_sub(account.settled);
         if missing > slack && (account.ended.is_some() || capture.tasks.is_alive(pid)) {
             account.settled += missing;
