@@ -141,6 +141,7 @@ impl<'a> Excerpt<'a> {
             marks.filter(|mark| mark.time >= source.offset && source.end.is_none_or(|end| mark.time <= end));
         records.extend(marks.map(|mark| Record::Mark { time: own(mark.time), name: mark.name.clone() }));
         records.extend(source.program_end.map(Record::ProgramEnded));
+        records.extend((query.is_filtered() || source.is_filtered_copy).then_some(Record::Filtered));
         if query.is_filtered() {
             let text = "This is a filtered copy, with only some of the recording's samples.".into();
             records.push(Record::Note(Note { limits_trust: false, text }));

@@ -93,6 +93,7 @@ impl Profile {
             Record::Machine(machine) => source.machine = Some(machine),
             Record::Started { unix_ns } => source.started_unix_ns = Some(unix_ns),
             Record::Method(method) => source.method = Some(method),
+            Record::Filtered => source.is_filtered_copy = true,
             Record::Note(note) => source.notes.push(note),
             Record::Mark { time, name } => segment.marks.push((time, name)),
             Record::Paused { time, paused } => source.pauses.push((time, paused)),

@@ -54,6 +54,7 @@ pub struct Source {
     pub end: Option<u64>,
     pub program_end: Option<ProgramEnd>,
     pub lacks_early_segments: bool,
+    pub is_filtered_copy: bool,
     /// When recording paused (`true`) and resumed.
     pub pauses: Vec<(u64, bool)>,
     pub notes: Vec<Note>,

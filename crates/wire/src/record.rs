@@ -92,6 +92,8 @@ pub enum Record {
     /// The samples of this series since its last such record replace all its earlier ones, as for
     /// the memory that is live so far. Later ones count only once another follows them.
     Snapshot(SeriesId),
+    /// In the run segment: this is a copy with only some of the samples.
+    Filtered,
 }
 
 impl Record {

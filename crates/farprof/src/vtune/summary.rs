@@ -6,7 +6,7 @@ use anyhow::Result;
 use farprof_profile::{Key, Profile, Query, Source, Table, rfc3339};
 use farprof_report::text::{printable, quoted};
 use farprof_report::units::{count, percent};
-use farprof_wire::Unit;
+use farprof_wire::{Role, Unit};
 
 use super::query::{metric_header, metrics};
 use super::sheet::{Cell, Sheet, Style, write_fields};
@@ -32,11 +32,10 @@ pub fn of(profile: &Profile, query: &Query, with_issues: bool) -> Result<Summary
         let query = Query { metrics: metrics(profile), ..query.clone() };
         let own = profile.summary(&query).map_err(failure)?;
         for (metric, total) in own.metrics.iter().zip(&own.totals) {
-            summary.figure(
-                1,
-                &metric_header(&metric.name, profile),
-                Cell::Amount(metric.unit, (*total).into()),
-            );
+            let is_uncounted = metric.role == Role::Sparse && *total == 0;
+            let value =
+                if is_uncounted { Cell::text("N/A") } else { Cell::Amount(metric.unit, (*total).into()) };
+            summary.figure(1, &metric_header(&metric.name, profile), value);
         }
         if own.stacks.whole < own.stacks.stated() {
             issues.push(format!(

@@ -199,3 +199,30 @@ fn diff_gates_on_totals_and_refuses_what_cannot_be_compared() {
         json!([0, 1000 * SAMPLE_NS])
     );
 }
+
+#[test]
+fn the_gate_does_not_pass_a_filtered_copy() {
+    let host = host();
+    let mut recording = farprof_testkit::Recording::on("web1");
+    recording
+        .samples("main parse", 300)
+        .samples("main render", 300)
+        .save(host.directory().join("all.farprof"));
+    let copy = [
+        "export",
+        "--format",
+        "farprof",
+        "-r",
+        "all.farprof",
+        "--filter",
+        "function=parse",
+        "-o",
+        "part.farprof",
+    ];
+    host.run(&copy).success();
+    let gate = host.run(&["diff", "all.farprof", "part.farprof", "--fail-above", "5%"]);
+    assert!(
+        gate.code != Some(0) && (gate.stdout.clone() + &gate.stderr).contains("filtered copy"),
+        "{gate:?}"
+    );
+}

@@ -28,6 +28,10 @@ impl Comparison<'_> {
                     if source.never_started() {
                         obstacles.push(format!("{} has nothing from {}.", path(source), source.run.host));
                     }
+                    if source.is_filtered_copy {
+                        obstacles
+                            .push(format!("{} is a filtered copy. Give the filter to `diff`.", path(source)));
+                    }
                     match source.program_end {
                         Some(ProgramEnd::Exited(0)) => ran_to_end = true,
                         Some(ProgramEnd::Stopped) => stopped = true,
