@@ -27,7 +27,9 @@ pub fn run(
         bail!("{refusal}\nThe target's own perf can stand in for plain hotspots, but not for {what}.");
     }
     let wants_stop = move |wait| match inbox.recv_timeout(wait) {
-        Ok(Event::Interrupt | Event::Terminate) => true,
+        Ok(Event::Interrupt) => true,
+        #[cfg(unix)]
+        Ok(Event::Terminate) => true,
         Ok(Event::Control(Control::Stop, reply)) => {
             stoppers.push(reply);
             true
