@@ -11,9 +11,11 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 use lzma_rust2::{CheckType, XzOptions, XzWriter};
-use object::{Object, ObjectSection};
 
 const ARCHITECTURES: [&str; 2] = ["x86_64", "aarch64"];
+/// Relocations and unwind tables would add a twentieth to the first upload, and a panic aborts.
+const AGENT_FLAGS: [&str; 3] =
+    ["-Ctarget-feature=+crt-static", "-Crelocation-model=static", "-Cforce-unwind-tables=no"];
 /// The libraries that the agent carries, to be loaded into programs. Each is the package `farprof-NAME`.
 const LIBRARIES: [&str; 2] = ["preload", "itt"];
 /// They link against no C library, so that their imports have no version and any of them will do.
@@ -75,21 +77,9 @@ fn prebuilt(architecture: &str) -> Option<PathBuf> {
     Some(directory.join(format!("farprof-agent-{architecture}"))).filter(|path| path.exists())
 }
 
-/// They are a twentieth of the first upload, and a panic aborts. Zeros read as empty tables.
-fn clear_unwind_tables(agent: &mut [u8]) -> Result<()> {
-    for name in [".eh_frame", ".eh_frame_hdr"] {
-        let range = object::File::parse(&*agent)?.section_by_name(name).and_then(|found| found.file_range());
-        if let Some((start, size)) = range {
-            agent[start as usize..][..size as usize].fill(0);
-        }
-    }
-    Ok(())
-}
-
 /// Compresses the agent into `out`, and returns its `Agent` expression.
 fn pack(architecture: &str, agent: &Path, out: &Path) -> Result<String> {
-    let mut bytes = fs::read(agent).with_context(|| format!("cannot read {}", agent.display()))?;
-    clear_unwind_tables(&mut bytes)?;
+    let bytes = fs::read(agent).with_context(|| format!("cannot read {}", agent.display()))?;
     // BusyBox's xzcat knows no other check, and no filters.
     let mut options = XzOptions::with_preset(if is_release() { 6 } else { 0 });
     options.set_check_sum_type(CheckType::Crc32);
@@ -152,7 +142,7 @@ impl Toolchain {
             variables.push((format!("FARPROF_LIBRARY_{name}"), library));
         }
         let profile = if is_release() { "agent" } else { "agent-dev" };
-        self.build("farprof-agent", "farprof-agent", profile, &["-Ctarget-feature=+crt-static"], &variables)
+        self.build("farprof-agent", "farprof-agent", profile, &AGENT_FLAGS, &variables)
     }
 
     /// Builds `package`, with `variables` in its environment, and returns the path of its `file`.
