@@ -49,7 +49,7 @@ fn perf(host: &Host, arguments: &str) -> Command {
 fn recorded_by_perf(bench: &Bench) -> Result<Host> {
     let host = bench.host();
     std::fs::write(host.directory().join("generics.rs"), include_str!("../../workloads/generics.rs"))?;
-    output(perf(&host, "record -N --no-bpf-event -F 999 --call-graph dwarf").args(COMPILE));
+    output(perf(&host, "record -N --no-bpf-event -F 999 --call-graph dwarf -o perf.data").args(COMPILE));
     Ok(host)
 }
 
@@ -57,7 +57,7 @@ fn recorded_by_perf(bench: &Bench) -> Result<Host> {
 pub fn run_beside_perf(bench: &Bench) -> Result<()> {
     let host = recorded_by_perf(bench)?;
     host.run(&[&["collect"], &COMPILE[..]].concat()).success();
-    let yardstick = measure(bench, &perf(&host, "report --stdio --no-inline"));
+    let yardstick = measure(bench, &perf(&host, "report -i perf.data --stdio --no-inline"));
     let mut rows = vec![["perf report --stdio --no-inline".to_owned(), cell(yardstick), "1".to_owned()]];
     rows.extend(READERS.map(|reader| {
         let figures = measure(bench, &host.command(&Vec::from_iter(reader.split(' '))));
@@ -76,7 +76,7 @@ fn beside(peer: (&str, [f64; 2]), ours: (&str, [f64; 2])) {
 /// perf names no inlined functions here, which would take it far longer. farprof does.
 pub fn import_perf(bench: &Bench) -> Result<()> {
     let host = recorded_by_perf(bench)?;
-    let script = measure(bench, &perf(&host, "script --no-inline"));
+    let script = measure(bench, &perf(&host, "script -i perf.data --no-inline"));
     beside(
         ("perf script --no-inline", script),
         ("farprof import", measure(bench, &host.command(&["import", "perf.data"]))),
