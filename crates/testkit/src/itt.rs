@@ -3,11 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use crate::{cache_directory, output};
-
-const PYTHON_PACKAGE: &str = "ittapi==1.2.2";
-/// Debian's, which the wheel must suit.
-pub const PYTHON: &str = "/usr/bin/python3";
+use crate::{cache_directory, output, pypi_package};
 
 /// Builds the fixture that uses the `ittapi` crate, unless it is up to date.
 pub fn rust_program() -> PathBuf {
@@ -22,17 +18,7 @@ pub fn rust_program() -> PathBuf {
     built.join("release/instrumented")
 }
 
-/// Installs the PyPI package, unless it is there, and gives the directory for `PYTHONPATH`.
+/// The directory of the PyPI package, for `PYTHONPATH`.
 pub fn python_package() -> PathBuf {
-    let directory = cache_directory().join(PYTHON_PACKAGE);
-    if !directory.join("ittapi").is_dir() {
-        let options = ["--quiet", "--no-deps", "--only-binary=:all:", "--python-version=3.11", "--target"];
-        output(
-            Command::new("python3")
-                .args(["-m", "pip", "install", PYTHON_PACKAGE])
-                .args(options)
-                .arg(&directory),
-        );
-    }
-    directory
+    pypi_package("ittapi==1.2.2")
 }

@@ -52,6 +52,19 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
     }
 }
 
+/// The interpreter that PyPI's packages are installed for.
+pub const DEBIAN_PYTHON: &str = "/usr/bin/python3";
+
+/// Installs `NAME==VERSION` from PyPI, unless it is there, and gives its directory.
+pub fn pypi_package(requirement: &str) -> PathBuf {
+    let directory = cache_directory().join(requirement);
+    if !directory.exists() {
+        let install = "-m pip install --quiet --no-deps --only-binary=:all: --target";
+        output(Command::new(DEBIAN_PYTHON).args(install.split(' ')).arg(&directory).arg(requirement));
+    }
+    directory
+}
+
 /// The versions of CPython 3 that the agent reads.
 pub const PYTHON_MINORS: std::ops::RangeInclusive<u32> = 8..=14;
 

@@ -1,17 +1,20 @@
 //! Everything that must pass before a change lands.
 
 use std::io::{BufRead, BufReader};
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::setup::{WINDOWS, rustc_has, windows_sysroot};
+use crate::setup::{WINDOWS, cargo_deny_prefix, rustc_has, windows_sysroot};
 use crate::{as_root, command, run};
 
 pub fn lint() -> Result<()> {
     run(&mut command("cargo fmt --all --check"))?;
     run(&mut command("cargo clippy --locked --workspace --all-targets -- --deny warnings"))?;
     run(&mut command("npm run --silent --prefix crates/web lint"))?;
+    // Advisories are left out: they need the network, and change with no change of ours.
+    let deny = "--locked --workspace check --hide-inclusion-graph bans licenses sources";
+    run(Command::new(cargo_deny_prefix().join("bin/cargo-deny")).args(deny.split(' ')))?;
 
     // The `farprof` crate depends on every host crate.
     let mut windows = command(&format!("cargo check --locked --package farprof --target {WINDOWS}"));

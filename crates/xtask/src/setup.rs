@@ -3,55 +3,59 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
-use farprof_testkit::{PYTHON_MINORS, cache_directory, go_prefix, output, python_prefix};
+use anyhow::{Context, Result};
+use farprof_testkit::{
+    DEBIAN_PYTHON, PYTHON_MINORS, cache_directory, go_prefix, output, pypi_package, python_prefix,
+};
 
 use crate::{as_root, command, run};
 
 pub const WINDOWS: &str = "x86_64-pc-windows-msvc";
-const AARCH64: &str = "aarch64-unknown-linux-gnu";
+pub const AARCH64: &str = "aarch64-unknown-linux-gnu";
 /// conda-forge has aarch64's standard library for this version, the oldest that the project supports.
 const SPARE_RUST: &str = concat!(env!("CARGO_PKG_RUST_VERSION"), ".0");
 
-/// Directories with a package-lock.json.
-const NPM_PROJECTS: &[&str] = &["crates/web"];
+const RELEASE_PACKAGES: &str = "dpkg-dev gcc-aarch64-linux-gnu libc6-dev-arm64-cross python3-pip";
+const TEST_PACKAGES: &str = include_str!("../debian-packages.txt");
 
 pub fn install_missing() -> Result<()> {
-    debian_packages()?;
-    // The build script looks for a spare compiler in this directory.
-    let spare = cache_directory().join("aarch64");
-    add_rust_target(AARCH64, &spare, &format!("rust={SPARE_RUST} rust-std-{AARCH64}={SPARE_RUST}"))?;
-    add_rust_target(
-        WINDOWS,
-        &windows_sysroot(),
-        &format!("--no-deps rust-std-{WINDOWS}={}", rust_version()),
-    )?;
+    // Debian's npm conflicts with a Node.js from elsewhere, which brings its own.
+    let npm = if command("npm --version").output().is_err() { "npm" } else { "" };
+    debian_packages(&[RELEASE_PACKAGES, TEST_PACKAGES, npm])?;
+    aarch64_compiler()?;
+    add_rust_target(WINDOWS, &windows_sysroot(), &format!("rust-std-{WINDOWS}={}", rust_version()))?;
+    conda_packages(&cargo_deny_prefix(), "--no-deps cargo-deny=0.19")?;
     consumers(&cache_directory().join("consumers"))?;
     // CentOS 7's C library, which the heap shim must load under.
-    let old_glibc = cache_directory().join("glibc-2.17");
-    if !old_glibc.exists() {
-        conda_packages(&old_glibc, "--no-deps sysroot_linux-64=2.17")?;
-    }
-    for minor in PYTHON_MINORS.filter(|minor| !python_prefix(*minor).exists()) {
+    conda_packages(&cache_directory().join("glibc-2.17"), "--no-deps sysroot_linux-64=2.17")?;
+    for minor in PYTHON_MINORS {
         conda_packages(&python_prefix(minor), &format!("--no-deps python=3.{minor} libzlib"))?;
     }
-    if !go_prefix().exists() {
-        conda_packages(&go_prefix(), "--no-deps go-nocgo go")?;
-    }
+    conda_packages(&go_prefix(), "--no-deps go-nocgo=1.26 go=1.26")?;
     farprof_testkit::itt::rust_program();
     farprof_testkit::itt::python_package();
-    NPM_PROJECTS.iter().try_for_each(|project| npm_packages(Path::new(project)))
+    npm_packages(Path::new("crates/web"))
 }
 
-fn debian_packages() -> Result<()> {
-    let lines = include_str!("../debian-packages.txt").lines();
+/// Installs only what builds both agents, and packs them.
+pub fn install_for_release() -> Result<()> {
+    debian_packages(&[RELEASE_PACKAGES])?;
+    aarch64_compiler()
+}
+
+fn aarch64_compiler() -> Result<()> {
+    let packages = ["rust", "rust-std-x86_64-unknown-linux-gnu", &format!("rust-std-{AARCH64}")]
+        .map(|package| format!("{package}={SPARE_RUST}"));
+    // The build script looks for a spare compiler in this directory.
+    add_rust_target(AARCH64, &cache_directory().join("aarch64"), &packages.join(" "))
+}
+
+fn debian_packages(lists: &[&str]) -> Result<()> {
+    let lines = lists.iter().flat_map(|list| list.lines());
     let wanted = lines.flat_map(|line| line.split('#').next().unwrap_or(line).split_whitespace());
-    // Debian's npm conflicts with a Node.js from elsewhere, which brings its own.
-    let wanted = wanted.chain(command("npm --version").output().is_err().then_some("npm"));
     let query =
         Command::new("dpkg-query").args(["--show", "--showformat=${db:Status-Status} ${Package}\n"]).output();
-    let query = query
-        .context("the tests need Debian 12, with crates/xtask/debian-packages.txt; a container will do")?;
+    let query = query.context("this needs Debian 12; a container will do")?;
     let known = String::from_utf8_lossy(&query.stdout);
     let installed: Vec<_> = known.lines().filter_map(|line| line.strip_prefix("installed ")).collect();
     let missing: Vec<_> = wanted.filter(|package| !installed.contains(package)).collect();
@@ -71,23 +75,29 @@ fn debian_packages() -> Result<()> {
 
 /// Gets a target's standard library from rustup, or else conda-forge's `packages` into `prefix`.
 fn add_rust_target(target: &str, prefix: &Path, packages: &str) -> Result<()> {
-    if rustc_has(target) || prefix.join("lib/rustlib").join(target).is_dir() {
+    if rustc_has(target)
+        || prefix.exists()
+        || run(command("rustup target add").arg(target).env("RUSTUP_MAX_RETRIES", "0")).is_ok()
+    {
         return Ok(());
     }
-    if run(command("rustup target add").arg(target).env("RUSTUP_MAX_RETRIES", "0")).is_ok() {
-        return Ok(());
-    }
-    ensure!(
-        command("micromamba --version").output().is_ok(),
-        "cannot get Rust's standard library for {target}\nInstall Rust with rustup, or install micromamba."
-    );
-    conda_packages(prefix, packages)
+    conda_packages(prefix, &format!("--no-deps {packages}")).with_context(|| {
+        format!("neither rustup nor conda-forge gave this Rust's standard library for {target}")
+    })
 }
 
 fn conda_packages(prefix: &Path, packages: &str) -> Result<()> {
-    let create =
-        format!("micromamba create --yes --quiet --override-channels --channel conda-forge {packages}");
-    run(command(&create).arg("--prefix").arg(prefix))
+    if prefix.exists() {
+        return Ok(());
+    }
+    let mut install = command(&format!("{DEBIAN_PYTHON} crates/xtask/conda.py"));
+    install.env("PYTHONPATH", pypi_package("py-rattler==0.30.0"));
+    install.env("RATTLER_CACHE_DIR", cache_directory().join("conda-downloads"));
+    run(install.arg(prefix).args(packages.split(' ')))
+}
+
+pub fn cargo_deny_prefix() -> PathBuf {
+    cache_directory().join("cargo-deny")
 }
 
 /// The programs that read the exports. pprof comes last, so it stands for all of them.

@@ -75,7 +75,8 @@ fn a_flood_of_tasks_is_counted_in_a_small_result() {
 fn the_python_package_works_unchanged() {
     let (host, path) = (host(), format!("PYTHONPATH={}", itt::python_package().display()));
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/itt/instrumented.py");
-    host.run(&["collect", "--start-paused", "--env", &path, "--", itt::PYTHON, script]).success();
+    host.run(&["collect", "--start-paused", "--env", &path, "--", farprof_testkit::DEBIAN_PYTHON, script])
+        .success();
     let tasks = report(&host, "hotspots --group-by task,thread");
     assert_within(
         0.2,

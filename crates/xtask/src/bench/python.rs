@@ -4,20 +4,17 @@ use std::fs;
 use std::process::Command;
 
 use anyhow::Result;
-use farprof_testkit::{Folded, Program, cache_directory, output};
+use farprof_testkit::{Folded, Program, output, pypi_package};
 
 use super::{Bench, print_table};
-use crate::{command, workspace};
+use crate::workspace;
 
 const PY_SPY: &str = "py-spy==0.4.4";
 const STEPS: [&str; 3] = ["parse", "compare", "compress"];
 
 /// Both run locally, and each figure counts all of the tool's processes.
 pub fn run(bench: &Bench) -> Result<()> {
-    let (host, peer) = (bench.host(), cache_directory().join(PY_SPY));
-    if !peer.exists() {
-        crate::run(command("python3 -m pip install --quiet --target").arg(&peer).arg(PY_SPY))?;
-    }
+    let (host, peer) = (bench.host(), pypi_package(PY_SPY));
     let workloads = workspace().join("crates/xtask/workloads");
     let account = Program::new(workloads.join("account.c")).build_in(host.directory());
     let numbers = |file: &str| -> Vec<f64> {
