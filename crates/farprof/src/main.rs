@@ -8,6 +8,7 @@ mod conversation;
 mod doctor;
 mod embedded;
 mod finalize;
+mod generate;
 mod import;
 mod progress;
 mod quantity;
@@ -56,6 +57,10 @@ enum Command {
     Export(read::export::Export),
     /// Make a result of a perf.data, a pprof profile or folded stacks
     Import(import::Options),
+    /// Print a shell's completion script
+    Completions(generate::Completions),
+    /// Write a man page for each command
+    ManPages(generate::ManPages),
 }
 
 /// A fault in the command line that clap cannot see. It ends farprof with status 2.
@@ -75,6 +80,8 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
         Command::View(options) => view::run(options),
         Command::Export(export) => export.run(),
         Command::Import(options) => import::run(&options),
+        Command::Completions(completions) => completions.run(),
+        Command::ManPages(pages) => pages.run(),
     }
 }
 

@@ -2,10 +2,12 @@
 
 mod bench;
 mod checks;
+mod notices;
+mod package;
 mod setup;
 mod target;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -21,6 +23,8 @@ enum Chore {
     },
     /// Only install what the tests need
     Setup,
+    /// Build the release archive and the .deb
+    Package(package::Options),
     /// Measure the release build
     Bench(bench::Options),
     /// Start a test target, to try farprof on by hand
@@ -42,6 +46,7 @@ fn main() -> Result<()> {
             checks::test(&filters)
         }
         Chore::Setup => setup::install_missing(),
+        Chore::Package(options) => package::run(options),
         Chore::Bench(options) => bench::run(options),
         Chore::Target(options) => target::serve(options),
     }
@@ -49,6 +54,11 @@ fn main() -> Result<()> {
 
 fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("crates/xtask is in the workspace")
+}
+
+/// Where cargo puts what it builds.
+fn target_directory() -> PathBuf {
+    workspace().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }
 
 /// A command from words that hold no spaces.

@@ -20,7 +20,7 @@ use anyhow::Result;
 use clap::builder::PossibleValuesParser;
 use farprof_testkit::{Host, SshBuilder, SshTarget};
 
-use crate::{command, workspace};
+use crate::{command, target_directory};
 
 type Benchmark = fn(&Bench) -> Result<()>;
 
@@ -69,10 +69,9 @@ pub fn run(options: Options) -> Result<()> {
         crate::run(&mut command("cargo build --locked --release"))?;
         crate::run(&mut command("cargo build --locked --release -p farprof-symbols --example name"))?;
         // Only the measuring needs root.
-        let built = std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into());
         let mut measure = command(crate::as_root());
         measure.arg(std::env::current_exe()?).args(std::env::args_os().skip(1));
-        return crate::run(measure.arg("--farprof").arg(workspace().join(built).join("release/farprof")));
+        return crate::run(measure.arg("--farprof").arg(target_directory().join("release/farprof")));
     };
     crate::become_root()?;
     let bench = Bench { farprof: farprof.canonicalize()?, runs: options.runs };
