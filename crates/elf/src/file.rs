@@ -134,14 +134,6 @@ impl Elf {
         Section::new(section.address(), section.compressed_file_range().ok()?, self.bytes().len())
     }
 
-    /// The address of the code at `offset`.
-    pub fn code_address(&self, offset: FileOffset) -> Option<ElfAddr> {
-        self.segments
-            .iter()
-            .filter(|segment| segment.executable)
-            .find_map(|segment| segment.address_of(offset))
-    }
-
     /// Where the bytes from `address` to the end of its segment lie in the file.
     pub fn range_from(&self, address: ElfAddr) -> Option<Range<usize>> {
         self.segments.iter().find_map(|segment| {

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use clap::CommandFactory;
 
 use crate::Cli;
-use crate::read::export::write_output;
+use crate::read::print_text;
 
 #[derive(clap::Args)]
 pub struct Completions {
@@ -20,7 +20,7 @@ impl Completions {
         // The generator panics if it cannot write, as when its reader has left.
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut Cli::command(), "farprof", &mut script);
-        write_output(None, |out| Ok(out.write_all(&script)?))?;
+        print_text(script)?;
         Ok(ExitCode::SUCCESS)
     }
 }

@@ -55,6 +55,13 @@ pub fn connecting(progress: &Progress) -> (Option<&'static str>, String) {
     }
 }
 
+/// For a connection whose steps are not shown.
+pub fn only_notices(progress: Progress) {
+    if let Progress::Notice(line) = progress {
+        say(line);
+    }
+}
+
 /// Runs `work`, which blocks, and reports the steps that it names.
 pub fn while_slow<T>(work: impl FnOnce(&dyn Fn(Option<&'static str>, String)) -> T) -> T {
     let (sender, changes) = channel();

@@ -12,16 +12,8 @@ pub fn say(message: impl Display) {
 
 /// `text` with its control characters spelled out, other than line ends and tabs.
 pub fn printable(text: &str) -> String {
-    let mut safe = String::with_capacity(text.len());
-    for character in text.replace("\r\n", "\n").chars() {
-        let reorders = matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if reorders || character.is_control() && !matches!(character, '\n' | '\t') {
-            safe.extend(character.escape_default());
-        } else {
-            safe.push(character);
-        }
-    }
-    safe
+    let line = |line: &str| Vec::from_iter(line.split('\t').map(farprof_report::text::printable)).join("\t");
+    Vec::from_iter(text.replace("\r\n", "\n").split('\n').map(line)).join("\n")
 }
 
 #[cfg(test)]

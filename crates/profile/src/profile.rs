@@ -146,13 +146,6 @@ impl Profile {
         self.column_budget = AtomicUsize::new(1 << 30);
         self
     }
-
-    /// Whether a file has changed since it was opened. Open it again to see the rest.
-    pub fn is_stale(&self) -> bool {
-        self.files
-            .iter()
-            .any(|file| file.path.metadata().is_ok_and(|metadata| metadata.len() != file.size() as u64))
-    }
 }
 
 /// Such as `exited with status 1`.

@@ -12,7 +12,7 @@ use crate::cells::marked;
 use crate::counted::Extras;
 use crate::memory::{self, Memory};
 use crate::snapshot;
-use crate::text::{Grid, quoted, shorten};
+use crate::text::{Grid, file_name, quoted, shorten};
 use crate::threading::Threading;
 use crate::units::{count, counted, percent, quantity};
 use crate::{Columns, Format, Output, Result};
@@ -242,9 +242,7 @@ fn write_hot_functions(
     let mark = if summary.total_weights[0].trust == Trust::Plain { "" } else { "~" };
     for hot in hot {
         let module = if hot.module == hot.function { "" } else { hot.module };
-        let line = hot
-            .hottest_line
-            .map(|(file, line)| format!("{}:{line}", file.rsplit('/').next().unwrap_or(file)));
+        let line = hot.hottest_line.map(|(file, line)| format!("{}:{line}", file_name(file)));
         let is_piped = output.width.is_none() && output.blocks.is_none();
         let function = shorten(hot.function, if is_piped { WIDEST_FUNCTION } else { usize::MAX });
         let names = [function, module.to_owned()].into_iter().chain(line).collect();

@@ -12,6 +12,11 @@ pub fn quoted(word: &str) -> String {
     shlex::try_quote(word).map_or_else(|_| "''".to_owned(), |word| word.into_owned())
 }
 
+/// The last part of a target's path, which has slashes whatever the host.
+pub fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
 /// `text` as one line that cannot steer a terminal.
 pub fn printable(text: &str) -> Cow<'_, str> {
     let is_unsafe = |character: char| {

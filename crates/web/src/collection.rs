@@ -7,11 +7,12 @@ use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 
+use farprof_session::lock;
 use farprof_wire::Analysis;
 use serde_json::{Value as Json, json};
 
 use crate::form::Form;
-use crate::library::{Library, lock};
+use crate::library::Library;
 use crate::question::{command_line, option};
 
 /// How much of the end of a collection's output is kept.

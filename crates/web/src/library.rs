@@ -2,10 +2,11 @@
 
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
 use farprof_profile::{Error, Profile, Result};
+use farprof_session::lock;
 use serde::Serialize;
 
 /// Two to compare, and one more to go back to.
@@ -58,11 +59,6 @@ pub struct Library {
     paths: Mutex<Vec<PathBuf>>,
     /// The most recently used first.
     opened: Mutex<Vec<Arc<Opened>>>,
-}
-
-/// What these locks guard is whole at every moment, so one failed request need not end the rest.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
 }
 
 impl Library {

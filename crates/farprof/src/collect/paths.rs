@@ -54,6 +54,14 @@ pub fn create<T>(
     first_free(next_number(directory, &rank), numbered, &mut create)
 }
 
+/// For a caller of [`create`] that makes the file later.
+pub fn unless_taken(path: &Path) -> io::Result<PathBuf> {
+    match path.symlink_metadata() {
+        Ok(_) => Err(ErrorKind::AlreadyExists.into()),
+        Err(_) => Ok(path.to_owned()),
+    }
+}
+
 /// Calls `create` with the first name, counting from `first`, that is not taken.
 pub fn first_free<T>(
     first: u64,

@@ -8,6 +8,7 @@ use std::thread;
 
 use anyhow::{Context, Result, anyhow, bail};
 use farprof_remote::Target;
+use farprof_report::text::quoted;
 use farprof_session::{ResultFile, lock};
 use farprof_wire::SealedChunk;
 use farprof_wire::session::*;
@@ -29,8 +30,7 @@ pub fn announce_detached(host: &str, collect: &crate::collect::Options, recordin
         ("--agent", reach.agent.as_deref()),
         ("-r", recording.label.as_deref()),
     ];
-    let spell =
-        |(option, value): (_, Option<&str>)| Some(format!(" {option} {}", shlex::try_quote(value?).ok()?));
+    let spell = |(option, value): (_, Option<&str>)| Some(format!(" {option} {}", quoted(value?)));
     let options: String = options.into_iter().filter_map(spell).collect();
     let output = if collect.command.is_empty() { "" } else { "\n  The program's output is discarded." };
     let Recording { id, subject, duration, freeze_command, .. } = recording;

@@ -3,7 +3,6 @@
 pub mod detached;
 mod socket;
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -37,6 +36,7 @@ pub enum Action {
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
+    /// What to do
     pub action: Action,
     /// The mark's name [default: mark]
     pub name: Option<String>,
@@ -88,8 +88,8 @@ fn nothing_running(options: &Options) -> String {
     )
 }
 
-fn print(text: &str) -> std::io::Result<()> {
-    std::io::stdout().write_all(printable(text).as_bytes())
+fn print(text: &str) -> Result<()> {
+    crate::read::print_text(printable(text))
 }
 
 fn control(options: &Options) -> Result<Control, UsageError> {

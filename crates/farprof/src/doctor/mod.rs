@@ -50,7 +50,7 @@ pub struct Diagnosis {
     pub findings: Findings,
 }
 
-pub fn examine(target: &Target, options: &TargetOptions, sudo: bool) -> Result<Diagnosis> {
+fn examine(target: &Target, options: &TargetOptions, sudo: bool) -> Result<Diagnosis> {
     let agent = Conversation::start(target, options, &Request::Doctor { sudo })?;
     let mut tries = 0;
     loop {
@@ -73,7 +73,7 @@ pub fn examine(target: &Target, options: &TargetOptions, sudo: bool) -> Result<D
     }
 }
 
-pub fn list_processes(target: &Target, options: &TargetOptions) -> Result<Vec<RunningProcess>> {
+fn list_processes(target: &Target, options: &TargetOptions) -> Result<Vec<RunningProcess>> {
     match Conversation::start(target, options, &Request::Processes)?.next()? {
         FromSupervisor::Processes(processes) => Ok(processes),
         _ => bail!("the agent sent no list of processes"),

@@ -13,6 +13,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail};
 use farprof_profile::{Flaw, ResultFile};
 use farprof_remote::Target;
+use farprof_report::text::file_name;
 use farprof_report::units::counted;
 use farprof_symbols::Renamer;
 use farprof_wire::session::Request;
@@ -22,6 +23,7 @@ use self::needs::{Needs, Searcher};
 pub use self::options::{PlaceOptions, SymbolOptions};
 pub use self::unwind_tables::TableSender;
 use crate::UsageError;
+use crate::progress::only_notices;
 use crate::read::ResultOptions;
 use crate::targets::{self, TargetOptions};
 use crate::terminal::say;
@@ -82,11 +84,7 @@ fn search_host(
 
 fn search_target(needs: &mut Needs, file: &ResultFile, target: &Target, options: &Options) -> Result<()> {
     let request = Request::Rename(options.places.naming());
-    let mut connection = targets::ask(target, &options.targets.connect_options(), &request, |progress| {
-        if let farprof_remote::Progress::Notice(line) = progress {
-            say(line);
-        }
-    })?;
+    let mut connection = targets::ask(target, &options.targets.connect_options(), &request, only_notices)?;
     let perform = &mut |task| {
         let answer =
             link::send(&mut connection.writer, &task).and_then(|()| link::receive(&mut connection.reader));
@@ -150,7 +148,7 @@ fn replace(file: ResultFile, additions: &[SealedChunk]) -> Result<()> {
 
 fn account(needs: &Needs) -> String {
     let list = |paths: Vec<&str>| {
-        let mut names: Vec<_> = paths.iter().filter_map(|path| path.rsplit('/').next()).collect();
+        let mut names: Vec<_> = paths.into_iter().map(file_name).collect();
         names.sort_unstable();
         names.dedup();
         if names.len() > 5 { counted(names.len() as u64, "module") } else { names.join(", ") }

@@ -52,11 +52,9 @@ fn save(
     write: impl FnOnce(&mut dyn Write) -> Result<farprof_import::Imported>,
 ) -> Result<(PathBuf, Vec<String>)> {
     // Only the directory is settled now, so that another import can take this number meanwhile.
-    let (wanted, file) =
-        paths::create(result, Analysis::Hotspots, None, |path| match path.symlink_metadata() {
-            Ok(_) => Err(std::io::ErrorKind::AlreadyExists.into()),
-            Err(_) => Ok((path.to_owned(), tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?)),
-        })?;
+    let (wanted, file) = paths::create(result, Analysis::Hotspots, None, |path| {
+        Ok((paths::unless_taken(path)?, tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?))
+    })?;
     let mut out = BufWriter::new(file.as_file());
     let imported = write(&mut out)?;
     out.into_inner().map_err(|error| paths::cannot_write(&wanted, error.error()))?;

@@ -9,11 +9,12 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail};
 use farprof_import::{Import, Input, Origin, Stamp};
-use farprof_remote::{Connection, Progress, Target};
+use farprof_remote::{Connection, Target};
 use farprof_report::text::quoted;
 use farprof_wire::{Analysis, Note, ProgramEnd, Record, Run};
 
 use crate::collect::Options;
+use crate::progress::only_notices;
 use crate::terminal::say;
 
 const DEFAULT_FREQUENCY: u32 = 999;
@@ -143,14 +144,9 @@ pub fn collect(
     mut wants_stop: impl FnMut(Duration) -> bool,
 ) -> Result<Option<(PathBuf, Result<ProgramEnd>)>> {
     let mark = format!("farprof-{:016x}", RandomState::new().hash_one(0));
-    let notice = |progress| {
-        if let Progress::Notice(line) = progress {
-            say(line);
-        }
-    };
     let script = script(options, sends_stacks, &mark)?;
     let Connection { reader, writer: mut requests, client, architecture } =
-        farprof_remote::run_shell(target, &options.targets.connect_options(), &script, notice)?;
+        farprof_remote::run_shell(target, &options.targets.connect_options(), &script, only_notices)?;
     let lost = || {
         anyhow!(
             "the connection to {target} was lost: {}\nCheck the network and the target.",

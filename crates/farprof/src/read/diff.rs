@@ -8,8 +8,7 @@ use clap::{Args, ValueEnum};
 use farprof_profile::{Comparison, Diff, Profile, Query, Side};
 use farprof_report::{Format, Output};
 
-use super::export::write_output;
-use super::{QueryOptions, failure, leak, print, results_in};
+use super::{QueryOptions, failure, leak, print, results_in, write_output};
 use crate::{UsageError, terminal};
 
 const REGRESSION: u8 = 3;
@@ -43,6 +42,7 @@ pub struct Options {
     /// Exit with status 3 if the total grew by more than this and by more than noise, or 1 if the runs cannot be compared
     #[arg(long, value_name = "PERCENT", value_parser = share)]
     fail_above: Option<f64>,
+    /// How to lay out the changes
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     format: DiffFormat,
     /// The file to write [default: stdout]

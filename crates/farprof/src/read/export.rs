@@ -1,19 +1,19 @@
 //! `farprof export`.
 
-use std::fs::File;
-use std::io::{BufWriter, IsTerminal, Write};
+use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context, bail};
+use anyhow::bail;
 use clap::{Args, ValueEnum};
 
-use super::{QueryOptions, ResultOptions, failure, is_result, warn};
+use super::{QueryOptions, ResultOptions, failure, warn, write_output};
 use crate::UsageError;
 use crate::terminal::say;
 
 #[derive(Args)]
 pub struct Export {
+    /// The format to write
     #[arg(long, value_enum, ignore_case = true)]
     format: ExportFormat,
     #[command(flatten)]
@@ -80,36 +80,4 @@ impl Export {
         })?;
         Ok(ExitCode::SUCCESS)
     }
-}
-
-/// Writes to stdout, or to a file that appears whole or not at all. It never replaces a result.
-pub fn write_output(
-    path: Option<&Path>,
-    write: impl FnOnce(&mut (dyn Write + Send)) -> farprof_report::Result<()>,
-) -> anyhow::Result<()> {
-    let buffered = |out: &mut (dyn Write + Send)| {
-        let mut out = BufWriter::with_capacity(1 << 18, out);
-        write(&mut out).map_err(failure)?;
-        out.flush().map_err(failure)
-    };
-    let Some(path) = path.filter(|path| *path != Path::new("-") && *path != Path::new("/dev/stdout")) else {
-        return buffered(&mut std::io::stdout());
-    };
-    let cannot_write = || format!("cannot write {}", path.display());
-    if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
-        // A device or a pipe must not be renamed over.
-        return buffered(&mut File::options().write(true).open(path).with_context(cannot_write)?);
-    }
-    if is_result(path) {
-        bail!(
-            "{} is a result, and results are never overwritten\nGive another name with -o.",
-            path.display()
-        );
-    }
-    let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-    let directory = target.parent().unwrap_or(Path::new("."));
-    let mut file = tempfile::NamedTempFile::new_in(directory).with_context(cannot_write)?;
-    buffered(file.as_file_mut())?;
-    file.persist(&target).with_context(cannot_write)?;
-    Ok(())
 }

@@ -8,10 +8,12 @@ use super::{QueryOptions, ResultOptions, TableFormat, print, warn};
 
 #[derive(Args)]
 pub struct Report {
+    /// What to show
     #[arg(value_enum, default_value_t, ignore_case = true)]
     report: Kind,
     #[command(flatten)]
     results: ResultOptions,
+    /// How to lay it out
     #[arg(long, value_enum, default_value_t, ignore_case = true)]
     format: TableFormat,
     #[command(flatten)]

@@ -1,6 +1,6 @@
 //! `farprof view`.
 
-use std::io::{ErrorKind, Write};
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use farprof_web::{Launcher, Server};
 use farprof_wire::Analysis;
 
+use crate::collect::paths;
 use crate::read::{ResultOptions, failure};
 use crate::terminal::say;
 
@@ -34,11 +35,7 @@ pub struct Options {
 }
 
 fn name_result(analysis: Analysis) -> Result<PathBuf, String> {
-    let unless_taken = |path: &std::path::Path| match path.symlink_metadata() {
-        Ok(_) => Err(ErrorKind::AlreadyExists.into()),
-        Err(_) => Ok(path.to_owned()),
-    };
-    crate::collect::paths::create(None, analysis, None, unless_taken).map_err(|error| error.to_string())
+    paths::create(None, analysis, None, paths::unless_taken).map_err(|error| error.to_string())
 }
 
 pub fn run(options: Options) -> Result<ExitCode> {

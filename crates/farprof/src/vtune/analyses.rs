@@ -149,34 +149,33 @@ impl Translated {
     fn apply(&mut self, setting: &str, line: &CommandLine) -> Result<()> {
         let (typed, value) = setting.split_once('=').unwrap_or((setting, ON));
         let name = expand(typed, knob_names(), &format!("there is no knob `{typed}` for this analysis"))?;
+        let (_, knob) = KNOBS.iter().find(|knob| knob.0 == name).expect("`expand` gives one of the names");
         let cannot = |instead: &str| refuse(format!("farprof cannot honour -knob {name}={value}\n{instead}"));
         let moot = |reason: &str| line.notice(&format!("-knob {name} changes nothing: {reason}"));
         let is_off = [OFF, "off"].contains(&value);
-        for (_, knob) in KNOBS.iter().filter(|knob| knob.0 == name) {
-            match *knob {
-                Knob::Interval => match value.parse::<f64>() {
-                    Ok(ms @ 0.01..=1000.0) => self.options.push(format!("--frequency={:.0}", 1000.0 / ms)),
-                    _ => return cannot("Give milliseconds, from 0.01 to 1000."),
-                },
-                Knob::Detail if ["hotspots-sampling", "stack-sampling"].contains(&value) => {
-                    moot("whole stacks are always taken")
-                }
-                Knob::Detail if value != "stack-and-callcount" => {
-                    return cannot("The nearest is stack-and-callcount.");
-                }
-                Knob::CallCounts | Knob::Waits if is_off => {}
-                Knob::Detail | Knob::CallCounts => self.options.push("--knob=call-counts=true".to_owned()),
-                Knob::Waits => self.analysis = Analysis::Threading,
-                Knob::Events => {
-                    let events =
-                        value.split(',').map(|event| own_event(event, line)).collect::<Result<Vec<_>>>()?;
-                    self.analysis = Analysis::HwEvents;
-                    self.options.push(format!("--knob=events={}", events.join(",")));
-                }
-                Knob::Moot(reason) => moot(reason),
-                Knob::Only(only, instead) if value != only => return cannot(instead),
-                Knob::Only(..) => {}
+        match *knob {
+            Knob::Interval => match value.parse::<f64>() {
+                Ok(ms @ 0.01..=1000.0) => self.options.push(format!("--frequency={:.0}", 1000.0 / ms)),
+                _ => return cannot("Give milliseconds, from 0.01 to 1000."),
+            },
+            Knob::Detail if ["hotspots-sampling", "stack-sampling"].contains(&value) => {
+                moot("whole stacks are always taken")
             }
+            Knob::Detail if value != "stack-and-callcount" => {
+                return cannot("The nearest is stack-and-callcount.");
+            }
+            Knob::CallCounts | Knob::Waits if is_off => {}
+            Knob::Detail | Knob::CallCounts => self.options.push("--knob=call-counts=true".to_owned()),
+            Knob::Waits => self.analysis = Analysis::Threading,
+            Knob::Events => {
+                let events =
+                    value.split(',').map(|event| own_event(event, line)).collect::<Result<Vec<_>>>()?;
+                self.analysis = Analysis::HwEvents;
+                self.options.push(format!("--knob=events={}", events.join(",")));
+            }
+            Knob::Moot(reason) => moot(reason),
+            Knob::Only(only, instead) if value != only => return cannot(instead),
+            Knob::Only(..) => {}
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use super::grammar::CommandLine;
 use super::options::{OFF, ON};
 use super::sheet::Style;
 use super::{analyses, print, refuse, results, run_own, summary};
-use crate::read::{ResultOptions, export::write_output};
+use crate::read::{ResultOptions, write_output};
 
 pub fn run(line: &CommandLine) -> Result<ExitCode> {
     if line.values("knob").any(|knob| knob == "event-config=?") {

@@ -70,7 +70,7 @@ fn refuse<T>(text: impl Into<String>) -> Result<T> {
 }
 
 fn print(text: &str) -> Result<ExitCode> {
-    crate::read::export::write_output(None, |out| Ok(out.write_all(text.as_bytes())?))?;
+    crate::read::print_text(text)?;
     Ok(ExitCode::SUCCESS)
 }
 

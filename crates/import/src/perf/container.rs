@@ -1,10 +1,8 @@
 //! The framing of perf.data, in its file and pipe forms, as perf's `perf.data-file-format.txt` has it.
 
-use farprof_capture::perf::Record;
-
 use super::events::Events;
 use super::features::Features;
-use super::{array, u32_at, u64_at};
+use super::{array, first_record, u32_at, u64_at};
 use crate::{Error, Result};
 
 const PIPE_HEADER_BYTES: u64 = 16;
@@ -107,7 +105,7 @@ impl<'a> Container<'a> {
 
     /// Gives the length of the first record, with any payload that follows it.
     fn add_record(&mut self, bytes: &'a [u8], pieces: &mut Vec<&'a [u8]>) -> Option<usize> {
-        let record = bytes.get(..Record::length(bytes.first_chunk()?))?;
+        let record = first_record(bytes)?;
         let (body, mut payload) = (record.get(8..)?, 0);
         match u32_at(record, 0)? {
             0 | MAX_TYPE.. => return None,

@@ -1,10 +1,9 @@
 //! What a perf.data says of its machine, its binaries and its clock.
 
-use farprof_capture::perf::Record;
 use farprof_wire::Machine;
 use rustc_hash::FxHashMap;
 
-use super::{array, text, u32_at, u64_at};
+use super::{array, first_record, text, u32_at, u64_at};
 
 const BUILD_IDS: u64 = 2;
 const HOSTNAME: u64 = 3;
@@ -59,7 +58,7 @@ impl<'a> Features<'a> {
 
     /// Gives the record's length.
     pub fn add_build_id(&mut self, bytes: &'a [u8]) -> Option<usize> {
-        let record = bytes.get(..Record::length(bytes.first_chunk()?))?;
+        let record = first_record(bytes)?;
         let (misc, path) = (u16::from_le_bytes(array(record, 4)?), text(record.get(36..)?));
         let mut id = &record[12..32];
         if misc & MISC_BUILD_ID_SIZE != 0 {

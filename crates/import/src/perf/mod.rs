@@ -37,6 +37,11 @@ fn u64_at(bytes: &[u8], at: usize) -> Option<u64> {
     array(bytes, at).map(u64::from_le_bytes)
 }
 
+/// The record that `bytes` start with, if all of it is there.
+fn first_record(bytes: &[u8]) -> Option<&[u8]> {
+    bytes.get(..farprof_capture::perf::Record::length(bytes.first_chunk()?))
+}
+
 fn text(padded: &[u8]) -> &[u8] {
     padded.split(|byte| *byte == 0).next().unwrap_or_default()
 }

@@ -186,7 +186,7 @@ impl<'a> Comparison<'a> {
 }
 
 /// Whether a module has different builds in these runs, so that its offsets do not match.
-fn unnamed_code_moved<'a>(runs: impl Iterator<Item = &'a Profile>) -> bool {
+pub fn unnamed_code_moved<'a>(runs: impl Iterator<Item = &'a Profile>) -> bool {
     let mut builds = FxHashMap::default();
     let mut files = runs.flat_map(|run| &run.modules).filter(|info| info.module.kind == ModuleKind::Elf);
     files.any(|info| *builds.entry(&info.name).or_insert(&info.module.build_id) != &info.module.build_id)

@@ -12,7 +12,7 @@ use serde_json::json;
 pub use self::assembly::assembly_listing;
 pub use self::source::source_listing;
 use crate::tables::{Numbers, introduce, say_omitted};
-use crate::text::Grid;
+use crate::text::{Grid, file_name};
 use crate::{Columns, Format, Output, Result, metric_facts, row_cells};
 
 /// The first keys of a listing say which part of it a row is in.
@@ -128,8 +128,7 @@ pub fn write_source(profile: &Profile, query: &Query, output: &mut Output) -> Re
 pub fn write_assembly(profile: &Profile, query: &Query, output: &mut Output) -> Result<()> {
     let cells = |row: &Row| {
         let [file, line, text, address, inlined] = [2, 3, 4, 5, 6].map(|key| text_of(&row.keys[key]));
-        let mut place =
-            if line.is_empty() { line } else { format!("{}:{line}", file.rsplit('/').next().unwrap_or("")) };
+        let mut place = if line.is_empty() { line } else { format!("{}:{line}", file_name(&file)) };
         if !inlined.is_empty() {
             place += &format!(", in {inlined}");
         }

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use farprof_profile::{Key, Row, Value};
+use farprof_report::text::file_name;
 
-use super::{FUNCTION_FACTS, Report, base_name, columns, headers};
+use super::{FUNCTION_FACTS, Report, columns, headers};
 use crate::read::failure;
 use crate::vtune::query::{self, metric_header};
 use crate::vtune::refuse;
@@ -55,7 +56,7 @@ impl Report<'_> {
                 table.keys.iter().position(|own| own == key).map_or(&Value::Missing, |place| &row.keys[place])
             };
             let cell = |(name, _, key): &(&str, &str, Key)| match value(key) {
-                Value::Text(path) if *name == "source-file" => Cell::text(base_name(path)),
+                Value::Text(path) if *name == "source-file" => Cell::text(file_name(path)),
                 value => value.into(),
             };
             let mut cells: Vec<_> = asked.iter().map(cell).collect();

@@ -9,13 +9,14 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use farprof_profile::{Filter, Key, Profile, Query, Row, Table, Value, Weight};
+use farprof_report::text::file_name;
 use farprof_wire::Metric;
 
 use super::grammar::{CommandLine, expand};
 use super::query::{self, metric_header};
 use super::sheet::{Cell, Sheet, Style};
 use super::{print, refuse, results, summary};
-use crate::read::{ResultOptions, export::write_output, failure, warn};
+use crate::read::{ResultOptions, failure, warn, write_output};
 
 pub const NAMES: [&str; 6] = ["summary", "hotspots", "top-down", "callstacks", "gprof-cc", "hw-events"];
 const LACKING: [&str; 5] = ["timeline", "affinity", "exec-query", "platform-power-analysis", "vectspots"];
@@ -43,8 +44,10 @@ pub fn run(line: &CommandLine) -> Result<ExitCode> {
     let (style, output) = (style(line)?, line.value("report-output").map(Path::new));
     let open = |path| ResultOptions { results: vec![path] }.open().inspect(|profile| warn(profile));
     let profiles = results::to_read(line)?.into_iter().map(open).collect::<Result<Vec<_>>>()?;
-    let reports =
-        profiles.into_iter().map(|profile| Ok(Report { line, profile, query: query::of(line, profile)? }));
+    let merge_unnamed = farprof_profile::unnamed_code_moved(profiles.iter().copied()) && profiles.len() > 1;
+    let reports = profiles.into_iter().map(|profile| {
+        Ok(Report { line, profile, query: Query { merge_unnamed, ..query::of(line, profile)? } })
+    });
     let reports = reports.collect::<Result<Vec<_>>>()?;
 
     let mut sheet = match (name, &reports[..]) {
@@ -135,10 +138,6 @@ impl SourceFiles {
     }
 }
 
-fn base_name(path: &str) -> &str {
-    path.rsplit('/').next().unwrap_or(path)
-}
-
 fn headers<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<String> {
     names.into_iter().map(str::to_owned).collect()
 }
@@ -152,7 +151,7 @@ impl Report<'_> {
             .map_err(failure)?;
         let files = table.rows.into_iter().filter_map(|row| match <[Value; 3]>::try_from(row.keys) {
             Ok([function, module, Value::Text(path)]) => {
-                Some(((function, module), base_name(&path).to_owned()))
+                Some(((function, module), file_name(&path).to_owned()))
             }
             _ => None,
         });

@@ -134,7 +134,7 @@ fn change_fill(own: Change, total: Change) -> String {
 pub fn write_diff_flame_graph(tree: &DiffTree, out: &mut dyn Write) -> Result<()> {
     let bar = |depth, name: &str, own: Change, total: Change| {
         let [before, after] = [total.before, total.after].map(|value| quantity(tree.metric.unit, value));
-        let relative = total.relative().map_or("new".into(), |share| format!("{:+.1}%", 100.0 * share));
+        let relative = crate::relative(total);
         let verdict = if total.is_significant() { "" } else { ", within noise" };
         let (width, figures) =
             (total.before.saturating_add(total.after), format!("{before} to {after}, {relative}{verdict}"));
