@@ -16,6 +16,7 @@ mod itt;
 mod ladder;
 mod launch;
 mod logins;
+mod manual;
 mod memory;
 mod memory_ladder;
 mod production;
