@@ -83,11 +83,11 @@ pub fn cache_directory() -> PathBuf {
     std::env::home_dir().expect("a home directory").join(".cache/farprof-dev")
 }
 
-/// A program that reads one of the exports, as `cargo xtask setup` installs it.
+/// A program that reads the exports or drives the web page, as `cargo xtask setup` installs it.
 pub fn consumer(name: &str) -> Command {
     let directory = cache_directory().join("consumers/bin");
     let mut command = Command::new(directory.join(name));
-    // The Firefox Profiler needs the newer Node.js that lies beside it.
+    // Debian's Node.js is too old for the Firefox Profiler and for Playwright.
     command.env("PATH", format!("{}:/usr/bin:/bin", directory.display()));
     command
 }

@@ -14,7 +14,7 @@ pub struct Viewer {
 #[track_caller]
 pub fn browse(script: &str, arguments: &[&str]) -> String {
     let script = format!("{}/../web/tests/{script}", env!("CARGO_MANIFEST_DIR"));
-    crate::output(Command::new("node").arg(script).args(arguments))
+    crate::output(crate::consumer("node").arg(script).args(arguments))
 }
 
 impl Viewer {

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use farprof_testkit::{
-    DEBIAN_PYTHON, PYTHON_MINORS, cache_directory, go_prefix, output, pypi_package, python_prefix,
+    DEBIAN_PYTHON, PYTHON_MINORS, cache_directory, consumer, go_prefix, output, pypi_package, python_prefix,
 };
 
 use crate::{as_root, command, run};
@@ -19,9 +19,7 @@ const RELEASE_PACKAGES: &str = "dpkg-dev gcc-aarch64-linux-gnu libc6-dev-arm64-c
 const TEST_PACKAGES: &str = include_str!("../debian-packages.txt");
 
 pub fn install_missing() -> Result<()> {
-    // Debian's npm conflicts with a Node.js from elsewhere, which brings its own.
-    let npm = if command("npm --version").output().is_err() { "npm" } else { "" };
-    debian_packages(&[RELEASE_PACKAGES, TEST_PACKAGES, npm])?;
+    debian_packages(&[RELEASE_PACKAGES, TEST_PACKAGES])?;
     aarch64_compiler()?;
     add_rust_target(WINDOWS, &windows_sysroot(), &format!("rust-std-{WINDOWS}={}", rust_version()))?;
     conda_packages(&cargo_deny_prefix(), "--no-deps cargo-deny=0.19")?;
@@ -75,10 +73,8 @@ fn debian_packages(lists: &[&str]) -> Result<()> {
 
 /// Gets a target's standard library from rustup, or else conda-forge's `packages` into `prefix`.
 fn add_rust_target(target: &str, prefix: &Path, packages: &str) -> Result<()> {
-    if rustc_has(target)
-        || prefix.exists()
-        || run(command("rustup target add").arg(target).env("RUSTUP_MAX_RETRIES", "0")).is_ok()
-    {
+    let add = || run(command("rustup target add").arg(target).env("RUSTUP_MAX_RETRIES", "0")).is_ok();
+    if rustc_has(target) || prefix.exists() || add() && rustc_has(target) {
         return Ok(());
     }
     conda_packages(prefix, &format!("--no-deps {packages}")).with_context(|| {
@@ -108,7 +104,7 @@ fn consumers(prefix: &Path) -> Result<()> {
     }
     conda_packages(prefix, "duckdb-cli=1.5 nodejs=24")?;
     let install = "install --global --no-audit --no-fund @firefox-devtools/profiler-cli@0.10.0 --prefix";
-    run(farprof_testkit::consumer("npm").args(install.split(' ')).arg(prefix))?;
+    run(consumer("npm").args(install.split(' ')).arg(prefix))?;
     // Debian has only its source.
     let mut go = command("go build -o");
     go.envs([("GO111MODULE", "off"), ("GOPATH", "/usr/share/gocode"), ("CGO_ENABLED", "0")]);
@@ -118,7 +114,7 @@ fn consumers(prefix: &Path) -> Result<()> {
 fn npm_packages(project: &Path) -> Result<()> {
     let modified = |file: &str| project.join(file).metadata().and_then(|file| file.modified()).ok();
     if modified("package-lock.json") > modified("node_modules/.package-lock.json") {
-        run(command("npm ci --no-audit --no-fund").current_dir(project))?;
+        run(consumer("npm").args(["ci", "--no-audit", "--no-fund"]).current_dir(project))?;
     }
     Ok(())
 }

@@ -49,7 +49,7 @@ fn sql(host: &Host, query: &str) -> Value {
 }
 
 fn in_chromium(host: &Host, file: &str, zoom_to: &str, search_for: &str) -> Value {
-    let mut node = Command::new("node");
+    let mut node = consumer("node");
     node.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/exports/flame_graph.cjs"));
     node.env("NODE_PATH", concat!(env!("CARGO_MANIFEST_DIR"), "/../web/node_modules"));
     serde_json::from_str(&output(node.arg(host.directory().join(file)).args([zoom_to, search_for]))).unwrap()
@@ -105,7 +105,7 @@ fn a_differential_flame_graph_colours_what_changed() {
     let svg = run(&host, "diff before after --format svg");
     let frame = |name: &str| svg.lines().find(|line| line.contains(&format!("<title>{name} ("))).unwrap();
     assert!(frame("parse").contains("2.00 s to 4.00 s, +100.0%)") && frame("parse").contains("fill=\"#ff"));
-    assert!(frame("old").contains("-100.0%)") && frame("old").contains("ff\"/>"));
+    assert!(frame("old").contains("gone)") && frame("old").contains("ff\"/>"));
     assert!(frame("same").contains("within noise") && frame("same").contains("#dddddd"));
     host.run(&["diff", "before", "after", "--format", "svg", "-o", "diff.svg", "--fail-above", "5%"])
         .failure(3, &[]);
@@ -156,10 +156,13 @@ fn the_firefox_profiler_loads_its_export() {
         command.env("PROFILER_CLI_SESSION_DIR", host.directory()).current_dir(host.directory());
         command.args(line.split(' ')).output().expect("`cargo xtask setup` installs profiler-cli")
     };
-    // Its daemon is stopped before anything can fail.
-    let outputs = ["load app.json", "thread select t-0", "thread functions --json", "stop"].map(profiler);
+    // It waits only half a second for its daemon, which goes on to load the file all the same.
+    println!("{:?}", profiler("load app.json"));
+    farprof_testkit::wait_until("the file is loaded", || profiler("thread select t-0").status.success());
+    // The daemon is stopped before an assertion can fail.
+    let outputs = ["thread functions --json", "stop"].map(profiler);
     assert!(outputs.iter().all(|output| output.status.success()), "{outputs:?}");
-    let answer: Value = serde_json::from_slice(&outputs[2].stdout).unwrap();
+    let answer: Value = serde_json::from_slice(&outputs[0].stdout).unwrap();
     let weights = |name: &str| {
         let function =
             answer["functions"].as_array().unwrap().iter().find(|function| function["name"] == name);
