@@ -24,7 +24,7 @@ pub struct Options {
     #[arg(short, long, value_name = "DIR")]
     output: Option<PathBuf>,
     /// Who answers for the .deb, as "NAME <ADDRESS>"
-    #[arg(long, default_value = "The farprof authors")]
+    #[arg(long, default_value = "The farprof authors <unset@example.invalid>")]
     maintainer: String,
     /// Pack this binary, and neither install nor build anything
     #[arg(long, value_name = "PATH")]
@@ -84,9 +84,10 @@ fn deb(work: &Path, directory: &Path, maintainer: &str) -> Result<PathBuf> {
     let copyright = include_str!("../package/copyright").to_owned() + &fs::read_to_string("LICENSE-MIT")?;
     write(&documents.join("copyright"), &copyright)?;
     let date = output(&mut command("date --rfc-email --utc"));
-    let entry = format!("farprof ({VERSION}-1) unstable; urgency=medium\n\n  * See CHANGELOG.md.\n");
+    let entry = format!("farprof ({VERSION}-1) unstable; urgency=medium\n\n  * See changelog.gz.\n");
     write(&documents.join("changelog.Debian"), &format!("{entry}\n -- {maintainer}  {date}"))?;
-    crate::run(command("gzip --best --no-name").arg(documents.join("changelog.Debian")))?;
+    fs::rename(documents.join("CHANGELOG.md"), documents.join("changelog"))?;
+    crate::run(command("gzip --best --no-name changelog changelog.Debian").current_dir(documents))?;
 
     write(&work.join("debian/control"), "")?;
     fs::create_dir(root.join("DEBIAN"))?;
