@@ -68,9 +68,10 @@ fn crates() -> Result<String> {
     for linked in linked_crates()? {
         let license = linked.license.as_deref().with_context(|| format!("{} has no licence", linked.name))?;
         let mut texts = Vec::new();
-        read_notices(linked.manifest_path.parent().context("a manifest has a directory")?, &mut texts)?;
+        let directory = linked.manifest_path.parent().context("a manifest has a directory")?;
+        read_notices(directory, &mut texts)?;
         if texts.is_empty() {
-            texts = standard_texts(license, &linked.authors)?;
+            texts = standard_texts(license, &linked.authors, directory)?;
         }
         for text in texts {
             covered
@@ -114,8 +115,12 @@ fn read_notices(directory: &Path, texts: &mut Vec<String>) -> Result<()> {
 }
 
 /// For a crate that names its licence, but was published without the text.
-fn standard_texts(license: &str, authors: &[String]) -> Result<Vec<String>> {
+fn standard_texts(license: &str, authors: &[String], directory: &Path) -> Result<Vec<String>> {
+    let source = fs::read_to_string(directory.join("src/lib.rs")).unwrap_or_default();
+    let claims = source.lines().filter_map(|line| Some(line[line.find("Copyright")?..].to_owned()));
+    let holders =
+        Vec::from_iter(claims.chain(authors.iter().map(|author| format!("By {author}")))).join("\n");
     let expression = spdx::Expression::parse_mode(license, spdx::ParseMode::LAX)?;
     let licences = expression.requirements().filter_map(|requirement| requirement.req.license.id());
-    Ok(licences.map(|id| format!("Authors: {}\n\n{}", authors.join(", "), id.text().trim_end())).collect())
+    Ok(licences.map(|id| format!("{holders}\n\n{}", id.text().trim_end())).collect())
 }
