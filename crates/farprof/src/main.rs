@@ -15,6 +15,7 @@ mod quantity;
 mod read;
 mod targets;
 mod terminal;
+mod text_file;
 mod view;
 mod vtune;
 

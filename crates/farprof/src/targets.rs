@@ -104,12 +104,8 @@ pub fn ask(
 
 fn read_list(path: &Path) -> Result<Vec<Target>, UsageError> {
     let name = path.display();
-    let bytes = std::fs::read(path)
+    let text = crate::text_file::read(path)
         .map_err(|error| UsageError(format!("cannot read {name}: {error}\nCorrect --targets.")))?;
-    let text = String::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
-    let text = text.ok_or_else(|| {
-        UsageError(format!("{name} is not UTF-8 text; it may be UTF-16\nSave it as UTF-8."))
-    })?;
     let targets = parse_list(&text).map_err(|error| UsageError(format!("{name}, {error}")))?;
     match targets.is_empty() {
         true => Err(UsageError(format!("{name} names no target\nPut one target on each line."))),
@@ -118,8 +114,7 @@ fn read_list(path: &Path) -> Result<Vec<Target>, UsageError> {
 }
 
 fn parse_list(text: &str) -> Result<Vec<Target>, String> {
-    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-    let lines = (1..).zip(text.split(['\n', '\r']).map(str::trim));
+    let lines = (1..).zip(text.lines().map(str::trim));
     let wanted = lines.filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
     wanted
         .map(|(number, line)| {
@@ -137,11 +132,13 @@ mod tests {
 
     #[test]
     fn a_list_reads_as_editors_save_it() {
-        let list = parse_list("\u{feff}a\r\n\r\n# spare\r\n  me@b:22\t# rack 2\rexec:sh -c 'x #y'").unwrap();
-        assert_eq!(
-            list.iter().map(Target::to_string).collect::<Vec<_>>(),
-            ["a", "me@b:22", "exec:sh -c 'x #y'"]
-        );
+        let text = "\u{feff}a\r\n\r\n# spare\r\n  me@b:22\t# rack 2\rexec:sh -c 'x #y'";
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for bytes in [text.into(), Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes))] {
+            std::fs::write(&file, bytes).unwrap();
+            let list = Vec::from_iter(read_list(file.path()).unwrap().iter().map(Target::to_string));
+            assert_eq!(list, ["a", "me@b:22", "exec:sh -c 'x #y'"]);
+        }
         assert!(parse_list("a\r\n\r\nb:port").unwrap_err().starts_with("line 3: "));
     }
 }

@@ -1,7 +1,9 @@
 //! Folded text: a line for each stack, as `outermost;...;innermost WEIGHT`.
 
+use std::borrow::Cow;
 use std::io::Write;
 
+use encoding_rs::Encoding;
 use farprof_report::NO_PROCESS;
 use farprof_wire::*;
 use rustc_hash::FxHashMap;
@@ -10,12 +12,10 @@ use crate::named::NamedFrames;
 use crate::sink::Sink;
 use crate::{Error, Import, Imported, Input, Result};
 
-const UTF16_MARKS: [&[u8]; 2] = [b"\xff\xfe", b"\xfe\xff"];
-
-/// The binary formats have control bytes among their first few. UTF-16 counts, so that it gets its own message.
-pub fn is_text(bytes: &[u8]) -> bool {
+/// The binary formats have control bytes among their first few.
+pub fn is_text(start: &[u8]) -> bool {
     let is_binary = |byte: &u8| matches!(byte, 0..=8 | 0x0e..=0x19);
-    UTF16_MARKS.iter().any(|mark| bytes.starts_with(mark)) || !bytes.iter().take(64).any(is_binary)
+    Encoding::for_bom(start).is_some() || !start.iter().any(is_binary)
 }
 
 /// Some tools write whole weights as `12.0`. `12.000` may be twelve thousand, so it is refused.
@@ -37,22 +37,24 @@ fn bad_line(number: usize, line: &str) -> Error {
     ))
 }
 
-fn decode(bytes: &[u8]) -> Result<&str> {
-    let text = match str::from_utf8(bytes) {
-        // The file ends within a character.
-        Err(error) if error.error_len().is_none() => str::from_utf8(&bytes[..error.valid_up_to()]),
-        whole => whole,
-    };
-    let text = text.map_err(|error| {
-        let line = 1 + bytes[..error.valid_up_to()].iter().filter(|byte| **byte == b'\n').count();
-        Error::Unreadable(format!("line {line} is not UTF-8; it may be UTF-16 or Latin-1\nSave it as UTF-8."))
-    })?;
-    // DOS tools end a file with Ctrl-Z.
-    Ok(text.trim_end_matches('\x1a'))
+/// UTF-8, or UTF-16 with a byte order mark, as PowerShell writes.
+fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    let fault = is_malformed.then(|| text.split_once(char::REPLACEMENT_CHARACTER)).flatten();
+    // A file that is cut off may end within a character.
+    if let Some((before, _)) = fault.filter(|(_, after)| !after.is_empty()) {
+        let line = before.split('\n').count();
+        return Err(Error::Unreadable(format!(
+            "line {line} is not UTF-8; it may be Latin-1\nSave it as UTF-8."
+        )));
+    }
+    Ok(text)
 }
 
 pub fn import(import: Import, input: &Input, out: &mut dyn Write) -> Result<Imported> {
     let text = decode(input.bytes())?;
+    // DOS tools end a file with Ctrl-Z.
+    let text = text.trim_end_matches(['\x1a', char::REPLACEMENT_CHARACTER]);
     let lines = text.lines().flat_map(|line| line.split('\r'));
     // Files that were joined have a byte order mark each.
     let lines = (1..).zip(lines.map(|line| line.trim_start_matches('\u{feff}').trim()));

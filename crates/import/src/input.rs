@@ -7,11 +7,8 @@ use std::time::SystemTime;
 
 use memmap2::Mmap;
 
+use crate::format::{Format, MAX_PPROF_BYTES};
 use crate::{Error, Result};
-
-/// Copies of mostly empty stacks, which compress best, stay well under this.
-const MAX_EXPANSION: u64 = 900;
-const ALWAYS_ALLOWED_BYTES: u64 = 1 << 30;
 
 pub struct Input {
     bytes: Mmap,
@@ -32,15 +29,6 @@ pub(crate) fn spool(fill: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<M
     let mut out = BufWriter::with_capacity(1 << 18, tempfile::tempfile()?);
     fill(&mut out)?;
     Ok(map(&out.into_inner().map_err(io::IntoInnerError::into_error)?)?)
-}
-
-pub(crate) fn check_expansion(packed: usize, unpacked: u64) -> Result<()> {
-    if unpacked > ALWAYS_ALLOWED_BYTES.max(packed as u64 * MAX_EXPANSION) {
-        let text =
-            format!("it unpacks to over {MAX_EXPANSION} times its size\nRecord it without compression.");
-        return Err(Error::Unreadable(text));
-    }
-    Ok(())
 }
 
 impl Input {
@@ -68,7 +56,12 @@ impl Input {
     }
 
     pub fn of_stream(mut stream: impl Read) -> Result<Self> {
-        let bytes = spool(|out| Ok(io::copy(&mut stream, out).map(drop)?))?;
+        let mut start = Vec::new();
+        stream.by_ref().take(Format::TELLING_BYTES).read_to_end(&mut start)?;
+        let format = Format::of(&start);
+        let mut stream =
+            start.chain(stream).take(if format == Format::Pprof { MAX_PPROF_BYTES + 1 } else { u64::MAX });
+        let bytes = spool(|out| format.check_size(io::copy(&mut stream, out)?))?;
         Ok(Self { bytes, parts: Vec::new(), written: SystemTime::now(), is_cut: false })
     }
 
@@ -82,18 +75,23 @@ impl Input {
     }
 
     pub(crate) fn unzipped(self) -> Result<Self> {
-        if !self.bytes.starts_with(&[0x1f, 0x8b]) {
+        if Format::of(&self.bytes) != Format::Gzip {
             return Ok(self);
         }
         let (mut zipped, mut is_cut) = (flate2::bufread::MultiGzDecoder::new(self.bytes()), false);
         let bytes = spool(|out| {
-            let (mut buffer, mut unpacked) = (vec![0; 1 << 18], 0);
+            let (mut buffer, mut unpacked, mut start) = (vec![0; 1 << 18], 0, Vec::new());
             loop {
                 match zipped.read(&mut buffer) {
                     Ok(0) => return Ok(()),
                     Ok(length) => {
                         unpacked += length as u64;
-                        check_expansion(self.bytes.len(), unpacked)?;
+                        start.extend(
+                            buffer[..length].iter().take(Format::TELLING_BYTES as usize - start.len()),
+                        );
+                        let format = Format::of(&start);
+                        format.expansion().check(self.bytes.len() - zipped.get_ref().len(), unpacked)?;
+                        format.check_size(unpacked)?;
                         out.write_all(&buffer[..length])?;
                     }
                     Err(error) if error.kind() == ErrorKind::UnexpectedEof => {

@@ -5,6 +5,7 @@
 
 mod binaries;
 mod folded;
+mod format;
 mod input;
 mod named;
 mod origin;
@@ -16,7 +17,9 @@ use std::io::{self, Write};
 use std::time::SystemTime;
 
 use farprof_symbols::Places;
-use farprof_wire::{Metric, Record, Run};
+use farprof_wire::{MAX_METRICS, Metric, Record, Run};
+
+use self::format::Format;
 
 pub use input::Input;
 pub use origin::{Origin, Stamp};
@@ -30,6 +33,14 @@ pub enum Error {
     Unreadable(String),
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+impl Error {
+    fn too_many_metrics() -> Self {
+        Self::Unreadable(format!(
+            "it is over the limit of {MAX_METRICS} metrics\nRecord fewer events at a time."
+        ))
+    }
 }
 
 pub struct Import<'a> {
@@ -57,21 +68,19 @@ impl Import<'_> {
     /// Tells the format by the content, and writes a whole result.
     pub fn write(self, input: Input, out: &mut dyn Write) -> Result<Imported> {
         let input = input.unzipped()?;
-        let bytes = input.bytes();
-        if bytes.is_empty() {
-            Err(Error::Unreadable("it is empty\nRecord it again, or copy it again.".into()))
-        } else if !matches!(farprof_wire::chunks(bytes), Err(farprof_wire::FormatError::NotAResult)) {
-            Err(Error::Unreadable("it is a result already\nRead it with `farprof report -r`.".into()))
-        } else if folded::is_text(bytes) && !perf::has_magic(bytes) {
-            folded::import(self, &input, out)
-        } else if self.folded_metric.is_some() {
-            Err(Error::Unreadable(
-                "it names its own metrics\nLeave out --metric, which is for folded text.".into(),
-            ))
-        } else if perf::has_magic(bytes) {
-            perf::import(self, &input, out)
-        } else {
-            pprof::import(self, &input, out)
-        }
+        let (format, size) = (Format::of(input.bytes()), input.bytes().len() as u64);
+        format.check_size(size)?;
+        let refusal = match format {
+            _ if size == 0 => "it is empty\nRecord it again, or copy it again.",
+            Format::Result => "it is a result already\nRead it with `farprof report -r`.",
+            Format::Gzip => "it was gzipped twice\nUnpack it with gunzip first.",
+            Format::Folded => return folded::import(self, &input, out),
+            _ if self.folded_metric.is_some() => {
+                "it names its own metrics\nLeave out --metric, which is for folded text."
+            }
+            Format::Perf => return perf::import(self, &input, out),
+            Format::Pprof => return pprof::import(self, &input, out),
+        };
+        Err(Error::Unreadable(refusal.into()))
     }
 }

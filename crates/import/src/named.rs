@@ -40,7 +40,7 @@ impl NamedFrames {
         for frames in frames.chunk_by(|a, b| a.module == b.module) {
             let (module, mut names) = (frames[0].module, 0);
             let has_room = |_: &Frame, next: &Frame| {
-                names += self.frames[next.address as usize].len();
+                names += self.frames[next.address as usize].iter().map(SourceFrame::bulk).sum::<usize>();
                 names < CHUNK_NAMES || std::mem::take(&mut names) == 0
             };
             for some in frames.chunk_by(has_room) {

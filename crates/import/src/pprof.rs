@@ -9,7 +9,7 @@ use farprof_report::NO_PROCESS;
 use farprof_report::pprof::{METRIC_NAMES, proto};
 use farprof_wire::*;
 use prost::Message;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::binaries::Binaries;
 use crate::named::NamedFrames;
@@ -28,6 +28,8 @@ const UNITS: [(&str, Unit, u64); 7] = [
 ];
 /// The labels that say who took a sample.
 const TASK_LABELS: [&str; 4] = ["process", "pid", "thread", "tid"];
+/// Of one sample.
+const MAX_LABELS: usize = 64;
 
 struct Strings(Vec<Arc<str>>);
 
@@ -156,8 +158,11 @@ pub fn import(import: Import, input: &Input, out: &mut dyn Write) -> Result<Impo
             }
         }));
     }
-    let strings =
-        Strings(profile.string_table.iter().map(|text| String::from_utf8_lossy(text).into()).collect());
+    if profile.sample_type.len() > MAX_METRICS {
+        return Err(Error::too_many_metrics());
+    }
+    let cut = |text: &[u8]| String::from_utf8_lossy(&text[..text.len().min(MAX_NAME_BYTES)]).into();
+    let strings = Strings(profile.string_table.iter().map(|text| cut(text)).collect());
     let (metrics, scales): (Vec<_>, Vec<_>) = metrics(&profile, &strings).into_iter().unzip();
     let is_default =
         |kind: &proto::ValueType| strings.get(kind.name) == strings.get(profile.default_sample_type);
@@ -180,6 +185,7 @@ pub fn import(import: Import, input: &Input, out: &mut dyn Write) -> Result<Impo
     let mut threads = Threads { program: program.unwrap_or(NO_PROCESS), processes, threads };
 
     let (mut frames, mut values, mut is_incomplete) = (Vec::new(), Vec::new(), is_cut);
+    let mut keys = FxHashSet::default();
     for (index, sample) in profile.sample.iter().enumerate() {
         if sample.value.len() != metrics.len() {
             return Err(unreadable(
@@ -199,6 +205,13 @@ pub fn import(import: Import, input: &Input, out: &mut dyn Write) -> Result<Impo
                 Frame { module: unknown, address: 0 }
             })
         }));
+        keys.extend(sample.label.iter().map(|label| label.key));
+        if sample.label.len() > MAX_LABELS || keys.len() > MAX_METRICS {
+            return Err(unreadable(&format!(
+                "it is over the limit of {MAX_LABELS} labels a sample, or of {MAX_METRICS} keys\n\
+                 Leave some out with `pprof -proto -taghide=REGEX`."
+            )));
+        }
         let labels = sample.label.iter().map(|label| {
             let value =
                 strings.get(label.text).map_or_else(|| label.number.to_string(), |text| text.to_string());

@@ -1,14 +1,20 @@
-//! Maps a result file and finds its sound chunks. It decodes none of them.
+//! Maps a result file and finds its sound chunks, and bounds what they unpack to.
 
 use std::fs::{File, TryLockError};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use farprof_wire::{Chunk, FILE_HEADER_BYTES, FormatError};
+use farprof_wire::*;
 use memmap2::Mmap;
 use serde::Serialize;
 
 use crate::{Error, Result, parallel};
+
+/// A file may unpack to these, and for each of its bytes to a few more. Real ones have under five a byte.
+const FREE_ITEMS: usize = 1 << 22;
+const FREE_SAMPLES: usize = 1 << 28;
+const MORE_A_BYTE: usize = 64;
 
 /// Why a file is read only up to some byte.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -25,6 +31,8 @@ pub struct ResultFile {
     pub being_written: bool,
     bytes: Mmap,
     chunks: Vec<Range<usize>>,
+    /// Of the records and names that have been unpacked.
+    items: AtomicUsize,
 }
 
 impl ResultFile {
@@ -51,13 +59,19 @@ impl ResultFile {
                 Err(cause) => fault = Some((end, cause)),
             }
         }
-        let mut result = Self { path: path.to_owned(), flaw: None, being_written, bytes, chunks };
+        let mut result =
+            Self { path: path.to_owned(), flaw: None, being_written, bytes, chunks, items: 0.into() };
         if let Some(bad) = result.first_bad_checksum()? {
             fault = Some((result.chunks[bad].start, FormatError::Checksum));
             result.chunks.truncate(bad);
         }
         if result.chunks.is_empty() {
             return Err(format_error(fault.map_or(FormatError::CutOff, |fault| fault.1)));
+        }
+        let blocks = result.chunks().filter(|chunk| chunk.kind == ChunkKind::Samples);
+        let samples = blocks.flat_map(|chunk| SampleBlock::parse(chunk.unchecked_payload()));
+        if samples.map(|block| block.samples).sum::<usize>() > FREE_SAMPLES + MORE_A_BYTE * result.size() {
+            return Err(format_error(FormatError::OverLimit("samples for a file of its size")));
         }
         result.flaw = fault.and_then(|(at, cause)| match cause {
             FormatError::CutOff => (!being_written).then_some(Flaw::CutOff { at }),
@@ -86,6 +100,16 @@ impl ResultFile {
     /// The chunks before any flaw, in the order stored.
     pub fn chunks(&self) -> impl Iterator<Item = Chunk<'_>> {
         (0..self.chunks.len()).map(|index| self.chunk(index))
+    }
+
+    /// Decodes a chunk of records or names. All such calls together have a limit.
+    pub fn decode<'a>(&self, decoder: &mut SegmentDecoder, chunk: &Chunk<'a>) -> Result<Decoded<'a>> {
+        let decoded = decoder.decode(chunk).map_err(|cause| self.error(cause))?;
+        let items = self.items.fetch_add(decoder.items, Ordering::Relaxed) + decoder.items;
+        if items > FREE_ITEMS + MORE_A_BYTE * self.size() {
+            return Err(self.error(FormatError::OverLimit("records and names for a file of its size")));
+        }
+        Ok(decoded)
     }
 
     pub(crate) fn error(&self, cause: FormatError) -> Error {

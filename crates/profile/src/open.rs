@@ -11,6 +11,8 @@ use crate::{Mark, ModuleInfo, Profile, Result, ResultFile, Source, parallel};
 
 /// Room for about 60 million stack nodes. Segments past that are unpacked each time they are needed.
 const STACK_BUDGET: usize = 512 << 20;
+/// Of where one module's names were looked for.
+const MAX_LISTED_PLACES: usize = 200;
 
 /// What makes two modules the same: a build-id and a name, or else their id in their source.
 type ModuleIndex = FxHashMap<(Vec<u8>, String), usize>;
@@ -24,7 +26,7 @@ impl Profile {
             profile.add_file(ResultFile::open(path.as_ref())?);
         }
         profile.read_definitions()?;
-        profile.list_metrics();
+        profile.list_metrics()?;
         profile.align_times()?;
         Ok(profile)
     }
@@ -68,7 +70,7 @@ impl Profile {
                         let last = snapshots[self.segments[index].source].entry(series).or_default();
                         *last = last.end..chunk;
                     }
-                    self.add_record(index, record, &mut modules);
+                    self.add_record(index, record, &mut modules)?;
                 }
                 for names in names {
                     if let Some(&module) =
@@ -85,7 +87,7 @@ impl Profile {
         Ok(())
     }
 
-    fn add_record(&mut self, segment: usize, record: Record, known_modules: &mut ModuleIndex) {
+    fn add_record(&mut self, segment: usize, record: Record, known_modules: &mut ModuleIndex) -> Result<()> {
         let segment = &mut self.segments[segment];
         let source = &mut self.sources[segment.source];
         match record {
@@ -116,12 +118,15 @@ impl Profile {
                     if let Err(place) = self.label_keys.binary_search(key) {
                         self.label_keys.insert(place, key.clone());
                     }
+                    if self.label_keys.len() > MAX_METRICS {
+                        return Err(self.files[source.file].error(FormatError::OverLimit("keys of labels")));
+                    }
                 }
                 segment.labels.insert(id, labels);
             }
             Record::Module(id, module) => {
                 if source.modules.get(&id).is_some_and(|&known| self.modules[known].module == module) {
-                    return;
+                    return Ok(());
                 }
                 let file_name = module.path.rsplit('/').next().filter(|_| module.kind != ModuleKind::Marker);
                 let name = file_name.filter(|name| !name.is_empty()).unwrap_or(&module.path).to_owned();
@@ -152,14 +157,18 @@ impl Profile {
                 }
             }
         }
+        Ok(())
     }
 
-    fn list_metrics(&mut self) {
+    fn list_metrics(&mut self) -> Result<()> {
         for source in &self.sources {
             let series: BTreeMap<_, _> = source.series.iter().collect();
             for metric in series.values().flat_map(|series| &series.metrics) {
                 if self.metrics.iter().all(|known| known.name != metric.name) {
                     self.metrics.push(metric.clone());
+                }
+                if self.metrics.len() > MAX_METRICS {
+                    return Err(self.files[source.file].error(FormatError::OverLimit("metrics")));
                 }
             }
         }
@@ -172,6 +181,7 @@ impl Profile {
         }
         let method = self.sources.iter().find_map(|source| source.method.as_ref());
         self.metrics.sort_by_key(|metric| method.is_none_or(|method| method.default_metric != metric.name));
+        Ok(())
     }
 
     fn align_times(&mut self) -> Result<()> {
@@ -224,7 +234,7 @@ fn merge_status(best: &mut SymbolStatus, new: SymbolStatus) {
     }
     for (places, new_places) in [(&mut best.found, new.found), (&mut best.searched, new.searched)] {
         for place in new_places {
-            if !places.contains(&place) {
+            if places.len() < MAX_LISTED_PLACES && !places.contains(&place) {
                 places.push(place);
             }
         }

@@ -6,6 +6,9 @@ use serde::{Serialize, Serializer};
 
 use crate::{Error, Result};
 
+/// Of metrics, keys and filters together.
+const MAX_TERMS: usize = 1000;
+
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Query {
     /// The first one sorts, prunes and gives shares. Empty means all, led by the default.
@@ -45,6 +48,12 @@ impl Query {
                 self.limit = Some(value.parse().map_err(wrong)?);
             }
             _ => return Err(Error::unknown("query option", option, Self::OPTIONS)),
+        }
+        if self.metrics.len() + self.group_by.len() + self.filters.len() > MAX_TERMS {
+            return Err(Error::Query(format!(
+                "the query is over the limit of {MAX_TERMS} metrics, keys and filters\n\
+                 Use `*` to match many values with one filter."
+            )));
         }
         Ok(())
     }

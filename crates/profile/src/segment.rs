@@ -65,7 +65,7 @@ impl Segment {
         let (file, mut decoder) = (self.file(profile), SegmentDecoder::default());
         let (mut records, mut names) = (Vec::new(), Vec::new());
         for &chunk in &self.definition_chunks {
-            match decoder.decode(&file.chunk(chunk)).map_err(|cause| file.error(cause))? {
+            match file.decode(&mut decoder, &file.chunk(chunk))? {
                 Decoded::Records(new) => records.extend(new.into_iter().map(|record| (chunk, record))),
                 Decoded::Names(new) => names.extend(new),
                 Decoded::Stacks | Decoded::Samples(_) => {}

@@ -22,9 +22,14 @@ pub(crate) struct Selection<'a> {
 
 /// Whether each key has an `=` filter that `matches`, and no `!=` filter does.
 fn passes(filters: &[&Filter], matches: impl Fn(&Filter) -> bool) -> bool {
+    let mut passed = Vec::new();
     filters.iter().all(|filter| match filter.negated {
         true => !matches(filter),
-        false => filters.iter().any(|other| other.key == filter.key && !other.negated && matches(other)),
+        false if passed.contains(&&filter.key) => true,
+        false => {
+            passed.push(&filter.key);
+            filters.iter().any(|other| other.key == filter.key && !other.negated && matches(other))
+        }
     })
 }
 

@@ -106,6 +106,15 @@ impl Profile {
         })
     }
 
+    /// How many samples [`Self::walk_samples`] would visit. It takes far less time.
+    pub fn count_samples(&self, query: &Query) -> Result<usize> {
+        let counts = self.select(query)?.fold(usize::default, |count, batch| {
+            *count += batch.len();
+            Ok(())
+        })?;
+        Ok(counts.into_iter().sum())
+    }
+
     /// Visits each selected sample, source by source and block by block. Within a block, one
     /// thread's samples are together. `frame_keys` says which fields of a [`Place`] are wanted.
     pub fn walk_samples<E: From<Error>>(

@@ -38,6 +38,12 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error(transparent)]
     Profile(#[from] farprof_profile::Error),
+    #[error(
+        "this format takes up to {} {what}, since they are all held in memory\n\
+         Select fewer with --time-filter or --filter, or export as parquet.",
+        units::count(*.limit as u64)
+    )]
+    TooMany { what: &'static str, limit: usize },
     #[error(transparent)]
     Io(#[from] std::io::Error),
 }

@@ -6,13 +6,16 @@ pub mod pattern;
 
 pub use demangle::function_name;
 
+/// Comparing takes the product of two lengths, so only this much of each name counts.
+const COMPARED_BYTES: usize = 200;
+
 /// Asks after the `known` names that are nearest to a mistyped one, if any is near.
 pub fn did_you_mean<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Option<String> {
-    let typed = typed.to_lowercase();
+    let typed = typed[..typed.floor_char_boundary(COMPARED_BYTES)].to_lowercase();
     let likeness = |known: &str| {
         let known = known.to_lowercase();
         let spelling = [&known, pattern::last_identifier(&known)].map(|form| {
-            strsim::normalized_damerau_levenshtein(&typed, &form[..form.floor_char_boundary(200)])
+            strsim::normalized_damerau_levenshtein(&typed, &form[..form.floor_char_boundary(COMPARED_BYTES)])
         });
         let part = if known.contains(&typed) { 0.7 + 0.2 / known.len().max(1) as f64 } else { 0.0 };
         spelling.into_iter().fold(part, f64::max)

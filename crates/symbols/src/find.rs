@@ -21,7 +21,8 @@ pub struct Found {
 
 impl Found {
     pub fn open(place: Located, places: &Places) -> Option<Self> {
-        let (file, limit) = (place.open()?, places.memory.get());
+        let file = place.open()?;
+        let limit = unpacked_limit(file.metadata().ok()?.len(), places);
         let elf = match place.file.extension().and_then(|extension| extension.to_str()) {
             Some("xz") => unpack_xz(io::BufReader::new(file), limit),
             Some("gz") => unpack(flate2::read::GzDecoder::new(file), limit),
@@ -34,6 +35,11 @@ impl Found {
     pub fn has_dwarf(&self) -> bool {
         self.elf.section(".debug_info").is_some()
     }
+}
+
+/// Real files shrink about five times, and the rest leaves room for xz's largest dictionary.
+fn unpacked_limit(packed_bytes: u64, places: &Places) -> u64 {
+    packed_bytes.saturating_mul(100).saturating_add(80 << 20).min(places.memory.get())
 }
 
 fn unpack(from: impl Read, limit: u64) -> Result<Elf, ElfError> {
@@ -52,7 +58,7 @@ fn unpack_xz(from: impl Read, limit: u64) -> Result<Elf, ElfError> {
 /// The symbols that Fedora and its kin leave in a stripped file.
 pub fn mini_debug_info(elf: &Elf, places: &Places) -> Option<Arc<Elf>> {
     let packed = &elf.bytes()[elf.section(".gnu_debugdata")?.stored];
-    unpack_xz(packed, places.memory.get()).ok().map(Arc::new)
+    unpack_xz(packed, unpacked_limit(packed.len() as u64, places)).ok().map(Arc::new)
 }
 
 /// What other files must agree with, to be taken for the same build as `elf`.

@@ -13,6 +13,8 @@ use farprof_elf::Elf;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub const DEBUG_DIRECTORY: &str = "/usr/lib/debug";
+/// The most debug data that the host holds decompressed at a time.
+const HOST_MEMORY: u64 = 4 << 30;
 const MAX_LINKS: usize = 40;
 const MAX_LISTED_FILES: usize = 2_000_000;
 
@@ -224,7 +226,7 @@ impl Places {
             sources: Directories::new(source_dirs),
             fetch: None,
             side: "",
-            memory: Rc::new(Cell::new(16 << 30)),
+            memory: Rc::new(Cell::new(HOST_MEMORY)),
             built: None,
         }
     }

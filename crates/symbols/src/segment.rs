@@ -91,8 +91,10 @@ impl SegmentNames {
     }
 
     fn add_names(&mut self, module: ModuleId, symbols: Vec<Symbol>, lines: Vec<AddressLines>) {
-        symbols.into_iter().for_each(|symbol| self.room(module, 1).symbols.push(symbol));
-        lines.into_iter().for_each(|entry| self.room(module, entry.frames.len()).lines.push(entry));
+        symbols.into_iter().for_each(|symbol| self.room(module, symbol.bulk()).symbols.push(symbol));
+        for entry in lines {
+            self.room(module, entry.frames.iter().map(SourceFrame::bulk).sum()).lines.push(entry);
+        }
     }
 
     /// Names `addresses`, which are sorted.
@@ -140,9 +142,7 @@ impl SegmentNames {
         let mut names: Vec<_> = std::mem::take(&mut self.names).into_values().collect();
         names.iter_mut().for_each(|names| names.symbols.sort_unstable_by_key(|symbol| symbol.start));
         self.chunks.extend((!names.is_empty()).then(|| self.encoder.seal(&names)));
-        self.chunks.extend(
-            std::mem::take(&mut self.records).chunks(4096).map(|records| Record::seal(self.segment, records)),
-        );
+        self.chunks.extend(Record::seal_all(self.segment, &std::mem::take(&mut self.records)));
         (self.pending_names, self.pending_bytes) = (0, 0);
     }
 

@@ -4,6 +4,7 @@
 use std::cell::RefCell;
 
 use flate2::{Compress, Compression, Decompress, FlushCompress, FlushDecompress};
+use postcard::de_flavors::{Flavor, Slice};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -12,6 +13,8 @@ use crate::FormatError;
 const MAX_COLUMN_BYTES: u64 = 64 << 20;
 /// Deflate cannot expand its input by more than this.
 const MAX_EXPANSION: u64 = 1032;
+/// Every record and every item of a list takes at least one byte that is not text.
+const MAX_VALUE_ITEMS: usize = 1 << 21;
 const MALFORMED: FormatError = FormatError::Malformed("columns");
 
 thread_local! {
@@ -96,8 +99,44 @@ impl<'a> Cursor<'a> {
         self.packed_column()?.unpack()
     }
 
-    pub fn value<T: DeserializeOwned>(&mut self) -> Result<T, FormatError> {
-        postcard::from_bytes(&self.column()?).map_err(|_| FormatError::Malformed("records"))
+    /// Also gives the most items that it can hold.
+    pub fn value<T: DeserializeOwned>(&mut self) -> Result<(T, usize), FormatError> {
+        let column = self.column()?;
+        let mut reader =
+            postcard::Deserializer::from_flavor(Counted { bytes: Slice::new(&column), items: 0 });
+        match (T::deserialize(&mut reader), reader.finalize()) {
+            (_, Ok(MAX_VALUE_ITEMS..)) => Err(FormatError::OverLimit("the records in a chunk")),
+            (Ok(value), Ok(items)) => Ok((value, items)),
+            _ => Err(FormatError::Malformed("records")),
+        }
+    }
+}
+
+/// Counts the bytes that are not text, since each of those can become a hundred in memory.
+struct Counted<'a> {
+    bytes: Slice<'a>,
+    items: usize,
+}
+
+impl<'a> Flavor<'a> for Counted<'a> {
+    type Remainder = usize;
+    type Source = &'a [u8];
+
+    fn pop(&mut self) -> postcard::Result<u8> {
+        self.items += 1;
+        if self.items < MAX_VALUE_ITEMS { self.bytes.pop() } else { Err(postcard::Error::SerdeDeCustom) }
+    }
+
+    fn try_take_n(&mut self, length: usize) -> postcard::Result<&'a [u8]> {
+        self.bytes.try_take_n(length)
+    }
+
+    fn size_hint(&self) -> Option<usize> {
+        self.bytes.size_hint()
+    }
+
+    fn finalize(self) -> postcard::Result<usize> {
+        Ok(self.items)
     }
 }
 

@@ -16,17 +16,25 @@ pub enum Decoded<'a> {
 #[derive(Debug, Default)]
 pub struct SegmentDecoder {
     pub stacks: StackTable,
+    /// How many items the records and names of the last chunk unpacked to, at most.
+    pub items: usize,
     names: NamesDecoder,
 }
 
 impl SegmentDecoder {
     pub fn decode<'a>(&mut self, chunk: &Chunk<'a>) -> Result<Decoded<'a>, FormatError> {
         let payload = chunk.payload()?;
-        match chunk.kind {
-            ChunkKind::Records => Cursor(payload).value().map(Decoded::Records),
-            ChunkKind::Stacks => self.stacks.extend(payload).map(|()| Decoded::Stacks),
-            ChunkKind::Samples => SampleBlock::parse(payload).map(Decoded::Samples),
-            ChunkKind::Names => self.names.decode(payload).map(Decoded::Names),
-        }
+        let decoded;
+        (decoded, self.items) = match chunk.kind {
+            ChunkKind::Records => {
+                Cursor(payload).value().map(|(records, items)| (Decoded::Records(records), items))?
+            }
+            ChunkKind::Stacks => self.stacks.extend(payload).map(|()| (Decoded::Stacks, 0))?,
+            ChunkKind::Samples => (Decoded::Samples(SampleBlock::parse(payload)?), 0),
+            ChunkKind::Names => {
+                self.names.decode(payload).map(|(names, items)| (Decoded::Names(names), items))?
+            }
+        };
+        Ok(decoded)
     }
 }

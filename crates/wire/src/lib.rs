@@ -41,4 +41,6 @@ pub enum FormatError {
     Checksum,
     #[error("it holds malformed {0}")]
     Malformed(&'static str),
+    #[error("it is over the limit on {0}")]
+    OverLimit(&'static str),
 }

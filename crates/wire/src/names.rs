@@ -13,6 +13,8 @@ use crate::{ChunkKind, FormatError, ModuleId, SealedChunk};
 /// Longer names and paths are cut to this.
 pub const MAX_NAME_BYTES: usize = 1 << 14;
 pub const MAX_INLINE_DEPTH: usize = 1 << 10;
+/// Shared frames cost almost no bytes, so a payload's size does not bound them.
+const MAX_CHUNK_ITEMS: usize = 1 << 22;
 const MALFORMED: FormatError = FormatError::Malformed("names");
 
 /// Later names replace earlier ones for the same addresses.
@@ -49,6 +51,24 @@ pub struct SourceFrame {
     pub file: Option<Arc<str>>,
     /// Zero when it is not known.
     pub line: u32,
+}
+
+impl SourceFrame {
+    /// How many names it counts as, in a call to [`NamesEncoder::seal`].
+    pub fn bulk(&self) -> usize {
+        bulk_of([&self.function, &self.file])
+    }
+}
+
+impl Symbol {
+    /// As [`SourceFrame::bulk`].
+    pub fn bulk(&self) -> usize {
+        bulk_of([&self.name, &self.owner])
+    }
+}
+
+fn bulk_of(texts: [&Option<Arc<str>>; 2]) -> usize {
+    1 + texts.into_iter().flatten().map(|text| text.len().min(MAX_NAME_BYTES)).sum::<usize>() / 512
 }
 
 /// What tells a file's build from any other, so that its debug data can be found later.
@@ -94,7 +114,7 @@ impl NamesEncoder {
         Self { segment, table, texts: FxHashMap::default(), stream: ColumnPacker::default() }
     }
 
-    /// Packs names into a chunk of source 0. Keep a call under about 50,000 names and addresses.
+    /// Packs names into a chunk of source 0. Keep a call under about 50,000 names, by their bulk.
     pub fn seal(&mut self, names: &[ModuleNames]) -> SealedChunk {
         let mut out = Vec::new();
         put_number(&mut out, self.table.into());
@@ -154,7 +174,8 @@ pub(crate) struct NamesDecoder {
 }
 
 impl NamesDecoder {
-    pub fn decode(&mut self, payload: &[u8]) -> Result<Vec<ModuleNames>, FormatError> {
+    /// Also counts their symbols, addresses and frames.
+    pub fn decode(&mut self, payload: &[u8]) -> Result<(Vec<ModuleNames>, usize), FormatError> {
         let mut cursor = Cursor(payload);
         let number = cursor.number()?.try_into().map_err(|_| MALFORMED)?;
         let (table, stream) = self.tables.entry(number).or_default();
@@ -179,15 +200,21 @@ impl NamesDecoder {
             }
             known => table.get((known - FIRST_TEXT) as usize).cloned().map(Some).ok_or(MALFORMED),
         };
-        // Shared frames cost almost no bytes, so the payload's size does not bound them.
-        let mut entries_left: usize = 1 << 22;
-        let mut spend = |entries: usize| entries_left.checked_sub(entries).map(|left| entries_left = left);
+        let mut items = 0;
+        let mut spend = |more: usize| {
+            items += more;
+            if items <= MAX_CHUNK_ITEMS {
+                Ok(())
+            } else {
+                Err(FormatError::OverLimit("the names in a chunk"))
+            }
+        };
 
         let mut names = Vec::new();
         while !counts.0.is_empty() {
             let mut module = ModuleNames { module: ModuleId(counts.small_number()?), ..Default::default() };
             let (symbols, entries) = (counts.small_number()? as usize, counts.small_number()? as usize);
-            spend(1 + symbols + entries).ok_or(MALFORMED)?;
+            spend(1 + symbols + entries)?;
             let mut address = 0;
             for _ in 0..symbols {
                 address = addresses.step(address)?;
@@ -201,7 +228,7 @@ impl NamesDecoder {
             for _ in 0..entries {
                 address = addresses.step(address)?;
                 let (shared, new) = (counts.small_number()? as usize, counts.small_number()? as usize);
-                spend(shared + new).filter(|()| shared + new <= MAX_INLINE_DEPTH).ok_or(MALFORMED)?;
+                spend(Some(shared + new).filter(|depth| *depth <= MAX_INLINE_DEPTH).ok_or(MALFORMED)?)?;
                 let previous = module.lines.last().map_or(&[][..], |entry| &entry.frames);
                 let mut frames = previous.get(..shared).ok_or(MALFORMED)?.to_vec();
                 for _ in 0..new {
@@ -215,6 +242,6 @@ impl NamesDecoder {
             }
             names.push(module);
         }
-        Ok(names)
+        Ok((names, items))
     }
 }

@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{ChunkKind, SealedChunk, columns};
 
+/// Readers refuse a profile with more metrics, or with more keys of labels.
+pub const MAX_METRICS: usize = 1 << 12;
+
 macro_rules! ids {
     ($($(#[$doc:meta])* $name:ident),* $(,)?) => {$(
         $(#[$doc])*
@@ -102,6 +105,18 @@ impl Record {
         let mut payload = Vec::new();
         columns::put_value(&mut payload, &records);
         SealedChunk::new(ChunkKind::Records, 0, segment, &payload)
+    }
+
+    /// Packs any number of records, in chunks that are well within a reader's limits.
+    pub fn seal_all(segment: u32, records: &[Record]) -> impl Iterator<Item = SealedChunk> {
+        const CHUNK_BYTES: usize = 1 << 20;
+        let mut bytes = 0;
+        let has_room = move |last: &Record, _: &Record| {
+            bytes +=
+                postcard::serialize_with_flavor(last, postcard::ser_flavors::Size::default()).unwrap_or(0);
+            bytes < CHUNK_BYTES || std::mem::take(&mut bytes) == 0
+        };
+        records.chunk_by(has_room).map(move |some| Self::seal(segment, some))
     }
 }
 

@@ -10,6 +10,7 @@ use crate::{FormatError, FrameId, ModuleId, StackId};
 pub const MAX_STACK_FRAMES: usize = 1 << 14;
 /// Readers refuse a segment with more. Writers start a new one long before.
 pub const MAX_SEGMENT_STACKS: usize = 1 << 24;
+const MAX_SEGMENT_FRAMES: usize = 1 << 21;
 const MALFORMED: FormatError = FormatError::Malformed("stacks");
 
 /// A place in a module. A caller's address lies within its call instruction, so every address
@@ -127,8 +128,11 @@ impl StackTable {
             };
             for _ in 0..lengths.number()? {
                 depth += 1;
-                if usize::from(depth) > MAX_STACK_FRAMES || self.nodes.len() >= MAX_SEGMENT_STACKS {
-                    return Err(MALFORMED);
+                if usize::from(depth) > MAX_STACK_FRAMES
+                    || self.nodes.len() >= MAX_SEGMENT_STACKS
+                    || self.frames.len() >= MAX_SEGMENT_FRAMES
+                {
+                    return Err(FormatError::OverLimit("the depth or number of stacks"));
                 }
                 let caller = self.node(parent).map(|node| node.frame);
                 let context = context_of(caller);

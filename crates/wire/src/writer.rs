@@ -224,7 +224,7 @@ impl ResultWriter {
 
         let (chunks, first_new) = (&mut self.flushed.chunks, self.stacks.first_new());
         let mut seal_records = |segment, records: &mut Vec<Record>| {
-            chunks.extend(std::mem::take(records).chunks(4096).map(|some| Record::seal(segment, some)));
+            chunks.extend(Record::seal_all(segment, &std::mem::take(records)));
         };
         seal_records(RUN_SEGMENT, &mut self.run_records);
         seal_records(segment, &mut self.records);

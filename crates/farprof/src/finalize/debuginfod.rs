@@ -19,6 +19,8 @@ use crate::terminal::say;
 const PATIENCE: Duration = Duration::from_secs(5);
 /// How long the end of a `collect` believes that no server has a file.
 const MISS_LIFETIME: Duration = Duration::from_secs(600);
+/// A build that nobody has asked for in this long leaves the cache, as it does elfutils' cache.
+const UNUSED: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 const MAX_BYTES: u64 = 16 << 30;
 const BLOCK_BYTES: usize = 64 << 10;
 
@@ -46,9 +48,10 @@ pub fn from_environment(trusts_misses: bool) -> Option<Fetch> {
     let home = env::home_dir().unwrap_or_default();
     let caches =
         path("XDG_CACHE_HOME").or_else(|| path("LOCALAPPDATA")).unwrap_or_else(|| home.join(".cache"));
-    let headers =
-        path("DEBUGINFOD_HEADERS_FILE").and_then(|file| fs::read_to_string(file).ok()).unwrap_or_default();
-    let headers = headers.trim_start_matches('\u{feff}').lines().filter_map(|line| line.split_once(':'));
+    let headers = path("DEBUGINFOD_HEADERS_FILE")
+        .and_then(|file| crate::text_file::read(file).ok())
+        .unwrap_or_default();
+    let headers = headers.lines().filter_map(|line| line.split_once(':'));
     let client = Client {
         servers: RefCell::new(servers),
         cache: path("DEBUGINFOD_CACHE_PATH")
@@ -63,6 +66,7 @@ pub fn from_environment(trusts_misses: bool) -> Option<Fetch> {
         max_bytes: number("DEBUGINFOD_MAXSIZE").unwrap_or(MAX_BYTES),
         trusts_misses,
     };
+    prune(&client.cache);
     Some(Box::new(move |build_id| Some((client.fetch(build_id)?, format!("debuginfod:{}", hex(build_id))))))
 }
 
@@ -91,9 +95,27 @@ fn has_build_id(file: &Path, build_id: &[u8]) -> bool {
     File::open(file).is_ok_and(|file| Elf::open(&file).is_ok_and(|elf| elf.build_id == build_id))
 }
 
+fn age(file: &Path) -> Option<Duration> {
+    fs::metadata(file).and_then(|about| about.modified()).ok()?.elapsed().ok()
+}
+
+fn prune(cache: &Path) {
+    let entries = |directory: &Path| fs::read_dir(directory).into_iter().flatten().flatten();
+    for build in entries(cache) {
+        let is_ours = build.file_name().as_encoded_bytes().iter().all(u8::is_ascii_hexdigit);
+        let newest = entries(&build.path()).map(|file| age(&file.path()).unwrap_or_default()).min();
+        if is_ours && newest.is_some_and(|age| age > UNUSED) {
+            let _ = fs::remove_dir_all(build.path());
+        }
+    }
+}
+
 impl Client {
     fn fetch(&self, build_id: &[u8]) -> Option<PathBuf> {
         let id = hex(build_id);
+        let directory = self.cache.join(&id);
+        // It fails for a build that is not in the cache.
+        let _ = fs::write(directory.join("used"), "\n");
         let mut cached = [&self.cache]
             .into_iter()
             .chain(&self.stock_caches)
@@ -101,15 +123,12 @@ impl Client {
         if let Some(file) = cached.find(|file| has_build_id(file, build_id)) {
             return Some(file);
         }
-        let directory = self.cache.join(&id);
         let mut servers = self.servers.borrow_mut();
         // The marker lists the servers that were asked, so that a new one is.
         let (miss, asked) =
             (directory.join("miss"), Vec::from_iter(servers.iter().map(|server| shown(server))).join(" "));
-        let age =
-            fs::metadata(&miss).and_then(|about| about.modified()).ok().and_then(|time| time.elapsed().ok());
         if self.trusts_misses
-            && age.is_some_and(|age| age < MISS_LIFETIME)
+            && age(&miss).is_some_and(|age| age < MISS_LIFETIME)
             && fs::read(&miss).is_ok_and(|text| text == asked.as_bytes())
         {
             return None;
@@ -203,5 +222,26 @@ impl Client {
             let _ = sender.send(pump());
         });
         blocks
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_builds_that_went_unused_are_pruned() {
+        let cache = tempfile::tempdir().unwrap();
+        let files = [("aa/debuginfo", 8), ("bb/debuginfo", 8), ("bb/used", 6), ("notes/old", 8)];
+        for (file, days) in files {
+            let path = cache.path().join(file);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            File::create(path)
+                .unwrap()
+                .set_modified(std::time::SystemTime::now() - UNUSED / 7 * days)
+                .unwrap();
+        }
+        prune(cache.path());
+        assert_eq!(files.map(|(file, _)| cache.path().join(file).exists()), [false, true, true, true]);
     }
 }

@@ -116,7 +116,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
                 "{name} is damaged at byte {at}: {cause}\nIt is unchanged, and reports read it up to there."
             );
         }
-        let mut needs = Needs::of(&file).with_context(|| format!("cannot read {name}"))?;
+        let mut needs = Needs::of(&file)?;
         search_host(&mut needs, &file, &options.places, false)?;
         targets.iter().try_for_each(|target| search_target(&mut needs, &file, target, options))?;
         if !needs.additions.is_empty() {

@@ -44,7 +44,7 @@ impl Needs {
     pub fn of(file: &ResultFile) -> Result<Self> {
         let mut needs = Self::default();
         for chunk in file.chunks().filter(|chunk| chunk.kind == ChunkKind::Records) {
-            if let Decoded::Records(records) = SegmentDecoder::default().decode(&chunk)? {
+            if let Decoded::Records(records) = file.decode(&mut SegmentDecoder::default(), &chunk)? {
                 records.into_iter().for_each(|record| needs.learn(chunk.source, chunk.segment, record));
             }
         }

@@ -2,16 +2,14 @@
 
 use std::collections::VecDeque;
 use std::ffi::OsString;
-use std::io::Read;
 
 use anyhow::Result;
 
 use super::options::{Action, Meaning, OFF, ON, SPECS, Spec};
 use super::refuse;
 
-/// Option files may name each other, so these end a loop.
+/// Option files may name each other, so this ends a loop.
 const MAX_OPTION_FILES: usize = 32;
-const MAX_OPTION_FILE_BYTES: u64 = 1 << 20;
 
 #[derive(Debug)]
 pub struct CommandLine {
@@ -78,24 +76,11 @@ fn find_spec(typed: &str) -> Result<(&'static Spec, bool)> {
 
 /// Words as a shell splits them, with `#` comments. A line may leave out its option's dash.
 fn option_file(path: &str) -> Result<Vec<OsString>> {
-    let mut text = String::new();
-    let read = std::fs::File::open(path)
-        .and_then(|file| file.take(MAX_OPTION_FILE_BYTES + 1).read_to_string(&mut text));
-    match read {
-        Ok(length) if length as u64 <= MAX_OPTION_FILE_BYTES && !text.contains('\0') => {}
-        Ok(_) => {
-            return refuse(format!(
-                "{path} is not an option file of UTF-8 text under 1 MB\nCheck -option-file."
-            ));
-        }
-        Err(error) => {
-            return refuse(format!("cannot read the option file {path}: {error}\nIt must be UTF-8 text."));
-        }
-    }
+    let text = crate::text_file::read(path).or_else(|error| {
+        refuse(format!("cannot read the option file {path}: {error}\nCheck -option-file."))
+    })?;
     let mut words = Vec::new();
-    for (number, line) in
-        (1..).zip(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").split(['\n', '\r']))
-    {
+    for (number, line) in (1..).zip(text.lines()) {
         let line = match line.split_once('=').map(|(name, value)| (name.trim(), value.trim())) {
             Some((name, value)) if SPECS.iter().any(|spec| spec.name == name) => format!("-{name}={value}"),
             _ => line.to_owned(),

@@ -92,7 +92,8 @@ fn folded_text_reads_the_same_however_it_was_saved() {
     let clean = "main;operator new 7\nmain;parse;scan 42\n";
     let saved =
         "\u{feff}# a comment\r\n\r\nmain;operator new\t7.0 \r\nmain;parse;scan 40\rmain;parse;scan  2";
-    for text in [clean, saved] {
+    let utf16 = |bytes_of: fn(u16) -> [u8; 2]| saved.encode_utf16().flat_map(bytes_of).collect::<Vec<_>>();
+    for text in [clean.into(), saved.into(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)] {
         fs::write(host.directory().join("stacks"), text).unwrap();
         assert_eq!(import(&host, &["stacks"]).0, Folded::parse(clean).0);
     }
@@ -102,7 +103,7 @@ fn folded_text_reads_the_same_however_it_was_saved() {
         (b"a;b 1\na;c 1.5\n", 1, "line 2"),
         (b"a;b -1\n", 1, "line 1"),
         (b"a;b 1 2\na;c 3 4\n", 1, "two weights"),
-        (b"\xff\xfea\0 \x001\0", 1, "UTF-16"),
+        (b"a 1\ncaf\xe9 1\n", 1, "line 2 is not UTF-8"),
         (b"", 1, "empty"),
         (b"\x7fELF\x02\x01\x01\0", 1, "not perf.data"),
         (b"a;b 1\na;c", 0, "cut off"),

@@ -5,8 +5,10 @@ use std::io::Write;
 use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
 use crate::Result;
-use crate::input::check_expansion;
+use crate::format::Expansion;
 
+/// A loop's copies of 64 KB of stack differ in a few bytes.
+const EXPANSION: Expansion = Expansion { free_bytes: 256 << 20, times: 8000 };
 /// An empty last block, and room for a checksum, which is not checked.
 const END_OF_FRAME: [u8; 7] = [1, 0, 0, 0, 0, 0, 0];
 
@@ -27,7 +29,7 @@ pub fn unpack(pieces: &[&[u8]], out: &mut dyn Write) -> Result<bool> {
                 return Ok(false);
             }
             unpacked += decoder.collect_to_writer(&mut *out)? as u64;
-            check_expansion(packed.len(), unpacked)?;
+            EXPANSION.check(packed.len() - rest.len(), unpacked)?;
         }
         if !is_sound {
             return Ok(false);

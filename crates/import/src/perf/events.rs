@@ -1,7 +1,7 @@
 //! The events that were recorded, their metrics, and which of them a record belongs to.
 
 use farprof_capture::perf::{Layout, Record, fields};
-use farprof_wire::{Metric, Unit};
+use farprof_wire::{MAX_METRICS, Metric, Unit};
 use rustc_hash::FxHashMap;
 
 use super::{text, u32_at, u64_at};
@@ -93,8 +93,16 @@ impl Event {
 }
 
 impl Events {
+    /// Each is a metric, and `samples` is one more.
+    pub fn are_too_many(&self) -> bool {
+        self.list.len() >= MAX_METRICS
+    }
+
     /// `attr` is a `perf_event_attr` of any age: the fields that it lacks are zero.
     pub fn add(&mut self, attr: &[u8], ids: &[u8]) {
+        if self.are_too_many() {
+            return;
+        }
         let word = |at| u64_at(attr, at).unwrap_or(0);
         let (kind, config, flags) = (u32_at(attr, 0).unwrap_or(0), word(8), word(40));
         let layout = Layout {

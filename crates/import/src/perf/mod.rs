@@ -85,6 +85,9 @@ pub fn import(mut import: Import, input: &Input, out: &mut dyn Write) -> Result<
         unpacked.push(spool(|out| compressed::unpack(&pieces, out).map(|whole| is_whole &= whole))?);
     }
     unpacked.iter().for_each(|records| container.add_records(records));
+    if container.events.are_too_many() {
+        return Err(Error::too_many_metrics());
+    }
     let entries = in_order(&mut container);
 
     let Container { mut events, features, cut, has_hardware_trace, .. } = container;

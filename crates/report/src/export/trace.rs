@@ -7,12 +7,13 @@ use farprof_wire::Unit;
 use serde_json::json;
 
 use super::tracks::{Tick, Tracks};
-use crate::Result;
+use crate::{Error, Result};
 
 /// How wide a sample is drawn when its weight is no time.
 const NOMINAL_NS: u64 = 1_000_000;
 /// Linux's own ids are below this.
 const FIRST_SPARE_ID: u32 = 1 << 22;
+const MAX_SLICES: usize = 30_000_000;
 
 /// A stretch during which a frame stayed on the stack.
 struct Slice {
@@ -23,7 +24,7 @@ struct Slice {
 }
 
 /// Callers come before their callees. With a metric of time, a slice is exactly as long as its weight.
-fn slices(tracks: &Tracks, ticks: &[Tick]) -> Vec<Slice> {
+fn slices(tracks: &Tracks, ticks: &[Tick]) -> Result<Vec<Slice>> {
     let (mut slices, mut open, mut stack, mut end) =
         (Vec::<Slice>::new(), Vec::<usize>::new(), Vec::new(), 0);
     for (index, tick) in ticks.iter().enumerate() {
@@ -50,12 +51,15 @@ fn slices(tracks: &Tracks, ticks: &[Tick]) -> Vec<Slice> {
             open.push(slices.len());
             slices.push(Slice { node, begin: end, end, value: 0 });
         }
+        if slices.len() > MAX_SLICES {
+            return Err(Error::TooMany { what: "slices a thread", limit: MAX_SLICES });
+        }
         end = length.saturating_add(end);
         for &at in &open {
             (slices[at].end, slices[at].value) = (end, slices[at].value.saturating_add(tick.value));
         }
     }
-    slices
+    Ok(slices)
 }
 
 /// Exact, which a float would not be.
@@ -91,7 +95,7 @@ pub fn write_trace(profile: &Profile, query: &Query, out: &mut dyn Write) -> Res
                 json!({"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": {"name": name}})
             ))?;
         }
-        for Slice { node, begin, end, value } in slices(&tracks, &track.ticks) {
+        for Slice { node, begin, end, value } in slices(&tracks, &track.ticks)? {
             let (name, begin, length) =
                 (&names[tracks.node(node).frame as usize], microseconds(begin), microseconds(end - begin));
             event(format_args!(

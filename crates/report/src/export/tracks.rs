@@ -8,6 +8,9 @@ use farprof_wire::Metric;
 use super::slot;
 use crate::{Error, Result};
 
+/// They would make a file of gigabytes, which no viewer opens.
+const MAX_SAMPLES: usize = 30_000_000;
+
 #[derive(Default)]
 pub struct Frame {
     pub function: String,
@@ -49,6 +52,9 @@ impl Tracks {
     /// Takes the query's first metric. `frame_keys` says what tells frames apart.
     pub fn gather(profile: &Profile, query: &Query, frame_keys: &[Key]) -> Result<Self> {
         let query = profile.first_metric_only(query);
+        if profile.count_samples(&query)? > MAX_SAMPLES {
+            return Err(Error::TooMany { what: "samples", limit: MAX_SAMPLES });
+        }
         let metric = profile.metrics_of(&query)?.swap_remove(0);
         let mut tracks = Self { metric, frames: Vec::new(), nodes: Vec::new(), threads: BTreeMap::new() };
         // The results of a rotation are sources of their own, with the same threads.

@@ -168,3 +168,12 @@ fn debug_data_past_the_memory_limit_leaves_the_symbols() {
     assert_eq!(chain(&mut symbolizer, probe), "hidden");
     assert!(symbolizer.status().advice.unwrap().contains("memory limit"));
 }
+
+#[test]
+fn packed_debug_data_that_grows_a_hundredfold_is_left_out() {
+    let bench = Bench::new();
+    let probe = bench.build("");
+    bench.sh("objcopy --only-keep-debug app mini; truncate -s 100M mini; xz -0 mini; strip app");
+    bench.sh("objcopy --add-section .gnu_debugdata=mini.xz app");
+    assert_eq!(chain(&mut bench.open("app", &bench.as_root()), probe), "?");
+}
