@@ -97,14 +97,23 @@ impl Log {
             }
         }
     }
+
+    /// A map's last line, if it lacks a line end. Call it after the last [`Self::read`].
+    pub fn unended_line(&mut self) -> Option<Load> {
+        let mut line = Vec::new();
+        self.file.seek(SeekFrom::Start(self.position)).ok().filter(|_| !self.is_dump())?;
+        let size = self.position + (&self.file).take(READ_BYTES).read_to_end(&mut line).ok()? as u64;
+        // A buffered writer that was killed has left whole blocks, and perhaps half a name.
+        (!size.is_multiple_of(1024)).then(|| map_line(String::from_utf8_lossy(&line).lines().next()?))?
+    }
 }
 
 impl Format {
     /// Gives the number of bytes used. The rest is not yet written whole.
     fn parse(&mut self, bytes: &[u8], loads: &mut Vec<Load>) -> usize {
         let Self::Dump(dump) = self else {
-            let end = bytes.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
-            loads.extend(String::from_utf8_lossy(&bytes[..end]).lines().filter_map(map_line));
+            let end = bytes.iter().rposition(|byte| b"\n\r".contains(byte)).map_or(0, |last| last + 1);
+            loads.extend(String::from_utf8_lossy(&bytes[..end]).split(['\n', '\r']).filter_map(map_line));
             return end;
         };
         let mut rest = bytes;
@@ -220,7 +229,10 @@ mod tests {
         let first = "\u{feff}0x10 0X0A void a; b()\r\n\nnonsense\n20 1 hal";
         std::fs::write(&file, first).unwrap();
         assert_eq!(names(&mut log), [(16..26, "void a; b()".into())]);
-        std::fs::write(&file, format!("{first}f\n")).unwrap();
+        assert_eq!(log.unended_line().unwrap().range, 32..33);
+        std::fs::write(&file, first.to_owned() + &"l".repeat(4096 - first.len())).unwrap();
+        assert_eq!(log.unended_line(), None);
+        std::fs::write(&file, format!("{first}f\r")).unwrap();
         assert_eq!(names(&mut log), [(32..33, "half".into())]);
         std::fs::write(&file, format!("30 1 {}\n", "n".repeat(99))).unwrap();
         assert_eq!(names(&mut log), [(48..49, "n".repeat(99))]);

@@ -126,6 +126,9 @@ impl Process {
             return;
         }
         self.read(0);
+        if let Some(load) = self.log.as_mut().and_then(Log::unended_line) {
+            self.code.add(load, (self.read_at.unwrap_or(0), clock::monotonic()));
+        }
         self.code.advance(u64::MAX, book);
         let (names, callers) = self.owner.map_or((OTHER_ADVICE, None), |owner| owner.advice);
         let note = |text: &str, limits_trust| Note { limits_trust, text: text.to_owned() };
