@@ -16,6 +16,7 @@ mod libraries;
 mod live_stacks;
 mod machine;
 mod memory;
+mod orphans;
 mod output;
 mod ptrace;
 mod recording;
@@ -185,6 +186,7 @@ fn collect(
     }
     recording.flush();
 
+    let mut has_supervisor = true;
     let mut paused = plan.start_paused;
     let reaped = loop {
         let deadline = recording.next_flush().min(members.next_check());
@@ -215,7 +217,10 @@ fn collect(
                 Ok(ToCollector::Resume) => set_paused(false, &mut recording),
                 Ok(ToCollector::Tables { module, debug_frame }) => recording.add_tables(module, debug_frame),
                 Ok(ToCollector::Start { .. }) => bail!("the collector was started twice"),
-                Err(error) if error.kind() == ErrorKind::UnexpectedEof => break None,
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+                    has_supervisor = false;
+                    break None;
+                }
                 Err(error) => return Err(error.into()),
             }
         }
@@ -239,6 +244,9 @@ fn collect(
     reaped.into_iter().for_each(|usage| sampler.reaped(usage));
     sampler.finish(&mut recording, reaped.as_ref().map(Usage::cpu_ns));
     itt.into_iter().for_each(|itt| itt.finish(end, &mut recording));
+    if let (Subject::Launched { pid }, false) = (subject, has_supervisor) {
+        orphans::end_group(*pid);
+    }
     recording.finish(end);
     Ok(sampler)
 }

@@ -23,6 +23,7 @@ use farprof_wire::session::{FromSupervisor, Request, ToSupervisor};
 
 pub use collector::announce_collector;
 pub use directory::private_directories;
+pub use family::GRACE;
 pub use launcher::launch;
 pub use missing_library::loader_of;
 pub use recordings::freeze;

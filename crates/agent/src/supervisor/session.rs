@@ -355,7 +355,8 @@ impl Session {
             ),
             CollectorEvent::Vanished(words) => format!("the collector was killed or crashed\n{words}"),
             CollectorEvent::NotStored(error) if self.recorder.is_some() => {
-                return Err(anyhow!("cannot write the recording: {error}"));
+                self.tell_collector(ToCollector::Stop { reaped: None });
+                format!("cannot write the recording: {error}")
             }
             CollectorEvent::Said(FromCollector::Ready { environment }) if self.phase == Phase::Arming => {
                 return self.begin(&environment);
