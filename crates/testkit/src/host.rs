@@ -1,33 +1,57 @@
 //! Runs the farprof binary as a user would, and reads what it prints.
 
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
+use rustix::process::{Resource, Rlimit, setrlimit};
 use tempfile::TempDir;
 
-use crate::SshTarget;
+use crate::namespace::Namespace;
+use crate::{Process, SshTarget};
 
 /// A user's shell on the host: an empty directory, with no settings and no cache of an earlier test.
 pub struct Host {
     farprof: PathBuf,
     directory: TempDir,
     cache: TempDir,
+    /// With the back door to the directory there.
+    small_disk: Option<(Namespace, PathBuf)>,
 }
 
 impl Host {
     pub fn new(farprof: impl Into<PathBuf>) -> Self {
-        Self { farprof: farprof.into(), directory: TempDir::new().unwrap(), cache: TempDir::new().unwrap() }
+        let [directory, cache] = [(); 2].map(|()| TempDir::new().unwrap());
+        Self { farprof: farprof.into(), directory, cache, small_disk: None }
+    }
+
+    /// Makes its directory a disk of its own, for [`crate::fill_disk`].
+    pub fn on_small_disk(self) -> Self {
+        let directory = self.directory.path().to_string_lossy();
+        let namespace = Namespace::new(&format!("mount -t tmpfs -o size=16m tmpfs '{directory}'"));
+        let back_door = namespace.path(&directory);
+        Self { small_disk: Some((namespace, back_door)), ..self }
+    }
+
+    /// farprof, and what it has started on this side.
+    pub fn processes(&self) -> Vec<Process> {
+        Process::all_with("cwd", self.directory.path())
     }
 
     /// Where farprof runs, and so where its results are.
     pub fn directory(&self) -> &Path {
-        self.directory.path()
+        self.small_disk.as_ref().map_or(self.directory.path(), |(_, back_door)| back_door)
     }
 
     /// farprof with `arguments`, not yet started.
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(&self.farprof);
-        command.args(arguments).current_dir(self.directory()).env("XDG_CACHE_HOME", self.cache.path());
+        if let Some((namespace, _)) = &self.small_disk {
+            let enter = namespace.enter(&[]);
+            command = Command::new(&enter[0]);
+            command.args(&enter[1..]).args(["env", "-C"]).args([self.directory.path(), &self.farprof]);
+        }
+        command.args(arguments).current_dir(self.directory.path()).env("XDG_CACHE_HOME", self.cache.path());
         command.env_remove("DEBUGINFOD_URLS").env_remove("FARPROF_SSH");
         // A loaded test machine is no stalled login.
         command.env("FARPROF_LOGIN_TIMEOUT", "120");
@@ -43,6 +67,15 @@ impl Host {
 
     pub fn run(&self, arguments: &[&str]) -> Outcome {
         Outcome::of(&mut self.command(arguments))
+    }
+
+    /// As [`Self::run`], but the kernel ends farprof past 512 MiB of memory or 20 s of CPU time.
+    pub fn run_capped(&self, arguments: &[&str]) -> Outcome {
+        let cap = |resource, most| setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) });
+        let caps = move || Ok(cap(Resource::Data, 512 << 20).and(cap(Resource::Cpu, 20))?);
+        let mut command = self.command(arguments);
+        // SAFETY: between fork and exec, `caps` only makes system calls.
+        Outcome::of(unsafe { command.pre_exec(caps) })
     }
 
     /// Runs `farprof collect ARGUMENTS` over ssh.

@@ -1,5 +1,6 @@
 //! Real targets and fixture programs for tests and benchmarks. A failure here is a panic that says why.
 
+mod faults;
 mod host;
 pub mod itt;
 mod large_result;
@@ -17,6 +18,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+pub use faults::{Process, fill_disk};
 pub use host::{Folded, Host, Outcome};
 pub use large_result::LargeResult;
 pub use link::Link;

@@ -4,19 +4,17 @@ use std::io::Read;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
-const MOUNTS: &str = "
-for dir in /tmp /var/tmp /dev/shm; do mount -t tmpfs -o mode=1777 tmpfs $dir; done
-for dir in /srv /run; do mount -t tmpfs -o mode=755 tmpfs $dir; done
-echo
-read -r _";
+use crate::Process;
 
 /// Its holder waits on a pipe from this process, so it ends with us however we end.
 pub struct Namespace(Child);
 
 impl Namespace {
-    pub fn new() -> Self {
+    /// `mounts` is the script that furnishes it.
+    pub fn new(mounts: &str) -> Self {
+        let script = format!("{mounts}\necho\nread -r _");
         let mut command = Command::new("unshare");
-        command.args(["--mount", "sh", "-ec", MOUNTS]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        command.args(["--mount", "sh", "-ec", &script]).stdin(Stdio::piped()).stdout(Stdio::piped());
         // Ctrl-C in `cargo xtask target` is not for the holder.
         std::os::unix::process::CommandExt::process_group(&mut command, 0);
         let mut holder = command.spawn().expect("unshare, from util-linux");
@@ -30,6 +28,11 @@ impl Namespace {
     pub fn enter(&self, options: &[String]) -> Vec<String> {
         [&["nsenter".into(), format!("--mount=/proc/{}/ns/mnt", self.0.id())], options, &["--".into()]]
             .concat()
+    }
+
+    pub fn processes(&self) -> Vec<Process> {
+        let own = std::fs::read_link(format!("/proc/{}/ns/mnt", self.0.id())).unwrap();
+        Process::all_with("ns/mnt", &own).into_iter().filter(|process| process.id() != self.0.id()).collect()
     }
 
     /// The back door to an absolute path inside.

@@ -17,13 +17,16 @@ use std::thread;
 use tempfile::TempDir;
 
 use crate::namespace::Namespace;
-use crate::{Link, output, refuse};
+use crate::{Link, Process, output, refuse};
 
 /// The login user's password, for ssh and sudo.
 pub const PASSWORD: &str = "open sesame";
 const PASSWORD_HASH: &str =
     "$6$farprof$uEQK77Qt8fLRZVgIR.9N99y4kXHG6c41VHkv1kDWGdwUADfZ6Pr.Qi18u7yhvF9zVWTDDs7jwgrf/fmIsZi4F1";
 const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+const MOUNTS: &str = "
+for dir in /tmp /var/tmp /dev/shm; do mount -t tmpfs -o mode=1777 tmpfs $dir; done
+for dir in /srv /run; do mount -t tmpfs -o mode=755 tmpfs $dir; done";
 
 #[derive(Clone, Default)]
 pub struct SshBuilder {
@@ -75,7 +78,7 @@ impl SshBuilder {
     pub fn start(self) -> SshTarget {
         let (user, uid) = if self.root { ("root", 0) } else { ("tester", unused_uid()) };
         let target = SshTarget {
-            namespace: Namespace::new(),
+            namespace: Namespace::new(MOUNTS),
             directory: TempDir::with_prefix("farprof-target-").unwrap(),
             link: Link::default(),
             stopped: Arc::default(),
@@ -204,6 +207,11 @@ impl SshTarget {
 
     pub fn link(&self) -> &Link {
         &self.link
+    }
+
+    /// All that runs on it.
+    pub fn processes(&self) -> Vec<Process> {
+        self.namespace.processes()
     }
 
     pub fn user(&self) -> &'static str {

@@ -11,11 +11,8 @@ fn wait_for_names(host: &Host) {
     });
 }
 
-fn agents(target: &SshTarget) -> String {
-    // Each target has its own mounts, which tells its processes from other tests'.
-    target.run_as_root(
-        "for p in /proc/[0-9]*; do [ $p/ns/mnt -ef /proc/self/ns/mnt ] && readlink $p/exe || :; done | grep /agent- || true",
-    )
+fn has_agent(target: &SshTarget) -> bool {
+    target.processes().iter().any(|process| process.words.first().is_some_and(|path| path.contains("agent")))
 }
 
 /// `damage` breaks a run of a launched program, and checks how farprof ends.
@@ -25,11 +22,11 @@ fn survives(damage: impl FnOnce(&SshTarget, Running)) {
     let collect = Running::start(host.collect_command(&target, &["--", &app]));
     let program = wait_for_lines(&target.path("before"), 1);
     wait_for_names(&host);
-    assert_ne!(agents(&target), "");
+    assert!(has_agent(&target));
     // A stopped program burns no CPU while the link times out, and must be ended all the same.
     target.run(&format!("kill -STOP {program}"));
     damage(&target, collect);
-    wait_until("the target to be clean", || !is_running(&program) && agents(&target).is_empty());
+    wait_until("the target to be clean", || !has_agent(&target) && !is_running(&program));
     assert!(host.folded(&[]).weight("main;before") > 0);
 }
 
@@ -63,7 +60,7 @@ fn an_attached_process_outlives_a_cut_link() {
     wait_for_names(&host);
     target.link().cut();
     collect.finish().failure(1, &["connection was lost"]);
-    wait_until("the agent to exit", || agents(&target).is_empty());
+    wait_until("the agent to exit", || !has_agent(&target));
     target.run("touch switch finish");
     process.finish().success();
 }

@@ -235,6 +235,15 @@ fn sudo_raises_only_the_collector() {
     let printed = host.collect(&target, &arguments).success().stdout;
     assert!(printed.starts_with(&format!("{}\n", target.uid())) && printed.contains("sudo"), "{printed}");
 
+    let environment = |options: &[&str]| {
+        let arguments =
+            [options, &["--no-summary", "-r", "environments/", "--env", "A=b", "--", "env"]].concat();
+        let printed = host.collect(&target, &arguments).success().stdout;
+        // That one has a number for each run.
+        Vec::from_iter(printed.lines().filter(|line| !line.starts_with("FARPROF_ITT=")).map(String::from))
+    };
+    assert_eq!(environment(&["--sudo"]), environment(&[]));
+
     allow("");
     let mut terminal = Terminal::spawn(host.collect_command(&target, &arguments));
     let screen = terminal.expect("[sudo] password").send(&format!("{PASSWORD}\n")).finish().success().stdout;

@@ -19,6 +19,10 @@ impl Running {
         self.0.as_ref().unwrap().id().to_string()
     }
 
+    pub fn is_running(&self) -> bool {
+        is_running(&self.pid())
+    }
+
     pub fn signal(&self, name: &str) {
         farprof_testkit::output(Command::new("sh").args(["-c", "kill -s $0 $1", name, &self.pid()]));
     }
