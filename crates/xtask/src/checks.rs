@@ -15,6 +15,7 @@ pub fn lint() -> Result<()> {
     // Advisories are left out: they need the network, and change with no change of ours.
     let deny = "--locked --workspace check --hide-inclusion-graph bans licenses sources";
     run(Command::new(cargo_deny_prefix().join("bin/cargo-deny")).args(deny.split(' ')))?;
+    crate::fuzz::lint()?;
 
     // The `farprof` crate depends on every host crate.
     let mut windows = command(&format!("cargo check --locked --package farprof --target {WINDOWS}"));

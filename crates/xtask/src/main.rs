@@ -2,6 +2,7 @@
 
 mod bench;
 mod checks;
+mod fuzz;
 mod notices;
 mod package;
 mod setup;
@@ -27,6 +28,8 @@ enum Chore {
     Package(package::Options),
     /// Measure the release build
     Bench(bench::Options),
+    /// Fuzz the parsers
+    Fuzz(fuzz::Options),
     /// Start a test target, to try farprof on by hand
     Target(target::Options),
 }
@@ -48,6 +51,7 @@ fn main() -> Result<()> {
         Chore::Setup => setup::install_missing(),
         Chore::Package(options) => package::run(options),
         Chore::Bench(options) => bench::run(options),
+        Chore::Fuzz(options) => setup::install_missing().and_then(|()| fuzz::fuzz(options)),
         Chore::Target(options) => target::serve(options),
     }
 }

@@ -1,0 +1,46 @@
+//! A perf map and a jitdump, each read while it grows and after it is written anew.
+#![no_main]
+
+// The agent has no library, so its reader is compiled here again.
+#[allow(dead_code, reason = "only the agent looks at what was read")]
+#[path = "../../crates/agent/src/collector/runtimes/jit/log.rs"]
+mod log;
+
+use std::fs;
+use std::os::unix::fs::FileExt;
+use std::process::Command;
+
+use farprof_fuzz::{SCRATCH, fixture, sow};
+
+use self::log::{Dump, Format, Log};
+
+const SEED_BYTES: usize = 12 << 10;
+
+/// The start and the end of both files, as Node.js writes them.
+fn seeds() -> Vec<Vec<u8>> {
+    let mut node = Command::new("node");
+    node.args(["--perf-prof", "--perf-basic-prof"]).arg(fixture("runtimes/split.js"));
+    let mut node = node.current_dir(&*SCRATCH).spawn().unwrap();
+    assert!(node.wait().unwrap().success());
+    let paths =
+        [format!("/tmp/perf-{}.map", node.id()).into(), SCRATCH.join(format!("jit-{}.dump", node.id()))];
+    let [map, dump] = paths.map(|path| (fs::read(&path).unwrap(), fs::remove_file(path)).0);
+    let (header, mut records) = dump.split_at(40);
+    let first = [header, &records[..SEED_BYTES]].concat();
+    while records.len() > SEED_BYTES {
+        records = &records[u32::from_le_bytes(*records[4..].first_chunk().unwrap()) as usize..];
+    }
+    vec![map[..1000].to_vec(), map[map.len() - 1000..].to_vec(), first, [header, records].concat()]
+}
+
+libfuzzer_sys::fuzz_target!(init: sow(seeds), |bytes: &[u8]| {
+    let file = tempfile::tempfile().unwrap();
+    for format in [Format::Map, Format::Dump(Dump::default())] {
+        let mut log = Log::new(file.try_clone().unwrap(), format);
+        for contents in [&bytes[..bytes.len() / 2], bytes, &bytes[bytes.len() / 2..]] {
+            file.write_all_at(contents, 0).and_then(|()| file.set_len(contents.len() as u64)).unwrap();
+            assert!(log.read().iter().all(|load| load.range.start <= load.range.end));
+            log.unended_line();
+        }
+    }
+});
