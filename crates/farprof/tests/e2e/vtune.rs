@@ -114,6 +114,18 @@ fn the_flame_graph_recipe_works_through_inferno() {
 }
 
 #[test]
+fn a_difference_matches_no_offsets_across_builds() {
+    let host = host();
+    for (build, name) in [(1, "before"), (2, "after")] {
+        let mut recording = Recording::on("box");
+        recording.build = build;
+        recording.samples("lib.so!?", 100).save(host.directory().join(name));
+    }
+    let report = run(&host, "-R hotspots -r before -r after -format csv -csv-d comma -column difference");
+    assert_eq!(report.success().stdout, "Function,Module,Difference:CPU Time\nlib.so+?,lib.so,0.0\n");
+}
+
+#[test]
 fn reports_have_vtunes_columns_and_options() {
     let host = host();
     save(&host, "r000hs", &[("main old", 5)]);
