@@ -66,10 +66,9 @@ pub struct Descendant {
 /// The descendants that still run, parents first, other than `except` and its own.
 pub fn descendants(except: Option<u32>) -> Vec<Descendant> {
     let mut children: BTreeMap<u32, Vec<Descendant>> = BTreeMap::new();
-    for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
+    for pid in crate::procfs::pids().into_iter().filter(|pid| Some(*pid) != except) {
         let read = || {
-            let pid = entry.file_name().to_str()?.parse().ok().filter(|pid| Some(*pid) != except)?;
-            let stat = fs::read(entry.path().join("stat")).ok()?;
+            let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
             let stat = String::from_utf8_lossy(&stat);
             let (name, fields) = stat.split_once('(')?.1.rsplit_once(") ")?;
             let fields: Vec<&str> = fields.split(' ').collect();

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// A small file's text, trimmed.
 pub fn read_text(path: impl AsRef<Path>) -> Option<String> {
@@ -12,6 +12,18 @@ pub fn read_text(path: impl AsRef<Path>) -> Option<String> {
 /// The value on the first line of the form `key: value` or `key=value`.
 pub fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     text.lines().find_map(|line| Some(line.strip_prefix(key)?.trim_start().strip_prefix([':', '='])?.trim()))
+}
+
+/// Empty if it cannot be read. Sorted so that `node2` comes before `node10`.
+pub fn entries(directory: impl AsRef<Path>) -> Vec<PathBuf> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
+    paths.sort_by_cached_key(|path| (path.as_os_str().len(), path.clone()));
+    paths
+}
+
+pub fn name_of(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
 fn numbered_entries(directory: &str) -> Vec<u32> {

@@ -4,11 +4,10 @@ use std::io;
 use std::path::Path;
 
 use farprof_sys::perf::{Attr, Event, Watch, abi};
-use farprof_sys::procfs::{parse_cpu_list, read_text};
+use farprof_sys::procfs::{entries, parse_cpu_list, read_text};
 use farprof_sys::tracefs;
 use farprof_wire::doctor::{Ability, Cause, Obstacle, Rights};
 
-use super::hardware::entries;
 use crate::obstacles::{self, by_setting, holds, obstacle};
 
 const PMUS: &str = "/sys/bus/event_source/devices";

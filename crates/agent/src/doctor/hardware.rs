@@ -1,8 +1,8 @@
 //! What the machine is made of, as /sys and /proc tell it.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use farprof_sys::procfs::{field, read_text};
+use farprof_sys::procfs::{entries, field, name_of, read_text};
 
 const PCI_VENDORS: [(&str, &str); 6] = [
     ("0x10de", "NVIDIA"),
@@ -12,18 +12,6 @@ const PCI_VENDORS: [(&str, &str); 6] = [
     ("0x102b", "Matrox"),
     ("0x1af4", "virtio"),
 ];
-
-/// Sorted so that `node2` comes before `node10`.
-pub fn entries(directory: impl AsRef<Path>) -> Vec<PathBuf> {
-    let entries = std::fs::read_dir(directory).into_iter().flatten().flatten();
-    let mut paths: Vec<_> = entries.map(|entry| entry.path()).collect();
-    paths.sort_by_cached_key(|path| (path.as_os_str().len(), path.clone()));
-    paths
-}
-
-fn name_of(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
-}
 
 #[cfg(target_arch = "x86_64")]
 fn hypervisor_signature() -> Option<String> {

@@ -10,6 +10,7 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, anyhow, bail, ensure};
+use farprof_sys::procfs::{entries, name_of};
 use farprof_wire::FILE_HEADER_BYTES;
 use farprof_wire::link::{receive, send};
 use farprof_wire::session::*;
@@ -45,24 +46,13 @@ pub fn next_message(link: &HostLink, inbox: &Inbox) -> Option<ToSupervisor> {
     }
 }
 
-fn entries(directory: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path())
-}
-
 fn directories() -> impl Iterator<Item = PathBuf> {
-    directory::existing().into_iter().flat_map(|base| entries(&base.join(detached::PARENT)))
-}
-
-fn name_of(path: &Path) -> String {
-    path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+    directory::existing().into_iter().flat_map(|base| entries(base.join(detached::PARENT)))
 }
 
 /// Oldest first.
 fn frozen(directory: &Path) -> Vec<PathBuf> {
-    let mut found: Vec<_> =
-        entries(directory).filter(|path| name_of(path).starts_with(FROZEN_PREFIX)).collect();
-    found.sort();
-    found
+    entries(directory).into_iter().filter(|path| name_of(path).starts_with(FROZEN_PREFIX)).collect()
 }
 
 /// `None` when the recording has ended.
