@@ -2,22 +2,24 @@
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use farprof_elf::ProcessAddr;
-use farprof_unwind::{Cursor, End, Memory, Registers, StackCopy, Walker};
+use farprof_unwind::{Cursor, Memory, Registers, StackCopy, Walker};
 use farprof_wire::{
     Flushed, Frame, LabelsId, Module, ModuleId, ModuleKind, ResultWriter, Sample, SeriesId, StackEnd,
     StackId, ThreadId,
 };
 
+use crate::ahead::{Ahead, Batch};
 use crate::deep::{DeepStacks, HeldSample, Released};
+use crate::unwinder::{CopyEnd, MAX_PRELOADED_FRAMES, Trail, Unwinder, preload};
 use crate::{AddressSpace, LiveStacks, LoadedModule, Loader, Rewriter, TaskEvent, Tasks, Walked};
 
 /// A frame at least this large is its own anchor. Among smaller ones the anchor is the frame on
 /// a multiple of `ANCHOR_GRID`, so that samples of slightly different depths share it.
 const LARGE_FRAME: u64 = 4 << 10;
 const ANCHOR_GRID: u64 = 16 << 10;
-const MAX_PRELOADED_FRAMES: usize = 128;
 
 /// When and where a sample was taken.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -59,31 +61,13 @@ pub struct Capture {
     pub kernel: ModuleId,
     /// Sees every stack that is unwound here.
     pub rewriter: Option<Rc<RefCell<dyn Rewriter>>>,
-    /// The frame of a thread that runs outside all known code.
-    unknown: Frame,
-    walker: Walker,
+    unwinder: Unwinder,
+    ahead: Ahead,
     /// `None` when no one can read the live threads.
     deep: Option<DeepStacks>,
     /// The last stack unwound, and a cursor for each of its user frames.
     unwound: Unwound,
     cursors: Vec<Cursor>,
-}
-
-/// A stack copy that remembers the first word asked for beyond it.
-struct WatchedCopy<'a> {
-    copy: StackCopy<'a>,
-    missed: Option<u64>,
-}
-
-impl Memory for WatchedCopy<'_> {
-    #[inline]
-    fn word(&mut self, address: u64) -> Option<u64> {
-        let word = self.copy.word(address);
-        if word.is_none() {
-            self.missed = Some(address);
-        }
-        word
-    }
 }
 
 impl Capture {
@@ -93,11 +77,11 @@ impl Capture {
         let mut writer = ResultWriter::default();
         Self {
             kernel: writer.add_module(kernel),
-            unknown: marker(&mut writer, "[unknown]"),
+            unwinder: Unwinder::new(walker, marker(&mut writer, "[unknown]")),
             writer,
             rewriter: None,
             tasks: Tasks::default(),
-            walker,
+            ahead: Ahead::default(),
             deep: live.then(DeepStacks::default),
             unwound: Unwound { frames: Vec::new(), end: StackEnd::Complete },
             cursors: Vec::new(),
@@ -110,14 +94,32 @@ impl Capture {
     }
 
     /// Gives the module, if the event is a mapping.
-    pub fn apply(&mut self, event: &TaskEvent, loader: &mut dyn Loader) -> Option<Rc<LoadedModule>> {
+    pub fn apply(&mut self, event: &TaskEvent, loader: &mut dyn Loader) -> Option<Arc<LoadedModule>> {
         if let TaskEvent::Exit { tid, .. }
         | TaskEvent::Fork { tid, .. }
         | TaskEvent::Name { tid, exec: true, .. } = *event
         {
             self.with_deep(|deep| deep.finish_thread(tid));
         }
+        if let TaskEvent::Map { pid, .. } | TaskEvent::Name { pid, exec: true, .. } = *event {
+            self.ahead.remapped(pid);
+        }
+        if let TaskEvent::Fork { pid, parent_pid, .. } = *event
+            && pid != parent_pid
+        {
+            self.ahead.remapped(pid);
+        }
         self.tasks.apply(event, loader, &mut self.writer)
+    }
+
+    /// Unwinds `batch` on `threads` threads, so that its samples cost little when they come in turn.
+    /// Call [`Self::end_batch`] once they have.
+    pub fn unwind_ahead(&mut self, threads: usize, batch: &impl Batch) {
+        self.ahead.unwind(threads.max(1), &mut self.unwinder, &self.tasks, batch);
+    }
+
+    pub fn end_batch(&mut self) {
+        self.ahead.forget();
     }
 
     /// Unwinds a snapshot and writes it, at once unless its stack is deeper than its copy.
@@ -168,7 +170,9 @@ impl Capture {
     ) -> &Unwound {
         self.unwound.frames.clear();
         self.cursors.clear();
-        self.walk(pid, registers, memory);
+        let trail = Trail { frames: &mut self.unwound.frames, cursors: &mut self.cursors };
+        self.unwound.end = self.unwinder.walk(self.tasks.space(pid), registers, memory, trail);
+        self.ensure_frame();
         self.rewrite(Moment { pid, tid, ..Moment::default() }, true, registers, memory);
         &self.unwound
     }
@@ -193,7 +197,7 @@ impl Capture {
                 let space = self.tasks.space(snapshot.at.pid);
                 self.unwound.frames.extend(lookup_addresses(addresses).map(|address| {
                     let found = space.and_then(|space| space.find(ProcessAddr(address)));
-                    found.map_or(self.unknown, |(module, address)| Frame {
+                    found.map_or(self.unwinder.unknown, |(module, address)| Frame {
                         module: module.id,
                         address: address.0,
                     })
@@ -201,22 +205,13 @@ impl Capture {
                 self.unwound.end = end;
             }
             UserStack::Copied { registers, bytes } => {
-                let start = registers.get(self.walker.arch.stack_pointer()).unwrap_or(0);
-                let mut memory = WatchedCopy { copy: StackCopy { start, bytes }, missed: None };
-                let (pid, tid) = (snapshot.at.pid, snapshot.at.tid);
-                // The copy is in no cache yet. The walk would wait for each word in turn, but
-                // these loads overlap.
-                let last_frames = &self.tasks.thread(pid, tid).last_frames;
-                let words = last_frames.iter().filter_map(|sp| memory.copy.word(sp.wrapping_sub(8)));
-                std::hint::black_box(words.fold(0, |all, word| all ^ word));
-                self.walk(pid, registers, &mut memory);
-                let last_frames = &mut self.tasks.thread(pid, tid).last_frames;
-                last_frames.clear();
-                last_frames.extend(self.cursors.iter().map(|cursor| cursor.sp).take(MAX_PRELOADED_FRAMES));
-                let exhausted = self.unwound.end == StackEnd::CopyExhausted && !bytes.is_empty();
+                let mut copy = self.unwinder.copy_of(registers, bytes);
+                let CopyEnd { end, missed } = self.walk_copy(snapshot.at, registers, copy);
+                self.unwound.end = end;
+                self.ensure_frame();
                 // Callers that are read later would not be rewritten to match.
-                let is_native = !self.rewrite(snapshot.at, false, registers, &mut memory.copy);
-                return memory.missed.filter(|missed| exhausted && is_native && *missed > start);
+                let is_native = !self.rewrite(snapshot.at, false, registers, &mut copy);
+                return missed.filter(|_| is_native);
             }
         }
         None
@@ -237,39 +232,35 @@ impl Capture {
         rewriter.borrow_mut().rewrite(&mut walked, &mut self.unwound.frames)
     }
 
-    fn walk(&mut self, pid: u32, registers: &Registers, memory: &mut impl Memory) {
-        let end = self.tasks.space(pid).map_or(End::Unmapped, |space| {
-            let code = &mut space.code();
-            let end = self.walker.walk(registers, code, memory, |frame, cursor| {
-                self.unwound.frames.push(frame);
-                self.cursors.push(*cursor);
-            });
-            let has_link = registers.get(self.walker.arch.return_address()).is_some();
-            let ([leaf], false) = (&self.cursors[..], has_link) else { return end };
-            self.walker.past_lost_caller(leaf, code, memory).map_or(end, |outer| {
-                self.unwound.frames.push(self.unknown);
-                self.walker.resume(outer, code, memory, |frame, _| self.unwound.frames.push(frame))
-            })
-        });
-        if self.unwound.frames.is_empty() {
-            self.unwound.frames.push(self.unknown);
+    fn walk_copy(&mut self, at: Moment, registers: &Registers, copy: StackCopy) -> CopyEnd {
+        if let Some((frames, cursors, end)) = self.ahead.get(at) {
+            self.unwound.frames.extend(frames);
+            // They are in another core's cache, and most samples need only the leaf's.
+            let needs_all = end.missed.is_some() || self.rewriter.is_some();
+            self.cursors.extend(cursors.iter().take(if needs_all { usize::MAX } else { 1 }));
+            return end;
         }
-        self.unwound.end = match end {
-            End::Complete => StackEnd::Complete,
-            End::OutOfStack => StackEnd::CopyExhausted,
-            End::NoUnwindInfo => StackEnd::NoUnwindInfo,
-            End::Unmapped => StackEnd::Unmapped,
-            End::BadUnwindInfo => StackEnd::BadUnwindInfo,
-            End::TooDeep => StackEnd::TooDeep,
-        };
+        preload(copy, self.tasks.thread(at.pid, at.tid).last_frames.iter().copied());
+        let trail = Trail { frames: &mut self.unwound.frames, cursors: &mut self.cursors };
+        let end = self.unwinder.walk_copy(self.tasks.space(at.pid), registers, copy, trail);
+        let last_frames = &mut self.tasks.thread(at.pid, at.tid).last_frames;
+        last_frames.clear();
+        last_frames.extend(self.cursors.iter().map(|cursor| cursor.sp).take(MAX_PRELOADED_FRAMES));
+        end
+    }
+
+    fn ensure_frame(&mut self) {
+        if self.unwound.frames.is_empty() {
+            self.unwound.frames.push(self.unwinder.unknown);
+        }
     }
 
     /// Reads the outer frames of the threads whose samples are held. Call it just after taking
     /// in samples. Returns the mean time until it should be called again, to be jittered.
     pub fn read_live_stacks(&mut self, live: &mut impl LiveStacks) -> Option<u64> {
-        let (tasks, walker, now) = (&self.tasks, &self.walker, live.now());
+        let (tasks, unwinder, now) = (&self.tasks, &mut self.unwinder, live.now());
         let pause = self.deep.as_mut()?.read_all(now, |pid, tid, anchor| {
-            let callers = callers_of(walker, anchor, tasks.space(pid)?, &mut live.of_runnable(pid, tid)?);
+            let callers = unwinder.callers_of(anchor, tasks.space(pid)?, &mut live.of_runnable(pid, tid)?);
             Some((live.now(), callers))
         });
         self.with_deep(|deep| deep.release_old(now));
@@ -334,17 +325,4 @@ fn anchor_of(cursors: &[Cursor], missed: u64) -> Option<(usize, u64)> {
 fn function_start(space: &AddressSpace, frame: &Cursor) -> Option<u64> {
     let (module, address) = space.find(ProcessAddr(frame.address()))?;
     Some(frame.address() - (address.0 - module.tables()?.function_bounds(address)?.start.0))
-}
-
-/// The callers of `anchor` as they are now, if they reach the root.
-fn callers_of(
-    walker: &Walker,
-    anchor: Cursor,
-    space: &AddressSpace,
-    memory: &mut impl Memory,
-) -> Option<Vec<Frame>> {
-    let mut frames = Vec::new();
-    let end = walker.resume(anchor, &mut space.code(), memory, |frame, _| frames.push(frame));
-    // Memory that a returned frame left behind often holds a zero, which would pass for the root.
-    (end == End::Complete && frames.len() > 1).then(|| frames.split_off(1))
 }

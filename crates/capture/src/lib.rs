@@ -3,14 +3,18 @@
 //! It knows nothing of the running kernel: the caller opens files ([`Loader`]), reads live
 //! stacks ([`LiveStacks`]), and gives it events in time order.
 
+mod ahead;
 mod capture;
 mod deep;
 mod module;
 pub mod perf;
 mod rewriter;
+mod rules;
 mod space;
 mod tasks;
+mod unwinder;
 
+pub use ahead::Batch;
 pub use capture::{Capture, Moment, Snapshot, Unwound, UserStack};
 pub use deep::LiveStacks;
 pub use module::{FileIdentity, LoadedModule, Loader, MappedFile};

@@ -1,25 +1,10 @@
 //! A mapped file with its unwind rules, shared by every process that maps it.
 
-use std::cell::{Cell, OnceCell, RefCell};
-use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use farprof_elf::{Elf, ElfAddr, FileOffset, ProcessAddr};
 use farprof_unwind::{ElfTables, Rule};
 use farprof_wire::{Module, ModuleId, ModuleKind, ResultWriter};
-use rustc_hash::FxHashMap;
-
-/// About 2 MB. A module that runs more distinct addresses than this starts afresh.
-const MAX_CACHED_RULES: usize = 220_000;
-
-/// Look-ups are bound by cache misses, so entries are small: a module has few distinct rules.
-#[derive(Default)]
-struct RuleCache {
-    /// By the address's offset from the module's first.
-    numbers: FxHashMap<u32, u32>,
-    distinct: Vec<Rule>,
-    distinct_numbers: FxHashMap<Rule, u32>,
-}
 
 /// An executable mapping, as the kernel describes it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -54,27 +39,26 @@ impl MappedFile<'_> {
 
 /// Finds the very file behind a mapping, and remembers it.
 pub trait Loader {
-    fn load(&mut self, pid: u32, mapped: &MappedFile, writer: &mut ResultWriter) -> Rc<LoadedModule>;
+    fn load(&mut self, pid: u32, mapped: &MappedFile, writer: &mut ResultWriter) -> Arc<LoadedModule>;
 }
 
-type FindDebugFrame = Box<dyn FnOnce() -> Option<Vec<u8>>>;
+type FindDebugFrame = Box<dyn FnOnce() -> Option<Vec<u8>> + Send>;
 
 pub struct LoadedModule {
     pub id: ModuleId,
     pub definition: Module,
     elf: Option<Arc<Elf>>,
     /// Most mapped files are never sampled.
-    tables: OnceCell<Option<ElfTables>>,
-    first_address: ElfAddr,
-    rules: RefCell<RuleCache>,
+    tables: OnceLock<Option<ElfTables>>,
+    pub(crate) first_address: ElfAddr,
     /// `tables` again, with the `.debug_frame` of a debug file.
-    fuller_tables: OnceCell<Option<ElfTables>>,
-    find_debug_frame: Cell<Option<FindDebugFrame>>,
+    fuller_tables: OnceLock<Option<ElfTables>>,
+    find_debug_frame: Mutex<Option<FindDebugFrame>>,
 }
 
 impl LoadedModule {
     /// Without its `elf`, a module's frames are file offsets.
-    pub fn new(mapped: &MappedFile, elf: Option<Arc<Elf>>, writer: &mut ResultWriter) -> Rc<Self> {
+    pub fn new(mapped: &MappedFile, elf: Option<Arc<Elf>>, writer: &mut ResultWriter) -> Arc<Self> {
         let build_id = match (&elf, mapped.identity) {
             (Some(elf), _) => elf.build_id.clone(),
             (None, FileIdentity::BuildId(id)) => id.to_vec(),
@@ -89,15 +73,14 @@ impl LoadedModule {
         let id = writer.add_module(definition.clone());
         let first_address =
             elf.iter().flat_map(|elf| &elf.segments).map(|load| load.address).min().unwrap_or_default();
-        Rc::new(Self {
+        Arc::new(Self {
             id,
             definition,
             elf,
-            tables: OnceCell::new(),
+            tables: OnceLock::new(),
             first_address,
-            fuller_tables: OnceCell::new(),
-            find_debug_frame: Cell::new(None),
-            rules: RefCell::default(),
+            fuller_tables: OnceLock::new(),
+            find_debug_frame: Mutex::new(None),
         })
     }
 
@@ -113,8 +96,8 @@ impl LoadedModule {
     }
 
     /// `find` is called when the module's own tables first lack an address.
-    pub fn on_missing_rule(&self, find: impl FnOnce() -> Option<Vec<u8>> + 'static) {
-        self.find_debug_frame.set(Some(Box::new(find)));
+    pub fn on_missing_rule(&self, find: impl FnOnce() -> Option<Vec<u8>> + Send + 'static) {
+        *self.debug_frame_finder() = Some(Box::new(find));
     }
 
     pub fn add_debug_frame(&self, debug_frame: Vec<u8>) {
@@ -123,38 +106,27 @@ impl LoadedModule {
             tables.set_debug_frame(debug_frame);
             Some(tables)
         });
-        self.rules.take();
     }
 
     #[inline]
-    pub fn rule(&self, address: ElfAddr) -> Rule {
-        let key = u32::try_from(address.0.wrapping_sub(self.first_address.0)).ok();
-        let cached = key.and_then(|key| {
-            let cache = self.rules.borrow();
-            cache.numbers.get(&key).map(|number| cache.distinct[*number as usize])
-        });
-        cached.unwrap_or_else(|| self.find_rule(address, key))
+    pub(crate) fn has_debug_frame(&self) -> bool {
+        self.fuller_tables.get().is_some()
     }
 
-    #[cold]
-    fn find_rule(&self, address: ElfAddr, key: Option<u32>) -> Rule {
-        let Some(tables) = self.tables() else { return Rule::Missing };
-        let rule = tables.rule(address);
-        if rule == Rule::Missing
-            && let Some(debug_frame) = self.find_debug_frame.take().and_then(|find| find())
-        {
-            self.add_debug_frame(debug_frame);
-            return self.find_rule(address, key);
+    fn debug_frame_finder(&self) -> MutexGuard<'_, Option<FindDebugFrame>> {
+        self.find_debug_frame.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Reads the tables each time.
+    pub fn rule(&self, address: ElfAddr) -> Rule {
+        let look_up = || self.tables().map_or(Rule::Missing, |tables| tables.rule(address));
+        let rule = look_up();
+        if rule != Rule::Missing {
+            return rule;
         }
-        let cache = &mut *self.rules.borrow_mut();
-        if cache.numbers.len() >= MAX_CACHED_RULES {
-            *cache = RuleCache::default();
-        }
-        let number = *cache.distinct_numbers.entry(rule).or_insert_with(|| {
-            cache.distinct.push(rule);
-            cache.distinct.len() as u32 - 1
-        });
-        cache.numbers.extend(key.map(|key| (key, number)));
-        rule
+        // Held throughout, so that another thread waits for the search and sees its result.
+        let mut finder = self.debug_frame_finder();
+        finder.take().and_then(|find| find()).into_iter().for_each(|found| self.add_debug_frame(found));
+        if self.has_debug_frame() { look_up() } else { rule }
     }
 }

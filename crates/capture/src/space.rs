@@ -2,12 +2,13 @@
 //!
 //! The kernel reports no unmapping, so a mapping stands until another covers it.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use farprof_elf::{ElfAddr, ProcessAddr};
 use farprof_unwind::{Binary, Code, Rule};
 use farprof_wire::Frame;
 
+use crate::rules::Rules;
 use crate::{LoadedModule, MappedFile};
 
 #[derive(Clone)]
@@ -16,15 +17,15 @@ struct Mapping {
     end: ProcessAddr,
     /// What to add to a process address to get the module's.
     bias: u64,
-    module: Rc<LoadedModule>,
+    module: Arc<LoadedModule>,
 }
 
 /// Sorted, with no overlap. A forked child shares its parent's list until either changes it.
 #[derive(Clone, Default)]
-pub struct AddressSpace(Rc<Vec<Mapping>>);
+pub struct AddressSpace(Arc<Vec<Mapping>>);
 
 impl AddressSpace {
-    pub fn map(&mut self, mapped: &MappedFile, module: &Rc<LoadedModule>) {
+    pub fn map(&mut self, mapped: &MappedFile, module: &Arc<LoadedModule>) {
         let (start, offset) = (mapped.start.0, mapped.offset.0);
         let end = start.saturating_add(mapped.length);
         let piece = |start, end, bias| Mapping {
@@ -54,7 +55,7 @@ impl AddressSpace {
     fn insert(&mut self, mapping: Mapping) {
         if mapping.start < mapping.end {
             let index = self.clear(mapping.start, mapping.end);
-            Rc::make_mut(&mut self.0).insert(index, mapping);
+            Arc::make_mut(&mut self.0).insert(index, mapping);
         }
     }
 
@@ -69,23 +70,29 @@ impl AddressSpace {
         let below = (low.start < start).then(|| Mapping { end: start, ..low.clone() });
         let above = (high.end > end).then(|| Mapping { start: end, ..high.clone() });
         let gap = first + usize::from(below.is_some());
-        Rc::make_mut(&mut self.0).splice(first..last, below.into_iter().chain(above));
+        Arc::make_mut(&mut self.0).splice(first..last, below.into_iter().chain(above));
         gap
     }
 
     /// The module at `address`, and the address within it.
-    pub fn find(&self, address: ProcessAddr) -> Option<(&Rc<LoadedModule>, ElfAddr)> {
-        self.code().find(address.0)
+    pub fn find(&self, address: ProcessAddr) -> Option<(&Arc<LoadedModule>, ElfAddr)> {
+        mapping_at(&self.0, address.0).map(|mapping| (&mapping.module, mapping.address_of(address.0)))
     }
 
     /// Each piece's start, with its module and the module's address there.
-    pub fn modules(&self) -> impl Iterator<Item = (ProcessAddr, &Rc<LoadedModule>, ElfAddr)> {
+    pub fn modules(&self) -> impl Iterator<Item = (ProcessAddr, &Arc<LoadedModule>, ElfAddr)> {
         self.0.iter().map(|mapping| (mapping.start, &mapping.module, mapping.address_of(mapping.start.0)))
     }
 
-    pub(crate) fn code(&self) -> SpaceCode<'_> {
-        SpaceCode { mappings: &self.0, last: None }
+    pub(crate) fn code<'a>(&'a self, rules: &'a mut Rules) -> SpaceCode<'a> {
+        SpaceCode { mappings: &self.0, last: None, rules }
     }
+}
+
+#[inline]
+fn mapping_at(mappings: &[Mapping], address: u64) -> Option<&Mapping> {
+    let index = mappings.partition_point(|mapping| mapping.end.0 <= address);
+    mappings.get(index).filter(|mapping| mapping.holds(address))
 }
 
 impl Mapping {
@@ -105,15 +112,14 @@ pub(crate) struct SpaceCode<'a> {
     mappings: &'a [Mapping],
     /// A caller is usually in its callee's module.
     last: Option<&'a Mapping>,
+    rules: &'a mut Rules,
 }
 
 impl<'a> SpaceCode<'a> {
     #[inline]
-    fn find(&mut self, address: u64) -> Option<(&'a Rc<LoadedModule>, ElfAddr)> {
-        let mapping = self.last.filter(|last| last.holds(address)).or_else(|| {
-            let index = self.mappings.partition_point(|mapping| mapping.end.0 <= address);
-            self.mappings.get(index).filter(|mapping| mapping.holds(address))
-        })?;
+    fn find(&mut self, address: u64) -> Option<(&'a Arc<LoadedModule>, ElfAddr)> {
+        let mapping =
+            self.last.filter(|last| last.holds(address)).or_else(|| mapping_at(self.mappings, address))?;
         self.last = Some(mapping);
         Some((&mapping.module, mapping.address_of(address)))
     }
@@ -125,7 +131,7 @@ impl Code for SpaceCode<'_> {
     #[inline]
     fn locate(&mut self, address: u64) -> Option<(Frame, Rule)> {
         let (module, address) = self.find(address)?;
-        Some((Frame { module: module.id, address: address.0 }, module.rule(address)))
+        Some((Frame { module: module.id, address: address.0 }, self.rules.at(module, address)))
     }
 
     fn binary(&mut self, address: u64) -> Option<(&dyn Binary, u64)> {

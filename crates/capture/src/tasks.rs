@@ -1,6 +1,6 @@
 //! The processes and threads that are being recorded.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use farprof_wire::{self as wire, ProcessId, ResultWriter, ThreadId};
 use rustc_hash::FxHashMap;
@@ -80,7 +80,7 @@ impl Tasks {
         event: &TaskEvent,
         loader: &mut dyn Loader,
         writer: &mut ResultWriter,
-    ) -> Option<Rc<LoadedModule>> {
+    ) -> Option<Arc<LoadedModule>> {
         match *event {
             TaskEvent::Fork { pid, tid, parent_pid, parent_tid } => {
                 let name = self.threads.get(&parent_tid).map(|parent| parent.name.clone());

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{BufRead, BufReader};
-use std::rc::Rc;
 use std::sync::Arc;
 
 use farprof_capture::{FileIdentity, LoadedModule, Loader, MappedFile};
@@ -30,8 +29,8 @@ pub struct Binaries<'a> {
     /// By inode.
     pub stamps: FxHashMap<u64, Stamp>,
     /// By path, build-id and inode.
-    loaded: FxHashMap<(Vec<u8>, Vec<u8>, u64), Rc<LoadedModule>>,
-    by_id: FxHashMap<ModuleId, Rc<LoadedModule>>,
+    loaded: FxHashMap<(Vec<u8>, Vec<u8>, u64), Arc<LoadedModule>>,
+    by_id: FxHashMap<ModuleId, Arc<LoadedModule>>,
     lookups: FxHashMap<ModuleId, Box<dyn Lookup>>,
     kernel: Option<(ModuleId, Identity)>,
     sources: SourceLog,
@@ -173,7 +172,7 @@ impl<'a> Binaries<'a> {
 }
 
 impl Loader for Binaries<'_> {
-    fn load(&mut self, _pid: u32, mapped: &MappedFile, writer: &mut ResultWriter) -> Rc<LoadedModule> {
+    fn load(&mut self, _pid: u32, mapped: &MappedFile, writer: &mut ResultWriter) -> Arc<LoadedModule> {
         let listed = self.build_ids.get(mapped.path).copied().unwrap_or_default();
         let (build_id, inode) = match mapped.identity {
             FileIdentity::BuildId(id) => (id, 0),

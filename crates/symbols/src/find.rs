@@ -39,7 +39,7 @@ impl Found {
 
 /// Real files shrink about five times, and the rest leaves room for xz's largest dictionary.
 fn unpacked_limit(packed_bytes: u64, places: &Places) -> u64 {
-    packed_bytes.saturating_mul(100).saturating_add(80 << 20).min(places.memory.get())
+    packed_bytes.saturating_mul(100).saturating_add(80 << 20).min(places.memory_left())
 }
 
 fn unpack(from: impl Read, limit: u64) -> Result<Elf, ElfError> {

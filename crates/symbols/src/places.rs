@@ -3,11 +3,12 @@
 //! Invariant: a path from a profiled program or a result never leads out of a [`Root`] or one of
 //! the user's directories.
 
-use std::cell::{Cell, OnceCell};
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Component, Path, PathBuf};
-use std::rc::Rc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use farprof_elf::Elf;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -19,7 +20,7 @@ const MAX_LINKS: usize = 40;
 const MAX_LISTED_FILES: usize = 2_000_000;
 
 /// Gets the debug file with a build-id from elsewhere, and says from where.
-pub type Fetch = Box<dyn Fn(&[u8]) -> Option<(PathBuf, String)>>;
+pub type Fetch = Box<dyn Fn(&[u8]) -> Option<(PathBuf, String)> + Send + Sync>;
 
 /// A directory that stands for `/`: a process's root, or a sysroot.
 #[derive(Debug, Clone)]
@@ -142,13 +143,13 @@ fn listed_name(name: &str) -> String {
 #[derive(Default)]
 pub(crate) struct Directories {
     pub paths: Vec<PathBuf>,
-    by_name: OnceCell<FxHashMap<String, Vec<PathBuf>>>,
-    by_build_id: OnceCell<FxHashMap<Vec<u8>, Vec<PathBuf>>>,
+    by_name: OnceLock<FxHashMap<String, Vec<PathBuf>>>,
+    by_build_id: OnceLock<FxHashMap<Vec<u8>, Vec<PathBuf>>>,
 }
 
 impl Directories {
-    fn new(paths: Vec<PathBuf>) -> Rc<Self> {
-        Rc::new(Self { paths, ..Self::default() })
+    fn new(paths: Vec<PathBuf>) -> Arc<Self> {
+        Arc::new(Self { paths, ..Self::default() })
     }
 
     /// The files with the same last component as `path`.
@@ -207,13 +208,13 @@ pub(crate) fn file_name(path: &str) -> &str {
 #[derive(Clone)]
 pub struct Places {
     pub(crate) roots: Vec<Root>,
-    pub(crate) search: Rc<Directories>,
-    pub(crate) sources: Rc<Directories>,
-    pub(crate) fetch: Option<Rc<Fetch>>,
+    pub(crate) search: Arc<Directories>,
+    pub(crate) sources: Arc<Directories>,
+    pub(crate) fetch: Option<Arc<Fetch>>,
     /// Goes before every path that is shown.
     pub(crate) side: &'static str,
     /// How many more bytes may be decompressed.
-    pub(crate) memory: Rc<Cell<u64>>,
+    pub(crate) memory: Arc<AtomicU64>,
     /// When the module that they are searched for was written, in seconds since 1970.
     pub built: Option<u64>,
 }
@@ -226,7 +227,7 @@ impl Places {
             sources: Directories::new(source_dirs),
             fetch: None,
             side: "",
-            memory: Rc::new(Cell::new(HOST_MEMORY)),
+            memory: Arc::new(AtomicU64::new(HOST_MEMORY)),
             built: None,
         }
     }
@@ -238,14 +239,18 @@ impl Places {
         let roots = sysroots.chain([Root::system("/")]).collect();
         Self {
             side: "target:",
-            memory: Rc::new(Cell::new(memory)),
+            memory: Arc::new(AtomicU64::new(memory)),
             ..Self::on_host(roots, paths(&naming.search_dirs), paths(&naming.source_dirs))
         }
     }
 
+    pub(crate) fn memory_left(&self) -> u64 {
+        self.memory.load(Relaxed)
+    }
+
     /// The same places, and after them a server.
     pub fn with_fetch(&self, fetch: Option<Fetch>) -> Self {
-        Self { fetch: fetch.map(Rc::new), ..self.clone() }
+        Self { fetch: fetch.map(Arc::new), ..self.clone() }
     }
 
     /// The same places, with a process's own root before them.

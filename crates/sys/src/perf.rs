@@ -44,6 +44,13 @@ pub struct Event {
     read_format: u64,
 }
 
+/// For a file that stands in for an event, as the owner of a ring that is replayed.
+impl From<File> for Event {
+    fn from(file: File) -> Self {
+        Self { file, read_format: 0 }
+    }
+}
+
 fn checked(status: libc::c_int) -> io::Result<libc::c_int> {
     if status < 0 { Err(io::Error::last_os_error()) } else { Ok(status) }
 }

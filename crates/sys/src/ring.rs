@@ -23,6 +23,8 @@ pub struct Ring {
 
 // SAFETY: the ring owns its mapping, which any thread may use or unmap.
 unsafe impl Send for Ring {}
+// SAFETY: through a shared reference, the ring is only read.
+unsafe impl Sync for Ring {}
 
 impl Ring {
     /// `size` is a power of two, and at least a page. `EPERM` means that it exceeds the user's
@@ -74,6 +76,16 @@ impl Ring {
         let length = usize::from(u16::from_ne_bytes([header[6], header[7]])).max(header.len());
         let in_first = length.min(first.len());
         Some((&first[..in_first], second.get(..length - in_first)?))
+    }
+
+    /// The records that can be read now, oldest first.
+    pub fn unread(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        let (mut position, head) = (self.tail, self.head());
+        std::iter::from_fn(move || {
+            let record = self.record_at(position).filter(|_| position < head)?;
+            position += (record.0.len() + record.1.len()) as u64;
+            Some(record)
+        })
     }
 
     /// Gives the kernel the space of the records before `position`.

@@ -15,9 +15,10 @@ static size_t build(unsigned seed) {
     return index.size();
 }
 
-int main() {
-    auto work = [] {
-        for (unsigned round = 0; round < 50; round++) build(round);
+int main(int count, char **arguments) {
+    const unsigned rounds = count > 1 ? std::stoul(arguments[1]) : 50;
+    auto work = [=] {
+        for (unsigned round = 0; round < rounds; round++) build(round);
     };
     std::thread other(work);
     work();

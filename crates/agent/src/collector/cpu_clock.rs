@@ -91,7 +91,7 @@ impl CpuClock {
         labels: LabelsId,
         recording: &mut Recording,
     ) -> u64 {
-        let Some(periods) = recording.stands_for() else { return 0 };
+        let Some(periods) = recording.stands_for(at) else { return 0 };
         let cpu_ns =
             weigh(periods * self.cycle_time.as_ref().map_or(self.period, |cycle| cycle.time_of(self.period)));
         let snapshot = sample.snapshot(at, Some(Arch::NATIVE), &mut self.scratch);

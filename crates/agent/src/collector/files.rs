@@ -7,7 +7,6 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::AsFd;
-use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -58,7 +57,7 @@ struct Found {
 }
 
 pub struct Files {
-    loaded: HashMap<(Vec<u8>, Version), Rc<LoadedModule>>,
+    loaded: HashMap<(Vec<u8>, Version), Arc<LoadedModule>>,
     unnamed: FxHashMap<ModuleId, Unnamed>,
     /// Each by its mount namespace and inode, the latest first. A process that has ended before
     /// we look most likely had one of these.
@@ -78,7 +77,7 @@ impl Files {
         files
     }
 
-    pub fn by_id(&self, id: ModuleId) -> Option<&Rc<LoadedModule>> {
+    pub fn by_id(&self, id: ModuleId) -> Option<&Arc<LoadedModule>> {
         self.loaded.values().find(|module| module.id == id)
     }
 
@@ -90,7 +89,7 @@ impl Files {
             }
         }
         if self.loaded.len() > KEPT_FILES {
-            for (_, unused) in self.loaded.extract_if(|_, module| Rc::strong_count(module) == 1) {
+            for (_, unused) in self.loaded.extract_if(|_, module| Arc::strong_count(module) == 1) {
                 self.unnamed.remove(&unused.id);
             }
         }
@@ -113,12 +112,12 @@ impl Files {
         Some(())
     }
 
-    fn cached(&self, mapped: &MappedFile, version: Version) -> Option<Rc<LoadedModule>> {
+    fn cached(&self, mapped: &MappedFile, version: Version) -> Option<Arc<LoadedModule>> {
         self.loaded.get(&(mapped.plain_path().to_vec(), version)).cloned()
     }
 
     /// Looks everywhere that the file might be. `Err` is a module that is loaded already.
-    fn search(&self, task: &str, mapped: &MappedFile) -> Result<Option<Found>, Rc<LoadedModule>> {
+    fn search(&self, task: &str, mapped: &MappedFile) -> Result<Option<Found>, Arc<LoadedModule>> {
         let relative = mapped.plain_path().strip_prefix(b"/").unwrap_or_default();
         let end = mapped.start.0.wrapping_add(mapped.length);
         let links = [format!("{task}/map_files/{:x}-{end:x}", mapped.start.0), format!("{task}/exe")];
@@ -157,7 +156,7 @@ impl Files {
         Ok(None)
     }
 
-    fn find(&mut self, pid: u32, mapped: &MappedFile) -> Result<Option<Found>, Rc<LoadedModule>> {
+    fn find(&mut self, pid: u32, mapped: &MappedFile) -> Result<Option<Found>, Arc<LoadedModule>> {
         let task = procfs::live_directory(pid);
         self.note_root(&task);
         if let Some(found) = self.search(&task, mapped)? {
@@ -198,7 +197,7 @@ impl Files {
 }
 
 impl Loader for Files {
-    fn load(&mut self, pid: u32, mapped: &MappedFile, writer: &mut ResultWriter) -> Rc<LoadedModule> {
+    fn load(&mut self, pid: u32, mapped: &MappedFile, writer: &mut ResultWriter) -> Arc<LoadedModule> {
         if let FileIdentity::BuildId(id) = mapped.identity
             && let Some(module) = self.cached(mapped, Version::BuildId(id.to_vec()))
         {

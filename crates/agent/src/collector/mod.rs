@@ -125,6 +125,10 @@ fn start_sampler(
     user: LoginUser,
     recording: &mut Recording,
 ) -> Result<Box<dyn Sampler>> {
+    #[cfg(feature = "replay")]
+    if let Some(cpus) = plan.knobs.get("replayed-cpus") {
+        return Ok(Box::new(feed::replay::Replay::start(cpus.parse()?, plan, subject, recording)?));
+    }
     match plan.analysis {
         Analysis::Hotspots if calls::are_wanted(plan) => {
             let abilities = feed::Abilities::probe().context("cannot count calls")?;

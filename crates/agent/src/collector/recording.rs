@@ -22,7 +22,7 @@ use super::files::Files;
 use super::itt::TaskFinder;
 use super::output::Output;
 use super::runtimes::Runtimes;
-use super::thinning::Thinning;
+use super::thinning::{Keep, Thinning};
 use crate::namer::Namer;
 
 /// A cut link loses at most this much, and the names of as much again.
@@ -75,7 +75,7 @@ impl Recording {
             next_flush: 0,
             segment_length,
             segment_end: segment_length.unwrap_or(u64::MAX),
-            thinning: Thinning::new(fastrand::Rng::new()),
+            thinning: Thinning::new(),
             losses: BTreeMap::new(),
             notes: HashSet::new(),
         };
@@ -148,12 +148,22 @@ impl Recording {
     }
 
     /// How many periodic samples this one is to stand for. If `None`, it has been counted as shed.
-    pub fn stands_for(&mut self) -> Option<u64> {
-        let count = self.thinning.stands_for().filter(|_| !self.output.is_congested());
+    pub fn stands_for(&mut self, at: Moment) -> Option<u64> {
+        let count = self.keep().stands_for(at).filter(|_| !self.output.is_congested());
         if count.is_none() {
             self.lose(LossKind::Shed, 1);
         }
         count
+    }
+
+    pub fn keep(&self) -> Keep {
+        self.thinning.keep()
+    }
+
+    /// Leaves the last `nanoseconds` out of the recording's time.
+    #[cfg(feature = "replay")]
+    pub fn skip(&mut self, nanoseconds: u64) {
+        self.start += nanoseconds;
     }
 
     /// Takes note that records were being taken in from `start` until now.
@@ -223,7 +233,7 @@ impl Recording {
         space: &mut AddressSpace,
         pid: u32,
         map: &procfs::Mapping,
-    ) -> Rc<LoadedModule> {
+    ) -> Arc<LoadedModule> {
         let module = self.files.load(pid, &mapped_file(map), &mut self.capture.writer);
         space.map(&mapped_file(map), &module);
         module

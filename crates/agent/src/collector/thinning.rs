@@ -3,6 +3,8 @@
 //! A full ring or queue loses whatever comes while it is full, which skews the shares. A kept
 //! sample here stands for N, so that they stay right.
 
+use farprof_capture::Moment;
+
 use super::MILLISECOND;
 
 const WINDOW: u64 = 200 * MILLISECOND;
@@ -12,23 +14,33 @@ const COMFORTABLE: f64 = 0.6;
 const IDLE: f64 = 0.3;
 const MAX_ONE_IN: u64 = 1024;
 
+/// Picks one sample in so many by a hash of its moment, so that each thread of ours picks the same.
+#[derive(Clone, Copy)]
+pub struct Keep(u64);
+
+impl Keep {
+    /// How many samples this one stands for, or `None` to drop it.
+    #[inline]
+    pub fn stands_for(self, at: Moment) -> Option<u64> {
+        let draw = || fastrand::Rng::with_seed(at.time ^ u64::from(at.tid) << 40).u64(..self.0);
+        (self.0 == 1 || draw() == 0).then_some(self.0)
+    }
+}
+
 pub struct Thinning {
     one_in: u64,
-    random: fastrand::Rng,
     window_start: u64,
     busy: u64,
     backlog: usize,
 }
 
 impl Thinning {
-    pub fn new(random: fastrand::Rng) -> Self {
-        Self { one_in: 1, random, window_start: 0, busy: 0, backlog: 0 }
+    pub fn new() -> Self {
+        Self { one_in: 1, window_start: 0, busy: 0, backlog: 0 }
     }
 
-    /// How many samples this one stands for, or `None` to drop it.
-    #[inline]
-    pub fn stands_for(&mut self) -> Option<u64> {
-        (self.one_in == 1 || self.random.u64(..self.one_in) == 0).then_some(self.one_in)
+    pub fn keep(&self) -> Keep {
+        Keep(self.one_in)
     }
 
     /// Records were taken in from `start` to `end`. `backlog` is what waits for the link, in
@@ -62,7 +74,9 @@ mod tests {
         let (first, mut weight) = (now.div_ceil(MILLISECOND), 0);
         for arrival in (first..first + 10_000).map(|tick| tick * MILLISECOND) {
             let start = arrival.max(*now);
-            let kept: Vec<_> = (0..each_millisecond).filter_map(|_| thinning.stands_for()).collect();
+            let at = |tid| Moment { time: arrival, tid: tid as u32, ..Moment::default() };
+            let kept: Vec<_> =
+                (0..each_millisecond).map(at).filter_map(|at| thinning.keep().stands_for(at)).collect();
             weight += kept.iter().sum::<u64>();
             *now = start + 5000 * kept.len() as u64;
             thinning.worked(start, *now, 0);
@@ -72,17 +86,17 @@ mod tests {
 
     #[test]
     fn an_overloaded_collector_keeps_up_with_the_right_total_and_then_recovers() {
-        let (mut thinning, mut now) = (Thinning::new(fastrand::Rng::with_seed(1)), 0);
+        let (mut thinning, mut now) = (Thinning::new(), 0);
         assert_eq!(offer(&mut thinning, &mut now, 100), (1_000_000, 0));
         let (weight, behind) = offer(&mut thinning, &mut now, 500);
         assert!(weight.abs_diff(5_000_000) < 25_000 && behind == 0, "{weight}, {behind}");
         offer(&mut thinning, &mut now, 10);
-        assert_eq!(thinning.stands_for(), Some(1));
+        assert_eq!(thinning.one_in, 1);
     }
 
     #[test]
     fn a_growing_backlog_thins_until_it_is_gone() {
-        let mut thinning = Thinning::new(fastrand::Rng::with_seed(1));
+        let mut thinning = Thinning::new();
         let after = |(window, backlog): (u64, usize)| {
             thinning.worked(window * WINDOW, window * WINDOW, backlog);
             thinning.one_in

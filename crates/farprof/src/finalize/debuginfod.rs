@@ -1,11 +1,11 @@
 //! Gets debug files from the servers in `DEBUGINFOD_URLS`, which learn only build-ids.
 
-use std::cell::RefCell;
 use std::env;
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::mpsc;
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -25,7 +25,7 @@ const MAX_BYTES: u64 = 16 << 30;
 const BLOCK_BYTES: usize = 64 << 10;
 
 struct Client {
-    servers: RefCell<Vec<String>>,
+    servers: Mutex<Vec<String>>,
     cache: PathBuf,
     /// Where gdb and perf keep what they have fetched. It is only read.
     stock_caches: Vec<PathBuf>,
@@ -53,7 +53,7 @@ pub fn from_environment(trusts_misses: bool) -> Option<Fetch> {
         .unwrap_or_default();
     let headers = headers.lines().filter_map(|line| line.split_once(':'));
     let client = Client {
-        servers: RefCell::new(servers),
+        servers: Mutex::new(servers),
         cache: path("DEBUGINFOD_CACHE_PATH")
             .map_or(caches.join("farprof/debuginfod"), |cache| cache.join("farprof")),
         stock_caches: path("DEBUGINFOD_CACHE_PATH")
@@ -123,7 +123,7 @@ impl Client {
         if let Some(file) = cached.find(|file| has_build_id(file, build_id)) {
             return Some(file);
         }
-        let mut servers = self.servers.borrow_mut();
+        let mut servers = self.servers.lock().unwrap_or_else(PoisonError::into_inner);
         // The marker lists the servers that were asked, so that a new one is.
         let (miss, asked) =
             (directory.join("miss"), Vec::from_iter(servers.iter().map(|server| shown(server))).join(" "));

@@ -9,6 +9,7 @@ mod naming;
 mod sections;
 
 use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use farprof_elf::ElfError;
 use farprof_wire::{AddressLines, SourceFrame};
@@ -82,7 +83,7 @@ impl DebugData {
     ) -> Result<Self, ElfError> {
         let open = |found: &Found| {
             let sections = Sections::open(&found.elf, false, places)?;
-            places.memory.set(places.memory.get() - sections.inflated_size);
+            places.memory.fetch_sub(sections.inflated_size, Relaxed);
             Ok::<_, ElfError>(sections)
         };
         let files = Files {
@@ -121,7 +122,7 @@ impl DebugData {
 impl Drop for Files {
     fn drop(&mut self) {
         let held: u64 = [&self.main].into_iter().chain(&self.shared).map(|file| file.inflated_size).sum();
-        self.places.memory.set(self.places.memory.get() + held);
+        self.places.memory.fetch_add(held, Relaxed);
     }
 }
 

@@ -55,7 +55,7 @@ impl Sections {
         let sections: Vec<_> = names.filter_map(|(id, name)| Some((id, elf.section(name)?))).collect();
         let compressed = sections.iter().filter(|(_, section)| section.is_compressed());
         let inflated_size = compressed.fold(0, |sum: u64, (_, section)| sum.saturating_add(section.size));
-        if inflated_size > places.memory.get() {
+        if inflated_size > places.memory_left() {
             return Err(ElfError::TooLarge(inflated_size));
         }
         let mut streams = Vec::new();

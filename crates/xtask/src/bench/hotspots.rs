@@ -10,6 +10,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::Result;
 use farprof_testkit::{Host, Program, SshTarget, output, wait_until};
 
+use super::long_run::agent_memory;
 use super::{Bench, print_table};
 use crate::workspace;
 
@@ -137,7 +138,7 @@ impl Stage {
         let done =
             std::thread::spawn(move || (child.wait().unwrap(), SystemTime::UNIX_EPOCH.elapsed().unwrap()));
         while !done.is_finished() {
-            figures[MEMORY] = figures[MEMORY].max(self.collector_memory().unwrap_or(0.0));
+            figures[MEMORY] = figures[MEMORY].max(agent_memory(&self.target, "collect").unwrap_or(0.0));
             std::thread::sleep(Duration::from_millis(250));
         }
         let (status, answered) = done.join().unwrap();
@@ -148,18 +149,6 @@ impl Stage {
         figures[LATENCY] = answered.as_secs_f64() - ended;
         figures[PROGRAM_CPU] = program_cpu;
         figures
-    }
-
-    /// The private resident bytes of this target's collector.
-    fn collector_memory(&self) -> Option<f64> {
-        let namespace = fs::read_link(self.target.path("/").parent()?.join("ns/mnt")).ok()?;
-        let collector = fs::read_dir("/proc").ok()?.flatten().map(|entry| entry.path()).find(|process| {
-            fs::read_link(process.join("ns/mnt")).is_ok_and(|own| own == namespace)
-                && fs::read(process.join("cmdline")).is_ok_and(|line| line.ends_with(b"\0collect\0"))
-        })?;
-        let status = fs::read_to_string(collector.join("status")).ok()?;
-        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:"))?;
-        Some(line.trim_end_matches("kB").trim().parse::<f64>().ok()? * 1024.0)
     }
 
     fn farprof(&self, job: &str) -> Figures {

@@ -4,6 +4,8 @@ mod calls;
 mod connect;
 mod hotspots;
 mod ladder;
+mod long_run;
+mod many_cpus;
 mod memory;
 mod naming;
 mod page;
@@ -43,16 +45,20 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("large-results", reports::run_large),
     ("queries", reports::run_queries),
     ("page", page::run),
+    ("many-cpus", many_cpus::run),
     ("hotspots", hotspots::rustc),
     ("hotspots-others", hotspots::others),
+    (HOUR, long_run::run),
 ];
+/// Runs only when it is named.
+const HOUR: &str = "hour";
 
 pub const BITS_PER_SECOND: u64 = 20_000_000;
 pub const ROUND_TRIP: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The benchmarks to run [default: all]
+    /// The benchmarks to run [default: all but `hour`]
     #[arg(value_parser = PossibleValuesParser::new(BENCHMARKS.iter().map(|(name, _)| name)))]
     names: Vec<String>,
     /// How many runs each median is taken from
@@ -68,6 +74,7 @@ pub fn run(options: Options) -> Result<()> {
         crate::setup::install_missing()?;
         crate::run(&mut command("cargo build --locked --release"))?;
         crate::run(&mut command("cargo build --locked --release -p farprof-symbols --example name"))?;
+        crate::run(&mut command(many_cpus::BUILD))?;
         // Only the measuring needs root.
         let mut measure = command(crate::as_root());
         measure.arg(std::env::current_exe()?).args(std::env::args_os().skip(1));
@@ -76,7 +83,7 @@ pub fn run(options: Options) -> Result<()> {
     crate::become_root()?;
     let bench = Bench { farprof: farprof.canonicalize()?, runs: options.runs };
     for (name, benchmark) in BENCHMARKS {
-        if options.names.is_empty() || options.names.iter().any(|wanted| wanted == name) {
+        if options.names.is_empty() && *name != HOUR || options.names.iter().any(|wanted| wanted == name) {
             println!("\n## {name}\n");
             benchmark(&bench)?;
         }

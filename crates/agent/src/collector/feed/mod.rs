@@ -2,12 +2,16 @@
 //! Every analysis that uses perf events takes them from here.
 
 mod abilities;
+mod decoder;
 mod follow;
 mod private_execs;
+#[cfg(feature = "replay")]
+pub mod replay;
 mod rings;
 mod unmarked_execs;
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use farprof_capture::perf::{Body, Layout, Record, fields, register_mask};
@@ -17,9 +21,10 @@ use farprof_unwind::Arch;
 use farprof_wire::LossKind;
 use farprof_wire::collector::{Plan, Subject};
 use rustc_hash::FxHashMap;
-use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::event::{PollFd, PollFlags};
 
 pub use self::abilities::{Abilities, checked_frequency, counting_attr, idle_attr};
+use self::decoder::{Decoder, Waiting};
 use self::follow::Followed;
 pub use self::follow::keep_apart;
 pub use self::rings::SideRing;
@@ -31,9 +36,12 @@ use super::{MILLISECOND, SECOND};
 /// Task records come in bursts. After one has woken us, the next waits this long.
 const TASK_WAKE_INTERVAL: u64 = MILLISECOND;
 const TRAILER_FIELDS: u64 = fields::TID | fields::TIME | fields::ID | fields::CPU;
-
-/// Where a sample has its event's id: after its header, address, task and time.
-const SAMPLE_ID_OFFSET: usize = 32;
+/// With many CPUs some ring is always due, and each turn looks at all. So turns are this far apart for each.
+const TURN_INTERVAL_A_CPU: u64 = 16_000;
+/// Another thread unwinds for each so many samples that wait, and for each so many CPUs.
+const SAMPLES_A_THREAD: usize = 512;
+const CPUS_A_THREAD: usize = 16;
+const MAX_THREADS: usize = 8;
 
 #[derive(Clone)]
 pub struct FeedEvent {
@@ -85,6 +93,9 @@ pub struct Feed {
     /// Added to a record's time to get the monotonic clock's.
     clock_offset: Option<i64>,
     next_task_wake: u64,
+    next_sample_wake: u64,
+    /// How many threads of ours can run at once.
+    parallelism: usize,
     announced_losses: u64,
     /// For each thread, CPU and event, the id that its samples are taken from.
     first_ids: FxHashMap<(u32, u32, Option<usize>), u64>,
@@ -152,6 +163,8 @@ impl Feed {
             private_execs: Default::default(),
             clock_offset: abilities.monotonic_clock.then_some(0),
             next_task_wake: 0,
+            next_sample_wake: 0,
+            parallelism: rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count() as usize),
             announced_losses: 0,
             first_ids: FxHashMap::default(),
         })
@@ -169,25 +182,34 @@ impl Feed {
     /// Waits for records, for `deadline`, or for `control` to be readable, which it returns.
     pub fn wait(&mut self, control: BorrowedFd, deadline: u64, recording: &Recording) -> Result<bool> {
         let deadline = deadline.min(recording.next_prompt_wake(self.period));
-        let now = recording.now();
-        let wake_for_tasks = now >= self.next_task_wake;
-        let cpus = self.rings.cpus.iter();
-        let task_rings = cpus.clone().filter(|_| wake_for_tasks).map(|cpu| cpu.rings[TASK_RING].as_fd());
-        let other_rings = cpus.flat_map(|cpu| &cpu.rings[SAMPLE_RING..]).map(AsFd::as_fd);
-        let first_task_ring = 1 + other_rings.clone().count();
-        let all = [control].into_iter().chain(other_rings).chain(task_rings);
-        let mut polled: Vec<_> = all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        let timeout =
-            if wake_for_tasks { deadline } else { deadline.min(self.next_task_wake) }.saturating_sub(now);
-        let timeout = Timespec { tv_sec: (timeout / SECOND) as i64, tv_nsec: (timeout % SECOND) as i64 };
-        match rustix::event::poll(&mut polled, Some(&timeout)) {
-            Ok(_) | Err(rustix::io::Errno::INTR) => {}
-            Err(error) => return Err(error.into()),
+        loop {
+            let now = recording.now();
+            let cpus = |resting_until| self.rings.cpus.iter().filter(move |_| now >= resting_until);
+            let task_rings = cpus(self.next_task_wake).map(|cpu| cpu.rings[TASK_RING].as_fd());
+            let other_rings =
+                cpus(self.next_sample_wake).flat_map(|cpu| &cpu.rings[SAMPLE_RING..]).map(AsFd::as_fd);
+            let first_task_ring = 1 + other_rings.clone().count();
+            let all = [control].into_iter().chain(other_rings).chain(task_rings);
+            let mut polled: Vec<_> = all.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+            let rests = [self.next_task_wake, self.next_sample_wake].into_iter().filter(|end| *end > now);
+            let until = rests.fold(deadline, u64::min);
+            let timeout = Duration::from_nanos(until.saturating_sub(now)).try_into()?;
+            match rustix::event::poll(&mut polled, Some(&timeout)) {
+                Ok(0) if until < deadline => continue,
+                Ok(_) | Err(rustix::io::Errno::INTR) => {}
+                Err(error) => return Err(error.into()),
+            }
+            let is_readable = |polled: &[PollFd]| polled.iter().any(|fd| !fd.revents().is_empty());
+            let now = recording.now();
+            if is_readable(&polled[first_task_ring..]) {
+                self.next_task_wake = now + TASK_WAKE_INTERVAL;
+            }
+            if is_readable(&polled[1..first_task_ring]) && self.rings.cpus.len() >= CPUS_A_THREAD {
+                let interval = self.rings.cpus.len() as u64 * TURN_INTERVAL_A_CPU;
+                self.next_sample_wake = now + interval.min(self.rings.batch_samples * self.period);
+            }
+            return Ok(is_readable(&polled[..1]));
         }
-        if polled[first_task_ring..].iter().any(|fd| !fd.revents().is_empty()) {
-            self.next_task_wake = recording.now() + TASK_WAKE_INTERVAL;
-        }
-        Ok(!polled[0].revents().is_empty())
     }
 
     /// Waits, drains, and completes the stacks that were deeper than their copy.
@@ -199,13 +221,17 @@ impl Feed {
         take: impl FnMut(&Record, Option<usize>, &mut Recording),
     ) -> Result<bool> {
         let has_message = self.wait(control, deadline.min(self.next_live_read), recording)?;
+        self.work(recording, take);
+        Ok(has_message)
+    }
+
+    fn work(&mut self, recording: &mut Recording, take: impl FnMut(&Record, Option<usize>, &mut Recording)) {
         let start = recording.now();
         self.drain(recording, take);
         recording.worked_since(start);
         let pause = recording.capture.read_live_stacks(&mut self.live);
         self.next_live_read =
             pause.map_or(u64::MAX, |mean| recording.now() + fastrand::u64(mean / 2..mean * 3 / 2));
-        Ok(has_message)
     }
 
     /// Applies task records and counts losses, then hands each of the subject's records to
@@ -215,19 +241,25 @@ impl Feed {
         recording: &mut Recording,
         mut take: impl FnMut(&Record, Option<usize>, &mut Recording),
     ) {
-        let Some(newest) = self.rings.newest(&self.layout) else { return };
+        let Some((newest, samples)) = self.rings.newest(&self.layout) else { return };
         // On an old kernel's own clock, a record is never newer than now.
         let gap = clock::monotonic().wrapping_sub(newest) as i64;
         let offset = *self.clock_offset.insert(self.clock_offset.map_or(gap, |offset| offset.min(gap)));
+        let decoder = Decoder {
+            layout: &self.layout,
+            sample_layouts: &self.sample_layouts,
+            followed: &self.followed,
+            clock_offset: offset,
+            time_zero: recording.time_zero(),
+        };
+        let allowed = (self.rings.cpus.len() / CPUS_A_THREAD).min(self.parallelism).min(MAX_THREADS);
+        if let threads @ 2.. = (samples / SAMPLES_A_THREAD).min(allowed) {
+            let waiting = Waiting { cpus: &self.rings.cpus, decoder: &decoder, keep: recording.keep() };
+            recording.capture.unwind_ahead(threads, &waiting);
+        }
         let mut lost_task_records = false;
         self.rings.drain(&self.layout, newest, |bytes, ring| {
-            let sample_id = bytes.get(SAMPLE_ID_OFFSET..).and_then(<[u8]>::first_chunk);
-            let sample_id = sample_id.filter(|_| Record::is_sample(bytes)).map(|id| u64::from_le_bytes(*id));
-            let number = sample_id.and_then(|id| self.followed.number_of(id));
-            let layout = number.map_or(&self.layout, |number| &self.sample_layouts[number]);
-            let Some(mut record) = Record::parse(layout, bytes) else { return };
-            let number = number.or_else(|| self.followed.number_of(record.event_id));
-            record.at.time = record.at.time.wrapping_add_signed(offset).saturating_sub(recording.time_zero());
+            let Some((record, number)) = decoder.decode(bytes) else { return };
             let (pid, tid) = (record.at.pid, record.at.tid);
             match &record.body {
                 Body::Lost(_) if ring == TASK_RING => {
@@ -259,7 +291,9 @@ impl Feed {
                         self.private_execs.observe(event, recording);
                     }
                     recording.apply(event);
-                    self.execs.iter_mut().for_each(|execs| execs.observe(event, bytes, layout, recording));
+                    self.execs
+                        .iter_mut()
+                        .for_each(|execs| execs.observe(event, bytes, &self.layout, recording));
                 }
                 Body::FinalCount { .. } if self.followed.may_overlap => return,
                 Body::Sample(_) | Body::SwitchIn | Body::SwitchOut { .. } => {
@@ -277,6 +311,7 @@ impl Feed {
             }
             take(&record, number, recording);
         });
+        recording.capture.end_batch();
         if lost_task_records {
             let pids: Vec<u32> = recording.capture.tasks.live_processes().collect();
             pids.into_iter().for_each(|pid| recording.reread_maps(pid));

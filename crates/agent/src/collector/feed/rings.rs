@@ -47,6 +47,8 @@ pub struct Rings {
     pub cpus: Vec<CpuRings>,
     /// How much stack each sample should copy.
     pub copy_bytes: u32,
+    /// How many samples with stacks fill a ring enough to wake us.
+    pub batch_samples: u64,
     /// For a record that wraps around its ring's end.
     joined: Vec<u8>,
     /// The time of each ring's next record, with the ring's place and its CPU's.
@@ -56,6 +58,18 @@ pub struct Rings {
 impl Rings {
     /// Takes the largest rings that the user may lock, up to what `rate` samples a second need.
     pub fn map(cpus: &[u32], rate: u32, side_rings: &[SideRing], abilities: &Abilities) -> Result<Self> {
+        Self::map_with(cpus, rate, side_rings, |cpu, size, wake_bytes| {
+            map_one(cpu, size, wake_bytes, abilities)
+        })
+    }
+
+    /// `map_one` takes a CPU, a size, and the bytes after which to wake us.
+    pub fn map_with(
+        cpus: &[u32],
+        rate: u32,
+        side_rings: &[SideRing],
+        mut map_one: impl FnMut(u32, usize, usize) -> io::Result<Ring>,
+    ) -> Result<Self> {
         let page = rustix::param::page_size();
         let wanted =
             (rate as usize * RING_MILLISECONDS).div_ceil(1000).max(MIN_SAMPLES_A_RING) * MAX_COPY_BYTES;
@@ -65,9 +79,10 @@ impl Rings {
         loop {
             let task_size = (size / 8).clamp(page, MAX_TASK_RING_BYTES.max(page));
             let rings = cpus.iter().map(|&cpu| {
+                let mut rings = vec![map_one(cpu, task_size, 1)?];
                 // The rest of the ring is our time to answer.
-                let batched = |size| map_one(cpu, size, size / 4, abilities);
-                let mut rings = vec![map_one(cpu, task_size, 1, abilities)?, batched(size)?];
+                let mut batched = |size| map_one(cpu, size, size / 4);
+                rings.push(batched(size)?);
                 for side in side_rings {
                     rings.push(batched((side.bytes / (wanted / size)).max(page))?);
                 }
@@ -76,7 +91,14 @@ impl Rings {
             match rings.collect::<io::Result<_>>() {
                 Ok(cpus) => {
                     let copy_bytes = (size / MIN_SAMPLES_A_RING - 8).min(MAX_COPY_BYTES) as u32;
-                    return Ok(Self { cpus, copy_bytes, joined: Vec::new(), next: BinaryHeap::new() });
+                    let batch_samples = (size / 4 / copy_bytes as usize) as u64;
+                    return Ok(Self {
+                        cpus,
+                        copy_bytes,
+                        batch_samples,
+                        joined: Vec::new(),
+                        next: BinaryHeap::new(),
+                    });
                 }
                 Err(error) if !matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOMEM)) => {
                     bail!("cannot map the sample buffers: {error}\nRun `farprof doctor` for the cause.")
@@ -90,20 +112,16 @@ impl Rings {
         }
     }
 
-    /// The time of the newest record that can be read now.
+    /// The time of the newest record that can be read now, and how many wait in the rings of samples.
     ///
     /// Whatever caused that record was written before it, and so can be read after this returns.
-    pub fn newest(&mut self, layout: &Layout) -> Option<u64> {
-        let mut newest = None;
-        for ring in self.cpus.iter().flat_map(|cpu| &cpu.rings) {
-            let (mut position, mut last, head) = (ring.tail(), None, ring.head());
-            while let Some(record) = ring.record_at(position).filter(|_| position < head) {
-                position += (record.0.len() + record.1.len()) as u64;
-                last = Some(record);
-            }
+    pub fn newest(&mut self, layout: &Layout) -> Option<(u64, usize)> {
+        let (mut newest, mut samples) = (None, 0);
+        for (place, ring) in self.cpus.iter().flat_map(|cpu| cpu.rings.iter().enumerate()) {
+            let last = ring.unread().inspect(|_| samples += usize::from(place == SAMPLE_RING)).last();
             newest = newest.max(last.and_then(|record| time_of(layout, record, &mut self.joined)));
         }
-        newest
+        Some((newest?, samples))
     }
 
     /// Hands over each record up to `limit`, oldest first, with the place of its ring.

@@ -1,0 +1,121 @@
+//! Walks user stacks in an address space. Each thread of ours that unwinds has one.
+
+use farprof_unwind::{Cursor, End, Memory, Registers, StackCopy, Walker};
+use farprof_wire::{Frame, StackEnd};
+
+use crate::AddressSpace;
+use crate::rules::Rules;
+
+pub(crate) const MAX_PRELOADED_FRAMES: usize = 128;
+
+pub(crate) struct Unwinder {
+    pub walker: Walker,
+    /// The frame of a thread that runs outside all known code.
+    pub unknown: Frame,
+    rules: Rules,
+}
+
+/// Where a walk appends its frames, innermost first, and a cursor for each that it can go on from.
+pub(crate) struct Trail<'a> {
+    pub frames: &'a mut Vec<Frame>,
+    pub cursors: &'a mut Vec<Cursor>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct CopyEnd {
+    pub end: StackEnd,
+    /// The address of the word that the copy lacked, if that is why the stack ended.
+    pub missed: Option<u64>,
+}
+
+/// A stack copy that remembers the last word asked for beyond it.
+struct WatchedCopy<'a> {
+    copy: StackCopy<'a>,
+    missed: Option<u64>,
+}
+
+impl Memory for WatchedCopy<'_> {
+    #[inline]
+    fn word(&mut self, address: u64) -> Option<u64> {
+        let word = self.copy.word(address);
+        if word.is_none() {
+            self.missed = Some(address);
+        }
+        word
+    }
+}
+
+/// A copy is in no cache yet, and a walk would wait for each word in turn. These loads overlap.
+/// `frames` are the stack pointers of the thread's last stack, most of which the next one shares.
+pub(crate) fn preload(mut copy: StackCopy, frames: impl Iterator<Item = u64>) {
+    let words = frames.take(MAX_PRELOADED_FRAMES).filter_map(|sp| copy.word(sp.wrapping_sub(8)));
+    std::hint::black_box(words.fold(0, |all, word| all ^ word));
+}
+
+impl Unwinder {
+    pub fn new(walker: Walker, unknown: Frame) -> Self {
+        Self { walker, unknown, rules: Rules::default() }
+    }
+
+    /// `bytes` start at the stack pointer.
+    pub fn copy_of<'a>(&self, registers: &Registers, bytes: &'a [u8]) -> StackCopy<'a> {
+        StackCopy { start: registers.get(self.walker.arch.stack_pointer()).unwrap_or(0), bytes }
+    }
+
+    pub fn walk_copy(
+        &mut self,
+        space: Option<&AddressSpace>,
+        registers: &Registers,
+        copy: StackCopy,
+        trail: Trail,
+    ) -> CopyEnd {
+        let mut memory = WatchedCopy { copy, missed: None };
+        let end = self.walk(space, registers, &mut memory, trail);
+        let exhausted = end == StackEnd::CopyExhausted && !copy.bytes.is_empty();
+        CopyEnd { end, missed: memory.missed.filter(|missed| exhausted && *missed > copy.start) }
+    }
+
+    pub fn walk(
+        &mut self,
+        space: Option<&AddressSpace>,
+        registers: &Registers,
+        memory: &mut impl Memory,
+        Trail { frames, cursors }: Trail,
+    ) -> StackEnd {
+        let first = cursors.len();
+        let end = space.map_or(End::Unmapped, |space| {
+            let code = &mut space.code(&mut self.rules);
+            let end = self.walker.walk(registers, code, memory, |frame, cursor| {
+                frames.push(frame);
+                cursors.push(*cursor);
+            });
+            let has_link = registers.get(self.walker.arch.return_address()).is_some();
+            let ([leaf], false) = (&cursors[first..], has_link) else { return end };
+            self.walker.past_lost_caller(leaf, code, memory).map_or(end, |outer| {
+                frames.push(self.unknown);
+                self.walker.resume(outer, code, memory, |frame, _| frames.push(frame))
+            })
+        });
+        match end {
+            End::Complete => StackEnd::Complete,
+            End::OutOfStack => StackEnd::CopyExhausted,
+            End::NoUnwindInfo => StackEnd::NoUnwindInfo,
+            End::Unmapped => StackEnd::Unmapped,
+            End::BadUnwindInfo => StackEnd::BadUnwindInfo,
+            End::TooDeep => StackEnd::TooDeep,
+        }
+    }
+
+    /// The callers of `anchor` as they are now, if they reach the root.
+    pub fn callers_of(
+        &mut self,
+        anchor: Cursor,
+        space: &AddressSpace,
+        memory: &mut impl Memory,
+    ) -> Option<Vec<Frame>> {
+        let (mut frames, code) = (Vec::new(), &mut space.code(&mut self.rules));
+        let end = self.walker.resume(anchor, code, memory, |frame, _| frames.push(frame));
+        // Memory that a returned frame left behind often holds a zero, which would pass for the root.
+        (end == End::Complete && frames.len() > 1).then(|| frames.split_off(1))
+    }
+}
