@@ -21,16 +21,16 @@ const ROOT_FRAMES: [&str; 4] = ["_start", "clone", "clone3", "_dl_start_user"];
 const SAMPLES: usize = 0;
 const WHOLE: usize = 1;
 const RECORDING_CPU: usize = 2;
-const ALL_CPU: usize = 3;
-const BYTES: usize = 4;
-const LATENCY: usize = 5;
-const PROGRAM_CPU: usize = 6;
+pub const ALL_CPU: usize = 3;
+pub const BYTES: usize = 4;
+pub const LATENCY: usize = 5;
+pub const PROGRAM_CPU: usize = 6;
 const MEMORY: usize = 7;
-type Figures = [f64; 8];
+pub type Figures = [f64; 8];
 
-struct Stage {
-    host: Host,
-    target: SshTarget,
+pub struct Stage {
+    pub host: Host,
+    pub target: SshTarget,
 }
 
 pub fn rustc(bench: &Bench) -> Result<()> {
@@ -40,31 +40,14 @@ pub fn rustc(bench: &Bench) -> Result<()> {
     let pass = format!("{compiler} -O --edition 2021 generics.rs\n");
     let (perf, farprof) = stage.both(bench, &pass);
     let many = stage.farprof(&pass.repeat(PASSES));
-    print(&perf, &[("perf, one pass", perf), ("farprof, one pass", farprof), ("farprof, ten passes", many)]);
+    let runs = [("perf, one pass", perf), ("farprof, one pass", farprof), ("farprof, ten passes", many)];
+    print(&runs.map(|(name, run)| (name.to_owned(), run, perf)));
     Ok(())
 }
 
-pub fn others(bench: &Bench) -> Result<()> {
-    let stage = Stage::new(bench);
-    stage.target.write(
-        "regex.cc",
-        "#include <regex>\nint main(int, char **v) { return std::regex_match(v[0], std::regex(v[1])); }",
-    );
-    let python = "import json\nrows = [{'id': n, 'tags': [str(n)] * 5} for n in range(50_000)]\n\
-                  for _ in range(100): rows = sorted(json.loads(json.dumps(rows)), key=lambda row: row['tags'])";
-    stage.target.write("rows.py", python);
-    for (name, job) in
-        [("g++", "for pass in 1 2 3; do g++ -O2 regex.cc; done"), ("Python", "/usr/bin/python3 rows.py")]
-    {
-        let (perf, farprof) = stage.both(bench, job);
-        print(&perf, &[(&format!("perf, {name}"), perf), (&format!("farprof, {name}"), farprof)]);
-        println!();
-    }
-    Ok(())
-}
-
-fn print(yardstick: &Figures, runs: &[(&str, Figures)]) {
-    let row = |(name, run): &(&str, Figures)| {
+/// Each run has its name, its figures, and those of its yardstick.
+pub fn print(runs: &[(String, Figures, Figures)]) {
+    let row = |(name, run, yardstick): &(String, Figures, Figures)| {
         let against = |figure: usize, base: usize| format!("({:.2}x)", run[figure] / yardstick[base]);
         [
             name.to_string(),
@@ -98,7 +81,7 @@ fn print(yardstick: &Figures, runs: &[(&str, Figures)]) {
 }
 
 impl Stage {
-    fn new(bench: &Bench) -> Self {
+    pub fn new(bench: &Bench) -> Self {
         let config = r#"ForceCommand ./account session.account sh -c "$SSH_ORIGINAL_COMMAND""#;
         let target = bench.target(SshTarget::builder().root().sshd_config(config));
         Program::new(workspace().join("crates/xtask/workloads/account.c")).build_on(&target);
@@ -109,7 +92,7 @@ impl Stage {
     }
 
     /// Takes turns, so that a change in the machine's speed reaches both.
-    fn both(&self, bench: &Bench, job: &str) -> (Figures, Figures) {
+    pub fn both(&self, bench: &Bench, job: &str) -> (Figures, Figures) {
         let medians: [f64; 16] =
             bench.medians(|| [self.perf(job), self.farprof(job)].concat().try_into().unwrap());
         let halves = medians.as_chunks().0;
@@ -151,12 +134,27 @@ impl Stage {
         figures
     }
 
+    /// The totals of one analysis of `job`.
+    pub fn collect(&self, analysis: &str, job: &str) -> Figures {
+        let arguments = [analysis, "--", "./account", "program.account", "sh", "job"];
+        self.measure(job, self.host.collect_command(&self.target, &arguments))
+    }
+
     fn farprof(&self, job: &str) -> Figures {
-        let collect =
-            self.host.collect_command(&self.target, &["--", "./account", "program.account", "sh", "job"]);
-        let figures = self.measure(job, collect);
+        let figures = self.collect("hotspots", job);
         let samples = self.host.folded(&["--metric", "samples"]);
         per_sample(figures, samples.total() as usize, 1.0 - samples.share("[cut stack]"))
+    }
+
+    /// The CPU time of `job` by itself.
+    pub fn plain(&self, job: &str) -> f64 {
+        self.measure(job, self.ssh("./account program.account sh job"))[PROGRAM_CPU]
+    }
+
+    fn ssh(&self, script: &str) -> Command {
+        let mut ssh = Command::new("sh");
+        ssh.args(["-c", &format!("exec {} {} '{script}'", self.target.ssh_command(), SshTarget::HOST)]);
+        ssh
     }
 
     fn perf(&self, job: &str) -> Figures {
@@ -165,11 +163,9 @@ impl Stage {
         let script = format!(
             "./account record.account {record} && echo {MARK} && perf script -i perf.data --no-inline | gzip"
         );
-        let mut ssh = Command::new("sh");
-        ssh.args(["-c", &format!("exec {} {} '{script}'", self.target.ssh_command(), SshTarget::HOST)]);
-        let mut figures = self.measure(job, ssh);
+        let _ = fs::remove_file(self.target.path("perf.data"));
+        let mut figures = self.measure(job, self.ssh(&script));
         figures[RECORDING_CPU] = self.account("record").0 - figures[PROGRAM_CPU];
-        self.target.run("rm perf.data");
 
         // The login's noise comes first.
         let unpack = format!("sed '0,/{MARK}$/d' stdout | gzip -d");

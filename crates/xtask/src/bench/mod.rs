@@ -13,6 +13,7 @@ mod python;
 mod reports;
 mod sessions;
 mod threading;
+mod wide;
 
 use std::fmt::Display;
 use std::path::PathBuf;
@@ -47,7 +48,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("page", page::run),
     ("many-cpus", many_cpus::run),
     ("hotspots", hotspots::rustc),
-    ("hotspots-others", hotspots::others),
+    ("wide", wide::run),
     (HOUR, long_run::run),
 ];
 /// Runs only when it is named.

@@ -19,7 +19,7 @@ const READERS: [&str; 7] = [
 ];
 
 /// The wall time and the peak resident megabytes of a command, whose output is thrown away.
-fn measure(bench: &Bench, command: &Command) -> [f64; 2] {
+pub fn measure(bench: &Bench, command: &Command) -> [f64; 2] {
     bench.medians(|| {
         let mut timed = Command::new("time");
         timed.args(["-f", "%M"]).arg(command.get_program()).args(command.get_args());
