@@ -11,7 +11,7 @@ const WINDOW: u64 = 200 * MILLISECOND;
 /// Shares of the time spent on records: the most, what thinning aims for, and the least.
 const OVERLOADED: f64 = 0.85;
 const COMFORTABLE: f64 = 0.6;
-const IDLE: f64 = 0.3;
+const LIGHT: f64 = 0.5;
 const MAX_ONE_IN: u64 = 1024;
 
 /// Picks one sample in so many by a hash of its moment, so that each thread of ours picks the same.
@@ -56,7 +56,8 @@ impl Thinning {
         self.one_in = match load {
             _ if backlog > self.backlog => 2 * self.one_in,
             OVERLOADED.. => scaled,
-            ..IDLE if backlog == 0 => scaled.max(self.one_in / 2),
+            // A shed sample costs something too, so a step down is tried even where `scaled` shows none.
+            ..LIGHT if backlog == 0 => scaled.clamp(self.one_in / 2, self.one_in - 1),
             _ => self.one_in,
         }
         .clamp(1, MAX_ONE_IN);

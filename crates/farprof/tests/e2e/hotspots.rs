@@ -221,3 +221,15 @@ fn samples_that_the_ring_lost_are_counted() {
     let time = host.folded(&[]);
     assert!(time.share("split;[unsampled]") > 0.5 && time.total() as f64 > 590.0 * MILLISECOND, "{time:?}");
 }
+
+#[test]
+fn an_overloaded_collector_sheds_openly_and_keeps_the_shares() {
+    let (host, target) = (host(), SshTarget::builder().root().start());
+    let program = fixture("hotspots/tower.c").build_on(&target);
+    let summary = host.collect(&target, &["--frequency", "15000", "--", &program]).success().stderr;
+    assert!(summary.contains("shed"), "{summary}");
+    let time = host.folded(&[]);
+    let [often, seldom] = ["often", "seldom"].map(|function| time.weight(function) as f64);
+    assert_near("the share of often", often / (often + seldom), 0.75, 0.08);
+    assert!(time.total() as f64 > 2900.0 * MILLISECOND, "{summary}");
+}

@@ -27,7 +27,7 @@ pub fn run(bench: &Bench) -> Result<()> {
     let programs = [("C++", "./index 100000"), ("rustc", "rustc -O --edition=2021 --emit=obj generics.rs")];
     let mut rows = Vec::new();
     for (name, line) in programs {
-        for cpus in [256, 1024] {
+        for cpus in [256, 768] {
             let cpu_seconds = replay(&host, line, cpus)?;
             let profile = Profile::open(&[host.directory().join(RESULT)])?;
             let taken = profile.summary(&Query::from_pairs([("metric", "samples")])?)?;
