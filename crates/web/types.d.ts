@@ -57,6 +57,7 @@ type Strip = {
   window: Span;
   binNs: number;
   bins: number[];
+  estimated: boolean;
   gauges: Gauge[];
   omittedGauges: number;
   marks: { time: number; name: string }[];

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use farprof_wire::{Field, Metric};
+use farprof_wire::{Field, Metric, Role};
 use serde::Serialize;
 
 use crate::groups::{Groups, Memo};
 use crate::table::Order;
 use crate::weights::{add, add_each};
-use crate::{Error, Key, Mark, Profile, Query, Result, Row, Value, Weight, Window};
+use crate::{Error, Key, Mark, Profile, Query, Result, Row, Trust, Value, Weight, Window};
 
 pub const MAX_BINS: usize = 10_000;
 
@@ -20,6 +20,8 @@ pub struct Timeline {
     pub bin_ns: u64,
     /// All lanes together, those past the limit included.
     pub bins: Vec<u64>,
+    #[serde(skip)]
+    pub trust: Trust,
     pub keys: Vec<Key>,
     pub lanes: Vec<Lane>,
     pub omitted: usize,
@@ -31,6 +33,8 @@ pub struct Timeline {
 pub struct Lane {
     pub keys: Vec<Value>,
     pub total: u64,
+    #[serde(skip)]
+    pub trust: Trust,
     pub bins: Vec<u64>,
 }
 
@@ -90,8 +94,8 @@ impl Profile {
         let bins = Bins { begin: window.begin, width: window.length().div_ceil(count as u64).max(1), count };
 
         // With a limit, only the lanes that will be shown get bins: there can be a great many.
-        let shown =
-            (query.row_limit() < usize::MAX).then(|| self.table_by(query, keys.clone())).transpose()?;
+        let needs_table = query.row_limit() < usize::MAX || selection.metrics[0].role != Role::Plain;
+        let shown = needs_table.then(|| self.table_by(query, keys.clone())).transpose()?;
         let shown_lanes = shown.as_ref().map_or(usize::MAX, |table| table.rows.len());
         shown.iter().flat_map(|table| &table.rows).for_each(|row| groups.reserve(row.keys.clone()));
 
@@ -124,7 +128,9 @@ impl Profile {
             add_each(&mut all, &sums);
             let total = sums.iter().fold(0_u64, |total, sum| total.saturating_add(*sum));
             if index < shown_lanes && total > 0 {
-                lanes.push((Row { keys, weights: vec![Weight::new(total, total)] }, sums));
+                let trust = shown.as_ref().map_or(Trust::Plain, |table| table.rows[index].weights[0].trust);
+                lanes
+                    .push((Row { keys, weights: vec![Weight { trust, ..Weight::new(total, total) }] }, sums));
             }
         }
         let order = Order::OWN.or_as_asked(query, &keys, &selection.metrics)?;
@@ -135,9 +141,15 @@ impl Profile {
             window,
             bin_ns: bins.width,
             bins: all,
+            trust: self.trust(query)?[0].1,
             lanes: lanes
                 .into_iter()
-                .map(|(row, bins)| Lane { total: row.weights[0].total, keys: row.keys, bins })
+                .map(|(row, bins)| Lane {
+                    total: row.weights[0].total,
+                    trust: row.weights[0].trust,
+                    keys: row.keys,
+                    bins,
+                })
                 .collect(),
             omitted: shown.map_or(0, |table| table.omitted),
             keys,

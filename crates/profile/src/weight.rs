@@ -3,10 +3,10 @@
 use farprof_wire::{Metric, Role};
 use serde::ser::{Serialize, SerializeMap, Serializer};
 
-use crate::Profile;
+use crate::{Profile, Query, Result};
 
 /// Standard deviations to either side that hold 95% of a normal distribution.
-const DEVIATIONS: f64 = 1.96;
+pub(crate) const DEVIATIONS: f64 = 1.96;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Weight {
@@ -69,6 +69,19 @@ pub(crate) struct Companions {
 }
 
 impl Profile {
+    /// How far to trust all the selected samples together, for each of the query's metrics.
+    pub fn trust(&self, query: &Query) -> Result<Vec<(Metric, Trust)>> {
+        let metrics = self.metrics_of(query)?;
+        let is_doubted = metrics.iter().any(|metric| metric.role != Role::Plain);
+        let whole = Query { limit: None, sort: None, ..query.clone() };
+        let row = is_doubted
+            .then(|| self.table_by(&whole, Vec::new()))
+            .transpose()?
+            .and_then(|mut table| table.rows.pop());
+        let trust = |place: usize| row.as_ref().map_or(Trust::Plain, |row| row.weights[place].trust);
+        Ok(metrics.into_iter().zip((0..).map(trust)).collect())
+    }
+
     /// Appends to `metrics` their companions, and gives where each metric's are.
     pub(crate) fn add_companions(&self, metrics: &mut Vec<Metric>) -> Vec<Companions> {
         let shown = metrics.clone();

@@ -2,10 +2,11 @@
 
 use std::io;
 
-use farprof_profile::{Change, Diff};
-use farprof_wire::Unit;
+use farprof_profile::{Change, Diff, Trust, Weight};
+use farprof_wire::{Role, Unit};
 use serde_json::{Value as Json, json};
 
+use crate::cells::marked;
 use crate::tables::{key_cells, key_headings, say_omitted};
 use crate::text::Grid;
 use crate::units::{counted, quantity};
@@ -17,7 +18,7 @@ pub fn write_diff(diff: &Diff, output: &mut Output) -> io::Result<()> {
     }
     const PARTS: &[&str] = &["self", "total"];
     // The metric's own column holds the change.
-    let fields: [(&str, Field); 6] = [
+    let mut fields: Vec<(&str, Field)> = vec![
         ("before", |change| json!(change.before)),
         ("after", |change| json!(change.after)),
         (&diff.metric.name, |change| json!(change.difference())),
@@ -25,6 +26,10 @@ pub fn write_diff(diff: &Diff, output: &mut Output) -> io::Result<()> {
         ("noise", |change| json!(change.noise)),
         ("beyond-noise", |change| json!(change.is_significant())),
     ];
+    if diff.metric.role != Role::Plain {
+        fields.push(("estimate", |change| json!(change.trust != [Trust::Plain; 2])));
+        fields.push(("comparable", |change| json!(change.is_known())));
+    }
     let columns = fields
         .iter()
         .fold(Columns::default().keys(&diff.keys), |columns, field| columns.with_parts(field.0, PARTS));
@@ -46,8 +51,17 @@ pub fn write_diff(diff: &Diff, output: &mut Output) -> io::Result<()> {
 
 type Field = fn(Change) -> Json;
 
+/// Before and after, marked as far as they can be trusted.
+fn sides(unit: Unit, change: Change) -> [String; 2] {
+    let sides = [(change.before, change.trust[0]), (change.after, change.trust[1])];
+    sides.map(|(total, trust)| marked(unit, &Weight { own: total, total, trust }, true))
+}
+
 /// Such as `+200 ms`.
 pub fn signed(unit: Unit, change: Change) -> String {
+    if !change.is_known() {
+        return "?".to_owned();
+    }
     let sign = ["-", "", "+"][(change.difference().signum() + 1) as usize];
     format!("{sign}{}", quantity(unit, change.before.abs_diff(change.after)))
 }
@@ -55,6 +69,7 @@ pub fn signed(unit: Unit, change: Change) -> String {
 /// Such as `+10.0%`, `new` or `gone`.
 pub fn relative(change: Change) -> String {
     match change.relative() {
+        _ if !change.is_known() => "?".to_owned(),
         _ if change.before == change.after => "0%".to_owned(),
         None => "new".to_owned(),
         Some(_) if change.after == 0 => "gone".to_owned(),
@@ -65,7 +80,7 @@ pub fn relative(change: Change) -> String {
 /// Such as `cpu-time went from 2.00 s to 2.20 s: +200 ms, +10.0% (noise ±12.0 ms)`.
 pub fn describe_total(diff: &Diff) -> String {
     let (unit, total) = (diff.metric.unit, diff.total);
-    let [before, after, noise] = [total.before, total.after, total.noise].map(|value| quantity(unit, value));
+    let ([before, after], noise) = (sides(unit, total), quantity(unit, total.noise));
     format!(
         "{} went from {before} to {after}: {}, {} (noise ±{noise})",
         diff.metric.name,
@@ -89,7 +104,7 @@ fn write_text(diff: &Diff, output: &mut Output) -> io::Result<()> {
         };
         let changes =
             [row.own, row.total].into_iter().flat_map(|change| [signed(unit, change), flagged(change)]);
-        let numbers = [row.own.before, row.own.after].map(|value| quantity(unit, value));
+        let numbers = sides(unit, row.own);
         grid.push(numbers.into_iter().chain(changes).collect(), key_cells(&row.keys));
     }
     writeln!(output.out)?;

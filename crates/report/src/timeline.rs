@@ -2,10 +2,11 @@
 
 use std::io;
 
-use farprof_profile::{GaugeLane, Profile, Query, Timeline};
+use farprof_profile::{GaugeLane, Profile, Query, Timeline, Trust, Weight};
 use farprof_wire::Unit;
 use serde_json::json;
 
+use crate::cells::marked;
 use crate::tables::{TEXT_ROWS, introduce, key_cells, key_headings, say_omitted};
 use crate::text::Grid;
 use crate::units::quantity;
@@ -34,7 +35,14 @@ pub fn write_timeline(profile: &Profile, query: &Query, output: &mut Output) -> 
             let edge =
                 |bin: u64| json!((timeline.window.begin as f64 + bin as f64 * timeline.bin_ns as f64) / 1e9);
             let keys = lane.keys.iter().map(|key| json!(key));
-            keys.chain([edge(bin), edge(bin + 1), json!({"self": value, "total": value})]).collect()
+            // Only a whole lane has a known error.
+            let mut weight = json!(Weight::new(*value, *value));
+            match lane.trust {
+                Trust::Estimate { .. } => weight["estimate"] = json!(true),
+                Trust::LowerBound => weight["lower-bound"] = json!(true),
+                Trust::Plain | Trust::Uncounted => {}
+            }
+            keys.chain([edge(bin), edge(bin + 1), weight]).collect()
         })
     });
     let columns = Columns::default().keys(&timeline.keys).plain(["begin", "end"]).metrics(metrics);
@@ -65,17 +73,18 @@ fn write_text(output: &mut Output, timeline: &Timeline, total: u64) -> io::Resul
     let (begin, end) = (seconds(window.begin), seconds(window.end));
     let axis = format!("{begin}{end:>width$}", width = (bins.len() + 2).saturating_sub(begin.len()));
     let mut grid = Grid::new(vec![metric.name.clone(), axis], key_headings(&timeline.keys));
+    let figure = |total, trust| marked(metric.unit, &Weight { own: total, total, trust }, true);
     let highest = |bins: &[u64]| bins.iter().copied().max().unwrap_or(0);
     let lane_highest = timeline.lanes.iter().map(|lane| highest(&lane.bins)).max().unwrap_or(0);
     if timeline.lanes.len() + timeline.omitted > 1 {
         grid.push(
-            vec![quantity(metric.unit, total), bars(bins.iter().copied(), highest(bins))],
+            vec![figure(total, timeline.trust), bars(bins.iter().copied(), highest(bins))],
             vec!["[all]".to_owned()],
         );
     }
     for lane in &timeline.lanes {
         grid.push(
-            vec![quantity(metric.unit, lane.total), bars(lane.bins.iter().copied(), lane_highest)],
+            vec![figure(lane.total, lane.trust), bars(lane.bins.iter().copied(), lane_highest)],
             key_cells(&lane.keys),
         );
     }

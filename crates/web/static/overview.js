@@ -61,7 +61,7 @@ export class Overview {
   #describe(event) {
     const axis = this.#axis();
     if (!axis) return;
-    const [{ metric, bins, binNs, gauges }, bin] = [axis.strip, axis.bin(event.offsetX)];
+    const [{ metric, bins, binNs, gauges, estimated }, bin] = [axis.strip, axis.bin(event.offsetX)];
     const levels = gauges
       .slice(0, 1)
       .map(
@@ -71,7 +71,7 @@ export class Overview {
             quantity(gauge.metric.unit, levelsOf(gauge)[bin]),
           ]),
       );
-    const weight = `${quantity(metric.unit, bins[bin])} in ${quantity("Nanoseconds", binNs)}`;
+    const weight = `${estimated ? "~" : ""}${quantity(metric.unit, bins[bin])} in ${quantity("Nanoseconds", binNs)}`;
     showTooltip(
       event,
       h("strong", {}, `${seconds(axis.time(event.offsetX), binNs)} s`),

@@ -68,6 +68,11 @@ impl Export {
             say(format_args!("wrote {} in {name}", farprof_report::units::counted(files as u64, "file")));
             return Ok(ExitCode::SUCCESS);
         }
+        if matches!(self.format, ExportFormat::Folded) {
+            let caveats =
+                farprof_report::caveats(profile, &profile.first_metric_only(&query)).map_err(failure)?;
+            caveats.iter().for_each(|caveat| say(format_args!("note: {caveat}")));
+        }
         write_output(self.output.as_deref(), |out| match self.format {
             ExportFormat::Folded => farprof_report::write_folded(profile, &query, out),
             ExportFormat::Html => farprof_web::write_html(profile, &query, out),

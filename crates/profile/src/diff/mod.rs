@@ -6,14 +6,14 @@ mod tree;
 
 use std::cmp::Reverse;
 
-use farprof_wire::{Metric, ModuleKind};
+use farprof_wire::{Metric, ModuleKind, Role};
 use noise::{Gap, Scale};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 pub use tree::{DiffNode, DiffTree};
 
 use crate::table::Order;
-use crate::{Error, Key, Profile, Query, Result, Row, Value, Weight};
+use crate::{Error, Key, Profile, Query, Result, Row, Trust, Value, Weight};
 
 /// One or more runs of the same job, and the samples to take from each.
 #[derive(Clone)]
@@ -29,6 +29,9 @@ pub struct Change {
     pub after: u64,
     /// The largest difference that noise would explain.
     pub noise: u64,
+    /// Before and after. An estimate has the error of this weight as both of its errors.
+    #[serde(skip)]
+    pub trust: [Trust; 2],
 }
 
 impl Change {
@@ -41,8 +44,13 @@ impl Change {
         (self.before > 0).then(|| self.difference() as f64 / self.before as f64)
     }
 
+    /// A lower bound, or a side that was not counted, says nothing of a change.
+    pub fn is_known(self) -> bool {
+        self.trust.iter().all(|trust| matches!(trust, Trust::Plain | Trust::Estimate { .. }))
+    }
+
     pub fn is_significant(self) -> bool {
-        self.before.abs_diff(self.after) > self.noise
+        self.is_known() && self.before.abs_diff(self.after) > self.noise
     }
 }
 
@@ -117,14 +125,21 @@ impl<'a> Comparison<'a> {
         self.scales[0].len() + self.scales[1].len()
     }
 
-    /// `weights` has one for each run.
-    fn gap(&self, weights: impl IntoIterator<Item = u64>, stretches: &[Option<u64>]) -> Gap {
-        Gap::between(&self.scales, &weights.into_iter().collect::<Vec<_>>(), stretches)
+    /// Between the totals of `weights`, which has one for each run.
+    fn gap(&self, weights: &[Weight], stretches: &[Option<u64>]) -> Gap {
+        Gap::between(&self.scales, weights, stretches)
     }
 
     fn changes(&self, weights: &[Weight], stretches: &[Option<u64>]) -> (Change, Change) {
-        let own = self.gap(weights.iter().map(|weight| weight.own), stretches);
-        (own.among_many(), self.gap(weights.iter().map(|weight| weight.total), &[]).among_many())
+        let own = |weight: &Weight| {
+            let trust = match weight.trust {
+                Trust::Estimate { own_error, .. } => Trust::Estimate { own_error, total_error: own_error },
+                other => other,
+            };
+            Weight { total: weight.own, trust, ..*weight }
+        };
+        let own: Vec<_> = weights.iter().map(own).collect();
+        (self.gap(&own, stretches).among_many(), self.gap(weights, &[]).among_many())
     }
 
     /// Changes by the query's keys, or else by function. Ids and modules are keys only when asked
@@ -137,11 +152,14 @@ impl<'a> Comparison<'a> {
             query.group_by.contains(key) || is_address || !matches!(key, Key::Module | Key::Tid | Key::Pid)
         });
 
-        let (mut weights, mut totals) = (FxHashMap::<_, Vec<Weight>>::default(), vec![0; self.run_count()]);
+        let (mut weights, mut totals) =
+            (FxHashMap::<_, Vec<Weight>>::default(), vec![Weight::default(); self.run_count()]);
+        let trust = if self.metric.role == Role::Sparse { Trust::Uncounted } else { Trust::Plain };
+        let absent = Weight { trust, ..Weight::default() };
         let mut stretches = vec![FxHashMap::default(); self.run_count()];
         self.each_run(|index, run, query| {
             let table = run.table_by(query, keys.clone())?;
-            totals[index] = table.totals[0];
+            totals[index] = Weight { total: table.totals[0], trust: run.trust(query)?[0].1, ..absent };
             // A filter on frames would join stretches that were apart.
             let is_unbroken = query.function.is_none() && query.filters.is_empty();
             let is_periodic = self.scales.iter().flatten().all(|scale| scale.is_periodic);
@@ -149,8 +167,7 @@ impl<'a> Comparison<'a> {
                 stretches[index] = run.stretches(query, &keys)?;
             }
             for row in table.rows {
-                weights.entry(row.keys).or_insert_with(|| vec![Weight::default(); totals.len()])[index] =
-                    row.weights[0];
+                weights.entry(row.keys).or_insert_with(|| vec![absent; totals.len()])[index] = row.weights[0];
             }
             Ok(())
         })?;
@@ -179,7 +196,7 @@ impl<'a> Comparison<'a> {
             keys,
             metric: self.metric.clone(),
             runs: self.scales.each_ref().map(Vec::len),
-            total: self.gap(totals, &[]).alone(),
+            total: self.gap(&totals, &[]).alone(),
             obstacles: self.obstacles()?,
         })
     }

@@ -2,15 +2,16 @@
 //!
 //! A part of a run gets a binomial share of its samples, or, under periodic sampling, is off by
 //! about one sample for each stretch of time that it ran, if that is less. Where a side has several runs, their
-//! spread is used when it is larger.
+//! spread is used when it is larger, and so is the error that an estimate states.
 
 use rustc_hash::FxHashMap;
 
 use super::Change;
 use crate::shape::Detail;
 use crate::table::key_values;
+use crate::weight::DEVIATIONS;
 use crate::weights::add;
-use crate::{Key, Profile, Query, Result, Value};
+use crate::{Key, Profile, Query, Result, Trust, Value, Weight};
 
 /// The chance of flagging any row when nothing has changed.
 const FALSE_ALARMS: f64 = 0.05;
@@ -98,16 +99,22 @@ pub struct Gap {
     sampling: f64,
     spread: f64,
     unseen: f64,
+    stated: f64,
+    trust: [Trust; 2],
     degrees_of_freedom: usize,
 }
 
 impl Gap {
     /// `weights` has one for each run, and so does `stretches` unless it is empty.
-    pub fn between(scales: &[Vec<Scale>; 2], weights: &[u64], stretches: &[Option<u64>]) -> Self {
+    pub fn between(scales: &[Vec<Scale>; 2], weights: &[Weight], stretches: &[Option<u64>]) -> Self {
         let mut stretches = stretches.iter();
         let (mut gap, (before, after)) = (Self::default(), weights.split_at(scales[0].len()));
         for (side, (scales, weights)) in scales.iter().zip([before, after]).enumerate() {
-            let (runs, weights) = (weights.len() as f64, weights.iter().map(|weight| *weight as f64));
+            gap.trust[side] = trust_in_mean(weights);
+            if let Trust::Estimate { total_error, .. } = gap.trust[side] {
+                gap.stated += (total_error as f64 / DEVIATIONS).powi(2);
+            }
+            let (runs, weights) = (weights.len() as f64, weights.iter().map(|weight| weight.total as f64));
             let mean = weights.clone().sum::<f64>() / runs;
             gap.means[side] = mean;
             for (weight, scale) in weights.zip(scales) {
@@ -143,8 +150,24 @@ impl Gap {
         let t = z
             + (z.powi(3) + z) / (4.0 * freedom)
             + (5.0 * z.powi(5) + 16.0 * z.powi(3) + 3.0 * z) / (96.0 * freedom.powi(2));
-        let noise = (z * modelled_variance.sqrt()).max(t * self.spread.sqrt());
+        let noise = (z * modelled_variance.max(self.stated).sqrt()).max(t * self.spread.sqrt());
         let [before, after] = self.means.map(|mean| mean.round() as u64);
-        Change { before, after, noise: noise.round() as u64 }
+        Change { before, after, noise: noise.round() as u64, trust: self.trust }
+    }
+}
+
+/// How far to trust the mean of the totals.
+fn trust_in_mean(weights: &[Weight]) -> Trust {
+    let mut squares = 0.0;
+    for weight in weights {
+        match weight.trust {
+            Trust::Plain => {}
+            Trust::Estimate { total_error, .. } => squares += (total_error as f64).powi(2),
+            unknown => return unknown,
+        }
+    }
+    match (squares.sqrt() / weights.len() as f64).ceil() as u64 {
+        0 => Trust::Plain,
+        error => Trust::Estimate { own_error: error, total_error: error },
     }
 }

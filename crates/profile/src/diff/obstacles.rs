@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use farprof_wire::ProgramEnd;
 
 use super::Comparison;
-use crate::{Result, Source};
+use crate::{Result, Source, Trust};
 
 /// Recordings that were stopped by the clock compare only when their lengths are this close.
 const LENGTH_TOLERANCE: f64 = 0.1;
@@ -46,6 +46,9 @@ impl Comparison<'_> {
                 let empty = run.sources.first().filter(|_| scale.whole == 0.0);
                 obstacles
                     .extend(empty.map(|source| format!("{} has no {}.", path(source), self.metric.name)));
+                if run.trust(&side.query).is_ok_and(|trust| trust[0].1 == Trust::LowerBound) {
+                    obstacles.push(format!("Part of {} is only a lower bound.", self.metric.name));
+                }
                 lengths.push(run.window(&side.query)?.length() as f64 / 1e9);
             }
         }

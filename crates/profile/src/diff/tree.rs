@@ -86,7 +86,7 @@ impl Comparison<'_> {
             below.sort_unstable();
             waiting.extend(below.into_iter().rev().map(|(function, child)| (function, child, index)));
         }
-        let total = self.gap(of(0).iter().map(|weight| weight.total), &[]).alone();
+        let total = self.gap(of(0), &[]).alone();
         Ok(DiffTree { metric: self.metric.clone(), total, nodes: ordered })
     }
 }

@@ -153,7 +153,7 @@ pub fn write_firefox(profile: &Profile, query: &Query, out: &mut dyn Write) -> R
         Tracks::gather(profile, query, &[Key::Function, Key::Module, Key::SourceFile, Key::SourceLine])?;
     let window = profile.window(query)?;
     let meta = json!({
-        "product": super::title(profile),
+        "product": super::title_with_caveat(profile, query)?,
         "importedFrom": "farprof",
         "version": 24,
         "preprocessedProfileVersion": FORMAT_VERSION,

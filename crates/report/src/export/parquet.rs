@@ -11,6 +11,7 @@ use parquet::basic::{Compression, GzipLevel};
 use parquet::column::writer::ColumnWriter::{Int32ColumnWriter, Int64ColumnWriter};
 use parquet::data_type::{ByteArray, ByteArrayType};
 use parquet::errors::ParquetError;
+use parquet::file::metadata::KeyValue;
 use parquet::file::properties::WriterProperties;
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::parser::parse_message_type;
@@ -113,7 +114,10 @@ impl<'a, W: Write + Send> Table<'a, W> {
         // Snappy would need native code in Spark, which fails to load where musl is installed.
         let properties =
             WriterProperties::builder().set_compression(Compression::GZIP(GzipLevel::try_new(2)?)).build();
-        let file = SerializedFileWriter::new(out, Arc::new(schema), Arc::new(properties))?;
+        let mut file = SerializedFileWriter::new(out, Arc::new(schema), Arc::new(properties))?;
+        for caveat in super::caveats(profile, query)? {
+            file.append_key_value_metadata(KeyValue::new("caveat".to_owned(), caveat));
+        }
         let (frames, texts, functions) = Default::default();
         Ok(Self { profile, file, has_partition_columns, columns, frames, texts, functions })
     }

@@ -70,7 +70,7 @@ fn microseconds(ns: u64) -> impl std::fmt::Display {
 pub fn write_trace(profile: &Profile, query: &Query, out: &mut dyn Write) -> Result<()> {
     let (tracks, window) =
         (Tracks::gather(profile, query, &[Key::Function, Key::Module])?, profile.window(query)?);
-    let about = json!({"title": super::title(profile), "metric": tracks.metric.name});
+    let about = json!({"title": super::title_with_caveat(profile, query)?, "metric": tracks.metric.name});
     write!(out, "{{\"displayTimeUnit\":\"ms\",\"otherData\":{about},\"traceEvents\":[")?;
     let mut separator = "\n";
     let mut event = |text: std::fmt::Arguments| -> io::Result<()> {

@@ -26,7 +26,7 @@ fn bin_count(profile: &Profile, query: &Query, question: &Question) -> Result<us
 /// All lanes together, with the marks and the highest gauges.
 fn strip(profile: &Profile, query: &Query, bins: usize) -> Result<Json> {
     let query = Query { group_by: vec![Key::Host], limit: None, sort: None, ..query.clone() };
-    let Timeline { metric, window, bin_ns, bins, mut gauges, mut marks, .. } =
+    let Timeline { metric, window, bin_ns, bins, trust, mut gauges, mut marks, .. } =
         profile.timeline(&query, bins)?;
     let peak = |gauge: &GaugeLane| gauge.bins.iter().flatten().max().copied().unwrap_or(0);
     gauges.sort_by_key(|gauge| std::cmp::Reverse(peak(gauge)));
@@ -37,7 +37,7 @@ fn strip(profile: &Profile, query: &Query, bins: usize) -> Result<Json> {
     let omitted = all - gauges.len();
     marks.truncate(MAX_MARKS);
     Ok(json!({
-        "metric": metric, "window": window, "binNs": bin_ns, "bins": bins,
+        "metric": metric, "window": window, "binNs": bin_ns, "bins": bins, "estimated": trust != farprof_profile::Trust::Plain,
         "gauges": gauges, "omittedGauges": omitted, "marks": marks,
     }))
 }

@@ -60,9 +60,10 @@ export function laneCanvas(axis, lane) {
   canvas.addEventListener("mousemove", (event) => {
     if (event.buttons) return;
     const bin = axis.bin(event.offsetX);
+    const mark = axis.strip.estimated && lane.metric.name === axis.strip.metric.name ? "~" : "";
     const figures = facts([
       ["At", `${seconds(axis.time(event.offsetX), axis.strip.binNs)} s`],
-      [lane.metric.name, quantity(lane.metric.unit, lane.bins?.[bin] ?? 0)],
+      [lane.metric.name, mark + quantity(lane.metric.unit, lane.bins?.[bin] ?? 0)],
       ["Waits for", nameAt(lane.waits, bin)],
       ["Task", nameAt(lane.tasks, bin)],
     ]);

@@ -3,8 +3,10 @@
 use std::hash::BuildHasher;
 use std::io::{self, Write};
 
-use farprof_profile::{Change, DiffTree, Key, Profile, Query, TreeOptions};
+use farprof_profile::{Change, DiffTree, Key, Profile, Query, TreeOptions, Weight};
+use farprof_wire::Role;
 
+use crate::cells::marked;
 use crate::text::printable;
 use crate::units::{percent, quantity};
 use crate::{NO_PROCESS, Result};
@@ -93,22 +95,18 @@ pub fn write_flame_graph(profile: &Profile, query: &Query, out: &mut dyn Write) 
     }
     let tree = profile.tree(&query, &TreeOptions::default())?;
     let (metric, total) = (&tree.metrics[0], tree.totals[0]);
-    let bar = |depth, width, name: String, module: &str| {
-        let figures = format!("{}, {}", quantity(metric.unit, width), percent(width, total));
-        Bar { depth, width, figures, fill: fill(&name, module), name }
+    let bar = |depth, weight: &Weight, name: String, module: &str| {
+        let figures = format!("{}, {}", marked(metric.unit, weight, true), percent(weight.total, total));
+        Bar { depth, width: weight.total, figures, fill: fill(&name, module), name }
     };
-    let mut bars = vec![bar(0, total, "all".into(), "")];
+    let whole = Weight { own: total, total, trust: profile.trust(&query)?[0].1 };
+    let mut bars = vec![bar(0, &whole, "all".into(), "")];
     let module_at = tree.keys.iter().position(|key| *key == Key::Module);
     bars.extend(tree.nodes.iter().map(|node| {
         let module = module_at.map_or("?".into(), |at| node.row.keys[at].to_string());
-        bar(
-            node.depth + 1,
-            node.row.weights[0].total,
-            tree.label(node),
-            if node.is_group { "" } else { &module },
-        )
+        bar(node.depth + 1, &node.row.weights[0], tree.label(node), if node.is_group { "" } else { &module })
     }));
-    let mut subtitle = format!("Width is {}: {} in all.", metric.name, quantity(metric.unit, total));
+    let mut subtitle = format!("Width is {}: {} in all.", metric.name, marked(metric.unit, &whole, true));
     if query.limit == Some(tree.nodes.len()) {
         subtitle += &format!(" Only the {} heaviest frames are drawn.", tree.nodes.len());
     }
@@ -144,5 +142,10 @@ pub fn write_diff_flame_graph(tree: &DiffTree, out: &mut dyn Write) -> Result<()
     bars.extend(tree.nodes.iter().map(|node| bar(node.depth + 1, &node.function, node.own, node.total)));
     let title = format!("{}: {}", tree.metric.name, bars[0].figures);
     let subtitle = "Width is before and after together. Red grew, blue shrank, grey is within noise.";
-    Ok(draw(&title, subtitle, &bars, out)?)
+    let doubt = if tree.metric.role == Role::Plain {
+        ""
+    } else {
+        " Only the table allows for the errors of estimates."
+    };
+    Ok(draw(&title, &format!("{subtitle}{doubt}"), &bars, out)?)
 }

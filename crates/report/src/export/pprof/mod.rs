@@ -156,6 +156,7 @@ pub fn write_pprof(profile: &Profile, query: &Query, out: &mut dyn Write) -> Res
     })?;
 
     let window = profile.window(query)?;
+    tables.rest.comment = super::caveats(profile, query)?.iter().map(|caveat| tables.text(caveat)).collect();
     let functions = (1..).zip(tables.functions.values);
     let rest = proto::Profile {
         function: Vec::from_iter(functions.map(|(id, (name, filename, _))| proto::Function {
