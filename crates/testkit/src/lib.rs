@@ -23,7 +23,7 @@ pub use host::{Folded, Host, Outcome};
 pub use large_result::LargeResult;
 pub use link::Link;
 pub use machine::Machine;
-pub use program::Program;
+pub use program::{Program, measured};
 pub use recording::{Recording, SAMPLE_NS, Taken};
 pub use seccomp::refuse;
 pub use ssh::{PASSWORD, SshBuilder, SshTarget};

@@ -78,3 +78,12 @@ impl Program {
         words.chain([&*source, "-o", &*program]).map(String::from).chain(self.flags.clone()).collect()
     }
 }
+
+/// The lines of `name number` that a fixture prints.
+pub fn measured(stdout: &str) -> std::collections::HashMap<String, f64> {
+    stdout
+        .lines()
+        .filter_map(|line| line.split_once(' '))
+        .map(|(name, value)| (name.into(), value.parse().unwrap()))
+        .collect()
+}
