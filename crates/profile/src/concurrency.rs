@@ -8,11 +8,12 @@ use farprof_wire::threading::{BUSY_CPUS, WAIT_KIND, WAIT_TIME};
 use serde::Serialize;
 
 use crate::waits::{is_openmp_runtime, is_runtime};
-use crate::{Key, Profile, Query, Result, Timeline, Value, Window};
+use crate::{Key, Lane, Profile, Query, Result, Row, Timeline, Value, Window};
 
 /// Enough samples to tell one busy CPU from two.
 const MIN_BIN_NS: u64 = 20_000_000;
 const MAX_BINS: u64 = 2000;
+const OVERLAP_BINS: usize = 200;
 const SERIAL_CPUS: std::ops::Range<f64> = 0.6..1.25;
 const LISTED_PHASES: usize = 3;
 /// Less than this share of the run is not worth pointing out.
@@ -75,14 +76,31 @@ impl Profile {
         let openmp = modules.filter(|row| is_openmp_runtime(&row.keys[0].to_string()));
         answer.openmp_runtime_time = openmp.fold(0, |sum, row| sum.saturating_add(row.weights[0].own));
 
-        let notable = (NOTABLE_SHARE * window.length() as f64) as u64;
-        let threads = self.table_by(query, vec![Key::Tid])?.rows;
-        let is_threaded = threads.iter().filter(|row| row.weights[0].own >= notable).count() > 1;
-        if let ([source], true) = (&self.sources[..], is_threaded) {
+        // Threads that spin at a barrier all look busy.
+        let mut working = query.clone();
+        for runtime in self.modules.iter().filter(|module| is_openmp_runtime(&module.name)) {
+            working.set("filter", &format!("module!={}", runtime.name))?;
+        }
+        let mut kept_waiting = Query { metrics: vec![WAIT_TIME.to_owned()], ..query.clone() };
+        kept_waiting.set("filter", &format!("{WAIT_KIND}=cpu"))?;
+        let kept_waiting = self.timeline(&kept_waiting, timeline.bins.len())?.bins;
+
+        // On a loaded machine the run takes longer, and the same work is a smaller part of it.
+        let (threads, notable) =
+            (self.table_by(&working, vec![Key::Tid])?, NOTABLE_SHARE * window.length() as f64);
+        let (ran, waited) =
+            (threads.totals[0] as f64, kept_waiting.iter().map(|time| *time as f64).sum::<f64>());
+        let notable_work = (notable * ran / (ran + waited)) as u64;
+        let beside_busiest = threads.totals[0] - threads.rows.first().map_or(0, |row| row.weights[0].own);
+        if let ([source], true) = (&self.sources[..], beside_busiest > notable_work / 2) {
             if source.machine.as_ref().is_none_or(|machine| machine.cpus > 1) {
-                answer.serial_phases = self.serial_phases(query, &timeline, notable)?;
+                // A thread that is kept from a CPU does not make the program serial.
+                let mut demand = self.timeline(&working, timeline.bins.len())?;
+                crate::weights::add_each(&mut demand.bins, &kept_waiting);
+                answer.serial_phases = self.serial_phases(&working, &demand, notable as u64)?;
             }
-            answer.imbalance = self.imbalance(query)?.filter(|found| found.slowest - found.mean >= notable);
+            let imbalance = self.imbalance(&working, &threads.rows)?;
+            answer.imbalance = imbalance.filter(|found| found.slowest - found.mean >= notable_work);
         }
         Ok(answer)
     }
@@ -121,23 +139,26 @@ impl Profile {
         Ok(())
     }
 
-    fn serial_phases(&self, query: &Query, timeline: &Timeline, notable: u64) -> Result<Vec<SerialPhase>> {
-        // A thread that is kept from a CPU does not make the program serial.
-        let mut kept_waiting = Query { metrics: vec![WAIT_TIME.to_owned()], ..query.clone() };
-        kept_waiting.set("filter", &format!("{WAIT_KIND}=cpu"))?;
-        let mut demand = self.timeline(&kept_waiting, timeline.bins.len())?.bins;
-        crate::weights::add_each(&mut demand, &timeline.bins);
-
-        let is_serial = |time: &u64| SERIAL_CPUS.contains(&(*time as f64 / timeline.bin_ns as f64));
-        let (mut windows, mut begin) = (Vec::new(), timeline.window.begin);
-        for run in demand.chunk_by(|a, b| is_serial(a) == is_serial(b)) {
-            let window =
-                Window { begin, end: begin.saturating_add(timeline.bin_ns.saturating_mul(run.len() as u64)) };
-            windows.extend(
-                (is_serial(&run[0]) && run.len() > 1 && window.length() >= notable).then_some(window),
-            );
-            begin = window.end;
+    /// `demand` has the time that threads ran, or could have.
+    fn serial_phases(&self, query: &Query, demand: &Timeline, notable: u64) -> Result<Vec<SerialPhase>> {
+        let is_serial = |time: u64| SERIAL_CPUS.contains(&(time as f64 / demand.bin_ns as f64));
+        let serial: Vec<bool> = demand.bins.iter().map(|time| is_serial(*time)).collect();
+        let (mut windows, mut begin) = (Vec::<Window>::new(), demand.window.begin);
+        for run in serial.chunk_by(|a, b| a == b) {
+            let end = begin.saturating_add(demand.bin_ns.saturating_mul(run.len() as u64));
+            // Some time is written in lumps, which leaves one bin short and its neighbour over.
+            let is_blip = |last: &&mut Window| {
+                (begin - last.end).saturating_mul(4)
+                    <= last.length().saturating_add(end - begin).min(demand.bin_ns.saturating_mul(8))
+            };
+            match windows.last_mut().filter(is_blip) {
+                _ if !run[0] => {}
+                Some(last) => last.end = end,
+                None => windows.push(Window { begin, end }),
+            }
+            begin = end;
         }
+        windows.retain(|window| window.length() > demand.bin_ns && window.length() >= notable);
         windows.sort_by_key(|window| Reverse(window.length()));
         let phase = |window: Window| {
             let time_filter = Some(format!("{}:{}", window.begin as f64 / 1e9, window.end as f64 / 1e9));
@@ -149,20 +170,17 @@ impl Profile {
         windows.into_iter().take(LISTED_PHASES).map(phase).collect()
     }
 
-    fn imbalance(&self, query: &Query) -> Result<Option<Imbalance>> {
+    fn imbalance(&self, query: &Query, threads: &[Row]) -> Result<Option<Imbalance>> {
         let is_region = |function: &str| function.contains("._omp_fn.") || function.contains("omp_outlined");
-        // Threads that spin at a barrier all look equally busy.
-        let mut query = query.clone();
-        for runtime in self.modules.iter().filter(|module| is_openmp_runtime(&module.name)) {
-            query.set("filter", &format!("module!={}", runtime.name))?;
-        }
-        let threads = self.table_by(&query, vec![Key::Tid])?.rows;
         let whole: BTreeMap<_, _> = threads.iter().map(|row| (&row.keys[0], row.weights[0].own)).collect();
         let mut shared = BTreeMap::<String, Vec<(u64, Value)>>::new();
-        for row in self.table_by(&query, vec![Key::Function, Key::Module, Key::Tid])?.rows {
+        for row in self.table_by(query, vec![Key::Function, Key::Module, Key::Tid])?.rows {
             let (function, time, tid) = (row.keys[0].to_string(), row.weights[0].total, &row.keys[2]);
             let is_job = whole.get(tid).is_some_and(|whole| time as f64 >= JOB_SHARE * *whole as f64);
-            if is_region(&function) || is_job && !is_runtime(&function, &row.keys[1].to_string()) {
+            // Every process that a program forks is in its `main`, whatever it does.
+            if is_region(&function)
+                || is_job && function != "main" && !is_runtime(&function, &row.keys[1].to_string())
+            {
                 shared.entry(function).or_default().push((time, tid.clone()));
             }
         }
@@ -179,6 +197,26 @@ impl Profile {
                 })
             });
         let found = measured.max_by_key(|found| (is_region(&found.function), found.slowest - found.mean));
-        Ok(found.filter(|found| found.slowest as f64 >= UNEVEN * found.mean as f64))
+        let Some(found) = found.filter(|found| found.slowest as f64 >= UNEVEN * found.mean as f64) else {
+            return Ok(None);
+        };
+        Ok(self.ran_side_by_side(query, &found)?.then_some(found))
+    }
+
+    /// Threads that do a job one after another have no work to share.
+    fn ran_side_by_side(&self, query: &Query, job: &Imbalance) -> Result<bool> {
+        let query = Query { function: Some(job.function.clone()), group_by: vec![Key::Tid], ..query.clone() };
+        let lanes = self.timeline(&query, OVERLAP_BINS)?.lanes;
+        let active = |lane: &Lane| {
+            let [first, last] =
+                [lane.bins.iter().position(|time| *time > 0), lane.bins.iter().rposition(|time| *time > 0)];
+            first.unwrap_or(0)..last.unwrap_or(0)
+        };
+        let Some((slowest, others)) = lanes.split_first() else { return Ok(false) };
+        let slowest = active(slowest);
+        Ok(others
+            .iter()
+            .map(active)
+            .any(|other| other.start < slowest.end && slowest.start < other.end.max(other.start + 1)))
     }
 }

@@ -23,6 +23,7 @@ pub struct Taken<'a> {
     pub inferred_frames: u32,
     /// Makes it a wait of this length, in place of a CPU sample.
     pub wait: Option<u64>,
+    pub wait_kind: Option<&'a str>,
 }
 
 impl<'a> Taken<'a> {
@@ -38,6 +39,7 @@ impl<'a> Taken<'a> {
             task: None,
             inferred_frames: 0,
             wait: None,
+            wait_kind: None,
         }
     }
 }
@@ -97,8 +99,10 @@ impl Recording {
     pub fn add(&mut self, taken: &Taken) -> &mut Self {
         let frames: Vec<_> = taken.frames.iter().map(|text| self.frame(text)).collect();
         let stack = self.writer.stack(taken.end, &frames);
-        let task = taken.task.map(|task| ("task".to_owned(), task.to_owned()));
-        let (labels, thread) = (self.writer.labels(task.as_slice()), self.thread(taken.thread));
+        let labels = [("task", taken.task), ("wait-kind", taken.wait_kind)].into_iter();
+        let labels: Vec<_> =
+            labels.filter_map(|(key, value)| Some((key.to_owned(), value?.to_owned()))).collect();
+        let (labels, thread) = (self.writer.labels(&labels), self.thread(taken.thread));
         let Taken { time, cpu, inferred_frames, .. } = *taken;
         let (series, length) = match taken.wait {
             Some(length) => (self.series("waits", &["wait-time", "wait-count"]), length),

@@ -1,5 +1,6 @@
 //! Queries on results whose contents the tests spell out.
 
+mod concurrency;
 mod diff;
 mod files;
 mod filters;
