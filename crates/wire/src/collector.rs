@@ -139,6 +139,8 @@ pub enum FromCollector {
     WantsTables(TablesWanted),
     /// The collector drops samples, and counts them, while its stdout is not read.
     Chunk(SealedChunk),
+    /// The state after each request, once the program has begun to pause and resume by itself.
+    Paused(bool),
     /// Every attached process has ended. The collector finishes by itself.
     SubjectEnded,
     /// The cause and the next step. Nothing follows.

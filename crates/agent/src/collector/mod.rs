@@ -191,7 +191,7 @@ fn collect(
     recording.flush();
 
     let mut has_supervisor = true;
-    let mut paused = plan.start_paused;
+    let (mut paused, mut program_pauses) = (plan.start_paused, false);
     let reaped = loop {
         let deadline = recording.next_flush().min(members.next_check());
         let (turn_began, alert) = (recording.now(), itt.as_ref().map_or(control.as_fd(), Itt::alert));
@@ -206,6 +206,7 @@ fn collect(
         };
         if let Some(itt) = itt.as_ref().filter(|_| is_alerted) {
             for request in itt.take_requests(turn_began) {
+                program_pauses = true;
                 set_paused(request != Request::Resume, &mut recording);
                 if request == Request::Detach {
                     itt.detach();
@@ -227,6 +228,9 @@ fn collect(
                 }
                 Err(error) => return Err(error.into()),
             }
+        }
+        if program_pauses && is_alerted {
+            output.send(FromCollector::Paused(paused));
         }
         placement.update(recording.capture.tasks.live_threads(), recording.now());
         if recording.now() >= members.next_check() {

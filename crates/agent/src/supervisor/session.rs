@@ -336,14 +336,17 @@ impl Session {
                 // The user's word replaces --resume-after.
                 self.resume_at = None;
                 let paused = control == Control::Pause;
-                if std::mem::replace(&mut self.paused, paused) != paused {
-                    self.tell_collector(if paused { ToCollector::Pause } else { ToCollector::Resume });
-                }
-                self.recorder.iter().for_each(|recorder| recorder.set_paused(paused));
+                self.tell_collector(if paused { ToCollector::Pause } else { ToCollector::Resume });
+                self.note_paused(paused);
             }
             Control::Mark(name) => self.tell_collector(ToCollector::Mark(name)),
             Control::Status | Control::Snapshot => {}
         }
+    }
+
+    fn note_paused(&mut self, paused: bool) {
+        self.paused = paused;
+        self.recorder.iter().for_each(|recorder| recorder.set_paused(paused));
     }
 
     fn hear_collector(&mut self, event: CollectorEvent) -> anyhow::Result<()> {
@@ -371,6 +374,7 @@ impl Session {
                     CollectorEvent::Said(FromCollector::WantsTables(wanted)) => {
                         self.tell(FromSupervisor::WantsTables(wanted))
                     }
+                    CollectorEvent::Said(FromCollector::Paused(paused)) => self.note_paused(paused),
                     CollectorEvent::Said(FromCollector::Done) => self.collector = None,
                     _ => {}
                 }

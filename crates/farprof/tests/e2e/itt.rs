@@ -1,8 +1,9 @@
 //! Programs instrumented with Intel's own ITT bindings.
 
-use farprof_testkit::{Host, SshTarget, itt};
+use farprof_testkit::{Host, SshTarget, itt, wait_until};
 
 use crate::host;
+use crate::running::Running;
 use crate::threading::{assert_within, report, rows, sum};
 
 const MILLISECOND: f64 = 1e6;
@@ -57,6 +58,29 @@ fn only_the_code_between_resume_and_pause_is_recorded() {
         collect(&SshTarget::start(), &["--start-paused"], "pauses").folded(&["--metric", "samples"]);
     assert_within(0.2, &format!("shown in {samples:?}"), samples.weight("instrumented::shown") as f64, 100.0);
     assert_eq!(samples.weight("instrumented::hidden"), 0);
+}
+
+#[test]
+fn control_sees_what_the_program_asked_for_and_can_undo_it() {
+    let (host, program) = (host(), itt::rust_program());
+    let collect = Running::start(host.command(&[
+        "collect",
+        "-r",
+        "run",
+        "--start-paused",
+        "--",
+        program.to_str().unwrap(),
+        "resumes",
+    ]));
+    let control = |word| host.run(&["control", "-r", "run", word]);
+    wait_until("the program to resume", || control("status").stdout.starts_with("recording: "));
+    control("pause").success();
+    wait_until("the pause", || control("status").stdout.starts_with("paused: "));
+    control("stop").success();
+    collect.finish().success();
+    let summary = report(&host, "summary -r run");
+    let pauses = summary["sources"][0]["pauses"].as_array().unwrap_or_else(|| panic!("{summary}"));
+    assert_eq!(pauses.iter().map(|pause| pause[1] == true).collect::<Vec<_>>(), [true, false, true]);
 }
 
 #[test]
