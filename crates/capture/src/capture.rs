@@ -177,6 +177,11 @@ impl Capture {
         &self.unwound
     }
 
+    /// The user frames of the last stack that was unwound, innermost first.
+    pub fn last_cursors(&self) -> &[Cursor] {
+        &self.cursors
+    }
+
     /// Writes a sample whose stack is known.
     pub fn write(&mut self, at: Moment, stack: &Unwound, series: SeriesId, labels: LabelsId, values: &[u64]) {
         let thread = self.tasks.thread_id(at.pid, at.tid, &mut self.writer);

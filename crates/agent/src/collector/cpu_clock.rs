@@ -23,10 +23,16 @@ pub struct CpuClock {
     pub frequency: u32,
     sees_kernel: bool,
     series: SeriesId,
-    /// In cycles if there is a `cycle_time`, and otherwise in nanoseconds.
-    period: u64,
-    cycle_time: Option<CycleTime>,
+    /// One for each kind of core, or the one timer. They end the feed's plan, from `first_event` on.
+    sources: Vec<Source>,
+    first_event: usize,
     scratch: SampleScratch,
+}
+
+struct Source {
+    /// Its period is in cycles if there is a `cycle_time`, and otherwise in nanoseconds.
+    event: FeedEvent,
+    cycle_time: Option<CycleTime>,
 }
 
 /// Each sample's values are its CPU time, and one.
@@ -36,25 +42,37 @@ pub fn cpu_series(recording: &mut Recording) -> SeriesId {
 }
 
 impl CpuClock {
-    /// The place that its event must have in the feed's plan.
-    pub const EVENT: usize = 0;
-
-    pub fn new(plan: &Plan, abilities: &Abilities, recording: &mut Recording) -> Result<Self> {
-        let cycle_time = CycleTime::measure(abilities);
-        let is_slow = cycle_time.as_ref().is_some_and(|cycle| cycle.is_slow);
+    /// Adds its own to the `events` of a feed's plan.
+    pub fn new(
+        plan: &Plan,
+        abilities: &Abilities,
+        events: &mut Vec<FeedEvent>,
+        recording: &mut Recording,
+    ) -> Result<Self> {
+        let counters = cycles::counters(abilities).unwrap_or_default();
+        let is_slow = counters.iter().any(|(_, cycle)| cycle.is_slow);
         let frequency =
             checked_frequency(plan.frequency, if is_slow { SLOW_FREQUENCY } else { DEFAULT_FREQUENCY })?;
         let period_ns = SECOND / u64::from(frequency);
-        let period = cycle_time.as_ref().map_or(period_ns, |cycle| cycle.cycles_in(period_ns));
-        let series = cpu_series(recording);
-        let scratch = SampleScratch::default();
-        Ok(Self { frequency, sees_kernel: abilities.kernel, series, period, cycle_time, scratch })
+        let source = |mut event: FeedEvent, cycle_time: Option<CycleTime>| {
+            event.attr.sample_period =
+                cycle_time.as_ref().map_or(period_ns, |cycle| cycle.cycles_in(period_ns));
+            Source { event, cycle_time }
+        };
+        let mut sources: Vec<_> =
+            counters.into_iter().map(|(event, cycle)| source(event, Some(cycle))).collect();
+        if sources.is_empty() {
+            let timer = counting_attr(abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_CPU_CLOCK.into());
+            sources.push(source(FeedEvent::new(timer), None));
+        }
+        let (first_event, series, scratch) = (events.len(), cpu_series(recording), SampleScratch::default());
+        events.extend(sources.iter().map(|source| source.event.clone()));
+        Ok(Self { frequency, sees_kernel: abilities.kernel, series, sources, first_event, scratch })
     }
 
-    pub fn event(&self) -> FeedEvent {
-        let mut timer = counting_attr(abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_CPU_CLOCK.into());
-        timer.sample_period = self.period;
-        FeedEvent::new(if self.cycle_time.is_some() { cycles::attr(self.period) } else { timer })
+    /// The places of its events in the feed's plan.
+    pub fn events(&self) -> std::ops::Range<usize> {
+        self.first_event..self.first_event + self.sources.len()
     }
 
     pub fn period_ns(&self) -> u64 {
@@ -62,7 +80,7 @@ impl CpuClock {
     }
 
     pub fn method(&self) -> Method {
-        let name = if self.cycle_time.is_some() { "cycles" } else { "cpu-clock" };
+        let name = if self.sources[0].cycle_time.is_some() { "cycles" } else { "cpu-clock" };
         let modes = if self.sees_kernel { "user and kernel mode" } else { "user mode only" };
         Method {
             name: name.to_owned(),
@@ -92,16 +110,21 @@ impl CpuClock {
         recording: &mut Recording,
     ) -> u64 {
         let Some(periods) = recording.stands_for(at) else { return 0 };
-        let cpu_ns =
-            weigh(periods * self.cycle_time.as_ref().map_or(self.period, |cycle| cycle.time_of(self.period)));
+        let is_on_cpu =
+            |source: &&Source| source.event.cpus.as_ref().is_none_or(|cpus| cpus.contains(&at.cpu));
+        let Source { event, cycle_time } = self.sources.iter().find(is_on_cpu).unwrap_or(&self.sources[0]);
+        let period = event.attr.sample_period;
+        let cpu_ns = weigh(periods * cycle_time.as_ref().map_or(period, |cycle| cycle.time_of(period)));
         let snapshot = sample.snapshot(at, Some(Arch::NATIVE), &mut self.scratch);
         recording.capture.sample(&snapshot, self.series, labels, &[cpu_ns, 1]);
         cpu_ns
     }
 
     pub fn tick(&mut self, feed: &Feed) {
-        if let Some(cycle_time) = &mut self.cycle_time {
-            feed.task_counts(Self::EVENT).into_iter().for_each(|counts| cycle_time.update(counts));
+        for (event, source) in self.events().zip(&mut self.sources) {
+            if let Some(cycle_time) = &mut source.cycle_time {
+                feed.task_counts(event).into_iter().for_each(|counts| cycle_time.update(counts));
+            }
         }
     }
 

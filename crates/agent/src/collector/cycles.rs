@@ -5,10 +5,11 @@ use std::hint::black_box;
 use farprof_sys::clock;
 use farprof_sys::perf::{Attr, Counts, Event, Watch, abi};
 use farprof_sys::ring::Ring;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::MILLISECOND;
 use super::events::pmu::Pmus;
-use super::feed::{Abilities, counting_attr};
+use super::feed::{Abilities, FeedEvent};
 
 const TRIAL_NS: u64 = 2 * MILLISECOND;
 const TRIAL_PERIOD: u64 = 30_000;
@@ -20,10 +21,22 @@ const FIRST_SAMPLE_NS: u64 = 30 * MILLISECOND;
 /// How much slower than in the trial a core is believed to run, where only user mode is counted.
 const MAX_SLOWDOWN: f64 = 1.25;
 
-pub fn attr(period: u64) -> Attr {
-    let mut attr = counting_attr(abi::PERF_TYPE_HARDWARE, abi::PERF_COUNT_HW_CPU_CYCLES.into());
-    attr.sample_period = period;
-    attr
+/// The counter of each kind of core, with the length of its cycle. `None` unless all of them work.
+pub fn counters(abilities: &Abilities) -> Option<Vec<(FeedEvent, CycleTime)>> {
+    let kinds = Pmus::of_this_machine()
+        .on_each_kind_of_core(abi::PERF_TYPE_HARDWARE, abi::PERF_COUNT_HW_CPU_CYCLES.into());
+    let allowed = sched_getaffinity(None).ok()?;
+    let measure = |event: FeedEvent| {
+        if let Some(cpus) = &event.cpus {
+            let mut among = CpuSet::new();
+            let cpus = cpus.iter().map(|cpu| *cpu as usize);
+            cpus.filter(|cpu| *cpu < CpuSet::MAX_CPU && allowed.is_set(*cpu)).for_each(|cpu| among.set(cpu));
+            sched_setaffinity(None, &among).ok()?;
+        }
+        CycleTime::measure(event.attr, abilities).map(|cycle_time| (event, cycle_time))
+    };
+    let counters = kinds.into_iter().map(measure).collect();
+    sched_setaffinity(None, &allowed).ok().and(counters)
 }
 
 /// The length of a cycle, which changes with the cores' speed.
@@ -38,12 +51,8 @@ pub struct CycleTime {
 
 impl CycleTime {
     /// `None` unless the counter counts, and interrupts: some hypervisors offer one that does not.
-    pub fn measure(abilities: &Abilities) -> Option<Self> {
-        // With two kinds of core, a cycle has no one length.
-        if Pmus::of_this_machine().cores().len() > 1 {
-            return None;
-        }
-        let mut trial = attr(TRIAL_PERIOD);
+    fn measure(mut trial: Attr, abilities: &Abilities) -> Option<Self> {
+        trial.sample_period = TRIAL_PERIOD;
         abilities.limit(&mut trial);
         let ring =
             Ring::map(Event::open(&trial, Watch::ThisThread, None).ok()?, rustix::param::page_size()).ok()?;

@@ -29,12 +29,17 @@ struct CpuSamples {
 
 impl CpuSamples {
     fn take(&mut self, record: &Record, recording: &mut Recording) {
-        self.calls.iter_mut().for_each(|calls| calls.take(record, recording));
+        if let (Some(calls), Body::Task(event)) = (&mut self.calls, &record.body) {
+            calls.take(event, record.at.tid, recording);
+        }
         match record.body {
             Body::Sample(ref sample) => {
                 let labels = recording.labels_at(record.at, None);
                 let cpu_ns = self.clock.write(sample, record.at, labels, recording);
                 self.accounts.add_sample(record.at.pid, cpu_ns);
+                if let Some(calls) = self.calls.as_mut().filter(|_| cpu_ns > 0) {
+                    calls.sample(record.at, cpu_ns, recording);
+                }
             }
             Body::FinalCount { pid, running_ns, .. } => self.accounts.add_final_count(pid, running_ns),
             Body::Task(TaskEvent::Fork { pid, parent_pid, .. }) if pid != parent_pid => {
@@ -54,13 +59,9 @@ impl Hotspots {
         recording: &mut Recording,
     ) -> Result<Self> {
         let calls = calls::are_wanted(plan).then(|| Calls::start(plan, subject, recording)).transpose()?;
-        let clock = CpuClock::new(plan, &abilities, recording)?;
-        let feed = FeedPlan {
-            abilities,
-            events: vec![clock.event()],
-            rate: clock.frequency,
-            side_rings: Vec::new(),
-        };
+        let mut events = Vec::new();
+        let clock = CpuClock::new(plan, &abilities, &mut events, recording)?;
+        let feed = FeedPlan { abilities, events, rate: clock.frequency, side_rings: Vec::new() };
         let feed = Feed::open(feed, plan, subject, recording)?;
 
         let launched = if let Subject::Launched { pid } = *subject { Some(pid) } else { None };
@@ -125,7 +126,13 @@ impl Sampler for Hotspots {
         self.drain(recording);
         self.feed.count_last_losses(recording);
         self.samples.calls.iter_mut().for_each(|calls| calls.finish(recording));
-        let counted_ns = self.feed.task_counts(CpuClock::EVENT).map_or(0, |counts| counts.running_ns);
+        let counted_ns = self
+            .samples
+            .clock
+            .events()
+            .filter_map(|event| self.feed.task_counts(event))
+            .map(|counts| counts.running_ns)
+            .sum();
         let unsampled = self.samples.accounts.finish(counted_ns, reaped_cpu_ns, recording);
         self.samples.clock.explain_unsampled(unsampled, recording);
     }

@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
-use farprof_testkit::{Host, Machine, SshTarget};
+use farprof_testkit::{Host, Machine, SshTarget, measured};
 use serde_json::Value;
 
 use crate::{fixture, host};
@@ -109,6 +109,31 @@ fn hot_functions_calls_are_estimated_and_the_others_have_no_number() {
         assert!(row["calls"]["estimate"] == true && row["time-per-call"]["total"].is_f64(), "{row}");
     }
     assert!(row(&table, "function", "burn")["calls"].is_null(), "it is inlined");
+
+    let read =
+        |words: &str| host.run(&words.split(' ').chain(["--metric", "calls"]).collect::<Vec<_>>()).success();
+    for words in ["report timeline", "export --format svg", "diff r000hs.farprof r000hs.farprof"] {
+        assert!(read(words).stdout.contains(" ±") && read(words).stdout.contains('~'), "{words}");
+    }
+    for words in ["export --format firefox", "export --format trace"] {
+        assert!(read(words).stdout.contains("calls is estimated"), "{words}");
+    }
+    assert!(read("export --format folded").stderr.contains("calls is estimated"));
+}
+
+#[test]
+fn a_function_with_a_tight_loop_is_counted_at_its_callers_or_has_an_error_that_holds() {
+    let (host, target) = (host(), SshTarget::start());
+    let app = fixture("events/loops.c").build_on(&target);
+    let truth = measured(&host.collect(&target, &["-k", "call-counts=true", "--", &app]).success().stdout);
+    let table = json(&host, &["hotspots"]);
+    let calls = |function, part: &str| row(&table, "function", function)["calls"][part].as_f64().unwrap();
+    assert_near(calls("direct", "self"), truth["direct"], 0.15);
+    assert!(calls("direct", "error") < 0.2 * truth["direct"], "{table}");
+    assert!(
+        (calls("pointed_to", "self") - truth["pointed_to"]).abs() <= 1.5 * calls("pointed_to", "error"),
+        "{table}"
+    );
 }
 
 #[test]

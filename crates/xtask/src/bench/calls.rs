@@ -1,31 +1,36 @@
 //! What call counts cost a program, and how near they come.
 
 use anyhow::Result;
-use farprof_testkit::Program;
+use farprof_testkit::{Program, measured};
 
 use super::{Bench, print_table};
 use crate::workspace;
 
-const ROUNDS: u32 = 1500;
+/// Each fixture prints how often it called its functions, and the CPU time that a round of them took.
+const CASES: [(&str, &str, &str, &str); 4] = [
+    ("8,000 calls a second", "calls.c", "often", "call-counts=true"),
+    ("A tight loop, called directly", "loops.c", "direct", "call-counts=true"),
+    ("A tight loop, called through a pointer", "loops.c", "pointed_to", "call-counts=true"),
+    ("8,000 calls a second, by name", "calls.c", "often", "count-functions=often"),
+];
 
-/// The fixture prints the CPU time of its work, which calls `often` 8 times a round, some 8,000 times a second.
 pub fn run(bench: &Bench) -> Result<()> {
     let host = bench.host();
-    let source = workspace().join("crates/farprof/tests/fixtures/events/calls.c");
-    let app = Program::new(source).flags("-pthread").build_in(host.directory());
-    let command = [&*app.to_string_lossy(), &ROUNDS.to_string()].map(str::to_owned);
-    let collect = |knob| {
-        let arguments = ["collect", "-k", knob, "--", &command[0], &command[1]];
-        host.run(&arguments).success().stdout.trim().parse::<f64>().expect("the fixture prints a number")
-    };
-    let rows = ["call-counts=true", "count-functions=often"].map(|knob| {
+    let rows = CASES.map(|(case, source, function, knob)| {
+        let source = workspace().join("crates/farprof/tests/fixtures/events").join(source);
+        let app = Program::new(source).build_in(host.directory());
+        let collect = |knob| {
+            measured(
+                &host.run(&["collect", "-k", knob, "--", &app.to_string_lossy(), "1500"]).success().stdout,
+            )
+        };
         let [slowdown, error] = bench.medians(|| {
             let (plain, counted) = (collect("call-counts=false"), collect(knob));
-            let calls = host.folded(&["--metric", "calls"]).weight("often") as f64;
-            [counted / plain - 1.0, (calls / f64::from(8 * ROUNDS) - 1.0).abs()]
+            let calls = host.folded(&["--metric", "calls"]).weight(function) as f64;
+            [counted["round"] / plain["round"] - 1.0, (calls / counted[function] - 1.0).abs()]
         });
-        [knob.to_owned(), format!("{:.1}%", 100.0 * slowdown), format!("{:.1}%", 100.0 * error)]
+        [case.to_owned(), format!("{:.1}%", 100.0 * slowdown), format!("{:.1}%", 100.0 * error)]
     });
-    print_table(["Knob", "Slowdown over hotspots", "Error in calls"], &rows);
+    print_table(["", "Slowdown over hotspots", "Error in calls"], &rows);
     Ok(())
 }

@@ -33,8 +33,13 @@ pub fn starts_with_loop(module: &LoadedModule, start: ElfAddr) -> bool {
     loops().unwrap_or(false)
 }
 
-/// The offsets of jumps to the start of `code`. On x86-64 it tries every byte, so it may find too many.
+/// The offsets of jumps to the start of `code`.
 fn jumps_to_start(machine: Machine, code: &[u8]) -> impl Iterator<Item = usize> {
+    jumps(machine, code).filter(|(_, target)| *target == 0).map(|(offset, _)| offset)
+}
+
+/// Each jump's offset in `code`, and its target's. On x86-64 it tries every byte, so it may find too many.
+pub fn jumps(machine: Machine, code: &[u8]) -> impl Iterator<Item = (usize, i64)> {
     let distance = move |offset: usize| match (machine, &code[offset..]) {
         (Machine::X86_64, &[0x70..=0x7f | 0xeb, by, ..]) => Some(2 + i64::from(by as i8)),
         (Machine::X86_64, &[0xe9, a, b, c, d, ..]) => Some(5 + i64::from(i32::from_le_bytes([a, b, c, d]))),
@@ -56,7 +61,7 @@ fn jumps_to_start(machine: Machine, code: &[u8]) -> impl Iterator<Item = usize> 
         }
         _ => None,
     };
-    (0..code.len()).filter(move |offset| distance(*offset) == Some(-(*offset as i64)))
+    (0..code.len()).filter_map(move |offset| Some((offset, offset as i64 + distance(offset)?)))
 }
 
 #[cfg(test)]

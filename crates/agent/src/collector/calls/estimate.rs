@@ -12,7 +12,7 @@ pub struct Glimpse {
     pub progress: f64,
     /// Calls for each unit of progress. `None` if the window was too short to tell.
     pub rate: Option<f64>,
-    /// The standard error of `rate`, as a share of it, that comes from the traps' uncertain cost.
+    /// The standard error of `rate`, as a share of it, that comes from the breakpoints' uncertain cost.
     pub doubt: f64,
     /// The traps took so much of the window that `rate` is only a lower bound.
     pub swamped: bool,
@@ -40,6 +40,11 @@ pub struct Estimate {
 impl Estimate {
     pub fn has_begun(&self) -> bool {
         self.covered.is_some()
+    }
+
+    /// Has its first window stand for the time from `progress` on, unless it has begun already.
+    pub fn begin(&mut self, progress: f64) {
+        self.covered.get_or_insert(progress);
     }
 
     /// `progress` is the process's, at the window's end.

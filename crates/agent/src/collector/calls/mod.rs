@@ -1,18 +1,20 @@
 //! The `calls` metric of hotspots: estimated for the hottest functions, and exact for named ones.
 
+mod callers;
 mod entry;
 mod estimate;
+mod functions;
 mod hold;
+mod lines;
 mod named;
 mod rotation;
+mod site;
 mod window;
 
 use anyhow::{Result, ensure};
-use farprof_capture::TaskEvent;
-use farprof_capture::perf::{Body, Record};
+use farprof_capture::{Moment, TaskEvent};
 use farprof_elf::ProcessAddr;
 use farprof_sys::ptrace::{Progress, Stopped};
-use farprof_unwind::{Arch, Registers};
 use farprof_wire::collector::{Plan, Subject};
 use farprof_wire::{Frame, Metric, Role, Sample, Series, SeriesId, StackEnd, UNKNOWN_CPU, Unit};
 
@@ -124,37 +126,24 @@ impl Calls {
             .for_each(|pid| self.named.arm(*pid, ProcessAddr(0)..ProcessAddr(u64::MAX), false, recording));
     }
 
-    pub fn take(&mut self, record: &Record, recording: &mut Recording) {
-        let (pid, tid) = (record.at.pid, record.at.tid);
-        match (&record.body, &mut self.rotation) {
-            (Body::Sample(sample), Some(rotation)) if !self.paused => {
-                let mut registers = Registers::default();
-                sample.read_registers(Arch::NATIVE, &mut registers);
-                if let Some(address) = registers.get(Arch::NATIVE.program_counter()) {
-                    rotation.sample(
-                        pid,
-                        tid,
-                        ProcessAddr(address),
-                        |frame| self.named.counts(frame),
-                        recording,
-                    );
-                }
-            }
-            (Body::Task(event), rotation) => {
-                let is_held = self.hold.as_ref().is_some_and(|hold| hold.pid == tid);
-                self.named.take(event, is_held, &mut self.ledger, recording);
-                let ended = match *event {
-                    TaskEvent::Name { pid, exec: true, .. } => Some(pid),
-                    TaskEvent::Exit { pid, .. } => {
-                        Some(pid).filter(|pid| !recording.capture.tasks.is_alive(*pid))
-                    }
-                    _ => None,
-                };
-                if let Some((rotation, pid)) = rotation.as_mut().zip(ended) {
-                    rotation.end_process(pid, &mut self.ledger, recording);
-                }
-            }
-            _ => {}
+    /// Call it just after the sample's stack has been unwound.
+    pub fn sample(&mut self, at: Moment, cpu_ns: u64, recording: &Recording) {
+        if let Some(rotation) = self.rotation.as_mut().filter(|_| !self.paused) {
+            rotation.sample(at, cpu_ns, |frame| self.named.counts(frame), recording);
+        }
+    }
+
+    /// `tid` is the thread that the event came from.
+    pub fn take(&mut self, event: &TaskEvent, tid: u32, recording: &mut Recording) {
+        let is_held = self.hold.as_ref().is_some_and(|hold| hold.pid == tid);
+        self.named.take(event, is_held, &mut self.ledger, recording);
+        let ended = match *event {
+            TaskEvent::Name { pid, exec: true, .. } => Some(pid),
+            TaskEvent::Exit { pid, .. } => Some(pid).filter(|pid| !recording.capture.tasks.is_alive(*pid)),
+            _ => None,
+        };
+        if let Some((rotation, pid)) = self.rotation.as_mut().zip(ended) {
+            rotation.end_process(pid, &mut self.ledger, recording);
         }
     }
 
@@ -202,7 +191,7 @@ impl Calls {
         self.named.finish(&mut self.ledger, recording);
         if let cost @ 1.. = self.ledger.trapped_ns as u64 / MILLISECOND {
             recording.explain(format!(
-                "Counting calls took about {cost} ms of the CPU time, in the counted functions."
+                "Counting calls took about {cost} ms of the CPU time, in the counted functions or their callers."
             ));
         }
     }

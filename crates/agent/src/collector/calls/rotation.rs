@@ -1,5 +1,6 @@
 //! Estimates the calls of each process's hottest functions, by giving them turns on its breakpoints.
 
+use farprof_capture::Moment;
 use farprof_elf::{ElfAddr, ProcessAddr};
 use farprof_sys::perf::{Event, Watch};
 use farprof_sys::{clock, procfs};
@@ -7,15 +8,18 @@ use farprof_wire::Frame;
 use rustc_hash::FxHashMap;
 
 use super::Ledger;
+use super::callers::callee;
 use super::entry::entry_of;
-use super::estimate::{Estimate, Figures};
+use super::functions::Functions;
+use super::lines::{Heat, lines_around};
+use super::site::{Site, Trap};
 use super::window::{Breakpoints, Seen, Window, scaled, user_instructions};
 use crate::collector::MILLISECOND;
 use crate::collector::feed::keep_apart;
 use crate::collector::recording::Recording;
 
-/// Of a process's time, for traps. Moving the breakpoints takes the rest of the 5%.
-const BUDGET: f64 = 0.035;
+/// Of a process's time, for traps. The rest of the 5% is for what they cost beyond the trial.
+const BUDGET: f64 = 0.03;
 /// Opening, reading and closing a breakpoint interrupts its thread about as much as this many hits.
 const HITS_TO_MOVE: f64 = 2.0;
 /// A window is planned to cost this much, and is cut short if it costs twice that.
@@ -26,6 +30,7 @@ const PEEK_INTERVAL: u64 = 6 * MILLISECOND;
 const SHARED_LOAD: f64 = 0.25;
 /// A bound gains little from more windows.
 const SWAMPED_REST: u64 = 100 * MILLISECOND;
+const NOTABLE_DOUBT: f64 = 0.25;
 const HOT_FUNCTIONS: usize = 12;
 const HOT_SHARE: f64 = 0.01;
 const MIN_HEAT: f64 = 2.0;
@@ -35,54 +40,13 @@ const MAX_OPEN_WINDOWS: usize = 32;
 const MAX_CACHED_ENTRIES: usize = 100_000;
 /// Calls a sample are known well enough after this many samples.
 const RATIO_SAMPLES: u64 = 50;
-/// How much a function's calls a sample may differ between when it was watched and when it was not.
-const RATIO_DOUBT: f64 = 0.2;
-
-/// One function in all processes. Its calls while it was not watched are told from its samples then.
-#[derive(Default)]
-struct Function {
-    watched_samples: u64,
-    watched_calls: u64,
-    unwatched_samples: u64,
-    is_lower_bound: bool,
-    last_pid: u32,
-}
-
-impl Function {
-    fn write(&mut self, frame: Frame, figures: Figures, ledger: &Ledger, recording: &mut Recording) {
-        self.watched_calls += figures.calls;
-        self.is_lower_bound |= figures.is_lower_bound;
-        ledger.write(self.last_pid, frame, figures, recording);
-    }
-
-    fn settle(&mut self, frame: Frame, ledger: &Ledger, recording: &mut Recording) {
-        let (watched, unwatched) =
-            (self.watched_samples as f64, std::mem::take(&mut self.unwatched_samples) as f64);
-        let calls = self.watched_calls as f64 * unwatched / watched.max(1.0);
-        if calls >= 1.0 {
-            let variance =
-                calls * calls * (1.0 / watched.max(1.0) + 1.0 / unwatched + RATIO_DOUBT * RATIO_DOUBT);
-            let figures = Figures { calls: calls as u64, variance, is_lower_bound: self.is_lower_bound };
-            ledger.write(self.last_pid, frame, figures, recording);
-        }
-    }
-}
-
-/// One function in one process.
-struct Site {
-    frame: Frame,
-    /// Its recent samples.
-    heat: f64,
-    /// The share of a thread's time that its traps take. `None` before its first window.
-    load: Option<f64>,
-    due: u64,
-    estimate: Estimate,
-}
 
 #[derive(Default)]
 struct Process {
+    /// By their entries.
     sites: FxHashMap<ProcessAddr, Site>,
-    heat: f64,
+    /// By line of code.
+    heat: Heat<u64>,
     /// The latest last.
     sampled_threads: Vec<u32>,
     /// With when it is to be closed.
@@ -104,7 +68,7 @@ pub struct Rotation {
     breakpoints: Breakpoints,
     has_one_kind_of_core: bool,
     processes: FxHashMap<u32, Process>,
-    functions: FxHashMap<Frame, Function>,
+    functions: Functions,
     entries: FxHashMap<Frame, Option<ElfAddr>>,
 }
 
@@ -114,48 +78,43 @@ impl Rotation {
         Self { breakpoints, has_one_kind_of_core, processes, functions, entries }
     }
 
-    /// Takes a sample's user address, unless its function `is_named`.
+    /// Takes the sample that has just been unwound. It does not watch a function that `is_named`.
     pub fn sample(
         &mut self,
-        pid: u32,
-        tid: u32,
-        address: ProcessAddr,
+        at: Moment,
+        cpu_ns: u64,
         is_named: impl Fn(Frame) -> bool,
         recording: &Recording,
     ) {
-        let Some((module, at)) = recording.capture.tasks.space(pid).and_then(|space| space.find(address))
-        else {
+        let mut addresses = recording.capture.last_cursors().iter().map(|cursor| ProcessAddr(cursor.pc));
+        let Some((space, address)) = recording.capture.tasks.space(at.pid).zip(addresses.next()) else {
             return;
         };
+        let Some((module, in_module)) = space.find(address) else { return };
+        let process = self.processes.entry(at.pid).or_default();
+        // Time in a trap is our own, and makes nothing hot.
+        if process.window.as_ref().is_some_and(|(window, _)| window.addresses.contains(&address)) {
+            return;
+        }
+        let lines =
+            module.elf().and_then(|elf| Some(lines_around(elf.machine, elf.bytes_from(in_module)?, address)));
+        let lines = lines.unwrap_or_default();
+        process.window.iter_mut().for_each(|(window, _)| window.sample(&lines, cpu_ns));
+        process.heat.add(lines);
+        process.sampled_threads.retain(|known| *known != at.tid);
+        process.sampled_threads.push(at.tid);
+        process.sampled_threads.drain(..process.sampled_threads.len().saturating_sub(MAX_THREADS));
+
         if self.entries.len() > MAX_CACHED_ENTRIES {
             self.entries.clear();
         }
-        let process = self.processes.entry(pid).or_default();
-        process.heat += 1.0;
-        process.sampled_threads.retain(|known| *known != tid);
-        process.sampled_threads.push(tid);
-        process.sampled_threads.drain(..process.sampled_threads.len().saturating_sub(MAX_THREADS));
-
-        let entry = self
-            .entries
-            .entry(Frame { module: module.id, address: at.0 })
-            .or_insert_with(|| entry_of(module, at));
-        let Some(frame) = entry
-            .map(|entry| Frame { module: module.id, address: entry.0 })
-            .filter(|frame| !is_named(*frame))
-        else {
-            return;
-        };
-        let new = || Site { frame, heat: 0.0, load: None, due: 0, estimate: Estimate::default() };
-        let site = process.sites.entry(ProcessAddr(address.0 - (at.0 - frame.address))).or_insert_with(new);
-        site.heat += 1.0;
-        let function = self.functions.entry(frame).or_default();
-        function.last_pid = pid;
-        *if site.estimate.has_begun() {
-            &mut function.watched_samples
-        } else {
-            &mut function.unwatched_samples
-        } += 1;
+        let frame_at = |address: ElfAddr| Frame { module: module.id, address: address.0 };
+        let start = *self.entries.entry(frame_at(in_module)).or_insert_with(|| entry_of(module, in_module));
+        let Some(frame) = start.map(frame_at).filter(|frame| !is_named(*frame)) else { return };
+        let entry = ProcessAddr(address.0 - (in_module.0 - frame.address));
+        let site = process.sites.entry(entry).or_insert_with(|| Site::new(frame, entry));
+        site.heat.add([addresses.next().and_then(|address| callee(space, address))]);
+        self.functions.sample(at.pid, frame, site.has_begun());
     }
 
     pub fn next_turn(&self) -> u64 {
@@ -181,9 +140,9 @@ impl Rotation {
                 open_windows -= 1;
             }
             process.look(pid, now);
-            let hot = self.hot_sites(pid, &mut process, ledger, recording);
+            self.place_traps(pid, &mut process, ledger, recording);
             let slots = self.breakpoints.slots.saturating_sub(taken(pid));
-            if slots == 0 && !hot.is_empty() {
+            if slots == 0 && process.traps().next().is_some() {
                 recording.warn(
                     "The named functions took every breakpoint, so no others were counted. Name fewer."
                         .into(),
@@ -194,7 +153,7 @@ impl Rotation {
                 * (0.5 + fastrand::f64());
             process.next_turn = now + rest as u64;
             if process.credit >= 0.0 && open_windows < MAX_OPEN_WINDOWS {
-                self.open_window(pid, &mut process, hot, slots, recording);
+                self.open_window(pid, &mut process, slots, recording);
                 open_windows += usize::from(process.window.is_some());
             }
             // One that has gone quiet costs no more turns.
@@ -204,66 +163,43 @@ impl Rotation {
         }
     }
 
-    /// The hot sites that are due, the longest waiting first. The others are watched no longer.
-    fn hot_sites(
-        &mut self,
-        pid: u32,
-        process: &mut Process,
-        ledger: &Ledger,
-        recording: &mut Recording,
-    ) -> Vec<ProcessAddr> {
-        let space = recording.capture.tasks.space(pid);
-        let is_mapped = |address: ProcessAddr, frame: Frame| {
-            space
-                .and_then(|space| space.find(address))
-                .is_some_and(|(module, at)| (module.id, at.0) == (frame.module, frame.address))
+    /// Gives traps to the hot sites, and takes them from the others.
+    fn place_traps(&mut self, pid: u32, process: &mut Process, ledger: &Ledger, recording: &mut Recording) {
+        let space = recording.capture.tasks.space(pid).cloned().unwrap_or_default();
+        let is_mapped = |entry: ProcessAddr, frame: Frame| {
+            space.find(entry).is_some_and(|(module, at)| (module.id, at.0) == (frame.module, frame.address))
         };
         // What is watched stays so down to half the heat, so that sites do not flicker.
-        let rank = |site: &Site| if site.estimate.has_begun() { 2.0 * site.heat } else { site.heat };
+        let rank = |site: &Site| if site.has_begun() { 2.0 * site.heat.all } else { site.heat.all };
+        let least = MIN_HEAT.max(HOT_SHARE * process.heat.all);
         let mut hot: Vec<_> = (process.sites.iter())
-            .filter(|(address, site)| {
-                rank(site) >= MIN_HEAT.max(HOT_SHARE * process.heat) && is_mapped(**address, site.frame)
-            })
-            .map(|(address, site)| (rank(site), site.due, *address))
+            .filter(|(entry, site)| rank(site) >= least && is_mapped(**entry, site.frame))
+            .map(|(entry, site)| (rank(site), *entry))
             .collect();
         hot.sort_by(|a, b| b.0.total_cmp(&a.0));
         hot.truncate(HOT_FUNCTIONS);
         let progress = process.progress();
-        process.sites.retain(|address, site| {
-            if site.estimate.has_begun() && hot.iter().all(|hot| hot.2 != *address) {
-                self.function(site.frame, pid).write(
-                    site.frame,
-                    site.estimate.end(progress),
-                    ledger,
-                    recording,
-                );
+        process.sites.retain(|entry, site| {
+            let is_hot = hot.iter().any(|hot| hot.1 == *entry);
+            let places = if is_hot { site.best_places(pid, &space, &process.heat) } else { Vec::new() };
+            for figures in site.move_traps(&places, progress) {
+                self.functions.write(pid, site.frame, figures, ledger, recording);
             }
-            site.heat >= MIN_HEAT / 8.0
+            site.heat.all >= MIN_HEAT / 8.0
         });
-        hot.sort_by_key(|hot| hot.1);
-        hot.into_iter().filter(|hot| hot.1 <= recording.now()).map(|hot| hot.2).collect()
     }
 
-    fn function(&mut self, frame: Frame, pid: u32) -> &mut Function {
-        let function = self.functions.entry(frame).or_default();
-        function.last_pid = pid;
-        function
-    }
-
-    fn open_window(
-        &self,
-        pid: u32,
-        process: &mut Process,
-        due: Vec<ProcessAddr>,
-        slots: usize,
-        recording: &mut Recording,
-    ) {
-        let (mut addresses, mut load) = (Vec::new(), 0.0);
-        for address in due {
-            let own = process.sites[&address].load.unwrap_or(SHARED_LOAD);
+    /// For the traps that have waited longest, as many as go together.
+    fn open_window(&self, pid: u32, process: &mut Process, slots: usize, recording: &mut Recording) {
+        let mut due: Vec<_> = process.traps().filter(|trap| trap.due <= recording.now()).collect();
+        due.sort_by_key(|trap| trap.due);
+        let (mut addresses, mut load, mut is_new) = (Vec::new(), 0.0, false);
+        for trap in due {
+            let own = trap.load.unwrap_or(SHARED_LOAD);
             if addresses.len() < slots && (addresses.is_empty() || load + own <= SHARED_LOAD) {
-                addresses.push(address);
+                addresses.push(trap.address);
                 load += own;
+                is_new |= trap.load.is_none();
             }
         }
         if addresses.is_empty() {
@@ -284,7 +220,6 @@ impl Rotation {
         match Window::open(threads, addresses, !instructions.is_empty()) {
             Ok(window) => {
                 let length = (WINDOW_COST_NS / load).min(WINDOW_NS.end) * (0.6 + 0.4 * fastrand::f64());
-                let is_new = window.addresses.iter().any(|address| process.sites[address].load.is_none());
                 let (now, length) =
                     (recording.now(), if is_new { WINDOW_NS.start } else { length.max(WINDOW_NS.start) });
                 process.next_turn = now + PEEK_INTERVAL.min(length as u64);
@@ -309,29 +244,35 @@ impl Rotation {
         let moving_ns = HITS_TO_MOVE * addresses.len() as f64 * self.breakpoints.hit_ns;
         // Threads that share a CPU hold each other up, and those that do not are slowed side by side.
         let busy_cpus = (process.recent_cpu_ns / process.recent_ns).max(1.0);
+        if seen.glimpses.iter().any(|glimpse| glimpse.doubt > NOTABLE_DOUBT) && seen.dragged_ns > 0.0 {
+            recording.explain(
+                "A breakpoint can slow a loop that lies beside it, so some calls have a wide error, and may be too few. \
+                 -k count-functions=NAME counts every call."
+                    .into(),
+            );
+        }
         process.credit -= (seen.worst_ns + moving_ns)
-            .max((seen.trapped_ns + moving_ns * seen.running_threads as f64) / busy_cpus);
+            .max((seen.trapped_ns + seen.dragged_ns + moving_ns * seen.running_threads as f64) / busy_cpus);
         process.trapped_ns += seen.trapped_ns;
         ledger.trapped_ns += seen.trapped_ns;
         process.look(pid, recording.now());
         let progress = process.progress();
         for ((address, glimpse), load) in addresses.iter().zip(seen.glimpses).zip(seen.loads) {
-            let Some(site) = process.sites.get_mut(address) else { continue };
-            site.due = recording.now();
+            let place_in = |site: &Site| site.traps.iter().position(|trap| trap.address == *address);
+            let owner = process.sites.values_mut().find_map(|site| Some((place_in(site)?, site)));
+            let Some((place, site)) = owner else { continue };
+            let trap = &mut site.traps[place];
+            trap.due = recording.now();
             if glimpse.rate.is_some() {
-                site.load = Some(site.load.map_or(load, |known| load.max((3.0 * known + load) / 4.0)));
+                trap.load = Some(trap.load.map_or(load, |known| load.max((3.0 * known + load) / 4.0)));
             }
             // One function that swamps a window hides the pace of the others, which now know to keep apart.
             if glimpse.swamped && addresses.len() > 1 {
                 continue;
             }
-            site.due += if glimpse.swamped { SWAMPED_REST } else { 0 };
-            self.function(site.frame, pid).write(
-                site.frame,
-                site.estimate.add(glimpse, progress),
-                ledger,
-                recording,
-            );
+            trap.due += if glimpse.swamped { SWAMPED_REST } else { 0 };
+            let figures = site.add(place, glimpse, progress);
+            self.functions.write(pid, site.frame, figures, ledger, recording);
         }
     }
 
@@ -343,8 +284,10 @@ impl Rotation {
         }
         process.look(pid, recording.now());
         let progress = process.progress();
-        for site in process.sites.values_mut().filter(|site| site.estimate.has_begun()) {
-            self.function(site.frame, pid).write(site.frame, site.estimate.end(progress), ledger, recording);
+        for site in process.sites.values_mut() {
+            for figures in site.move_traps(&[], progress) {
+                self.functions.write(pid, site.frame, figures, ledger, recording);
+            }
         }
     }
 
@@ -353,23 +296,19 @@ impl Rotation {
         for pid in self.processes.keys().copied().collect::<Vec<_>>() {
             self.end_process(pid, ledger, recording);
         }
-        self.settle(1, ledger, recording);
+        self.functions.settle(1, ledger, recording);
     }
 
     pub fn tick(&mut self, ledger: &Ledger, recording: &mut Recording) {
-        self.settle(RATIO_SAMPLES, ledger, recording);
-    }
-
-    fn settle(&mut self, min_samples: u64, ledger: &Ledger, recording: &mut Recording) {
-        for (frame, function) in
-            self.functions.iter_mut().filter(|entry| entry.1.watched_samples >= min_samples)
-        {
-            function.settle(*frame, ledger, recording);
-        }
+        self.functions.settle(RATIO_SAMPLES, ledger, recording);
     }
 }
 
 impl Process {
+    fn traps(&self) -> impl Iterator<Item = &Trap> {
+        self.sites.values().flat_map(|site| &site.traps)
+    }
+
     /// Earns credit for the time that has passed, and lets the heat fade.
     fn look(&mut self, pid: u32, now: u64) {
         let Some(cpu_ns) = clock::process_cpu(pid) else { return };
@@ -378,10 +317,10 @@ impl Process {
         // A program that mostly waits can bear more than its CPU time would allow.
         self.credit = (self.credit + BUDGET * passed.min(used + passed / 10.0)).min(2.0 * WINDOW_COST_NS);
         let kept = 0.5_f64.powf(passed / HEAT_HALF_LIFE_NS);
-        self.heat *= kept;
+        self.heat.fade(kept);
         (self.recent_ns, self.recent_cpu_ns) =
             (self.recent_ns * kept + passed, self.recent_cpu_ns * kept + used);
-        self.sites.values_mut().for_each(|site| site.heat *= kept);
+        self.sites.values_mut().for_each(|site| site.heat.fade(kept));
     }
 
     fn progress(&self) -> f64 {

@@ -2,12 +2,14 @@
 
 use std::hint::black_box;
 use std::io;
+use std::ops::Range;
 
 use farprof_elf::ProcessAddr;
 use farprof_sys::perf::{Attr, Counts, Event, Watch, abi};
 use farprof_sys::{clock, probe};
 
 use super::estimate::Glimpse;
+use super::lines::line_of;
 use crate::collector::MILLISECOND;
 use crate::collector::events::scale_of;
 use crate::collector::feed::{counting_attr, keep_apart};
@@ -19,6 +21,10 @@ const SWAMPING_HITS: u64 = 16;
 const MIN_RUNNING_NS: u64 = MILLISECOND / 2;
 /// The standard error of a trap's cost in the program, as a share of its cost in the trial.
 const COST_DOUBT: f64 = 0.2;
+/// The most of its time that code beside a breakpoint loses. It may lose none.
+const DRAG: f64 = 0.55;
+/// So that two standard errors cover all of that.
+const DRAG_DOUBT: f64 = 0.5;
 const INSTRUCTIONS_DOUBT: f64 = 0.05;
 /// No architecture has more.
 const MAX_SLOTS: usize = 16;
@@ -84,6 +90,9 @@ struct Thread {
 pub struct Window {
     pub addresses: Vec<ProcessAddr>,
     threads: Vec<Thread>,
+    /// The CPU time of the code that lies beside each address, and beside any.
+    beside_ns: Vec<u64>,
+    beside_any_ns: u64,
 }
 
 /// What a window has seen so far.
@@ -93,11 +102,19 @@ pub struct Seen {
     pub glimpses: Vec<Glimpse>,
     /// For each address, the largest share of any one thread's time that its traps took.
     pub loads: Vec<f64>,
-    /// The time that traps took in all threads, and in the one that lost most.
+    /// The time that hits took in all threads, and the most that code beside the breakpoints lost.
     pub trapped_ns: f64,
+    pub dragged_ns: f64,
+    /// Both of those in the thread that lost most.
     pub worst_ns: f64,
     pub running_threads: usize,
+    running_ns: u64,
     swamped: bool,
+}
+
+/// The share of a window that may have been lost beside its breakpoints.
+fn drag(beside_ns: u64, running_ns: u64) -> f64 {
+    DRAG * (beside_ns as f64 / running_ns.max(1) as f64).min(1.0)
 }
 
 impl Window {
@@ -123,7 +140,16 @@ impl Window {
             .map(|tid| open_on(*tid))
             .filter(|thread| !has_ended(thread))
             .collect::<io::Result<_>>()?;
-        Ok(Self { addresses, threads })
+        Ok(Self { beside_ns: vec![0; addresses.len()], beside_any_ns: 0, addresses, threads })
+    }
+
+    /// Takes a sample of code that runs in these lines.
+    pub fn sample(&mut self, lines: &Range<u64>, cpu_ns: u64) {
+        let is_beside = |address: &ProcessAddr| lines.contains(&line_of(*address));
+        for (address, beside_ns) in self.addresses.iter().zip(&mut self.beside_ns) {
+            *beside_ns += if is_beside(address) { cpu_ns } else { 0 };
+        }
+        self.beside_any_ns += if self.addresses.iter().any(is_beside) { cpu_ns } else { 0 };
     }
 
     pub fn read(&self, hit_ns: f64) -> Seen {
@@ -132,13 +158,18 @@ impl Window {
             let instructions = thread.instructions.as_ref().map(|event| scaled(counts(event)));
             (thread.breakpoints.iter().map(counts).collect(), instructions)
         });
-        Seen::of(&threads.collect::<Vec<_>>(), self.addresses.len(), hit_ns)
+        let mut seen =
+            Seen::of(&threads.collect::<Vec<_>>(), self.beside_any_ns, self.addresses.len(), hit_ns);
+        for (load, beside_ns) in seen.loads.iter_mut().zip(&self.beside_ns) {
+            *load += drag(*beside_ns, seen.running_ns);
+        }
+        seen
     }
 }
 
 impl Seen {
     /// `threads` has each thread's counts by address, and its instructions.
-    fn of(threads: &[(Vec<Counts>, Option<f64>)], addresses: usize, hit_ns: f64) -> Self {
+    fn of(threads: &[(Vec<Counts>, Option<f64>)], beside_ns: u64, addresses: usize, hit_ns: f64) -> Self {
         let mut seen = Self {
             glimpses: vec![Glimpse::default(); addresses],
             loads: vec![0.0; addresses],
@@ -146,7 +177,7 @@ impl Seen {
         };
         // For each address: the calls that an undisturbed thread would have made, and in how much progress.
         let mut paces = vec![(0.0, 0.0); addresses];
-        let (mut running_ns, mut needs_bound) = (0, false);
+        let mut needs_bound = false;
         for (counts, instructions) in threads {
             let load_of =
                 |counts: &Counts| (counts.value as f64 * hit_ns / counts.running_ns.max(1) as f64).min(1.0);
@@ -154,7 +185,7 @@ impl Seen {
             let ran = counts.iter().map(|counts| counts.running_ns).max().unwrap_or(0);
             let swamped =
                 load > SWAMPED_LOAD && counts.iter().map(|counts| counts.value).sum::<u64>() >= SWAMPING_HITS;
-            running_ns += ran;
+            seen.running_ns += ran;
             seen.running_threads += usize::from(ran > 0);
             seen.trapped_ns += load * ran as f64;
             seen.worst_ns = seen.worst_ns.max(load * ran as f64);
@@ -176,10 +207,15 @@ impl Seen {
                 }
             }
         }
+        let drag = drag(beside_ns, seen.running_ns);
+        seen.dragged_ns = drag * seen.running_ns as f64;
+        seen.worst_ns += seen.dragged_ns / seen.running_threads.max(1) as f64;
+        let is_by_time = threads.iter().any(|thread| thread.1.is_none());
         for (glimpse, (calls, span)) in seen.glimpses.iter_mut().zip(paces) {
             glimpse.rate =
-                (span > 0.0 && (running_ns >= MIN_RUNNING_NS || seen.swamped)).then(|| calls / span);
+                (span > 0.0 && (seen.running_ns >= MIN_RUNNING_NS || seen.swamped)).then(|| calls / span);
             glimpse.doubt /= f64::max(calls, 1.0);
+            glimpse.doubt += if is_by_time { DRAG_DOUBT * drag / (1.0 - drag) } else { 0.0 };
             glimpse.swamped = needs_bound;
         }
         seen
@@ -193,8 +229,15 @@ mod tests {
     /// The calls a millisecond, or for each million instructions, that 10 ms with these hits show.
     fn rate(hits: u64, instructions: Option<f64>) -> (f64, bool) {
         let counts = Counts { value: hits, running_ns: 10 * MILLISECOND, ..Counts::default() };
-        let glimpse = Seen::of(&[(vec![counts], instructions)], 1, 10_000.0).glimpses[0];
+        let glimpse = Seen::of(&[(vec![counts], instructions)], 0, 1, 10_000.0).glimpses[0];
         ((glimpse.rate.unwrap() * 1e6).round(), glimpse.swamped)
+    }
+
+    #[test]
+    fn a_loop_beside_a_breakpoint_costs_and_widens_the_error_to_twice_the_rate() {
+        let counts = Counts { value: 2, running_ns: 2 * MILLISECOND, ..Counts::default() };
+        let seen = Seen::of(&[(vec![counts], None)], 2 * MILLISECOND, 1, 10_000.0);
+        assert!(seen.worst_ns > 1e6 && 1.96 * seen.glimpses[0].doubt > 1.0);
     }
 
     #[test]

@@ -8,14 +8,12 @@ use farprof_sys::perf::{Attr, Event, Watch, abi};
 use farprof_sys::tracefs;
 
 use super::generic;
-use super::pmu::{Pmu, Pmus, number};
+use super::pmu::{PMU_SHIFT, Pmu, Pmus, number};
 use crate::collector::feed::{Abilities, FeedEvent, counting_attr};
 
 pub const NO_PMU: &str = "the target has no hardware counters (no PMU), as in most virtual machines";
 pub const BASIC_HARDWARE: [&str; 6] =
     ["cycles", "instructions", "cache-references", "cache-misses", "branches", "branch-misses"];
-/// Where a generic event's `config` takes the `type` of one kind of core.
-const PMU_SHIFT: u32 = 32;
 
 /// An event, with its modifiers applied.
 pub struct Chosen {
@@ -85,7 +83,7 @@ impl Catalog {
         let raw = name.strip_prefix('r').map(|code| code.trim_start_matches("0x"));
         let raw = raw.and_then(|code| u64::from_str_radix(code, 16).ok());
         if let Some((kind, config)) = generic::find(name).or(raw.map(|code| (abi::PERF_TYPE_RAW, code))) {
-            return Ok(self.on_each_kind_of_core(kind, config));
+            return Ok(self.pmus.on_each_kind_of_core(kind, config));
         }
         if name.contains(':') {
             let events = (self.tracepoints)().context("this user may not read tracepoints\nAdd --sudo.")?;
@@ -96,22 +94,6 @@ impl Catalog {
         let owners = self.pmus.all().iter().filter(|pmu| pmu.has(name));
         let parts: Vec<_> = owners.map(|pmu| part_of(pmu, &[name])).collect::<Result<_>>()?;
         if parts.is_empty() { Err(self.unknown(name)) } else { Ok(parts) }
-    }
-
-    /// With two kinds of core, a plain hardware event would count on only one of them.
-    fn on_each_kind_of_core(&self, kind: u32, config: u64) -> Vec<FeedEvent> {
-        let cores = self.pmus.cores();
-        if kind == abi::PERF_TYPE_SOFTWARE || cores.len() < 2 {
-            return vec![FeedEvent::new(counting_attr(kind, config))];
-        }
-        let on = |pmu: &Pmu| {
-            let attr = match kind {
-                abi::PERF_TYPE_RAW => counting_attr(pmu.kind, config),
-                _ => counting_attr(kind, config | u64::from(pmu.kind) << PMU_SHIFT),
-            };
-            FeedEvent { cpus: pmu.cpus.clone(), ..FeedEvent::new(attr) }
-        };
-        cores.into_iter().map(on).collect()
     }
 
     /// Whether the kernel takes the event.
@@ -137,7 +119,7 @@ impl Catalog {
     /// The generic events that open here, and those in sysfs that belong to cores.
     pub fn names(&self) -> Vec<String> {
         let opens = |kind, config| {
-            self.on_each_kind_of_core(kind, config).iter().any(|part| self.try_open(part).is_ok())
+            self.pmus.on_each_kind_of_core(kind, config).iter().any(|part| self.try_open(part).is_ok())
         };
         let generic = generic::all().filter(|(_, kind, config)| opens(*kind, *config)).map(|known| known.0);
         generic.chain(self.pmus.cores().into_iter().flat_map(Pmu::aliases)).collect()

@@ -5,12 +5,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use farprof_sys::perf::Attr;
+use farprof_sys::perf::{Attr, abi};
 use farprof_sys::procfs::{parse_cpu_list, read_text};
 
-use crate::collector::feed::counting_attr;
+use crate::collector::feed::{FeedEvent, counting_attr};
 
 const DEVICES: &str = "/sys/bus/event_source/devices";
+/// Where a generic event's `config` takes the `type` of one kind of core.
+pub const PMU_SHIFT: u32 = 32;
 
 pub struct Pmu {
     pub name: String,
@@ -52,6 +54,22 @@ impl Pmus {
     pub fn cores(&self) -> Vec<&Pmu> {
         let is_core = |pmu: &&Pmu| pmu.cpus.as_ref().map_or(pmu.name == "cpu", |cpus| !cpus.is_empty());
         self.0.iter().filter(is_core).collect()
+    }
+
+    /// With two kinds of core, a plain hardware event would count on only one of them.
+    pub fn on_each_kind_of_core(&self, kind: u32, config: u64) -> Vec<FeedEvent> {
+        let cores = self.cores();
+        if kind == abi::PERF_TYPE_SOFTWARE || cores.len() < 2 {
+            return vec![FeedEvent::new(counting_attr(kind, config))];
+        }
+        let on = |pmu: &Pmu| {
+            let attr = match kind {
+                abi::PERF_TYPE_RAW => counting_attr(pmu.kind, config),
+                _ => counting_attr(kind, config | u64::from(pmu.kind) << PMU_SHIFT),
+            };
+            FeedEvent { cpus: pmu.cpus.clone(), ..FeedEvent::new(attr) }
+        };
+        cores.into_iter().map(on).collect()
     }
 }
 

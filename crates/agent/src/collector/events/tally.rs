@@ -103,10 +103,11 @@ impl Tally {
                 let stated = if let Weighing::Fixed(period) = weighing { period } else { sample.period };
                 let announced =
                     thread.periods.insert(cpu, stated).filter(|_| weighing == Weighing::Announced);
-                let weight = announced.unwrap_or(stated) as f64 * part.scale;
-                if !recording.sheds() {
+                if let Some(samples) = recording.stands_for(record.at) {
+                    let scale = part.scale * samples as f64;
+                    let weight = announced.unwrap_or(stated) as f64 * scale;
                     // Each sample was taken with a chance of one in `scale`.
-                    let values = [weight as u64, 1, (weight * weight * (1.0 - 1.0 / part.scale)) as u64];
+                    let values = [weight as u64, 1, (weight * weight * (1.0 - 1.0 / scale)) as u64];
                     let values = &values[..2 + usize::from(self.is_hardware)];
                     let snapshot = sample.snapshot(record.at, Some(Arch::NATIVE), scratch);
                     let labels = recording.labels_at(record.at, None);

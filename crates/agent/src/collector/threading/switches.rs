@@ -27,10 +27,10 @@ use crate::collector::feed::{Abilities, Feed, FeedEvent, FeedPlan, SideRing, cou
 use crate::collector::recording::Recording;
 use crate::collector::{SECOND, Sampler};
 
-/// Places in the feed's plan. The last two are there only with the rights for them.
-const SWITCH_EVENT: usize = 1;
-const STACKS_EVENT: usize = 2;
-const WAKERS_EVENT: usize = 3;
+/// Places in the feed's plan. The last two are there only with the rights for them. The CPU clock's follow.
+const SWITCH_EVENT: usize = 0;
+const STACKS_EVENT: usize = 1;
+const WAKERS_EVENT: usize = 2;
 /// Half a second of 100,000 switches a second on each CPU.
 const SWITCH_RING: SideRing = SideRing { bytes: 4 << 20, reports_losses: true };
 /// A sample that does not fit is like one that was not taken.
@@ -90,7 +90,10 @@ impl Threads {
             }
             (Body::SwitchOut { preempted: true }, _) => states.switch(at, State::Runnable),
             (Body::SwitchOut { .. }, _) => states.switch(at, State::Blocked),
-            (Body::Sample(sample), Some(CpuClock::EVENT)) if states.has(at.tid) => {
+            (Body::Sample(sample), Some(event)) if self.clock.events().contains(&event) => {
+                if !states.has(at.tid) {
+                    return;
+                }
                 let labels = recording.labels_at(at, Some((BUSY_CPUS, states.busy_cpus().to_string())));
                 let weigh = |period: u64| states.unsampled(at).clamp(period, self.thinning.factor() * period);
                 let nanoseconds = self.clock.write_as(weigh, sample, at, labels, recording);
@@ -152,7 +155,6 @@ impl Switches {
         subject: &Subject,
         recording: &mut Recording,
     ) -> Result<Self> {
-        let clock = CpuClock::new(plan, &abilities, recording)?;
         let stacks = SwitchStacks::new(&abilities);
         let wakers = stacks.as_ref().and_then(|_| Wakers::new(&abilities));
         if wakers.is_none() {
@@ -173,7 +175,8 @@ impl Switches {
             FeedEvent { stack: false, side_ring: Some(side_rings.len() - 1), ..FeedEvent::new(switch_attr) };
         let details = stacks.iter().map(|_| SwitchStacks::event()).chain(wakers.iter().map(Wakers::event));
         let details = details.map(|event| FeedEvent { side_ring: Some(0), ..event });
-        let events = [clock.event(), switches].into_iter().chain(details).collect();
+        let mut events = [switches].into_iter().chain(details).collect();
+        let clock = CpuClock::new(plan, &abilities, &mut events, recording)?;
         let feed = Feed::open(
             FeedPlan { abilities, events, rate: clock.frequency, side_rings },
             plan,
@@ -284,7 +287,7 @@ impl Sampler for Switches {
             let events = [STACKS_EVENT].into_iter().chain(threads.wakers.iter().map(|_| WAKERS_EVENT));
             events.map(|event| mute(feed, event, muted)).sum()
         });
-        threads.thinning.update(recording.now(), |muted| mute(feed, CpuClock::EVENT, muted));
+        threads.thinning.update(recording.now(), |muted| threads.clock.events().map(|event| mute(feed, event, muted)).sum());
         threads.states.set_period(threads.thinning.factor() * threads.clock.period_ns());
         let now = recording.now();
         rounds.start_if_due(now, || threads.states.take_switched());
