@@ -4,12 +4,13 @@ use std::cmp::Reverse;
 use std::rc::Rc;
 
 use farprof_wire::threading::{
-    SHORT_WAITS, SINGLE_WAITS, WAIT_COUNT, WAIT_KIND, WAIT_OBJECT, WAIT_TIME, WAKER,
+    NO_STACK, SHORT_WAITS, SINGLE_WAITS, WAIT_COUNT, WAIT_KIND, WAIT_OBJECT, WAIT_TIME, WAKER,
 };
 use farprof_wire::{StackEnd, TIME_STEP_NS, ThreadId};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
+use crate::weights::{add, add_each};
 use crate::{Error, Key, Place, Profile, Query, Result, SampleView, Stack, Value};
 
 const FRAME_KEYS: [Key; 4] = [Key::Function, Key::Module, Key::SourceFile, Key::SourceLine];
@@ -94,7 +95,12 @@ pub(crate) fn is_runtime(function: &str, module: &str) -> bool {
 
 /// The innermost frame that is the program's own, with its depth, or else the innermost.
 fn site_of(stack: Stack) -> (usize, Stack) {
-    let is_own = |(_, frame): &(usize, Stack)| !is_runtime(frame.place().function, frame.place().module);
+    let is_own = |(_, frame): &(usize, Stack)| {
+        let place = frame.place();
+        // An inlined template may have no namespace in its name.
+        !is_runtime(place.function, place.module)
+            && !place.file.is_some_and(|file| file.contains("/include/c++/"))
+    };
     stack.outwards().enumerate().find(is_own).unwrap_or((0, stack))
 }
 
@@ -173,16 +179,20 @@ impl Profile {
         Ok((waits, omitted))
     }
 
-    /// The time of the short waits that were given the stacks of others like them.
-    pub fn estimated_wait_time(&self, query: &Query) -> Result<u64> {
-        let mut sum = 0;
+    /// The time of the short waits that were given the stacks of others like them, and of the waits
+    /// that have no stack or no callers. Waits for a CPU that have no stack are in neither.
+    pub fn doubted_wait_time(&self, query: &Query) -> Result<(u64, u64)> {
+        let (mut estimated, mut unknown) = (0, 0);
         self.walk_samples(&self.waits_query(query)?, &FRAME_KEYS, |sample| {
-            if sample.series.name == SHORT_WAITS && sample.end != StackEnd::Unstated {
-                crate::weights::add(&mut sum, sample.values[0]);
+            match sample.end {
+                StackEnd::Unstated if sample.stack.place().function != NO_STACK => {}
+                StackEnd::Unstated | StackEnd::NotUnwound => add(&mut unknown, sample.values[0]),
+                _ if sample.series.name == SHORT_WAITS => add(&mut estimated, sample.values[0]),
+                _ => {}
             }
             Ok::<_, Error>(())
         })?;
-        Ok(sum)
+        Ok((estimated, unknown))
     }
 
     /// Waits by their kind and by the program's own line that led to them, the most time first.
@@ -193,7 +203,7 @@ impl Profile {
         self.walk_stacks(&self.waits_query(query)?, &keys, |weighed| {
             let kind = weighed.group.first().cloned().unwrap_or(Value::Missing);
             let sum = sums.entry((kind, site_of(weighed.stack).1.place().into())).or_default();
-            crate::weights::add_each(sum, weighed.values);
+            add_each(sum, weighed.values);
             Ok::<_, Error>(())
         })?;
         let mut sums: Vec<_> = sums.into_iter().collect();

@@ -13,7 +13,7 @@ use crate::counted::Extras;
 use crate::memory::{self, Memory};
 use crate::snapshot;
 use crate::text::{Grid, file_name, quoted, shorten};
-use crate::threading::Threading;
+use crate::threading::{self, Threading};
 use crate::units::{count, counted, percent, quantity};
 use crate::{Columns, Format, Output, Result};
 
@@ -22,6 +22,7 @@ const LISTED_HOSTS: usize = 6;
 const WIDEST_FUNCTION: usize = 60;
 
 pub fn write_summary(profile: &Profile, query: &Query, output: &mut Output) -> Result<()> {
+    let query = &threading::cpu_time_first(profile, query);
     let mut summary = profile.summary(query)?;
     memory::mark_exact_totals(profile, query, &mut summary);
     if output.format == Format::Text {

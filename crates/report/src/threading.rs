@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 
 use farprof_profile::{Concurrency, Key, Profile, Query, WaitSite};
-use farprof_wire::threading::{NO_STACK, WAIT_KIND, WAIT_TIME};
+use farprof_wire::threading::{WAIT_KIND, WAIT_TIME};
 use serde::Serialize;
 
 use crate::text::{Grid, shorten};
@@ -31,6 +31,16 @@ pub(crate) struct Threading {
     concurrency: Concurrency,
 }
 
+/// Waits have a part of their own, so the rest of a summary is of CPU time, unless a metric is asked for.
+pub(crate) fn cpu_time_first(profile: &Profile, query: &Query) -> Query {
+    let mut query = query.clone();
+    if query.metrics.is_empty() && profile.keys().contains(&WAIT_KIND) {
+        query.metrics = profile.metrics.iter().map(|metric| metric.name.clone()).collect();
+        query.metrics.sort_by_key(|name| !matches!(&**name, "cpu-time" | "samples"));
+    }
+    query
+}
+
 impl Threading {
     pub fn of(profile: &Profile, query: &Query) -> Result<Option<Self>> {
         if !profile.keys().contains(&WAIT_KIND) {
@@ -39,8 +49,7 @@ impl Threading {
         let waits = &Query { limit: None, sort: None, ..profile.waits_query(query)? };
         let kinds = profile.table_by(waits, vec![Key::named(WAIT_KIND)])?;
         let mut wait_sites = profile.wait_sites(waits)?;
-        let stackless = wait_sites.iter().filter(|site| site.frame.function == NO_STACK);
-        let wait_time_with_no_stack = stackless.fold(0_u64, |sum, site| sum.saturating_add(site.wait_time));
+        let (wait_time_with_estimated_stack, wait_time_with_no_stack) = profile.doubted_wait_time(waits)?;
         wait_sites.truncate(LISTED_SITES);
         Ok(Some(Self {
             wait_time: kinds.totals[0],
@@ -49,7 +58,7 @@ impl Threading {
                 .iter()
                 .map(|row| (row.keys[0].to_string(), row.weights[0].own))
                 .collect(),
-            wait_time_with_estimated_stack: profile.estimated_wait_time(waits)?,
+            wait_time_with_estimated_stack,
             wait_time_with_no_stack,
             wait_sites,
             concurrency: profile.concurrency(query)?,
@@ -124,7 +133,7 @@ impl Threading {
                 self.wait_time_with_estimated_stack,
                 "is in short waits whose stacks are estimated from a sample of them",
             ),
-            (self.wait_time_with_no_stack, "is in waits whose stack could not be taken"),
+            (self.wait_time_with_no_stack, "is in waits whose callers are not known"),
         ];
         let doubts = doubts.iter().filter(|(time, _)| *time > self.wait_time / 100);
         let doubts: Vec<_> =

@@ -6,6 +6,7 @@
 //! threads' final counts. One task has no final count, since the kernel has handed it the events
 //! that we opened. What is left at the end goes to its process, or else to the launched one.
 
+use farprof_capture::Moment;
 use farprof_sys::clock;
 use farprof_wire::{
     Frame, LabelsId, Metric, Process, ResultWriter, Sample, Series, SeriesId, StackEnd, Thread, ThreadId,
@@ -27,6 +28,7 @@ struct Account {
 }
 
 /// Writes CPU time, or another count, that no sample saw.
+#[derive(Clone, Copy)]
 pub struct Unsampled {
     series: SeriesId,
     frame: Frame,
@@ -43,6 +45,12 @@ impl Unsampled {
             series: recording.capture.writer.add_series(series),
             frame: recording.capture.marker("[unsampled]"),
         }
+    }
+
+    pub fn write_at(&self, at: Moment, labels: LabelsId, value: u64, recording: &mut Recording) {
+        let capture = &mut recording.capture;
+        let thread = capture.tasks.thread_id(at.pid, at.tid, &mut capture.writer);
+        self.write(at.time, thread, labels, value, &mut capture.writer);
     }
 
     pub fn write(
@@ -113,6 +121,15 @@ impl Accounts {
     pub fn add_sample(&mut self, pid: u32, cpu_ns: u64) {
         self.by_pid.entry(pid).or_default().settled += cpu_ns;
         self.sampled += cpu_ns;
+    }
+
+    /// Writes a thread's own part of what [`Self::add_sample`] was given, which no sample saw after all.
+    pub fn write_missed(&mut self, pid: u32, tid: u32, cpu_ns: u64, recording: &mut Recording) {
+        if cpu_ns > 0 {
+            let thread = recording.capture.tasks.thread_id(pid, tid, &mut recording.capture.writer);
+            self.write(thread, cpu_ns, recording);
+            self.sampled = self.sampled.saturating_sub(cpu_ns);
+        }
     }
 
     pub fn add_final_count(&mut self, pid: u32, cpu_ns: u64) {

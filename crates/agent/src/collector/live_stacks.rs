@@ -14,6 +14,8 @@ const KEPT_FILES: usize = 64;
 /// A thread's memory, read a window at a time.
 pub struct ThreadMemory {
     tid: u32,
+    /// The monotonic clock after the last read.
+    pub read_at: u64,
     start: u64,
     length: usize,
     window: Box<[u8; WINDOW_BYTES]>,
@@ -21,7 +23,7 @@ pub struct ThreadMemory {
 
 impl ThreadMemory {
     pub fn new(tid: u32) -> Self {
-        Self { tid, start: 0, length: 0, window: Box::new([0; WINDOW_BYTES]) }
+        Self { tid, read_at: 0, start: 0, length: 0, window: Box::new([0; WINDOW_BYTES]) }
     }
 
     fn in_window(&self, address: u64) -> Option<u64> {
@@ -35,6 +37,7 @@ impl Memory for ThreadMemory {
             // Saved registers lie just below the return address, which is asked for first.
             self.start = address.saturating_sub(128).max(address & !0xfff);
             self.length = memory::read_process(self.tid, self.start, &mut *self.window).unwrap_or(0);
+            self.read_at = clock::monotonic();
             self.in_window(address)
         })
     }

@@ -1,10 +1,9 @@
 //! Waits, against what each fixture measured of itself.
 
-use std::collections::HashMap;
 use std::io::{BufRead, BufReader};
 use std::process::Stdio;
 
-use farprof_testkit::{Host, Machine, SshTarget};
+use farprof_testkit::{Host, Machine, SshTarget, measured};
 use serde_json::Value;
 
 use crate::{fixture, host};
@@ -17,15 +16,6 @@ pub fn assert_within(share: f64, what: &str, found: f64, expected: f64) {
         (found - expected).abs() <= share * expected,
         "{what} is {found}, not within {share} of {expected}"
     );
-}
-
-/// The lines of `name number` that a fixture prints.
-pub fn measured(stdout: &str) -> HashMap<String, f64> {
-    stdout
-        .lines()
-        .filter_map(|line| line.split_once(' '))
-        .map(|(name, value)| (name.into(), value.parse().unwrap()))
-        .collect()
 }
 
 pub fn report(host: &Host, arguments: &str) -> Value {
@@ -54,7 +44,7 @@ fn check_known_waits(target: &SshTarget, flags: &str) -> (Host, Value) {
     assert_eq!(measured["interruptions"], 0.0);
     assert!(outcome.stderr.contains("Busy CPUs") && outcome.stderr.contains("sleep"), "{}", outcome.stderr);
 
-    let (waits, longest) = (host.folded(&["--metric", "wait-time"]), report(&host, "waits"));
+    let (waits, longest) = (host.folded(&[]), report(&host, "waits"));
     for (function, kind) in [
         ("take_lock", "lock"),
         ("nap", "sleep"),
@@ -77,7 +67,7 @@ fn check_known_waits(target: &SshTarget, flags: &str) -> (Host, Value) {
         measured["take_lock"],
     );
     assert!(
-        lock["wait-object"].as_str().unwrap().starts_with("futex 0x")
+        lock["wait-object"].as_str().unwrap().starts_with("mutex (futex 0x")
             && lock["time"].as_str().unwrap().ends_with('Z'),
         "{lock}"
     );
@@ -200,6 +190,23 @@ fn totals_stay_right_and_the_result_small_in_a_storm_of_switches() {
 }
 
 #[test]
+fn after_a_burst_of_switches_naps_keep_their_count_and_a_thread_adds_up() {
+    for (target, has_perf) in
+        [(SshTarget::builder().root().start(), true), (SshTarget::start(), true), (without_perf(), false)]
+    {
+        let (host, program) = (host(), fixture("threading/bursts.c").build_on(&target));
+        let measured = measured(&host.collect(&target, &["threading", "--", &program]).success().stdout);
+        let threads = report(&host, "hotspots --group-by thread");
+        let [ran, waited] = ["cpu-time", "wait-time"].map(|metric| sum(&threads, "thread", "helper", metric));
+        assert_within(0.2, &format!("the CPU time in {threads}"), ran, measured["ran"]);
+        assert_within(0.1, &format!("the life in {threads}"), ran + waited, measured["lived"]);
+        // On a loaded machine some naps are long and unseen, and then have no stack.
+        let naps = host.folded(&["--metric", "wait-count", "--filter", "wait-kind=sleep"]).weight("naps");
+        assert!(naps <= 240 && (naps >= 100 || !has_perf), "{naps}");
+    }
+}
+
+#[test]
 fn the_summary_points_out_the_serial_phases_and_imbalance_of_an_openmp_program() {
     let (target, host) = (SshTarget::start(), host());
     let program = fixture("threading/uneven.c").flags("-fopenmp").build_on(&target);
@@ -215,7 +222,7 @@ fn the_summary_points_out_the_serial_phases_and_imbalance_of_an_openmp_program()
         imbalance["slowest"].as_f64().unwrap() / imbalance["mean"].as_f64().unwrap(),
         1.5,
     );
-    assert_eq!(host.folded(&["--filter", "busy-cpus!=1"]).weight("prepare"), 0);
+    assert_eq!(host.folded(&["--metric", "cpu-time", "--filter", "busy-cpus!=1"]).weight("prepare"), 0);
 }
 
 #[test]

@@ -1,23 +1,13 @@
 //! What recording waits adds to a program that switches fast, beside perf, and the cost of an ITT task.
 
-use std::collections::HashMap;
-
 use anyhow::Result;
-use farprof_testkit::{Host, Program, SshTarget, itt, output};
+use farprof_testkit::{Host, Program, SshTarget, itt, measured, output};
 
 use super::{Bench, print_table};
 use crate::workspace;
 
 const ROUNDS: &str = "50000";
 const TASKS: &str = "10000000";
-
-fn measured(stdout: &str) -> HashMap<&str, f64> {
-    stdout
-        .lines()
-        .filter_map(|line| line.split_once(' '))
-        .map(|(name, value)| (name, value.parse().unwrap()))
-        .collect()
-}
 
 /// The bytes of the only result, which it removes.
 fn take_result(host: &Host) -> f64 {
@@ -45,11 +35,19 @@ pub fn storm(bench: &Bench) -> Result<()> {
             .collect(target, &[&["threading", "-r", "result", "--"][..], &pinned(program)].concat())
             .success();
         let (own, counts) = (measured(&outcome.stdout), host.folded(&["--metric", "wait-count"]));
-        let times = host.folded(&["--metric", "wait-time"]);
-        let (easy, hard) = (times.weight("ask_easy") as f64, times.weight("ask_hard") as f64);
-        [own["elapsed"], take_result(&host), counts.total() as f64 / own["switches"], hard / (easy + hard)]
+        let times = host.folded(&["--filter", "thread=storm"]);
+        let [easy, hard] =
+            ["ask_easy", "ask_hard"].map(|name| times.weight(name) as f64 / times.total() as f64);
+        [
+            own["elapsed"],
+            take_result(&host),
+            counts.total() as f64 / own["switches"],
+            easy,
+            hard,
+            1.0 - easy - hard,
+        ]
     };
-    let figures: [f64; 11] = bench.medians(|| {
+    let figures: [f64; 15] = bench.medians(|| {
         let alone = run_as_root("");
         let perf = run_as_root(
             "perf record -q -N --no-bpf-event -o /tmp/perf.data -e sched:sched_switch --call-graph dwarf",
@@ -72,15 +70,25 @@ pub fn storm(bench: &Bench) -> Result<()> {
             format!("{:.0} kB", figures[1] / 1e3),
             share(2),
             share(3),
+            share(4),
+            share(5),
         ]
     };
     let rows = [
         row("perf", &figures[1..3]),
-        row("farprof, root", &figures[3..7]),
-        row("farprof, ordinary user", &figures[7..]),
+        row("farprof, root", &figures[3..9]),
+        row("farprof, ordinary user", &figures[9..]),
     ];
     print_table(
-        ["", "Added to a switch", "Result", "Switches counted", "ask_hard's share of the asker's waits"],
+        [
+            "",
+            "Added to a switch",
+            "Result",
+            "Switches counted",
+            "The asker's waits in ask_easy",
+            "In ask_hard",
+            "Not known",
+        ],
         &rows,
     );
     Ok(())

@@ -126,6 +126,12 @@ impl PtraceSampler {
         SECOND / u64::from(self.frequency)
     }
 
+    fn settle_threads(&mut self, kept: u64, recording: &mut Recording) {
+        for (tid, thread) in self.family.threads.iter_mut().filter(|_| !self.paused) {
+            thread.settle(*tid, kept, &mut self.accounts, recording);
+        }
+    }
+
     /// Interrupts each thread that runs now.
     fn look(&mut self, recording: &mut Recording) {
         let (now, period) = (recording.now(), self.period());
@@ -163,6 +169,10 @@ impl PtraceSampler {
         }
         let stat = thread.stat().filter(|stat| !matches!(stat.state, b'Z' | b'X'));
         let (Some(usage), Some(stat)) = (usage, stat) else {
+            if !self.paused {
+                thread.usage = usage.unwrap_or(thread.usage);
+            }
+            thread.settle(tid, 0, &mut self.accounts, recording);
             return self.family.remove_thread(tid, recording);
         };
         let (pid, runs) = (thread.pid, stat.state == b'R');
@@ -174,7 +184,15 @@ impl PtraceSampler {
         if self.paused || !self.cpus.is_empty() && !self.cpus.contains(&stat.cpu) {
             return thread.forget_credit();
         }
-        if !runs || !worth_a_stop || !self.family.update(tid, &stat, recording) {
+        let (is_behind, stops) = (thread.credit() > (MAX_CREDIT_PERIODS + 2) * period, runs && worth_a_stop);
+        if !(is_behind || stops) || !self.family.update(tid, &stat, recording) {
+            return;
+        }
+        // Now rather than at the next flush, so that the time is near where it was spent.
+        if let Some(thread) = self.family.threads.get_mut(&tid).filter(|_| is_behind) {
+            thread.settle(tid, MAX_CREDIT_PERIODS * period, &mut self.accounts, recording);
+        }
+        if !stops {
             return;
         }
         self.family.read_maps(pid, false, recording);
@@ -235,7 +253,6 @@ impl PtraceSampler {
         drop(stop);
 
         let cpu_ns = Some(self.family.threads.get_mut(&tid)?.charge(elapsed, period)).filter(|ns| *ns > 0)?;
-        self.accounts.add_sample(pid, cpu_ns);
         let labels = recording.labels_at(at, None);
         recording.capture.write(at, &stack, self.series, labels, &[cpu_ns, 1]);
         Some(())
@@ -314,6 +331,7 @@ impl Sampler for PtraceSampler {
     }
 
     fn set_paused(&mut self, paused: bool, recording: &mut Recording) {
+        self.settle_threads(0, recording);
         self.paused = paused;
         self.family.threads.values_mut().for_each(thread::Thread::forget_credit);
         self.accounts.set_paused(paused, recording);
@@ -332,6 +350,7 @@ impl Sampler for PtraceSampler {
     }
 
     fn tick(&mut self, recording: &mut Recording) {
+        self.settle_threads(MAX_CREDIT_PERIODS * self.period(), recording);
         self.accounts.tick(recording);
     }
 
@@ -343,6 +362,7 @@ impl Sampler for PtraceSampler {
             self.stop_signal.clear();
             self.take_stops(recording);
         }
+        self.settle_threads(0, recording);
         self.accounts.finish(0, reaped_cpu_ns, recording);
     }
 }

@@ -6,6 +6,8 @@ use std::os::unix::fs::FileExt;
 use farprof_sys::procfs;
 
 use crate::collector::SECOND;
+use crate::collector::accounts::Accounts;
+use crate::collector::recording::Recording;
 
 /// How many periods of CPU time a thread can save up for later samples.
 pub const MAX_CREDIT_PERIODS: u64 = 16;
@@ -81,8 +83,11 @@ pub struct Thread {
     schedstat: Polled,
     pub usage: Usage,
     pub usage_at_stop: Usage,
-    /// The CPU time that is accounted for.
+    /// The CPU time that no later sample may stand for, and the part of that which is in no row yet.
     charged: u64,
+    missed: u64,
+    /// The CPU time that the process's account knows of.
+    reported: u64,
     pub was_runnable: bool,
     /// When it was last seen to run.
     pub last_active: u64,
@@ -102,6 +107,8 @@ impl Thread {
             usage: Usage::default(),
             usage_at_stop: Usage::default(),
             charged: 0,
+            missed: 0,
+            reported: 0,
             was_runnable: true,
             last_active: now,
             expected_switches: 0,
@@ -133,7 +140,23 @@ impl Thread {
 
     pub fn forget_credit(&mut self) {
         self.usage = self.read_usage().unwrap_or(self.usage);
+        self.reported += self.credit();
         self.charged = self.usage.cpu_ns;
+    }
+
+    fn limit_credit(&mut self, most: u64) {
+        let excess = self.credit().saturating_sub(most);
+        self.charged += excess;
+        self.missed += excess;
+    }
+
+    /// Writes the CPU time that no sample saw, but for `kept`, which later ones may stand for.
+    pub fn settle(&mut self, tid: u32, kept: u64, accounts: &mut Accounts, recording: &mut Recording) {
+        self.limit_credit(kept);
+        let used = self.usage.cpu_ns.saturating_sub(self.reported);
+        self.reported += used;
+        accounts.add_sample(self.pid, used);
+        accounts.write_missed(self.pid, tid, std::mem::take(&mut self.missed), recording);
     }
 
     /// A sample's weight: the time since the last look, as far as the thread has really run.
@@ -142,8 +165,8 @@ impl Thread {
     /// miss, would go to whatever is sampled next.
     pub fn charge(&mut self, elapsed: u64, period: u64) -> u64 {
         let weight = self.credit().min(elapsed);
-        let oldest = self.usage.cpu_ns.saturating_sub(MAX_CREDIT_PERIODS * period);
-        self.charged = (self.charged + weight).max(oldest);
+        self.charged += weight;
+        self.limit_credit(MAX_CREDIT_PERIODS * period);
         weight
     }
 

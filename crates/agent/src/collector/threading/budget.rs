@@ -3,9 +3,10 @@
 
 use crate::collector::SECOND;
 
-const SAMPLES_A_SECOND: u64 = 4000;
+/// Each copies a stack, which takes its thread up to 10 µs.
+const SAMPLES_A_SECOND: u64 = 2000;
 /// What a program that has been quiet may use at once.
-const MAX_SAVED: f64 = 2000.0;
+const MAX_SAVED: f64 = 1000.0;
 const BURST: std::ops::Range<u32> = 40..120;
 /// Turning events on or off costs more with each thread and CPU.
 const REST_FOR_TOGGLING: u64 = 50;
@@ -24,8 +25,9 @@ impl Budget {
         Self { saved: MAX_SAVED, updated: 0, off_until: None, toggle_cost: 0, last_off: None }
     }
 
-    pub fn spend(&mut self) {
-        self.saved -= 1.0;
+    /// In a storm of switches the records cost enough already, so a sample counts double.
+    pub fn spend(&mut self, is_storm: bool) {
+        self.saved -= if is_storm { 2.0 } else { 1.0 };
     }
 
     /// Whether some switches of the last second had no sample.
@@ -61,7 +63,7 @@ mod tests {
         let (mut budget, mut muted, mut samples) = (Budget::new(), false, 0);
         for now in (0..10_000).map(|step| step * MILLISECOND) {
             for _ in (0..switches_a_millisecond).filter(|_| !muted) {
-                budget.spend();
+                budget.spend(switches_a_millisecond > 25);
                 samples += 1;
             }
             budget.update(now, |mute| {
@@ -74,7 +76,8 @@ mod tests {
 
     #[test]
     fn every_switch_is_sampled_up_to_the_rate_and_no_more() {
-        assert_eq!(samples_in_ten_seconds(3), 30_000);
-        assert!((41_000..43_000).contains(&samples_in_ten_seconds(100)));
+        assert_eq!(samples_in_ten_seconds(2), 20_000);
+        assert!((20_000..22_000).contains(&samples_in_ten_seconds(10)));
+        assert!((10_000..11_000).contains(&samples_in_ten_seconds(100)));
     }
 }

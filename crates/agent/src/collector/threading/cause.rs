@@ -1,10 +1,14 @@
 //! Says what a thread waits for, from its system call and the kernel functions that it is in.
 
+use std::path::Path;
+
+use farprof_capture::Tasks;
 use farprof_unwind::Memory;
 
 use super::descriptors::Descriptors;
+use super::variables::Variables;
 
-/// `poll` on more than this is not looked into.
+/// `poll` or `select` on more than this is not looked into.
 const MAX_POLLED: u64 = 8;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -170,17 +174,28 @@ impl From<Cause> for LateCause {
     }
 }
 
+/// What has been looked up about the things that threads wait on.
+pub struct Objects {
+    descriptors: Descriptors,
+    variables: Variables,
+}
+
+impl Objects {
+    pub fn new(time_zero: u64) -> Self {
+        Self { descriptors: Descriptors::new(time_zero), variables: Variables::default() }
+    }
+}
+
 impl Blocked {
-    /// `is_thread` says whether a number is the id of a thread.
-    pub fn cause(
-        &self,
-        memory: &mut impl Memory,
-        descriptors: &mut Descriptors,
-        is_thread: impl Fn(u32) -> bool,
-    ) -> LateCause {
+    pub fn cause(&self, memory: &mut impl Memory, objects: &mut Objects, tasks: &Tasks) -> LateCause {
+        let Objects { descriptors, variables } = objects;
         const FUTEX_PRIVATE: u64 = libc::FUTEX_PRIVATE_FLAG as u64;
         let [first, second, third] = self.arguments;
         let named = |kind, object| Cause { kind, object: Some(object) };
+        // Without perf events a new thread is not known at once.
+        let is_thread = |tid| {
+            tasks.thread_name(tid).is_some() || Path::new(&format!("/proc/{}/task/{tid}", self.pid)).exists()
+        };
         let cause = match self.call {
             _ if self.hint == Some(Kind::Stopped) => Kind::Stopped.into(),
             // The C library joins a thread by waiting for the kernel to clear its id.
@@ -189,7 +204,11 @@ impl Blocked {
             {
                 named(Kind::Join, format!("thread {}", third as u32))
             }
-            Some(Call::Futex) => named(Kind::Lock, format!("futex {first:#x} in pid {}", self.pid)),
+            Some(Call::Futex) => {
+                let futex = format!("futex {first:#x} in pid {}", self.pid);
+                let variable = tasks.space(self.pid).and_then(|space| variables.name(space, first));
+                named(Kind::Lock, variable.map(|name| format!("{name} ({futex})")).unwrap_or(futex))
+            }
             Some(Call::OnDescriptor) => {
                 let sure = named(self.hint.unwrap_or(Kind::Other), self.descriptor_name(first as i32));
                 return self.of_descriptors(&[first as i32], sure, descriptors);
@@ -199,13 +218,15 @@ impl Blocked {
             Some(Call::Poll) if second <= MAX_POLLED => {
                 let entries =
                     (0..second).map(|index| Some(memory.word(first.checked_add(8 * index)?)? as i32));
-                let polled: Vec<i32> = entries.collect::<Option<_>>().unwrap_or_default();
-                let mut late = self.of_descriptors(&polled, Kind::Poll.into(), descriptors);
-                // Files are always ready, so it is something else that holds the thread.
-                if matches!(late.cause.kind, Kind::Disk | Kind::Other) {
-                    late.cause.kind = Kind::Poll;
-                }
-                return late;
+                return self.of_polled(&entries.collect::<Option<Vec<_>>>().unwrap_or_default(), descriptors);
+            }
+            Some(Call::Select) if first as u32 <= u64::BITS => {
+                let mut sets =
+                    [second, third].into_iter().filter(|set| *set != 0).map(|set| memory.word(set));
+                let bits = sets.try_fold(0, |all, set| Some(all | set?)).unwrap_or(0);
+                let polled: Vec<i32> = (0..first as i32).filter(|number| bits >> number & 1 == 1).collect();
+                return self
+                    .of_polled(if polled.len() as u64 <= MAX_POLLED { &polled } else { &[] }, descriptors);
             }
             Some(Call::Poll | Call::Select) => Kind::Poll.into(),
             Some(Call::Epoll) => named(Kind::Poll, self.descriptor_name(first as i32)),
@@ -217,6 +238,15 @@ impl Blocked {
 
     fn descriptor_name(&self, descriptor: i32) -> String {
         format!("fd {descriptor} in pid {}", self.pid)
+    }
+
+    fn of_polled(&self, numbers: &[i32], descriptors: &mut Descriptors) -> LateCause {
+        let mut late = self.of_descriptors(numbers, Kind::Poll.into(), descriptors);
+        // Files are always ready, so it is something else that holds the thread.
+        if matches!(late.cause.kind, Kind::Disk | Kind::Other) {
+            late.cause.kind = Kind::Poll;
+        }
+        late
     }
 
     /// Several descriptors give a kind only if they agree.
@@ -252,7 +282,9 @@ mod tests {
 
     fn cause_of(call: Call, arguments: [u64; 3], bytes: &[u8]) -> LateCause {
         let blocked = Blocked { pid: std::process::id(), time: 0, call: Some(call), arguments, hint: None };
-        blocked.cause(&mut StackCopy { start: 0x100, bytes }, &mut Descriptors::new(0), |tid| tid == 77)
+        let mut tasks = Tasks::default();
+        tasks.thread_id(77, 77, &mut Default::default());
+        blocked.cause(&mut StackCopy { start: 0x100, bytes }, &mut Objects::new(0), &tasks)
     }
 
     #[test]
@@ -273,11 +305,13 @@ mod tests {
     }
 
     #[test]
-    fn poll_takes_the_kind_that_its_descriptors_share() {
+    fn poll_and_select_take_the_kind_that_their_descriptors_share() {
         let ((near, far), (reader, _writer)) = (UnixStream::pair().unwrap(), std::io::pipe().unwrap());
         let entries = [near.as_raw_fd(), 1, far.as_raw_fd(), 1, reader.as_raw_fd(), 1].map(i32::to_le_bytes);
         let kind = |count| cause_of(Call::Poll, [0x100, count, 0], entries.as_flattened()).cause.kind;
         assert_eq!([0, 2, 3, 4].map(kind), [Kind::Sleep, Kind::Network, Kind::Poll, Kind::Poll]);
+        let set = (1_u64 << near.as_raw_fd()).to_le_bytes();
+        assert_eq!(cause_of(Call::Select, [64, 0x100, 0], &set).cause.kind, Kind::Network);
     }
 
     #[test]

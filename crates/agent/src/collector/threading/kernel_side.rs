@@ -11,9 +11,8 @@ use farprof_sys::{procfs, tracefs};
 use farprof_unwind::{Arch, StackCopy};
 use rustc_hash::FxHashMap;
 
-use super::cause::{Blocked, Call, Kind};
-use super::descriptors::Descriptors;
-use super::states::Sighting;
+use super::cause::{Blocked, Call, Kind, Objects};
+use super::sighting::Sighting;
 use crate::collector::feed::{Abilities, FeedEvent, counting_attr};
 use crate::collector::recording::Recording;
 
@@ -62,7 +61,7 @@ impl SwitchStacks {
         &mut self,
         sample: &PerfSample,
         at: Moment,
-        descriptors: &mut Descriptors,
+        objects: &mut Objects,
         recording: &mut Recording,
     ) -> Sighting {
         let mut snapshot = sample.snapshot(at, Some(Arch::NATIVE), &mut self.scratch);
@@ -88,8 +87,7 @@ impl SwitchStacks {
         } else {
             blocked.call = None;
         }
-        let cause =
-            blocked.cause(&mut copy, descriptors, |tid| recording.capture.tasks.thread_name(tid).is_some());
+        let cause = blocked.cause(&mut copy, objects, &recording.capture.tasks);
 
         // Kernel frames stay only where they say more than the kind does.
         let tells_more = matches!(snapshot.user, UserStack::None)

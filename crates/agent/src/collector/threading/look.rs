@@ -4,11 +4,10 @@ use std::fs::File;
 use std::io::{ErrorKind, Read};
 
 use farprof_sys::{clock, procfs};
-use farprof_unwind::{Arch, Registers, StackCopy};
+use farprof_unwind::{Arch, Memory, Registers, StackCopy};
 
-use super::cause::{Blocked, Call, Kind};
-use super::descriptors::Descriptors;
-use super::states::{Look, Sighting};
+use super::cause::{Blocked, Call, Kind, Objects};
+use super::sighting::{Look, Sighting};
 use crate::collector::MILLISECOND;
 use crate::collector::live_stacks::ThreadMemory;
 use crate::collector::recording::Recording;
@@ -102,9 +101,10 @@ impl Position {
 }
 
 /// `None` if the thread is runnable or gone.
-pub fn look_at(pid: u32, tid: u32, descriptors: &mut Descriptors, recording: &mut Recording) -> Option<Look> {
+pub fn look_at(pid: u32, tid: u32, objects: &mut Objects, recording: &mut Recording) -> Option<Look> {
     let file = File::open(format!("/proc/{pid}/task/{tid}/syscall"));
-    let (from, mut text) = (recording.now(), [0; 256]);
+    let (mut memory, mut text) = (ThreadMemory::new(tid), [0; 256]);
+    let from = recording.now();
     let mut blocked = Blocked { pid, time: from, call: None, arguments: [0; 3], hint: None };
     let position = match file.and_then(|mut file| file.read(&mut text)) {
         Ok(length) => Position::parse(str::from_utf8(&text[..length]).ok()?)?,
@@ -118,7 +118,7 @@ pub fn look_at(pid: u32, tid: u32, descriptors: &mut Descriptors, recording: &mu
                 );
             }
             blocked.hint = kernel_hint(pid, tid).or(Some(Kind::Unknown));
-            let cause = blocked.cause(&mut StackCopy::default(), descriptors, |_| false);
+            let cause = blocked.cause(&mut StackCopy::default(), objects, &recording.capture.tasks);
             return Some(Look {
                 from,
                 until: recording.now(),
@@ -133,23 +133,24 @@ pub fn look_at(pid: u32, tid: u32, descriptors: &mut Descriptors, recording: &mu
     let mut registers = Registers::default();
     registers.set(Arch::NATIVE.stack_pointer(), Some(position.sp));
     registers.set(Arch::NATIVE.program_counter(), Some(position.pc));
-    let mut memory = ThreadMemory::new(tid);
+    // At once, since the wait may soon be over. Most stacks need no other read.
+    memory.word(position.sp);
     let stack =
         (position.pc != 0).then(|| recording.capture.unwind_still(pid, tid, &registers, &mut memory).clone());
 
     (blocked.call, blocked.arguments) =
         (Call::numbered(position.number).filter(|_| is_native), position.arguments);
-    // A stopped thread still shows the call that the signal took it out of.
-
-    let mut until = recording.now();
+    // An interpreter's frames are read from elsewhere in memory.
+    let is_plain = recording.capture.rewriter.is_none();
+    let mut until = if is_plain { memory.read_at - recording.time_zero() } else { recording.now() };
     if blocked.call.is_none() {
         blocked.hint = kernel_hint(pid, tid);
         until = recording.now();
     } else if state_letter(pid, tid) == Some(b'T') {
+        // A stopped thread still shows the call that the signal took it out of.
         blocked.hint = Some(Kind::Stopped);
     }
-    let cause =
-        blocked.cause(&mut memory, descriptors, |tid| recording.capture.tasks.thread_name(tid).is_some());
+    let cause = blocked.cause(&mut memory, objects, &recording.capture.tasks);
     let sighting = Sighting { stack, cause, task: recording.task_at(tid, from) };
     Some(Look { from, until, sighting: if is_native { sighting } else { sighting.without_callers() } })
 }

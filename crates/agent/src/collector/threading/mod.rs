@@ -9,18 +9,28 @@ mod look;
 mod polled;
 mod pool;
 mod rows;
+mod sighting;
 mod states;
 mod switches;
 mod thinning;
+mod variables;
 
 use anyhow::{Result, bail};
+use farprof_wire::Method;
 use farprof_wire::collector::{Plan, Subject};
+use farprof_wire::threading::WAIT_TIME;
 
 use self::polled::Polling;
 use self::switches::{Switches, switch_attr};
 use super::feed::Abilities;
 use super::recording::Recording;
 use super::{Sampler, start_cpu_sampler};
+
+/// `cpu` is how CPU time is sampled, and `waits` how waits are found.
+fn method(cpu: Method, waits: &str) -> Method {
+    let description = format!("{}; waits {waits}", cpu.description);
+    Method { description, default_metric: WAIT_TIME.to_owned(), ..cpu }
+}
 
 pub fn start(plan: &Plan, subject: &Subject, recording: &mut Recording) -> Result<Box<dyn Sampler>> {
     if !plan.cpus.is_empty() {

@@ -10,14 +10,14 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Result, bail};
 use farprof_capture::Moment;
-use farprof_wire::{Method, Note, UNKNOWN_CPU};
+use farprof_wire::{LabelsId, Method, Note, UNKNOWN_CPU};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::cause::Kind;
-use super::descriptors::Descriptors;
+use super::cause::{Kind, Objects};
 use super::look::{Rounds, look_at};
 use super::rows::{Detail, WaitRow, WaitWriter};
-use super::states::Look;
+use super::sighting::Look;
+use crate::collector::accounts::Unsampled;
 use crate::collector::recording::Recording;
 use crate::collector::{MILLISECOND, Sampler};
 
@@ -49,6 +49,8 @@ struct Thread {
     /// Blocked time that is in no row. The account lags, so it can be negative for a while.
     blocked: i64,
     waited_for_cpu: u64,
+    /// Where its CPU time goes, and how much of its account has gone there.
+    cpu_time: Option<(Unsampled, u64)>,
     /// The wait that the last poll found, up to that poll. It is single once a second poll finds it.
     wait: Option<WaitRow>,
 }
@@ -56,8 +58,9 @@ struct Thread {
 pub struct Polled {
     threads: FxHashMap<u32, Thread>,
     rounds: Rounds,
-    descriptors: Descriptors,
+    objects: Objects,
     waits: WaitWriter,
+    cpu_time: Option<Unsampled>,
 }
 
 impl Thread {
@@ -74,6 +77,12 @@ impl Thread {
 
     /// Writes the time that has no stack, from `least` on.
     fn write_rest(&mut self, tid: u32, least: i64, waits: &WaitWriter, recording: &mut Recording) {
+        let (at, ran) = (self.at(tid, 0), self.account.ran);
+        if let Some((rows, written)) =
+            self.cpu_time.as_mut().filter(|(_, written)| ran > written + least as u64)
+        {
+            rows.write_at(at, LabelsId::default(), ran - std::mem::replace(written, ran), recording);
+        }
         let blocked = if self.blocked >= least { self.take_blocked(i64::MAX as u64) } else { 0 };
         let for_cpu =
             if self.waited_for_cpu as i64 >= least { std::mem::take(&mut self.waited_for_cpu) } else { 0 };
@@ -133,7 +142,7 @@ impl Thread {
             });
             // Only now is the account up to date.
             self.write_rest(tid, GRAIN, waits, recording);
-        } else if self.waited_for_cpu as i64 >= GRAIN {
+        } else {
             let blocked = std::mem::take(&mut self.blocked);
             self.write_rest(tid, GRAIN, waits, recording);
             self.blocked = blocked;
@@ -148,12 +157,14 @@ impl Thread {
 }
 
 impl Polled {
-    pub fn new(waits: WaitWriter, recording: &Recording) -> Self {
+    /// With `cpu_time`, it also writes how long the threads ran, for those that nothing samples.
+    pub fn new(waits: WaitWriter, cpu_time: Option<Unsampled>, recording: &Recording) -> Self {
         Self {
             threads: FxHashMap::default(),
             rounds: Rounds::default(),
-            descriptors: Descriptors::new(recording.time_zero()),
+            objects: Objects::new(recording.time_zero()),
             waits,
+            cpu_time,
         }
     }
 
@@ -172,6 +183,7 @@ impl Polled {
                     account,
                     blocked: 0,
                     waited_for_cpu: 0,
+                    cpu_time: self.cpu_time.map(|rows| (rows, account.ran)),
                     wait: None,
                 });
             }
@@ -188,7 +200,7 @@ impl Polled {
 
     /// `refresh` is as [`Sampler::refresh`].
     pub fn turn(&mut self, recording: &mut Recording, mut refresh: impl FnMut(u32, &mut Recording) -> bool) {
-        let Self { threads, rounds, descriptors, waits } = self;
+        let Self { threads, rounds, objects, waits, .. } = self;
         let now = recording.now();
         if threads.is_empty() {
             return;
@@ -196,7 +208,7 @@ impl Polled {
         rounds.start_if_due(now, || threads.keys().copied().collect());
         rounds.work(now, |tid| {
             let look = |pid, recording: &mut Recording| {
-                refresh(tid, recording).then(|| look_at(pid, tid, descriptors, recording))?
+                refresh(tid, recording).then(|| look_at(pid, tid, objects, recording))?
             };
             if threads.get_mut(&tid).is_some_and(|thread| thread.poll(tid, look, waits, recording).is_none())
             {
@@ -236,7 +248,12 @@ impl Polling {
         let text = "Waits were found by polling, so each is known only to a few milliseconds, and wait-count \
                     leaves out those that fell between two polls.";
         recording.note(Note { limits_trust: true, text: text.to_owned() });
-        Ok(Self { cpu, polled: Polled::new(WaitWriter::new(recording), recording), paused, next_match: 0 })
+        Ok(Self {
+            cpu,
+            polled: Polled::new(WaitWriter::new(recording), None, recording),
+            paused,
+            next_match: 0,
+        })
     }
 
     fn match_tasks(&mut self, recording: &mut Recording) {
@@ -248,8 +265,7 @@ impl Polling {
 
 impl Sampler for Polling {
     fn method(&self) -> Method {
-        let cpu = self.cpu.method();
-        Method { description: format!("{}; waits by polling", cpu.description), ..cpu }
+        super::method(self.cpu.method(), "by polling")
     }
 
     fn attach(&mut self, pids: &[u32], recording: &mut Recording) -> Result<()> {

@@ -2,16 +2,15 @@
 //!
 //! Invariant: every nanosecond of a thread's recorded life is in one wait, or is CPU time.
 
-use std::sync::Arc;
-
-use farprof_capture::{Moment, Unwound};
+use farprof_capture::Moment;
 use farprof_wire::{StackEnd, UNKNOWN_CPU};
 use rustc_hash::FxHashMap;
 
 use super::busy::Busy;
-use super::cause::{Kind, LateCause};
+use super::cause::Kind;
 use super::pool::{Pool, Witness};
 use super::rows::{Detail, WaitRow};
+use super::sighting::{Look, Sighting};
 use crate::collector::{MILLISECOND, SECOND};
 
 /// A woken thread's time until it runs is a wait for a CPU from this length on.
@@ -23,37 +22,6 @@ const MIN_SLICE: u64 = 10 * MILLISECOND;
 const PATIENCE: u64 = 10 * SECOND;
 /// How many sampling periods a thread's CPU time may run ahead of its samples.
 const SLACK_PERIODS: u64 = 5;
-
-/// Where a thread blocked, and on what.
-#[derive(Debug, Clone)]
-pub struct Sighting {
-    pub stack: Option<Unwound>,
-    pub cause: LateCause,
-    pub task: Option<Arc<str>>,
-}
-
-/// A sighting from outside, which holds only if one wait lasted from `from` to `until`.
-#[derive(Debug, Clone)]
-pub struct Look {
-    pub from: u64,
-    pub until: u64,
-    pub sighting: Sighting,
-}
-
-impl Sighting {
-    pub fn into_detail(self, end: u64) -> Detail {
-        Detail { stack: self.stack, cause: self.cause.for_wait_until(end), waker: None, task: self.task }
-    }
-
-    /// For a thread that may have moved while its stack was read. The kernel's own part is sure.
-    pub fn without_callers(mut self) -> Self {
-        if let Some(stack) = &mut self.stack {
-            stack.frames.truncate(1);
-            stack.end = StackEnd::NotUnwound;
-        }
-        self
-    }
-}
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum State {
@@ -159,21 +127,25 @@ impl Thread {
         let (at, count) = (self.at(tid, self.written_until), u64::from(self.written_until == self.since));
         let (length, is_blocked) = (end - at.time, self.state == State::Blocked);
         let mut detail = self.sighting(end).map(|sighting| sighting.clone().into_detail(end));
+        // A look that takes most of a wait seldom fits into one, so it counts even when it does not.
+        let look_length = self.look.as_ref().map_or(0, |look| look.until - look.from);
+        let is_fleeting = length < 2 * look_length;
         let missed_look = self
             .look
             .take_if(|look| detail.is_none() && is_blocked && look.from < end && look.until > self.since);
         self.written_until = end;
 
+        let time_for_look = if is_fleeting { length } else { length - look_length };
         let chance_of_look =
-            if is_blocked { (length as f64 / ledger.look_interval as f64).min(1.0) } else { 0.0 };
-        let witness = |detail, is_written| Witness { detail, length, chance_of_look, is_written };
+            if is_blocked { time_for_look as f64 / ledger.look_interval as f64 } else { 0.0 };
+        let witness = |detail, is_written| Witness { detail, time: at.time, chance_of_look, is_written };
         let pool = if is_blocked { &mut self.blocked } else { &mut self.runnable };
-        pool.count(self.sampled.is_some());
         let long = if is_blocked { ledger.grain.max(3 * ledger.look_interval) } else { ledger.grain };
-        if detail.is_none() && count == 1 && length < long {
-            pool.add_unseen(at, length, 1, ledger.grain.max(MIN_SLICE));
-            if let Some(look) = missed_look {
-                pool.add_witness(witness(look.sighting.without_callers().into_detail(end), false));
+        let mut class = (count == 1 && length < long).then(|| pool.count(length, self.sampled.is_some()));
+        if let (None, Some(class)) = (&detail, &mut class) {
+            class.add_unseen(at, length, ledger.grain.max(MIN_SLICE));
+            if let Some(look) = missed_look.filter(|_| is_fleeting) {
+                class.add_witness(witness(look.sighting.without_callers().into_detail(end), false));
             }
             return;
         }
@@ -184,8 +156,8 @@ impl Thread {
         let mut detail =
             detail.take().unwrap_or(Detail::bare(if is_blocked { Kind::Unknown } else { Kind::Cpu }));
         detail.waker = woken.map(|woken| woken.1);
-        if chance_of_look < 1.0 && count == 1 && length < long {
-            pool.add_witness(witness(detail.clone(), true));
+        if let Some(class) = class {
+            class.add_witness(witness(detail.clone(), true));
         }
         let latency = ready.map(|ready| {
             let detail =
@@ -258,7 +230,7 @@ impl States {
         self.threads.keys().copied().collect()
     }
 
-    /// Starts on a thread.
+    /// `is_guessed` says that the state is from /proc.
     pub fn begin(&mut self, pid: u32, tid: u32, time: u64, state: State, is_guessed: bool) {
         self.end(tid, time);
         let mut thread = Thread {
@@ -393,6 +365,7 @@ impl States {
 
 #[cfg(test)]
 mod tests {
+    use farprof_capture::Unwound;
     use farprof_wire::{Frame, ModuleId};
     use proptest::prelude::*;
 
@@ -436,6 +409,18 @@ mod tests {
             states.end(1, 1000);
             assert_eq!(waits(&states), [(Kind::Lock, 1000, 1, depth)]);
         }
+    }
+
+    #[test]
+    fn a_look_that_just_misses_a_longer_wait_leaves_it_to_those_that_did_not() {
+        let mut states = one_thread(State::Blocked, false);
+        for (began, from) in [(0, 100), (1000, 1950)] {
+            states.looked(1, Look { from, until: from + 100, sighting: sighting(Kind::Lock) });
+            states.switch(at(began + 1000), State::Running);
+            states.switch(at(began + 1000), State::Blocked);
+        }
+        states.settle(2000, SECOND);
+        assert_eq!(waits(&states), [(Kind::Lock, 1000, 1, 2); 2]);
     }
 
     #[test]

@@ -14,7 +14,7 @@ use farprof_wire::{Method, Note};
 use rustc_hash::FxHashSet;
 
 use super::budget::Budget;
-use super::descriptors::Descriptors;
+use super::cause::Objects;
 use super::kernel_side::{SwitchStacks, Wakers};
 use super::look::{LOOK_INTERVAL, Rounds, look_at, state_letter};
 use super::polled::Polled;
@@ -56,7 +56,7 @@ struct Threads {
     wakers: Option<Wakers>,
     budget: Budget,
     thinning: Thinning,
-    descriptors: Descriptors,
+    objects: Objects,
     waits: WaitWriter,
     unsampled: Unsampled,
     sampled_ns: u64,
@@ -102,8 +102,8 @@ impl Threads {
             }
             (Body::Sample(sample), Some(STACKS_EVENT)) => {
                 if let Some(stacks) = &mut self.stacks {
-                    self.budget.spend();
-                    states.leaving(at.tid, stacks.sighting(sample, at, &mut self.descriptors, recording));
+                    self.budget.spend(self.thinning.is_fast);
+                    states.leaving(at.tid, stacks.sighting(sample, at, &mut self.objects, recording));
                 }
             }
             (Body::Sample(sample), Some(WAKERS_EVENT)) => {
@@ -130,9 +130,7 @@ impl Threads {
         ledger.waits.drain(..).for_each(|row| self.waits.write(row, recording));
         for row in ledger.unsampled.drain(..) {
             let labels = recording.labels_at(row.at, Some((BUSY_CPUS, row.busy.to_string())));
-            let capture = &mut recording.capture;
-            let thread = capture.tasks.thread_id(row.at.pid, row.at.tid, &mut capture.writer);
-            self.unsampled.write(row.at.time, thread, labels, row.nanoseconds, &mut capture.writer);
+            self.unsampled.write_at(row.at, labels, row.nanoseconds, recording);
             self.unsampled_ns += row.nanoseconds;
         }
     }
@@ -141,7 +139,7 @@ impl Threads {
     fn look(&mut self, tid: u32, recording: &mut Recording) -> bool {
         let even_if_running = self.stacks.is_none() || self.budget.is_short(recording.now());
         let Some(pid) = self.states.wants_look(tid, even_if_running) else { return false };
-        let look = look_at(pid, tid, &mut self.descriptors, recording);
+        let look = look_at(pid, tid, &mut self.objects, recording);
         look.into_iter().for_each(|look| self.states.looked(tid, look));
         true
     }
@@ -191,14 +189,14 @@ impl Switches {
             wakers,
             budget: Budget::new(),
             thinning: Thinning::default(),
-            descriptors: Descriptors::new(recording.time_zero()),
+            objects: Objects::new(recording.time_zero()),
             waits: WaitWriter::new(recording),
             unsampled: Unsampled::new(recording),
             sampled_ns: 0,
             unsampled_ns: 0,
             paused: plan.start_paused,
         };
-        let left_out = Polled::new(threads.waits, recording);
+        let left_out = Polled::new(threads.waits, Some(threads.unsampled), recording);
         let mut sampler = Self { feed, threads, rounds: Rounds::default(), left_out };
         sampler.match_tasks(recording);
         Ok(sampler)
@@ -257,12 +255,8 @@ impl Switches {
 
 impl Sampler for Switches {
     fn method(&self) -> Method {
-        let cpu = self.threads.clock.method();
         let stacks = if self.threads.stacks.is_some() { "taken at the switch" } else { "read while blocked" };
-        Method {
-            description: format!("{}; waits from switch records, their stacks {stacks}", cpu.description),
-            ..cpu
-        }
+        super::method(self.threads.clock.method(), &format!("from switch records, their stacks {stacks}"))
     }
 
     fn attach(&mut self, pids: &[u32], recording: &mut Recording) -> Result<()> {
@@ -287,7 +281,9 @@ impl Sampler for Switches {
             let events = [STACKS_EVENT].into_iter().chain(threads.wakers.iter().map(|_| WAKERS_EVENT));
             events.map(|event| mute(feed, event, muted)).sum()
         });
-        threads.thinning.update(recording.now(), |muted| threads.clock.events().map(|event| mute(feed, event, muted)).sum());
+        threads.thinning.update(recording.now(), |muted| {
+            threads.clock.events().map(|event| mute(feed, event, muted)).sum()
+        });
         threads.states.set_period(threads.thinning.factor() * threads.clock.period_ns());
         let now = recording.now();
         rounds.start_if_due(now, || threads.states.take_switched());

@@ -17,7 +17,7 @@ const MAX_TOGGLE_COST: u64 = MILLISECOND;
 pub struct Thinning {
     switches: u64,
     window_began: u64,
-    is_fast: bool,
+    pub is_fast: bool,
     /// When the timer was last turned on or off, and until when it is off.
     toggled: u64,
     off_until: Option<u64>,
