@@ -29,6 +29,12 @@ fn run(role: Option<&str>) -> anyhow::Result<()> {
 }
 
 fn main() -> ExitCode {
+    // glibc reserves 64 MB for each thread's arena, which would soon use up a `ulimit -v`.
+    #[cfg(target_env = "gnu")]
+    if rustix::process::getrlimit(rustix::process::Resource::As).current.is_some() {
+        // SAFETY: no other thread has started.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
+    }
     let role = std::env::args_os().nth(1);
     match run(role.as_ref().and_then(|role| role.to_str())) {
         Ok(()) => ExitCode::SUCCESS,
