@@ -6,8 +6,9 @@ use core::sync::atomic::{AtomicPtr, AtomicU32};
 use core::time::Duration;
 
 use farprof_lanes::itt::{Request, VARIABLE, kind, stamp};
-use farprof_lanes::{Patience, Shared, Writer, kernel};
-use linux_raw_sys::general::{__NR_madvise, __NR_munmap, CLOCK_MONOTONIC, MADV_WIPEONFORK};
+pub use farprof_lanes::kernel::monotonic as now;
+use farprof_lanes::{Patience, Shared, Writer, heap, kernel};
+use linux_raw_sys::general::{__NR_madvise, __NR_munmap, MADV_WIPEONFORK};
 
 /// A collector that takes longer than this to answer is stuck, and the program goes on.
 const ANSWER_NAPS: usize = 500;
@@ -15,7 +16,6 @@ const NAP: Duration = Duration::from_millis(10);
 
 unsafe extern "C" {
     fn getenv(name: *const c_char) -> *const c_char;
-    fn clock_gettime(clock: u32, time: *mut [u64; 2]) -> c_int;
     fn pthread_key_create(key: *mut u32, destructor: unsafe extern "C" fn(*mut c_void)) -> c_int;
     fn pthread_getspecific(key: u32) -> *mut c_void;
     fn pthread_setspecific(key: u32, value: *const c_void) -> c_int;
@@ -44,20 +44,16 @@ pub struct Thread {
     pub depth: u32,
 }
 
-#[inline]
-pub fn now() -> u64 {
-    let mut time = [0; 2];
-    // SAFETY: that is the layout of a `timespec`.
-    unsafe { clock_gettime(CLOCK_MONOTONIC, &mut time) };
-    time[0].wrapping_mul(1_000_000_000).wrapping_add(time[1])
+fn join(variable: &CStr) -> Option<&'static Shared> {
+    // SAFETY: both strings end with a zero.
+    Shared::join(unsafe { CStr::from_ptr(getenv(variable.as_ptr()).as_ref()?) })
 }
 
 /// Returns whether there is a collector.
 pub fn join_collector() -> bool {
     if KEY.load(Acquire) == 0 {
-        // SAFETY: both strings end with a zero.
-        let address = unsafe { getenv(VARIABLE.as_ptr()).as_ref().map(|address| CStr::from_ptr(address)) };
-        let Some(shared) = address.and_then(Shared::join) else { return false };
+        let Some(shared) = join(VARIABLE) else { return false };
+        join(heap::VARIABLE).inspect(|heap| heap.has_tasks.store(1, Relaxed));
         let mut key = 0;
         // SAFETY: `key` is valid for writing, and this library is never unloaded.
         if unsafe { pthread_key_create(&mut key, end_thread) } != 0 {
@@ -129,7 +125,7 @@ unsafe extern "C" fn end_thread(slot: *mut c_void) {
     unsafe {
         let slot = &mut *slot.cast::<Slot>();
         if is_current(slot)
-            && let Some(thread) = slot.thread.assume_init_mut()
+            && let Some(mut thread) = slot.thread.assume_init_mut().take()
         {
             thread.writer.write(kind::THREAD_END, 0, [now()].into_iter(), Patience::BriefWithReserve);
         }

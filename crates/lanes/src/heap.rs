@@ -7,10 +7,12 @@ use core::sync::atomic::Ordering::Relaxed;
 /// The variable that holds the segment's address.
 pub const VARIABLE: &CStr = c"FARPROF_HEAP";
 pub const MAX_FRAMES: usize = 2048;
+/// How many stacks a thread can refer to by number.
+pub const NUMBERED_STACKS: usize = 1024;
 /// A call counts as this many bytes besides its size, so that empty and tiny blocks get sampled.
 pub const CALL_BYTES: u64 = 16;
 
-/// The kinds of record, each with its words.
+/// The kinds of record, each with its words. One that has a stack ends with that stack's number.
 pub mod kind {
     /// Who writes from here on: the process's key, its pid, its pid namespace, the thread's id,
     /// then two words each of the process's name and the thread's.
@@ -19,11 +21,11 @@ pub mod kind {
     pub const PROGRAM: u8 = 1;
     /// A piece of a line of the process's `maps` file, padded with zeros.
     pub const MAPPING: u8 = 2;
-    /// Changes the thread's stack: how many outer frames stay, the index of the stack's end in
-    /// `farprof_wire::StackEnd`, then the frames to add, outermost first.
+    /// Numbers a stack, given as a change to the last one: its number, how many outer frames stay, the
+    /// index of its end in `farprof_wire::StackEnd`, then the frames to add, outermost first.
     pub const STACK: u8 = 3;
     /// The block's address, its size, and the mean interval that it was sampled at, or zero if it
-    /// was certain to be recorded. It has the thread's stack.
+    /// was certain to be recorded. It has a stack.
     pub const ALLOCATE: u8 = 4;
     /// The block's address.
     pub const FREE: u8 = 5;
@@ -31,7 +33,7 @@ pub mod kind {
     pub const FREE_AT_ONCE: u8 = 6;
     /// The address of the block that the thread freed last, and has after all: `realloc` failed.
     pub const KEEP: u8 = 7;
-    /// The start and length of an anonymous mapping. It has the thread's stack.
+    /// The start and length of an anonymous mapping. It has a stack.
     pub const MAP: u8 = 8;
     /// The start and length of a range that is unmapped or replaced.
     pub const UNMAP: u8 = 9;
@@ -42,6 +44,8 @@ pub mod kind {
     /// Changes the thread's Python frames: how many outer ones stay, then three words for each to
     /// add: its code, plus one if native code called it, its instruction, and the code's fingerprint.
     pub const PYTHON: u8 = 12;
+    /// The monotonic clock's time for the next record that has a stack.
+    pub const TIME: u8 = 13;
 }
 
 /// Running totals of one lane. Its writer alone adds to them.
@@ -75,8 +79,7 @@ pub enum Sampling {
 
 impl Sampling {
     /// A process's first calls are all recorded, which makes small programs exact.
-    pub const FIRST_CALLS: u64 = 20_000;
-    pub const MAX_ADAPTIVE_INTERVAL: u64 = 128 << 10;
+    const FIRST_CALLS: u64 = 20_000;
 
     pub fn to_word(self) -> u64 {
         match self {
@@ -98,14 +101,13 @@ impl Sampling {
     /// The mean interval for a process that has recorded `calls`, and left `bytes` to chance.
     /// A block as large as the interval is always recorded.
     ///
-    /// With the square root, both the number of samples and their precision grow as the root of
-    /// the total. At 500 MB it is 11 KB, and a tenth of that total has a standard error of 1.5%.
+    /// At 500 MB it is 14 KB, and a tenth of that total has a standard error of 1.3% to 1.7%.
     pub fn interval(self, calls: u64, bytes: u64) -> u64 {
         match self {
             Self::Exact => 0,
             Self::Every(bytes) => bytes,
             Self::Adaptive if calls < Self::FIRST_CALLS => 0,
-            Self::Adaptive => (bytes.isqrt() / 2).clamp(256, Self::MAX_ADAPTIVE_INTERVAL),
+            Self::Adaptive => (4096 + bytes / 50_000).min(64 << 10),
         }
     }
 }

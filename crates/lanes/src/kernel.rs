@@ -1,6 +1,7 @@
 //! System calls that go through no C library, and so leave the program's `errno` alone.
 
 use core::arch::asm;
+use core::ops::Range;
 use core::time::Duration;
 
 use linux_raw_sys::errno::ESRCH;
@@ -38,6 +39,13 @@ pub unsafe fn advise(start: usize, length: usize, advice: u32) {
     let _ = unsafe { call(__NR_madvise, [start, length, advice as usize]) };
 }
 
+/// # Safety
+/// Nothing may use that memory again.
+pub unsafe fn unmap(range: Range<usize>) {
+    // SAFETY: as the caller says.
+    let _ = unsafe { call(__NR_munmap, [range.start, range.len()]) };
+}
+
 /// Sleeps for up to `limit`, if the 32 bits at `word` hold `value`.
 pub fn wait<T>(word: &T, value: u32, limit: Duration) {
     let time = [limit.as_secs(), limit.subsec_nanos().into()];
@@ -61,6 +69,18 @@ pub fn reserve(bytes: usize) -> Option<usize> {
         advise(start, bytes, MADV_NOHUGEPAGE);
         Some(start)
     }
+}
+
+/// In nanoseconds. This one goes through the C library, which can read it without a system call.
+#[inline]
+pub fn monotonic() -> u64 {
+    unsafe extern "C" {
+        fn clock_gettime(clock: u32, time: *mut [u64; 2]) -> core::ffi::c_int;
+    }
+    let mut time = [0; 2];
+    // SAFETY: that is the layout of a `timespec`.
+    unsafe { clock_gettime(CLOCK_MONOTONIC, &mut time) };
+    time[0].wrapping_mul(1_000_000_000).wrapping_add(time[1])
 }
 
 pub fn pid() -> u32 {

@@ -15,6 +15,7 @@ pub mod itt;
 pub mod kernel;
 pub mod python;
 mod reader;
+mod ring;
 mod writer;
 
 use core::ffi::CStr;
@@ -22,17 +23,11 @@ use core::ops::Deref;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicU32, AtomicU64};
 
-use linux_raw_sys::general::{__NR_shmat, __NR_shmdt, FUTEX_OWNER_DIED};
+use linux_raw_sys::general::{__NR_shmat, __NR_shmdt, FUTEX_OWNER_DIED, MADV_DONTDUMP};
 
 pub use reader::{Reader, Record};
+pub use ring::{LANES, SEGMENT_BYTES};
 pub use writer::{Patience, Writer};
-
-/// The number of lanes of each size, in words. The first threads are likely to be the busy ones.
-const TIERS: [(usize, usize); 3] = [(16, 1 << 17), (240, 1 << 13), (7936, 1 << 10)];
-pub const LANES: usize = TIERS[0].0 + TIERS[1].0 + TIERS[2].0;
-const RING_WORDS: usize = TIERS[0].0 * TIERS[0].1 + TIERS[1].0 * TIERS[1].1 + TIERS[2].0 * TIERS[2].1;
-/// The most words in a record, besides its header.
-pub const MAX_RECORD_WORDS: usize = 255;
 
 /// Keeps what different cores write on different cache lines.
 #[repr(C, align(64))]
@@ -46,7 +41,7 @@ impl<T> Deref for Alone<T> {
     }
 }
 
-/// All zeros is its state at the start.
+/// The start of the segment, which the rings follow. All zeros is its first state.
 #[repr(C)]
 pub struct Shared {
     /// Tells this segment from a later one with its id.
@@ -57,7 +52,11 @@ pub struct Shared {
     pub paused: AtomicU32,
     /// See [`heap::Sampling`].
     pub sampling: AtomicU64,
-    /// How many threads found every lane taken.
+    /// Set in the heap's segment by the ITT library: blocks then need their time, to find their task.
+    pub has_tasks: AtomicU32,
+    /// Set when a program was started under a `ulimit -v` that has no room for the segment.
+    pub lacked_room: AtomicU32,
+    /// How many threads found every lane taken, or no room to map one.
     pub threads_without_lane: AtomicU64,
     /// No lane at or above this has ever been taken.
     lanes_used: AtomicU32,
@@ -67,7 +66,6 @@ pub struct Shared {
     clock: Alone<AtomicU64>,
     taken: [AtomicU64; LANES / 64],
     lanes: [Lane; LANES],
-    words: [AtomicU64; RING_WORDS],
 }
 
 /// Only the writer moves the head, and only the collector the tail. Both count words.
@@ -90,12 +88,22 @@ impl Shared {
         // SAFETY: any segment is long enough for its first word, and the token vouches for the rest.
         unsafe {
             if (*(start as *const AtomicU64)).load(Relaxed) == token && (*(start as *const Self)).is_open() {
-                kernel::advise(start, size_of::<Self>(), linux_raw_sys::general::MADV_DONTDUMP);
-                return Some(&*(start as *const Self));
+                return Some(Self::attached_at(start));
             }
             let _ = kernel::call(__NR_shmdt, [start]);
         }
         None
+    }
+
+    /// # Safety
+    /// A whole segment has just been attached at `start`, and is not used in any other way.
+    pub unsafe fn attached_at(start: usize) -> &'static Self {
+        // SAFETY: as the caller says. The header is never unmapped.
+        unsafe {
+            kernel::unmap(start + ring::HEADER_BYTES..start + SEGMENT_BYTES);
+            kernel::advise(start, ring::HEADER_BYTES, MADV_DONTDUMP);
+            &*(start as *const Self)
+        }
     }
 
     /// Whether anyone still reads.
@@ -127,16 +135,8 @@ impl Shared {
         self.clock.load(SeqCst) | 1
     }
 
-    /// Its length is a power of two.
-    fn ring(&self, mut lane: usize) -> &[AtomicU64] {
-        let mut start = 0;
-        for (lanes, words) in TIERS {
-            if lane < lanes {
-                return &self.words[start + lane * words..][..words];
-            }
-            (start, lane) = (start + lanes * words, lane - lanes);
-        }
-        &[]
+    fn vacate(&self, lane: usize) {
+        self.taken[lane / 64].fetch_and(!(1 << (lane % 64)), SeqCst);
     }
 }
 

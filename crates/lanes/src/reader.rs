@@ -7,7 +7,7 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use core::time::Duration;
 
-use crate::{LANES, Lane, Shared, heap, kernel};
+use crate::{LANES, Lane, Shared, heap, kernel, ring};
 
 impl Shared {
     pub fn lanes_used(&self) -> usize {
@@ -53,7 +53,8 @@ impl Record {
 
 impl Reader {
     pub fn new(shared: &'static Shared, number: usize) -> Self {
-        Self { shared, number, lane: &shared.lanes[number], ring: shared.ring(number), head: 0, tail: 0 }
+        let (ring, _) = ring::map(shared, number).expect("out of address space");
+        Self { shared, number, lane: &shared.lanes[number], ring, head: 0, tail: 0 }
     }
 
     pub fn totals(&self) -> &'static heap::Totals {
@@ -107,6 +108,6 @@ impl Reader {
         self.lane.head.store(0, Relaxed);
         self.lane.tail.store(0, Relaxed);
         self.lane.totals.clear();
-        self.shared.taken[self.number / 64].fetch_and(!(1 << (self.number % 64)), SeqCst);
+        self.shared.vacate(self.number);
     }
 }

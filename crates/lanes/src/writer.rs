@@ -1,10 +1,11 @@
 //! The writing end of a lane.
 
+use core::ops::Range;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::time::Duration;
 
-use crate::{Lane, Shared, header, heap, kernel};
+use crate::{Lane, Shared, header, heap, kernel, ring};
 
 const NAP: Duration = Duration::from_millis(10);
 /// Long enough for a collector that shares the writer's core to get its turn.
@@ -25,11 +26,19 @@ pub struct Writer {
     shared: &'static Shared,
     lane: &'static Lane,
     ring: &'static [AtomicU64],
+    mapping: Range<usize>,
     head: u64,
     /// Up to here, there is no need to look at the tail.
     clear_until: u64,
     /// The tail at which a brief wait ran out.
     stalled_at: Option<u64>,
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is this writer's alone.
+        unsafe { kernel::unmap(self.mapping.clone()) }
+    }
 }
 
 impl Writer {
@@ -39,16 +48,27 @@ impl Writer {
             let before = bits.fetch_update(SeqCst, SeqCst, |bits| Some(bits | bits.checked_add(1)?)).ok()?;
             Some(64 * index + before.trailing_ones() as usize)
         })?;
+        let Some((ring, mapping)) = ring::map(shared, number) else {
+            shared.vacate(number);
+            return None;
+        };
         shared.lanes_used.fetch_max(number as u32 + 1, SeqCst);
-        let (lane, ring) = (&shared.lanes[number], shared.ring(number));
-        Some(Self { shared, lane, ring, head: 0, clear_until: 0, stalled_at: None })
+        Some(Self {
+            shared,
+            lane: &shared.lanes[number],
+            ring,
+            mapping,
+            head: 0,
+            clear_until: 0,
+            stalled_at: None,
+        })
     }
 
     pub fn totals(&self) -> &'static heap::Totals {
         &self.lane.totals
     }
 
-    /// Returns whether the record was written. It has at most [`crate::MAX_RECORD_WORDS`].
+    /// Returns whether the record was written. It has at most 255 words.
     #[inline]
     pub fn write(
         &mut self,

@@ -38,14 +38,21 @@ fn consider(mut turn: Turn, block: Block, size: usize) -> Block {
 
 #[inline(always)]
 fn may_be_recorded(block: Block) -> bool {
-    marks::is_set(block as usize) || process::is_exact() && !block.is_null()
+    // Exact mode sets no marks.
+    marks::may_be_set(block as usize).unwrap_or_else(|| process::is_exact() && !block.is_null())
+}
+
+/// Returns whether the block had been recorded.
+#[inline(always)]
+fn record_free(block: Block) -> bool {
+    thread::with(|thread| thread.freed(block as usize)) == Some(true)
 }
 
 #[inline(always)]
 pub unsafe fn release(block: Block) {
     #[inline(never)]
     unsafe fn release_recorded(block: Block) {
-        thread::with(|thread| thread.freed(block as usize));
+        record_free(block);
         // SAFETY: as for the caller.
         unsafe { real::free(block) }
     }
@@ -93,10 +100,7 @@ unsafe extern "C" fn free(block: Block) {
 /// It counts as freeing the old block and allocating a new one. `reallocarray` calls it.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn realloc(old: Block, size: usize) -> Block {
-    let was_recorded = may_be_recorded(old);
-    if was_recorded {
-        thread::with(|thread| thread.freed(old as usize));
-    }
+    let was_recorded = may_be_recorded(old) && record_free(old);
     // SAFETY: the program's own arguments.
     let new = recorded(size, || unsafe { real::realloc(old, size) });
     if was_recorded && new.is_null() && size != 0 {

@@ -1,7 +1,8 @@
 //! Keeps the shim from the programs that could not load it.
 //!
 //! A loader that is told to preload a file that it cannot use says so on the program's stderr.
-//! That would happen after a change of user or root directory, and in a 32-bit program.
+//! That would happen after a change of user or root directory, and in a 32-bit program. A program
+//! with too little address space to record is spared the shim too.
 
 use core::arch::naked_asm;
 use core::ffi::{CStr, c_char, c_int, c_void};
@@ -12,7 +13,7 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::general::{R_OK, X_OK};
 
-use crate::next::{self, Next, next_functions};
+use crate::next::{self, next_functions};
 use crate::os::{self, File};
 use crate::process::{self, environ};
 
@@ -29,6 +30,9 @@ next_functions! {
     fn execv(path: Text, arguments: List) -> c_int;
     fn execvp(name: Text, arguments: List) -> c_int;
     fn execvpe(name: Text, arguments: List, variables: List) -> c_int;
+    fn fexecve(file: c_int, arguments: List, variables: List) -> c_int;
+    fn system(command: Text) -> c_int;
+    fn popen(command: Text, mode: Text) -> Opaque;
     fn posix_spawn(pid: Opaque, path: Text, actions: Opaque, options: Opaque, arguments: List, variables: List) -> c_int;
     fn posix_spawnp(pid: Opaque, name: Text, actions: Opaque, options: Opaque, arguments: List, variables: List) -> c_int;
 }
@@ -59,18 +63,31 @@ pub unsafe fn variable<'a>(variables: List, name: &CStr) -> Option<&'a CStr> {
 }
 
 /// Whether the file is a program of another word size or architecture.
-fn is_foreign(path: &CStr) -> bool {
+fn is_foreign_file(file: &File) -> bool {
     const MACHINE: u8 = if cfg!(target_arch = "aarch64") { 183 } else { 62 };
-    let mut header = [0; 20];
-    File::open(path).map(|file| file.read(&mut header));
-    header.starts_with(b"\x7fELF") && (header[4], header[18]) != (2, MACHINE)
+    file.read_at::<20>(0)
+        .is_some_and(|header| header.starts_with(b"\x7fELF") && (header[4], header[18]) != (2, MACHINE))
+}
+
+fn is_foreign_descriptor(descriptor: c_int) -> bool {
+    is_foreign_file(&File::borrowed(descriptor))
+}
+
+/// # Safety
+/// `path` is null, or ends with a zero.
+unsafe fn is_foreign(path: Text) -> bool {
+    // SAFETY: as the caller says.
+    !path.is_null() && File::open(unsafe { CStr::from_ptr(path) }).is_some_and(|file| is_foreign_file(&file))
 }
 
 /// As [`is_foreign`], for the program that a search of `PATH` finds.
 #[inline(never)]
-fn finds_foreign(name: &CStr) -> bool {
+unsafe fn finds_foreign(name: Text) -> bool {
+    // SAFETY: as the caller says.
+    let name = if name.is_null() { c"" } else { unsafe { CStr::from_ptr(name) } };
     if name.to_bytes().contains(&b'/') {
-        return is_foreign(name);
+        // SAFETY: it is a C string.
+        return unsafe { is_foreign(name.as_ptr()) };
     }
     // SAFETY: it is the process's environment.
     let directories = unsafe { variable(environ, c"PATH") }.unwrap_or(c"/bin:/usr/bin");
@@ -80,24 +97,22 @@ fn finds_foreign(name: &CStr) -> bool {
         let path = directory.iter().chain(b"/").chain(name.to_bytes_with_nul());
         let length = buffer.iter_mut().zip(path).map(|(slot, byte)| *slot = *byte).count();
         let path = CStr::from_bytes_with_nul(&buffer[..length]).ok()?;
-        os::may_access(path.as_ptr(), X_OK).then(|| is_foreign(path))
+        // SAFETY: it is a C string.
+        os::may_access(path.as_ptr(), X_OK).then(|| unsafe { is_foreign(path.as_ptr()) })
     });
     found == Some(true)
 }
 
-/// The variables without the shim, if the program that `is_foreign` judges must not get it.
+/// The variables without the shim, if the next program must not get it.
 ///
 /// # Safety
-/// The arguments are fit for `execve`.
-unsafe fn without_shim(program: Text, variables: List, is_foreign: fn(&CStr) -> bool) -> Option<List> {
+/// The variables are fit for `execve`.
+unsafe fn without_shim(variables: List, is_foreign: impl FnOnce() -> bool) -> Option<List> {
     process::ensure_started();
     let own = OWN_PATH.load(Relaxed);
     // SAFETY: as the caller says. The loader keeps the shim's path.
     let (entries, preloads, own) = unsafe {
-        if own.is_null()
-            || program.is_null()
-            || os::may_access(own, R_OK) && !is_foreign(CStr::from_ptr(program))
-        {
+        if own.is_null() || os::may_access(own, R_OK) && !is_foreign() && process::next_program_has_room() {
             return None;
         }
         (strings(variables), variable(variables, PRELOAD)?.to_bytes(), CStr::from_ptr(own).to_bytes())
@@ -125,13 +140,14 @@ macro_rules! starters {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type,)* variables: List) -> c_int {
             // SAFETY: the program's own arguments, or a sound copy.
-            unsafe { real::$name($($argument,)* without_shim($program, variables, $is_foreign).unwrap_or(variables)) }
+            unsafe { real::$name($($argument,)* without_shim(variables, || $is_foreign($program)).unwrap_or(variables)) }
         }
     )*};
 }
 
 starters! {
     execve(path: Text, arguments: List) checks path by is_foreign;
+    fexecve(file: c_int, arguments: List) checks file by is_foreign_descriptor;
     execvpe(name: Text, arguments: List) checks name by finds_foreign;
     posix_spawn(pid: Opaque, path: Text, actions: Opaque, options: Opaque, arguments: List) checks path by is_foreign;
     posix_spawnp(pid: Opaque, name: Text, actions: Opaque, options: Opaque, arguments: List) checks name by finds_foreign;
@@ -141,7 +157,7 @@ starters! {
 unsafe extern "C" fn execv(path: Text, arguments: List) -> c_int {
     // SAFETY: the program's own arguments, or a sound copy.
     unsafe {
-        match without_shim(path, environ, is_foreign) {
+        match without_shim(environ, || is_foreign(path)) {
             Some(variables) => real::execve(path, arguments, variables),
             None => real::execv(path, arguments),
         }
@@ -152,54 +168,68 @@ unsafe extern "C" fn execv(path: Text, arguments: List) -> c_int {
 unsafe extern "C" fn execvp(name: Text, arguments: List) -> c_int {
     // SAFETY: the program's own arguments, or a sound copy.
     unsafe {
-        match without_shim(name, environ, finds_foreign) {
+        match without_shim(environ, || finds_foreign(name)) {
             Some(variables) => real::execvpe(name, arguments, variables),
             None => real::execvp(name, arguments),
         }
     }
 }
 
-/// Exports functions that start a program with the process's own environment, by a way that the
-/// shim cannot stand in. Each takes the shim out of that environment if it can no longer be read,
-/// then jumps to the real function, since some take any number of arguments.
-macro_rules! indirect_starters {
-    ($($name:ident),*) => {
-        pub static INDIRECT: &[&Next] = &[$(&$name::NEXT),*];
-        $(mod $name {
-            use super::*;
-
-            pub static NEXT: Next = Next::new(concat!(stringify!($name), "\0"));
-
-            extern "C" fn prepare() -> usize {
-                // SAFETY: it is the process's environment, and the copy is never unmapped.
-                unsafe { without_shim(c"".as_ptr(), environ, |_| false).inspect(|variables| environ = *variables) };
-                NEXT.get()
-            }
-
-            #[unsafe(no_mangle)]
-            #[unsafe(naked)]
-            unsafe extern "C" fn $name() {
-                #[cfg(target_arch = "x86_64")]
-                naked_asm!(
-                    "push rdi", "push rsi", "push rdx", "push rcx", "push r8", "push r9", "push rax",
-                    "call {}", "mov r11, rax",
-                    "pop rax", "pop r9", "pop r8", "pop rcx", "pop rdx", "pop rsi", "pop rdi",
-                    "jmp r11",
-                    sym prepare,
-                );
-                #[cfg(target_arch = "aarch64")]
-                naked_asm!(
-                    "stp x29, x30, [sp, #-80]!", "stp x0, x1, [sp, #16]", "stp x2, x3, [sp, #32]",
-                    "stp x4, x5, [sp, #48]", "stp x6, x7, [sp, #64]",
-                    "bl {}", "mov x16, x0",
-                    "ldp x6, x7, [sp, #64]", "ldp x4, x5, [sp, #48]",
-                    "ldp x2, x3, [sp, #32]", "ldp x0, x1, [sp, #16]", "ldp x29, x30, [sp], #80",
-                    "br x16",
-                    sym prepare,
-                );
-            }
-        })*
-    };
+/// For the functions that start a shell with the process's own environment, by a way that the shim
+/// cannot stand in.
+fn leave_environment_if_unreadable() {
+    // SAFETY: it is the process's environment, and the copy is never unmapped.
+    unsafe { without_shim(environ, || false).inspect(|variables| environ = *variables) };
 }
 
-indirect_starters!(execl, execlp, system, popen);
+#[unsafe(no_mangle)]
+unsafe extern "C" fn system(command: Text) -> c_int {
+    leave_environment_if_unreadable();
+    // SAFETY: the program's own argument.
+    unsafe { real::system(command) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn popen(command: Text, mode: Text) -> Opaque {
+    leave_environment_if_unreadable();
+    // SAFETY: the program's own arguments.
+    unsafe { real::popen(command, mode) }
+}
+
+/// The environment follows the null that ends the arguments.
+unsafe extern "C" fn execv_with_variables(path: Text, arguments: List) -> c_int {
+    // SAFETY: that is the contract of `execle`.
+    unsafe { execve(path, arguments, *arguments.add(strings(arguments).count() + 1).cast()) }
+}
+
+/// Exports functions that take any number of arguments, which stable Rust cannot define. Each stores
+/// the registers just below the arguments on the stack, and so makes one list of them.
+macro_rules! listing_starters {
+    ($($name:ident = $with_list:ident,)*) => {$(
+        #[unsafe(no_mangle)]
+        #[unsafe(naked)]
+        unsafe extern "C" fn $name() {
+            #[cfg(target_arch = "x86_64")]
+            naked_asm!(
+                "pop r11", "push r9", "push r8", "push rcx", "push rdx", "push rsi", "mov rsi, rsp", "push r11",
+                "call {}",
+                "pop r11", "add rsp, 40", "push r11", "ret",
+                sym $with_list,
+            );
+            #[cfg(target_arch = "aarch64")]
+            naked_asm!(
+                "stp x29, x30, [sp, #-80]!", "str x1, [sp, #24]", "stp x2, x3, [sp, #32]",
+                "stp x4, x5, [sp, #48]", "stp x6, x7, [sp, #64]", "add x1, sp, #24",
+                "bl {}",
+                "ldp x29, x30, [sp], #80", "ret",
+                sym $with_list,
+            );
+        }
+    )*};
+}
+
+listing_starters! {
+    execl = execv,
+    execlp = execvp,
+    execle = execv_with_variables,
+}

@@ -18,6 +18,7 @@ mod operators;
 mod os;
 mod process;
 mod python;
+mod sampler;
 mod stack;
 mod thread;
 

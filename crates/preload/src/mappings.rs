@@ -8,9 +8,9 @@ use farprof_lanes::heap::kind;
 use linux_raw_sys::general::{MAP_ANONYMOUS, MAP_FIXED, PROT_NONE};
 
 use crate::allocate::Block;
-use crate::code;
 use crate::next::next_functions;
 use crate::thread::{self, Turn};
+use crate::{code, python};
 
 const FAILED: Block = usize::MAX as Block;
 
@@ -76,6 +76,7 @@ unsafe extern "C" fn mmap64(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn munmap(start: Block, length: usize) -> c_int {
     thread::with(|thread| thread.write(kind::UNMAP, [start as u64, length as u64]));
+    python::before_unmapping();
     // SAFETY: the program's own arguments.
     thread::unrecorded(|| unsafe { real::munmap(start, length) })
 }
@@ -94,7 +95,7 @@ unsafe extern "C" fn mremap(old: Block, old_length: usize, length: usize, flags:
 #[unsafe(no_mangle)]
 unsafe extern "C" fn dlclose(library: Block) -> c_int {
     // SAFETY: the program's own argument.
-    let status = unsafe { real::dlclose(library) };
+    let status = python::while_unloading(|| unsafe { real::dlclose(library) });
     thread::unrecorded(code::check_for_unloads);
     status
 }

@@ -5,48 +5,86 @@
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU64, AtomicUsize};
 
-use crate::os;
+use farprof_lanes::kernel;
 
-const REGION_BITS: u32 = 29;
+const REGION_BITS: u32 = 26;
 /// Enough for 48-bit addresses. The bits above hold a tag, if anything.
 const REGIONS: usize = 1 << (48 - REGION_BITS);
 /// Blocks are aligned to at least 8 bytes, so a word covers 512.
 const REGION_WORDS: usize = 1 << (REGION_BITS - 9);
+const PAGE: usize = crate::os::PAGE as usize;
+const SLOTS: usize = 1 << 16;
+const MAX_PROBES: usize = 8;
 
-/// The address of each region's bitmap, or zero.
-static BITMAPS: [AtomicUsize; REGIONS] = [const { AtomicUsize::new(0) }; REGIONS];
+type Bit = (&'static AtomicU64, u64);
+
+/// A hash table. An entry is the page number of a region's bitmap, above the number of that region.
+static BITMAPS: [AtomicUsize; SLOTS] = [const { AtomicUsize::new(0) }; SLOTS];
 
 #[inline]
-fn region(address: usize) -> &'static AtomicUsize {
-    &BITMAPS[(address >> REGION_BITS) % REGIONS]
+fn region(address: usize) -> usize {
+    (address >> REGION_BITS) % REGIONS
 }
 
+/// Regions come in runs, which the long step leaves at once.
 #[inline]
-fn bit(address: usize) -> Option<(&'static AtomicU64, u64)> {
-    let bitmap = region(address).load(Acquire) as *const [AtomicU64; REGION_WORDS];
-    // SAFETY: a bitmap is never unmapped.
-    let words = unsafe { bitmap.as_ref() }?;
+fn slots(address: usize) -> impl Iterator<Item = &'static AtomicUsize> {
+    (0..MAX_PROBES).map(move |probe| &BITMAPS[(region(address) + probe * 40_503) % SLOTS])
+}
+
+/// Whether the search for a region ends at this entry.
+#[inline(always)]
+fn settles(entry: usize, address: usize) -> bool {
+    entry % REGIONS == region(address) || entry == 0
+}
+
+#[inline(always)]
+fn bit_in(entry: usize, address: usize) -> Option<Bit> {
+    // SAFETY: a bitmap in the table is never unmapped.
+    let words = unsafe { ((entry / REGIONS * PAGE) as *const [AtomicU64; REGION_WORDS]).as_ref() }?;
     Some((&words[(address >> 9) % REGION_WORDS], 1 << ((address >> 3) % 64)))
 }
 
 #[inline]
-pub fn is_set(address: usize) -> bool {
-    bit(address).is_some_and(|(word, bit)| word.load(Relaxed) & bit != 0)
+fn bit(address: usize) -> Option<Bit> {
+    bit_in(slots(address).map(|slot| slot.load(Acquire)).find(|entry| settles(*entry, address))?, address)
+}
+
+/// `None` if no bit was ever set nearby. It is also true where it would take a search to tell, so that
+/// it makes no call, and `free` needs no frame.
+#[inline(always)]
+pub fn may_be_set(address: usize) -> Option<bool> {
+    let entry = slots(address).next().map_or(0, |first| first.load(Acquire));
+    bit_in(entry, address)
+        .map(|(word, bit)| entry % REGIONS != region(address) || word.load(Relaxed) & bit != 0)
 }
 
 /// `false` if there is no memory for it.
+#[inline]
 pub fn set(address: usize) -> bool {
-    if region(address).load(Relaxed) == 0
-        && let Some(bitmap) = os::reserve(8 * REGION_WORDS)
-    {
-        // The loser of a race wastes only address space.
-        let _ = region(address).compare_exchange(0, bitmap, Release, Relaxed);
-    }
-    bit(address).inspect(|(word, bit)| _ = word.fetch_or(*bit, Relaxed)).is_some()
+    bit(address)
+        .or_else(|| add_bitmap(address))
+        .inspect(|(word, bit)| _ = word.fetch_or(*bit, Relaxed))
+        .is_some()
 }
 
-pub fn clear(address: usize) {
-    if let Some((word, bit)) = bit(address) {
-        word.fetch_and(!bit, Relaxed);
+#[cold]
+fn add_bitmap(address: usize) -> Option<Bit> {
+    let bitmap = kernel::reserve(8 * REGION_WORDS)?;
+    let entry = bitmap / PAGE * REGIONS + region(address);
+    let mut outcomes = slots(address).map(|slot| slot.compare_exchange(0, entry, Release, Relaxed));
+    if outcomes.find(|outcome| outcome.err().is_none_or(|other| settles(other, address))) != Some(Ok(0)) {
+        // SAFETY: no one else has seen it.
+        unsafe { kernel::unmap(bitmap..bitmap + 8 * REGION_WORDS) };
     }
+    bit(address)
+}
+
+/// Returns whether it was set.
+#[inline]
+pub fn clear(address: usize) -> bool {
+    bit(address)
+        .filter(|(word, bit)| word.load(Relaxed) & bit != 0)
+        .inspect(|(word, bit)| _ = word.fetch_and(!bit, Relaxed))
+        .is_some()
 }

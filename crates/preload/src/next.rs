@@ -73,16 +73,6 @@ pub fn after_shim(name: &CStr) -> Option<(usize, Image)> {
     found
 }
 
-/// The definition that the loader would choose, with its file.
-pub fn first(name: &CStr) -> Option<(usize, Image)> {
-    let mut found = None;
-    each_image(&mut |image, _| {
-        found = image.function(name).map(|address| (address, *image));
-        if found.is_some() { Break(()) } else { Continue(()) }
-    });
-    found
-}
-
 /// Whether the program's own definition takes precedence over the shim's.
 pub fn is_overridden(name: &CStr) -> bool {
     let mut overridden = false;

@@ -2,12 +2,13 @@
 
 use core::arch::naked_asm;
 use core::ffi::{CStr, c_char};
+use core::mem::ManuallyDrop;
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::time::Duration;
 
 use farprof_lanes::kernel::{self, call};
-pub use farprof_lanes::kernel::{die, has_ended, pid, pid_namespace, reserve, tid};
+pub use farprof_lanes::kernel::{die, has_ended, monotonic, pid, pid_namespace, reserve, tid};
 use linux_raw_sys::errno::EFAULT;
 use linux_raw_sys::general::*;
 use linux_raw_sys::prctl::PR_GET_NAME;
@@ -55,6 +56,13 @@ pub fn copy(address: u64, into: &mut [u64]) -> bool {
     }
 }
 
+pub fn address_space_limit() -> usize {
+    let mut limits = [usize::MAX; 2];
+    // SAFETY: that is the layout of an `rlimit64`.
+    let _ = unsafe { call(__NR_prlimit64, [0, RLIMIT_AS as usize, 0, limits.as_mut_ptr() as usize]) };
+    limits[0]
+}
+
 pub fn may_access(path: *const c_char, rights: u32) -> bool {
     // SAFETY: the kernel checks the pointer.
     unsafe { call(__NR_faccessat, [AT_FDCWD as usize, path as usize, rights as usize]) }.is_ok()
@@ -69,6 +77,11 @@ impl File {
         unsafe { call(__NR_openat, [AT_FDCWD as usize, path.as_ptr() as usize, flags as usize]) }
             .ok()
             .map(Self)
+    }
+
+    /// For a descriptor of the program's.
+    pub fn borrowed(descriptor: i32) -> ManuallyDrop<Self> {
+        ManuallyDrop::new(Self(descriptor as usize))
     }
 
     pub fn read_at<const N: usize>(&self, offset: u64) -> Option<[u8; N]> {

@@ -6,10 +6,10 @@ use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicU64};
 
 use farprof_lanes::heap::{Sampling, VARIABLE};
-use farprof_lanes::{Patience, Shared};
+use farprof_lanes::{Patience, SEGMENT_BYTES, Shared};
 
 use crate::thread::{self, Thread};
-use crate::{allocate, code, exec, mappings, next, operators, os};
+use crate::{allocate, code, exec, mappings, next, operators, os, python};
 
 unsafe extern "C" {
     pub static mut environ: *const *const c_char;
@@ -78,6 +78,18 @@ pub fn join() -> Joined {
     }
 }
 
+/// Whether a program that this one starts could join the collector, which is told if not.
+pub fn next_program_has_room() -> bool {
+    /// For the program's own files, and the rest of the shim.
+    const SPARE_BYTES: usize = 12 << 20;
+    let has_room = os::address_space_limit() >= SEGMENT_BYTES + SPARE_BYTES;
+    // SAFETY: it is never unmapped.
+    if let Some(shared) = unsafe { SHARED.load(Relaxed).as_ref() }.filter(|_| !has_room) {
+        shared.lacked_room.store(1, Relaxed);
+    }
+    has_room
+}
+
 #[inline]
 pub fn ensure_started() {
     if STATE.load(Acquire) == UNSTARTED {
@@ -95,14 +107,11 @@ fn once(state: &AtomicU8, work: impl FnOnce()) -> bool {
 }
 
 fn start() {
-    for next in
-        [allocate::real::ALL, mappings::real::ALL, exec::real::ALL, exec::INDIRECT].into_iter().flatten()
-    {
+    for next in [allocate::real::ALL, mappings::real::ALL, exec::real::ALL].into_iter().flatten() {
         next.look_up();
     }
     operators::start();
     exec::start();
-    crate::python::start();
     HAS_OWN_MALLOC.store(next::is_overridden(c"malloc"), Relaxed);
     // SAFETY: the environment is a list of strings that ends with null.
     let shared = unsafe { exec::variable(environ, VARIABLE) }.and_then(Shared::join);
@@ -119,6 +128,7 @@ fn start() {
 impl Process {
     fn begin(&self, shared: &Shared) {
         code::recover_from_fork();
+        python::recover_from_fork();
         self.pid.store(os::pid(), Relaxed);
         self.key.store(shared.stamp(), Relaxed);
         self.pid_namespace.store(os::pid_namespace(), Relaxed);

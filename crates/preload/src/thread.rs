@@ -1,4 +1,4 @@
-//! Each thread's lane and sampler.
+//! Each thread's record, and what it writes to its lane.
 //!
 //! A thread keeps one word of thread-local data, since glibc takes such data out of its stack. The
 //! word points at its [`Thread`], except while it is inside the shim or the allocator. So what an
@@ -8,10 +8,11 @@ use core::arch::{asm, global_asm};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicU32, AtomicU64};
 
-use farprof_lanes::heap::{CALL_BYTES, Sampling, Totals, kind};
-use farprof_lanes::{Patience, Shared, Writer};
+use farprof_lanes::heap::{Sampling, Totals, kind};
+use farprof_lanes::{Patience, Shared, Writer, kernel};
 
 use crate::process::{self, Joined, Process, patience};
+use crate::sampler::{Choice, Sampler};
 use crate::stack::Stack;
 use crate::{code, marks, os, python};
 
@@ -79,10 +80,9 @@ impl Turn {
         }
         // SAFETY: any other value points at the thread's record, and the turn excludes other uses.
         let gate = unsafe { &mut (*(self.0 as *mut Thread)).gate };
-        let passes = size + CALL_BYTES < gate.left;
+        let passes = gate.sampler.passes(size);
         if passes {
-            gate.left -= size + CALL_BYTES;
-            // SAFETY: `left` is zero until the thread has a lane.
+            // SAFETY: nothing passes until the thread has a lane.
             count(unsafe { &*gate.totals }, size);
         }
         passes
@@ -142,23 +142,16 @@ fn count(totals: &Totals, size: u64) {
 
 /// All that a call needs when it is not sampled.
 struct Gate {
-    /// The bytes that may pass before the sampler takes a closer look.
-    left: u64,
+    sampler: Sampler,
     totals: *const Totals,
 }
 
 #[repr(C)]
 pub struct Thread {
     gate: Gate,
-    /// The bytes from the end of `gate.left` to the next sample.
-    beyond: u64,
-    /// The mean distance between samples, or zero to record every call.
-    interval: u64,
-    random: u64,
     /// The last block recorded, and the count of unrecorded calls at that time.
     last_block: (usize, u64),
     records: u64,
-    sampling: Sampling,
     shared: &'static Shared,
     process: &'static Process,
     writer: Writer,
@@ -211,19 +204,22 @@ impl Thread {
     }
 
     fn create(shared: &'static Shared, process: &'static Process, tid: u32) -> Option<*mut Self> {
-        let writer = Writer::new(shared)?;
-        let thread = os::reserve_until_fork(size_of::<Self>())? as *mut Self;
+        let thread = os::reserve_until_fork(size_of::<Self>())?;
+        let Some(writer) = Writer::new(shared) else {
+            // SAFETY: no one else has seen it.
+            unsafe { kernel::unmap(thread..thread + size_of::<Self>()) };
+            return None;
+        };
+        let (thread, sampling) = (thread as *mut Self, Sampling::from_word(shared.sampling.load(Relaxed)));
+        let seed = shared.token.load(Relaxed) ^ shared.stamp().wrapping_mul(0xd134_2543_de82_ef95);
         // SAFETY: the memory is ours, and zeros are valid for the fields that are not set here.
         unsafe {
             (*thread).gate.totals = writer.totals();
             (&raw mut (*thread).writer).write(writer);
             (&raw mut (*thread).shared).write(shared);
             (&raw mut (*thread).process).write(process);
-            (&raw mut (*thread).sampling).write(Sampling::from_word(shared.sampling.load(Relaxed)));
-            (*thread).random =
-                shared.token.load(Relaxed) ^ shared.stamp().wrapping_mul(0xd134_2543_de82_ef95);
+            (&raw mut (*thread).gate.sampler).write(Sampler::new(sampling, seed, process));
             (*thread).tid = AtomicU32::new(tid);
-            (*thread).draw();
             let _ = process.threads.fetch_update(SeqCst, Relaxed, |first| {
                 (*thread).next = first;
                 Some(thread)
@@ -274,9 +270,14 @@ impl Thread {
         if self.records.is_power_of_two() {
             self.introduce();
         }
-        let written = self.stack.send(self.shared, self.process, &mut self.writer)
-            && self.python.send(self.shared, &mut self.writer)
-            && self.writer.write(kind, self.shared.now(), words.into_iter(), patience(Patience::Brief));
+        if self.shared.has_tasks.load(Relaxed) != 0 {
+            self.write_at(self.shared.now(), kind::TIME, [os::monotonic()]);
+        }
+        let written = self.stack.number(self.shared, self.process, &mut self.writer).is_some_and(|stack| {
+            let words = (0..N + 1).map(|index| words.get(index).copied().unwrap_or(stack as u64));
+            self.python.send(self.shared, &mut self.writer)
+                && self.writer.write(kind, self.shared.now(), words, patience(Patience::Brief))
+        });
         if !written {
             add(&self.writer.totals().lost_records, 1);
         }
@@ -290,24 +291,16 @@ impl Thread {
     /// Takes a block that did not pass the gate.
     #[inline(always)]
     pub fn allocated(&mut self, block: usize, size: u64) {
-        let (weight, totals) = (size + CALL_BYTES, self.writer.totals());
-        let interval = if weight >= self.interval { 0 } else { self.interval };
-        if interval != 0 {
-            count(totals, size);
-            if let Some(distance @ 1..) = (self.gate.left + self.beyond).checked_sub(weight) {
-                return self.set_distance(distance);
+        let (is_paused, totals) = (self.is_paused(), self.writer.totals());
+        let interval = match self.gate.sampler.choose(size, is_paused, self.process) {
+            Choice::Passed => return count(totals, size),
+            Choice::Sampled(interval) => {
+                count(totals, size);
+                interval
             }
-            self.process.sampled_bytes.fetch_add(interval, Relaxed);
-            self.draw();
-        } else if !process::is_exact() && !self.is_paused() {
-            // A large block widens the interval as a sample does, or a program with no small ones would never be sampled.
-            match self.interval {
-                0 => self.process.recorded_calls.fetch_add(1, Relaxed),
-                interval => self.process.sampled_bytes.fetch_add(interval, Relaxed),
-            };
-            self.draw();
-        }
-        if self.is_paused() {
+            Choice::Certain => 0,
+        };
+        if is_paused {
             return;
         }
         if self.mark(block) && self.write_with_stack(kind::ALLOCATE, [block as u64, size, interval]) {
@@ -324,10 +317,11 @@ impl Thread {
     }
 
     /// Call it before the allocator has the block back, so that its next owner's record comes later.
+    /// Returns whether the block had been recorded.
     #[inline]
-    pub fn freed(&mut self, block: usize) {
-        if !process::is_exact() {
-            marks::clear(block);
+    pub fn freed(&mut self, block: usize) -> bool {
+        if !process::is_exact() && !marks::clear(block) {
+            return false;
         }
         let at_once = self.last_block == (block, self.writer.totals().calls.load(Relaxed));
         // A thread that starts after this check takes a later stamp before it writes anything.
@@ -335,6 +329,7 @@ impl Thread {
         let is_alone = self.next.is_null() && core::ptr::eq(self.process.threads.load(SeqCst), self);
         let stamp = if is_alone { now } else { self.shared.stamp() };
         self.write_at(stamp, if at_once { kind::FREE_AT_ONCE } else { kind::FREE }, [block as u64]);
+        true
     }
 
     /// Takes back the last [`Self::freed`].
@@ -342,31 +337,4 @@ impl Thread {
         self.mark(block);
         self.write(kind::KEEP, [block as u64]);
     }
-
-    /// Picks the next sample. The distance is exponential, so each byte has the same chance.
-    fn draw(&mut self) {
-        let (calls, bytes) = (&self.process.recorded_calls, &self.process.sampled_bytes);
-        self.interval = self.sampling.interval(calls.load(Relaxed), bytes.load(Relaxed));
-        // This is wyrand.
-        self.random = self.random.wrapping_add(0x2d35_8dcc_aa6c_78a5);
-        let product = u128::from(self.random) * u128::from(self.random ^ 0x8bb8_4b93_962e_acc9);
-        let uniform = ((product as u64 ^ (product >> 64) as u64) >> 11 | 1) as f64 / (1_u64 << 53) as f64;
-        self.set_distance((-logarithm(uniform) * self.interval as f64) as u64 + 1);
-    }
-
-    /// The gate closes early, so that no block as large as the interval can pass it.
-    fn set_distance(&mut self, distance: u64) {
-        self.gate.left = distance.min(self.interval);
-        self.beyond = distance - self.gate.left;
-    }
-}
-
-/// The natural logarithm of a positive number, to six places. `core` has none.
-fn logarithm(number: f64) -> f64 {
-    let exponent = (number.to_bits() >> 52) as i32 - 1023;
-    let mantissa = f64::from_bits(number.to_bits() & ((1 << 52) - 1) | 1023 << 52);
-    let ratio = (mantissa - 1.0) / (mantissa + 1.0);
-    let series = [1.0 / 11.0, 1.0 / 9.0, 1.0 / 7.0, 1.0 / 5.0, 1.0 / 3.0, 1.0];
-    let sum = series.into_iter().fold(0.0, |sum, term| sum * ratio * ratio + term);
-    f64::from(exponent) * core::f64::consts::LN_2 + 2.0 * ratio * sum
 }

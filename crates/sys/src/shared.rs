@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 
-use farprof_lanes::Shared;
+use farprof_lanes::{SEGMENT_BYTES, Shared};
 
 /// Makes a segment that only this user and root may join, and gives it with its address. It
 /// stays mapped, and counts as open until it is closed or the calling thread ends.
@@ -12,7 +12,7 @@ pub fn create(uid: u32, gid: u32, token: u64) -> io::Result<(&'static Shared, St
     // SAFETY: the kernel picks a free place, and all zeros is a valid `Shared` and `shmid_ds`.
     let (id, shared) = unsafe {
         let flags = libc::IPC_CREAT | libc::SHM_NORESERVE | 0o600;
-        let id = checked(libc::shmget(libc::IPC_PRIVATE, size_of::<Shared>(), flags))?;
+        let id = checked(libc::shmget(libc::IPC_PRIVATE, SEGMENT_BYTES, flags))?;
         let start = libc::shmat(id, std::ptr::null(), 0);
         let attached = checked(if start as isize == -1 { -1 } else { 0 });
         // Linux lets others join a removed segment for as long as it has a user.
@@ -20,7 +20,7 @@ pub fn create(uid: u32, gid: u32, token: u64) -> io::Result<(&'static Shared, St
         let mut rights: libc::shmid_ds = std::mem::zeroed();
         (rights.shm_perm.uid, rights.shm_perm.gid, rights.shm_perm.mode) = (uid, gid, 0o600);
         checked(libc::shmctl(id, libc::IPC_SET, &mut rights))?;
-        (id, &*start.cast::<Shared>())
+        (id, Shared::attached_at(start as usize))
     };
     shared.token.store(token, Relaxed);
     shared.collector.store(rustix::thread::gettid().as_raw_pid() as u32, Relaxed);

@@ -3,10 +3,14 @@
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Stdio};
 
-use farprof_testkit::{Folded, Host, Machine, Outcome, Program, SshTarget, cache_directory, wait_until};
+use farprof_testkit::{
+    DEBIAN_PYTHON, Folded, Host, Machine, Outcome, Program, SshTarget, cache_directory, itt, wait_until,
+};
 
 use crate::{fixture, host};
 
+/// What the fixture's `starters` prints.
+const STARTED: &str = "1 2 3 4 5 6 1 2 3 4 5 6 1 given 2 3 4 5 6 1 given 2 3 4 5 6 system";
 const MIB: u64 = 1 << 20;
 const EXACT: &[&str] = &["-k", "exact=true"];
 
@@ -50,6 +54,18 @@ fn assert_known(host: &Host) {
     assert_weights(host, "short-lived", &[("temporary", 5000), ("leak_small", 0)]);
     assert_weights(host, "peak-bytes", &[("hold", 10_000_000), ("main", 10_012_300)]);
     assert_weights(host, "leaked-bytes", &[("leak_mapped", MIB), ("main", MIB + 12_300 + 777)]);
+}
+
+#[track_caller]
+fn assert_each_size_spells_its_stack(host: &Host) {
+    let stacks: Vec<_> =
+        metric(host, "alloc-bytes").0.into_iter().filter(|(stack, _)| stack.contains("branch")).collect();
+    assert_eq!(stacks.len(), 4096);
+    for (stack, bytes) in stacks {
+        let bits =
+            stack.split(';').filter_map(|frame| ["zero", "one"].iter().position(|name| *name == frame));
+        assert_eq!(bytes, 4 * bits.fold(1, |path, bit| 2 * path + bit as u64), "{stack}");
+    }
 }
 
 /// Starts a fixture, and waits until it calls `meet`.
@@ -111,7 +127,7 @@ fn one_shim_serves_old_glibc_and_musl() {
 }
 
 #[test]
-fn the_shim_works_on_aarch64() {
+fn the_shim_and_the_whole_system_work_on_aarch64() {
     let (host, machine) = (host(), Machine::boot());
     let collect = |command: &[&str]| {
         let arguments =
@@ -120,15 +136,27 @@ fn the_shim_works_on_aarch64() {
     };
     collect(&[&machine.install(&source("known.c"))]);
     assert_known(&host);
-    collect(&[&machine.install(&source("hazards.c")), "signals"]);
+    let app = machine.install(&source("hazards.c"));
+    assert_eq!(
+        collect(&[&app, "starters"]).stdout.split_whitespace().take(27).collect::<Vec<_>>().join(" "),
+        STARTED
+    );
+    collect(&[&app, "many_stacks"]);
+    assert_each_size_spells_its_stack(&host);
+    collect(&[&app, "signals"]);
     assert_weights(&host, "alloc-bytes", &[("main;signals", 900), ("in_handler", 900)]);
+
+    machine.run(&format!("(while {}; do :; done) >/dev/null 2>&1 &", machine.install(&source("hog.c"))));
+    host.run(&["collect", "memory-consumption", "-t", &machine.root_target(), "--system", "-d", "3"])
+        .success();
+    assert!(metric(&host, "page-faults").weight("fill") > 0);
 }
 
 #[test]
 fn samples_estimate_each_site_and_add_up_to_the_exact_totals() {
     let (host, target) = (host(), SshTarget::start());
     let app = source("sampled.c").build_on(&target);
-    // A tenth has a standard error of 1.5% by default, so this fails once in 10^10 runs.
+    // A tenth has a standard error of 1.4% by default, so this fails once in 10^10 runs.
     for options in [&[][..], &["-k", "sample-bytes=8000"]] {
         let summary = collect(&host, &target, options, &[&app]);
         let (bytes, leaked) = (metric(&host, "alloc-bytes"), metric(&host, "leaked-bytes"));
@@ -231,6 +259,69 @@ fn odd_stacks_and_closed_descriptors_do_no_harm() {
 }
 
 #[test]
+fn thousands_of_stacks_that_look_alike_are_told_apart() {
+    let (host, target) = (host(), SshTarget::start());
+    for flags in ["", "-fno-omit-frame-pointer"] {
+        collect(&host, &target, EXACT, &[&source("hazards.c").flags(flags).build_on(&target), "many_stacks"]);
+        assert_each_size_spells_its_stack(&host);
+    }
+}
+
+#[test]
+fn a_limit_on_address_space_is_left_to_the_program() {
+    let (host, target) = (host(), SshTarget::start());
+    let app = source("hazards.c").build_on(&target);
+    let within = |limit: u64, taken: u64| {
+        let script = format!("ulimit -v {}; {app} takes_mebibytes {taken}", limit << 10);
+        collect(&host, &target, &[], &["sh", "-c", &script])
+    };
+    within(100, 80);
+    assert_weights(&host, "alloc-bytes", &[("takes_mebibytes", 80 * MIB)]);
+    assert!(within(20, 15).contains("under a `ulimit -v` of less than 80 MB"));
+
+    // Here the agent has the limit too.
+    let limited = SshTarget::builder().before_login("ulimit -v 150000").start();
+    collect(&host, &limited, &[], &[&source("hazards.c").build_on(&limited), "takes_mebibytes", "100"]);
+    assert_weights(&host, "alloc-bytes", &[("takes_mebibytes", 100 * MIB)]);
+}
+
+#[test]
+fn a_storm_of_forks_is_counted_even_in_a_container() {
+    let (host, target) = (host(), SshTarget::builder().root().start());
+    let app = source("hazards.c").build_on(&target);
+    for container in [&[][..], &["unshare", "--pid", "--fork"]] {
+        collect(&host, &target, &[], &[container, &[&app, "fork_storm"]].concat());
+        assert_weights(&host, "alloc-bytes", &[("fork_storm;in_child", 5_000_000)]);
+    }
+}
+
+#[test]
+fn python_is_named_when_embedded_or_in_a_container_and_may_end_at_any_time() {
+    let (host, target) = (host(), SshTarget::builder().root().start());
+    let script = target.write("allocate.py", include_str!("../fixtures/runtimes/allocate.py"));
+    let app = source("hazards.c").build_on(&target);
+    let contained = ["unshare", "--pid", "--fork", "--mount-proc", DEBIAN_PYTHON, "-S", &script];
+    for command in [&contained[..], &[&app, "embeds_python", "libpython3.11.so.1.0", &script]] {
+        collect(&host, &target, &[], command);
+        let bytes = metric(&host, "alloc-bytes");
+        assert_eq!(bytes.weight("main;large") / 1_000_000, 30, "{command:?}: {bytes:?}");
+    }
+    let script = target.write("daemons.py", include_str!("../fixtures/memory/daemons.py"));
+    collect(&host, &target, EXACT, &[DEBIAN_PYTHON, "-S", &script]);
+}
+
+#[test]
+fn blocks_have_their_itt_task() {
+    let (host, path) = (host(), format!("PYTHONPATH={}", itt::python_package().display()));
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/memory/tasks.py");
+    host.run(&["collect", "memory-consumption", "--env", &path, "--", DEBIAN_PYTHON, script]).success();
+    for (task, megabytes) in [("task=inner", 5), ("task=outer", 4)] {
+        let blocks = host.folded(&["--filter", task, "--filter", "size=up to 64 KiB"]);
+        assert_eq!(blocks.total() / 100_000, 10 * megabytes, "{task}: {blocks:?}");
+    }
+}
+
+#[test]
 fn plugins_load_by_their_run_path_and_keep_their_names() {
     let (host, target) = (host(), SshTarget::start());
     target.run("mkdir plugins");
@@ -256,7 +347,7 @@ fn an_exec_is_followed_unless_the_shim_could_not_load() {
     let output = collect(&host, &target, &["--env", "LD_PRELOAD=libm.so.6"], &["sh", "-c", script]);
     assert!(output.starts_with("[libm.so.6]"), "{output}");
     let output = collect(&host, &target, &[], &[&app, "drops_root"]);
-    assert!(output.starts_with("system 1 2 3 4 5 6 7 8 "), "{output}");
+    assert!(output.starts_with(STARTED), "{output}");
 }
 
 #[test]

@@ -98,6 +98,18 @@ fn attaching_probes_only_when_intrusive() {
 }
 
 #[test]
+fn a_setuid_program_keeps_its_rights_and_gets_its_resident_size() {
+    let (host, target) = (host(), SshTarget::start());
+    let app = target.absolute(&source("hog.c").build_on(&target));
+    let id = target.absolute("id");
+    target.run_as_root(&format!("cp /usr/bin/id {id}; chown 0 {app}; chmod 4755 {app} {id}"));
+    let output = collect(&host, &target, &[], &["sh", "-c", "./id -u"]);
+    assert!(output.starts_with("0 "), "{output}");
+    let summary = collect(&host, &target, &[], &[&app]);
+    assert!(summary.contains("hog is setuid") && host.folded(&[]).weight("hog;[resident]") > 0, "{summary}");
+}
+
+#[test]
 fn exact_mode_agrees_with_heaptrack_on_a_real_program() {
     let (host, target) = (host(), SshTarget::start());
     let script = "my %seen; $seen{$_} = 'x' x ($_ % 300) for 1 .. 20000; delete $seen{$_} for 1 .. 10000;";

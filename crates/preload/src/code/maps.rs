@@ -19,6 +19,7 @@ pub struct Mapping {
     /// Of the header's first bytes, which hold the layout and nearly always the build-id.
     fingerprint: u64,
     line: [u32; 2],
+    is_used: bool,
 }
 
 impl Mapping {
@@ -54,9 +55,18 @@ impl Maps {
         &self.mappings[..self.count]
     }
 
-    pub fn find(&self, address: u64) -> Option<&Mapping> {
+    fn index(&self, address: u64) -> Option<usize> {
         let index = self.mappings().partition_point(|mapping| mapping.end <= address);
-        self.mappings().get(index).filter(|mapping| mapping.start <= address)
+        (self.mappings().get(index)?.start <= address).then_some(index)
+    }
+
+    pub fn find(&self, address: u64) -> Option<&Mapping> {
+        self.index(address).map(|index| &self.mappings[index])
+    }
+
+    /// True once for each mapping, each time that the file is read.
+    pub fn is_first_use(&mut self, address: u64) -> bool {
+        self.index(address).is_some_and(|index| !core::mem::replace(&mut self.mappings[index].is_used, true))
     }
 
     /// With its newline.
@@ -108,8 +118,14 @@ impl Maps {
             found.and_then(|header| Some((header, fingerprint(header)?))).unwrap_or_default();
         let text = self.text_length..self.text_length + line.len();
         self.text.get_mut(text.clone())?.copy_from_slice(line);
-        *self.mappings.get_mut(self.count)? =
-            Mapping { start, end, header, fingerprint, line: [text.start as u32, text.end as u32] };
+        *self.mappings.get_mut(self.count)? = Mapping {
+            start,
+            end,
+            header,
+            fingerprint,
+            line: [text.start as u32, text.end as u32],
+            is_used: false,
+        };
         (self.count, self.text_length) = (self.count + 1, text.end);
         Some(())
     }

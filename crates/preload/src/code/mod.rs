@@ -16,13 +16,14 @@ use farprof_unwind::{Binary, Code, Rule};
 use crate::image::{Image, Indexed};
 use crate::os::{self, Workroom};
 use crate::process::{HAS_OWN_MALLOC, Process, patience};
-use crate::{allocate, next};
+use crate::{allocate, next, python};
 
 mod index;
 mod maps;
 mod rules;
 
-use maps::{Mapping, Maps};
+pub use maps::Mapping;
+use maps::Maps;
 use rules::Rules;
 
 const MAX_INDEXES: usize = 1024;
@@ -137,6 +138,31 @@ impl Known {
     }
 }
 
+/// Has only the cached rules, and of those only the ones that need little stack.
+#[derive(Default)]
+pub struct CachedCode {
+    pub missed: bool,
+}
+
+impl Code for CachedCode {
+    type Place = Rule;
+
+    #[inline(always)]
+    fn locate(&mut self, address: u64) -> Option<(Rule, Rule)> {
+        match rules().get(address) {
+            Some(Some(rule @ (Rule::Simple { .. } | Rule::Root))) => Some((rule, rule)),
+            found => {
+                self.missed = found != Some(None);
+                None
+            }
+        }
+    }
+
+    fn binary(&mut self, _: u64) -> Option<(&dyn Binary, u64)> {
+        None
+    }
+}
+
 /// Finds the rules that are not cached yet.
 pub struct AllCode<'a> {
     known: &'a mut Known,
@@ -210,9 +236,12 @@ impl Code for AllCode<'_> {
     fn locate(&mut self, address: u64) -> Option<(Rule, Rule)> {
         let rule = rules().get(address).unwrap_or_else(|| {
             let rule = self.find(address).map(|mapping| {
-                self.known
-                    .image(&mapping)
-                    .map_or(Rule::Missing, |image| Rule::at(&image, address.wrapping_sub(image.bias)))
+                let Some(image) = self.known.image(&mapping) else { return Rule::Missing };
+                // Code that is on a stack has been relocated, which a file that is only mapped may not be.
+                if self.known.maps[self.known.current].is_first_use(address) {
+                    python::adopt(&image, mapping);
+                }
+                Rule::at(&image, address.wrapping_sub(image.bias))
             });
             if !rules().insert(address, rule) {
                 rules().clear();

@@ -4,13 +4,14 @@
 //! ledger follow the live blocks and the distinct sites, and not the number of calls.
 
 use std::collections::{BTreeMap, HashMap};
-use std::hash::{BuildHasherDefault, Hasher};
+use std::hash::{BuildHasherDefault, Hash, Hasher};
 use std::ops::Range;
 
 use farprof_lanes::heap::CALL_BYTES;
 use farprof_wire::ThreadId;
 use rustc_hash::FxHashMap;
 
+use super::labels::Task;
 use super::stacks::Node;
 use crate::collector::MILLISECOND;
 
@@ -24,19 +25,24 @@ pub enum Kind {
 }
 
 /// What a block's figures are filed under.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Origin {
     pub stack: Node,
     pub thread: ThreadId,
+    pub task: Task,
     pub kind: Kind,
     /// The size is at most two to this power.
     pub size_class: u8,
 }
 
-impl Origin {
-    #[inline]
-    pub fn new(stack: Node, thread: ThreadId, kind: Kind, size: u64) -> Self {
-        Self { stack, thread, kind, size_class: size_class(size) }
+/// Each call takes one, so it is kept short.
+impl Hash for Origin {
+    #[inline(always)]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.stack.hash(state);
+        state.write_u64(
+            u64::from(self.thread.0) << 32 ^ u64::from(self.task.0) << 8 ^ u64::from(self.size_class),
+        );
     }
 }
 
@@ -364,7 +370,7 @@ mod tests {
     use super::*;
 
     fn origin(site: u32, kind: Kind) -> Origin {
-        Origin::new(Node::default(), ThreadId(site), kind, 1)
+        Origin { stack: Node::default(), thread: ThreadId(site), task: Task::default(), kind, size_class: 4 }
     }
 
     fn by_site(amounts: impl Iterator<Item = (Origin, Amount)>) -> [u64; 4] {

@@ -6,9 +6,12 @@
 
 mod allocator;
 mod faults;
+mod identity;
+mod labels;
 mod ledger;
 mod probes;
 mod program;
+mod python;
 mod resident;
 mod rows;
 mod shim;

@@ -14,11 +14,11 @@ use farprof_sys::procfs;
 use farprof_sys::ring::Ring;
 use farprof_unwind::{Arch, Registers};
 use farprof_wire::memory as names;
-use farprof_wire::{Metric, Series, SeriesId, Unit};
+use farprof_wire::{LossKind, Metric, Series, SeriesId, Unit};
 
 use super::allocator::{Allocator, Size};
+use super::labels::Labels;
 use super::ledger::{Kind, size_class};
-use super::rows::labels_of;
 use crate::collector::feed::{Abilities, counting_attr};
 use crate::collector::recording::Recording;
 use crate::collector::{MILLISECOND, SECOND};
@@ -79,6 +79,7 @@ pub struct Probes {
     pub watched_ns: u64,
     pub hits: u64,
     scratch: SampleScratch,
+    labels: Labels,
 }
 
 impl Probes {
@@ -101,7 +102,7 @@ impl Probes {
             sample_regs_user: attr.sample_regs_user,
             sample_id_all: false,
         };
-        let (last_turn, probed_ns, watched_ns, hits, scratch) = Default::default();
+        let (last_turn, probed_ns, watched_ns, hits, scratch, labels) = Default::default();
         Self {
             attr,
             layout,
@@ -112,6 +113,7 @@ impl Probes {
             watched_ns,
             hits,
             scratch,
+            labels,
         }
     }
 
@@ -193,10 +195,13 @@ impl Probes {
                 std::borrow::Cow::from([first, second].concat())
             };
             let end = thread.ring.tail() + bytes.len() as u64;
-            if let Some(record) = Record::parse(&self.layout, &bytes).filter(|_| !paused)
-                && let Some(&(_, size)) = thread.sizes.iter().find(|(id, _)| *id == record.event_id)
-            {
-                self.take(record, size, recording);
+            match Record::parse(&self.layout, &bytes).filter(|_| !paused) {
+                Some(Record { body: Body::Lost(hits), .. }) => recording.lose(LossKind::RingFull, hits),
+                Some(record) => {
+                    let size = thread.sizes.iter().find(|(id, _)| *id == record.event_id);
+                    size.and_then(|&(_, size)| self.take(record, size, recording));
+                }
+                None => {}
             }
             thread.ring.release(end);
         }
@@ -232,7 +237,8 @@ impl Probes {
         let mut stack = recording.capture.unwind(&snapshot).clone();
         // As with the shim, the allocator's caller is the innermost frame.
         stack.frames.drain(..usize::from(stack.frames.len() > 1));
-        let labels = labels_of(Kind::Heap, size_class(bytes), &mut recording.capture.writer);
+        let task = self.labels.task(recording.task_at(record.at.tid, record.at.time));
+        let labels = self.labels.id(Kind::Heap, size_class(bytes), task, &mut recording.capture.writer);
         recording.capture.write(record.at, &stack, series, labels, &[bytes, 1, 1, 1]);
         self.hits += 1;
         Some(())

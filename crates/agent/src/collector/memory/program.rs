@@ -3,18 +3,21 @@
 use farprof_capture::AddressSpace;
 use farprof_elf::ProcessAddr;
 use farprof_lanes::Record;
-use farprof_lanes::heap::{MAX_FRAMES, kind};
+use farprof_lanes::heap::{MAX_FRAMES, NUMBERED_STACKS, kind};
 use farprof_sys::procfs;
 use farprof_wire::memory as names;
 use farprof_wire::{Frame, ModuleId, Process, ProcessId, StackEnd, Thread, ThreadId};
 use rustc_hash::FxHashMap;
 
-use super::ledger::{Freed, Kind, Ledger, Origin};
-use super::rows::{LiveSeries, Reading, Rows};
-use super::stacks::{Node, Stacks};
+use super::identity::Identity;
+use super::labels::Task;
+use super::ledger::{Freed, Kind, Ledger, Origin, size_class};
+use super::python::{Python, PythonThread};
+use super::rows::{LiveSeries, Reading, Rows, Tables};
+use super::stacks::Node;
 use crate::collector::SECOND;
 use crate::collector::recording::Recording;
-use crate::collector::runtimes::{ReportedFrame, ReportedPython};
+use crate::collector::runtimes::ReportedPython;
 
 /// Scaling fewer samples than this to the exact totals would bias them, so their rows wait for more.
 const ENOUGH_SAMPLES: u64 = 100;
@@ -27,33 +30,21 @@ const MAX_SIZE: u64 = 1 << 56;
 #[derive(Default)]
 pub struct Writing {
     thread: ThreadId,
-    end: Node,
-    /// The stack up to each frame, outermost first.
+    tid: u32,
+    task: Task,
+    /// The last stack sent, up to each of its frames, outermost first.
     stack: Vec<Node>,
-    python: Vec<ReportedFrame>,
-    /// The stack with its Python frames, until either changes.
-    interleaved: Option<Node>,
+    numbered: Vec<Node>,
+    python: PythonThread,
     line: Vec<u8>,
     freed: Option<(u64, Freed)>,
     moving: Option<(u64, u64, Origin)>,
 }
 
-impl Writing {
-    #[inline]
-    fn origin(&self, kind: Kind, size: u64) -> Origin {
-        Origin::new(
-            self.interleaved.or(self.stack.last().copied()).unwrap_or(self.end),
-            self.thread,
-            kind,
-            size,
-        )
-    }
-}
-
 pub struct Program {
-    /// As it knows itself. In another pid namespace that is not our name for it.
-    pub pid: u32,
-    pub is_in_our_namespace: bool,
+    /// Ours for it, or else its own.
+    pid: u32,
+    pub identity: Identity,
     pub name: String,
     pub has_own_malloc: bool,
     pub is_in_checkpoint: bool,
@@ -62,8 +53,8 @@ pub struct Program {
     threads: FxHashMap<u32, ThreadId>,
     first_thread: ThreadId,
     space: AddressSpace,
-    stacks: Stacks,
-    python: Option<ReportedPython>,
+    tables: Tables,
+    python: Option<Python>,
     unknown: Frame,
     shim: Option<ModuleId>,
     allocator: Option<ModuleId>,
@@ -83,11 +74,12 @@ fn name_at(record: Record, first: usize) -> String {
 
 impl Program {
     /// From the first record of one of its threads.
-    pub fn new(record: Record, our_namespace: u64, unknown: Frame, recording: &mut Recording) -> Self {
-        let (pid, name) = (record.word(1) as u32, name_at(record, 4));
+    pub fn new(record: Record, unknown: Frame, recording: &mut Recording) -> Self {
+        let identity = Identity::find(record.word(1) as u32, record.word(2));
+        let (pid, name) = (identity.pid().unwrap_or(record.word(1) as u32), name_at(record, 4));
         Self {
             pid,
-            is_in_our_namespace: [0, our_namespace].contains(&record.word(2)),
+            identity,
             id: recording.capture.writer.add_process(Process { pid, name: name.clone() }),
             name,
             has_own_malloc: false,
@@ -96,7 +88,7 @@ impl Program {
             threads: FxHashMap::default(),
             first_thread: ThreadId::default(),
             space: AddressSpace::default(),
-            stacks: Stacks::default(),
+            tables: Tables::default(),
             python: None,
             unknown,
             shim: None,
@@ -110,66 +102,59 @@ impl Program {
     #[inline]
     pub fn take(&mut self, record: Record, lane: &mut Writing, recording: &mut Recording) {
         let (address, size) = (record.word(0), record.word(1).min(MAX_SIZE));
-        if self.python.is_some() {
-            self.take_python(record, lane, recording);
-        }
         match record.kind {
             kind::ALLOCATE => {
-                self.ledger.allocate(address, lane.origin(Kind::Heap, size), size, record.word(2) as u32);
+                let origin = self.origin(record, lane, Kind::Heap, size);
+                self.ledger.allocate(address, origin, size, record.word(2) as u32);
             }
             kind::FREE | kind::FREE_AT_ONCE => {
                 let block = self.ledger.free(address, record.kind == kind::FREE_AT_ONCE);
                 lane.freed = block.map(|block| (address, block));
             }
             kind::STACK => self.change_stack(record, lane),
+            kind::PYTHON => {
+                let pid = self.pid_to_read();
+                self.python
+                    .iter_mut()
+                    .for_each(|python| python.change(record, pid, &mut lane.python, recording));
+            }
+            kind::TIME => {
+                let task = recording.task_at(lane.tid, record.word(0).saturating_sub(recording.time_zero()));
+                lane.task = self.tables.labels.task(task);
+            }
             _ => self.take_rare(record, lane, recording),
         }
     }
 
-    fn take_python(&mut self, record: Record, lane: &mut Writing, recording: &mut Recording) {
-        let Some(python) = &mut self.python else { return };
-        match record.kind {
-            kind::STACK => lane.interleaved = None,
-            kind::PYTHON => {
-                let pid = if self.is_in_our_namespace { self.pid } else { 0 };
-                let (words, mut runtimes) =
-                    (record.words_from(1).collect::<Vec<_>>(), recording.runtimes.borrow_mut());
-                let frames = words
-                    .as_chunks()
-                    .0
-                    .iter()
-                    .map(|words| python.frame(pid, *words, runtimes.python_names()));
-                lane.python.truncate((record.word(0) as usize).min(MAX_FRAMES));
-                lane.python.extend(frames);
-                lane.interleaved = None;
-            }
-            kind::ALLOCATE | kind::MAP | kind::MOVE_TO if lane.interleaved.is_none() => {
-                // The shim's own frames repeat their caller's node.
-                let nodes = lane.stack.chunk_by(PartialEq::eq).map(|same| same[0]);
-                let native: Vec<Frame> = nodes.filter_map(|node| self.stacks.innermost(node)).collect();
-                let (mut node, is_complete) = (lane.end, lane.end == Node::root(StackEnd::Complete));
-                python.interleave(&native, &lane.python, is_complete, |frame| {
-                    node = self.stacks.push(node, frame)
-                });
-                lane.interleaved = Some(node);
-            }
-            _ => {}
-        }
+    /// Pid 0 has no directory and no memory, so a file is then looked for by its path and inode alone.
+    fn pid_to_read(&self) -> u32 {
+        self.identity.pid().unwrap_or(0)
     }
 
-    #[inline]
+    /// For a record that has a stack.
+    #[inline(always)]
+    fn origin(&mut self, record: Record, lane: &Writing, kind: Kind, size: u64) -> Origin {
+        let numbered = lane.numbered.get(record.word(record.words.saturating_sub(1)) as usize);
+        let mut stack = numbered.copied().unwrap_or(Node::root(StackEnd::NotUnwound));
+        if let Some(python) = &mut self.python {
+            stack = python.interleave(stack, &lane.python, &mut self.tables.stacks);
+        }
+        Origin { stack, thread: lane.thread, task: lane.task, kind, size_class: size_class(size) }
+    }
+
     fn change_stack(&mut self, record: Record, lane: &mut Writing) {
-        lane.stack.truncate(record.word(0) as usize);
-        lane.end =
-            Node::root(StackEnd::ALL.get(record.word(1) as usize).copied().unwrap_or(StackEnd::NotUnwound));
-        let mut node = lane.stack.last().copied().unwrap_or(lane.end);
-        for address in record.words_from(2).take(MAX_FRAMES - lane.stack.len()) {
+        lane.stack.truncate(record.word(1) as usize);
+        let end = StackEnd::ALL.get(record.word(2) as usize).copied().unwrap_or(StackEnd::NotUnwound);
+        let mut node = lane.stack.last().copied().unwrap_or(Node::root(end));
+        for address in record.words_from(3).take(MAX_FRAMES - lane.stack.len()) {
             let frame = self.frame_at(address).unwrap_or(self.unknown);
             if Some(frame.module) != self.shim {
-                node = self.stacks.push(node, frame);
+                node = self.tables.stacks.push(node, frame);
             }
             lane.stack.push(node);
         }
+        lane.numbered.resize(NUMBERED_STACKS, Node::root(StackEnd::NotUnwound));
+        lane.numbered[record.word(0) as usize % NUMBERED_STACKS] = node;
     }
 
     #[inline]
@@ -205,8 +190,9 @@ impl Program {
             }
             kind::MAP => {
                 // An allocator's background threads map memory too.
-                let origin = lane.origin(Kind::Mapped, length);
+                let origin = self.origin(record, lane, Kind::Mapped, length);
                 if self
+                    .tables
                     .stacks
                     .innermost(origin.stack)
                     .is_none_or(|frame| Some(frame.module) != self.allocator)
@@ -220,7 +206,10 @@ impl Program {
                 Some((start, old_length, origin)) if length == 0 => {
                     self.ledger.map(start, origin, old_length, false)
                 }
-                Some(_) => self.ledger.map(address, lane.origin(Kind::Mapped, length), length, true),
+                Some(_) => {
+                    let origin = self.origin(record, lane, Kind::Mapped, length);
+                    self.ledger.map(address, origin, length, true);
+                }
                 None => {}
             },
             _ => {}
@@ -230,6 +219,7 @@ impl Program {
     fn introduce(&mut self, tid: u32, name: String, lane: &mut Writing, recording: &mut Recording) {
         let writer = &mut recording.capture.writer;
         let is_first = self.threads.is_empty();
+        lane.tid = tid;
         lane.thread = *self
             .threads
             .entry(tid)
@@ -241,8 +231,7 @@ impl Program {
     }
 
     fn add_mapping(&mut self, line: &[u8], recording: &mut Recording) {
-        // Pid 0 has no directory, so the file is looked for by its path and inode alone.
-        let pid = if self.is_in_our_namespace { self.pid } else { 0 };
+        let pid = self.pid_to_read();
         for map in procfs::parse_maps(line).filter(|map| map.start < map.end) {
             let module = recording.map_into(&mut self.space, pid, &map);
             if self.python.is_none() {
@@ -251,7 +240,8 @@ impl Program {
                     &self.space,
                     recording.runtimes.borrow_mut().python_names(),
                 );
-                self.python = found.and_then(|found| found.map_err(|why| recording.explain(why)).ok());
+                self.python =
+                    found.and_then(|found| found.map_err(|why| recording.explain(why)).ok()).map(Python::new);
             }
             let file_name = module.definition.path.rsplit('/').next().unwrap_or_default();
             if farprof_capture::is_cut_name(&self.name, file_name) {
@@ -278,7 +268,7 @@ impl Program {
             return;
         }
         self.counted =
-            rows.write_allocated(&std::mem::take(&mut ledger.rows), self.counted, &mut self.stacks, writer);
+            rows.write_allocated(&std::mem::take(&mut ledger.rows), self.counted, &mut self.tables, writer);
         ledger.samples = 0;
         rows.write_unsampled(std::mem::take(&mut self.lost), self.first_thread, ledger.now, writer);
         if all {
@@ -295,7 +285,7 @@ impl Program {
     ) -> u64 {
         let time = self.ledger.peak_time.max(earliest);
         let amounts = self.ledger.at_peak().map(|(origin, amount)| (origin, time, amount));
-        rows.write_live(series.peak, amounts, &mut self.stacks, &mut recording.capture.writer)
+        rows.write_live(series.peak, amounts, &mut self.tables, &mut recording.capture.writer)
     }
 
     /// Writes its peak and its live blocks so far, no earlier than `earliest`. Returns how many rows.
@@ -303,7 +293,7 @@ impl Program {
         let (series, now) = (rows.provisional, self.ledger.now.max(earliest));
         let peak_rows = self.write_peak(rows, series, earliest, recording);
         let amounts = self.ledger.live().map(|(origin, amount)| (origin, now, amount));
-        peak_rows + rows.write_live(series.leaked, amounts, &mut self.stacks, &mut recording.capture.writer)
+        peak_rows + rows.write_live(series.leaked, amounts, &mut self.tables, &mut recording.capture.writer)
     }
 
     /// Writes all that is left to say of it. Each leak has the time of its allocation.
@@ -313,7 +303,7 @@ impl Program {
         self.write_peak(rows, series, earliest, recording);
         let amounts =
             self.ledger.live_by_birth().map(|(origin, born, amount)| (origin, born.max(earliest), amount));
-        rows.write_live(series.leaked, amounts, &mut self.stacks, &mut recording.capture.writer);
+        rows.write_live(series.leaked, amounts, &mut self.tables, &mut recording.capture.writer);
         self.write_levels(end, recording);
         (self.ledger.heap, self.ledger.mapped) = Default::default();
         self.write_levels(end, recording);

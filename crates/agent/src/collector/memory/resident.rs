@@ -18,6 +18,8 @@ const READ_INTERVAL: std::ops::RangeInclusive<u64> = MILLISECOND..=SECOND / 10;
 const TIME_SHARE: u64 = 50;
 /// Stacks, static data and an allocator's spare pages come to about this.
 const USUAL_EXTRA_BYTES: u64 = 8 << 20;
+/// The same for a thread, with what the shim keeps for it.
+const THREAD_BYTES: u64 = 64 << 10;
 
 #[derive(Default)]
 struct Watched {
@@ -49,8 +51,8 @@ pub struct Unexplained {
 
 impl Watched {
     fn unexplained(&self) -> Option<Unexplained> {
-        let growth = self.growth;
-        (growth > self.seen.heap + self.seen.heap / 3 + USUAL_EXTRA_BYTES).then(|| Unexplained {
+        let (growth, Seen { heap, threads, .. }) = (self.growth, self.seen);
+        (growth > heap + heap / 3 + USUAL_EXTRA_BYTES + threads * THREAD_BYTES).then(|| Unexplained {
             name: self.name.clone(),
             growth,
             seen: self.seen,
@@ -159,7 +161,11 @@ impl Resident {
     pub fn compare(&mut self, seen: &FxHashMap<u32, Seen>) {
         for (pid, seen) in seen {
             if let Some(Watched { seen: known, .. }) = self.watched.get_mut(pid) {
-                *known = Seen { heap: known.heap.max(seen.heap), mapped: known.mapped.max(seen.mapped) };
+                *known = Seen {
+                    heap: known.heap.max(seen.heap),
+                    mapped: known.mapped.max(seen.mapped),
+                    threads: known.threads.max(seen.threads),
+                };
             }
         }
     }

@@ -2,12 +2,12 @@
 
 use farprof_wire::memory as names;
 use farprof_wire::{
-    Frame, Gauge, LabelsId, Metric, Record, ResultWriter, Sample, Series, SeriesId, StackEnd, ThreadId,
-    UNKNOWN_CPU, Unit,
+    Frame, Gauge, Metric, Record, ResultWriter, Sample, Series, SeriesId, StackEnd, ThreadId, UNKNOWN_CPU,
+    Unit,
 };
-use rustc_hash::FxHashMap;
 
-use super::ledger::{Amount, Kind, Origin, Row};
+use super::labels::Labels;
+use super::ledger::{Amount, Origin, Row};
 use super::stacks::Stacks;
 use crate::collector::recording::Recording;
 
@@ -24,8 +24,6 @@ pub struct Rows {
     pub settled: LiveSeries,
     pub provisional: LiveSeries,
     unsampled: Frame,
-    /// With the segment that they are for.
-    labels: (u32, FxHashMap<(Kind, u8), LabelsId>),
 }
 
 pub fn add_series(
@@ -69,14 +67,6 @@ pub fn write_gauge(name: &str, pid: u32, time: u64, value: u64, recording: &mut 
     }));
 }
 
-/// The labels of a block of this kind, whose size is at most two to the power of `size_class`.
-pub fn labels_of(kind: Kind, size_class: u8, writer: &mut ResultWriter) -> LabelsId {
-    let kind = if kind == Kind::Heap { "heap" } else { "mmap" };
-    let unit = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][usize::from(size_class / 10)];
-    let size = format!("up to {} {unit}", 1 << (size_class % 10));
-    writer.labels(&[(names::KIND.to_owned(), kind.to_owned()), (names::SIZE.to_owned(), size)])
-}
-
 /// Shares `total` out in proportion to `weights`, in whole numbers that add up to it.
 fn apportion(total: u64, weights: impl Iterator<Item = f64> + Clone) -> impl Iterator<Item = u64> {
     let (sum, mut so_far, mut given) = (weights.clone().sum::<f64>(), 0.0, 0);
@@ -86,6 +76,21 @@ fn apportion(total: u64, weights: impl Iterator<Item = f64> + Clone) -> impl Ite
             if so_far >= sum && sum > 0.0 { total } else { (total as f64 * so_far / sum).round() as u64 };
         due.min(total) - std::mem::replace(&mut given, due.min(total))
     })
+}
+
+/// What the parts of one process's origins stand for.
+#[derive(Default)]
+pub struct Tables {
+    pub stacks: Stacks,
+    pub labels: Labels,
+}
+
+impl Tables {
+    fn sample(&mut self, origin: Origin, time: u64, writer: &mut ResultWriter) -> Sample {
+        let Origin { stack, thread, task, kind, size_class } = origin;
+        let (stack, labels) = (self.stacks.id(stack, writer), self.labels.id(kind, size_class, task, writer));
+        Sample { time, thread, cpu: UNKNOWN_CPU, stack, labels, inferred_frames: 0 }
+    }
 }
 
 impl Rows {
@@ -103,23 +108,7 @@ impl Rows {
             LiveSeries { peak: add("peak", names::PEAK_BYTES), leaked: add("leaked", names::LEAKED_BYTES) }
         });
         let unsampled = recording.capture.marker("[unsampled]");
-        Self { allocated, settled, provisional, unsampled, labels: Default::default() }
-    }
-
-    fn sample(
-        &mut self,
-        origin: Origin,
-        time: u64,
-        stacks: &mut Stacks,
-        writer: &mut ResultWriter,
-    ) -> Sample {
-        if self.labels.0 != writer.segment() {
-            self.labels = (writer.segment(), FxHashMap::default());
-        }
-        let Origin { stack, thread, kind, size_class } = origin;
-        let labels =
-            *self.labels.1.entry((kind, size_class)).or_insert_with(|| labels_of(kind, size_class, writer));
-        Sample { time, thread, cpu: UNKNOWN_CPU, stack: stacks.id(stack, writer), labels, inferred_frames: 0 }
+        Self { allocated, settled, provisional, unsampled }
     }
 
     /// Scales the estimates so that they add up to `counted`, the exact bytes and calls that were
@@ -128,7 +117,7 @@ impl Rows {
         &mut self,
         rows: &[Row],
         counted: [u64; 2],
-        stacks: &mut Stacks,
+        tables: &mut Tables,
         writer: &mut ResultWriter,
     ) -> [u64; 2] {
         let column = |figure: usize| rows.iter().map(move |row| row.estimated[figure]);
@@ -145,7 +134,7 @@ impl Rows {
                 values[figure] = row.certain[figure].saturating_add(share);
                 values[3 + figure] = row.variance[figure] as u64;
             }
-            let sample = self.sample(row.origin, row.time, stacks, writer);
+            let sample = tables.sample(row.origin, row.time, writer);
             writer.sample(self.allocated, sample, &values);
         }
         left
@@ -172,11 +161,11 @@ impl Rows {
         &mut self,
         series: SeriesId,
         amounts: impl Iterator<Item = (Origin, u64, Amount)>,
-        stacks: &mut Stacks,
+        tables: &mut Tables,
         writer: &mut ResultWriter,
     ) -> u64 {
         let write = |(origin, time, amount): (Origin, u64, Amount)| {
-            let sample = self.sample(origin, time, stacks, writer);
+            let sample = tables.sample(origin, time, writer);
             writer.sample(series, sample, &[amount.bytes, amount.variance]);
             1
         };

@@ -12,6 +12,7 @@ use farprof_wire::collector::{LoginUser, Plan};
 use farprof_wire::{Frame, LossKind};
 use rustc_hash::FxHashMap;
 
+use super::identity::Identity;
 use super::program::{Program, Writing};
 use super::rows::Rows;
 use crate::collector::recording::Recording;
@@ -42,6 +43,8 @@ struct Lane {
 pub struct Seen {
     pub heap: u64,
     pub mapped: u64,
+    /// How many have run at one time.
+    pub threads: u64,
 }
 
 pub struct Shim {
@@ -55,7 +58,6 @@ pub struct Shim {
     /// A blind shim defines no metrics until it has data, since their zeros would mislead.
     rows: Option<Rows>,
     unknown: Frame,
-    our_namespace: u64,
     /// The time that new records get.
     last_turn: u64,
     next_reap: u64,
@@ -96,7 +98,6 @@ impl Shim {
             ended: Vec::new(),
             rows: (!is_blind).then(|| Rows::new(recording)),
             unknown: recording.capture.marker("[unknown]"),
-            our_namespace: rustix::fs::stat("/proc/self/ns/pid").map_or(0, |namespace| namespace.st_ino),
             last_turn: 0,
             next_reap: 0,
             interval_start: 0,
@@ -116,11 +117,14 @@ impl Shim {
 
     pub fn seen(&self) -> FxHashMap<u32, Seen> {
         let mut seen = FxHashMap::<u32, Seen>::default();
-        for program in self.programs.values().chain(&self.ended).filter(|program| program.is_in_our_namespace)
-        {
-            let seen = seen.entry(program.pid).or_default();
+        for program in self.programs.values().chain(&self.ended) {
+            let Some(pid) = program.identity.pid() else { continue };
+            let seen = seen.entry(pid).or_default();
             seen.heap = seen.heap.max(program.ledger.largest_footprint);
             seen.mapped = seen.mapped.max(program.ledger.most_mapped);
+        }
+        for pid in self.lanes.iter().filter_map(|lane| self.programs.get(&lane.owner)?.identity.pid()) {
+            seen.entry(pid).or_default().threads += 1;
         }
         seen
     }
@@ -137,13 +141,7 @@ impl Shim {
         // Looked for first, so that all their records are in.
         let mut gone = Vec::new();
         if now >= self.next_reap {
-            let programs = self.programs.iter().filter(|(_, program)| program.is_in_our_namespace);
-            let mut newest = FxHashMap::<u32, u64>::default();
-            for (key, program) in programs.clone() {
-                newest.entry(program.pid).and_modify(|known| *known = (*known).max(*key)).or_insert(*key);
-            }
-            let is_gone = |key: u64, pid: u32| newest[&pid] != key || !is_running(pid);
-            gone.extend(programs.filter(|(key, program)| is_gone(**key, program.pid)).map(|(key, _)| *key));
+            gone = self.gone();
             self.next_reap = now + REAP_INTERVAL + REAP_INTERVAL_A_PROGRAM * self.programs.len() as u64;
         }
         self.drain(recording);
@@ -155,6 +153,21 @@ impl Shim {
                 (lane.owner, lane.writing, lane.totals) = Default::default();
             }
         }
+    }
+
+    /// The keys of the programs that have ended, or called exec.
+    fn gone(&self) -> Vec<u64> {
+        let mut newest = FxHashMap::<u32, u64>::default();
+        for (key, program) in &self.programs {
+            let Some(pid) = program.identity.pid() else { continue };
+            newest.entry(pid).and_modify(|known| *known = (*known).max(*key)).or_insert(*key);
+        }
+        let gone = self.programs.iter().filter(|(key, program)| match program.identity {
+            Identity::Pid(pid) => newest[&pid] != **key || !is_running(pid),
+            Identity::Gone => true,
+            Identity::Hidden => false,
+        });
+        gone.map(|(key, _)| *key).collect()
     }
 
     /// Takes in the records so far, in the order that they were stamped.
@@ -181,7 +194,7 @@ impl Shim {
                 let record = lane.reader.take();
                 if record.kind == kind::THREAD {
                     lane.owner = record.word(0);
-                    let new = || Program::new(record, self.our_namespace, self.unknown, recording);
+                    let new = || Program::new(record, self.unknown, recording);
                     program = Some(self.programs.entry(lane.owner).or_insert_with(new));
                 }
                 if let Some(program) = &mut program {
@@ -294,9 +307,14 @@ impl Shim {
         self.count(recording);
         if let threads @ 1.. = self.shared.threads_without_lane.load(Relaxed) {
             recording.warn(format!(
-                "{threads} threads were not recorded, since {} others ran at the same time.",
+                "{threads} threads were not recorded, since {} others ran at the same time, or `ulimit -v` left no room.",
                 farprof_lanes::LANES
             ));
+        }
+        if self.shared.lacked_room.load(Relaxed) != 0 {
+            recording.warn(
+                "A program ran under a `ulimit -v` of less than 80 MB, so its calls are not seen.".to_owned(),
+            );
         }
         self.end_checkpoint(recording);
         self.ended.extend(self.programs.drain().map(|(_, program)| program));

@@ -44,6 +44,17 @@ impl Stacks {
         Self::index(node).map(|index| self.entries[index].frame)
     }
 
+    /// Its root, and its frames from the outermost on.
+    pub fn frames(&self, mut node: Node) -> (Node, Vec<Frame>) {
+        let mut frames = Vec::new();
+        while let Some(index) = Self::index(node) {
+            frames.push(self.entries[index].frame);
+            node = self.entries[index].parent;
+        }
+        frames.reverse();
+        (node, frames)
+    }
+
     pub fn id(&mut self, mut node: Node, writer: &mut ResultWriter) -> StackId {
         let (segment, mut unwritten) = (writer.segment(), Vec::new());
         let known = loop {

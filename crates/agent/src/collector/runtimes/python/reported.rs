@@ -6,7 +6,7 @@ use farprof_wire::{Frame, ModuleId};
 use super::code::{Codes, Names};
 use super::interpreter::Interpreter;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct ReportedFrame {
     /// `None` for one that is not shown.
     frame: Option<Frame>,

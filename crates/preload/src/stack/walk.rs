@@ -1,30 +1,22 @@
-//! Unwinds the calling thread, and tells the collector how its stack differs from the last one.
+//! Unwinds the calling thread, as far as its stack differs from the last one walked.
 //!
 //! A walk stops at the first frame that the last stack had too, provided that every word which led
 //! from that frame to the root is unchanged. Checking those words is ten times quicker than
 //! walking, and gives the same answer.
 
-use core::arch::asm;
 use core::cell::Cell;
 use core::ops::Range;
-use core::sync::atomic::Ordering::Acquire;
 
-use farprof_lanes::heap::{MAX_FRAMES, kind};
-use farprof_lanes::{Patience, Shared, Writer};
-use farprof_unwind::{Arch, Binary, Code, Cursor, End, Memory, Rule, Walker};
+use farprof_lanes::heap::MAX_FRAMES;
+use farprof_unwind::{Arch, Code, Cursor, End, Memory, Rule, Walker};
 
-use crate::code;
-use crate::os::{self, PAGE};
-use crate::process::{Process, patience};
+use super::{Read, Readable};
 
 const MAX_READS: usize = 2 * MAX_FRAMES + 256;
-const FRAMES_A_RECORD: usize = 128;
-/// The most that is probed, page by page, to keep the readable range in one piece.
-const MAX_GAP: u64 = 1 << 20;
 
 #[derive(Clone, Copy)]
-struct Frame {
-    address: u64,
+pub struct Frame {
+    pub address: u64,
     sp: u64,
     fp: u64,
     /// While walking: the first of the reads made to leave this frame. Afterwards: how many checks
@@ -46,12 +38,6 @@ enum Leaving {
     Other,
 }
 
-#[derive(Clone, Copy)]
-struct Read {
-    address: u64,
-    value: u64,
-}
-
 /// A list with no heap behind it. All zeros is empty.
 #[repr(C)]
 struct List<T, const N: usize> {
@@ -71,51 +57,23 @@ impl<T, const N: usize> List<T, N> {
     }
 }
 
-/// All zeros is a thread that has sent nothing.
-pub struct Stack {
-    /// Stack memory that has been found readable.
-    readable: Range<u64>,
-    epoch: u64,
-    end: u64,
-    /// Whether the collector has the last stack.
-    is_sent: bool,
-    /// Whether a walk may stop at one of its frames.
-    is_reusable: bool,
-    /// The last stack and the words that it rests on, both outermost first.
+/// All zeros is a thread that has not been walked.
+pub struct Walk {
+    /// Whether a walk may stop at one of the last stack's frames.
+    pub is_reusable: bool,
+    /// The last stack, and the words that it rests on. Both lists are outermost first.
+    pub end: u64,
     frames: List<Frame, MAX_FRAMES>,
     checks: List<Read, MAX_READS>,
-    /// The walk in progress, innermost first.
+    /// The walk in progress, innermost first. It ended as given, or joined that many of the last stack's frames.
+    outcome: (usize, u64),
     walked: List<Frame, MAX_FRAMES>,
     reads: List<Read, MAX_READS>,
 }
 
-/// Has only the cached rules, and of those only the ones that need little stack.
-struct CachedCode {
-    missed: bool,
-}
-
-impl Code for CachedCode {
-    type Place = Rule;
-
-    #[inline(always)]
-    fn locate(&mut self, address: u64) -> Option<(Rule, Rule)> {
-        match code::rules().get(address) {
-            Some(Some(rule @ (Rule::Simple { .. } | Rule::Root))) => Some((rule, rule)),
-            found => {
-                self.missed = found != Some(None);
-                None
-            }
-        }
-    }
-
-    fn binary(&mut self, _: u64) -> Option<(&dyn Binary, u64)> {
-        None
-    }
-}
-
 /// The thread's own memory. A fiber's first frame may lead anywhere, so nothing is read unchecked.
 struct OwnMemory<'a> {
-    readable: &'a mut Range<u64>,
+    readable: &'a mut Readable,
     reads: &'a mut [Read; MAX_READS],
     /// It can exceed the room in `reads`.
     count: &'a Cell<usize>,
@@ -126,8 +84,7 @@ struct OwnMemory<'a> {
 impl Memory for OwnMemory<'_> {
     #[inline(always)]
     fn word(&mut self, address: u64) -> Option<u64> {
-        let is_known = self.readable.contains(&address);
-        if self.joined_at.get().is_some() || !address.is_multiple_of(8) || !is_known && !self.probe(address) {
+        if self.joined_at.get().is_some() || !address.is_multiple_of(8) || !self.readable.has(address) {
             return None;
         }
         // SAFETY: the word is aligned and readable.
@@ -137,31 +94,6 @@ impl Memory for OwnMemory<'_> {
         }
         Some(value)
     }
-}
-
-impl OwnMemory<'_> {
-    #[cold]
-    fn probe(&mut self, address: u64) -> bool {
-        if address.wrapping_sub(self.readable.end) < MAX_GAP {
-            while self.readable.end <= address && os::is_readable(self.readable.end) {
-                self.readable.end += PAGE;
-            }
-        }
-        self.readable.contains(&address) || os::is_readable(address)
-    }
-}
-
-#[inline(always)]
-fn here() -> Cursor {
-    let (pc, sp, fp);
-    // SAFETY: it only reads registers.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        asm!("mov rsi, rsp", "mov rdx, rbp", "lea rax, [rip]", out("rax") pc, out("rsi") sp, out("rdx") fp);
-        #[cfg(target_arch = "aarch64")]
-        asm!("mov x1, sp", "mov x2, x29", "adr x0, .", out("x0") pc, out("x1") sp, out("x2") fp);
-    }
-    Cursor { pc, sp, fp: Some(fp), sp_is_exact: true, interrupted: false }
 }
 
 /// The index of each end in `farprof_wire::StackEnd`.
@@ -175,70 +107,25 @@ fn end_number(end: End) -> u64 {
     }
 }
 
-impl Stack {
-    /// For a new thread, whose stack is elsewhere.
-    pub fn forget(&mut self) {
-        (self.readable, self.is_reusable) = (0..0, false);
+impl Walk {
+    pub fn frames(&self) -> &[Frame] {
+        self.frames.all()
     }
 
-    /// Returns whether the collector now has the caller's stack.
+    /// What the last stack rests on: the first frame pointer, or zero if not on that, and these words.
+    pub fn grounds(&self) -> Option<(u64, &[Read])> {
+        let first = self.frames().last().filter(|_| self.is_reusable)?;
+        (!first.needs_fp || first.fp != 0)
+            .then(|| (if first.needs_fp { first.fp } else { 0 }, self.checks.all()))
+    }
+
+    /// The last stack stays until [`Self::commit`], so a walk can be tried again.
     #[inline(always)]
-    pub fn send(&mut self, shared: &Shared, process: &Process, writer: &mut Writer) -> bool {
-        self.send_from(&here(), shared, process, writer)
-    }
-
-    #[inline(never)]
-    fn send_from(&mut self, at: &Cursor, shared: &Shared, process: &Process, writer: &mut Writer) -> bool {
-        if self.epoch != code::epoch() {
-            (self.epoch, self.is_sent, self.is_reusable) = (code::epoch(), false, false);
-        }
-        if !self.readable.contains(&at.sp) {
-            self.move_to(at.sp);
-        }
-        let mut cached = CachedCode { missed: false };
-        let mut outcome = self.walk(at, &mut cached);
-        if (cached.missed || !process.is_described.load(Acquire))
-            && !code::with_all(shared, process, writer, |code| outcome = self.walk(at, code))
-        {
-            return false;
-        }
-        let (shared_frames, end) = outcome;
-        let unchanged = self.replace_inner(shared_frames);
-        let mut kept = if self.is_sent && end == self.end { unchanged } else { 0 };
-        self.end = end;
-        self.is_sent = kept == usize::MAX;
-        while !self.is_sent {
-            let piece = &self.frames.all()[kept..self.frames.length.min(kept + FRAMES_A_RECORD)];
-            let words = (0..piece.len() + 2).map(|index| match index {
-                0 => kept as u64,
-                1 => end,
-                _ => piece[index - 2].address,
-            });
-            if !writer.write(kind::STACK, shared.now(), words, patience(Patience::Brief)) {
-                break;
-            }
-            kept += piece.len();
-            self.is_sent = kept == self.frames.length;
-        }
-        self.is_sent
-    }
-
-    /// The stack has grown, or the thread is on another one.
-    #[cold]
-    fn move_to(&mut self, sp: u64) {
-        let page = sp / PAGE * PAGE;
-        let gap = self.readable.start.wrapping_sub(page);
-        let has_grown = gap < MAX_GAP && (1..gap / PAGE).all(|step| os::is_readable(page + step * PAGE));
-        self.readable = page..if has_grown { self.readable.end } else { page + PAGE };
-    }
-
-    /// Fills `walked`. Gives how many of the last stack's frames lie beyond those, and the end.
-    #[inline(always)]
-    fn walk(&mut self, at: &Cursor, code: &mut impl Code<Place = Rule>) -> (usize, u64) {
+    pub fn attempt(&mut self, at: &Cursor, readable: &mut Readable, code: &mut impl Code<Place = Rule>) {
         let (count, joined_at) = (Cell::new(0), Cell::new(None));
         let (old, checks, walked) = (self.frames.all(), self.checks.all(), &mut self.walked);
         let (mut candidates, mut sound_checks) = (if self.is_reusable { old.len() } else { 0 }, None);
-        let checkable = at.sp..self.readable.end;
+        let checkable = at.sp..readable.end();
         walked.length = 0;
         let visit = |rule: Rule, cursor: &Cursor| {
             // Zero is no better than an unknown value: no step can use either.
@@ -266,17 +153,17 @@ impl Stack {
             };
             walked.push(Frame { address, sp, fp, reads: count.get() as u32, leaving, needs_fp });
         };
-        let (readable, reads) = (&mut self.readable, &mut self.reads.items);
+        let reads = &mut self.reads.items;
         let mut memory = OwnMemory { readable, reads, count: &count, joined_at: &joined_at };
         let end = Walker::new(Arch::NATIVE, MAX_FRAMES).resume(*at, code, &mut memory, visit);
         self.reads.length = count.get();
-        joined_at.get().map_or((0, end_number(end)), |shared| (shared, self.end))
+        self.outcome = joined_at.get().map_or((0, end_number(end)), |shared| (shared, self.end));
     }
 
-    /// Puts the frames just walked on top of the first `shared` old ones. Gives how many outer
-    /// frames have the same address as before, or `usize::MAX` if the whole stack has.
-    #[inline(always)]
-    fn replace_inner(&mut self, shared: usize) -> usize {
+    /// Puts the frames just walked on top of the ones that they joined. Gives how many outer frames
+    /// are as before.
+    pub fn commit(&mut self) -> usize {
+        let (shared, end) = self.outcome;
         let (old_length, mut same) = (self.frames.length, shared);
         let caller = self.frames.all()[..shared].last();
         let mut caller_needs_fp = caller.is_some_and(|caller| caller.needs_fp);
@@ -298,16 +185,14 @@ impl Stack {
             );
             self.frames.push(Frame { reads: self.checks.length as u32, needs_fp: caller_needs_fp, ..*frame });
         }
-        if same == old_length && same == self.frames.length { usize::MAX } else { same }
+        if core::mem::replace(&mut self.end, end) == end { same } else { 0 }
     }
 }
 
 /// How many of the first `checks` still hold.
 #[inline]
 fn count_sound(checks: &[Read], readable: &Range<u64>) -> usize {
-    // SAFETY: the word is in readable memory, and was aligned when it was first read.
-    let holds = |check: &Read| unsafe {
-        readable.contains(&check.address) && (check.address as *const u64).read_volatile() == check.value
-    };
+    // SAFETY: the word is in readable memory.
+    let holds = |check: &Read| readable.contains(&check.address) && unsafe { check.changed() }.is_none();
     checks.iter().position(|check| !holds(check)).unwrap_or(checks.len())
 }

@@ -1,36 +1,18 @@
 //! Tells the collector which Python frames the calling thread has.
 
-use core::sync::atomic::AtomicBool;
-use core::sync::atomic::Ordering::{Acquire, Release};
+use core::sync::atomic::Ordering::Relaxed;
 
 use farprof_lanes::heap::{MAX_FRAMES, kind};
-use farprof_lanes::python::{Layout, Role};
+use farprof_lanes::python::Role;
 use farprof_lanes::{Patience, Shared, Writer};
 
-use crate::next;
+use super::{IS_FOUND, Interpreter, UNMAPPINGS};
 use crate::os::{self, PAGE};
 use crate::process::patience;
 
 const FRAMES_A_RECORD: usize = 64;
 const TOLD_BITS: u32 = 10;
-
-type ThisThreadState = extern "C" fn() -> u64;
-
-static IS_FOUND: AtomicBool = AtomicBool::new(false);
-static mut INTERPRETER: Option<(Layout, ThisThreadState)> = None;
-
-/// Call it once, at the start. An interpreter that is loaded later is not found.
-pub fn start() {
-    let Some((this_thread_state, image)) = next::first(c"PyGILState_GetThisThreadState") else { return };
-    // SAFETY: the symbol is a constant word.
-    let version = image.function(c"Py_Version").map(|address| unsafe { (address as *const u32).read() });
-    let Ok(layout) = Layout::of_build(version, |name| image.function(name).is_some()) else { return };
-    // SAFETY: nothing reads it until the flag is set, and this is the function's type.
-    unsafe {
-        INTERPRETER = Some((layout, core::mem::transmute::<usize, ThisThreadState>(this_thread_state)))
-    };
-    IS_FOUND.store(true, Release);
-}
+const KNOWN_PAGES: usize = 64;
 
 /// The words of each frame, as in [`kind::PYTHON`]. All zeros is a thread that has sent none.
 pub struct Frames {
@@ -39,18 +21,26 @@ pub struct Frames {
     walked: [[u64; 3]; MAX_FRAMES],
     /// The fingerprints of some code that the collector has been told of.
     told: [u64; 1 << TOLD_BITS],
+    /// The last bytes of some pages that were found readable after that many unmappings.
+    readable: [u64; KNOWN_PAGES],
+    unmappings: u32,
+}
+
+#[cold]
+fn checked_page(address: u64) -> Option<u64> {
+    (address.is_multiple_of(8) && os::is_readable(address)).then_some(address | (PAGE - 1))
 }
 
 impl Frames {
     /// Returns whether the collector now has them.
     #[inline(always)]
     pub fn send(&mut self, shared: &Shared, writer: &mut Writer) -> bool {
-        !IS_FOUND.load(Acquire) || self.send_changes(shared, writer)
+        !IS_FOUND.load(Relaxed) && self.sent_length == 0 || self.send_changes(shared, writer)
     }
 
     #[inline(never)]
     fn send_changes(&mut self, shared: &Shared, writer: &mut Writer) -> bool {
-        let length = self.walk().unwrap_or(0);
+        let length = super::as_reader(|python| self.walk(python)).unwrap_or(0);
         let walked = &mut self.walked[..length];
         walked.reverse();
         let mut kept =
@@ -77,21 +67,25 @@ impl Frames {
         true
     }
 
-    /// Fills `walked`, innermost first. An interpreter that is ending frees the frames of threads
-    /// that still run, so each page is checked first.
-    fn walk(&mut self) -> Option<usize> {
-        // SAFETY: it is never written again.
-        let (layout, this_thread_state) = unsafe { INTERPRETER }?;
-        let mut readable = [u64::MAX; 16];
+    /// Fills `walked`, innermost first. A build may have a layout of its own, so each page is checked first.
+    #[inline]
+    fn walk(&mut self, python: &Interpreter) -> Option<usize> {
+        let (layout, unmappings) = (&python.layout, UNMAPPINGS.load(Relaxed));
+        ((python.is_finalizing)() == 0).then_some(())?;
+        if core::mem::replace(&mut self.unmappings, unmappings) != unmappings {
+            self.readable.fill(0);
+        }
         let mut read = |address: u64| {
-            let known = &mut readable[(address / PAGE) as usize % 16];
-            (address.is_multiple_of(8) && (*known == address / PAGE || os::is_readable(address))).then(|| {
-                *known = address / PAGE;
-                // SAFETY: the word is aligned and readable.
-                unsafe { (address as *const u64).read_volatile() }
-            })
+            let known = &mut self.readable[(address / PAGE) as usize % KNOWN_PAGES];
+            // This also fails for an address that is not aligned.
+            if *known != (address ^ 7) | (PAGE - 8) {
+                *known = checked_page(address)?;
+            }
+            // SAFETY: the word is aligned and readable.
+            Some(unsafe { (address as *const u64).read_volatile() })
         };
-        let (mut address, mut length) = (layout.innermost_frame(this_thread_state(), &mut read)?, 0usize);
+        let (mut address, mut length) =
+            (layout.innermost_frame((python.this_thread_state)(), &mut read)?, 0usize);
         for _ in 0..MAX_FRAMES {
             if address == 0 {
                 return Some(length);
