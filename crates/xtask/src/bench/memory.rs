@@ -27,7 +27,7 @@ pub fn overheads(bench: &Bench) -> Result<()> {
     // Each size takes about two seconds.
     let jobs = [
         ("Python parsing JSON", "/usr/bin/python3 parse.py".to_owned(), 500),
-        ("C++, two threads", build("index.cc"), 300),
+        ("C++, two threads", build("index.cc"), 200),
         ("malloc and free alone", build("pairs.c"), 400_000_000),
     ];
     let elapsed = || {

@@ -35,8 +35,8 @@ const THREADS_A_WINDOW: usize = 2;
 const LONGEST_PARTIAL_WINDOW: u64 = 20 * MILLISECOND;
 const THREAD_CHECK_INTERVAL: u64 = 50 * MILLISECOND;
 const MAX_PROCESSES: usize = 16;
-const COPY_BYTES: u32 = 32 << 10;
-const RING_BYTES: usize = 16 << 20;
+const COPY_BYTES: u32 = 16 << 10;
+const RING_BYTES: usize = 32 << 20;
 
 /// The probes on one thread. The first function's owns the ring.
 struct Probed {
@@ -158,7 +158,7 @@ impl Probes {
                     let hits: u64 =
                         threads.iter_mut().map(|thread| self.drain(thread, paused, recording)).sum();
                     // The threads without a probe are trapped too, and no one counts that.
-                    let cost = if is_partial { elapsed } else { hits * HIT_NS };
+                    let cost = if is_partial { elapsed } else { elapsed.min(hits * HIT_NS) };
                     process.credit -= cost as i64;
                     self.probed_ns += if paused || is_partial { 0 } else { elapsed };
                     let mut is_over = paused || process.credit <= 0;
