@@ -6,7 +6,7 @@ use farprof_capture::perf::{PerfSample, SampleScratch};
 use farprof_sys::perf::abi;
 use farprof_unwind::Arch;
 use farprof_wire::collector::Plan;
-use farprof_wire::{LabelsId, Method, Metric, Note, Series, SeriesId, Unit};
+use farprof_wire::{LabelsId, Method, Metric, Series, SeriesId, Unit};
 
 use super::SECOND;
 use super::cycles::{self, CycleTime};
@@ -130,10 +130,14 @@ impl CpuClock {
 
     /// `share` is how much of the CPU time no sample saw.
     pub fn explain_unsampled(&self, share: f64, recording: &mut Recording) {
-        if share >= NOTABLE_UNSAMPLED && !self.sees_kernel {
-            let text =
-                "[unsampled] includes all kernel time, which this user may not sample. Add --sudo to see it.";
-            recording.note(Note { limits_trust: false, text: text.to_owned() });
+        let text = if self.sees_kernel {
+            "[unsampled] is what was lost, or fell between samples: a thread's last part of a period, its exit, \
+             and the switches to it. A higher --frequency sees more of short threads."
+        } else {
+            "[unsampled] includes all kernel time, which this user may not sample. Add --sudo to see it."
+        };
+        if share >= NOTABLE_UNSAMPLED {
+            recording.explain(text.to_owned());
         }
     }
 }

@@ -12,9 +12,10 @@ use parquet::column::writer::ColumnWriter::{Int32ColumnWriter, Int64ColumnWriter
 use parquet::data_type::{ByteArray, ByteArrayType};
 use parquet::errors::ParquetError;
 use parquet::file::metadata::KeyValue;
-use parquet::file::properties::WriterProperties;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::parser::parse_message_type;
+use parquet::schema::types::ColumnPath;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::slot;
@@ -113,7 +114,10 @@ impl<'a, W: Write + Send> Table<'a, W> {
         let columns = schema.get_fields().iter().map(|_| Column::default()).collect();
         // Snappy would need native code in Spark, which fails to load where musl is installed.
         let properties =
-            WriterProperties::builder().set_compression(Compression::GZIP(GzipLevel::try_new(2)?)).build();
+            WriterProperties::builder().set_compression(Compression::GZIP(GzipLevel::try_new(2)?));
+        // No query can use the least and greatest frame, and finding them compares every one.
+        let frames = ColumnPath::new(["stack", "list", "element"].map(String::from).into());
+        let properties = properties.set_column_statistics_enabled(frames, EnabledStatistics::None).build();
         let mut file = SerializedFileWriter::new(out, Arc::new(schema), Arc::new(properties))?;
         for caveat in super::caveats(profile, query)? {
             file.append_key_value_metadata(KeyValue::new("caveat".to_owned(), caveat));

@@ -76,9 +76,11 @@ pub fn run(options: Options) -> Result<()> {
         crate::run(&mut command("cargo build --locked --release"))?;
         crate::run(&mut command("cargo build --locked --release -p farprof-symbols --example name"))?;
         crate::run(&mut command(many_cpus::BUILD))?;
+        // Some benchmarks make or read large results in this process.
+        crate::run(&mut command("cargo build --locked --release -p xtask"))?;
         // Only the measuring needs root.
         let mut measure = command(crate::as_root());
-        measure.arg(std::env::current_exe()?).args(std::env::args_os().skip(1));
+        measure.arg(target_directory().join("release/xtask")).args(std::env::args_os().skip(1));
         return crate::run(measure.arg("--farprof").arg(target_directory().join("release/farprof")));
     };
     crate::become_root()?;

@@ -18,6 +18,16 @@ const READERS: [&str; 7] = [
     "report hotspots --group-by thread",
 ];
 
+const MORE_READERS: [&str; 7] = [
+    "report hotspots --group-by source-line",
+    "report hotspots --group-by thread,function --limit 100",
+    "report hotspots --filter thread=worker-1* --time-filter 5:",
+    "report callers --function *InterproceduralAnalysis_7::*",
+    "diff large.farprof large.farprof",
+    "export --format pprof -o out",
+    "export --format html -o out",
+];
+
 /// The wall time and the peak resident megabytes of a command, whose output is thrown away.
 pub fn measure(bench: &Bench, command: &Command) -> [f64; 2] {
     bench.medians(|| {
@@ -111,20 +121,22 @@ pub fn import_pprof(bench: &Bench) -> Result<()> {
 pub fn run_large(bench: &Bench) -> Result<()> {
     let host = bench.host();
     let sizes = [(60_000, 4, 100_000), (10_000_000, 256, 50_000), (100_000_000, 256, 50_000)];
+    let readers = [READERS, MORE_READERS].concat();
     let columns = sizes.map(|(samples, threads, stacks)| {
         LargeResult { samples, threads, stacks, max_depth: 150 }
             .write(&host.directory().join("large.farprof"));
-        READERS.map(|reader| cell(measure(bench, &host.command(&Vec::from_iter(reader.split(' '))))))
+        let time = |reader: &&str| cell(measure(bench, &host.command(&Vec::from_iter(reader.split(' ')))));
+        Vec::from_iter(readers.iter().map(time))
     });
-    let rows = (0..READERS.len()).map(|row| {
+    let rows = readers.iter().enumerate().map(|(row, reader)| {
         let [small, medium, large] = columns.each_ref().map(|column| column[row].as_str());
-        [READERS[row], small, medium, large]
+        [*reader, small, medium, large]
     });
     print_table(["Samples", "60,000", "10 million", "100 million"], &Vec::from_iter(rows));
     Ok(())
 }
 
-/// What a page asks of a profile that stays open. It runs in this process, so build xtask with `--release`.
+/// What a page asks of a profile that stays open.
 pub fn run_queries(bench: &Bench) -> Result<()> {
     let host = bench.host();
     let path = host.directory().join("deep.farprof");
