@@ -29,6 +29,7 @@ mod shape;
 mod sites;
 mod summary;
 mod table;
+mod tally;
 mod timeline;
 mod tree;
 mod waits;

@@ -160,7 +160,15 @@ impl Names {
     }
 }
 
+/// Frames with the same key have the same names, whatever their segments.
+pub(crate) type FrameKey = (Option<(usize, Option<usize>)>, u64);
+
 impl Profile {
+    pub(crate) fn frame_key(&self, segment: &Segment, frame: Frame) -> FrameKey {
+        let module = self.sources[segment.source].modules.get(&frame.module);
+        (module.map(|&index| table_key(index, self.modules[index].module.kind, segment.index)), frame.address)
+    }
+
     /// The name of the function, stub or GOT slot at `address` in one of [`Profile::modules`].
     pub fn function_starting_at(&self, module: usize, address: u64) -> Option<String> {
         let symbol = self.names.tables.get(&(module, None))?.symbol(address)?;

@@ -6,10 +6,10 @@
 use std::hash::Hash;
 use std::sync::{Arc, Mutex};
 
-use farprof_wire::StackEnd;
+use farprof_wire::{Frame, StackEnd};
 use rustc_hash::FxHashMap;
 
-use crate::names::{CUT_STACK, Inlined, Location, Locator, NO_STACK};
+use crate::names::{CUT_STACK, FrameKey, Inlined, Location, Locator, NO_STACK};
 use crate::segment::Stacks;
 use crate::{Error, Key, Profile, Query, Result, parallel};
 
@@ -105,7 +105,17 @@ impl Profile {
         for segments in self.segments.chunks(parallel::MAX_WORKERS) {
             let stacks = parallel::map(segments, |segment| segment.stacks(self))?;
             for (segment, stacks) in segments.iter().zip(stacks) {
-                let jobs: Vec<_> = stacks.frames.chunks(FRAMES_A_JOB).collect();
+                // Most of a long recording's frames come again in each segment.
+                let mut new_frames = Vec::new();
+                let number = |frame: &Frame| {
+                    let next = builder.frames.len() as u32;
+                    *builder.frames.entry(self.frame_key(segment, *frame)).or_insert_with(|| {
+                        new_frames.push(*frame);
+                        next
+                    })
+                };
+                let numbers: Vec<u32> = stacks.frames.iter().map(number).collect();
+                let jobs: Vec<_> = new_frames.chunks(FRAMES_A_JOB).collect();
                 let located = parallel::map(&jobs, |frames| {
                     let (mut locator, mut located) = (Locator::new(self), Located::default());
                     locator.merge_unnamed = detail.merge_unnamed;
@@ -116,7 +126,7 @@ impl Profile {
                     }
                     Ok(located)
                 })?;
-                nodes.push(builder.add(&stacks, located)?);
+                nodes.push(builder.add(&stacks, &numbers, located)?);
             }
         }
         Ok(builder.finish(nodes))
@@ -162,6 +172,10 @@ struct Node {
 
 struct Builder {
     locations: Numbering<Location>,
+    /// Frame number `n` has the locations from `bounds[n]` to `bounds[n + 1]` of `steps`.
+    frames: FxHashMap<FrameKey, u32>,
+    steps: Vec<u32>,
+    bounds: Vec<usize>,
     nodes: Vec<Node>,
     other_children: FxHashMap<(u32, u32), u32>,
     /// Without functions, a call within one module or file is no step.
@@ -174,6 +188,9 @@ impl Builder {
     fn new(profile: &Profile, detail: Detail) -> Self {
         let mut builder = Self {
             locations: Numbering::default(),
+            frames: FxHashMap::default(),
+            steps: Vec::new(),
+            bounds: vec![0],
             nodes: vec![Node { location: u32::MAX, parent: ROOT, first_child: ROOT }],
             other_children: FxHashMap::default(),
             merge_repeats: !detail.function,
@@ -206,13 +223,13 @@ impl Builder {
         child
     }
 
-    fn add(&mut self, stacks: &Stacks, located: Vec<Located>) -> Result<Vec<u32>> {
-        let (mut locations, mut bounds) = (Vec::new(), vec![0]);
+    /// `numbers` are those of the segment's frames, and `located` has the frames that are new.
+    fn add(&mut self, stacks: &Stacks, numbers: &[u32], located: Vec<Located>) -> Result<Vec<u32>> {
         for part in located {
             let ids: Vec<_> =
                 part.distinct.values.into_iter().map(|location| self.locations.id(location)).collect();
-            bounds.extend(part.ends.iter().map(|end| locations.len() + end));
-            locations.extend(part.ids.iter().map(|&id| ids[id as usize]));
+            self.bounds.extend(part.ends.iter().map(|end| self.steps.len() + end));
+            self.steps.extend(part.ids.iter().map(|&id| ids[id as usize]));
         }
         let mut nodes = Vec::with_capacity(StackEnd::ROOTS as usize + stacks.nodes.len());
         nodes.extend((0..StackEnd::ROOTS as usize).map(|root| match StackEnd::ALL.get(root) {
@@ -223,11 +240,11 @@ impl Builder {
             if self.nodes.len() > MAX_NODES {
                 return Err(Error::TooManyStacks(MAX_NODES));
             }
-            let frame = stack.frame.0 as usize;
+            let frame = numbers[stack.frame.0 as usize] as usize;
             let depth = if stack.parent == StackEnd::Entry.root() { 1 } else { usize::MAX };
-            let steps = locations[bounds[frame]..bounds[frame + 1]].iter().take(depth);
+            let steps = (self.bounds[frame]..self.bounds[frame + 1]).take(depth);
             nodes.push(
-                steps.fold(nodes[stack.parent.0 as usize], |node, &location| self.child(node, location)),
+                steps.fold(nodes[stack.parent.0 as usize], |node, step| self.child(node, self.steps[step])),
             );
         }
         nodes
@@ -240,8 +257,8 @@ impl Builder {
 
     /// Renumbers the nodes in preorder. Parents come before their children both before and after.
     fn finish(self, mut segment_nodes: Vec<Vec<u32>>) -> Shape {
-        let Self { locations, nodes, other_children, .. } = self;
-        drop(other_children);
+        let Self { locations, nodes, other_children, frames, .. } = self;
+        drop((other_children, frames));
         let mut sizes = vec![1_u32; nodes.len()];
         for (index, node) in nodes.iter().enumerate().skip(1).rev() {
             sizes[node.parent as usize] += sizes[index];

@@ -6,7 +6,7 @@ use farprof_wire::Metric;
 use serde::Serialize;
 
 use crate::shape::ROOT;
-use crate::weights::LocationSums;
+use crate::weights::{LocationSums, Weighed};
 use crate::{Error, Key, Place, Profile, Query, Result, Value, Weight};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -37,9 +37,9 @@ impl Profile {
     /// Weights by exactly these keys.
     pub fn table_by(&self, query: &Query, keys: Vec<Key>) -> Result<Table> {
         let mut weighed = self.weigh(query, &keys)?;
-        let (mut sums, mut rows, mut omitted) = (LocationSums::new(&weighed), Vec::new(), 0);
         let (order, limit) = (Order::OWN.or_as_asked(query, &keys, &weighed.metrics)?, query.row_limit());
-        weighed.each_group(|group, weights| {
+        let new_part = |weighed: &Weighed| (LocationSums::new(weighed), Vec::new(), 0);
+        let parts = weighed.fold_groups(new_part, |(sums, rows, omitted), group, weights| {
             if weights.shape.locations.is_empty() && weights.is_live(ROOT) {
                 rows.push(Row {
                     keys: group.to_vec(),
@@ -54,10 +54,11 @@ impl Profile {
             // Threads times functions can be millions of rows, so those past the limit go early.
             if rows.len() / 2 > limit {
                 rows.select_nth_unstable_by(limit, |a, b| order.compare(a, b));
-                omitted += rows.drain(limit..).count();
+                *omitted += rows.drain(limit..).count();
             }
-            Ok::<_, Error>(())
         })?;
+        let omitted = parts.iter().map(|part| part.2).sum();
+        let rows = parts.into_iter().flat_map(|part| part.1).collect();
         let mut table = Table { keys, metrics: weighed.metrics, totals: weighed.totals, rows, omitted };
         table.arrange(query, Order::OWN)?;
         Ok(table)

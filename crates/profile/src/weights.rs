@@ -1,15 +1,14 @@
-//! Adds the selected samples up on the nodes of a shape, for each group of samples.
+//! Each node's own and total weights, for each group of samples.
 
 use std::sync::Arc;
 
 use farprof_wire::Metric;
-use rustc_hash::FxHashMap;
 
-use crate::groups::{Groups, Memo};
-use crate::select::Batch;
+use crate::groups::Groups;
 use crate::shape::{Detail, ROOT, Shape};
+use crate::tally::{List, Tally};
 use crate::weight::{Companions, weights_of};
-use crate::{Key, Profile, Query, Result, Value, Weight};
+use crate::{Key, Profile, Query, Result, Value, Weight, parallel};
 
 pub(crate) fn add(sum: &mut u64, value: u64) {
     *sum = sum.saturating_add(value);
@@ -19,51 +18,9 @@ pub(crate) fn add_each(sums: &mut [u64], values: &[u64]) {
     sums.iter_mut().zip(values).for_each(|(sum, value)| add(sum, *value));
 }
 
-/// One worker's sums, with `width` metrics in each slot. Slot `n` is node `n` of the first group
-/// that reached it: other groups get slots after those, through a hash table.
-struct Tally {
-    width: usize,
-    sums: Vec<u64>,
-    /// One more than the group that holds each node's own slot. Empty when there are no groups.
-    owners: Vec<u32>,
-    others: FxHashMap<(u32, u32), u32>,
-    memo: Memo<u32>,
-}
-
-impl Tally {
-    fn add(&mut self, batch: &mut Batch, shape: Option<&Shape>, groups: &Groups) -> Result<()> {
-        let mut slots = shape.map_or(Ok(vec![ROOT; batch.len()]), |shape| batch.nodes(shape))?;
-        if !groups.keys.is_empty() {
-            for (slot, group) in slots.iter_mut().zip(groups.of_batch(&mut self.memo, batch)?) {
-                let owner = &mut self.owners[*slot as usize];
-                if *owner == 0 || *owner == group + 1 {
-                    *owner = group + 1;
-                } else {
-                    let next = (self.owners.len() + self.others.len()) as u32;
-                    *slot = *self.others.entry((group, *slot)).or_insert(next);
-                }
-            }
-            self.sums.resize((self.owners.len() + self.others.len()) * self.width, 0);
-        }
-        for metric in 0..self.width {
-            let values = batch.values(metric)?;
-            for (row, &slot) in slots.iter().enumerate() {
-                add(&mut self.sums[slot as usize * self.width + metric], values.get(row));
-            }
-        }
-        Ok(())
-    }
-
-    fn slot(&self, slot: u32) -> &[u64] {
-        &self.sums[slot as usize * self.width..][..self.width]
-    }
-}
-
 /// The selected samples, added up by group and node.
 pub(crate) struct Weighed {
     pub metrics: Vec<Metric>,
-    /// The keys of samples that were asked for.
-    pub group_keys: Vec<Key>,
     pub totals: Vec<u64>,
     /// Only the root, when no key of frames was asked for.
     pub shape: Arc<Shape>,
@@ -71,7 +28,7 @@ pub(crate) struct Weighed {
     /// How many values are added up: the metrics, then their companions.
     width: usize,
     groups: Vec<Vec<Value>>,
-    tallies: Vec<Tally>,
+    tally: Tally,
 }
 
 impl Profile {
@@ -81,31 +38,17 @@ impl Profile {
         let has_frames = keys.iter().any(Key::is_of_frames);
         let shape = if has_frames { self.shape(Detail::new(keys, query))? } else { Arc::new(Shape::root()) };
         let (groups, width) = (Groups::new(keys), selection.metrics.len());
-        let new_tally = || Tally {
-            width,
-            sums: vec![0; shape.len() * width],
-            owners: vec![0; if groups.keys.is_empty() { 0 } else { shape.len() }],
-            others: FxHashMap::default(),
-            memo: Memo::new(&groups.keys),
-        };
-        let tallies = selection
-            .fold(new_tally, |tally, batch| tally.add(batch, has_frames.then_some(&*shape), &groups))?;
-        let mut totals = vec![0; companions.len()];
-        tallies
-            .iter()
-            .flat_map(|tally| tally.sums.chunks_exact(width))
-            .for_each(|sums| add_each(&mut totals, sums));
+        let tally = Tally::of(&selection, &shape, has_frames, &groups)?;
+        let totals = tally.totals(width, companions.len());
         selection.metrics.truncate(companions.len());
-        let group_keys = groups.keys.clone();
         Ok(Weighed {
             metrics: selection.metrics,
-            group_keys,
             totals,
             shape,
             companions,
             width,
             groups: groups.into_values(),
-            tallies,
+            tally,
         })
     }
 }
@@ -116,64 +59,98 @@ impl Weighed {
         &mut self,
         mut visit: impl FnMut(&[Value], &Weights) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (shape, width, companions) = (&*self.shape, self.width, &self.companions[..]);
-        let mut tallies = std::mem::take(&mut self.tallies).into_iter();
-        if self.group_keys.is_empty() {
-            let mut own = tallies.next().map_or_else(Vec::new, |tally| tally.sums);
-            // A later worker's table is reused, since fresh pages cost more than the sums do.
-            let mut total = Vec::new();
-            for tally in tallies {
-                add_each(&mut own, &tally.sums);
-                total = tally.sums;
+        let lists = match &mut self.tally {
+            Tally::Dense(own) => {
+                let (own, Self { shape, companions, width, .. }) = (std::mem::take(own), &*self);
+                let mut weights = Weights { shape, companions, width: *width, total: own.clone(), own };
+                weights.add_to_parents((1..shape.len() as u32).rev());
+                return visit(&[], &weights);
             }
-            total.clone_from(&own);
-            let mut weights = Weights { shape, companions, width, own, total };
-            weights.add_to_parents((1..shape.len() as u32).rev());
-            return visit(&[], &weights);
-        }
-
-        let tallies: Vec<_> = tallies.collect();
-        let mut entries = vec![Vec::new(); self.groups.len()];
-        for (worker, tally) in (0_u32..).zip(&tallies) {
-            let owned = (0..)
-                .zip(&tally.owners)
-                .filter_map(|(node, owner)| Some(((owner.checked_sub(1)?, node), node)));
-            for ((group, node), slot) in owned.chain(tally.others.iter().map(|(key, slot)| (*key, *slot))) {
-                entries[group as usize].push((node, worker, slot));
-            }
-        }
-        let mut groups: Vec<_> = self.groups.iter().zip(entries).collect();
+            Tally::Listed(lists) => std::mem::take(lists),
+        };
+        let none = List::default();
+        let mut groups: Vec<_> =
+            self.groups.iter().zip(lists.iter().chain(std::iter::repeat(&none))).collect();
         groups.sort_by_key(|group| group.0);
+        let mut loader = GroupLoader::new(self);
+        groups.into_iter().try_for_each(|(values, list)| visit(values, loader.load(list)))
+    }
 
-        let zeros = || vec![0; shape.len() * width];
-        let mut weights = Weights { shape, companions, width, own: zeros(), total: zeros() };
-        let (mut reached, mut nodes) = (vec![false; shape.len()], Vec::new());
-        for (values, entries) in groups {
-            for (mut node, worker, slot) in entries {
-                let (sums, range) = (tallies[worker as usize].slot(slot), weights.range(node));
-                add_each(&mut weights.own[range.clone()], sums);
-                add_each(&mut weights.total[range], sums);
-                while !std::mem::replace(&mut reached[node as usize], true) {
-                    nodes.push(node);
-                    node = shape.parent[node as usize];
-                }
-            }
-            if nodes.len() < shape.len() / 16 {
-                nodes.sort_unstable();
-            } else {
-                nodes.clear();
-                nodes.extend((0..shape.len() as u32).filter(|&node| reached[node as usize]));
-            }
-            weights.add_to_parents(nodes.iter().skip(1).rev().copied());
-            visit(values, &weights)?;
-            for node in nodes.drain(..) {
+    /// Visits the groups in parallel, and gives each worker's state.
+    pub fn fold_groups<S: Send>(
+        &mut self,
+        new_state: impl Fn(&Self) -> S + Sync,
+        visit: impl Fn(&mut S, &[Value], &Weights) + Sync,
+    ) -> Result<Vec<S>> {
+        let Tally::Listed(lists) = &self.tally else {
+            let mut state = new_state(self);
+            let visited = self.each_group(|values, weights| {
+                visit(&mut state, values, weights);
+                Ok(())
+            });
+            return visited.map(|()| vec![state]);
+        };
+        let groups: Vec<_> = self.groups.iter().zip(lists).collect();
+        let states = parallel::fold(
+            &groups,
+            || (new_state(self), GroupLoader::new(self)),
+            |(state, loader), (values, list)| {
+                visit(state, values, loader.load(list));
+                Ok(())
+            },
+        )?;
+        Ok(states.into_iter().map(|(state, _)| state).collect())
+    }
+}
+
+/// Gives the weights of one group after another, at a cost that grows with the group and not the shape.
+struct GroupLoader<'a> {
+    weights: Weights<'a>,
+    reached: Vec<bool>,
+    /// The nodes that were reached.
+    nodes: Vec<u32>,
+}
+
+impl<'a> GroupLoader<'a> {
+    fn new(Weighed { shape, companions, width, .. }: &'a Weighed) -> Self {
+        let [own, total] = [(); 2].map(|()| vec![0; shape.len() * width]);
+        let weights = Weights { shape, companions, width: *width, own, total };
+        Self { weights, reached: vec![false; shape.len()], nodes: Vec::new() }
+    }
+
+    fn load(&mut self, list: &List) -> &Weights<'a> {
+        let Self { weights, reached, nodes } = self;
+        let shape = weights.shape;
+        if nodes.len() < shape.len() / 16 {
+            for node in nodes.iter().copied() {
                 let range = weights.range(node);
                 weights.own[range.clone()].fill(0);
                 weights.total[range].fill(0);
                 reached[node as usize] = false;
             }
+        } else {
+            weights.own.fill(0);
+            weights.total.fill(0);
+            reached.fill(false);
         }
-        Ok(())
+        nodes.clear();
+        for (mut node, values) in list.entries(weights.width) {
+            let range = weights.range(node);
+            add_each(&mut weights.own[range.clone()], values);
+            add_each(&mut weights.total[range], values);
+            while !std::mem::replace(&mut reached[node as usize], true) {
+                nodes.push(node);
+                node = shape.parent[node as usize];
+            }
+        }
+        if nodes.len() < shape.len() / 16 {
+            nodes.sort_unstable();
+        } else {
+            nodes.clear();
+            nodes.extend((0..shape.len() as u32).filter(|&node| reached[node as usize]));
+        }
+        weights.add_to_parents(nodes.iter().skip(1).rev().copied());
+        weights
     }
 }
 

@@ -100,9 +100,9 @@ fn focused(profile: &Profile, query: &Query) -> Result<Query> {
     if query.function.is_some() {
         return Ok(query.clone());
     }
-    let table = profile.table_by(&unarranged(query), vec![Key::Function])?;
-    let mut names = table.rows.iter().map(|row| row.keys[0].to_string());
-    let function = names.find(|name| !name.starts_with('['));
+    let summary = profile.summary(&Query { limit: Some(0), ..unarranged(query) })?;
+    let mut names = summary.hot_functions.iter().map(|hot| hot.function);
+    let function = names.find(|name| !name.starts_with('[')).map(str::to_owned);
     Ok(Query { function, ..query.clone() })
 }
 
