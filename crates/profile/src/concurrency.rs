@@ -120,7 +120,10 @@ impl Profile {
         } else {
             answer.averaged_over = Some(timeline.bin_ns);
             for cpu_time in timeline.lanes.iter().flat_map(|lane| &lane.bins) {
-                add((*cpu_time as f64 / timeline.bin_ns as f64).round() as usize, timeline.bin_ns);
+                // Between the two nearest levels, so that the mean is kept.
+                let (level, rest) = ((cpu_time / timeline.bin_ns) as usize, cpu_time % timeline.bin_ns);
+                add(level, timeline.bin_ns - rest);
+                add(level.saturating_add(1), rest);
             }
         }
         let window = timeline.window;
@@ -184,39 +187,43 @@ impl Profile {
                 shared.entry(function).or_default().push((time, tid.clone()));
             }
         }
-        let measured =
-            shared.into_iter().filter(|(_, threads)| threads.len() > 1).filter_map(|(function, threads)| {
-                let sum = threads.iter().fold(0_u64, |sum, thread| sum.saturating_add(thread.0));
-                let (slowest, slowest_tid) = threads.iter().max()?.clone();
-                Some(Imbalance {
-                    function,
-                    threads: threads.len(),
-                    slowest_tid,
-                    slowest,
-                    mean: sum / threads.len() as u64,
-                })
-            });
+        let measured = shared.into_iter().filter_map(|(function, threads)| Imbalance::of(function, &threads));
         let found = measured.max_by_key(|found| (is_region(&found.function), found.slowest - found.mean));
-        let Some(found) = found.filter(|found| found.slowest as f64 >= UNEVEN * found.mean as f64) else {
-            return Ok(None);
+        let found = match found {
+            Some(job) if !is_region(&job.function) => self.while_side_by_side(query, job.function)?,
+            region => region,
         };
-        Ok(self.ran_side_by_side(query, &found)?.then_some(found))
+        Ok(found.filter(|found| found.slowest as f64 >= UNEVEN * found.mean as f64))
     }
 
-    /// Threads that do a job one after another have no work to share.
-    fn ran_side_by_side(&self, query: &Query, job: &Imbalance) -> Result<bool> {
-        let query = Query { function: Some(job.function.clone()), group_by: vec![Key::Tid], ..query.clone() };
+    /// A job from when a second thread joins in. Threads that do it one after another have no work to share.
+    fn while_side_by_side(&self, query: &Query, function: String) -> Result<Option<Imbalance>> {
+        let query = Query { function: Some(function.clone()), group_by: vec![Key::Tid], ..query.clone() };
         let lanes = self.timeline(&query, OVERLAP_BINS)?.lanes;
-        let active = |lane: &Lane| {
-            let [first, last] =
-                [lane.bins.iter().position(|time| *time > 0), lane.bins.iter().rposition(|time| *time > 0)];
-            first.unwrap_or(0)..last.unwrap_or(0)
+        let first = |lane: &Lane| lane.bins.iter().position(|time| *time > 0).unwrap_or(0);
+        let last = |lane: &Lane| lane.bins.iter().rposition(|time| *time > 0).unwrap_or(0);
+        let Some((slowest, others)) = lanes.split_first() else { return Ok(None) };
+        let beside =
+            || others.iter().filter(|other| first(other) < last(slowest) && first(slowest) < last(other));
+        let Some(begin) = beside().map(first).min() else { return Ok(None) };
+        let since = |lane: &Lane| {
+            (lane.bins[begin..].iter().copied().fold(0, u64::saturating_add), lane.keys[0].clone())
         };
-        let Some((slowest, others)) = lanes.split_first() else { return Ok(false) };
-        let slowest = active(slowest);
-        Ok(others
-            .iter()
-            .map(active)
-            .any(|other| other.start < slowest.end && slowest.start < other.end.max(other.start + 1)))
+        Ok(Imbalance::of(function, &beside().chain([slowest]).map(since).collect::<Vec<_>>()))
+    }
+}
+
+impl Imbalance {
+    /// From each thread's time and id. `None` for fewer than two.
+    fn of(function: String, threads: &[(u64, Value)]) -> Option<Self> {
+        let sum = threads.iter().fold(0_u64, |sum, thread| sum.saturating_add(thread.0));
+        let (slowest, slowest_tid) = threads.iter().max().filter(|_| threads.len() > 1)?.clone();
+        Some(Self {
+            function,
+            threads: threads.len(),
+            slowest_tid,
+            slowest,
+            mean: sum / threads.len() as u64,
+        })
     }
 }

@@ -47,3 +47,14 @@ fn a_serial_phase_shows_beside_many_threads_that_each_do_little() {
 fn threads_that_take_turns_at_a_job_are_not_out_of_balance() {
     assert_eq!(concurrency(&[("a", "solve", 0..500), ("b", "solve", 500..600)], 1).imbalance, None);
 }
+
+#[test]
+fn what_one_thread_did_before_the_others_began_is_no_imbalance() {
+    assert_eq!(concurrency(&[("a", "solve", 0..1000), ("b", "solve", 500..1000)], 1).imbalance, None);
+}
+
+#[test]
+fn without_switch_records_the_histogram_keeps_the_mean() {
+    let elapsed = concurrency(&[("a", "solve", 0..100)], 4).elapsed_by_busy_cpus;
+    assert_eq!(elapsed, [300 * MILLISECOND, 100 * MILLISECOND]);
+}

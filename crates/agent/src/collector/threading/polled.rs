@@ -23,6 +23,7 @@ use crate::collector::{MILLISECOND, Sampler};
 
 /// Time with no stack is written once there is this much.
 const GRAIN: i64 = 10 * MILLISECOND as i64;
+const MAX_PIECES: u64 = 16;
 
 /// A thread's `schedstat` file.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -89,11 +90,13 @@ impl Thread {
         for (kind, nanoseconds) in
             [(Kind::Unknown, blocked), (Kind::Cpu, for_cpu)].into_iter().filter(|part| part.1 > 0)
         {
-            let at = self.at(tid, nanoseconds / 2);
-            waits.write(
-                WaitRow { at, nanoseconds, count: 0, is_single: false, detail: Detail::bare(kind) },
-                recording,
-            );
+            // In pieces, so that a timeline has it about where it passed.
+            let piece = (GRAIN as u64).max(nanoseconds / MAX_PIECES);
+            for done in (0..nanoseconds).step_by(piece as usize) {
+                let (left, detail) = (nanoseconds - done, Detail::bare(kind));
+                let (at, nanoseconds) = (self.at(tid, left - left.min(piece) / 2), left.min(piece));
+                waits.write(WaitRow { at, nanoseconds, count: 0, is_single: false, detail }, recording);
+            }
         }
     }
 
