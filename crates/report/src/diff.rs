@@ -81,6 +81,10 @@ pub fn relative(change: Change) -> String {
 pub fn describe_total(diff: &Diff) -> String {
     let (unit, total) = (diff.metric.unit, diff.total);
     let ([before, after], noise) = (sides(unit, total), quantity(unit, total.noise));
+    if !total.is_known() {
+        let name = &diff.metric.name;
+        return format!("The totals of {name} cannot be compared: one is a lower bound, or was not counted.");
+    }
     format!(
         "{} went from {before} to {after}: {}, {} (noise ±{noise})",
         diff.metric.name,

@@ -4,7 +4,7 @@ use std::io;
 
 use farprof_profile::derived::Derived;
 use farprof_profile::{Key, ModuleFile, Profile, Query, Row, Table, Value};
-use farprof_wire::{Metric, SymbolLevel};
+use farprof_wire::{Metric, Role, SymbolLevel};
 use serde_json::json;
 
 use crate::cells::{DERIVED_PARTS, derived_json, derived_text, marked};
@@ -81,6 +81,9 @@ pub(crate) fn introduce(
     output.paragraph(
         "",
         &match (has_weight, query.is_filtered()) {
+            (true, _) if metrics[0].role == Role::Sparse => {
+                format!("{name}, of the functions that were counted\n")
+            }
             (true, false) => format!("{name}: {total} in all\n"),
             (true, true) => format!("{name}: {total} in the samples that match\n"),
             (false, true) => {

@@ -163,6 +163,12 @@ fn named_functions_are_counted_exactly_in_all_threads_and_forks() {
             serde_json::json!({"self": truth, "total": truth})
         );
     }
+    host.collect(&target, &["-k", "count-functions=often", "--", &app, "40", "4"]).success();
+    let diff =
+        host.run(&["diff", "r000hs.farprof", "r001hs.farprof", "--metric", "calls", "--format", "json"]);
+    let diff: Value = serde_json::from_str(&diff.success().stdout).unwrap();
+    let flagged = |function| row(&diff, "function", function)["significant"] == true;
+    assert!(flagged("often") && !flagged("getppid"), "only the first was counted twice: {diff}");
     let summary = host.collect(&target, &["-k", "count-functions=oftn", "--", &app, "5"]).success().stderr;
     assert!(
         summary.contains("`oftn` was not counted") && summary.contains("exited with status 0"),

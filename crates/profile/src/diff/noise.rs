@@ -4,6 +4,7 @@
 //! about one sample for each stretch of time that it ran, if that is less. Where a side has several runs, their
 //! spread is used when it is larger, and so is the error that an estimate states.
 
+use farprof_wire::Role;
 use rustc_hash::FxHashMap;
 
 use super::Change;
@@ -62,7 +63,9 @@ impl Scale {
             [0, 1, 2].map(|field| parts.iter().map(|part| part[field] as f64).sum::<f64>());
         let is_periodic =
             matches!(metric, "cpu-time" | "samples") && ticks >= 0.9 * samples && run.extent.length() > 0;
-        Ok(Self { whole, sample: whole / samples.max(1.0), is_periodic })
+        // Counted calls are written in batches, which are no samples.
+        let is_counted = selection.metrics[0].role == Role::Sparse;
+        Ok(Self { whole, sample: if is_counted { 0.0 } else { whole / samples.max(1.0) }, is_periodic })
     }
 }
 
