@@ -20,8 +20,8 @@ serve() {
     shift 3
     cd "$HOME"
     for port in $ports; do
-        until [ -e /dev/vport0p$port ]; do sleep 1; done
-        exec 3<>/dev/vport0p$port
+        # A port's file appears a moment before it can be opened.
+        until [ -e /dev/vport0p$port ] && command exec 3<>/dev/vport0p$port; do sleep 1; done
         # This write waits until the host connects.
         echo >&3
         # The host sees no end of output on a port, so a last line stands for it.
