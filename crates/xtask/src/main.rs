@@ -94,7 +94,11 @@ fn run(command: &mut Command) -> Result<()> {
 fn as_root() -> &'static str {
     match rustix::process::geteuid().is_root() {
         true => "env",
-        false => "sudo --preserve-env --preserve-env=PATH,HOME env",
+        // Browsers, shells and compilers must not leave files of root's in the user's home.
+        false => concat!(
+            "sudo --preserve-env --preserve-env=PATH,HOME env PUTTYDIR=/root/.putty XDG_CACHE_HOME=/root/.cache ",
+            "XDG_CONFIG_HOME=/root/.config XDG_DATA_HOME=/root/.local/share"
+        ),
     }
 }
 
