@@ -1,6 +1,7 @@
 //! What the fuzz targets share. Each target makes its own seeds, from the project's fixtures.
 
 pub mod loose;
+pub mod numbers;
 mod readers;
 
 use std::fs;

@@ -92,5 +92,7 @@ pub fn import(bytes: &[u8]) {
     if Input::of_stream(bytes).and_then(|input| import.write(input, &mut result)).is_ok() {
         let profile = open(&result).unwrap();
         read(&profile, 0, 0, &mut io::sink()).unwrap();
+        let [reader, manner, ..] = crc32fast::hash(bytes).to_le_bytes();
+        let _ = read(&profile, reader, manner, &mut io::sink());
     }
 }

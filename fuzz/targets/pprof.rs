@@ -15,3 +15,7 @@ fn seeds() -> impl Iterator<Item = Vec<u8>> {
 }
 
 libfuzzer_sys::fuzz_target!(init: sow(seeds), |bytes: &[u8]| import(bytes));
+
+libfuzzer_sys::fuzz_mutator!(|bytes: &mut [u8], size: usize, max_size: usize, seed: u32| {
+    farprof_fuzz::numbers::mutate(bytes, size, max_size, seed)
+});

@@ -29,3 +29,7 @@ libfuzzer_sys::fuzz_target!(init: sow(seeds), |bytes: &[u8]| {
         let _ = read(&profile, *reader, *manner, &mut std::io::sink());
     }
 });
+
+libfuzzer_sys::fuzz_mutator!(|bytes: &mut [u8], size: usize, max_size: usize, seed: u32| {
+    farprof_fuzz::numbers::mutate(bytes, size, max_size, seed)
+});

@@ -47,3 +47,7 @@ libfuzzer_sys::fuzz_target!(init: sow(seeds), |bytes: &[u8]| {
     assert!(messages.iter().last().is_some_and(|last| last.is_err()));
     link.abandon();
 });
+
+libfuzzer_sys::fuzz_mutator!(|bytes: &mut [u8], size: usize, max_size: usize, seed: u32| {
+    farprof_fuzz::numbers::mutate(bytes, size, max_size, seed)
+});

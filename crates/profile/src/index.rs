@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use crate::{Error, Result, parallel};
 
-/// A file may unpack to these, and for each of its bytes to a few more. Real ones have under five a byte.
+/// A file may unpack to these, and for each of its bytes to a few more.
 const FREE_ITEMS: usize = 1 << 22;
 const FREE_SAMPLES: usize = 1 << 28;
 const MORE_A_BYTE: usize = 64;

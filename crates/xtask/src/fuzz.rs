@@ -47,7 +47,9 @@ pub fn fuzz(Options { mut targets, seconds }: Options) -> Result<()> {
         targets = output(&mut command("cargo fuzz list")).lines().map(String::from).collect();
         run(&mut cargo_fuzz("build"))?;
     }
-    let limits = format!("{CAPS} -max_total_time={seconds} -verbosity=0 -print_final_stats=1");
+    let limits = format!(
+        "{CAPS} -max_total_time={seconds} -entropic_scale_per_exec_time=1 -verbosity=0 -print_final_stats=1"
+    );
     targets.retain(|target| run(cargo_fuzz("run").args([target, "--"]).args(limits.split(' '))).is_err());
     ensure!(
         targets.is_empty(),

@@ -35,7 +35,8 @@ impl Scene {
     fn new(point: Point) -> Self {
         let target = if point.refuses_perf { without_perf() } else { SshTarget::builder() }.start();
         let limits = TARGET_DISKS.map(|disk| format!("mount -o remount,size=64m {disk}")).join("\n");
-        target.run_as_root(&format!("install -d -o {} {DESK}\n{limits}", target.uid()));
+        let sudoers = "echo 'tester ALL=(root) NOPASSWD: ALL' >/etc/sudoers.d/tester";
+        target.run_as_root(&format!("install -d -o {} {DESK}\n{limits}\n{sudoers}", target.uid()));
         Self {
             host: if point.fault == Fault::FillHost { host().on_small_disk() } else { host() },
             point,
@@ -75,7 +76,9 @@ impl Scene {
                 format!("--intrusive --pid {pid}")
             }
         };
-        let line = format!("{} -r {RESULT} {subject}", self.point.analysis);
+        let sudo = if self.point.sudo { " --sudo" } else { "" };
+        let keep = if self.point.keeps_last_second { " --keep-last 1s" } else { "" };
+        let line = format!("{}{sudo}{keep} -r {RESULT} {subject}", self.point.analysis);
         (Running::start(self.host.collect_command(&self.target, &Vec::from_iter(line.split(' ')))), attached)
     }
 
@@ -145,14 +148,26 @@ impl Scene {
     fn play(&self, witness: &[u8]) {
         let (farprof, attached) = self.start(witness);
         let has_ended = || self.leftovers().is_empty() && !farprof.is_running();
-        wait_until("the stage of the fault", || self.has_reached_stage() || has_ended());
+        // Says whether it happened before the run was over.
+        let wait_for = |what: &str, happens: &dyn Fn() -> bool| {
+            let mut has_happened = false;
+            wait_until(what, || {
+                has_happened = happens();
+                has_happened || has_ended()
+            });
+            has_happened
+        };
+        if !wait_for("the stage of the fault", &|| self.has_reached_stage()) {
+            panic!("the run ended before its fault: {:?}", farprof.finish());
+        }
         if let Stage::Ending(recorded) = self.point.stage {
             thread::sleep(recorded);
             self.finish_program();
         }
         thread::sleep(self.point.delay);
         let (arrived, was_recording) = (self.result(), self.point.stage >= Stage::Recording);
-        wait_until("a process to kill", || self.strike(&farprof) || has_ended());
+        let has_struck = wait_for("a process to kill", &|| self.strike(&farprof));
+        assert!(has_struck || matches!(self.point.stage, Stage::Ending(_)), "there was nothing to kill");
         if !self.point.ends_the_run() {
             // Long enough for the next data to meet the fault.
             thread::sleep(Duration::from_millis(1200));
@@ -182,6 +197,7 @@ impl Scene {
                 RESULT,
             ]);
         }
+        println!("{:?}: {:?}, {log:?}", self.point, outcome.code);
         self.check_result(arrived.filter(|_| was_recording), &outcome);
     }
 
@@ -197,7 +213,8 @@ impl Scene {
                 arrived.is_some() || outcome.code == Some(0) || self.point.subject == Subject::Detached;
             return assert!(!was_due, "there is no result: {outcome:?}");
         };
-        assert!(result.starts_with(&arrived.unwrap_or_default()), "data that had arrived is gone");
+        let is_kept = result.starts_with(&arrived.unwrap_or_default());
+        assert!(is_kept || self.point.keeps_last_second, "data that had arrived is gone");
 
         let profile = Profile::open(&[self.host.directory().join(RESULT)]).unwrap();
         assert!(!matches!(profile.files[0].flaw, Some(Flaw::Damaged { .. })), "{:?}", profile.warnings());

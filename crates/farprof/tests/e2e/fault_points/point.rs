@@ -71,6 +71,9 @@ pub struct Point {
     pub delay: Duration,
     /// What a filled disk still has room for.
     pub spare_bytes: u64,
+    pub sudo: bool,
+    /// The result is then rewritten as it goes.
+    pub keeps_last_second: bool,
 }
 
 impl Point {
@@ -107,6 +110,8 @@ impl Point {
             stage,
             delay: Duration::from_micros(random.u64(..most_milliseconds * 1000)),
             spare_bytes: [0, 0, 4 << 10, 1 << random.u32(12..24)][random.usize(..4)],
+            sudo: random.u8(..4) == 0,
+            keeps_last_second: random.u8(..5) == 0,
         }
     }
 
