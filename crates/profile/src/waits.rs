@@ -109,8 +109,10 @@ fn label(sample: &SampleView, key: &str) -> Value {
 }
 
 impl Profile {
+    /// An import may have only some of their metrics, and is then read as any other profile.
     pub fn has_waits(&self) -> bool {
-        self.metrics.iter().any(|metric| metric.name == WAIT_TIME)
+        let has = |name| self.metrics.iter().any(|metric| metric.name == name);
+        [WAIT_TIME, WAIT_COUNT, "cpu-time"].into_iter().all(has)
     }
 
     /// The query for the time and the count of waits.

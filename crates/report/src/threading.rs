@@ -43,7 +43,7 @@ pub(crate) fn cpu_time_first(profile: &Profile, query: &Query) -> Query {
 
 impl Threading {
     pub fn of(profile: &Profile, query: &Query) -> Result<Option<Self>> {
-        if !profile.keys().contains(&WAIT_KIND) {
+        if !profile.has_waits() || !profile.keys().contains(&WAIT_KIND) {
             return Ok(None);
         }
         let waits = &Query { limit: None, sort: None, ..profile.waits_query(query)? };

@@ -166,3 +166,14 @@ fn a_recording_by_the_targets_perf_ends_its_program_and_leaves_nothing() {
     assert_eq!(target.run("kill -0 $(cat pid) 2>/dev/null || echo gone").trim(), "gone");
     farprof_testkit::wait_until("its files are gone", || !target.run("ls /tmp").contains("tmp."));
 }
+
+#[test]
+fn a_profile_with_only_some_metrics_of_waits_has_a_summary() {
+    let (host, waits) =
+        (host(), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/format-1/threading.farprof"));
+    for metrics in ["wait-time", "wait-time,wait-count"] {
+        host.run(&["export", "--format", "pprof", "--metric", metrics, "-r", waits, "-o", "waits"]).success();
+        host.run(&["import", "waits"]).success();
+        assert!(host.run(&["report"]).success().stdout.contains("wait-time"));
+    }
+}
