@@ -14,7 +14,7 @@ const STACK_BUDGET: usize = 512 << 20;
 /// Of where one module's names were looked for.
 const MAX_LISTED_PLACES: usize = 200;
 
-/// What makes two modules the same: a build-id and a name, or else their id in their source.
+/// By [`Module::build`]. Other modules are known by their id in their source.
 type ModuleIndex = FxHashMap<(Vec<u8>, String), usize>;
 
 impl Profile {
@@ -131,8 +131,8 @@ impl Profile {
                 let file_name = module.path.rsplit('/').next().filter(|_| module.kind != ModuleKind::Marker);
                 let name = file_name.filter(|name| !name.is_empty()).unwrap_or(&module.path).to_owned();
                 let mut index = self.modules.len();
-                if module.kind == ModuleKind::Elf && !module.build_id.is_empty() {
-                    index = *known_modules.entry((module.build_id.clone(), name.clone())).or_insert(index);
+                if let Some(build) = module.build() {
+                    index = *known_modules.entry(build).or_insert(index);
                 }
                 if index == self.modules.len() {
                     let code = BTreeMap::new();

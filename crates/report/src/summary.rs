@@ -275,9 +275,10 @@ fn write_hosts(output: &mut Output, summary: &Summary) -> io::Result<()> {
         output.paragraph("", &format!("… and {} more like the median.", hosts.len() - LISTED_HOSTS))?;
     }
     match oddest.is_outlier {
-        true => {
-            output.paragraph("Outlier", &format!("{0}. To see it alone, add --filter host={0}", oddest.host))
-        }
+        true => output.paragraph(
+            "Outlier",
+            &format!("{0}. To see it alone, add --filter host={1}", oddest.host, quoted(oddest.host)),
+        ),
         false => Ok(()),
     }
 }

@@ -222,6 +222,15 @@ pub struct Module {
     pub build_id: Vec<u8>,
 }
 
+impl Module {
+    /// What makes two modules the same, on any target: a build-id and a file's name.
+    pub fn build(&self) -> Option<(Vec<u8>, String)> {
+        let name = self.path.rsplit('/').next()?;
+        (self.kind == ModuleKind::Elf && !self.build_id.is_empty())
+            .then(|| (self.build_id.clone(), name.to_owned()))
+    }
+}
+
 /// One program in one process: an exec starts a new one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Process {
@@ -340,7 +349,7 @@ pub struct SymbolStatus {
 }
 
 /// Some lines of a source file.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SourceText {
     /// As the debug data spells it.
     pub path: String,

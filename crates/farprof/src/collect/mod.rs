@@ -132,6 +132,9 @@ fn conclude(session: &mut Session, options: &Options, rank: Option<u32>) -> Resu
             let path = store.finish()?;
             if session.store_error.is_none() {
                 complete(&path, options);
+                if options.long_run.rotate.is_none() {
+                    crate::finalize::share_builds(&path);
+                }
             }
             present(&path, options, rank);
         }

@@ -3,6 +3,7 @@
 mod debuginfod;
 mod needs;
 mod options;
+mod share;
 mod unwind_tables;
 
 use std::fs::{self, File};
@@ -17,10 +18,11 @@ use farprof_report::text::file_name;
 use farprof_report::units::counted;
 use farprof_symbols::Renamer;
 use farprof_wire::session::Request;
-use farprof_wire::{Module, ModuleKind, SealedChunk, file_header, link};
+use farprof_wire::{Module, ModuleKind, file_header, link};
 
 use self::needs::{Needs, Searcher};
 pub use self::options::{PlaceOptions, SymbolOptions};
+pub use self::share::share_builds;
 pub use self::unwind_tables::TableSender;
 use crate::UsageError;
 use crate::progress::only_notices;
@@ -120,26 +122,29 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         search_host(&mut needs, &file, &options.places, false)?;
         targets.iter().try_for_each(|target| search_target(&mut needs, &file, target, options))?;
         if !needs.additions.is_empty() {
-            replace(file, &needs.additions)
-                .with_context(|| format!("cannot replace {name}, so it is unchanged"))?;
+            replace(file, |file, write| {
+                file.chunks().try_for_each(|chunk| write(chunk.bytes()))?;
+                needs.additions.iter().try_for_each(|chunk| write(&chunk.0))
+            })
+            .with_context(|| format!("cannot replace {name}, so it is unchanged"))?;
         }
         say(format_args!("{name}: {}", account(&needs)));
     }
     Ok(ExitCode::SUCCESS)
 }
 
-/// Readers see the old result or the new one, whenever this is stopped.
-fn replace(file: ResultFile, additions: &[SealedChunk]) -> Result<()> {
+/// `fill` writes the new chunks. Readers see the old result or the new one, whenever this is stopped.
+fn replace(
+    file: ResultFile,
+    fill: impl FnOnce(&ResultFile, &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>,
+) -> Result<()> {
     let path = file.path.canonicalize()?;
     let new = tempfile::Builder::new().prefix(".farprof").tempfile_in(path.parent().unwrap_or(&path))?;
     let mut out = BufWriter::new(new.as_file());
     out.write_all(&file_header())?;
-    let mut chunks =
-        file.chunks().map(|chunk| chunk.bytes()).chain(additions.iter().map(|chunk| &chunk.0[..]));
-    chunks.try_for_each(|bytes| out.write_all(bytes))?;
+    fill(&file, &mut |chunk| Ok(out.write_all(chunk)?))?;
     out.into_inner().map_err(|error| error.into_error())?.sync_all()?;
     // Windows cannot replace a file that is mapped.
-    drop(chunks);
     drop(file);
     fs::set_permissions(&new, fs::metadata(&path)?.permissions())?;
     new.persist(path)?;
