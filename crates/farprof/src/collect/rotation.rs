@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use farprof_session::{ResultFile, records_of, segment_start};
 use farprof_wire::session::Keep;
-use farprof_wire::{Chunk, RUN_SEGMENT, Record};
+use farprof_wire::{Chunk, Note, RUN_SEGMENT, Record};
 
 use super::options::Options;
 use super::paths::{cannot_write, tagged};
@@ -31,7 +31,8 @@ struct Source {
     lasting: Vec<Record>,
     /// The first segment of each of its latest parts, with that part's number.
     parts: VecDeque<(u32, u64)>,
-    late: Duration,
+    /// The number of its first part, once it has begun.
+    first_part: Option<u64>,
     ended: bool,
 }
 
@@ -96,8 +97,28 @@ impl Rotation {
         })
     }
 
-    pub fn source_began(&mut self, source: u16, late: Duration) {
-        self.sources[usize::from(source)].late = late;
+    /// A late source starts in the result that covers most of its first period.
+    pub fn source_began(&mut self, source: u16, late: Duration) -> Result<()> {
+        let oldest = self.open.first_key_value().map_or(0, |(number, _)| *number);
+        let number = (late.div_duration_f64(self.period).round() as u64).clamp(oldest, self.newest() + 1);
+        self.sources[usize::from(source)].first_part = Some(number);
+        let entered = if number > 0 { self.enter(source, RUN_SEGMENT, number) } else { Ok(()) };
+        entered.map_err(|error| cannot_write(&part_path(&self.base, number), &error))
+    }
+
+    fn newest(&self) -> u64 {
+        self.open.last_key_value().map_or(0, |(number, _)| *number)
+    }
+
+    /// Moves a source on to part `number`, from `segment` on.
+    fn enter(&mut self, id: u16, segment: u32, number: u64) -> io::Result<()> {
+        if number > self.newest() {
+            self.open.insert(number, open_part(&self.base, number)?);
+        }
+        let source = &mut self.sources[usize::from(id)];
+        source.parts.push_back((segment, number));
+        source.parts.drain(..source.parts.len().saturating_sub(REMEMBERED_PARTS));
+        self.open.get_mut(&number).map_or(Ok(()), |part| part.file.append_records(id, &source.lasting))
     }
 
     pub fn source_ended(&mut self, source: u16) {
@@ -131,24 +152,17 @@ impl Rotation {
             }
         } else if let Some(start) = segment_start(chunk)? {
             // A segment that a full table started early stays in the current result.
-            let due = (Duration::from_nanos(start) + source.late + self.period / 100).as_nanos()
-                / self.period.as_nanos();
+            let periods =
+                (Duration::from_nanos(start) + self.period / 100).as_nanos() / self.period.as_nanos();
+            let due = periods + u128::from(source.first_part.unwrap_or(0));
             // A target's clock cannot hurry the series along, and so push out the others' results.
-            let newest = self.open.last_key_value().map_or(0, |(number, _)| *number);
-            if due > u128::from(current) && (current < newest || self.open.len() < REMEMBERED_PARTS) {
+            if due > u128::from(current) && (current < self.newest() || self.open.len() < REMEMBERED_PARTS) {
                 number += 1;
                 if let Some(part) = self.open.get_mut(&current) {
                     part.file.append_records(chunk.source, &[Record::End { time: start }])?;
                     part.left = Instant::now();
                 }
-                if number > newest {
-                    self.open.insert(number, open_part(&self.base, number)?);
-                }
-                if let Some(part) = self.open.get_mut(&number) {
-                    part.file.append_records(chunk.source, &source.lasting)?;
-                }
-                source.parts.push_back((chunk.segment, number));
-                source.parts.drain(..source.parts.len().saturating_sub(REMEMBERED_PARTS));
+                self.enter(chunk.source, chunk.segment, number)?;
             }
         } else {
             number = source.part_of(chunk.segment);
@@ -167,28 +181,44 @@ impl Rotation {
     pub fn close_finished(&mut self) -> Option<Instant> {
         while self.open.len() > 1 {
             let oldest = self.open.first_entry()?;
-            if self.sources.iter().any(|source| !source.ended && source.current_part() <= *oldest.key()) {
+            let mut recording =
+                self.sources.iter().filter(|source| source.first_part.is_some() && !source.ended);
+            if recording.any(|source| source.current_part() <= *oldest.key()) {
                 break;
             }
             let due = oldest.get().left + NAMING_GRACE;
             if due > Instant::now() {
                 return Some(due);
             }
-            let path = oldest.remove().file.path().to_owned();
-            let _ = self.finished.send((path, false));
+            let (number, part) = oldest.remove_entry();
+            self.close(number, part, false);
         }
         None
     }
 
+    fn close(&self, number: u64, mut part: Part, is_last: bool) {
+        // The first result lists every target.
+        for (id, source) in (0..).zip(&self.sources).filter(|_| number == 0) {
+            if source.first_part.map_or(!source.ended, |first| first > 0) {
+                let note = Note { limits_trust: true, text: "It had not started yet.".to_owned() };
+                // A disk that is full stops the collection with the next samples.
+                let _ = part.file.append_records(id, &[Record::Note(note)]);
+            }
+        }
+        let path = part.file.path().to_owned();
+        drop(part);
+        let _ = self.finished.send((path, is_last));
+    }
+
     /// Gives the newest result, which the caller finishes.
-    pub fn finish(self) -> PathBuf {
-        let paths: Vec<PathBuf> = self.open.into_values().map(|part| part.file.path().to_owned()).collect();
-        for path in &paths {
-            let _ = self.finished.send((path.clone(), Some(path) == paths.last()));
+    pub fn finish(mut self) -> PathBuf {
+        let newest = self.newest();
+        for (number, part) in std::mem::take(&mut self.open) {
+            self.close(number, part, number == newest);
         }
         drop(self.finished);
         let _ = self.finisher.join();
-        paths.last().cloned().unwrap_or(self.base)
+        part_path(&self.base, newest)
     }
 }
 

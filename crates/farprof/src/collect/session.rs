@@ -307,11 +307,14 @@ impl<'a> Session<'a> {
                 _ => {}
             }
         }
-        for source in joined.into_iter().filter(|_| !late.is_zero()) {
+        for source in joined {
+            self.with_store(|store| store.source_began(source, late));
+            if late.is_zero() {
+                continue;
+            }
             let text = format!("It started {:.1} s after the other targets.", late.as_secs_f64());
             let note = farprof_wire::Record::Note(farprof_wire::Note { limits_trust: true, text });
             self.with_store(|store| store.append_records(source, &[note]));
-            self.store.iter_mut().for_each(|store| store.source_began(source, late));
         }
     }
 

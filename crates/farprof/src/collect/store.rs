@@ -61,10 +61,8 @@ impl Store {
         if records.is_empty() { Ok(()) } else { self.append(&run_chunk(source, records)?) }
     }
 
-    pub fn source_began(&mut self, source: u16, late: Duration) {
-        if let Self::Series(rotation) = self {
-            rotation.source_began(source, late);
-        }
+    pub fn source_began(&mut self, source: u16, late: Duration) -> Result<()> {
+        if let Self::Series(rotation) = self { rotation.source_began(source, late) } else { Ok(()) }
     }
 
     pub fn source_ended(&mut self, source: u16) {

@@ -11,6 +11,7 @@ mod emulated;
 mod events;
 mod exports;
 mod fault_points;
+mod fleet;
 mod hotspots;
 mod import;
 mod itt;

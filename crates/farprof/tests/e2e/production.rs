@@ -1,15 +1,15 @@
-//! The flight recorder, rotation, and many targets in one result.
+//! The flight recorder and rotation.
 
 use std::fs;
 
-use farprof_testkit::{Host, Outcome, SshTarget, wait_until};
-use farprof_wire::{Decoded, RUN_SEGMENT, Record, SegmentDecoder};
+use farprof_testkit::{Host, SshTarget, wait_until};
+use farprof_wire::{Decoded, Record, SegmentDecoder};
 
 use crate::running::*;
 use crate::{fixture, host};
 
 /// Each record of a result, with its source and segment.
-fn records(host: &Host, result: &str) -> Vec<(u16, u32, Record)> {
+pub fn records(host: &Host, result: &str) -> Vec<(u16, u32, Record)> {
     let bytes = fs::read(host.directory().join(result)).unwrap();
     let mut found = Vec::new();
     for chunk in farprof_wire::chunks(&bytes).unwrap().map(Result::unwrap) {
@@ -117,73 +117,18 @@ fn a_detached_launch_ends_by_itself_and_waits_to_be_fetched() {
 }
 
 #[test]
-fn many_targets_share_a_result_and_a_lost_one_spoils_nothing() {
-    let (host, targets) = (host(), [SshTarget::start(), SshTarget::start()]);
-    for target in &targets {
-        target.run(&format!("ln -s {} app", fixture("hotspots/phases.c").build_on(target)));
-    }
-    let (steady, lost) = (targets[0].exec_target(), SshTarget::HOST);
-    let list = format!("\u{feff}{steady}\r\n\r\n# down\r\nexec:false\r\n");
-    fs::write(host.directory().join("list"), list).unwrap();
-    let arguments = ["--targets", "list", "--cwd", "~", "--", "./app"];
-    let collect = Running::start(host.collect_command(&targets[1], &arguments));
-    let of =
-        |name: &str| host.run(&["export", "--format", "folded", "--filter", &format!("host={name}")]).stdout;
-    wait_until("the second target's samples", || of(lost).contains(";before"));
-    targets[1].link().cut();
-    targets[0].write("switch", "");
-    wait_for_lines(&targets[0].path("after"), 1);
-    targets[0].write("finish", "");
-    collect.finish().failure(1, &["2 of 3 targets failed", "exec:false", "connection was lost"]);
-    assert!(
-        of(&steady).contains("main;after")
-            && of(lost).contains("main;before")
-            && !of(lost).contains("main;after")
-    );
-}
-
-#[test]
-fn a_target_that_never_answers_holds_nobody_up() {
-    let host = host();
-    // With the agent cached, the two that answer are ready at the same time.
-    host.run(&["collect", "-r", "warm", "--", "true"]).success();
-    let mut command = host.command(&["collect", "--login-timeout", "200"]);
-    command.args(["-t", "exec:env A=1", "-t", "exec:sh -c 'sleep 200'", "-t", "exec:env A=2"]);
-    fs::write(host.directory().join("input"), "shared").unwrap();
-    command
-        .args(["--", "sh", "-c", "echo $A $(cat)"])
-        .stdin(fs::File::open(host.directory().join("input")).unwrap());
-    let outcome = Outcome::of(&mut command).failure(1, &["1 of 3 targets failed", "not ready"]);
-    let mut lines: Vec<_> = outcome.stdout.lines().collect();
-    lines.sort();
-    assert_eq!(lines, ["1 shared", "2 shared"]);
-    let mut ended = records(&host, "r000hs.farprof");
-    ended.retain(|(_, segment, record)| *segment == RUN_SEGMENT && matches!(record, Record::End { .. }));
-    ended.sort_by_key(|(source, ..)| *source);
-    assert_eq!(ended.iter().map(|(source, ..)| *source).collect::<Vec<_>>(), [0, 2]);
-}
-
-#[test]
-fn mpi_ranks_write_results_of_their_own() {
-    let host = host();
-    let app = fixture("hotspots/split.c").build_in(host.directory());
-    let mut command = std::process::Command::new("mpiexec.hydra");
-    command.envs(host.command(&[]).get_envs().filter_map(|(name, value)| Some((name, value?))));
-    command.args([
-        "-launcher",
-        "fork",
-        "-hosts",
-        "localhost",
-        "-n",
-        "2",
-        env!("CARGO_BIN_EXE_farprof"),
-        "collect",
-        "--",
-    ]);
-    // The launcher talks to each rank over a descriptor that it inherits.
-    command.args(["sh", "-c", "test -S /proc/self/fd/$PMI_FD && exec $0"]).arg(app);
-    Outcome::of(command.current_dir(host.directory())).success();
-    assert_eq!(results(&host), ["r000hs.rank0.farprof", "r000hs.rank1.farprof"]);
-    let both = ["-r", "r000hs.rank0.farprof", "-r", "r000hs.rank1.farprof", "--filter", "host=rank1"];
-    assert!(host.folded(&both).weight("main;parse") > 0);
+fn a_detached_recording_can_have_sudo() {
+    let (host, target) = (host(), SshTarget::start());
+    target.run_as_root("echo 'tester ALL=(root) NOPASSWD: ALL' >/etc/sudoers.d/tester");
+    let mut of_root = target.root_command("env");
+    of_root.args(["-C", &target.home(), &fixture("hotspots/phases.c").build_on(&target)]);
+    let process = Running::start(of_root);
+    let pid = wait_for_lines(&target.path("before"), 1);
+    host.collect(&target, &["--sudo", "--detach", "-d", "200", "--pid", pid.trim()]).success();
+    target.link().cut();
+    wait_for_more_lines(&target.path("before"), 2);
+    host.run(&["control", "stop", "-t", SshTarget::HOST, "--ssh-command", &target.ssh_command()]).success();
+    assert!(host.folded(&[]).weight("main;before") > 200_000_000);
+    assert_eq!(target.run("find ~/.cache -user root"), "");
+    assert!(is_running(&process.pid()));
 }
