@@ -31,6 +31,14 @@ pub struct Layout {
     // In a string, where the characters start.
     pub ascii_text: usize,
     pub wide_text: usize,
+    // In a code object again: its name without its class, and the tuple of the names that it uses.
+    pub short_name: usize,
+    pub names: usize,
+    pub flags: usize,
+    /// Of the two counts of words that follow `frame_header` bytes in each of its frames.
+    pub locals: usize,
+    pub stack_size: usize,
+    pub frame_header: usize,
 }
 
 /// Why a build has no layout.
@@ -93,6 +101,12 @@ impl Layout {
                 first_line: next()?,
                 ascii_text: next()?,
                 wide_text: next()?,
+                short_name: next()?,
+                names: next()?,
+                flags: next()?,
+                locals: next()?,
+                stack_size: next()?,
+                frame_header: next()?,
             })
         };
         include_str!("python_layouts.txt").lines().find_map(row)

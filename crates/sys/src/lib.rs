@@ -10,3 +10,4 @@ pub mod ring;
 pub mod shared;
 pub mod signals;
 pub mod tracefs;
+pub mod wakeups;

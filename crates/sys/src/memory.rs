@@ -21,6 +21,18 @@ pub fn read_process(tid: u32, address: u64, into: &mut [u8]) -> io::Result<usize
     }
 }
 
+/// Fills `into` from several places, each an address and a length, in one system call. Gives the
+/// number of bytes read, which ends at the first place that cannot be.
+pub fn read_process_parts(tid: u32, parts: &[(u64, usize)], into: &mut [u8]) -> usize {
+    let local = libc::iovec { iov_base: into.as_mut_ptr().cast(), iov_len: into.len() };
+    let remote = |&(address, iov_len)| libc::iovec { iov_base: address as *mut c_void, iov_len };
+    let remote: Vec<_> = parts.iter().map(remote).collect();
+    // SAFETY: `local` is valid for writing, and the kernel checks what `remote` points to.
+    let read =
+        unsafe { libc::process_vm_readv(tid as i32, &local, 1, remote.as_ptr(), remote.len() as _, 0) };
+    read.try_into().unwrap_or(0)
+}
+
 /// Makes the lost part of a mapped file read as zeros, when someone truncates the file under us.
 pub fn survive_truncated_files() {
     static PAGE: AtomicUsize = AtomicUsize::new(0);

@@ -2,6 +2,7 @@
 
 mod jit;
 mod names;
+mod pace;
 mod python;
 
 use farprof_capture::{LoadedModule, Rewriter, TaskEvent, Tasks, Walked};
@@ -10,6 +11,7 @@ use farprof_wire::{Flushed, Frame, ModuleId, Note, ResultWriter, SealedChunk, So
 use rustix::time::{ClockId, clock_gettime};
 
 use self::jit::Jit;
+use self::pace::Pace;
 use self::python::{Names, Python};
 pub use self::python::{ReportedFrame, ReportedPython};
 
@@ -20,6 +22,7 @@ const JIT_NAMES: u8 = 9;
 pub struct Runtimes {
     python: Python,
     jit: Jit,
+    pace: Pace,
     notes: Vec<Note>,
 }
 
@@ -27,8 +30,9 @@ impl Runtimes {
     /// `time_zero` is on the monotonic clock.
     pub fn new(time_zero: u64, keeps_interpreter: bool, writer: &mut ResultWriter) -> Self {
         Self {
-            python: Python::new(time_zero, keeps_interpreter, writer),
+            python: Python::new(keeps_interpreter, writer),
             jit: Jit::new(time_zero, writer),
+            pace: Pace::new(time_zero),
             notes: Vec::new(),
         }
     }
@@ -51,6 +55,11 @@ impl Runtimes {
             (TaskEvent::Exit { pid, tid }, _) => self.python.end_thread(pid, tid),
             _ => {}
         }
+        if let TaskEvent::Map { pid, .. } | TaskEvent::Fork { pid, .. } = *event
+            && self.python.runs_in(pid)
+        {
+            self.pace.expect();
+        }
     }
 
     pub fn python_names(&mut self) -> &mut Names {
@@ -64,7 +73,7 @@ impl Runtimes {
 
     /// When to take in samples next, if they come every `period` and some cannot wait for a batch.
     pub fn next_wake(&mut self, now: u64, period: u64) -> u64 {
-        self.python.next_wake(now, period)
+        self.pace.next_wake(now, period, self.python.is_in_use())
     }
 
     /// Call it before each flush. Gives what the summary should say.
@@ -89,7 +98,7 @@ impl Runtimes {
 impl Rewriter for Runtimes {
     fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>) -> bool {
         // Python's goes last, since it changes how many frames there are.
-        self.jit.rewrite(walked, frames) | self.python.rewrite(walked, frames)
+        self.jit.rewrite(walked, frames) | self.python.rewrite(walked, frames, &mut self.pace)
     }
 }
 

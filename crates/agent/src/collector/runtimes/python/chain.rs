@@ -4,9 +4,10 @@ use std::rc::Rc;
 
 use farprof_lanes::python::Role;
 
-use super::code::{Code, Codes, read, read_word, word_at};
+use super::code::Code;
+use super::codes::Codes;
+use super::memory::{FrameMemory, PAGE, read, read_word, word_at};
 
-const PAGE: usize = 4096;
 const MAX_FRAMES: usize = 4096;
 
 #[derive(Clone)]
@@ -17,11 +18,32 @@ pub struct LiveFrame {
     pub offset: u32,
     /// Whether native code called it.
     pub is_entry: bool,
+    /// Whether it lies in a generator or coroutine, and not on its thread's stack of frames.
+    pub in_generator: bool,
 }
 
 impl LiveFrame {
+    pub fn runs(&self, code: &Rc<Code>) -> bool {
+        Rc::ptr_eq(&self.code, code)
+    }
+
     pub fn is_same_call(&self, other: &Self) -> bool {
-        self.address == other.address && Rc::ptr_eq(&self.code, &other.code)
+        self.address == other.address && self.runs(&other.code)
+    }
+
+    pub fn end(&self) -> u64 {
+        self.address.wrapping_add(self.code.frame_bytes)
+    }
+
+    /// The frame that `code` has if it called this one.
+    pub fn called_by(&self, code: Rc<Code>, offset: u32) -> Self {
+        Self {
+            address: self.address.saturating_sub(code.frame_bytes),
+            in_generator: code.is_generator,
+            code,
+            offset,
+            is_entry: false,
+        }
     }
 }
 
@@ -30,9 +52,23 @@ pub fn shared(one: &[LiveFrame], other: &[LiveFrame]) -> usize {
     one.iter().zip(other).take_while(|(one, other)| one.is_same_call(other)).count()
 }
 
-/// The frames that the native call which runs `chain[index]` ran to get there.
-pub fn callers(chain: &[LiveFrame], index: usize) -> &[LiveFrame] {
-    &chain[chain[..=index].iter().rposition(|frame| frame.is_entry).unwrap_or(0)..index]
+pub fn is_same_path(one: &[LiveFrame], other: &[LiveFrame]) -> bool {
+    one.len() == other.len() && one.iter().zip(other).all(|(one, other)| one.runs(&other.code))
+}
+
+/// The frames of each native call of the evaluator, all outermost first.
+pub fn groups(chain: &[LiveFrame]) -> impl DoubleEndedIterator<Item = &[LiveFrame]> {
+    chain.chunk_by(|_, callee| !callee.is_entry)
+}
+
+/// Where the frames start that share a native call with the last.
+pub fn group_start(chain: &[LiveFrame]) -> usize {
+    chain.iter().rposition(|frame| frame.is_entry).unwrap_or(0)
+}
+
+/// Where a frame goes that the last of `chain` calls.
+pub fn stack_top(chain: &[LiveFrame]) -> Option<u64> {
+    chain.iter().rfind(|frame| !frame.in_generator).map(LiveFrame::end)
 }
 
 /// Thread states are in a list. Each starts with the previous one, the next and its interpreter.
@@ -40,25 +76,21 @@ pub fn is_thread_state(tid: u32, address: u64) -> bool {
     read::<24>(tid, address).is_some_and(|state| {
         let leads_back =
             |other: u64, at| other == 0 || read_word(tid, other.wrapping_add(at)) == Some(address);
-        word_at(&state, 16) >= PAGE as u64
-            && leads_back(word_at(&state, 0), 8)
-            && leads_back(word_at(&state, 8), 0)
+        word_at(&state, 16) >= PAGE && leads_back(word_at(&state, 0), 8) && leads_back(word_at(&state, 8), 0)
     })
 }
 
 /// Outermost first. The code of the calls that are also in `earlier` is not read again.
-pub fn read_chain(tid: u32, state: u64, codes: &mut Codes, earlier: &[LiveFrame]) -> Option<Vec<LiveFrame>> {
+pub fn read_chain(
+    tid: u32,
+    state: u64,
+    memory: &mut FrameMemory,
+    codes: &mut Codes,
+    earlier: &[LiveFrame],
+) -> Option<Vec<LiveFrame>> {
     let layout = codes.layout;
-    let mut address = layout.innermost_frame(state, &mut |address| read_word(tid, address))?;
-    // Inlined frames lie side by side, so one read shows many of them at one time.
-    let mut page = (0, [0; PAGE]);
-    let mut read_near = |address: u64| {
-        let within = address as usize % PAGE;
-        if page.0 != address - within as u64 {
-            page = (address - within as u64, read(tid, address - within as u64)?);
-        }
-        Some(word_at(&page.1, within))
-    };
+    let read = &mut |address| memory.word(tid, address);
+    let mut address = layout.innermost_frame(state, read)?;
 
     // Each frame's address, code, instruction and whether it is an entry, innermost first.
     let mut frames: Vec<(u64, u64, u64, bool)> = Vec::new();
@@ -66,7 +98,7 @@ pub fn read_chain(tid: u32, state: u64, codes: &mut Codes, earlier: &[LiveFrame]
         if address == 0 {
             break;
         }
-        let frame = layout.frame(address, &mut read_near)?;
+        let frame = layout.frame(address, read)?;
         if frame.role == Role::Marker {
             frames.last_mut().into_iter().for_each(|callee| callee.3 = true);
         } else {
@@ -85,12 +117,13 @@ pub fn read_chain(tid: u32, state: u64, codes: &mut Codes, earlier: &[LiveFrame]
     for (index, &(address, code, instruction, is_entry)) in frames.iter().rev().enumerate() {
         let known = earlier.get(index).filter(|known| (known.address, known.code.address) == (address, code));
         is_unchanged &= known.is_some() && index + 1 < frames.len();
-        let known =
-            known.filter(|_| is_unchanged).or(chain.last().filter(|caller| caller.code.address == code));
+        let known = known.filter(|_| is_unchanged);
         let Some(code) = known.map(|known| known.code.clone()).or_else(|| codes.at(tid, code)) else { break };
         // Otherwise its place was being taken by another call.
         let Some(offset) = code.offset_of(instruction, &layout) else { break };
-        chain.push(LiveFrame { address, code, offset, is_entry });
+        // The call that makes a generator is like any other.
+        let in_generator = code.is_generator && stack_top(&chain) != Some(address);
+        chain.push(LiveFrame { address, code, offset, is_entry, in_generator });
     }
     Some(chain)
 }

@@ -1,51 +1,34 @@
-//! The code objects of one process, read while it runs.
-//!
-//! Any address may be stale, and a code object's may have been reused, so each is checked before use.
+//! A code object: its names and lines, and what its frames are like.
 
-use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::cell::{Cell, OnceCell};
 use std::ops::Range;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use farprof_lanes::python::{LENGTH, Layout};
-use farprof_sys::memory::read_process;
 use farprof_wire::{Frame, SourceSpan};
 use rustc_hash::FxHashMap;
 
 use super::super::names::{Name, NameBook};
 use super::lines;
+use super::memory::{MAX_BYTES, read, read_vec, read_word, word_at};
 
-// In every object, in `bytes` and in `str`.
-const TYPE: usize = 8;
+// In `bytes`, `str` and `tuple`. From 3.14 on, a tuple's first item is a word later.
 const BYTES_DATA: u64 = 32;
 const STRING_STATE: usize = 32;
+const TUPLE_ITEMS: u64 = 24;
+/// The flags of generators, coroutines and asynchronous generators.
+const GENERATOR_FLAGS: u64 = 0x20 | 0x80 | 0x200;
 
-const HEADER_BYTES: usize = 144;
 const MAX_CHARACTERS: u64 = 4 << 10;
-const MAX_BYTES: u64 = 16 << 20;
-const MAX_CODES: usize = 1 << 16;
+const MAX_NAMES: u64 = 4 << 10;
 const MAX_SOURCE_LINES: u32 = 1000;
-const PAGE: u64 = 4096;
+/// A code's calls last if it has been watched `MIN_WATCHES` times, and fewer than one in this many ends while it is watched.
+const LASTING_WATCHES: u16 = 32;
+const MIN_WATCHES: u16 = 8;
+/// An offset for a call whose place in its caller is not known.
+pub const NO_LINE: u32 = u32::MAX;
 
-pub fn read<const N: usize>(tid: u32, address: u64) -> Option<[u8; N]> {
-    let mut bytes = [0; N];
-    (address >= PAGE && read_process(tid, address, &mut bytes).ok()? == N).then_some(bytes)
-}
-
-pub fn read_word(tid: u32, address: u64) -> Option<u64> {
-    read(tid, address).map(u64::from_le_bytes)
-}
-
-/// Zero past the end.
-pub fn word_at(bytes: &[u8], offset: usize) -> u64 {
-    bytes.get(offset..).and_then(<[u8]>::first_chunk).map_or(0, |word| u64::from_le_bytes(*word))
-}
-
-fn read_vec(tid: u32, address: u64, length: u64) -> Option<Vec<u8>> {
-    let mut bytes = vec![0; (length <= MAX_BYTES).then_some(length as usize)?];
-    (read_process(tid, address, &mut bytes).ok()? == bytes.len()).then_some(bytes)
-}
+pub type Header = [u8; 144];
 
 /// Gives equal places one frame, whatever process or code object they are in.
 pub struct Names {
@@ -54,9 +37,20 @@ pub struct Names {
 }
 
 pub struct Code {
+    /// No other of its process has had it.
+    pub id: u64,
     pub address: u64,
     pub bytecode: Range<u64>,
-    fingerprint: u64,
+    pub fingerprint: u64,
+    pub is_generator: bool,
+    /// How much of its thread's stack of frames a call takes.
+    pub frame_bytes: u64,
+    /// The addresses of its own name, and of the tuple of those that it uses. Names are interned.
+    short_name: u64,
+    names_tuple: u64,
+    names: OnceCell<Vec<u8>>,
+    /// How often a call was watched for some microseconds, and how often it ended meanwhile.
+    watches: Cell<(u16, u16)>,
     /// With the line of its definition.
     name: Name,
     lines: Vec<Line>,
@@ -72,6 +66,84 @@ struct Line {
 }
 
 impl Code {
+    pub fn read(
+        tid: u32,
+        layout: &Layout,
+        id: u64,
+        address: u64,
+        fingerprint: u64,
+        header: &Header,
+    ) -> Option<Self> {
+        let field = |offset| word_at(header, offset);
+        let narrow_field = |offset| field(offset) as u32;
+        let data_of =
+            |bytes: u64| Some((bytes.checked_add(BYTES_DATA)?, read_word(tid, bytes + LENGTH as u64)?));
+        let (start, length) = match layout.is_inlined() {
+            true => (address + layout.bytecode as u64, field(LENGTH).checked_mul(2)?),
+            false => data_of(field(layout.bytecode))?,
+        };
+        let (table, table_length) = data_of(field(layout.line_table)).filter(|_| length <= MAX_BYTES)?;
+        let first_line = narrow_field(layout.first_line);
+        let lines = lines::decode(layout.minor, &read_vec(tid, table, table_length)?, first_line);
+        let lines = lines.into_iter().chain([(NO_LINE, 0)]);
+        let (function, file) =
+            (text(tid, layout, field(layout.name))?, text(tid, layout, field(layout.file))?);
+        let is_generator = field(layout.flags) & GENERATOR_FLAGS != 0;
+        let slots = u64::from(narrow_field(layout.locals)) + u64::from(narrow_field(layout.stack_size));
+        Some(Self {
+            id,
+            address,
+            bytecode: start..start.checked_add(length)?,
+            fingerprint,
+            is_generator,
+            frame_bytes: if is_generator { 0 } else { layout.frame_header as u64 + 8 * slots },
+            short_name: field(layout.short_name),
+            names_tuple: field(layout.names),
+            names: OnceCell::new(),
+            watches: Cell::default(),
+            name: Name {
+                function,
+                owner: Some(module_name(&file).into()),
+                file: Some(file),
+                line: first_line,
+            },
+            lines: lines.map(|(end, number)| Line { end, number, frame: Cell::new(None) }).collect(),
+            samples: Cell::new(Some(0)),
+        })
+    }
+
+    /// Whether it uses the name of `other`, or defines it.
+    pub fn mentions(&self, tid: u32, other: &Self) -> bool {
+        let names = self.names.get_or_init(|| {
+            let count = read_word(tid, self.names_tuple.wrapping_add(LENGTH as u64));
+            let items =
+                |count: u64| read_vec(tid, self.names_tuple + TUPLE_ITEMS, 8 * (count.min(MAX_NAMES) + 1));
+            count.and_then(items).unwrap_or_default()
+        });
+        let inner_name = other.name.function.strip_prefix(&*self.name.function);
+        names.as_chunks().0.contains(&other.short_name.to_le_bytes())
+            || inner_name.is_some_and(|name| name.starts_with(".<locals>."))
+                && other.name.file == self.name.file
+    }
+
+    /// Takes note of whether a call was still there a moment after it was seen.
+    pub fn watch(&self, has_lasted: bool) {
+        let (watches, ends) = self.watches.get();
+        let halvings = u16::from(watches >= 8 * LASTING_WATCHES);
+        self.watches.set(((watches >> halvings) + 1, (ends >> halvings) + u16::from(!has_lasted)));
+    }
+
+    pub fn is_well_watched(&self) -> bool {
+        let (watches, ends) = self.watches.get();
+        watches >= LASTING_WATCHES || ends > 0
+    }
+
+    /// Whether its calls are known to take long beside the time from a sample to its read.
+    pub fn lasts(&self) -> bool {
+        let (watches, ends) = self.watches.get();
+        watches >= MIN_WATCHES && ends * LASTING_WATCHES <= watches
+    }
+
     /// Counts a sample. Gives its source when it first has `enough` of them.
     pub fn count(&self, enough: u64) -> Option<SourceSpan> {
         let samples = self.samples.get()? + 1;
@@ -113,123 +185,18 @@ impl Code {
     }
 }
 
-pub struct Codes {
-    pub layout: Layout,
-    code_type: u64,
-    by_address: FxHashMap<u64, Rc<Code>>,
-    by_bytecode: BTreeMap<u64, Rc<Code>>,
-}
-
-impl Codes {
-    pub fn new(layout: Layout, code_type: u64) -> Self {
-        Self { layout, code_type, by_address: FxHashMap::default(), by_bytecode: BTreeMap::new() }
-    }
-
-    /// The code object that was last seen to have `pointer` in its bytecode.
-    pub fn holding(&self, pointer: u64) -> Option<&Rc<Code>> {
-        let (_, code) = self.by_bytecode.range(..=pointer).next_back()?;
-        (pointer < code.bytecode.end).then_some(code)
-    }
-
-    /// Whether `code` is still at its address. If that can no longer be read, nothing has replaced it.
-    pub fn is_current(&mut self, tid: u32, code: &Rc<Code>) -> bool {
-        let Some(header) = read(tid, code.address) else { return true };
-        let is_current =
-            self.with_header(tid, code.address, &header).is_some_and(|now| Rc::ptr_eq(&now, code));
-        if !is_current && self.holding(code.bytecode.start).is_some_and(|known| Rc::ptr_eq(known, code)) {
-            self.by_bytecode.remove(&code.bytecode.start);
-            self.by_address.remove(&code.address);
-        }
-        is_current
-    }
-
-    pub fn at(&mut self, tid: u32, address: u64) -> Option<Rc<Code>> {
-        self.with_header(tid, address, &read(tid, address)?)
-    }
-
-    fn known(&self, address: u64, fingerprint: u64) -> Option<Rc<Code>> {
-        self.by_address.get(&address).filter(|known| known.fingerprint == fingerprint).cloned()
-    }
-
-    pub fn with_fingerprint(&mut self, tid: u32, address: u64, fingerprint: u64) -> Option<Rc<Code>> {
-        self.known(address, fingerprint)
-            .or_else(|| self.at(tid, address).filter(|code| code.fingerprint == fingerprint))
-    }
-
-    /// Learns the code object that lies around `pointer`, if it starts not long before.
-    pub fn look_around(&mut self, tid: u32, pointer: u64) -> Option<Rc<Code>> {
-        let end = pointer & !7;
-        let starts = [end.checked_sub(PAGE)?, end & !(PAGE - 1)];
-        let (start, bytes) =
-            starts.into_iter().find_map(|start| Some((start, read_vec(tid, start, end - start)?)))?;
-        let index =
-            bytes.as_chunks().0.iter().rposition(|word| u64::from_le_bytes(*word) == self.code_type)?;
-        self.at(tid, (start + 8 * index as u64).checked_sub(TYPE as u64)?)
-    }
-
-    fn with_header(&mut self, tid: u32, address: u64, header: &[u8; HEADER_BYTES]) -> Option<Rc<Code>> {
-        let (layout, field) = (self.layout, |offset| word_at(header, offset));
-        (field(TYPE) == self.code_type).then_some(())?;
-        let fingerprint = layout.fingerprint(0, &mut |offset| Some(field(offset as usize)))?;
-        if let Some(known) = self.known(address, fingerprint) {
-            return Some(known);
-        }
-
-        let [name, file, line_table] = [layout.name, layout.file, layout.line_table].map(field);
-        let first_line = field(layout.first_line) as u32;
-        let data_of =
-            |bytes: u64| Some((bytes.checked_add(BYTES_DATA)?, read_word(tid, bytes + LENGTH as u64)?));
-        let (start, length) = match layout.is_inlined() {
-            true => (address + layout.bytecode as u64, field(LENGTH).checked_mul(2)?),
-            false => data_of(field(layout.bytecode))?,
-        };
-        let (table, table_length) = data_of(line_table).filter(|_| length <= MAX_BYTES)?;
-        let lines = lines::decode(layout.minor, &read_vec(tid, table, table_length)?, first_line);
-        let (function, file) = (self.text(tid, name)?, self.text(tid, file)?);
-        let code = Rc::new(Code {
-            address,
-            bytecode: start..start.checked_add(length)?,
-            fingerprint,
-            samples: Cell::new(Some(0)),
-            name: Name {
-                function,
-                owner: Some(module_name(&file).into()),
-                file: Some(file),
-                line: first_line,
-            },
-            lines: lines
-                .into_iter()
-                .map(|(end, number)| Line { end, number, frame: Cell::new(None) })
-                .collect(),
-        });
-        if self.by_address.len() >= MAX_CODES {
-            (self.by_address, self.by_bytecode) = Default::default();
-        }
-        while let Some((_, old)) = self.by_bytecode.range(..code.bytecode.end).next_back()
-            && old.bytecode.end > start
-        {
-            let old = old.clone();
-            self.by_address.remove(&old.address);
-            self.by_bytecode.remove(&old.bytecode.start);
-        }
-        self.by_bytecode.insert(start, code.clone());
-        self.by_address.insert(address, code.clone());
-        Some(code)
-    }
-
-    fn text(&self, tid: u32, string: u64) -> Option<Arc<str>> {
-        let header: [u8; STRING_STATE + 1] = read(tid, string)?;
-        let (state, length) = (header[STRING_STATE], word_at(&header, LENGTH).min(MAX_CHARACTERS));
-        let (width, is_compact, is_ascii) = (state >> 2 & 7, state & 32 != 0, state & 64 != 0);
-        // A string with no references has been freed.
-        (is_compact && matches!(width, 1 | 2 | 4) && word_at(&header, 0) != 0).then_some(())?;
-        let start = if is_ascii { self.layout.ascii_text } else { self.layout.wide_text };
-        let bytes = read_vec(tid, string + start as u64, length * u64::from(width))?;
-        let points = bytes
-            .chunks(width.into())
-            .map(|unit| unit.iter().rfold(0, |point, byte| point << 8 | u32::from(*byte)));
-        Some(points.map(|point| char::from_u32(point).unwrap_or('\u{fffd}')).collect::<String>().into())
-    }
+fn text(tid: u32, layout: &Layout, string: u64) -> Option<Arc<str>> {
+    let header: [u8; STRING_STATE + 1] = read(tid, string)?;
+    let (state, length) = (header[STRING_STATE], word_at(&header, LENGTH).min(MAX_CHARACTERS));
+    let (width, is_compact, is_ascii) = (state >> 2 & 7, state & 32 != 0, state & 64 != 0);
+    // A string with no references has been freed.
+    (is_compact && matches!(width, 1 | 2 | 4) && word_at(&header, 0) != 0).then_some(())?;
+    let start = if is_ascii { layout.ascii_text } else { layout.wide_text };
+    let bytes = read_vec(tid, string + start as u64, length * u64::from(width))?;
+    let points = bytes
+        .chunks(width.into())
+        .map(|unit| unit.iter().rfold(0, |point, byte| point << 8 | u32::from(*byte)));
+    Some(points.map(|point| char::from_u32(point).unwrap_or('\u{fffd}')).collect::<String>().into())
 }
 
 /// A library's file keeps its package, since many have a `utils.py`.

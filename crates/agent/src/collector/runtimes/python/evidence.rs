@@ -2,29 +2,38 @@
 //!
 //! Each native call of the evaluator keeps the address of its frame and of its next instruction, in
 //! a register or on the stack. Where depends on the compiler, and other slots hold stale copies, so
-//! the places are ranked by how often they are seen to move through bytecode.
+//! the places are ranked by how often they are seen to take a new value that fits.
 
+use std::ops::Range;
 use std::rc::Rc;
 
 use farprof_capture::Walked;
 use farprof_elf::ProcessAddr;
 use farprof_unwind::{Arch, SavedRegisters};
-use farprof_wire::Frame;
+use farprof_wire::{Frame, ModuleId};
 use rustc_hash::FxHashMap;
 
-use super::code::{Code, Codes};
+use super::chain::LiveFrame;
+use super::code::Code;
+use super::codes::Codes;
+use super::interpreter::Interpreter;
 
 const REGISTERS: usize = 32;
 const PLACES: usize = 192;
 /// An evaluator with no more on its stack is being entered or left.
 const BARE_FRAME_BYTES: u64 = 64;
 const MAX_CACHED_ROWS: usize = 1 << 16;
+/// After this many samples, the rankings learn from only one in `LEARNING_INTERVAL`.
+const EAGER_SAMPLES: u64 = 2000;
+const LEARNING_INTERVAL: u64 = 8;
 
 /// One native call of the evaluator.
 pub struct Activation {
     /// Among the stack's user frames.
     pub index: usize,
-    pub interrupted: bool,
+    interrupted: bool,
+    /// Its part of the native stack.
+    pub native_frame: Range<u64>,
     /// Its registers, then its stack. What is not known is zero.
     pub words: Vec<u64>,
 }
@@ -39,28 +48,38 @@ impl Recovery {
         &mut self,
         walked: &mut Walked,
         frames: &[Frame],
-        evaluates: impl Fn(&Frame) -> bool,
+        module: ModuleId,
+        interpreter: &Interpreter,
     ) -> Vec<Activation> {
+        let evaluates = |frame: &Frame| frame.module == module && interpreter.evaluates(frame.address);
         if self.0.len() > MAX_CACHED_ROWS {
             self.0.clear();
         }
         let mut registers: [u64; REGISTERS] =
             std::array::from_fn(|number| walked.registers.get(number as u16).unwrap_or(0));
         let mut activations = Vec::new();
-        let count = frames.iter().rposition(&evaluates).map_or(0, |outermost| outermost + 1);
-        for (index, (frame, cursor)) in frames[..count].iter().zip(walked.cursors).enumerate() {
+        let count = frames.iter().rposition(evaluates).map_or(0, |outermost| outermost + 1);
+        for (index, (frame, cursor)) in frames[..count].iter().zip(&*walked.cursors).enumerate() {
             let end = walked.cursors.get(index + 1).map(|caller| caller.sp);
             let saved = *self.0.entry(*frame).or_insert_with(|| {
                 let (module, address) = walked.space.find(ProcessAddr(cursor.address()))?;
                 SavedRegisters::at(module.tables()?, address.0)
             });
-            let is_bare =
-                cursor.interrupted && end.is_some_and(|end| end.wrapping_sub(cursor.sp) <= BARE_FRAME_BYTES);
+            let native_frame = cursor.sp..end.unwrap_or(cursor.sp);
+            let is_bare = cursor.interrupted
+                && (native_frame.end.wrapping_sub(cursor.sp) <= BARE_FRAME_BYTES
+                    || interpreter.is_entering(frame.address));
             let mut words = Vec::new();
-            if evaluates(frame) && !is_bare {
-                let slots = (cursor.sp..end.unwrap_or(cursor.sp)).step_by(8).take(PLACES - REGISTERS);
+            if evaluates(frame) && !is_bare && end.is_some() {
+                let slots = native_frame.clone().step_by(8).take(PLACES - REGISTERS);
                 words.extend(registers);
                 words.extend(slots.map(|address| walked.memory.word(address).unwrap_or(0)));
+            }
+            if saved.is_none() && frames[..index].last().is_some_and(evaluates) {
+                // The stubs of `python -X perf` have no tables, and touch only the frame pointer.
+                let caller = walked.cursors.get(index + 1).and_then(|caller| caller.fp);
+                registers[usize::from(Arch::NATIVE.frame_pointer())] = caller.unwrap_or(0);
+                continue;
             }
             let own = std::mem::take(&mut registers);
             for (number, slot) in saved.iter().flat_map(|saved| saved.slots(Arch::NATIVE)) {
@@ -81,15 +100,15 @@ impl Recovery {
                     .for_each(|word| *word = 0);
             }
             if !words.is_empty() {
-                activations.push(Activation { index, interrupted: cursor.interrupted, words });
+                activations.push(Activation { index, interrupted: cursor.interrupted, native_frame, words });
             }
         }
         activations
     }
 }
 
-/// The places in an activation's words, the likeliest to hold its next instruction first.
-pub struct Ranking(Vec<Place>);
+/// The places in an activation's words, the likeliest to hold some value first.
+struct Ranking(Vec<Place>);
 
 struct Place {
     index: usize,
@@ -104,15 +123,11 @@ impl Default for Ranking {
 }
 
 impl Ranking {
-    pub fn learn(&mut self, words: &[u64], codes: &Codes) {
+    fn learn(&mut self, words: &[u64], fits: impl Fn(u64) -> bool) {
         for rank in 0..PLACES {
             let place = &mut self.0[rank];
             let word = words.get(place.index).copied().unwrap_or(0);
-            // Old versions also keep the start of the bytecode, which tells no line.
-            if word != 0
-                && word != place.last
-                && codes.holding(word).is_some_and(|code| word != code.bytecode.start)
-            {
+            if word != 0 && word != place.last && fits(word) {
                 (place.last, place.moves) = (word, place.moves + 1);
                 let moves = place.moves;
                 let ahead = self.0[..rank].partition_point(|other| other.moves >= moves);
@@ -121,16 +136,54 @@ impl Ranking {
         }
     }
 
-    pub fn likeliest(&self, words: &[u64]) -> Option<u64> {
-        self.0.iter().filter_map(|place| words.get(place.index).copied()).find(|word| *word != 0)
+    fn likeliest(&self, words: &[u64]) -> Option<u64> {
+        let known = self.0.iter().take_while(|place| place.moves > 0);
+        known.filter_map(|place| words.get(place.index).copied()).find(|word| *word != 0)
+    }
+}
+
+/// Where one binary's evaluator keeps its state: while it is in a call, and when it is interrupted.
+#[derive(Default)]
+pub struct Rankings {
+    instructions: [Ranking; 2],
+    frames: [Ranking; 2],
+    samples: [u64; 2],
+}
+
+impl Rankings {
+    pub fn learn(&mut self, activation: &Activation, codes: &Codes, live: &[LiveFrame]) {
+        let (kind, words) = (usize::from(activation.interrupted), &activation.words);
+        self.samples[kind] += 1;
+        if self.samples[kind] > EAGER_SAMPLES && !self.samples[kind].is_multiple_of(LEARNING_INTERVAL) {
+            return;
+        }
+        // Old versions also keep the start of the bytecode, which tells no line.
+        let is_instruction = |word| codes.holding(word).is_some_and(|code| word != code.bytecode.start);
+        self.instructions[kind].learn(words, is_instruction);
+        if let Some((code, _)) = self.position(activation, codes) {
+            let calls: Vec<u64> =
+                live.iter().filter(|frame| frame.runs(&code)).map(|frame| frame.address).collect();
+            self.frames[kind].learn(words, |word| calls.contains(&word));
+        }
     }
 
-    /// The code that was running, with the offset of its instruction.
-    pub fn position(&self, words: &[u64], codes: &Codes) -> Option<(Rc<Code>, u32)> {
+    /// The likeliest address of an activation's next instruction.
+    pub fn instruction(&self, activation: &Activation) -> Option<u64> {
+        self.instructions[usize::from(activation.interrupted)].likeliest(&activation.words)
+    }
+
+    /// The likeliest address of its innermost frame.
+    pub fn frame(&self, activation: &Activation) -> Option<u64> {
+        self.frames[usize::from(activation.interrupted)].likeliest(&activation.words)
+    }
+
+    /// The code that it was running, with the offset of its instruction.
+    pub fn position(&self, activation: &Activation, codes: &Codes) -> Option<(Rc<Code>, u32)> {
+        let (ranking, words) = (&self.instructions[usize::from(activation.interrupted)], &activation.words);
         let mut best = None;
         // A register is far less often stale than a slot.
         for places in [0..REGISTERS, REGISTERS..words.len()] {
-            let ranked = self.0.iter().filter(|place| places.contains(&place.index));
+            let ranked = ranking.0.iter().filter(|place| places.contains(&place.index));
             for word in ranked.map(|place| words[place.index]).filter(|word| *word != 0) {
                 let Some(code) = codes.holding(word) else { continue };
                 // Old versions keep these addresses as well, for as long as the code runs.

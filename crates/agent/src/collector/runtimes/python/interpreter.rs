@@ -4,18 +4,19 @@ use std::ffi::CStr;
 use std::ops::Range;
 
 use farprof_capture::LoadedModule;
-use farprof_elf::{ElfAddr, Machine};
+use farprof_elf::{Elf, ElfAddr, Machine};
 use farprof_lanes::python::{Layout, UnknownBuild};
 use farprof_unwind::ElfTables;
 use rustc_hash::FxHashMap;
 
-use super::code::Codes;
+use super::codes::Codes;
 
 pub struct Interpreter {
-    layout: Layout,
+    pub layout: Layout,
     code_type: ElfAddr,
     /// The function that runs bytecode, and the piece that the compiler split from it.
     evaluator: [Range<u64>; 2],
+    entry: Range<u64>,
 }
 
 impl Interpreter {
@@ -44,7 +45,10 @@ impl Interpreter {
         };
         let hot = hot.start.0..hot.end.0;
         let cold = module.tables().and_then(|tables| cold_part(tables, &hot)).unwrap_or_default();
-        Some(Ok(Self { layout, code_type, evaluator: [hot, cold] }))
+        // Later versions enter it seldom, and come back to its start for each call.
+        let entry_bytes = entry_bytes(elf, hot.start).filter(|_| !layout.is_inlined());
+        let entry = hot.start..hot.start + entry_bytes.unwrap_or(0);
+        Some(Ok(Self { layout, code_type, evaluator: [hot, cold], entry }))
     }
 
     /// For a process that has it loaded `bias` above its own addresses.
@@ -55,6 +59,22 @@ impl Interpreter {
     pub fn evaluates(&self, address: u64) -> bool {
         self.evaluator.iter().any(|part| part.contains(&address))
     }
+
+    /// Whether the evaluator has yet to run any bytecode, so that its stack holds an earlier call's values.
+    pub fn is_entering(&self, address: u64) -> bool {
+        self.entry.contains(&address)
+    }
+}
+
+/// The distance to the evaluator's first computed jump, which runs its first instruction.
+fn entry_bytes(elf: &Elf, start: u64) -> Option<u64> {
+    const MOST: usize = 1024;
+    let mut code = elf.bytes_from(ElfAddr(start))?.windows(4).take(MOST).enumerate();
+    let is_jump = |(offset, bytes): &(usize, &[u8])| match elf.machine {
+        Machine::X86_64 => matches!(bytes, [0xff, 0x24 | 0xe0..=0xe7, ..]),
+        _ => offset % 4 == 0 && matches!(bytes, [_, 0..=3, 0x1f, 0xd6]),
+    };
+    code.find(is_jump).map(|(offset, _)| offset as u64)
 }
 
 /// The cold part has no export. It is the one other function that many of x86's branches lead to.

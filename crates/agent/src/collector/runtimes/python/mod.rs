@@ -2,54 +2,45 @@
 //!
 //! Invariant: a Python frame is shown only if the sample points to it or to a frame that it called.
 
+mod callers;
 mod chain;
 mod code;
+mod codes;
 mod evidence;
+mod history;
 mod interpreter;
 mod lines;
+mod memory;
+mod process;
 mod reported;
+mod search;
+mod sighted;
 mod thread;
 
 use farprof_capture::{LoadedModule, Tasks, Walked};
-use farprof_sys::clock;
+use farprof_elf::ProcessAddr;
 use farprof_wire::{Frame, ModuleId, ModuleKind, Note, ResultWriter, SourceSpan};
 use rustc_hash::FxHashMap;
 
-use self::code::Codes;
 pub use self::code::Names;
-use self::evidence::{Ranking, Recovery};
+use self::evidence::{Rankings, Recovery};
 use self::interpreter::Interpreter;
+use self::process::{Process, Sampled};
 pub use self::reported::{ReportedFrame, ReportedPython};
-use self::thread::{Sampled, Thread};
 use super::names::NameBook;
+use super::pace::Pace;
 use super::{PYTHON_NAMES, start_time};
-use crate::collector::{MILLISECOND, SECOND};
 
 const UNKNOWN: &str = "[unknown Python]";
-/// How long the kernel may take to write a sample.
-const WRITE_NS: u64 = 10_000;
-/// After this many periods with no sample on a CPU, the time of its next is not known.
-const PERIODS_IN_STEP: u64 = 2;
-/// Processes that have been idle for this long are looked in on less often.
-const IDLE_AFTER: u64 = 2 * SECOND;
-const IDLE_INTERVAL: u64 = 20 * MILLISECOND;
 /// The share of stacks with unknown frames from which the summary explains them.
 const NOTABLE_UNKNOWN: f64 = 0.02;
 /// A function is hot with this many samples, and one in `HOT_SHARE` of all so far.
 const HOT_SAMPLES: u64 = 5;
 const HOT_SHARE: u64 = 200;
 
-struct Process {
-    interpreter: ModuleId,
-    /// Made at its first sample, which tells where the interpreter is loaded.
-    codes: Option<Codes>,
-    threads: FxHashMap<u32, Thread>,
-}
-
 struct Binary {
     interpreter: Interpreter,
-    /// For activations that are in a call, and for those that were interrupted.
-    rankings: [Ranking; 2],
+    rankings: Rankings,
 }
 
 pub struct Python {
@@ -58,12 +49,9 @@ pub struct Python {
     keeps_interpreter: bool,
     /// Every module that has been looked at.
     modules: FxHashMap<ModuleId, Option<Box<Binary>>>,
-    processes: FxHashMap<u32, Process>,
+    /// Each with its interpreter. The rest is made at its first sample, which tells where that is loaded.
+    processes: FxHashMap<u32, (ModuleId, Option<Process>)>,
     recovery: Recovery,
-    /// The time of each busy CPU's last sample.
-    last_samples: FxHashMap<u32, u64>,
-    time_zero: u64,
-    last_active: u64,
     stacks: u64,
     unknown_stacks: u64,
     /// Whether any thread's frames could be read.
@@ -71,7 +59,7 @@ pub struct Python {
 }
 
 impl Python {
-    pub fn new(time_zero: u64, keeps_interpreter: bool, writer: &mut ResultWriter) -> Self {
+    pub fn new(keeps_interpreter: bool, writer: &mut ResultWriter) -> Self {
         let book = NameBook::new(ModuleKind::Named, "[python]", UNKNOWN, PYTHON_NAMES, writer);
         Self {
             names: Names { book, frames: FxHashMap::default() },
@@ -80,9 +68,6 @@ impl Python {
             modules: FxHashMap::default(),
             processes: FxHashMap::default(),
             recovery: Recovery::default(),
-            last_samples: FxHashMap::default(),
-            time_zero,
-            last_active: 0,
             stacks: 0,
             unknown_stacks: 0,
             has_read: false,
@@ -100,19 +85,14 @@ impl Python {
                 recognised.map_err(|text| notes.push(Note { limits_trust: false, text })).ok()?;
             Some(Box::new(Binary { interpreter, rankings: Default::default() }))
         });
-        if known.is_some() && !self.processes.contains_key(&pid) {
-            self.start_process(pid, module.id);
+        if known.is_some() {
+            self.processes.entry(pid).or_insert((module.id, None));
         }
-    }
-
-    fn start_process(&mut self, pid: u32, interpreter: ModuleId) {
-        self.processes.insert(pid, Process { interpreter, codes: None, threads: FxHashMap::default() });
-        self.last_active = clock::monotonic() - self.time_zero;
     }
 
     pub fn forked(&mut self, pid: u32, parent_pid: u32) {
         match self.processes.get(&parent_pid) {
-            Some(parent) => self.start_process(pid, parent.interpreter),
+            Some(&(interpreter, _)) => drop(self.processes.insert(pid, (interpreter, None))),
             None => self.end_process(pid),
         }
     }
@@ -122,22 +102,14 @@ impl Python {
     }
 
     pub fn end_thread(&mut self, pid: u32, tid: u32) {
-        self.processes.get_mut(&pid).map(|process| process.threads.remove(&tid));
+        if let Some((_, Some(process))) = self.processes.get_mut(&pid) {
+            process.end_thread(tid);
+        }
     }
 
-    /// A busy thread's samples are a period apart, so a timer can stand in for a wake-up that
-    /// every other program would have to pay for.
-    pub fn next_wake(&mut self, now: u64, period: u64) -> u64 {
-        if !self.is_in_use() {
-            return u64::MAX;
-        }
-        self.last_samples.retain(|_, last| now.saturating_sub(*last) < PERIODS_IN_STEP * period);
-        let due = self.last_samples.values().map(|last| {
-            let written = last + WRITE_NS;
-            written + (now.saturating_sub(written) / period + 1) * period
-        });
-        let is_idle = now.saturating_sub(self.last_active) > IDLE_AFTER;
-        due.min().unwrap_or(now + if is_idle { IDLE_INTERVAL } else { period.min(2 * MILLISECOND) })
+    /// Whether a process has this pid.
+    pub fn runs_in(&self, pid: u32) -> bool {
+        self.processes.contains_key(&pid)
     }
 
     pub fn tick(&mut self, tasks: &Tasks, is_last: bool, notes: &mut Vec<Note>) {
@@ -157,69 +129,65 @@ impl Python {
         }
     }
 
-    pub fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>) -> bool {
-        let Some(process) = self.processes.get_mut(&walked.at.pid) else { return false };
-        let module = process.interpreter;
+    pub fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>, pace: &mut Pace) -> bool {
+        let at = walked.at;
+        let Some(&mut (module, ref mut process)) = self.processes.get_mut(&at.pid) else { return false };
         let Some(Some(known)) = self.modules.get_mut(&module) else { return false };
         let Binary { interpreter, rankings } = &mut **known;
-        let (at, now) = (walked.at, clock::monotonic() - self.time_zero);
-        if !walked.is_still {
-            self.last_samples.insert(at.cpu, at.time);
-            self.last_active = now;
-        }
-
+        let now = pace.now();
         let first_user = frames.len() - walked.cursors.len();
-        let evaluates = |frame: &Frame| frame.module == module && interpreter.evaluates(frame.address);
-        let activations = self.recovery.activations(walked, &frames[first_user..], evaluates);
+        let activations = self.recovery.activations(walked, &frames[first_user..], module, interpreter);
+        if !walked.is_still {
+            // Up to 3.10 a sample holds all its frames, and only their names must be read.
+            pace.sampled(at, interpreter.layout.is_inlined() && !activations.is_empty());
+        }
         let Some(outermost) = activations.last().map(|activation| activation.index) else { return false };
         let native = frames.split_off(first_user);
-        let codes = process.codes.get_or_insert_with(|| {
+        let process = process.get_or_insert_with(|| {
             let bias = walked.cursors[outermost].address().wrapping_sub(native[outermost].address);
-            interpreter.codes(bias)
+            Process::new(interpreter.codes(bias))
         });
-        let thread = process.threads.entry(at.tid).or_default();
-        if walked.is_still || !thread.has_read_since(at.time) {
-            thread.read(at.tid, now, &activations, codes);
-        }
-        let innermost = &activations[0];
-        rankings[usize::from(innermost.interrupted)].learn(&innermost.words, codes);
-
-        let sample = Sampled { tid: at.tid, time: if walked.is_still { now } else { at.time } };
-        let groups =
-            walked.is_still.then(|| thread.still_frames(&activations)).flatten().unwrap_or_else(|| {
-                let depths = (0..activations.len()).rev().map(|depth| walked.is_complete.then_some(depth));
-                let of = |(activation, depth): (&evidence::Activation, _)| {
-                    thread.frames(
-                        &sample,
-                        activation,
-                        depth,
-                        &rankings[usize::from(activation.interrupted)],
-                        codes,
-                    )
-                };
-                activations.iter().zip(depths).map(of).collect()
-            });
+        let is_complete = walked.is_complete;
+        let time = (!walked.is_still).then_some(at.time);
+        let sample = Sampled { tid: at.tid, time, activations: &activations, is_complete };
+        let groups = process.frames(&sample, now, rankings);
         self.stacks += 1;
         self.unknown_stacks += u64::from(groups.iter().flatten().any(Option::is_none));
         self.has_read |= groups.iter().flatten().any(Option::is_some);
-        if let Some((leaf, _)) = groups.iter().flatten().flatten().next()
-            && let Some(span) = leaf.count(HOT_SAMPLES.max(self.stacks / HOT_SHARE))
+        if let Some(leaf) = groups.iter().flatten().flatten().next()
+            && let Some(span) = leaf.code.count(HOT_SAMPLES.max(self.stacks / HOT_SHARE))
         {
             let built = start_time(at.pid).map(|seconds| seconds as u64 + 1);
             self.sources.push((module, SourceSpan { built, ..span }));
         }
 
-        let mut groups = activations.iter().zip(groups).peekable();
-        for (index, frame) in native.into_iter().enumerate() {
-            if let Some((_, group)) = groups.next_if(|(activation, _)| activation.index == index) {
-                frames.extend(group.into_iter().filter_map(|position| match position {
-                    Some((code, offset)) => code.frame(offset, &mut self.names),
-                    None => Some(self.names.book.unknown()),
-                }));
-            } else if frame.module != module || index > outermost || self.keeps_interpreter {
+        let (mut groups, mut places) =
+            (groups.into_iter(), activations.iter().map(|activation| activation.index).peekable());
+        let mut add_next_group = |frames: &mut Vec<Frame>| {
+            frames.extend(groups.next().into_iter().flatten().filter_map(|frame| match frame {
+                Some(frame) => frame.code.frame(frame.offset, &mut self.names),
+                None => Some(self.names.book.unknown()),
+            }))
+        };
+        let mut is_after_group = false;
+        for (index, (frame, cursor)) in native.into_iter().zip(&*walked.cursors).enumerate() {
+            // `python -X perf` calls the evaluator through a generated stub that has the function's name.
+            let is_generated = || {
+                walked
+                    .space
+                    .find(ProcessAddr(cursor.address()))
+                    .is_some_and(|(module, _)| module.elf().is_none())
+            };
+            let is_interpreter = frame.module == module && (index < outermost || !is_complete)
+                || is_after_group && is_generated();
+            is_after_group = places.next_if_eq(&index).is_some();
+            if is_after_group {
+                add_next_group(frames);
+            } else if !is_interpreter || self.keeps_interpreter {
                 frames.push(frame);
             }
         }
+        add_next_group(frames);
         true
     }
 }

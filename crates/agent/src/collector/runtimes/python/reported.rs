@@ -3,7 +3,8 @@
 use farprof_capture::{AddressSpace, LoadedModule};
 use farprof_wire::{Frame, ModuleId};
 
-use super::code::{Codes, Names};
+use super::code::Names;
+use super::codes::Codes;
 use super::interpreter::Interpreter;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

@@ -1,0 +1,126 @@
+//! What the reads of one process have shown: which code calls which, and through what chains.
+
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+
+use super::chain::{LiveFrame, stack_top};
+use super::code::Code;
+
+const REMEMBERED_A_READ: usize = 32;
+const SIGHTINGS_A_PLACE: usize = 8;
+const CALLS_A_CODE: usize = 32;
+/// About 6 MB.
+const MAX_FRAMES: usize = 1 << 18;
+const MAX_CODES: usize = 1 << 16;
+
+pub struct Call {
+    /// `None` for a thread's first frame.
+    pub caller: Option<Rc<Code>>,
+    pub offset: u32,
+    /// Whether native code lies between.
+    pub is_native: bool,
+}
+
+impl Call {
+    pub fn is_from(&self, code: &Rc<Code>) -> bool {
+        self.caller.as_ref().is_some_and(|caller| Rc::ptr_eq(caller, code))
+    }
+}
+
+/// A read that showed a frame.
+struct Sighting {
+    read: Rc<[LiveFrame]>,
+    index: usize,
+    /// A hash of the codes of its chain.
+    context: u64,
+}
+
+/// Each list has its latest first.
+#[derive(Default)]
+pub struct History {
+    sightings: FxHashMap<(u64, u64), Vec<Sighting>>,
+    calls: FxHashMap<(u64, bool), Vec<Call>>,
+    /// The codes whose callees' frames would have been at each address.
+    callers_by_top: FxHashMap<u64, Vec<Rc<Code>>>,
+    /// At least as many as the sightings hold.
+    frames: usize,
+}
+
+/// A generator's frame is in its object, whose address tells nothing of its callers.
+fn place(tid: u32, frame: &LiveFrame) -> (u64, u64) {
+    (if frame.in_generator { tid.into() } else { frame.address }, frame.code.id)
+}
+
+fn put_first<T>(list: &mut Vec<T>, new: T, most: usize, is_same: impl Fn(&T, &T) -> bool) {
+    list.retain(|old| !is_same(old, &new));
+    list.truncate(most - 1);
+    list.insert(0, new);
+}
+
+impl History {
+    /// The first `stable` frames were in the thread's read before.
+    pub fn remember(&mut self, tid: u32, read: &Rc<[LiveFrame]>, stable: usize) {
+        self.make_room(read.len());
+        let first = stable.saturating_sub(1).max(read.len().saturating_sub(REMEMBERED_A_READ));
+        let mut context = 0u64;
+        for (index, frame) in read.iter().enumerate() {
+            context = (context.rotate_left(29) ^ frame.code.id).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            if index < first {
+                continue;
+            }
+            let sightings = self.sightings.entry(place(tid, frame)).or_default();
+            let sighting = Sighting { read: read.clone(), index, context };
+            put_first(sightings, sighting, SIGHTINGS_A_PLACE, |one, other| one.context == other.context);
+            if let Some(top) = stack_top(&read[..=index]) {
+                put_first(
+                    self.callers_by_top.entry(top).or_default(),
+                    frame.code.clone(),
+                    SIGHTINGS_A_PLACE,
+                    Rc::ptr_eq,
+                );
+            }
+            let (caller, offset) =
+                read[..index].last().map(|caller| (caller.code.clone(), caller.offset)).unzip();
+            let call = Call { caller, offset: offset.unwrap_or(0), is_native: frame.is_entry };
+            let key = |call: &Call| (call.caller.as_ref().map(|code| code.id), call.is_native);
+            let calls = self.calls.entry((frame.code.id, frame.in_generator)).or_default();
+            put_first(calls, call, CALLS_A_CODE, |one, other| key(one) == key(other));
+        }
+    }
+
+    fn make_room(&mut self, frames: usize) {
+        self.frames += frames;
+        if self.frames > MAX_FRAMES {
+            let share = |sighting: &Sighting| sighting.read.len().div_ceil(Rc::strong_count(&sighting.read));
+            self.frames = self.sightings.values().flatten().map(share).sum();
+            if self.frames > MAX_FRAMES / 2 {
+                (self.sightings, self.callers_by_top, self.frames) = Default::default();
+            }
+        }
+        if self.calls.len() > MAX_CODES {
+            self.calls.clear();
+        }
+    }
+
+    /// The chains, from the thread's first frame, that have ended with this code at this address.
+    pub fn chains_to(&self, tid: u32, frame: &LiveFrame) -> impl Iterator<Item = &[LiveFrame]> {
+        self.sightings.get(&place(tid, frame)).into_iter().flatten().map(|seen| &seen.read[..=seen.index])
+    }
+
+    pub fn calls_to(&self, frame: &LiveFrame) -> &[Call] {
+        self.calls.get(&(frame.code.id, frame.in_generator)).map_or(&[], Vec::as_slice)
+    }
+
+    /// Where `caller` has been seen to call the frame's code directly.
+    pub fn offset_of_call(&self, caller: &Rc<Code>, frame: &LiveFrame) -> Option<u32> {
+        self.calls_to(frame)
+            .iter()
+            .find(|call| !call.is_native && call.is_from(caller))
+            .map(|call| call.offset)
+    }
+
+    pub fn codes_below(&self, address: u64) -> &[Rc<Code>] {
+        self.callers_by_top.get(&address).map_or(&[], Vec::as_slice)
+    }
+}
