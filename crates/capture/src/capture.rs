@@ -36,6 +36,8 @@ pub struct Snapshot<'a> {
     /// The kernel's program counter, then its return addresses.
     pub kernel: &'a [u64],
     pub user: UserStack<'a>,
+    /// The user's program counter, then what the kernel found by frame pointers. Most code keeps none.
+    pub user_chain: &'a [u64],
 }
 
 #[derive(Clone, Copy)]
@@ -173,7 +175,7 @@ impl Capture {
         let trail = Trail { frames: &mut self.unwound.frames, cursors: &mut self.cursors };
         self.unwound.end = self.unwinder.walk(self.tasks.space(pid), registers, memory, trail);
         self.ensure_frame();
-        self.rewrite(Moment { pid, tid, ..Moment::default() }, true, registers, memory);
+        self.rewrite(Moment { pid, tid, ..Moment::default() }, true, registers, &[], memory);
         &self.unwound
     }
 
@@ -215,7 +217,7 @@ impl Capture {
                 self.unwound.end = end;
                 self.ensure_frame();
                 // Callers that are read later would not be rewritten to match.
-                let is_native = !self.rewrite(snapshot.at, false, registers, &mut copy);
+                let is_native = !self.rewrite(snapshot.at, false, registers, snapshot.user_chain, &mut copy);
                 return missed.filter(|_| is_native);
             }
         }
@@ -227,13 +229,13 @@ impl Capture {
         at: Moment,
         is_still: bool,
         registers: &Registers,
+        chain: &[u64],
         memory: &mut dyn Memory,
     ) -> bool {
         let Some(rewriter) = &self.rewriter else { return false };
         let Some(space) = self.tasks.space(at.pid) else { return false };
-        let is_complete = self.unwound.end == StackEnd::Complete;
-        let mut walked =
-            Walked { at, is_still, is_complete, registers, cursors: &self.cursors, memory, space };
+        let (end, cursors, unwinder) = (&mut self.unwound.end, &mut self.cursors, &mut self.unwinder);
+        let mut walked = Walked { at, is_still, end, registers, chain, cursors, memory, space, unwinder };
         rewriter.borrow_mut().rewrite(&mut walked, &mut self.unwound.frames)
     }
 

@@ -1,8 +1,9 @@
 //! Lets a language's runtime put its own frames in a native stack.
 
-use farprof_unwind::{Cursor, Memory, Registers};
-use farprof_wire::Frame;
+use farprof_unwind::{Cursor, Memory, Registers, Rule};
+use farprof_wire::{Frame, StackEnd};
 
+use crate::unwinder::{Trail, Unwinder};
 use crate::{AddressSpace, Moment};
 
 /// A stack that has just been unwound.
@@ -11,12 +12,25 @@ pub struct Walked<'a> {
     pub at: Moment,
     /// Whether the thread's live memory is as it was when its registers were taken.
     pub is_still: bool,
-    pub is_complete: bool,
+    pub end: &'a mut StackEnd,
     pub registers: &'a Registers,
+    /// As for [`crate::Snapshot::user_chain`].
+    pub chain: &'a [u64],
     /// One for each of the last frames, which are the user's.
-    pub cursors: &'a [Cursor],
+    pub cursors: &'a mut Vec<Cursor>,
     pub memory: &'a mut dyn Memory,
     pub space: &'a AddressSpace,
+    pub(crate) unwinder: &'a mut Unwinder,
+}
+
+impl Walked<'_> {
+    /// Unwinds the user's frames afresh, with the rules that a runtime has for code that has none.
+    pub fn walk_again(&mut self, frames: &mut Vec<Frame>, rule_at: impl Fn(u64) -> Option<Rule>) {
+        frames.truncate(frames.len() - self.cursors.len());
+        self.cursors.clear();
+        let trail = Trail { frames, cursors: self.cursors };
+        *self.end = self.unwinder.walk_with(self.space, self.registers, &mut self.memory, trail, &rule_at);
+    }
 }
 
 pub trait Rewriter {

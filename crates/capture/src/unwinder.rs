@@ -1,6 +1,6 @@
 //! Walks user stacks in an address space. Each thread of ours that unwinds has one.
 
-use farprof_unwind::{Cursor, End, Memory, Registers, StackCopy, Walker};
+use farprof_unwind::{Binary, Code, Cursor, End, Memory, Registers, Rule, StackCopy, Walker};
 use farprof_wire::{Frame, StackEnd};
 
 use crate::AddressSpace;
@@ -42,6 +42,35 @@ impl Memory for WatchedCopy<'_> {
             self.missed = Some(address);
         }
         word
+    }
+}
+
+struct WithRules<'a, C> {
+    code: C,
+    rule_at: &'a dyn Fn(u64) -> Option<Rule>,
+}
+
+impl<C: Code> Code for WithRules<'_, C> {
+    type Place = C::Place;
+
+    fn locate(&mut self, address: u64) -> Option<(C::Place, Rule)> {
+        let (place, rule) = self.code.locate(address)?;
+        Some((place, if rule == Rule::Missing { (self.rule_at)(address).unwrap_or(rule) } else { rule }))
+    }
+
+    fn binary(&mut self, address: u64) -> Option<(&dyn Binary, u64)> {
+        self.code.binary(address)
+    }
+}
+
+fn stack_end(end: End) -> StackEnd {
+    match end {
+        End::Complete => StackEnd::Complete,
+        End::OutOfStack => StackEnd::CopyExhausted,
+        End::NoUnwindInfo => StackEnd::NoUnwindInfo,
+        End::Unmapped => StackEnd::Unmapped,
+        End::BadUnwindInfo => StackEnd::BadUnwindInfo,
+        End::TooDeep => StackEnd::TooDeep,
     }
 }
 
@@ -96,14 +125,23 @@ impl Unwinder {
                 self.walker.resume(outer, code, memory, |frame, _| frames.push(frame))
             })
         });
-        match end {
-            End::Complete => StackEnd::Complete,
-            End::OutOfStack => StackEnd::CopyExhausted,
-            End::NoUnwindInfo => StackEnd::NoUnwindInfo,
-            End::Unmapped => StackEnd::Unmapped,
-            End::BadUnwindInfo => StackEnd::BadUnwindInfo,
-            End::TooDeep => StackEnd::TooDeep,
-        }
+        stack_end(end)
+    }
+
+    /// `rule_at` is asked about code that has no rule of its own.
+    pub fn walk_with(
+        &mut self,
+        space: &AddressSpace,
+        registers: &Registers,
+        memory: &mut impl Memory,
+        Trail { frames, cursors }: Trail,
+        rule_at: &dyn Fn(u64) -> Option<Rule>,
+    ) -> StackEnd {
+        let code = &mut WithRules { code: space.code(&mut self.rules), rule_at };
+        stack_end(self.walker.walk(registers, code, memory, |frame, cursor| {
+            frames.push(frame);
+            cursors.push(*cursor);
+        }))
     }
 
     /// The callers of `anchor` as they are now, if they reach the root.

@@ -8,6 +8,7 @@ use crate::{Elf, ElfAddr, Machine};
 const GO_1_18: u32 = 0xffff_fff0;
 const GO_1_20: u32 = 0xffff_fff1;
 const MAX_INLINE_DEPTH: usize = 256;
+const MAX_CLOSURES: usize = 16;
 
 // The header's offsets of each part.
 const NAMES: usize = 32;
@@ -64,11 +65,18 @@ fn take_varint(bytes: &mut &[u8]) -> Option<u32> {
     Some(number.iter().rfold(0, |number, byte| number << 7 | u32::from(byte & 0x7f)))
 }
 
+impl Elf {
+    /// Whether it has Go's runtime, for an architecture that can be unwound.
+    pub fn is_go(&self) -> bool {
+        self.machine != Machine::Other && self.section(".go.buildinfo").is_some()
+    }
+}
+
 impl GoTable {
     /// Looks for the runtime's description of the module, since not every linker gives the table a
     /// section. That starts with the addresses of the table and of the names after its header.
     pub fn find(elf: &Arc<Elf>) -> Option<Self> {
-        elf.section(".go.buildinfo").filter(|_| elf.machine != Machine::Other)?;
+        elf.is_go().then_some(())?;
         let described_at = |module: &[u8]| {
             let header = u64_at(module, 0)?;
             let names =
@@ -136,6 +144,25 @@ impl<'a> GoFunction<'a> {
     /// Whether it may have left its caller's stack for another.
     pub fn switches_stacks(&self) -> bool {
         self.has_flag(2)
+    }
+
+    /// Up to Go 1.20, a goroutine that is in C returns to the very start of a stub. So the address
+    /// of that "call" is the last of whatever comes before.
+    pub fn precedes_switch_stub(&self, address: u64) -> bool {
+        let next = || self.table.function(self.range.end)?.name();
+        self.table.elf.machine == Machine::X86_64
+            && address.wrapping_add(1) == self.range.end
+            && next() == Some(b"runtime.systemstack_switch")
+    }
+
+    /// The function in which this closure is written. The linker puts it shortly before.
+    pub fn enclosing(&self) -> Option<Self> {
+        let name = self.name()?;
+        let outer = &name[..name.windows(5).rposition(|part| part == b".func")?];
+        let before = |function: &Self| self.table.function(function.range.start.checked_sub(1)?);
+        std::iter::successors(before(self), before)
+            .take(MAX_CLOSURES)
+            .find(|function| function.name() == Some(outer))
     }
 
     /// How far the stack pointer is below where it was on entry.

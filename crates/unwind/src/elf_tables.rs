@@ -7,6 +7,7 @@ use std::sync::Arc;
 use farprof_elf::{Elf, ElfAddr, GoTable, Machine};
 use gimli::{BaseAddresses, UnwindSection};
 
+use crate::guess::{Call, call_before, is_stub};
 use crate::tables::{Bytes, each_function};
 use crate::{Arch, Binary, IndexEntry, Placed, Rule, Tables};
 
@@ -69,6 +70,38 @@ impl ElfTables {
         &self.elf
     }
 
+    pub fn go(&self) -> Option<&GoTable> {
+        self.go.as_ref()
+    }
+
+    fn code_before(&self, end: ElfAddr) -> Option<&[u8; 8]> {
+        self.bytes_from(end.0.checked_sub(8)?)?.first_chunk()
+    }
+
+    /// What the instruction that ends at `end` calls, if that is a fixed address.
+    pub fn direct_callee(&self, end: ElfAddr) -> Option<ElfAddr> {
+        let Call::Direct(distance) = call_before(self.arch, self.code_before(end)?)? else { return None };
+        Some(ElfAddr(end.0.wrapping_add_signed(distance)))
+    }
+
+    /// Where the instruction that ends at `end` always jumps, if that is a fixed address.
+    pub fn direct_jump(&self, end: ElfAddr) -> Option<ElfAddr> {
+        let distance = match (self.arch, *self.code_before(end)?) {
+            (Arch::X86_64, [.., 0xe9, a, b, c, d]) => i32::from_le_bytes([a, b, c, d]),
+            (Arch::X86_64, [.., 0xeb, near]) => (near as i8).into(),
+            (Arch::Aarch64, [.., a, b, c, d @ 0x14..=0x17]) => {
+                (i32::from_le_bytes([a, b, c, d]) << 6 >> 4) - 4
+            }
+            _ => return None,
+        };
+        Some(ElfAddr(end.0.wrapping_add_signed(distance.into())))
+    }
+
+    /// Whether `address` is in a stub that leads to another file.
+    pub fn is_stub(&self, address: ElfAddr) -> bool {
+        self.bytes_from(address.0).is_some_and(|code| is_stub(self.arch, code))
+    }
+
     pub fn function_bounds(&self, address: ElfAddr) -> Option<Range<ElfAddr>> {
         self.tables().function_bounds(address.0).map(|bounds| ElfAddr(bounds.start)..ElfAddr(bounds.end))
     }
@@ -86,10 +119,14 @@ impl ElfTables {
             frame_pointer_slot,
         };
         match (size, self.arch) {
+            _ if function.precedes_switch_stub(address.0) => simple(8, -8, 0),
             _ if function.is_outermost() => Rule::Root,
             // These two leave a goroutine for the scheduler's own stack, and never return.
             _ if matches!(function.name(), Some(b"runtime.mcall" | b"runtime.morestack")) => Rule::Root,
-            _ if function.switches_stacks() => Rule::Missing,
+            // For a call from C, the runtime makes the goroutine's stack look as if Go had made it.
+            _ if function.switches_stacks() && function.name() != Some(b"runtime.cgocallback") => {
+                Rule::Missing
+            }
             (None, _) => Rule::Missing,
             (Some(size), Arch::X86_64) => simple(size + 8, -8, if size > 0 { -16 } else { 0 }),
             (Some(size), Arch::Aarch64) => simple(size, -size, 0),

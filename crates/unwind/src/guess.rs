@@ -197,7 +197,7 @@ pub(crate) fn call_before(arch: Arch, bytes: &[u8; 8]) -> Option<Call> {
 }
 
 /// Whether `code` runs straight on to the jump that ends a PLT stub.
-fn is_stub(arch: Arch, code: &[u8]) -> bool {
+pub(crate) fn is_stub(arch: Arch, code: &[u8]) -> bool {
     match arch {
         // mold's stubs first load their number into r11.
         Arch::X86_64 => matches!(

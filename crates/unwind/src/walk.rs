@@ -19,6 +19,12 @@ pub trait Memory {
     fn word(&mut self, address: u64) -> Option<u64>;
 }
 
+impl Memory for &mut (dyn Memory + '_) {
+    fn word(&mut self, address: u64) -> Option<u64> {
+        (**self).word(address)
+    }
+}
+
 /// Stack bytes that were copied from `start` upwards.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct StackCopy<'a> {

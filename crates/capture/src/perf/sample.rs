@@ -45,7 +45,8 @@ pub struct PerfSample<'a> {
     abi: Option<u64>,
     register_mask: u64,
     registers: &'a [[u8; 8]],
-    stack: &'a [u8],
+    /// `None` when the event copies none.
+    stack: Option<&'a [u8]>,
 }
 
 /// What a [`Snapshot`] borrows, kept between samples.
@@ -91,7 +92,7 @@ impl<'a> PerfSample<'a> {
         }
         if let reserved @ 1.. = body.u64_if(has(fields::STACK_USER))? {
             // Past the length that follows it, the space holds older records.
-            sample.stack = Fields(body.bytes(reserved)?).bytes(body.u64()?)?;
+            sample.stack = Some(Fields(body.bytes(reserved)?).bytes(body.u64()?)?);
         }
 
         let cpu = if has(fields::CPU) { cpu as u32 } else { UNKNOWN_CPU };
@@ -122,12 +123,12 @@ impl<'a> PerfSample<'a> {
             leaf_side.push(self.ip);
         }
 
-        let user = match (self.abi, arch) {
+        let stack = match (self.abi, arch) {
             (Some(0), _) if user.is_empty() => UserStack::None,
-            (Some(abi @ 1..), Some(arch)) if !has_user_chain => {
+            (Some(abi @ 1..), Some(arch)) if !has_user_chain || self.stack.is_some() => {
                 self.read_registers(arch, registers);
                 if abi == ABI_64 {
-                    UserStack::Copied { registers, bytes: self.stack }
+                    UserStack::Copied { registers, bytes: self.stack.unwrap_or_default() }
                 } else {
                     user.clear();
                     user.extend(registers.get(arch.program_counter()));
@@ -137,7 +138,7 @@ impl<'a> PerfSample<'a> {
             _ if self.call_chain.is_empty() => UserStack::Chain(user, StackEnd::NotUnwound),
             _ => UserStack::Chain(user, StackEnd::Unstated),
         };
-        Snapshot { at, kernel, user }
+        Snapshot { at, kernel, user: stack, user_chain: user }
     }
 
     /// The user registers, which hold the arguments when the sample is at a system call.

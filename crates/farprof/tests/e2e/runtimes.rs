@@ -1,9 +1,16 @@
 //! Python, generated code and Go, on the real runtimes.
 
+use std::path::PathBuf;
 use std::process::Command;
+use std::time::SystemTime;
 
-use farprof_testkit::{Folded, Host, PYTHON_MINORS, SshTarget, go_prefix, output, python_prefix};
+use farprof_testkit::{
+    Folded, Host, Machine, PYTHON_MINORS, SshTarget, go_prefix, output, python_prefix, wait_until,
+};
+use farprof_wire::Record;
 
+use crate::production::records;
+use crate::running::Running;
 use crate::{fixture, host};
 
 const DEBIAN_PYTHON: &str = "/usr/bin/python3";
@@ -111,6 +118,54 @@ fn python_is_followed_through_extensions_brief_calls_threads_and_children() {
 }
 
 #[test]
+fn brief_calls_have_their_own_callers() {
+    let (host, target) = (host(), SshTarget::builder().root().start());
+    let script = install(&target, "brief.py");
+    for python in [10, 12, 14].map(conda_python).into_iter().chain([DEBIAN_PYTHON.to_owned()]) {
+        let (_, samples) = profile(&host, &target, &[&python, "-S", &script]);
+        let context = format!("{python}: {samples:?}");
+        let [heavy, light] =
+            ["shared;heavy;helper", "shared;light;helper"].map(|frames| samples.weight(frames));
+        assert!(heavy > light && (heavy + light) * 10 > samples.weight("helper") * 7, "{context}");
+        assert!(samples.weight("<module>;recursion;fib") * 10 > samples.weight("fib") * 7, "{context}");
+        let in_generators = in_order(&samples, &["generators", "delegate", "negated"]);
+        assert!(in_generators * 10 > samples.weight("negated") * 7, "{context}");
+        assert!(in_order(&samples, &["coroutines", "task", "step"]) > 0, "{context}");
+        let never = [
+            "other;helper",
+            "heavy;negate",
+            "light;negate",
+            "shared;helper",
+            "shared;negate",
+            "task;negated",
+        ];
+        assert!(never.map(|frames| samples.weight(frames)).iter().sum::<u64>() <= 6, "{context}");
+    }
+}
+
+#[test]
+fn deep_stacks_and_perf_stubs_keep_their_python_frames() {
+    let (host, target) = (host(), SshTarget::builder().root().start());
+    let script = install(&target, "descend.py");
+    let (_, samples) = profile(&host, &target, &[&conda_python(9), "-S", &script, "900"]);
+    assert!(samples.share("[cut stack];<module>;main") > 0.3, "{samples:?}");
+    let (_, samples) = profile(&host, &target, &[&conda_python(12), "-S", "-X", "perf", &script, "1"]);
+    assert!(samples.share("<module>;main;descend;descend;burn") > 0.6, "{samples:?}");
+}
+
+#[test]
+fn every_run_of_a_process_pool_ends() {
+    let (host, target) = (host(), SshTarget::start());
+    let script = install(&target, "pool.py");
+    for _ in 0..3 {
+        assert_eq!(
+            host.collect(&target, &["--", DEBIAN_PYTHON, &script]).success().stdout,
+            "499999500000\n".repeat(2)
+        );
+    }
+}
+
+#[test]
 fn allocations_have_their_python_callers() {
     let (host, target) = (host(), SshTarget::builder().root().start());
     let script = install(&target, "allocate.py");
@@ -156,6 +211,14 @@ fn reused_addresses_are_told_apart_even_in_a_container() {
 }
 
 #[test]
+fn a_jitdumps_unwind_records_lead_out_of_code_with_no_frame_pointer() {
+    let (host, target) = (host(), SshTarget::start());
+    let program = fixture("runtimes/generator.c").flags("-w").build_on(&target);
+    let (_, samples) = profile(&host, &target, &[&program, "frameless"]);
+    assert!(samples.share("main;run;first") > 0.5, "{samples:?}");
+}
+
+#[test]
 fn node_is_named_down_to_main_and_its_flags_are_given() {
     let (host, target) = (host(), SshTarget::start());
     let script = install(&target, "split.js");
@@ -183,19 +246,24 @@ fn the_jvm_is_named_from_the_map_that_it_writes_at_exit() {
     assert!(summary.contains("-XX:+DumpPerfMapAtExit"), "{summary}");
 }
 
+/// An old compiler and a new one, each with a kind of binary.
+fn go_builds() -> [(PathBuf, &'static str); 2] {
+    [("go".into(), "exe"), (go_prefix().join("bin/go"), "pie")]
+}
+
+fn build_go(host: &Host, go: &mut Command, mode: &str, file: &str) -> Vec<u8> {
+    let built = host.directory().join(mode);
+    go.args(["build", "-ldflags=-s -w", "-buildmode", mode, "-o"]).arg(&built).arg(path_of(file));
+    output(go.env_remove("GOROOT"));
+    std::fs::read(built).unwrap()
+}
+
 #[test]
 fn stripped_go_has_names_lines_inlined_frames_and_whole_stacks() {
     let (host, target) = (host(), SshTarget::start());
-    for (go, mode) in [("go".into(), "exe"), (go_prefix().join("bin/go"), "pie")] {
-        let built = host.directory().join(mode);
-        let mut build = Command::new(&go);
-        build
-            .args(["build", "-ldflags=-s -w", "-buildmode", mode, "-o"])
-            .arg(&built)
-            .arg(path_of("split.go"));
-        output(build.env("CGO_ENABLED", "0").env_remove("GOROOT"));
-        let program = target.write(mode, std::fs::read(built).unwrap());
-        target.run(&format!("chmod +x {program}"));
+    for (go, mode) in go_builds() {
+        let program =
+            target.write(mode, build_go(&host, Command::new(&go).env("CGO_ENABLED", "0"), mode, "split.go"));
         let (summary, samples) = profile(&host, &target, &[&program]);
         let parse =
             samples.share(&format!("{mode};runtime.goexit;runtime.main;main.main;main.parse;main.spin"));
@@ -208,4 +276,46 @@ fn stripped_go_has_names_lines_inlined_frames_and_whole_stacks() {
             "{go:?}: {summary}"
         );
     }
+}
+
+#[test]
+fn goroutines_keep_their_stacks_in_the_runtime_and_in_c() {
+    let (host, target) = (host(), SshTarget::start());
+    for (go, mode) in go_builds() {
+        let with_c = [("CGO_ENABLED", "1"), ("CC", "gcc")];
+        let program = target.write(mode, build_go(&host, Command::new(&go).envs(with_c), mode, "switch.go"));
+        let (_, samples) = profile(&host, &target, &[&program]);
+        for frames in [
+            &["runtime.goexit", "runtime.gcBgMarkWorker", "runtime.systemstack", "runtime.gcDrain"][..],
+            &["runtime.goexit", "main.inspect", "runtime.Stack", "runtime.systemstack"],
+            &["runtime.goexit", "main.plain", "runtime.cgocall", "runtime.asmcgocall"],
+            &["runtime.goexit", "main.greedy", "runtime.cgocall", "runtime.asmcgocall"],
+            &["runtime.goexit", "main.relay", "runtime.cgocallback", "main.calledBack"],
+        ] {
+            assert!(in_order(&samples, frames) > 20, "{go:?}: {frames:?} in {samples:?}");
+        }
+        assert!(samples.share("[cut stack]") < 0.1, "{go:?}: {samples:?}");
+    }
+}
+
+#[test]
+fn go_on_aarch64_lines_up_with_another_target_despite_its_clock() {
+    let (host, machine) = (host(), Machine::boot_without_pmu());
+    let for_arm = [("CGO_ENABLED", "0"), ("GOARCH", "arm64")];
+    machine.write("/opt/split", build_go(&host, Command::new("go").envs(for_arm), "exe", "split.go"));
+    machine.run("date -s '2001-02-03 04:05:06'");
+    let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_nanos() as u64;
+    let before = now();
+    let done = host.directory().join("done");
+    let script = "[ $(uname -m) = aarch64 ] && exec /opt/split; until [ -e $0 ]; do sleep 0.2; done";
+    let mut command = host.command(&["collect", "-t", &machine.root_target(), "-t", "exec:env"]);
+    command.args(["--", "sh", "-c", script]).arg(&done);
+    let collect = Running::start(command);
+    let whole = "runtime.goexit;runtime.main;main.main;main.parse;main.spin";
+    wait_until("Go's stacks", || host.run(&["export", "--format", "folded"]).stdout.contains(whole));
+    std::fs::write(done, "").unwrap();
+    collect.finish().success();
+    let is_right =
+        |record: &Record| matches!(record, Record::Started { unix_ns } if (before..now()).contains(unix_ns));
+    assert_eq!(records(&host, "r000hs.farprof").iter().filter(|(.., record)| is_right(record)).count(), 2);
 }

@@ -112,7 +112,6 @@ impl Feed {
         let mut task_attr = abilities.task_records_attr();
         task_attr.sample_type = TRAILER_FIELDS;
         task_attr.set_sample_id_all(1);
-        let kernel_chain = if abilities.kernel { fields::CALLCHAIN } else { 0 };
         let layout = Layout {
             sample_type: TRAILER_FIELDS | fields::IP,
             read_format: task_attr.read_format,
@@ -120,16 +119,17 @@ impl Feed {
             sample_regs_user: register_mask(Arch::NATIVE),
             sample_id_all: true,
         };
-        for FeedEvent { attr, fields: extra_fields, stack, .. } in &mut events {
+        for FeedEvent { attr, fields: extra_fields, stack, side_ring, .. } in &mut events {
             abilities.limit(attr);
             attr.sample_type = layout.sample_type | *extra_fields;
             if *stack {
-                attr.sample_type |= fields::REGS_USER | fields::STACK_USER | kernel_chain;
+                attr.sample_type |= fields::REGS_USER | fields::STACK_USER | fields::CALLCHAIN;
                 attr.sample_regs_user = layout.sample_regs_user;
                 attr.sample_stack_user = rings.copy_bytes;
             }
             attr.set_sample_id_all(1);
-            attr.set_exclude_callchain_user(1);
+            // Only Go needs it, and events with a ring of their own come too often to pay for it.
+            attr.set_exclude_callchain_user(side_ring.is_some().into());
             // Hardware counters refuse the flag, and an idle core has no cycles.
             attr.set_exclude_idle((attr.type_ == farprof_sys::perf::abi::PERF_TYPE_SOFTWARE).into());
         }

@@ -267,7 +267,7 @@ fn unwind(stop: &Stop, at: Moment, recording: &mut Recording) -> Unwound {
         }
         None => {
             let user = UserStack::Chain(&[stop.program_counter()], StackEnd::NotUnwound);
-            capture.unwind(&Snapshot { at, kernel: &[], user }).clone()
+            capture.unwind(&Snapshot { at, kernel: &[], user, user_chain: &[] }).clone()
         }
     }
 }

@@ -1,5 +1,6 @@
-//! Frames that no ELF file names: Python's, and those of generated code.
+//! Frames that unwinding and ELF files alone do not give: Python's, generated code's and goroutines'.
 
+mod go;
 mod jit;
 mod names;
 mod pace;
@@ -10,6 +11,7 @@ use farprof_sys::{clock, procfs};
 use farprof_wire::{Flushed, Frame, ModuleId, Note, ResultWriter, SealedChunk, SourceSpan};
 use rustix::time::{ClockId, clock_gettime};
 
+use self::go::Go;
 use self::jit::Jit;
 use self::pace::Pace;
 use self::python::{Names, Python};
@@ -22,6 +24,7 @@ const JIT_NAMES: u8 = 9;
 pub struct Runtimes {
     python: Python,
     jit: Jit,
+    go: Go,
     pace: Pace,
     notes: Vec<Note>,
 }
@@ -32,6 +35,7 @@ impl Runtimes {
         Self {
             python: Python::new(keeps_interpreter, writer),
             jit: Jit::new(time_zero, writer),
+            go: Go::default(),
             pace: Pace::new(time_zero),
             notes: Vec::new(),
         }
@@ -43,6 +47,7 @@ impl Runtimes {
             (TaskEvent::Map { pid, mapped }, Some(module)) => {
                 self.python.mapped(pid, module, &mut self.notes);
                 self.jit.mapped(pid, &mapped, module);
+                self.go.mapped(module);
             }
             (TaskEvent::Fork { pid, parent_pid, .. }, _) if pid != parent_pid => {
                 self.python.forked(pid, parent_pid);
@@ -68,7 +73,7 @@ impl Runtimes {
 
     /// Whether any stack may need rewriting.
     pub fn are_in_use(&self) -> bool {
-        self.python.is_in_use() || self.jit.is_in_use()
+        self.python.is_in_use() || self.jit.is_in_use() || self.go.is_in_use()
     }
 
     /// When to take in samples next, if they come every `period` and some cannot wait for a batch.
@@ -97,8 +102,10 @@ impl Runtimes {
 
 impl Rewriter for Runtimes {
     fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>) -> bool {
-        // Python's goes last, since it changes how many frames there are.
-        self.jit.rewrite(walked, frames) | self.python.rewrite(walked, frames, &mut self.pace)
+        let Self { python, jit, go, pace, .. } = self;
+        // After either of the last two, the frames no longer match the cursors.
+        jit.rewrite(walked, frames, pace)
+            | (python.rewrite(walked, frames, pace) || go.rewrite(walked, frames, pace))
     }
 }
 

@@ -7,10 +7,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::rc::Rc;
 
+use farprof_unwind::Rule;
 use farprof_wire::Frame;
 
 use super::super::names::{Name, NameBook};
 use super::log::{Function, Load, Origin};
+use super::rules::{rule_in_table, rule_in_trampoline};
 use crate::collector::SECOND;
 
 /// An address that goes unsampled for this long gets a new frame, in case it turns out to have been reused.
@@ -43,6 +45,8 @@ pub struct GeneratedCode {
     later: VecDeque<Change>,
     /// By address. The last of each is the one that new samples may join.
     sites: BTreeMap<u64, Vec<Site>>,
+    /// When code last took the place of other code, at a time that is known only from when it was read.
+    pub last_unsure: Option<u64>,
 }
 
 fn name_at(function: &Function, offset: u64) -> Name {
@@ -71,6 +75,14 @@ impl GeneratedCode {
     fn function_at(&self, address: u64) -> Option<(u64, &Rc<Function>)> {
         let (start, (end, function)) = self.functions.range(..=address).next_back()?;
         (address < *end).then_some((*start, function))
+    }
+
+    pub fn rule(&self, address: u64) -> Option<Rule> {
+        let (start, function) = self.function_at(address)?;
+        match function.eh_frame.is_empty() {
+            true => rule_in_trampoline(&function.name, self.functions[&start].0 - start, address - start),
+            false => rule_in_table(&function.eh_frame, address - start),
+        }
     }
 
     fn apply(&mut self, Change { times: (earliest, latest), range, origin }: Change, book: &mut NameBook) {
@@ -105,8 +117,9 @@ impl GeneratedCode {
             });
         }
         if replaces && !is_timed {
+            self.last_unsure = Some(latest);
             // Samples from before `latest` are still to come.
-            let unsure = Rc::new(Function { name: REPLACED.into(), lines: Vec::new() });
+            let unsure = Rc::new(Function { name: REPLACED.into(), ..Function::default() });
             self.functions.insert(range.start, (range.end, unsure));
             let origin = Origin::New(Rc::unwrap_or_clone(function));
             let place = self.later.partition_point(|change| change.times.0 <= latest);

@@ -17,15 +17,18 @@ const RECORD_HEADER_BYTES: usize = 16;
 const LOAD: u64 = 0;
 const MOVE: u64 = 1;
 const LINES: u64 = 2;
+const UNWINDING: u64 = 4;
 /// V8 fills a reserved field with this, and adds the size of an ELF header to its lines' addresses.
 const V8_MARK: u64 = 0xdead_beef;
 const V8_LINE_SHIFT: u64 = 0x40;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Function {
     pub name: Arc<str>,
     /// The offset at which each line starts, with its file.
     pub lines: Vec<(u64, u32, Arc<str>)>,
+    /// Empty if the runtime gave none.
+    pub eh_frame: Vec<u8>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -54,6 +57,7 @@ pub struct Dump {
     line_shift: u64,
     /// The address of the next load, with its lines.
     lines: (u64, Vec<(u64, u32, Arc<str>)>),
+    eh_frame: Vec<u8>,
 }
 
 pub struct Log {
@@ -136,7 +140,7 @@ fn map_line(line: &str) -> Option<Load> {
         u64::from_str_radix(number.trim_start_matches("0x").trim_start_matches("0X"), 16).ok()
     };
     let (start, size) = (hex()?, hex()?);
-    let origin = Origin::New(Function { name: text(rest.as_bytes()), lines: Vec::new() });
+    let origin = Origin::New(Function { name: text(rest.as_bytes()), ..Function::default() });
     Some(Load { time: None, range: start..start.checked_add(size)?, origin })
 }
 
@@ -175,10 +179,11 @@ impl Dump {
             LOAD => {
                 let (start, (owner, lines)) = (word(32)?, std::mem::take(&mut self.lines));
                 let name = text(split_text(record.get(56..)?)?.0);
+                let lines = if owner == start { lines } else { Vec::new() };
                 (
                     start,
                     word(40)?,
-                    Origin::New(Function { name, lines: if owner == start { lines } else { Vec::new() } }),
+                    Origin::New(Function { name, lines, eh_frame: std::mem::take(&mut self.eh_frame) }),
                 )
             }
             MOVE => (word(40)?, word(48)?, Origin::MovedFrom(word(32)?)),
@@ -200,6 +205,12 @@ impl Dump {
                     ));
                     rest = after;
                 }
+                return None;
+            }
+            UNWINDING => {
+                // A search table follows it.
+                let size = word(16)?.checked_sub(word(24)?)?;
+                self.eh_frame = record.get(40..)?.get(..size as usize)?.to_vec();
                 return None;
             }
             _ => return None,

@@ -4,6 +4,7 @@
 
 mod code;
 mod log;
+mod rules;
 
 use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -18,11 +19,15 @@ use rustix::fs::{Mode, OFlags};
 use self::code::GeneratedCode;
 use self::log::{Format, Log};
 use super::names::NameBook;
+use super::pace::Pace;
 use super::{JIT_NAMES, start_time};
+use crate::collector::SECOND;
 
 const UNNAMED: &str = "[unnamed JIT code]";
 /// Many programs run a few generated stubs, and have no names to give them.
 const NOTABLE_SAMPLES: u64 = 10;
+/// A perf map is read often for this long after it has reused an address, so that its lines get finer times.
+const CHURN_NS: u64 = 2 * SECOND;
 /// A file's times come from a coarser clock than the process's start.
 const CLOCK_SLACK_SECONDS: f64 = 0.05;
 
@@ -188,7 +193,7 @@ impl Jit {
         }
     }
 
-    pub fn rewrite(&mut self, walked: &Walked, frames: &mut [Frame]) -> bool {
+    pub fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>, pace: &mut Pace) -> bool {
         let is_generated = |frame: &Frame| self.generated.contains(&frame.module);
         if !self.is_in_use() || !frames.iter().any(is_generated) {
             return false;
@@ -204,6 +209,20 @@ impl Jit {
         }
         process.code.advance(time, &mut self.book);
         process.samples += 1;
+        if !walked.is_still && process.code.last_unsure.is_some_and(|last| time < last + CHURN_NS) {
+            pace.sampled(walked.at, false);
+        }
+
+        let is_in_generated = frames
+            .len()
+            .checked_sub(walked.cursors.len())
+            .is_some_and(|leaf| frames.get(leaf).is_some_and(is_generated));
+        let leaf = walked.cursors.first().filter(|_| is_in_generated).map(|leaf| leaf.pc);
+        let edge = leaf.and_then(|pc| rules::rule_at_edge(walked.at.tid, pc));
+        let rule_at = |address| process.code.rule(address).or(edge.filter(|_| leaf == Some(address)));
+        if walked.cursors.iter().any(|cursor| rule_at(cursor.address()).is_some()) {
+            walked.walk_again(frames, rule_at);
+        }
         for (frame, cursor) in frames.iter_mut().rev().zip(walked.cursors.iter().rev()) {
             if is_generated(frame) {
                 *frame = process.code.frame(cursor.address(), time, &mut self.book);

@@ -19,7 +19,7 @@ mod thread;
 
 use farprof_capture::{LoadedModule, Tasks, Walked};
 use farprof_elf::ProcessAddr;
-use farprof_wire::{Frame, ModuleId, ModuleKind, Note, ResultWriter, SourceSpan};
+use farprof_wire::{Frame, ModuleId, ModuleKind, Note, ResultWriter, SourceSpan, StackEnd};
 use rustc_hash::FxHashMap;
 
 pub use self::code::Names;
@@ -147,7 +147,7 @@ impl Python {
             let bias = walked.cursors[outermost].address().wrapping_sub(native[outermost].address);
             Process::new(interpreter.codes(bias))
         });
-        let is_complete = walked.is_complete;
+        let is_complete = *walked.end == StackEnd::Complete;
         let time = (!walked.is_still).then_some(at.time);
         let sample = Sampled { tid: at.tid, time, activations: &activations, is_complete };
         let groups = process.frames(&sample, now, rankings);
