@@ -2,7 +2,7 @@
 //!
 //! Each native call of the evaluator keeps the address of its frame and of its next instruction, in
 //! a register or on the stack. Where depends on the compiler, and other slots hold stale copies, so
-//! the places are ranked by how often they are seen to take a new value that fits.
+//! the places are ranked by how often they are seen to hold a value that fits.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -113,31 +113,32 @@ struct Ranking(Vec<Place>);
 struct Place {
     index: usize,
     last: u64,
-    moves: u64,
+    score: u64,
 }
 
 impl Default for Ranking {
     fn default() -> Self {
-        Self((0..PLACES).map(|index| Place { index, last: 0, moves: 0 }).collect())
+        Self((0..PLACES).map(|index| Place { index, last: 0, score: 0 }).collect())
     }
 }
 
 impl Ranking {
-    fn learn(&mut self, words: &[u64], fits: impl Fn(u64) -> bool) {
+    /// Scores the places whose words fit. If `must_change`, a place scores only with a new word.
+    fn learn(&mut self, words: &[u64], must_change: bool, fits: impl Fn(u64) -> bool) {
         for rank in 0..PLACES {
             let place = &mut self.0[rank];
             let word = words.get(place.index).copied().unwrap_or(0);
-            if word != 0 && word != place.last && fits(word) {
-                (place.last, place.moves) = (word, place.moves + 1);
-                let moves = place.moves;
-                let ahead = self.0[..rank].partition_point(|other| other.moves >= moves);
+            if word != 0 && (word != place.last || !must_change) && fits(word) {
+                (place.last, place.score) = (word, place.score + 1);
+                let score = place.score;
+                let ahead = self.0[..rank].partition_point(|other| other.score >= score);
                 self.0[ahead..=rank].rotate_right(1);
             }
         }
     }
 
     fn likeliest(&self, words: &[u64]) -> Option<u64> {
-        let known = self.0.iter().take_while(|place| place.moves > 0);
+        let known = self.0.iter().take_while(|place| place.score > 0);
         known.filter_map(|place| words.get(place.index).copied()).find(|word| *word != 0)
     }
 }
@@ -159,11 +160,12 @@ impl Rankings {
         }
         // Old versions also keep the start of the bytecode, which tells no line.
         let is_instruction = |word| codes.holding(word).is_some_and(|code| word != code.bytecode.start);
-        self.instructions[kind].learn(words, is_instruction);
+        self.instructions[kind].learn(words, true, is_instruction);
         if let Some((code, _)) = self.position(activation, codes) {
             let calls: Vec<u64> =
                 live.iter().filter(|frame| frame.runs(&code)).map(|frame| frame.address).collect();
-            self.frames[kind].learn(words, |word| calls.contains(&word));
+            // In a recursion, a place that holds some outer call would fit every time.
+            self.frames[kind].learn(words, calls.len() > 1, |word| calls.contains(&word));
         }
     }
 
