@@ -10,7 +10,7 @@ use crate::{as_root, command, run};
 
 pub fn lint() -> Result<()> {
     run(&mut command("cargo fmt --all --check"))?;
-    run(&mut command("cargo clippy --locked --workspace --all-targets -- --deny warnings"))?;
+    run(&mut command("cargo clippy --locked --workspace --all-targets --all-features -- --deny warnings"))?;
     run(farprof_testkit::consumer("npm").args(["run", "--silent", "lint"]).current_dir("crates/web"))?;
     // Advisories are left out: they need the network, and change with no change of ours.
     let deny = "--locked --workspace check --hide-inclusion-graph bans licenses sources";

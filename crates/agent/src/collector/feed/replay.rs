@@ -76,15 +76,10 @@ impl Cpu {
 impl Replay {
     pub fn start(count: u32, plan: &Plan, subject: &Subject, recording: &mut Recording) -> Result<Self> {
         let abilities = Abilities::probe()?;
-        let clock = CpuClock::new(plan, &abilities, recording)?;
-        let mut event = clock.event();
-        event.attr.sample_period /= u64::from(SPEED_UP);
-        let feed = FeedPlan {
-            abilities,
-            events: vec![event],
-            rate: clock.frequency * SPEED_UP,
-            side_rings: Vec::new(),
-        };
+        let mut events = Vec::new();
+        let clock = CpuClock::new(plan, &abilities, &mut events, recording)?;
+        events.iter_mut().for_each(|event| event.attr.sample_period /= u64::from(SPEED_UP));
+        let feed = FeedPlan { abilities, events, rate: clock.frequency * SPEED_UP, side_rings: Vec::new() };
         let feed = Feed::open(feed, plan, subject, recording)?;
         Ok(Self { feed, clock, count, kept: Vec::new(), cpus: Vec::new(), own_cpu: None })
     }
