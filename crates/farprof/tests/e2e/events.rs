@@ -137,6 +137,17 @@ fn a_function_with_a_tight_loop_is_counted_at_its_callers_or_has_an_error_that_h
 }
 
 #[test]
+fn calls_through_a_pointer_that_no_sample_shows_are_counted_too() {
+    let (host, target) = (host(), SshTarget::start());
+    let app = fixture("events/hidden_callers.c").build_on(&target);
+    let truth = measured(&host.collect(&target, &["-k", "call-counts=true", "--", &app]).success().stdout);
+    let calls = row(&json(&host, &["hotspots"]), "function", "count_to")["calls"].take();
+    let (estimate, error) = (calls["self"].as_f64().unwrap(), calls["error"].as_f64().unwrap());
+    assert!(estimate > 0.4 * truth["count_to"], "{calls} of {truth:?}");
+    assert!((estimate - truth["count_to"]).abs() <= 2.0 * error, "{calls} of {truth:?}");
+}
+
+#[test]
 fn a_function_that_traps_would_swamp_gets_a_lower_bound() {
     let (host, target) = (host(), SshTarget::start());
     let app = fixture("events/calls.c").flags("-pthread").build_on(&target);

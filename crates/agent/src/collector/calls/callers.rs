@@ -22,11 +22,12 @@ fn code_at(space: &AddressSpace, address: ProcessAddr) -> Option<&[u8]> {
     module.elf()?.bytes_from(at)
 }
 
-/// What the call that returns to `address` called, unless it went through a pointer.
-pub fn callee(space: &AddressSpace, address: ProcessAddr) -> Option<ProcessAddr> {
+/// Where a call that returns to `address` began its way to `entry`: at the call itself if it led
+/// straight there, or else at what it called. `None` if it went through a pointer.
+pub fn way_to(entry: ProcessAddr, space: &AddressSpace, address: ProcessAddr) -> Option<ProcessAddr> {
     let start = ProcessAddr(address.0.checked_sub(5)?);
     let (opcode, target) = branch(code_at(space, start)?, start.0)?;
-    (opcode == CALL).then_some(ProcessAddr(target))
+    (opcode == CALL).then_some(if target == entry.0 { start } else { ProcessAddr(target) })
 }
 
 /// Where the PLT stub at `address` leads now, if there is one.

@@ -42,6 +42,10 @@ impl Estimate {
         self.covered.is_some()
     }
 
+    pub fn last_rate(&self) -> Option<f64> {
+        self.last.rate
+    }
+
     /// Has its first window stand for the time from `progress` on, unless it has begun already.
     pub fn begin(&mut self, progress: f64) {
         self.covered.get_or_insert(progress);
@@ -51,7 +55,9 @@ impl Estimate {
     pub fn add(&mut self, glimpse: Glimpse, progress: f64) -> Figures {
         let Some(rate) = glimpse.rate else {
             self.covered = self.covered.map(|covered| covered + glimpse.progress);
-            return self.figures(glimpse.hits as f64, 0.0, false);
+            // Until it has begun, the function's samples stand for these. Alone they would pass for exact.
+            let hits = if self.has_begun() { glimpse.hits as f64 } else { 0.0 };
+            return self.figures(hits, 0.0, false);
         };
         let gap = self.covered.replace(progress).map_or(0.0, |covered| progress - covered - glimpse.progress);
         let last_rate = std::mem::replace(&mut self.last, glimpse).rate.unwrap_or(rate);
@@ -115,6 +121,12 @@ mod tests {
             assert!(runs.iter().all(|(estimate, error)| (estimate - truth).abs() < 0.15 * truth && *error < 0.15 * truth));
             assert!(runs.iter().filter(|(estimate, error)| (estimate - truth).abs() <= *error).count() >= 90);
         }
+    }
+
+    #[test]
+    fn a_few_hits_with_no_rate_do_not_pass_for_an_exact_count() {
+        let glimpse = Glimpse { hits: 3, progress: 1.0, ..Glimpse::default() };
+        assert_eq!(Estimate::default().add(glimpse, 1.0), Figures::default());
     }
 
     #[test]

@@ -47,15 +47,40 @@ impl Functions {
     /// Writes the unwatched calls of the functions that were watched for at least `min_samples`.
     pub fn settle(&mut self, min_samples: u64, ledger: &Ledger, recording: &mut Recording) {
         for (frame, function) in self.0.iter_mut().filter(|entry| entry.1.watched_samples >= min_samples) {
-            let (watched, unwatched) =
-                (function.watched_samples as f64, std::mem::take(&mut function.unwatched_samples) as f64);
-            let calls = function.watched_calls as f64 * unwatched / watched;
-            if calls >= 1.0 {
-                let variance = calls * calls * (1.0 / watched + 1.0 / unwatched + RATIO_DOUBT * RATIO_DOUBT);
-                let figures =
-                    Figures { calls: calls as u64, variance, is_lower_bound: function.is_lower_bound };
-                ledger.write(function.last_pid, *frame, figures, recording);
-            }
+            ledger.write(function.last_pid, *frame, function.take_unwatched(), recording);
         }
+    }
+}
+
+impl Function {
+    fn take_unwatched(&mut self) -> Figures {
+        let (watched, unwatched) =
+            (self.watched_samples as f64, std::mem::take(&mut self.unwatched_samples) as f64);
+        if self.watched_calls == 0 || unwatched == 0.0 {
+            return Figures::default();
+        }
+        // Nothing tells how many calls its samples stand for, so those that were seen are only a part.
+        if self.watched_samples == 0 {
+            return Figures { is_lower_bound: true, ..Figures::default() };
+        }
+        let calls = self.watched_calls as f64 * unwatched / watched;
+        let variance = calls * calls * (1.0 / watched + 1.0 / unwatched + RATIO_DOUBT * RATIO_DOUBT);
+        Figures { calls: calls as u64, variance, is_lower_bound: self.is_lower_bound }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn calls_from_a_time_without_samples_are_only_a_bound_for_the_whole_run() {
+        let settled = |watched_samples| {
+            let figures =
+                Function { watched_samples, watched_calls: 40, unwatched_samples: 12, ..Function::default() }
+                    .take_unwatched();
+            (figures.calls, figures.is_lower_bound)
+        };
+        assert_eq!([settled(0), settled(4)], [(0, true), (120, false)]);
     }
 }

@@ -1,12 +1,14 @@
 //! The `calls` metric of hotspots: estimated for the hottest functions, and exact for named ones.
 
 mod callers;
+mod choice;
 mod entry;
 mod estimate;
 mod functions;
 mod hold;
 mod lines;
 mod named;
+mod rest;
 mod rotation;
 mod site;
 mod window;
@@ -188,6 +190,7 @@ impl Calls {
 
     pub fn finish(&mut self, recording: &mut Recording) {
         self.set_paused(true, recording);
+        self.rotation.iter_mut().for_each(|rotation| rotation.finish(&self.ledger, recording));
         self.named.finish(&mut self.ledger, recording);
         if let cost @ 1.. = self.ledger.trapped_ns as u64 / MILLISECOND {
             recording.explain(format!(

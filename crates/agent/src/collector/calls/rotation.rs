@@ -8,11 +8,12 @@ use farprof_wire::Frame;
 use rustc_hash::FxHashMap;
 
 use super::Ledger;
-use super::callers::callee;
+use super::callers::way_to;
+use super::choice::{Choice, choose};
 use super::entry::entry_of;
 use super::functions::Functions;
 use super::lines::{Heat, lines_around};
-use super::site::{Site, Trap};
+use super::site::Site;
 use super::window::{Breakpoints, Seen, Window, scaled, user_instructions};
 use crate::collector::MILLISECOND;
 use crate::collector::feed::keep_apart;
@@ -26,10 +27,10 @@ const HITS_TO_MOVE: f64 = 2.0;
 const WINDOW_COST_NS: f64 = 1e6;
 const WINDOW_NS: std::ops::Range<f64> = 1e6..24e6;
 const PEEK_INTERVAL: u64 = 6 * MILLISECOND;
-/// Functions share a window while their traps together take less of it than this.
-const SHARED_LOAD: f64 = 0.25;
 /// A bound gains little from more windows.
 const SWAMPED_REST: u64 = 100 * MILLISECOND;
+/// Between two looks for the calls that a site's trapped callers miss.
+const CHECK_REST: u64 = 40 * MILLISECOND;
 const NOTABLE_DOUBT: f64 = 0.25;
 const HOT_FUNCTIONS: usize = 12;
 const HOT_SHARE: f64 = 0.01;
@@ -41,6 +42,12 @@ const MAX_CACHED_ENTRIES: usize = 100_000;
 /// Calls a sample are known well enough after this many samples.
 const RATIO_SAMPLES: u64 = 50;
 
+struct Turn {
+    window: Window,
+    end: u64,
+    choice: Choice,
+}
+
 #[derive(Default)]
 struct Process {
     /// By their entries.
@@ -49,8 +56,7 @@ struct Process {
     heat: Heat<u64>,
     /// The latest last.
     sampled_threads: Vec<u32>,
-    /// With when it is to be closed.
-    window: Option<(Window, u64)>,
+    turn: Option<Turn>,
     next_turn: u64,
     /// When it was last looked at, and its CPU time then.
     looked: Option<(u64, u64)>,
@@ -93,13 +99,13 @@ impl Rotation {
         let Some((module, in_module)) = space.find(address) else { return };
         let process = self.processes.entry(at.pid).or_default();
         // Time in a trap is our own, and makes nothing hot.
-        if process.window.as_ref().is_some_and(|(window, _)| window.addresses.contains(&address)) {
+        if process.turn.as_ref().is_some_and(|turn| turn.window.addresses.contains(&address)) {
             return;
         }
         let lines =
             module.elf().and_then(|elf| Some(lines_around(elf.machine, elf.bytes_from(in_module)?, address)));
         let lines = lines.unwrap_or_default();
-        process.window.iter_mut().for_each(|(window, _)| window.sample(&lines, cpu_ns));
+        process.turn.iter_mut().for_each(|turn| turn.window.sample(&lines, cpu_ns));
         process.heat.add(lines);
         process.sampled_threads.retain(|known| *known != at.tid);
         process.sampled_threads.push(at.tid);
@@ -113,7 +119,7 @@ impl Rotation {
         let Some(frame) = start.map(frame_at).filter(|frame| !is_named(*frame)) else { return };
         let entry = ProcessAddr(address.0 - (in_module.0 - frame.address));
         let site = process.sites.entry(entry).or_insert_with(|| Site::new(frame, entry));
-        site.heat.add([addresses.next().and_then(|address| callee(space, address))]);
+        site.heat.add([addresses.next().and_then(|address| way_to(entry, space, address))]);
         self.functions.sample(at.pid, frame, site.has_begun());
     }
 
@@ -124,12 +130,12 @@ impl Rotation {
     /// `taken` gives how many of a process's breakpoints others have.
     pub fn turn(&mut self, taken: impl Fn(u32) -> usize, ledger: &mut Ledger, recording: &mut Recording) {
         let now = recording.now();
-        let mut open_windows = self.processes.values().filter(|process| process.window.is_some()).count();
+        let mut open_windows = self.processes.values().filter(|process| process.turn.is_some()).count();
         let due: Vec<u32> =
             self.processes.iter().filter(|entry| entry.1.next_turn <= now).map(|entry| *entry.0).collect();
         for pid in due {
             let Some(mut process) = self.processes.remove(&pid) else { continue };
-            if let Some((window, end)) = &process.window {
+            if let Some(Turn { window, end, .. }) = &process.turn {
                 let seen = window.read(self.breakpoints.hit_ns);
                 if now < *end && seen.worst_ns < 2.0 * WINDOW_COST_NS {
                     process.next_turn = (now + PEEK_INTERVAL).min(*end);
@@ -140,9 +146,9 @@ impl Rotation {
                 open_windows -= 1;
             }
             process.look(pid, now);
-            self.place_traps(pid, &mut process, ledger, recording);
             let slots = self.breakpoints.slots.saturating_sub(taken(pid));
-            if slots == 0 && process.traps().next().is_some() {
+            self.place_traps(pid, &mut process, slots, ledger, recording);
+            if slots == 0 && process.sites.values().any(|site| !site.traps.is_empty()) {
                 recording.warn(
                     "The named functions took every breakpoint, so no others were counted. Name fewer."
                         .into(),
@@ -154,17 +160,24 @@ impl Rotation {
             process.next_turn = now + rest as u64;
             if process.credit >= 0.0 && open_windows < MAX_OPEN_WINDOWS {
                 self.open_window(pid, &mut process, slots, recording);
-                open_windows += usize::from(process.window.is_some());
+                open_windows += usize::from(process.turn.is_some());
             }
             // One that has gone quiet costs no more turns.
-            if !process.sites.is_empty() || process.window.is_some() {
+            if !process.sites.is_empty() || process.turn.is_some() {
                 self.processes.insert(pid, process);
             }
         }
     }
 
     /// Gives traps to the hot sites, and takes them from the others.
-    fn place_traps(&mut self, pid: u32, process: &mut Process, ledger: &Ledger, recording: &mut Recording) {
+    fn place_traps(
+        &mut self,
+        pid: u32,
+        process: &mut Process,
+        slots: usize,
+        ledger: &Ledger,
+        recording: &mut Recording,
+    ) {
         let space = recording.capture.tasks.space(pid).cloned().unwrap_or_default();
         let is_mapped = |entry: ProcessAddr, frame: Frame| {
             space.find(entry).is_some_and(|(module, at)| (module.id, at.0) == (frame.module, frame.address))
@@ -181,7 +194,8 @@ impl Rotation {
         let progress = process.progress();
         process.sites.retain(|entry, site| {
             let is_hot = hot.iter().any(|hot| hot.1 == *entry);
-            let places = if is_hot { site.best_places(pid, &space, &process.heat) } else { Vec::new() };
+            let places =
+                if is_hot { site.best_places(pid, &space, &process.heat, slots) } else { Vec::new() };
             for figures in site.move_traps(&places, progress) {
                 self.functions.write(pid, site.frame, figures, ledger, recording);
             }
@@ -189,20 +203,9 @@ impl Rotation {
         });
     }
 
-    /// For the traps that have waited longest, as many as go together.
     fn open_window(&self, pid: u32, process: &mut Process, slots: usize, recording: &mut Recording) {
-        let mut due: Vec<_> = process.traps().filter(|trap| trap.due <= recording.now()).collect();
-        due.sort_by_key(|trap| trap.due);
-        let (mut addresses, mut load, mut is_new) = (Vec::new(), 0.0, false);
-        for trap in due {
-            let own = trap.load.unwrap_or(SHARED_LOAD);
-            if addresses.len() < slots && (addresses.is_empty() || load + own <= SHARED_LOAD) {
-                addresses.push(trap.address);
-                load += own;
-                is_new |= trap.load.is_none();
-            }
-        }
-        if addresses.is_empty() {
+        let choice = choose(&process.sites, slots, recording.now());
+        if choice.addresses.is_empty() {
             return;
         }
         let all_threads = procfs::threads(pid);
@@ -217,13 +220,16 @@ impl Rotation {
             threads.map(open).collect::<Option<_>>().unwrap_or_default()
         });
         let threads = if has_few_threads { &all_threads } else { &process.sampled_threads };
-        match Window::open(threads, addresses, !instructions.is_empty()) {
+        match Window::open(threads, choice.addresses.clone(), !instructions.is_empty()) {
             Ok(window) => {
-                let length = (WINDOW_COST_NS / load).min(WINDOW_NS.end) * (0.6 + 0.4 * fastrand::f64());
-                let (now, length) =
-                    (recording.now(), if is_new { WINDOW_NS.start } else { length.max(WINDOW_NS.start) });
+                let length =
+                    (WINDOW_COST_NS / choice.load).min(WINDOW_NS.end) * (0.6 + 0.4 * fastrand::f64());
+                let (now, length) = (
+                    recording.now(),
+                    if choice.is_new { WINDOW_NS.start } else { length.max(WINDOW_NS.start) },
+                );
                 process.next_turn = now + PEEK_INTERVAL.min(length as u64);
-                process.window = Some((window, now + length as u64));
+                process.turn = Some(Turn { window, end: now + length as u64, choice });
             }
             Err(error) => {
                 process.next_turn += SWAMPED_REST;
@@ -240,11 +246,17 @@ impl Rotation {
         ledger: &mut Ledger,
         recording: &mut Recording,
     ) {
-        let Some(Window { addresses, .. }) = process.window.take().map(|(window, _)| window) else { return };
+        let Some(Choice { addresses, owners, is_check, .. }) = process.turn.take().map(|turn| turn.choice)
+        else {
+            return;
+        };
         let moving_ns = HITS_TO_MOVE * addresses.len() as f64 * self.breakpoints.hit_ns;
         // Threads that share a CPU hold each other up, and those that do not are slowed side by side.
         let busy_cpus = (process.recent_cpu_ns / process.recent_ns).max(1.0);
-        if seen.glimpses.iter().any(|glimpse| glimpse.doubt > NOTABLE_DOUBT) && seen.dragged_ns > 0.0 {
+        if !is_check
+            && seen.glimpses.iter().any(|glimpse| glimpse.doubt > NOTABLE_DOUBT)
+            && seen.dragged_ns > 0.0
+        {
             recording.explain(
                 "A breakpoint can slow a loop that lies beside it, so some calls have a wide error, and may be too few. \
                  -k count-functions=NAME counts every call."
@@ -257,20 +269,29 @@ impl Rotation {
         ledger.trapped_ns += seen.trapped_ns;
         process.look(pid, recording.now());
         let progress = process.progress();
-        for ((address, glimpse), load) in addresses.iter().zip(seen.glimpses).zip(seen.loads) {
-            let place_in = |site: &Site| site.traps.iter().position(|trap| trap.address == *address);
-            let owner = process.sites.values_mut().find_map(|site| Some((place_in(site)?, site)));
-            let Some((place, site)) = owner else { continue };
+        // A check is for its last address alone.
+        let first = if is_check { addresses.len() - 1 } else { 0 };
+        for index in first..addresses.len() {
+            let Some(site) = process.sites.get_mut(&owners[index]) else { continue };
+            let Some(place) = site.traps.iter().position(|trap| trap.address == addresses[index]) else {
+                continue;
+            };
+            let (glimpse, load) = if is_check {
+                (site.rest_of(seen.glimpses[index], &seen.glimpses[..index]), seen.loads.iter().sum())
+            } else {
+                (seen.glimpses[index], seen.loads[index])
+            };
             let trap = &mut site.traps[place];
             trap.due = recording.now();
             if glimpse.rate.is_some() {
                 trap.load = Some(trap.load.map_or(load, |known| load.max((3.0 * known + load) / 4.0)));
             }
             // One function that swamps a window hides the pace of the others, which now know to keep apart.
-            if glimpse.swamped && addresses.len() > 1 {
+            if glimpse.swamped && addresses.len() - first > 1 {
                 continue;
             }
             trap.due += if glimpse.swamped { SWAMPED_REST } else { 0 };
+            trap.due += if is_check && glimpse.rate.is_some() { CHECK_REST } else { 0 };
             let figures = site.add(place, glimpse, progress);
             self.functions.write(pid, site.frame, figures, ledger, recording);
         }
@@ -279,7 +300,7 @@ impl Rotation {
     /// For a process that has ended, or runs another program.
     pub fn end_process(&mut self, pid: u32, ledger: &mut Ledger, recording: &mut Recording) {
         let Some(mut process) = self.processes.remove(&pid) else { return };
-        if let Some(seen) = process.window.as_ref().map(|(window, _)| window.read(self.breakpoints.hit_ns)) {
+        if let Some(seen) = process.turn.as_ref().map(|turn| turn.window.read(self.breakpoints.hit_ns)) {
             self.close_window(pid, &mut process, seen, ledger, recording);
         }
         process.look(pid, recording.now());
@@ -299,16 +320,17 @@ impl Rotation {
         self.functions.settle(1, ledger, recording);
     }
 
+    /// After the last stop.
+    pub fn finish(&mut self, ledger: &Ledger, recording: &mut Recording) {
+        self.functions.settle(0, ledger, recording);
+    }
+
     pub fn tick(&mut self, ledger: &Ledger, recording: &mut Recording) {
         self.functions.settle(RATIO_SAMPLES, ledger, recording);
     }
 }
 
 impl Process {
-    fn traps(&self) -> impl Iterator<Item = &Trap> {
-        self.sites.values().flat_map(|site| &site.traps)
-    }
-
     /// Earns credit for the time that has passed, and lets the heat fade.
     fn look(&mut self, pid: u32, now: u64) {
         let Some(cpu_ns) = clock::process_cpu(pid) else { return };

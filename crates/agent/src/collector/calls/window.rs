@@ -22,7 +22,7 @@ const MIN_RUNNING_NS: u64 = MILLISECOND / 2;
 /// The standard error of a trap's cost in the program, as a share of its cost in the trial.
 const COST_DOUBT: f64 = 0.2;
 /// The most of its time that code beside a breakpoint loses. It may lose none.
-const DRAG: f64 = 0.55;
+pub const DRAG: f64 = 0.55;
 /// So that two standard errors cover all of that.
 const DRAG_DOUBT: f64 = 0.5;
 const INSTRUCTIONS_DOUBT: f64 = 0.05;
@@ -156,7 +156,10 @@ impl Window {
         let counts = |event: &Event| event.counts().unwrap_or_default();
         let threads = self.threads.iter().map(|thread| {
             let instructions = thread.instructions.as_ref().map(|event| scaled(counts(event)));
-            (thread.breakpoints.iter().map(counts).collect(), instructions)
+            // Backwards, so that each address is watched for all of the time that the later ones are.
+            let mut hits: Vec<_> = thread.breakpoints.iter().rev().map(counts).collect();
+            hits.reverse();
+            (hits, instructions)
         });
         let mut seen =
             Seen::of(&threads.collect::<Vec<_>>(), self.beside_any_ns, self.addresses.len(), hit_ns);
