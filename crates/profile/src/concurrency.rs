@@ -205,7 +205,9 @@ impl Profile {
         let Some((slowest, others)) = lanes.split_first() else { return Ok(None) };
         let beside =
             || others.iter().filter(|other| first(other) < last(slowest) && first(slowest) < last(other));
-        let Some(begin) = beside().map(first).min() else { return Ok(None) };
+        let Some(begin) = beside().map(|other| first(other).max(first(slowest))).min() else {
+            return Ok(None);
+        };
         let since = |lane: &Lane| {
             (lane.bins[begin..].iter().copied().fold(0, u64::saturating_add), lane.keys[0].clone())
         };

@@ -54,6 +54,12 @@ fn what_one_thread_did_before_the_others_began_is_no_imbalance() {
 }
 
 #[test]
+fn what_one_thread_did_before_the_others_began_hides_no_imbalance() {
+    let imbalance = concurrency(&[("a", "solve", 0..500), ("b", "solve", 400..1000)], 1).imbalance.unwrap();
+    assert_eq!((imbalance.slowest, imbalance.mean), (600 * MILLISECOND, 350 * MILLISECOND));
+}
+
+#[test]
 fn without_switch_records_the_histogram_keeps_the_mean() {
     let elapsed = concurrency(&[("a", "solve", 0..100)], 4).elapsed_by_busy_cpus;
     assert_eq!(elapsed, [300 * MILLISECOND, 100 * MILLISECOND]);
