@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use farprof_wire::threading::BUSY_CPUS;
 use farprof_wire::{Column, Field, FormatError, Metric, Series};
 use rustc_hash::FxHashSet;
 
@@ -46,7 +47,7 @@ impl Profile {
             }
         }
         if metrics.is_empty() {
-            metrics.clone_from(&self.metrics);
+            metrics = self.default_metrics(query);
         }
         if metrics.is_empty() {
             metrics.push(Metric::new("samples", farprof_wire::Unit::Count));
@@ -56,8 +57,21 @@ impl Profile {
 
     /// The query for its first metric alone.
     pub fn first_metric_only(&self, query: &Query) -> Query {
-        let default = self.metrics.first().map(|metric| &metric.name);
-        Query { metrics: query.metrics.first().or(default).cloned().into_iter().collect(), ..query.clone() }
+        let default = || Some(self.default_metrics(query).first()?.name.clone());
+        Query {
+            metrics: query.metrics.first().cloned().or_else(default).into_iter().collect(),
+            ..query.clone()
+        }
+    }
+
+    /// All of them. CPU time leads where the query uses a key that waits lack.
+    fn default_metrics(&self, query: &Query) -> Vec<Metric> {
+        let mut keys = query.filters.iter().map(|filter| &filter.key).chain(&query.group_by);
+        let mut metrics = self.metrics.clone();
+        if keys.any(|key| key.name().eq_ignore_ascii_case(BUSY_CPUS)) {
+            metrics.sort_by_key(|metric| metric.name != "cpu-time");
+        }
+        metrics
     }
 
     /// The name of every key that this profile can be grouped and filtered by.

@@ -76,7 +76,7 @@ impl Threading {
                 (duration(window.length()), seconds(window.begin), seconds(window.end));
             output.paragraph(
                 "Serial",
-                &format!("{length} on one CPU, mostly in {function}: --time-filter {begin:.2}:{end:.2}"),
+                &format!("{length} on one CPU, mostly in {function}: --metric cpu-time --time-filter {begin:.2}:{end:.2}"),
             )?;
         }
         if let Some(found) = imbalance {

@@ -49,6 +49,7 @@ await inBrowser(async (user) => {
   await user.pick("Result", "threading.farprof");
   await user.openTab("Timeline");
   await page.getByRole("img", { name: /^locker .* over time/ }).waitFor();
+  await user.sees(/^running$/);
   await user.openTab("Waits");
   await user.row("take_lock", "locker").click();
   await page.getByRole("link", { name: "run_job" }).waitFor();

@@ -226,6 +226,22 @@ fn the_summary_points_out_the_serial_phases_and_imbalance_of_an_openmp_program()
 }
 
 #[test]
+fn cpu_time_stands_in_for_the_default_metric_where_wait_time_cannot_serve() {
+    let (host, target) = (host(), SshTarget::start());
+    for analysis in ["hotspots", "threading"] {
+        host.collect(
+            &target,
+            &[analysis, "-r", analysis, "--", "sh", "-c", "i=0; while [ $i -lt 30000 ]; do i=$((i+1)); done"],
+        )
+        .success();
+    }
+    for words in ["diff hotspots threading", "report hotspots -r threading --group-by busy-cpus"] {
+        let text = host.run(&words.split(' ').collect::<Vec<_>>()).success().stdout;
+        assert!(text.starts_with("cpu-time"), "{words}: {text}");
+    }
+}
+
+#[test]
 fn a_result_without_waits_says_how_to_get_them() {
     let host = host();
     host.run(&["collect", "--", "true"]).success();

@@ -96,7 +96,15 @@ impl<'a> Comparison<'a> {
         let (Some(_), Some(first)) = (before.runs.first(), after.runs.first()) else {
             return Err(Error::Query("each side of a comparison needs a result".to_owned()));
         };
-        let metric = first.metrics_of(&after.query)?.remove(0);
+        let mut metrics = first.metrics_of(&after.query)?;
+        // Analyses have defaults of their own. Unless one is asked for, take a metric that all runs have.
+        if after.query.metrics.is_empty() {
+            let runs = || before.runs.iter().chain(after.runs.iter());
+            metrics.sort_by_key(|metric| {
+                runs().any(|run| run.metrics.iter().all(|own| own.name != metric.name))
+            });
+        }
+        let metric = metrics.remove(0);
         let mut sides = [before, after];
         let merge_unnamed = unnamed_code_moved(sides.iter().flat_map(|side| side.runs.iter().copied()));
         for side in &mut sides {

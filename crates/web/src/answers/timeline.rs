@@ -74,6 +74,10 @@ fn mostly(profile: &Profile, query: &Query, label: &str, bins: usize) -> Result<
 /// The lanes from number `skip`, each with its weights, its waits and its tasks.
 pub fn lanes(profile: &Profile, question: &Question) -> Result<Json> {
     let mut query = profile.first_metric_only(&question.query);
+    // Waits are drawn behind the bars already, and bars of them would hide their kinds.
+    if profile.has_waits() && query.metrics == [WAIT_TIME] {
+        query.metrics = vec!["cpu-time".to_owned()];
+    }
     let mut keys = query.keys_or(&[Key::Thread]);
     let picks_lane = keys[keys.len() - 1].clone();
     keys.extend((profile.sources.len() > 1 && !keys.contains(&Key::Host)).then_some(Key::Host));
