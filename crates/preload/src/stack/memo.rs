@@ -57,7 +57,7 @@ impl Memo {
                 fp
             } else {
                 let checks = &self.checks[slot.expires % CHECKS..][..slot.length as usize];
-                // SAFETY: all lie between `sp` and its reach.
+                // SAFETY: they are in the order of the walk.
                 let Some(value) = checks.iter().find_map(|check| unsafe { check.changed() }) else {
                     return Ok(number);
                 };

@@ -18,6 +18,7 @@ use self::memo::Memo;
 use self::readable::Readable;
 use self::walk::Walk;
 use crate::code::{self, CachedCode};
+use crate::os;
 use crate::process::{Process, patience};
 
 const FRAMES_A_RECORD: usize = 128;
@@ -25,19 +26,27 @@ const FRAMES_A_RECORD: usize = 128;
 /// An aligned word of the stack, as a walk found it.
 #[derive(Clone, Copy)]
 struct Read {
+    /// With [`Self::UNSURE`] added if its page must be checked each time.
     address: u64,
     value: u64,
 }
 
 impl Read {
+    /// A guess can lead off the top of a fiber's stack, to memory that may be unmapped at any time.
+    const UNSURE: u64 = 1;
+
     /// Its value, if that is now another.
     ///
     /// # Safety
-    /// It is still readable.
+    /// All the reads that its walk made before it are unchanged.
     #[inline(always)]
     unsafe fn changed(&self) -> Option<u64> {
-        // SAFETY: as the caller says.
-        Some(unsafe { (self.address as *const u64).read_volatile() }).filter(|value| *value != self.value)
+        if self.address & Self::UNSURE != 0 && !os::is_readable(self.address) {
+            return Some(0);
+        }
+        // SAFETY: the word is in a live frame, or in a page that has just been checked.
+        let word = unsafe { ((self.address & !Self::UNSURE) as *const u64).read_volatile() };
+        Some(word).filter(|value| *value != self.value)
     }
 }
 

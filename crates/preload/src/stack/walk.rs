@@ -11,6 +11,7 @@ use farprof_lanes::heap::MAX_FRAMES;
 use farprof_unwind::{Arch, Code, Cursor, End, Memory, Rule, Walker};
 
 use super::{Read, Readable};
+use crate::os::{self, PAGE};
 
 const MAX_READS: usize = 2 * MAX_FRAMES + 256;
 
@@ -79,6 +80,9 @@ struct OwnMemory<'a> {
     count: &'a Cell<usize>,
     /// Set to end the walk.
     joined_at: &'a Cell<Option<usize>>,
+    /// Set from the first frame without a rule. What was readable before then proves nothing.
+    is_guessing: &'a Cell<bool>,
+    last_page: u64,
 }
 
 impl Memory for OwnMemory<'_> {
@@ -87,10 +91,15 @@ impl Memory for OwnMemory<'_> {
         if self.joined_at.get().is_some() || !address.is_multiple_of(8) || !self.readable.has(address) {
             return None;
         }
+        let is_unsure = self.is_guessing.get() && address / PAGE != self.last_page;
+        if is_unsure && !os::is_readable(address) {
+            return None;
+        }
+        self.last_page = address / PAGE;
         // SAFETY: the word is aligned and readable.
         let value = unsafe { (address as *const u64).read_volatile() };
         if let Some(read) = self.reads.get_mut(self.count.replace(self.count.get() + 1)) {
-            *read = Read { address, value };
+            *read = Read { address: address | if is_unsure { Read::UNSURE } else { 0 }, value };
         }
         Some(value)
     }
@@ -122,9 +131,9 @@ impl Walk {
     /// The last stack stays until [`Self::commit`], so a walk can be tried again.
     #[inline(always)]
     pub fn attempt(&mut self, at: &Cursor, readable: &mut Readable, code: &mut impl Code<Place = Rule>) {
-        let (count, joined_at) = (Cell::new(0), Cell::new(None));
+        let (count, joined_at, is_guessing) = (Cell::new(0), Cell::new(None), Cell::new(false));
         let (old, checks, walked) = (self.frames.all(), self.checks.all(), &mut self.walked);
-        let (mut candidates, mut sound_checks) = (if self.is_reusable { old.len() } else { 0 }, None);
+        let (mut candidates, mut unrefuted) = (if self.is_reusable { old.len() } else { 0 }, checks.len());
         let checkable = at.sp..readable.end();
         walked.length = 0;
         let visit = |rule: Rule, cursor: &Cursor| {
@@ -137,11 +146,12 @@ impl Walk {
                 && (same.sp, same.address) == (sp, address)
                 && (!same.needs_fp || same.fp == fp)
                 && candidates + walked.length <= MAX_FRAMES
-                && same.reads as usize
-                    <= *sound_checks
-                        .get_or_insert_with(|| count_sound(&checks[..same.reads as usize], &checkable))
+                && same.reads as usize <= unrefuted
             {
-                return joined_at.set(Some(candidates));
+                match innermost_changed(&checks[..same.reads as usize], &checkable) {
+                    Some(index) => unrefuted = index,
+                    None => return joined_at.set(Some(candidates)),
+                }
             }
             let (leaving, needs_fp) = match rule {
                 Rule::Simple { from_frame_pointer, frame_pointer_slot, .. } if cursor.sp_is_exact => (
@@ -151,10 +161,18 @@ impl Walk {
                 Rule::Root => (Leaving::Root, false),
                 _ => (Leaving::Other, true),
             };
+            is_guessing.set(is_guessing.get() || rule == Rule::Missing);
             walked.push(Frame { address, sp, fp, reads: count.get() as u32, leaving, needs_fp });
         };
         let reads = &mut self.reads.items;
-        let mut memory = OwnMemory { readable, reads, count: &count, joined_at: &joined_at };
+        let mut memory = OwnMemory {
+            readable,
+            reads,
+            count: &count,
+            joined_at: &joined_at,
+            is_guessing: &is_guessing,
+            last_page: 0,
+        };
         let end = Walker::new(Arch::NATIVE, MAX_FRAMES).resume(*at, code, &mut memory, visit);
         self.reads.length = count.get();
         self.outcome = joined_at.get().map_or((0, end_number(end)), |shared| (shared, self.end));
@@ -177,7 +195,7 @@ impl Walk {
             (reads, own) = reads.split_at((frame.reads as usize).min(reads.len()));
             // A plain rule reads the return address first.
             let wanted = if frame.leaving == Leaving::RestoresFp && !caller_needs_fp { 1 } else { own.len() };
-            own.iter().take(wanted).for_each(|read| self.is_reusable &= self.checks.push(*read));
+            own.iter().take(wanted).rev().for_each(|read| self.is_reusable &= self.checks.push(*read));
             caller_needs_fp = frame.needs_fp || frame.leaving == Leaving::KeepsFp && caller_needs_fp;
             let index = self.frames.length;
             same += usize::from(
@@ -189,10 +207,11 @@ impl Walk {
     }
 }
 
-/// How many of the first `checks` still hold.
+/// It goes outwards and stops at the first change, so it reads only what a walk would. The rest may
+/// be on a fiber's stack that has been unmapped since.
 #[inline]
-fn count_sound(checks: &[Read], readable: &Range<u64>) -> usize {
-    // SAFETY: the word is in readable memory.
+fn innermost_changed(checks: &[Read], readable: &Range<u64>) -> Option<usize> {
+    // SAFETY: they are taken in the order of the walk.
     let holds = |check: &Read| readable.contains(&check.address) && unsafe { check.changed() }.is_none();
-    checks.iter().position(|check| !holds(check)).unwrap_or(checks.len())
+    checks.iter().rposition(|check| !holds(check))
 }
