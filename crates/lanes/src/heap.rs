@@ -15,7 +15,7 @@ pub const CALL_BYTES: u64 = 16;
 /// The kinds of record, each with its words. One that has a stack ends with that stack's number.
 pub mod kind {
     /// Who writes from here on: the process's key, its pid, its pid namespace, the thread's id,
-    /// then two words each of the process's name and the thread's.
+    /// two words each of the process's name and the thread's, and the process's number as a repeat.
     pub const THREAD: u8 = 0;
     /// An address in the shim, one in the allocator, and whether the program has its own `malloc`.
     pub const PROGRAM: u8 = 1;
@@ -68,6 +68,44 @@ impl Totals {
     }
 }
 
+/// What the processes of one name have had so far. A build runs the same compiler thousands of
+/// times, and recording each one's first calls would double its time.
+#[repr(C)]
+pub struct Namesakes {
+    /// A hash of the name, or zero if the entry is free.
+    name: AtomicU64,
+    first_calls: AtomicU64,
+    repeats: AtomicU64,
+}
+
+impl Namesakes {
+    const FIRST_CALLS: u64 = 5 * Sampling::FIRST_CALLS;
+    const MAX_PROBES: usize = 8;
+
+    /// `None` if the table has no room for the name.
+    pub fn find(table: &[Self], name: [u64; 2]) -> Option<&Self> {
+        let hash =
+            name.iter().fold(0_u64, |hash, word| (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)) | 1;
+        let mut entries =
+            (0..Self::MAX_PROBES).map(|probe| &table[((hash >> 48) as usize + probe) % table.len()]);
+        entries.find(|entry| {
+            entry.name.compare_exchange(0, hash, Relaxed, Relaxed).err().is_none_or(|other| other == hash)
+        })
+    }
+
+    pub fn count_first_call(&self) {
+        self.first_calls.fetch_add(1, Relaxed);
+    }
+
+    /// Gives a new process its number as a repeat, or zero while there are first calls to spare.
+    pub fn admit(&self) -> u64 {
+        if self.first_calls.load(Relaxed) < Self::FIRST_CALLS {
+            return 0;
+        }
+        self.repeats.fetch_add(1, Relaxed).saturating_add(1)
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Sampling {
     /// The interval grows with what the process has allocated.
@@ -102,12 +140,14 @@ impl Sampling {
     /// A block as large as the interval is always recorded.
     ///
     /// At 500 MB it is 14 KB, and a tenth of that total has a standard error of 1.3% to 1.7%.
-    pub fn interval(self, calls: u64, bytes: u64) -> u64 {
+    /// A `repeat` (see [`Namesakes`]) starts coarser, until it turns out to be large itself.
+    pub fn interval(self, calls: u64, bytes: u64, repeat: u64) -> u64 {
+        let least = 4096 * repeat.min(if bytes < 32 << 20 { 16 } else { 4 });
         match self {
             Self::Exact => 0,
             Self::Every(bytes) => bytes,
-            Self::Adaptive if calls < Self::FIRST_CALLS => 0,
-            Self::Adaptive => (4096 + bytes / 50_000).min(64 << 10),
+            Self::Adaptive if calls < Self::FIRST_CALLS && repeat == 0 => 0,
+            Self::Adaptive => (4096 + bytes / 50_000).clamp(least, 64 << 10),
         }
     }
 }

@@ -62,9 +62,14 @@ pub struct Shared {
     lanes_used: AtomicU32,
     /// A futex, set by a writer whose lane is filling.
     bell: Alone<AtomicU32>,
+    /// Counts the times that the collector has made room in any lane.
+    releases: Alone<AtomicU64>,
+    /// One more than that count, as of the last brief wait that ran out.
+    stalled_at: AtomicU64,
     /// Even. The stamp of the latest record.
     clock: Alone<AtomicU64>,
     taken: [AtomicU64; LANES / 64],
+    pub namesakes: [heap::Namesakes; 1024],
     lanes: [Lane; LANES],
 }
 

@@ -96,6 +96,7 @@ impl Reader {
     pub fn release(&self) {
         if self.lane.tail.load(Relaxed) != self.tail {
             self.lane.tail.store(self.tail, SeqCst);
+            self.shared.releases.fetch_add(1, Relaxed);
             if self.lane.waiting.swap(0, SeqCst) != 0 {
                 kernel::wake(&*self.lane.tail);
             }

@@ -7,16 +7,17 @@ use core::time::Duration;
 
 use crate::{Lane, Shared, header, heap, kernel, ring};
 
-const NAP: Duration = Duration::from_millis(10);
-/// Long enough for a collector that shares the writer's core to get its turn.
-const BRIEF_NAPS: u32 = 10;
+/// The collector ends a nap when it makes room. Short ones, in hundreds of threads, would starve it.
+const NAP: Duration = Duration::from_millis(100);
+/// Long enough for a collector that shares its core with hundreds of busy threads to get its turn.
+const STALL_NS: u64 = 2_000_000_000;
 
 /// What to do when the lane is full.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Patience {
     /// Wait for as long as the collector lives.
     Endless,
-    /// Wait a moment, and not again until the collector has moved. Leave some room.
+    /// Wait while the collector works. Once it has stalled, no one waits until it moves. Leave some room.
     Brief,
     /// The same, but use that room too.
     BriefWithReserve,
@@ -30,8 +31,6 @@ pub struct Writer {
     head: u64,
     /// Up to here, there is no need to look at the tail.
     clear_until: u64,
-    /// The tail at which a brief wait ran out.
-    stalled_at: Option<u64>,
 }
 
 impl Drop for Writer {
@@ -53,15 +52,7 @@ impl Writer {
             return None;
         };
         shared.lanes_used.fetch_max(number as u32 + 1, SeqCst);
-        Some(Self {
-            shared,
-            lane: &shared.lanes[number],
-            ring,
-            mapping,
-            head: 0,
-            clear_until: 0,
-            stalled_at: None,
-        })
+        Some(Self { shared, lane: &shared.lanes[number], ring, mapping, head: 0, clear_until: 0 })
     }
 
     pub fn totals(&self) -> &'static heap::Totals {
@@ -94,7 +85,7 @@ impl Writer {
     fn make_room(&mut self, end: u64, patience: Patience) -> bool {
         let size = self.ring.len() as u64;
         let usable = if patience == Patience::Brief { size - size / 4 } else { size };
-        let mut naps = 0;
+        let (mut watched, mut since) = (0, 0);
         loop {
             let tail = self.lane.tail.load(Acquire);
             let used = end.wrapping_sub(tail);
@@ -105,15 +96,21 @@ impl Writer {
                 self.clear_until = (end + size / 16).min(tail.wrapping_add(size - size / 4));
                 return true;
             }
-            if patience != Patience::Endless && naps == BRIEF_NAPS {
-                self.stalled_at = Some(tail);
-            }
-            if !self.shared.is_open() || self.stalled_at == Some(tail) {
+            let progress = self.shared.releases.load(Relaxed).wrapping_add(1);
+            if !self.shared.is_open()
+                || patience != Patience::Endless && self.shared.stalled_at.load(Relaxed) == progress
+            {
                 return false;
+            }
+            // Signals cut naps short, so counting them would not do.
+            let now = kernel::monotonic();
+            if core::mem::replace(&mut watched, progress) != progress {
+                since = now;
+            } else if now.wrapping_sub(since) > STALL_NS {
+                self.shared.stalled_at.store(progress, Relaxed);
             }
             self.lane.waiting.store(1, SeqCst);
             kernel::wait(&*self.lane.tail, tail as u32, NAP);
-            naps = naps.saturating_add(1);
         }
     }
 }

@@ -117,7 +117,9 @@ unsafe fn without_shim(variables: List, is_foreign: impl FnOnce() -> bool) -> Op
         }
         (strings(variables), variable(variables, PRELOAD)?.to_bytes(), CStr::from_ptr(own).to_bytes())
     };
-    let others = preloads.split(|byte| b": ".contains(byte)).filter(|path| *path != own && !path.is_empty());
+    let paths = preloads.split(|byte| b": ".contains(byte));
+    paths.clone().find(|path| *path == own)?;
+    let others = paths.filter(|path| *path != own && !path.is_empty());
     let entry = (PRELOAD.to_bytes().iter().chain(b"="))
         .chain(others.clone().flat_map(|path| path.iter().chain(b":")));
     // This may be a child of `vfork`, which must not use the heap. The zeros end both parts.

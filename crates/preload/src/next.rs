@@ -53,6 +53,16 @@ pub fn own_address() -> u64 {
     own_address as *const () as u64
 }
 
+/// The address of the program's own segment headers.
+pub fn program_headers() -> u64 {
+    let mut headers = 0;
+    each_image(&mut |image, _| {
+        headers = image.segments.as_ptr() as u64;
+        Break(())
+    });
+    headers
+}
+
 pub fn own_path() -> *const c_char {
     let mut own = c"".as_ptr();
     each_image(&mut |image, path| {

@@ -5,7 +5,7 @@ use core::ptr::null_mut;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicU64};
 
-use farprof_lanes::heap::{Sampling, VARIABLE};
+use farprof_lanes::heap::{Namesakes, Sampling, VARIABLE};
 use farprof_lanes::{Patience, SEGMENT_BYTES, Shared};
 
 use crate::thread::{self, Thread};
@@ -38,6 +38,8 @@ pub struct Process {
     /// What sets the sampling interval.
     pub recorded_calls: AtomicU64,
     pub sampled_bytes: AtomicU64,
+    pub repeat: AtomicU64,
+    namesakes: AtomicPtr<Namesakes>,
     /// The list of all thread records, and where the search for an abandoned one goes on.
     pub threads: AtomicPtr<Thread>,
     pub next_to_check: AtomicPtr<Thread>,
@@ -132,7 +134,20 @@ impl Process {
         self.pid.store(os::pid(), Relaxed);
         self.key.store(shared.stamp(), Relaxed);
         self.pid_namespace.store(os::pid_namespace(), Relaxed);
-        self.name.iter().zip(os::thread_name()).for_each(|(word, value)| word.store(value, Relaxed));
+        let name = os::thread_name();
+        self.name.iter().zip(name).for_each(|(word, value)| word.store(value, Relaxed));
+        if let Some(namesakes) = Namesakes::find(&shared.namesakes, name) {
+            self.repeat.store(namesakes.admit(), Relaxed);
+            self.namesakes.store(core::ptr::from_ref(namesakes).cast_mut(), Relaxed);
+        }
+    }
+
+    pub fn count_first_call(&self) {
+        self.recorded_calls.fetch_add(1, Relaxed);
+        // SAFETY: the segment is never unmapped.
+        if let Some(namesakes) = unsafe { self.namesakes.load(Relaxed).as_ref() } {
+            namesakes.count_first_call();
+        }
     }
 }
 

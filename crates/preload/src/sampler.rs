@@ -63,16 +63,17 @@ impl Sampler {
     /// A large block widens the interval as a sample does, or a program with no small ones would never be sampled.
     fn count_record(&mut self, process: &Process) {
         match self.interval {
-            0 => process.recorded_calls.fetch_add(1, Relaxed),
-            interval => process.sampled_bytes.fetch_add(interval, Relaxed),
-        };
+            0 => process.count_first_call(),
+            interval => _ = process.sampled_bytes.fetch_add(interval, Relaxed),
+        }
         self.draw(process);
     }
 
     /// Picks the next sample. The distance is exponential.
     fn draw(&mut self, process: &Process) {
         let (calls, bytes) = (&process.recorded_calls, &process.sampled_bytes);
-        self.interval = self.sampling.interval(calls.load(Relaxed), bytes.load(Relaxed));
+        self.interval =
+            self.sampling.interval(calls.load(Relaxed), bytes.load(Relaxed), process.repeat.load(Relaxed));
         // This is wyrand.
         self.random = self.random.wrapping_add(0x2d35_8dcc_aa6c_78a5);
         let product = u128::from(self.random) * u128::from(self.random ^ 0x8bb8_4b93_962e_acc9);

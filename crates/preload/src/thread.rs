@@ -240,6 +240,7 @@ impl Thread {
             process.name[1].load(Relaxed),
             name[0],
             name[1],
+            process.repeat.load(Relaxed),
         ];
         self.write(kind::THREAD, words);
     }

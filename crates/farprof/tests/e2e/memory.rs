@@ -238,7 +238,8 @@ fn forks_threads_and_handed_over_blocks_are_matched() {
 fn odd_stacks_and_closed_descriptors_do_no_harm() {
     let (host, target) = (host(), SshTarget::start());
     let app = source("hazards.c").build_on(&target);
-    let cases: [(&str, &[(&str, u64)]); 4] = [
+    let cases: [(&str, &[(&str, u64)]); 5] = [
+        ("shrunk_fiber", &[("padded", 100)]),
         ("fiber", &[("on_fiber", 7000)]),
         ("descriptors", &[("main;descriptors;after_closing", 7000)]),
         ("signals", &[("main;signals", 900), ("in_handler", 900)]),
@@ -293,6 +294,26 @@ fn a_storm_of_forks_is_counted_even_in_a_container() {
         collect(&host, &target, &[], &[container, &[&app, "fork_storm"]].concat());
         assert_weights(&host, "alloc-bytes", &[("fork_storm;in_child", 5_000_000)]);
     }
+}
+
+#[test]
+fn repeats_of_a_program_are_sampled_without_bias() {
+    let (host, target) = (host(), SshTarget::start());
+    let summary = collect(&host, &target, &[], &[&source("hazards.c").build_on(&target), "repeats"]);
+    assert!(summary.contains("sampling by bytes"), "{summary}");
+    let (bytes, calls) = (metric(&host, "alloc-bytes"), metric(&host, "alloc-count"));
+    assert_eq!((bytes.total(), calls.total()), (96_000_000, 1_010_000));
+    // Scaled one by one, the many processes without a sample of the small blocks would lose them.
+    assert!(calls.weight("many_small") > 800_000, "{calls:?}");
+    assert!((bytes.weight("few_large") as f64 / 8e7 - 1.0).abs() < 0.1, "{bytes:?}");
+}
+
+#[test]
+fn hundreds_of_busy_threads_lose_nothing() {
+    let (host, target) = (host(), SshTarget::start());
+    collect(&host, &target, &[], &[&source("hazards.c").build_on(&target), "crowd"]);
+    assert_weights(&host, "alloc-count", &[("in_crowd", 600_000)]);
+    assert_weights(&host, "leaked-bytes", &[("in_crowd", 0)]);
 }
 
 #[test]

@@ -23,6 +23,11 @@ pub struct Mapping {
 }
 
 impl Mapping {
+    /// Whether `address` is in this mapping, or in the first page of its file.
+    pub fn has(&self, address: u64) -> bool {
+        (self.start..self.end).contains(&address) || address.wrapping_sub(self.header) < os::PAGE
+    }
+
     /// Whether its file is still the one that is loaded there.
     pub fn is_intact(&self) -> bool {
         self.header == 0 || fingerprint(self.header) == Some(self.fingerprint)

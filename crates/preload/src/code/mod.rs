@@ -32,6 +32,7 @@ static ROOM: Workroom = Workroom::new();
 static STATE: AtomicPtr<State> = AtomicPtr::new(core::ptr::null_mut());
 /// Counts the times that code was unloaded. What was learnt before then is void.
 static EPOCH: AtomicU64 = AtomicU64::new(0);
+static PROGRAM_HEADERS: AtomicU64 = AtomicU64::new(0);
 
 /// Anyone may read the rules. All else needs the room.
 #[repr(C)]
@@ -51,6 +52,7 @@ struct Known {
 }
 
 pub fn start() -> bool {
+    PROGRAM_HEADERS.store(next::program_headers(), Relaxed);
     os::reserve(size_of::<State>()).inspect(|state| STATE.store(*state as *mut State, Release)).is_some()
 }
 
@@ -111,6 +113,14 @@ pub fn with_all(
         is_described = process.is_described.load(Relaxed);
     });
     is_described
+}
+
+/// The program, the shim and the allocator are never unloaded, so they need no check.
+fn is_lasting(mapping: &Mapping) -> bool {
+    let allocator = allocate::real::malloc::NEXT.known() as u64;
+    [PROGRAM_HEADERS.load(Relaxed), next::own_address(), allocator]
+        .into_iter()
+        .any(|address| mapping.has(address))
 }
 
 impl Known {
@@ -214,6 +224,7 @@ impl AllCode<'_> {
     fn find(&mut self, address: u64) -> Option<Mapping> {
         let look = |known: &Known| known.maps[known.current].find(address).copied();
         match look(self.known) {
+            Some(mapping) if is_lasting(&mapping) => return Some(mapping),
             Some(mapping) if self.checked == mapping.start || mapping.is_intact() => {
                 self.checked = mapping.start;
                 return Some(mapping);
@@ -244,7 +255,7 @@ impl Code for AllCode<'_> {
                 Rule::at(&image, address.wrapping_sub(image.bias))
             });
             if !rules().insert(address, rule) {
-                rules().clear();
+                rules().grow();
             }
             rule
         })?;

@@ -10,12 +10,16 @@ use core::sync::atomic::{AtomicU64, AtomicUsize};
 
 use farprof_unwind::Rule;
 
-const SLOT_BITS: u32 = 17;
+/// Each page that is touched costs a short process two faults, so the table starts small.
+const FIRST_SLOT_BITS: usize = 11;
+const SLOT_BITS: usize = 17;
 const SLOTS: usize = 1 << SLOT_BITS;
 const DISTINCT: usize = 1 << 16;
 
 /// All zeros is empty. Changes need the room.
 pub struct Rules {
+    /// How many bits the part in use has beyond the first ones.
+    growth: AtomicUsize,
     used_slots: AtomicUsize,
     distinct_count: AtomicUsize,
     /// `None` is for an address in no code.
@@ -23,17 +27,21 @@ pub struct Rules {
     slots: [AtomicU64; SLOTS],
 }
 
-/// Nearby addresses share pages of the table, so a short process touches few.
-#[inline]
-fn first_slot(address: u64) -> usize {
-    let scattered = (address >> 12).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SLOT_BITS);
-    (scattered + (address >> 2 & 1023)) as usize
-}
-
 impl Rules {
     #[inline]
+    fn slot_bits(&self) -> usize {
+        FIRST_SLOT_BITS + self.growth.load(Relaxed)
+    }
+
+    /// A reader that has the size from before a change only misses.
+    #[inline]
+    fn first_slot(&self, address: u64) -> usize {
+        (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - self.slot_bits())) as usize
+    }
+
+    #[inline]
     pub fn get(&self, address: u64) -> Option<Option<Rule>> {
-        let mut slot = first_slot(address);
+        let mut slot = self.first_slot(address);
         loop {
             match self.slots[slot % SLOTS].load(Acquire) {
                 0 => return (address >> 48 != 0 || address == 0).then_some(None),
@@ -59,16 +67,24 @@ impl Rules {
             unsafe { (*free.get()).write(rule) };
             self.distinct_count.store(count + 1, Relaxed);
         }
-        let has_room = self.used_slots.fetch_add(1, Relaxed) < SLOTS / 2;
-        let mut slots = (first_slot(address)..).map(|slot| &self.slots[slot % SLOTS]);
+        let has_room = self.used_slots.fetch_add(1, Relaxed) < 1 << (self.slot_bits() - 1);
+        let mut slots = (self.first_slot(address)..).map(|slot| &self.slots[slot % SLOTS]);
         if has_room && let Some(free) = slots.find(|slot| slot.load(Relaxed) == 0) {
             free.store(address << 16 | number as u64, Release);
         }
         has_room
     }
 
+    /// Empties the table, and makes it larger if it can be.
+    pub fn grow(&self) {
+        self.clear();
+        self.growth.store((self.slot_bits() + 3).min(SLOT_BITS) - FIRST_SLOT_BITS, Relaxed);
+    }
+
     pub fn clear(&self) {
-        self.slots.iter().filter(|slot| slot.load(Relaxed) != 0).for_each(|slot| slot.store(0, Relaxed));
+        // Entries can run on past the part in use, by at most their number.
+        let slots = self.slots.iter().take((1 << self.slot_bits()) + self.used_slots.load(Relaxed));
+        slots.filter(|slot| slot.load(Relaxed) != 0).for_each(|slot| slot.store(0, Relaxed));
         self.used_slots.store(0, Relaxed);
     }
 }

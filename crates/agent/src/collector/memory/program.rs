@@ -13,7 +13,7 @@ use super::identity::Identity;
 use super::labels::Task;
 use super::ledger::{Freed, Kind, Ledger, Origin, size_class};
 use super::python::{Python, PythonThread};
-use super::rows::{LiveSeries, Reading, Rows, Tables};
+use super::rows::{LiveSeries, Reading, Rows, Tables, apportion};
 use super::stacks::Node;
 use crate::collector::SECOND;
 use crate::collector::recording::Recording;
@@ -47,6 +47,8 @@ pub struct Program {
     pub identity: Identity,
     pub name: String,
     pub has_own_malloc: bool,
+    /// Whether it came after many of its name, and so is sampled coarsely.
+    is_repeat: bool,
     pub is_in_checkpoint: bool,
     pub ledger: Ledger,
     id: ProcessId,
@@ -72,6 +74,27 @@ fn name_at(record: Record, first: usize) -> String {
     String::from_utf8_lossy(&text(record.words_from(first).take(2)).collect::<Vec<_>>()).into_owned()
 }
 
+/// Repeats with too few samples to be scaled alone share the exact totals of their name, by their estimates.
+pub fn pool_totals(programs: &mut [Program]) {
+    let mut pools = FxHashMap::<&str, Vec<_>>::default();
+    for Program { name, is_repeat, ledger, counted, .. } in programs {
+        if *is_repeat && ledger.samples < ENOUGH_SAMPLES {
+            pools.entry(name).or_default().push((&ledger.rows, counted));
+        }
+    }
+    for mut pool in pools.into_values() {
+        for figure in 0..2 {
+            let estimates: Vec<f64> =
+                pool.iter().map(|(rows, _)| rows.iter().map(|row| row.estimated[figure]).sum()).collect();
+            if estimates.iter().any(|estimate| *estimate > 0.0) {
+                let total = pool.iter().fold(0, |total, (_, counted)| counted[figure].saturating_add(total));
+                let shares = apportion(total, estimates.iter().copied());
+                pool.iter_mut().zip(shares).for_each(|((_, counted), share)| counted[figure] = share);
+            }
+        }
+    }
+}
+
 impl Program {
     /// From the first record of one of its threads.
     pub fn new(record: Record, unknown: Frame, recording: &mut Recording) -> Self {
@@ -83,6 +106,7 @@ impl Program {
             id: recording.capture.writer.add_process(Process { pid, name: name.clone() }),
             name,
             has_own_malloc: false,
+            is_repeat: record.word(8) != 0,
             is_in_checkpoint: false,
             ledger: Ledger::default(),
             threads: FxHashMap::default(),

@@ -68,7 +68,7 @@ pub fn write_gauge(name: &str, pid: u32, time: u64, value: u64, recording: &mut 
 }
 
 /// Shares `total` out in proportion to `weights`, in whole numbers that add up to it.
-fn apportion(total: u64, weights: impl Iterator<Item = f64> + Clone) -> impl Iterator<Item = u64> {
+pub fn apportion(total: u64, weights: impl Iterator<Item = f64> + Clone) -> impl Iterator<Item = u64> {
     let (sum, mut so_far, mut given) = (weights.clone().sum::<f64>(), 0.0, 0);
     weights.map(move |weight| {
         so_far += weight;

@@ -13,7 +13,7 @@ use farprof_wire::{Frame, LossKind};
 use rustc_hash::FxHashMap;
 
 use super::identity::Identity;
-use super::program::{Program, Writing};
+use super::program::{Program, Writing, pool_totals};
 use super::rows::Rows;
 use crate::collector::recording::Recording;
 use crate::collector::subject::is_running;
@@ -286,6 +286,7 @@ impl Shim {
     }
 
     fn settle_ended(&mut self, recording: &mut Recording) {
+        pool_totals(&mut self.ended);
         for program in self.ended.drain(..) {
             if program.has_own_malloc {
                 recording.warn(format!(
