@@ -12,7 +12,7 @@ use crate::process::patience;
 
 const FRAMES_A_RECORD: usize = 64;
 const TOLD_BITS: u32 = 10;
-const KNOWN_PAGES: usize = 64;
+const KNOWN_PAGES: usize = 128;
 
 /// The words of each frame, as in [`kind::PYTHON`]. All zeros is a thread that has sent none.
 pub struct Frames {
@@ -21,8 +21,9 @@ pub struct Frames {
     walked: [[u64; 3]; MAX_FRAMES],
     /// The fingerprints of some code that the collector has been told of.
     told: [u64; 1 << TOLD_BITS],
-    /// The last bytes of some pages that were found readable after that many unmappings.
-    readable: [u64; KNOWN_PAGES],
+    /// The last bytes of some pages that were found readable after that many unmappings. Each
+    /// place holds two, or two busy pages that happen to share one would cost system calls on every walk.
+    readable: [[u64; 2]; KNOWN_PAGES],
     unmappings: u32,
 }
 
@@ -73,13 +74,14 @@ impl Frames {
         let (layout, unmappings) = (&python.layout, UNMAPPINGS.load(Relaxed));
         ((python.is_finalizing)() == 0).then_some(())?;
         if core::mem::replace(&mut self.unmappings, unmappings) != unmappings {
-            self.readable.fill(0);
+            self.readable.fill([0; 2]);
         }
         let mut read = |address: u64| {
             let known = &mut self.readable[(address / PAGE) as usize % KNOWN_PAGES];
             // This also fails for an address that is not aligned.
-            if *known != (address ^ 7) | (PAGE - 8) {
-                *known = checked_page(address)?;
+            let wanted = (address ^ 7) | (PAGE - 8);
+            if known[0] != wanted && known[1] != wanted {
+                *known = [checked_page(address)?, known[0]];
             }
             // SAFETY: the word is aligned and readable.
             Some(unsafe { (address as *const u64).read_volatile() })
