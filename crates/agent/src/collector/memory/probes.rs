@@ -26,7 +26,7 @@ use crate::collector::{MILLISECOND, SECOND};
 /// What a hit costs the program, with its stack copy, on the slowest machine measured.
 const HIT_NS: u64 = 15_000;
 /// Probes may take one part in this many of the time.
-const TIME_SHARE: u64 = 16;
+const TIME_SHARE: u64 = 28;
 /// A launched program starts with this much, so that a short one is seen whole.
 const LAUNCH_CREDIT: u64 = 100 * MILLISECOND;
 const CREDIT_TO_OPEN: i64 = 8 * MILLISECOND as i64;
