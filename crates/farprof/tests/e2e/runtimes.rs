@@ -69,14 +69,17 @@ fn python_and_zlib_are_not_mixed_up_in_any_version() {
     let script = install(&target, "alternate.py");
     for python in PYTHON_MINORS.map(conda_python).chain([DEBIAN_PYTHON.to_owned()]) {
         let (_, samples) = profile(&host, &target, &[&python, "-S", &script, "0.5"]);
-        let (pure, squeeze) = (samples.weight("<module>;main;pure"), samples.weight("<module>;main;squeeze"));
+        let (pure, squeeze) =
+            (samples.weight("<module>;main;compute;pure"), samples.weight("<module>;main;pack;squeeze"));
         let (all, context) = (
             in_order(&samples, &["main", "pure"]) + in_order(&samples, &["deflate"]),
             format!("{python}: {samples:?}"),
         );
         assert!(pure > 100 && squeeze > 100 && (pure + squeeze) * 10 >= all * 9, "{context}");
         let in_zlib = in_order(&samples, &["squeeze", "deflate"]) + in_order(&samples, &[UNKNOWN, "deflate"]);
-        assert!(in_order(&samples, &["pure", "deflate"]) * 100 <= all && in_zlib * 2 > squeeze, "{context}");
+        let mixed = [["pure", "deflate"], ["compute", "squeeze"], ["pack", "pure"]];
+        let mixed: u64 = mixed.iter().map(|frames| in_order(&samples, frames)).sum();
+        assert!(mixed * 100 <= all && in_zlib * 2 > squeeze, "{context}");
         assert!(samples.share(UNKNOWN) < 0.2 && samples.weight("_PyEval_EvalFrameDefault") < 10, "{context}");
         let lines = lines_of(&host);
         assert!(

@@ -90,7 +90,8 @@ impl Callers<'_> {
     }
 
     fn with_gap(&self, leaf: &Leaf, depth: usize) -> Group {
-        let outer = groups(self.thread.lasting(self.is_prompt)).nth(depth).filter(|_| self.is_complete);
+        let around = self.thread.around(leaf.frame.as_ref(), self.history, self.is_prompt);
+        let outer = groups(around).nth(depth).filter(|_| self.is_complete);
         // A frame that reaches the leaf's place may be one that has taken it.
         let is_outer = |frame: &&LiveFrame| {
             leaf.frame.as_ref().is_none_or(|leaf| !frame.runs(&leaf.code))

@@ -208,3 +208,25 @@ fn module_name(file: &str) -> &str {
     let short = || file.rmatch_indices('/').nth(parts).map_or(file, |(index, _)| &file[index + 1..]);
     in_library.or_else(in_standard).map_or_else(short, |(_, relative)| relative)
 }
+
+#[cfg(test)]
+impl Code {
+    /// A function whose calls have been seen to take long.
+    pub fn lasting(id: u64) -> Self {
+        Self {
+            id,
+            address: id,
+            bytecode: 0..0,
+            fingerprint: id,
+            is_generator: false,
+            frame_bytes: 100,
+            short_name: 0,
+            names_tuple: 0,
+            names: OnceCell::new(),
+            watches: Cell::new((LASTING_WATCHES, 0)),
+            name: Name { function: "long".into(), owner: None, file: None, line: 0 },
+            lines: Vec::new(),
+            samples: Cell::new(None),
+        }
+    }
+}

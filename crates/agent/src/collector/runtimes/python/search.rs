@@ -126,11 +126,11 @@ impl Search<'_> {
                 _ => {}
             }
         }
-        if paths.found.len() == found {
+        // Generators share that place with their callers, which may name a function only to pass it on.
+        let below = history.codes_below(frame.address);
+        if paths.found.len() == found && !below.iter().any(|code| code.is_generator) {
             let tid = self.thread.tid;
-            for code in
-                history.codes_below(frame.address).iter().filter(|code| code.mentions(tid, &frame.code))
-            {
+            for code in below.iter().filter(|code| code.mentions(tid, &frame.code)) {
                 self.step(paths, frame.called_by(code.clone(), NO_LINE));
             }
         }

@@ -58,13 +58,17 @@ impl Thread {
         if codes.layout.is_inlined() && !is_still {
             self.confirm(&mut chain, codes, history);
         }
+        self.advance(chain, now);
+        if codes.layout.is_inlined() {
+            history.remember(self.tid, &self.live, self.stable);
+        }
+    }
+
+    fn advance(&mut self, chain: Vec<LiveFrame>, now: u64) {
         (self.stable, self.read_at, self.reads) = (shared(&self.live, &chain), now, self.reads + 1);
         self.first_reads.truncate(self.stable);
         self.first_reads.resize(chain.len(), self.reads);
         self.live = chain.into();
-        if codes.layout.is_inlined() {
-            history.remember(self.tid, &self.live, self.stable);
-        }
     }
 
     fn read_from(&mut self, state: u64, codes: &mut Codes) -> Option<Vec<LiveFrame>> {
@@ -135,11 +139,27 @@ impl Thread {
         true
     }
 
-    /// The outer live frames that were surely there at the time of a sample since the read before.
+    /// How many of the live frames a long run of reads has shown.
+    fn old(&self) -> usize {
+        self.first_reads.partition_point(|first| first + OLD_READS <= self.reads)
+    }
+
+    /// The outer live frames that are all but sure to have been there at a sample since the read before.
     pub fn lasting(&self, is_prompt: bool) -> &[LiveFrame] {
-        let old = self.first_reads.partition_point(|first| first + OLD_READS <= self.reads);
+        let old = self.old();
         let young = &self.live[old..if is_prompt { self.live.len() } else { self.stable }];
         &self.live[..old + young.iter().take_while(|frame| frame.code.lasts()).count()]
+    }
+
+    /// The lasting frames that may be shown above a sampled frame which no chain links to them.
+    ///
+    /// That is what a sample looks like if a long call began between it and its read. So a young call must
+    /// have been in the read before, and above the frame if that has been seen anywhere.
+    pub fn around(&self, frame: Option<&LiveFrame>, history: &History, is_prompt: bool) -> &[LiveFrame] {
+        let chains = frame.into_iter().flat_map(|frame| history.chains_to(self.tid, frame));
+        let agreed = chains.map(|chain| shared(chain, &self.live)).max().unwrap_or(usize::MAX);
+        let lasting = self.lasting(is_prompt);
+        &lasting[..lasting.len().min(self.stable).min(agreed.max(self.old()))]
     }
 }
 
@@ -171,4 +191,27 @@ fn frequent_words(activations: &[Activation]) -> impl Iterator<Item = u64> {
         counts.into_iter().map(|(word, count)| u64::from(count.min(255)) << 56 | word).collect();
     ranked.sort_unstable();
     ranked.into_iter().rev().take(STATE_CANDIDATES).map(|ranked| ranked & ((1 << 56) - 1))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::code::Code;
+    use super::*;
+
+    #[test]
+    fn a_call_that_may_have_begun_after_a_sample_is_not_shown_above_it() {
+        let [main, first, second, squeeze, unseen] =
+            [(1, 100), (2, 200), (3, 200), (4, 300), (5, 300)].map(|(id, address)| {
+                let code = Rc::new(Code::lasting(id));
+                LiveFrame { address, code, offset: 0, is_entry: false, in_generator: false }
+            });
+        let (mut thread, mut history) = (Thread::new(1), History::default());
+        thread.advance(vec![main.clone(), first, squeeze.clone()], 0);
+        history.remember(1, &thread.live, 0);
+        let mut after_reads = |count| {
+            (0..count).for_each(|_| thread.advance(vec![main.clone(), second.clone()], 0));
+            [&squeeze, &unseen].map(|frame| thread.around(Some(frame), &history, true).len())
+        };
+        assert_eq!([after_reads(1), after_reads(1), after_reads(OLD_READS)], [[1, 1], [1, 2], [2, 2]]);
+    }
 }
