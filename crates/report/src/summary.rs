@@ -198,6 +198,7 @@ fn describe_stacks(stacks: &StackCounts) -> String {
             StackEnd::NoUnwindInfo => "no unwind tables",
             StackEnd::Unmapped => "a caller in no known code",
             StackEnd::BadUnwindInfo => "bad unwind tables",
+            StackEnd::OtherStack => "a goroutine that had moved on",
             StackEnd::TooDeep => "too many frames",
             StackEnd::NotUnwound | StackEnd::Complete | StackEnd::Unstated | StackEnd::Entry => "not unwound",
         };

@@ -42,11 +42,13 @@ pub enum StackEnd {
     Unstated,
     /// Its one frame stands for a whole function, without what is inlined at that address.
     Entry,
+    /// Its callers are on another stack, such as a goroutine's, which had changed before it was read.
+    OtherStack,
 }
 
 impl StackEnd {
     pub const ROOTS: u32 = 16;
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Complete,
         Self::CopyExhausted,
         Self::NoUnwindInfo,
@@ -56,6 +58,7 @@ impl StackEnd {
         Self::NotUnwound,
         Self::Unstated,
         Self::Entry,
+        Self::OtherStack,
     ];
 
     pub fn root(self) -> StackId {

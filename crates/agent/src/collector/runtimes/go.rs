@@ -36,8 +36,8 @@ pub struct Go {
     kinds: FxHashMap<Frame, Option<Kind>>,
     /// Calls to a switch, by the frames on either side of them.
     switch_calls: FxHashMap<[Frame; 2], Option<Frame>>,
-    /// What reads have shown from a frame pointer, by the caller of its function. `None` once they have differed.
-    reads: FxHashMap<(u64, u64), Option<Vec<Frame>>>,
+    /// The inner frames that all reads have shown from a frame pointer, by the caller of its function.
+    reads: FxHashMap<(u64, u64), Vec<Frame>>,
 }
 
 /// A Go binary in one process.
@@ -156,7 +156,7 @@ impl Go {
         let sampled = sampled_callers(walked, &at);
         let (mut callers, mut is_whole) = self.go_frames(binary, sampled.iter().copied());
         if !is_whole && let Some(live) = self.live_callers(walked, index, binary, &callers, pace) {
-            (callers, is_whole) = (live, true);
+            (callers, is_whole) = live;
         }
         for caller in callers {
             if let Some(Kind::Switch(switch)) = frames.last().and_then(|last| self.kind(*last, binary.tables))
@@ -174,7 +174,7 @@ impl Go {
             }
             frames.push(caller);
         }
-        *walked.end = if is_whole { StackEnd::Complete } else { StackEnd::CopyExhausted };
+        *walked.end = if is_whole { StackEnd::Complete } else { StackEnd::OtherStack };
         true
     }
 
@@ -191,7 +191,8 @@ impl Go {
         (frames, false)
     }
 
-    /// The callers of the switch at `index` as they are now, if they reach the root and fit the sample.
+    /// The callers of the switch at `index` as they are now, as far as they are sure to be the sample's, and
+    /// whether they reach the root.
     fn live_callers(
         &mut self,
         walked: &Walked,
@@ -199,7 +200,7 @@ impl Go {
         binary: Binary,
         sampled: &[Frame],
         pace: &mut Pace,
-    ) -> Option<Vec<Frame>> {
+    ) -> Option<(Vec<Frame>, bool)> {
         let (fp, mut memory) = (walked.cursors[index].fp?, ThreadMemory::new(walked.at.tid));
         let mut record = fp;
         let addresses = std::iter::from_fn(|| {
@@ -209,7 +210,7 @@ impl Go {
         });
         let (callers, is_whole) = self.go_frames(binary, addresses);
         if walked.is_still {
-            return is_whole.then_some(callers);
+            return is_whole.then_some((callers, true));
         }
         pace.sampled(walked.at, true);
         let callee = walked.cursors[..index].last()?.address();
@@ -219,14 +220,16 @@ impl Go {
             callers.starts_with(sampled)
         };
         (is_whole && fits).then_some(())?;
-        // A late read will do for a place that has only ever had one chain of callers.
+        // A late read will do as far as this place has only ever had one chain of callers.
         let mut is_first = false;
-        let before = self.reads.entry((fp, callers.get(1)?.address)).or_insert_with(|| {
+        let common = self.reads.entry((fp, callers.get(1)?.address)).or_insert_with(|| {
             is_first = true;
-            Some(callers.clone())
+            callers.clone()
         });
-        before.take_if(|before| *before != callers);
-        (before.is_some() && !is_first || pace.now().saturating_sub(walked.at.time) < PROMPT_NS)
-            .then_some(callers)
+        common.truncate(common.iter().zip(&callers).take_while(|(one, other)| one == other).count());
+        if pace.now().saturating_sub(walked.at.time) < PROMPT_NS {
+            return Some((callers, true));
+        }
+        (!is_first && common.len() > sampled.len()).then(|| (common.clone(), *common == callers))
     }
 }

@@ -89,7 +89,7 @@ impl Thread {
     /// Whether the kernel's sample has all that a look could give.
     fn is_fully_sampled(&self) -> bool {
         let stack = self.sampled.as_ref().and_then(|sampled| sampled.stack.as_ref());
-        stack.is_some_and(|stack| stack.end != StackEnd::CopyExhausted)
+        stack.is_some_and(|stack| !matches!(stack.end, StackEnd::CopyExhausted | StackEnd::OtherStack))
     }
 
     fn run_until(&mut self, tid: u32, time: u64, slack: u64, ledger: &mut Ledger) {
