@@ -208,20 +208,23 @@ impl Profile {
 
         let (mut begin, mut end) = (u64::MAX, 0);
         for segments in self.segments.chunk_by(|a, b| a.source == b.source) {
-            let source = &self.sources[segments[0].source];
+            let index = segments[0].source;
+            let source = &self.sources[index];
             let mut sampled = segments.iter().filter(|segment| !segment.blocks.is_empty());
             let stated = segments.iter().find_map(|segment| segment.start);
-            begin = begin.min(match (stated, sampled.clone().next()) {
+            let own_begin = match (stated, sampled.clone().next()) {
                 (Some(start), _) if source.lacks_early_segments => start.saturating_add(source.offset),
                 (None, Some(first)) if source.lacks_early_segments => first.extent(self)?.begin,
                 _ if source.never_started() => continue,
                 _ => source.offset,
-            });
+            };
+            begin = begin.min(own_begin);
             end = end.max(match (source.end, sampled.next_back()) {
                 (Some(end), _) => end,
                 (None, Some(last)) => last.extent(self)?.end,
                 (None, None) => source.gauges.last().map_or(source.offset, |gauge| gauge.time),
             });
+            self.sources[index].begin = own_begin;
         }
         self.extent = crate::Window { begin: begin.min(end), end };
         Ok(())

@@ -50,6 +50,9 @@ pub struct Source {
     pub started_unix_ns: Option<u64>,
     /// The profile's time at this source's time zero. It is already added to every time here.
     pub offset: u64,
+    /// Where the part that was kept starts.
+    #[serde(skip)]
+    pub begin: u64,
     /// `None` when it was cut off, or is still being written.
     pub end: Option<u64>,
     pub program_end: Option<ProgramEnd>,

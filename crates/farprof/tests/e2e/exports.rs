@@ -246,6 +246,21 @@ fn the_manuals_queries_run_on_a_partitioned_data_set() {
 }
 
 #[test]
+fn a_result_that_was_exported_while_it_grew_counts_once() {
+    let (host, mut recording) = (host(), Recording::on("web1"));
+    let export = |recording: &Recording| {
+        fs::write(host.directory().join("r000hs.farprof"), Recording::result_of([recording])).unwrap();
+        run(&host, "export --format parquet -o fleet/");
+        sql(&host, "SELECT sum(samples)::BIGINT AS samples FROM 'fleet/*/*/*.parquet'")
+    };
+    assert_eq!(export(recording.samples("main scan", 100).flush(true)), json!([{"samples": 100}]));
+    assert_eq!(
+        export(recording.samples("main scan", 50).end(ProgramEnd::Exited(0))),
+        json!([{"samples": 150}])
+    );
+}
+
+#[test]
 fn a_shared_result_has_only_the_selected_samples() {
     let host = with_usual();
     for (name, filter) in

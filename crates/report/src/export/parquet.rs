@@ -211,7 +211,7 @@ pub fn write_parquet(profile: &Profile, query: &Query, out: &mut (dyn Write + Se
     table.finish()
 }
 
-/// A name that is the recording's own, so that exporting it again does not count it twice.
+/// A name that is the recording's own, and stays as it grows, so that exporting it again does not count it twice.
 fn partition_file(profile: &Profile, sample: &SampleView) -> PathBuf {
     let source = &profile.sources[sample.source];
     let escape = |byte: u8| match byte {
@@ -220,8 +220,8 @@ fn partition_file(profile: &Profile, sample: &SampleView) -> PathBuf {
     };
     let host: String = source.run.host.bytes().map(escape).collect();
     let date = unix_ns(profile, sample).map_or(NO_DATE.to_owned(), |time| rfc3339(time)[..10].to_owned());
-    let name = match source.started_unix_ns.zip(source.end) {
-        Some((start, end)) => format!("{start}-{}", end.saturating_sub(source.offset)),
+    let name = match source.started_unix_ns {
+        Some(start) => format!("{start}-{}", source.begin.saturating_sub(source.offset)),
         None => {
             let mut crc = flate2::Crc::new();
             profile.files[source.file].chunks().for_each(|chunk| crc.update(chunk.unchecked_payload()));
