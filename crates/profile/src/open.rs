@@ -100,7 +100,7 @@ impl Profile {
             Record::Mark { time, name } => segment.marks.push((time, name)),
             Record::Paused { time, paused } => source.pauses.push((time, paused)),
             Record::Counter(counter) => source.counters.push(counter),
-            Record::Source(text) => self.source_texts.push(text),
+            Record::Source(text) => self.source_texts.push((segment.source, text)),
             Record::ProgramEnded(end) => source.program_end = Some(end),
             Record::End { time } => source.end = Some(time),
             Record::Process(id, process) => drop(source.processes.insert(id, process)),

@@ -24,7 +24,8 @@ pub struct Profile {
     pub modules: Vec<ModuleInfo>,
     /// In order of time.
     pub marks: Vec<Mark>,
-    pub source_texts: Vec<SourceText>,
+    /// Each with its index into `sources`. A file on which they agree may be listed for only one.
+    pub source_texts: Vec<(usize, SourceText)>,
     /// The wall-clock time of time zero.
     pub started_unix_ns: Option<u64>,
     /// From the start of the first segment that was kept, to the end of the recording.

@@ -6,6 +6,8 @@
 //! Times are nanoseconds since the source's [`Record::Started`]. Ids belong to their source, and
 //! each segment repeats the definitions that it uses.
 
+use std::collections::{HashMap, HashSet};
+
 use serde::{Deserialize, Serialize};
 
 use crate::{ChunkKind, SealedChunk, columns};
@@ -357,4 +359,24 @@ pub struct SourceText {
     pub text: String,
     /// Why it may differ from what was compiled.
     pub doubt: Option<String>,
+}
+
+impl SourceText {
+    pub fn numbered_lines(&self) -> impl Iterator<Item = (u32, &str)> {
+        (self.first_line..u32::MAX).zip(self.text.lines())
+    }
+
+    /// The paths of which these hold more than one undoubted version.
+    pub fn disputed_paths<'a>(texts: impl IntoIterator<Item = &'a Self>) -> HashSet<&'a str> {
+        let mut lines = HashMap::new();
+        let mut disputes = |text: &'a Self| {
+            text.numbered_lines()
+                .any(|(number, line)| *lines.entry((&text.path, number)).or_insert(line) != line)
+        };
+        texts
+            .into_iter()
+            .filter(|text| text.doubt.is_none() && disputes(text))
+            .map(|text| &*text.path)
+            .collect()
+    }
 }

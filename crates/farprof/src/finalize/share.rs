@@ -24,6 +24,8 @@ struct Pool {
     builds: HashMap<Key<ModuleId>, usize>,
     codes: HashSet<(usize, u64)>,
     texts: HashSet<SourceText>,
+    /// Source files that differ between targets. Each target keeps its own.
+    disputed: HashSet<String>,
     /// Each build's names, with the first segment that had any.
     names: BTreeMap<usize, (Key<u32>, ModuleNames)>,
     chunks: Vec<SealedChunk>,
@@ -38,7 +40,10 @@ pub fn share_builds(path: &Path) {
             return anyhow::Ok(());
         }
         let is_pooled = |chunk: &Chunk| matches!(chunk.kind, ChunkKind::Names);
-        let mut pool = Pool::default();
+        let mut pool = Pool {
+            disputed: disputed_paths(file.chunks().filter(|chunk| !is_pooled(chunk)))?,
+            ..Pool::default()
+        };
         super::replace(file, |file, write| {
             for chunk in file.chunks().filter(|chunk| !is_pooled(chunk)) {
                 match pool.without_repeats(&chunk)? {
@@ -53,6 +58,18 @@ pub fn share_builds(path: &Path) {
     if let Err(error) = share() {
         say(format_args!("{} keeps each target's own copy of its names: {error:#}", path.display()));
     }
+}
+
+fn disputed_paths<'a>(chunks: impl Iterator<Item = Chunk<'a>>) -> Result<HashSet<String>> {
+    let mut texts = HashSet::new();
+    for chunk in chunks {
+        for record in farprof_session::records_of(&chunk)? {
+            if let Record::Source(text) = record {
+                texts.insert(text);
+            }
+        }
+    }
+    Ok(SourceText::disputed_paths(&texts).into_iter().map(str::to_owned).collect())
 }
 
 impl Pool {
@@ -72,7 +89,7 @@ impl Pool {
                 .builds
                 .get(&(chunk.source, *module))
                 .is_none_or(|build| self.codes.insert((*build, *address))),
-            Record::Source(text) => self.texts.insert(text.clone()),
+            Record::Source(text) => self.disputed.contains(&text.path) || self.texts.insert(text.clone()),
             _ => true,
         });
         let smaller = || Record::seal(chunk.segment, &records).parse()?.with_source(chunk.source);

@@ -122,6 +122,33 @@ fn a_build_has_its_names_stored_once() {
 }
 
 #[test]
+fn builds_at_one_path_keep_their_own_source_and_assembly() {
+    let (host, targets) = (host(), [SshTarget::start(), SshTarget::start()]);
+    let loops = ["20000000", "60000000"];
+    for (target, count) in targets.iter().zip(loops) {
+        target.write("app.c", format!("int main() {{\nfor (volatile int n = 0; n < {count}; n++);\n}}\n"));
+        target.run("cc -g -o app app.c");
+    }
+    // The last two are one machine, whose source must not be left to the first of them alone.
+    let (old, twin) = (targets[0].exec_target(), targets[1].exec_target());
+    host.collect(&targets[1], &["-t", &old, "-t", &twin, "--cwd", "~", "--", "./app"]).success();
+    let report =
+        |words: &[&str]| host.run(&[&["report"], words, &["--function", "main"]].concat()).success().stdout;
+    for (target, own) in [(&*old, 0), (&twin, 1), (SshTarget::HOST, 1)] {
+        let source = report(&["source", "--filter", &format!("host={target}")]);
+        assert!(source.contains(loops[own]) && !source.contains("several versions"), "{target}: {source}");
+    }
+    assert!(
+        report(&["source"]).contains("several versions") && report(&["assembly"]).contains("Several builds")
+    );
+    let own_samples = |listing| {
+        let csv = report(&[listing, "--metric", "samples", "--format", "csv"]);
+        csv.lines().skip(1).map(|row| row.rsplit(',').nth(1).unwrap().parse::<u64>().unwrap()).sum::<u64>()
+    };
+    assert_eq!(own_samples("assembly"), own_samples("source"));
+}
+
+#[test]
 fn a_late_and_slow_target_joins_a_series_where_it_has_got_to() {
     let host = host();
     let late = SshTarget::builder()

@@ -72,7 +72,7 @@ fn source_and_assembly_outlive_the_target() {
     assert_listings(&host, "call");
     assert!(text(&host, &["source", "--function", "main"]).contains("work(count > 1"));
     let profile = farprof_profile::Profile::open(&[host.directory().join("r000hs.farprof")]).unwrap();
-    assert!(profile.source_texts.iter().all(|source| !source.text.contains("kept out")));
+    assert!(profile.source_texts.iter().all(|(_, source)| !source.text.contains("kept out")));
 
     let bare = farprof_profile::Profile::open(&[host.directory().join("bare")]).unwrap();
     assert!(bare.source_texts.is_empty() && bare.modules.iter().all(|module| module.code.is_empty()));

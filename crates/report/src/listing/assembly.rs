@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use farprof_profile::{Key, Place, Profile, Query, Row, Table, Value, Weight};
 
 use super::disassemble::{Instruction, disassemble};
-use super::{Listing, focused, line_value, unarranged};
+use super::{CHOOSE_ONE, Listing, focused, line_value};
 use crate::Result;
 
 /// An instruction's own weight is all that was sampled at it, whatever was inlined there. A
@@ -14,10 +14,9 @@ pub fn assembly_listing(profile: &Profile, query: &Query) -> Result<Listing> {
     let query = focused(profile, query)?;
     let detail = profile.function_addresses(&query)?;
     let by_address = |keys: &[Key]| -> Result<HashMap<_, _>> {
-        let rows = profile.table_by(&unarranged(&query), [&[Key::Module, Key::Address], keys].concat())?.rows;
-        let rows =
-            rows.into_iter().filter(|row| keys.is_empty() || row.weights.iter().any(|weight| weight.own > 0));
-        Ok(rows.map(|row| (row.keys[..2].to_vec(), row)).collect())
+        let mut rows = profile.places_around(&query, &[&[Key::Module, Key::Address], keys].concat())?.rows;
+        rows.retain(|(_, weights)| keys.is_empty() || weights.iter().any(|weight| weight.own > 0));
+        Ok(rows.into_iter().map(|(place, weights)| (place.address, (place.function, weights))).collect())
     };
     let (weights, innermost) = (by_address(&[])?, by_address(&[Key::Function])?);
 
@@ -32,8 +31,13 @@ pub fn assembly_listing(profile: &Profile, query: &Query) -> Result<Listing> {
     }
 
     let (mut rows, mut notes) = (Vec::new(), Vec::new());
+    let mut builds = HashMap::new();
     for ((function, module, start), sampled) in parts {
         let info = &profile.modules[module];
+        if *builds.entry((function, &info.name)).or_insert(module) != module {
+            notes
+                .push(format!("Several builds of {} are listed, one after another. {CHOOSE_ONE}", info.name));
+        }
         let architecture =
             profile.sources[info.source].machine.as_ref().map_or("", |machine| &machine.architecture);
         let name_of = |address| profile.function_starting_at(module, address);
@@ -58,17 +62,16 @@ pub fn assembly_listing(profile: &Profile, query: &Query) -> Result<Listing> {
             let (mut sum, mut place, mut inlined) = (None::<Vec<Weight>>, None, Value::Missing);
             // A caller's address lies within its call instruction.
             for here in sampled.range(address..=last).map(|(_, here)| *here) {
-                let key = vec![here.value(&Key::Module), here.value(&Key::Address)];
-                let Some(row) = weights.get(&key) else { continue };
+                let Some((_, weights)) = weights.get(&here.address) else { continue };
                 match &mut sum {
-                    Some(sum) => sum.iter_mut().zip(&row.weights).for_each(|(sum, more)| {
+                    Some(sum) => sum.iter_mut().zip(weights).for_each(|(sum, more)| {
                         (sum.own, sum.total) =
                             (sum.own.saturating_add(more.own), sum.total.saturating_add(more.total));
                     }),
-                    None => sum = Some(row.weights.clone()),
+                    None => sum = Some(weights.clone()),
                 }
                 place = Some(here);
-                let inner = innermost.get(&key).map(|row| row.keys[2].clone());
+                let inner = innermost.get(&here.address).map(|(function, _)| Value::from(*function));
                 inlined = inner.filter(|inner| *inner != function.into()).unwrap_or(inlined);
             }
             let keys = vec![

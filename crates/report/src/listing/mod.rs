@@ -18,6 +18,8 @@ use crate::{Columns, Format, Output, Result, metric_facts, row_cells};
 /// The first keys of a listing say which part of it a row is in.
 const PART_KEYS: usize = 3;
 
+const CHOOSE_ONE: &str = "Choose one with --filter host=NAME, --filter pid=N or a single -r.";
+
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Listing {
     /// The function that was asked for, or else the hottest.

@@ -1,11 +1,11 @@
 //! Joins the weights of a function's lines to the text that the result holds.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
-use farprof_profile::{Place, Profile, Query, Row, Table, Value, Weight};
+use farprof_profile::{Key, Place, Profile, Query, Row, Table, Value, Weight};
 use farprof_wire::SourceText;
 
-use super::{Listing, focused, line_value};
+use super::{CHOOSE_ONE, Listing, focused, line_value, unarranged};
 use crate::Result;
 
 /// What is inlined or called at a line counts in its total, and with `no_inline` the inlined
@@ -22,8 +22,12 @@ pub fn source_listing(profile: &Profile, query: &Query) -> Result<Listing> {
     for part in parts {
         let place = &part[0].0;
         let weights: BTreeMap<_, _> = part.iter().map(|(place, weights)| (place.line, weights)).collect();
-        let texts: Vec<_> =
-            profile.source_texts.iter().filter(|text| Some(text.path.as_str()) == place.file).collect();
+        let texts = excerpts(profile, &query, place)?;
+        if let Some(path) = SourceText::disputed_paths(texts.iter().copied()).iter().next() {
+            notes.push(format!(
+                "These samples are from several versions of {path}, and the text is of one. {CHOOSE_ONE}"
+            ));
+        }
         let mut lines = covering(&texts, &Vec::from_iter(weights.keys().copied()));
         notes.extend(lines.values().filter_map(|line| line.as_ref()?.1).map(|doubt| format!("{doubt}.")));
         if weights.keys().any(|line| !lines.contains_key(line) && (*line > 0 || place.file.is_none())) {
@@ -50,12 +54,23 @@ pub fn source_listing(profile: &Profile, query: &Query) -> Result<Listing> {
     Listing::new(&query, table, &["doubt"], notes)
 }
 
+/// Those of the place's file. Where hosts have different versions of it, only those of the query's hosts.
+fn excerpts<'a>(profile: &'a Profile, query: &Query, place: &Place<'_>) -> Result<Vec<&'a SourceText>> {
+    let mut texts: Vec<_> =
+        profile.source_texts.iter().filter(|(_, text)| Some(text.path.as_str()) == place.file).collect();
+    if !SourceText::disputed_paths(texts.iter().map(|(_, text)| text)).is_empty() {
+        let hosts = profile.table_by(&unarranged(query), vec![Key::Host])?.rows;
+        let hosts: HashSet<_> = hosts.iter().map(|row| row.keys[0].to_string()).collect();
+        texts.retain(|(source, _)| hosts.contains(&profile.sources[*source].run.host));
+    }
+    Ok(texts.into_iter().map(|(_, text)| text).collect())
+}
+
 /// A line's text, and why it is doubted.
 type Line<'a> = Option<(&'a str, Option<&'a str>)>;
 
 /// The lines of the excerpts that best cover `sampled`. A neighbour's excerpt may hold a few too.
 fn covering<'a>(texts: &[&'a SourceText], sampled: &[u32]) -> BTreeMap<u32, Line<'a>> {
-    let numbered = |text: &'a SourceText| (text.first_line..u32::MAX).zip(text.text.lines());
     let mut ranked: Vec<_> = texts
         .iter()
         .map(|text| {
@@ -70,7 +85,7 @@ fn covering<'a>(texts: &[&'a SourceText], sampled: &[u32]) -> BTreeMap<u32, Line
     let mut lines = BTreeMap::new();
     for (text, held, _) in ranked.into_iter().rev() {
         if held.iter().any(|line| !lines.contains_key(line)) {
-            for (number, line) in numbered(text) {
+            for (number, line) in text.numbered_lines() {
                 lines.entry(number).or_insert(Some((line, text.doubt.as_deref())));
             }
         }
