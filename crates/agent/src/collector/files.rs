@@ -90,7 +90,9 @@ impl Files {
         }
         if self.loaded.len() > KEPT_FILES {
             for (_, unused) in self.loaded.extract_if(|_, module| Arc::strong_count(module) == 1) {
-                self.unnamed.remove(&unused.id);
+                if self.unnamed.remove(&unused.id).is_none() {
+                    namer.retire_module(unused.id);
+                }
             }
         }
     }

@@ -31,6 +31,7 @@ struct Source {
 
 enum Job {
     Add(ModuleId, Source),
+    Retire(ModuleId),
     Name { segment: u32, new_frames: Vec<Frame>, leaves: Vec<Frame>, sources: Vec<(ModuleId, SourceSpan)> },
 }
 
@@ -54,6 +55,7 @@ impl Namer {
             sink,
             process,
             sources: FxHashMap::default(),
+            retired: FxHashMap::default(),
             segment: None,
         };
         let (jobs, queue) = mpsc::channel();
@@ -78,6 +80,11 @@ impl Namer {
         let _ = self
             .jobs
             .send(Job::Add(id, Source { module: module.clone(), file, root, depth: Depth::Lines, stamp }));
+    }
+
+    /// Nothing maps the module any more. Its file is closed once a whole segment has had no frame of it.
+    pub fn retire_module(&self, id: ModuleId) {
+        let _ = self.jobs.send(Job::Retire(id));
     }
 
     /// Call it once the flush's own chunks are queued. `sources` are as for [`Batch::sources`].
@@ -132,6 +139,8 @@ struct Keeper<Sink> {
     sink: Sink,
     process: Option<Process>,
     sources: FxHashMap<ModuleId, Source>,
+    /// Modules that nothing maps, each with whether it may have frames in this segment.
+    retired: FxHashMap<ModuleId, bool>,
     segment: Option<u32>,
 }
 
@@ -140,6 +149,7 @@ impl<Sink: Fn(SealedChunk)> Keeper<Sink> {
         for job in queue {
             match job {
                 Job::Add(id, source) => drop(self.sources.insert(id, source)),
+                Job::Retire(id) => drop(self.retired.insert(id, true)),
                 Job::Name { segment, new_frames, leaves, sources } => {
                     if self.segment != Some(segment) {
                         self.end_segment();
@@ -153,8 +163,12 @@ impl<Sink: Fn(SealedChunk)> Keeper<Sink> {
     }
 
     fn end_segment(&mut self) {
-        if self.segment.is_some() && self.process.is_some() {
-            let _ = self.ask(&Request::EndSegment);
+        let unused = self.retired.extract_if(|_, is_used| !std::mem::take(is_used));
+        let forgotten: Vec<_> = unused.map(|(id, _)| id).collect();
+        forgotten.iter().for_each(|id| drop(self.sources.remove(id)));
+        if let (Some(_), Some(process)) = (self.segment, &mut self.process) {
+            forgotten.iter().for_each(|id| _ = process.added.remove(id));
+            let _ = self.ask(&Request::EndSegment { forgotten });
         }
     }
 
@@ -171,6 +185,9 @@ impl<Sink: Fn(SealedChunk)> Keeper<Sink> {
             .for_each(|frame| batches.entry(frame.module).or_default().new_addresses.push(frame.address));
         leaves.iter().for_each(|frame| batches.entry(frame.module).or_default().leaves.push(frame.address));
         sources.into_iter().for_each(|(module, span)| batches.entry(module).or_default().sources.push(span));
+        for module in batches.keys() {
+            self.retired.entry(*module).and_modify(|is_used| *is_used = true);
+        }
         let modules = batches.into_iter().map(|(module, batch)| Batch { module, ..batch }).collect();
         let mut request = Request::Name { segment, modules };
         // A death that no module caused, such as a kill from outside, gets one more try.

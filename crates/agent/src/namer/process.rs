@@ -83,6 +83,13 @@ impl Added {
         }
     }
 
+    /// What was read of a module is kept only while it is being sampled.
+    fn end_segment(&mut self) {
+        if std::mem::take(&mut self.sampled).is_empty() {
+            self.lookup.take_if(|lookup| lookup.is_ok());
+        }
+    }
+
     fn open(&mut self, naming: &Naming) -> Result<Box<dyn Lookup>, String> {
         let file = self
             .file
@@ -141,11 +148,12 @@ pub fn run() -> anyhow::Result<()> {
                 worker.embed(false)?;
                 worker.answer()?;
             }
-            Request::EndSegment => {
+            Request::EndSegment { forgotten } => {
                 worker.embed(true)?;
                 worker.answer()?;
                 (worker.names, worker.heat) = (None, Heat::default());
-                worker.modules.values_mut().for_each(|added| added.sampled.clear());
+                forgotten.iter().for_each(|id| drop(worker.modules.remove(id)));
+                worker.modules.values_mut().for_each(Added::end_segment);
             }
         }
     }

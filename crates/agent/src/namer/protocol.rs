@@ -32,8 +32,10 @@ pub enum Request {
         segment: u32,
         modules: Vec<Batch>,
     },
-    /// Embeds the hot functions of the segment, which has ended.
-    EndSegment,
+    /// Embeds the hot functions of the segment, which has ended, and closes the `forgotten` modules.
+    EndSegment {
+        forgotten: Vec<ModuleId>,
+    },
 }
 
 #[derive(Default, Serialize, Deserialize)]
