@@ -38,7 +38,7 @@ impl Profile {
     pub fn table_by(&self, query: &Query, keys: Vec<Key>) -> Result<Table> {
         let mut weighed = self.weigh(query, &keys)?;
         let (order, limit) = (Order::OWN.or_as_asked(query, &keys, &weighed.metrics)?, query.row_limit());
-        let new_part = |weighed: &Weighed| (LocationSums::new(weighed), Vec::new(), 0);
+        let new_part = |weighed: &Weighed| (LocationSums::new(weighed), Vec::<Row>::new(), 0);
         let parts = weighed.fold_groups(new_part, |(sums, rows, omitted), group, weights| {
             if weights.shape.locations.is_empty() && weights.is_live(ROOT) {
                 rows.push(Row {
@@ -48,13 +48,19 @@ impl Profile {
             }
             weights.live().for_each(|node| sums.add(weights.shape.location[node as usize], weights, node));
             sums.drain(|location, own, total| {
-                let place = self.names.place(&weights.shape.locations[location as usize]);
-                rows.push(Row { keys: key_values(&keys, group, &place), weights: weights.each(own, total) });
+                let mut row = Row { keys: Vec::new(), weights: weights.each(own, total) };
+                if *omitted > 0 && order.is_behind_whatever_its_keys(&row, &rows[limit]) {
+                    return *omitted += 1;
+                }
+                row.keys =
+                    key_values(&keys, group, &self.names.place(&weights.shape.locations[location as usize]));
+                rows.push(row);
             });
             // Threads times functions can be millions of rows, so those past the limit go early.
+            // The first of them stays, as the one to beat.
             if rows.len() / 2 > limit {
                 rows.select_nth_unstable_by(limit, |a, b| order.compare(a, b));
-                *omitted += rows.drain(limit..).count();
+                *omitted += rows.drain(limit + 1..).count();
             }
         })?;
         let omitted = parts.iter().map(|part| part.2).sum();
@@ -129,13 +135,21 @@ impl Order {
         Ok(self)
     }
 
-    pub fn compare(self, a: &Row, b: &Row) -> Ordering {
+    fn by_weight(self, a: &Row, b: &Row) -> Ordering {
         let weight = |row: &Row| {
             let Weight { own, total, .. } = row.weights[self.metric];
             if self.by_total { (total, own) } else { (own, total) }
         };
+        weight(b).cmp(&weight(a))
+    }
+
+    fn is_behind_whatever_its_keys(self, row: &Row, other: &Row) -> bool {
+        self.key.is_none() && !self.reversed && self.by_weight(row, other).is_gt()
+    }
+
+    pub fn compare(self, a: &Row, b: &Row) -> Ordering {
         let by_key = self.key.map_or(Ordering::Equal, |key| a.keys[key].cmp(&b.keys[key]));
-        let order = by_key.then(weight(b).cmp(&weight(a)));
+        let order = by_key.then(self.by_weight(a, b));
         if self.reversed { order.reverse() } else { order }.then_with(|| a.keys.cmp(&b.keys))
     }
 }

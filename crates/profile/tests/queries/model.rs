@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use farprof_profile::{Error, Key, TreeOptions};
-use farprof_testkit::{Recording, Taken};
+use farprof_profile::{Error, Key, Query, TreeOptions};
+use farprof_testkit::{Recording, SAMPLE_NS, Taken};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -19,6 +19,22 @@ fn sample() -> impl Strategy<Value = (Taken<'static>, u8)> {
             (Taken { frames, thread, time: second * 1_000_000_000, ..Taken::of("") }, flush)
         },
     )
+}
+
+#[test]
+fn groups_with_many_samples_keep_their_sums() {
+    let mut recording = Recording::on("h");
+    for index in 0..24_000 {
+        let frames = vec![FUNCTIONS[index % 4]];
+        recording.add(&Taken { frames, thread: THREADS[index % 3], ..Taken::of("") });
+        if index % 1000 == 0 {
+            recording.flush(false);
+        }
+    }
+    let query = query("metric=samples,cpu-time");
+    let table = open(&mut recording).table_by(&query, vec![Key::ThreadName, Key::Function]).unwrap();
+    let sums = table.rows.iter().map(|row| (row.weights[0].own, row.weights[1].own));
+    assert_eq!(Vec::from_iter(sums), [(2000, 2000 * SAMPLE_NS); 12]);
 }
 
 proptest! {
@@ -52,6 +68,8 @@ proptest! {
             (format!("{} {}", row.keys[0], row.keys[1]), (row.weights[0].own, row.weights[0].total))
         });
         prop_assert_eq!(answered.collect::<BTreeMap<_, _>>(), rows);
+        let limited = profile.table_by(&Query { limit: Some(1), ..query.clone() }, table.keys.clone()).unwrap();
+        prop_assert_eq!((limited.rows.first(), limited.rows.len() + limited.omitted), (table.rows.first(), table.rows.len()));
 
         let known = |name: &str| *FUNCTIONS.iter().find(|known| **known == name).unwrap();
         let (mut walked, mut streamed) = (BTreeMap::new(), BTreeMap::new());

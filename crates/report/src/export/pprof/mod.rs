@@ -136,16 +136,23 @@ pub fn write_pprof(profile: &Profile, query: &Query, out: &mut dyn Write) -> Res
     let mut out = GzEncoder::new(out, Compression::new(3));
     let mut one = proto::Profile { sample: vec![proto::Sample::default()], ..Default::default() };
     let mut buffer = Vec::new();
+    // The last stack's locations, outermost first, each with the number of frames up to its end.
+    let mut locations = Vec::<(usize, u64)>::new();
     profile.walk_stacks(query, &keys, |visit| {
         let sample = &mut one.sample[0];
         sample.clear();
-        for frames in visit.frames.chunk_by(|_, next| next.place().inlined).rev() {
+        // The last shared location may go on with other inlined frames.
+        locations.truncate(locations.partition_point(|(end, _)| *end < visit.shared_frames));
+        let mut end = locations.last().map_or(0, |last| last.0);
+        for frames in visit.frames[end..].chunk_by(|_, next| next.place().inlined) {
             let stack = frames[frames.len() - 1].id();
             if *slot(&mut tables.location_of, stack) == 0 {
                 tables.location_of[stack] = tables.location(profile, frames);
             }
-            sample.location_id.push(tables.location_of[stack]);
+            end += frames.len();
+            locations.push((end, tables.location_of[stack]));
         }
+        sample.location_id.extend(locations.iter().rev().map(|(_, location)| location));
         sample.value.extend(visit.values.iter().map(|value| i64::try_from(*value).unwrap_or(i64::MAX)));
         sample.label.extend(keys.iter().zip(visit.group).filter_map(|(key, value)| tables.label(key, value)));
         buffer.extend(one.encode_to_vec());
