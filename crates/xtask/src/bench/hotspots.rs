@@ -15,7 +15,8 @@ use super::{Bench, print_table};
 use crate::workspace;
 
 const PASSES: usize = 10;
-const ROOT_FRAMES: [&str; 4] = ["_start", "clone", "clone3", "_dl_start_user"];
+/// A stripped program's `_start` has no name, so its callee counts too.
+const ROOT_FRAMES: [&str; 5] = ["_start", "libc_start_main", "clone", "clone3", "_dl_start_user"];
 
 /// The order of the figures of one run.
 const SAMPLES: usize = 0;
@@ -172,19 +173,22 @@ impl Stage {
         let text = output(
             Command::new("sh").args(["-c", &unpack]).env("LC_ALL", "C").current_dir(self.host.directory()),
         );
-        let outermost: Vec<&str> = text.split("\n\n").filter_map(|sample| sample.lines().last()).collect();
-        let is_root = |line: &&&str| {
+        let is_root = |line: &str| {
+            let symbol = line
+                .split_whitespace()
+                .nth(1)
+                .unwrap_or_default()
+                .split(['+', '@'])
+                .next()
+                .unwrap_or_default();
             let symbol =
-                line.split_whitespace().nth(1).unwrap_or_default().split('+').next().unwrap_or_default();
-            ROOT_FRAMES.contains(
-                &symbol.trim_start_matches("__GI_").trim_start_matches("___").trim_start_matches("__"),
-            )
+                symbol.trim_start_matches("__GI_").trim_start_matches("___").trim_start_matches("__");
+            ROOT_FRAMES.contains(&symbol.trim_end_matches("_impl"))
         };
-        per_sample(
-            figures,
-            outermost.len(),
-            outermost.iter().filter(is_root).count() as f64 / outermost.len() as f64,
-        )
+        let samples = text.split("\n\n").filter(|sample| !sample.trim().is_empty());
+        let whole = samples.clone().filter(|sample| sample.lines().rev().take(3).any(is_root)).count();
+        let count = samples.count();
+        per_sample(figures, count, whole as f64 / count as f64)
     }
 }
 

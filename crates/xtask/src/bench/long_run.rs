@@ -1,4 +1,4 @@
-//! The memory of every process of ours through an hour's recording, of a job that never stops making
+//! The memory of every process of ours through a long recording, of a job that never stops making
 //! new processes, binaries and stacks.
 
 use std::fs;
@@ -11,9 +11,7 @@ use farprof_testkit::SshTarget;
 
 use super::{Bench, print_table};
 
-const MINUTES: u64 = 60;
-const JOB: &str = "n=0; while n=$((n + 1)); do \
-                   g++ -O1 -g -Wl,--build-id=uuid -o made.$n index.cc && ./made.$n 1; rm made.$n; sleep 9; done";
+const ROWS: u64 = 6;
 
 fn private_bytes(process: &Path) -> Option<f64> {
     let status = fs::read_to_string(process.join("status")).ok()?;
@@ -32,32 +30,42 @@ pub fn agent_memory(target: &SshTarget, role: &str) -> Option<f64> {
     private_bytes(&process)
 }
 
-pub fn run(bench: &Bench) -> Result<()> {
+/// It keeps a fifteenth of a core busy.
+pub fn hour(bench: &Bench) -> Result<()> {
+    record(bench, 60, 9)
+}
+
+/// Three times the hour's work, in a fifth of the time.
+pub fn churn(bench: &Bench) -> Result<()> {
+    record(bench, 12, 0)
+}
+
+fn record(bench: &Bench, minutes: u64, rest_seconds: u64) -> Result<()> {
     let (host, target) = (bench.host(), bench.target(SshTarget::builder().root()));
     target.write("index.cc", include_str!("../../workloads/index.cc"));
-    let duration = format!("{}", MINUTES * 60 + 5);
-    let arguments =
-        ["--duration", &duration, "--frequency", "4999", "-r", "hour.farprof", "--", "sh", "-c", JOB];
+    let job = format!(
+        "n=0; while n=$((n + 1)); do g++ -O1 -g -Wl,--build-id=uuid -o made.$n index.cc && ./made.$n 1; \
+         rm made.$n; sleep {rest_seconds}; done"
+    );
+    let duration = (minutes * 60 + 5).to_string();
+    let arguments = ["-d", &duration, "--frequency", "4999", "-r", "long.farprof", "--", "sh", "-c", &job];
     let mut farprof =
         host.collect_command(&target, &arguments).stdin(Stdio::null()).stdout(Stdio::null()).spawn()?;
-    let (mut rows, mut most) = (Vec::new(), [0.0f64; 4]);
-    let start = Instant::now();
-    for second in (5..=MINUTES * 60).step_by(5) {
-        std::thread::sleep(Duration::from_secs(second).saturating_sub(start.elapsed()));
-        let own = private_bytes(Path::new(&format!("/proc/{}", farprof.id())));
-        let [supervisor, collector, namer] =
-            ["supervise", "collect", "name"].map(|role| agent_memory(&target, role));
-        most.iter_mut()
-            .zip([own, supervisor, collector, namer])
-            .for_each(|(most, now)| *most = most.max(now.unwrap_or(0.0)));
-        if second % 600 == 0 {
-            let size = fs::metadata(host.directory().join("hour.farprof"))?.len() as f64;
-            let ([host, supervisor, collector, namer], megabytes) =
-                (std::mem::take(&mut most), |bytes: f64| format!("{:.1} MB", bytes / 1e6));
-            let [a, b, c, d, e] = [host, supervisor, collector, namer, size].map(megabytes);
-            rows.push([format!("{} to {}", second / 60 - 10, second / 60), a, b, c, d, e]);
-            eprintln!("{} of {MINUTES} minutes", second / 60);
+    let (start, step, mut rows) = (Instant::now(), minutes / ROWS, Vec::new());
+    for row in 0..ROWS {
+        let mut most = [0.0f64; 5];
+        while start.elapsed().as_secs() < (row + 1) * step * 60 {
+            std::thread::sleep(Duration::from_secs(2));
+            let own = private_bytes(Path::new(&format!("/proc/{}", farprof.id())));
+            let [supervisor, collector, namer] =
+                ["supervise", "collect", "name"].map(|role| agent_memory(&target, role));
+            let size = fs::metadata(host.directory().join("long.farprof")).ok().map(|file| file.len() as f64);
+            for (most, now) in most.iter_mut().zip([own, supervisor, collector, namer, size]) {
+                *most = most.max(now.unwrap_or(0.0));
+            }
         }
+        let [a, b, c, d, e] = most.map(|bytes| format!("{:.1} MB", bytes / 1e6));
+        rows.push([format!("{} to {}", row * step, (row + 1) * step), a, b, c, d, e]);
     }
     ensure!(farprof.wait()?.success(), "farprof failed");
     print_table(["Minutes", "Host", "Supervisor", "Collector", "Namer", "Result"], &rows);

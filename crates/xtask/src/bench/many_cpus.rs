@@ -24,7 +24,11 @@ pub fn run(bench: &Bench) -> Result<()> {
     let host = bench.host();
     std::fs::write(host.directory().join("generics.rs"), include_str!("../../workloads/generics.rs"))?;
     Program::new(workspace().join("crates/xtask/workloads/index.cc")).build_in(host.directory());
-    let programs = [("C++", "./index 100000"), ("rustc", "rustc -O --edition=2021 --emit=obj generics.rs")];
+    // Each must outlast the four seconds that are recorded.
+    let programs = [
+        ("C++", "./index 100000"),
+        ("rustc", "rustc -O -g -Ccodegen-units=1 --edition=2021 --emit=obj generics.rs"),
+    ];
     let mut rows = Vec::new();
     for (name, line) in programs {
         for cpus in [256, 768] {
@@ -79,6 +83,9 @@ fn replay(host: &Host, line: &str, cpus: u32) -> Result<f64> {
         Box::new(Plan { knobs: [("replayed-cpus".into(), cpus.to_string())].into(), ..Plan::default() });
     let user = LoginUser { uid: 0, gid: 0 };
     link::send(&control, &ToCollector::Start { plan, subject: Subject::Pids(vec![program.id()]), user })?;
+    // It has been recorded by then. It must live on, since its end would end the collector.
+    std::thread::sleep(Duration::from_millis(4500));
+    kill_process(Pid::from_child(&program), Signal::STOP)?;
     let stopper = std::thread::spawn(move || {
         let cpu_ns =
             BufReader::new(said).lines().map_while(Result::ok).find_map(|line| line.parse::<f64>().ok());
@@ -89,7 +96,6 @@ fn replay(host: &Host, line: &str, cpus: u32) -> Result<f64> {
     result.write_all(&file_header())?;
     loop {
         match link::receive(&mut output)? {
-            FromCollector::Ready { .. } => kill_process(Pid::from_child(&program), Signal::STOP)?,
             FromCollector::Chunk(chunk) => result.write_all(&chunk.0)?,
             FromCollector::Failed(why) => bail!(why),
             FromCollector::Done => break,

@@ -49,7 +49,8 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("many-cpus", many_cpus::run),
     ("hotspots", hotspots::rustc),
     ("wide", wide::run),
-    (HOUR, long_run::run),
+    ("churn", long_run::churn),
+    (HOUR, long_run::hour),
 ];
 /// Runs only when it is named.
 const HOUR: &str = "hour";
