@@ -8,6 +8,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
+use rustix::termios::{LocalModes, OptionalActions, tcgetattr, tcsetattr};
 
 use crate::Outcome;
 
@@ -29,6 +30,10 @@ impl Terminal {
         let keyboard = File::from(openpt(flags).unwrap());
         unlockpt(&keyboard).unwrap();
         let device = ioctl_tiocgptpeer(&keyboard, flags).unwrap();
+        // Otherwise Ctrl-C also discards unread output, which on a loaded machine can include the answer to it.
+        let mut modes = tcgetattr(&device).unwrap();
+        modes.local_modes |= LocalModes::NOFLSH;
+        tcsetattr(&device, OptionalActions::Now, &modes).unwrap();
         command.stdin(device.try_clone().unwrap()).stdout(device.try_clone().unwrap());
         command.stderr(device.try_clone().unwrap()).env("TERM", "xterm");
         let take_terminal = move || {
