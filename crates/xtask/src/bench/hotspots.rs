@@ -15,8 +15,9 @@ use super::{Bench, print_table};
 use crate::workspace;
 
 const PASSES: usize = 10;
-/// A stripped program's `_start` has no name, so its callee counts too.
-const ROOT_FRAMES: [&str; 5] = ["_start", "libc_start_main", "clone", "clone3", "_dl_start_user"];
+/// perf cannot always name or reach the very first frame, so the one that it calls counts too.
+const ROOT_FRAMES: [&str; 6] =
+    ["_start", "libc_start_main", "start_thread", "clone", "clone3", "_dl_start_user"];
 
 /// The order of the figures of one run.
 const SAMPLES: usize = 0;
