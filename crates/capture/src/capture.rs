@@ -63,6 +63,8 @@ pub struct Capture {
     pub kernel: ModuleId,
     /// Sees every stack that is unwound here.
     pub rewriter: Option<Rc<RefCell<dyn Rewriter>>>,
+    /// Set it to read more than the leaf from [`Self::last_cursors`].
+    pub keeps_all_cursors: bool,
     unwinder: Unwinder,
     ahead: Ahead,
     /// `None` when no one can read the live threads.
@@ -82,6 +84,7 @@ impl Capture {
             unwinder: Unwinder::new(walker, marker(&mut writer, "[unknown]")),
             writer,
             rewriter: None,
+            keeps_all_cursors: false,
             tasks: Tasks::default(),
             ahead: Ahead::default(),
             deep: live.then(DeepStacks::default),
@@ -243,7 +246,7 @@ impl Capture {
         if let Some((frames, cursors, end)) = self.ahead.get(at) {
             self.unwound.frames.extend(frames);
             // They are in another core's cache, and most samples need only the leaf's.
-            let needs_all = end.missed.is_some() || self.rewriter.is_some();
+            let needs_all = self.keeps_all_cursors || end.missed.is_some() || self.rewriter.is_some();
             self.cursors.extend(cursors.iter().take(if needs_all { usize::MAX } else { 1 }));
             return end;
         }

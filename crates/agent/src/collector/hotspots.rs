@@ -59,6 +59,7 @@ impl Hotspots {
         recording: &mut Recording,
     ) -> Result<Self> {
         let calls = calls::are_wanted(plan).then(|| Calls::start(plan, subject, recording)).transpose()?;
+        recording.capture.keeps_all_cursors = calls.is_some();
         let mut events = Vec::new();
         let clock = CpuClock::new(plan, &abilities, &mut events, recording)?;
         let feed = FeedPlan { abilities, events, rate: clock.frequency, side_rings: Vec::new() };
