@@ -108,6 +108,7 @@ impl Profile {
             Record::Series(id, series) => drop(source.series.insert(id, series)),
             Record::SegmentStart { time } => segment.start = Some(time),
             Record::Identity(..) | Record::SourceWanted(_) | Record::Snapshot(_) => {}
+            Record::Format1Series(..) | Record::Format1Gauge(_) | Record::Ranks(_) => {}
             Record::Gauge(gauge) => source.gauges.push(gauge),
             Record::Loss { kind, count, .. } => {
                 let lost = source.losses.entry(kind).or_default();

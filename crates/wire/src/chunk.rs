@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 use crate::FormatError;
 
 const MAGIC: [u8; 8] = *b"farprof\x1a";
-pub const FORMAT_VERSION: u32 = 1;
+/// Each version can hold the chunks of all earlier ones, so chunks are copied as they are, under
+/// the newest header. Only a result that has that header may be appended to.
+pub const FORMAT_VERSION: u32 = 2;
 pub const FILE_HEADER_BYTES: usize = 12;
 const CHUNK_HEADER_BYTES: usize = 15;
 pub const MAX_CHUNK_BYTES: usize = 32 << 20;
@@ -130,7 +132,7 @@ pub fn chunks(result: &[u8]) -> Result<impl Iterator<Item = Result<Chunk<'_>, Fo
     let rest = result.strip_prefix(&MAGIC).ok_or(FormatError::NotAResult)?;
     let (version, mut rest) = rest.split_first_chunk().ok_or(FormatError::CutOff)?;
     match u32::from_le_bytes(*version) {
-        FORMAT_VERSION => {}
+        1..=FORMAT_VERSION => {}
         other => return Err(FormatError::OtherVersion(other)),
     }
     Ok(std::iter::from_fn(move || {

@@ -2,7 +2,7 @@
 
 use crate::columns::Cursor;
 use crate::names::NamesDecoder;
-use crate::{Chunk, ChunkKind, FormatError, ModuleNames, Record, SampleBlock, StackTable};
+use crate::{Chunk, ChunkKind, FormatError, ModuleNames, Record, SampleBlock, StackTable, format1};
 
 pub enum Decoded<'a> {
     Records(Vec<Record>),
@@ -27,7 +27,8 @@ impl SegmentDecoder {
         let decoded;
         (decoded, self.items) = match chunk.kind {
             ChunkKind::Records => {
-                Cursor(payload).value().map(|(records, items)| (Decoded::Records(records), items))?
+                let (records, items): (Vec<Record>, _) = Cursor(payload).value()?;
+                (Decoded::Records(records.into_iter().map(format1::upgrade).collect()), items)
             }
             ChunkKind::Stacks => self.stacks.extend(payload).map(|()| (Decoded::Stacks, 0))?,
             ChunkKind::Samples => (Decoded::Samples(SampleBlock::parse(payload)?), 0),

@@ -9,9 +9,11 @@ mod columns;
 mod decoder;
 pub mod doctor;
 pub mod fence;
+pub mod format1;
 pub mod link;
 pub mod measures;
 pub mod memory;
+pub mod metrics;
 mod names;
 mod record;
 mod samples;
@@ -33,7 +35,7 @@ pub use writer::*;
 pub enum FormatError {
     #[error("it is not a farprof result")]
     NotAResult,
-    #[error("it has format version {0}, and this farprof reads version {FORMAT_VERSION}")]
+    #[error("it has format version {0}, and this farprof reads versions up to {FORMAT_VERSION}")]
     OtherVersion(u32),
     #[error("it is cut off")]
     CutOff,

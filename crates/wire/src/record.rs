@@ -10,7 +10,7 @@ use std::collections::{HashMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ChunkKind, SealedChunk, columns};
+use crate::{ChunkKind, SealedChunk, columns, format1};
 
 /// Readers refuse a profile with more metrics, or with more keys of labels.
 pub const MAX_METRICS: usize = 1 << 12;
@@ -68,7 +68,8 @@ pub enum Record {
     Module(ModuleId, Module),
     Process(ProcessId, Process),
     Thread(ThreadId, Thread),
-    Series(SeriesId, Series),
+    /// The decoder turns it into [`Self::Series`].
+    Format1Series(SeriesId, format1::Series),
     /// Keys and values, such as `task`. Each key can be grouped and filtered by.
     Labels(LabelsId, Vec<(String, String)>),
     /// Counts add up.
@@ -77,7 +78,8 @@ pub enum Record {
         kind: LossKind,
         count: u64,
     },
-    Gauge(Gauge),
+    /// The decoder turns it into [`Self::Gauge`].
+    Format1Gauge(format1::Gauge),
     SymbolStatus(ModuleId, SymbolStatus),
     /// The machine code of a hot function. The kernel's is not read, and has no bytes.
     Code {
@@ -99,6 +101,12 @@ pub enum Record {
     Snapshot(SeriesId),
     /// In the run segment: this is a copy with only some of the samples.
     Filtered,
+
+    // Since version 2.
+    Series(SeriesId, Series),
+    Gauge(Gauge),
+    /// In the run segment: this source is one rank of an MPI job that has this many.
+    Ranks(u32),
 }
 
 impl Record {
@@ -191,6 +199,13 @@ pub struct Note {
     pub text: String,
 }
 
+impl Note {
+    /// In the first result of a rotation, for a target that only the later results have.
+    pub fn not_started() -> Self {
+        Self { limits_trust: true, text: "It had not started yet.".to_owned() }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum ProgramEnd {
     Exited(i32),
@@ -233,6 +248,9 @@ impl Module {
     }
 }
 
+/// The name of the process in an import that has none.
+pub const NO_PROCESS: &str = "[no process]";
+
 /// One program in one process: an exec starts a new one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Process {
@@ -259,6 +277,18 @@ pub struct Metric {
     pub name: String,
     pub unit: Unit,
     pub role: Role,
+    pub aggregation: Aggregation,
+}
+
+/// How a metric adds up over time. Over stacks, processes and hosts, all of them are summed.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Aggregation {
+    /// Each sample adds to the earlier ones, as with CPU time.
+    Sum,
+    /// What is held at one time, as with live memory. A reading holds until the next replaces it.
+    Level,
+    /// What a process held when one of its levels was highest.
+    Peak,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -274,7 +304,7 @@ pub enum Role {
 
 impl Metric {
     pub fn new(name: &str, unit: Unit) -> Self {
-        Self { name: name.to_owned(), unit, role: Role::Plain }
+        Self { name: name.to_owned(), unit, role: Role::Plain, aggregation: Aggregation::Sum }
     }
 
     /// The companion that makes this metric an estimate. Its values are variances.
@@ -288,7 +318,7 @@ impl Metric {
     }
 
     fn companion(&self, kind: &str) -> Self {
-        Self { name: format!("{kind} of {}", self.name), unit: Unit::Count, role: Role::Companion }
+        Self { name: format!("{kind} of {}", self.name), unit: Unit::Count, role: Role::Companion, ..*self }
     }
 }
 
@@ -302,6 +332,13 @@ pub struct Series {
     pub spans: bool,
 }
 
+impl Series {
+    /// The metrics of one series add up alike.
+    pub fn aggregation(&self) -> Aggregation {
+        self.metrics.first().map_or(Aggregation::Sum, |metric| metric.aggregation)
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum LossKind {
     /// Records that did not fit in a ring.
@@ -312,7 +349,7 @@ pub enum LossKind {
     Shed,
 }
 
-/// A level at one time, such as a process's resident size.
+/// A reading of a level, such as a process's resident size: the highest until its next reading.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Gauge {
     pub metric: Metric,

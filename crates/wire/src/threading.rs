@@ -20,5 +20,6 @@ pub const NO_STACK_FOR_CPU: &str = "[waiting for a CPU]";
 
 /// The innermost ITT task of a sample's thread. Its spans have `task-time` and `task-count`.
 pub const TASK: &str = "task";
+pub const TASK_TIME: &str = "task-time";
 /// The domain of an ITT frame. Its spans have `frame-time` and `frame-count`.
 pub const FRAME: &str = "frame";

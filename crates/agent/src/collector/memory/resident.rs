@@ -12,7 +12,7 @@ use crate::collector::recording::Recording;
 use crate::collector::subject::is_agent;
 use crate::collector::{MILLISECOND, SECOND, libraries};
 
-pub const METRIC: &str = "peak-resident";
+pub const METRIC: &str = names::PEAK_RESIDENT;
 const READ_INTERVAL: std::ops::RangeInclusive<u64> = MILLISECOND..=SECOND / 10;
 /// Reading takes at most one part in this many of our time.
 const TIME_SHARE: u64 = 50;

@@ -32,7 +32,7 @@ pub fn add_series(
     estimated: bool,
     recording: &mut Recording,
 ) -> SeriesId {
-    let mut metrics: Vec<Metric> = metrics.iter().map(|(name, unit)| Metric::new(name, *unit)).collect();
+    let mut metrics: Vec<Metric> = metrics.iter().map(|(name, unit)| names::metric(name, *unit)).collect();
     if estimated {
         metrics.extend(metrics.clone().iter().map(Metric::variance));
     }
@@ -60,7 +60,7 @@ impl Reading {
 
 pub fn write_gauge(name: &str, pid: u32, time: u64, value: u64, recording: &mut Recording) {
     recording.capture.writer.record(Record::Gauge(Gauge {
-        metric: Metric::new(name, Unit::Bytes),
+        metric: names::metric(name, Unit::Bytes),
         pid,
         time,
         value,
