@@ -4,7 +4,6 @@ use std::borrow::Cow;
 use std::io::Write;
 
 use encoding_rs::Encoding;
-use farprof_report::NO_PROCESS;
 use farprof_wire::*;
 use rustc_hash::FxHashMap;
 
@@ -68,7 +67,7 @@ pub fn import(import: Import, input: &Input, out: &mut dyn Write) -> Result<Impo
         ));
     }
 
-    let metric = import.folded_metric.clone().unwrap_or_else(|| Metric::new("samples", Unit::Count));
+    let metric = import.folded_metric.clone().unwrap_or_else(|| Metric::new(metrics::SAMPLES, Unit::Count));
     let (mut sink, mut writer) = (Sink::start(&import, "", out)?, ResultWriter::default());
     let series =
         writer.add_series(Series { name: "folded".into(), metrics: vec![metric.clone()], spans: false });

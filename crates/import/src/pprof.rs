@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use farprof_capture::{AddressSpace, FileIdentity, Loader, MappedFile};
 use farprof_elf::{FileOffset, ProcessAddr};
-use farprof_report::NO_PROCESS;
-use farprof_report::pprof::{METRIC_NAMES, proto};
+use farprof_pprof::{METRIC_NAMES, proto};
 use farprof_wire::*;
 use prost::Message;
 use rustc_hash::{FxHashMap, FxHashSet};

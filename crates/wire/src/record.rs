@@ -248,7 +248,7 @@ impl Module {
     }
 }
 
-/// The name of the process in an import that has none.
+/// The process of imported stacks that name none. Exports leave it out, so that they read as they came.
 pub const NO_PROCESS: &str = "[no process]";
 
 /// One program in one process: an exec starts a new one.

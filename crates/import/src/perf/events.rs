@@ -1,6 +1,7 @@
 //! The events that were recorded, their metrics, and which of them a record belongs to.
 
 use farprof_capture::perf::{Layout, Record, fields};
+use farprof_wire::metrics::{CPU_TIME, SAMPLES};
 use farprof_wire::{MAX_METRICS, Metric, Unit};
 use rustc_hash::FxHashMap;
 
@@ -161,11 +162,11 @@ impl Events {
         self.list
             .iter()
             .for_each(|event| *uses.entry((event.plain_name(), event.core_kind())).or_default() += 1);
-        let mut taken = FxHashMap::from_iter([(("samples".to_owned(), 0), 1)]);
+        let mut taken = FxHashMap::from_iter([((SAMPLES.to_owned(), 0), 1)]);
         let clock = self.list.iter().position(Event::is_clock);
         let metric = |(index, event): (usize, &Event)| {
             let name = match uses[&(event.plain_name(), event.core_kind())] {
-                1 if clock == Some(index) => "cpu-time",
+                1 if clock == Some(index) => CPU_TIME,
                 1 => event.plain_name(),
                 _ => &event.name,
             };

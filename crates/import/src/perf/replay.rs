@@ -164,7 +164,7 @@ impl<'a> Replay<'a> {
         let (weight, writer) = (event.weight(sample.period), &mut self.capture.writer);
         let series = *self.series[index].get_or_insert_with(|| {
             let metrics = weight.map(|_| self.metrics[index].clone()).into_iter();
-            let metrics = metrics.chain([Metric::new("samples", Unit::Count)]).collect();
+            let metrics = metrics.chain([Metric::new(farprof_wire::metrics::SAMPLES, Unit::Count)]).collect();
             writer.add_series(Series { name: event.name.clone(), metrics, spans: false })
         });
         let labels = match self.events.list.len() {
@@ -246,7 +246,8 @@ impl<'a> Replay<'a> {
             self.sink.record(wire::Record::Started { unix_ns: wall.wrapping_add(start).wrapping_sub(clock) });
         }
         let weighed = sampled().find(|index| self.events.list[*index].weight(0).is_some());
-        let default_metric = weighed.map_or("samples", |index| &self.metrics[index].name).to_owned();
+        let default_metric =
+            weighed.map_or(farprof_wire::metrics::SAMPLES, |index| &self.metrics[index].name).to_owned();
         let described = Vec::from_iter(events.iter().map(|event| event.describe())).join(", ");
         let description =
             format!("recorded by perf: {}", if events.is_empty() { "no samples" } else { &described });

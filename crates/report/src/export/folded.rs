@@ -3,13 +3,11 @@
 use std::io::Write;
 
 use farprof_profile::{Key, Profile, Query};
+use farprof_wire::NO_PROCESS;
 
 use super::slot;
 use crate::text::printable;
 use crate::{Error, Result};
-
-/// The process of imported stacks that name none. It is left out, so that they read as they came.
-pub const NO_PROCESS: &str = "[no process]";
 
 /// The format has no escapes, so a semicolon becomes a colon.
 fn frame(name: &str) -> String {

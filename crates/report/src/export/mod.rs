@@ -4,13 +4,13 @@ mod firefox;
 mod flame_graph;
 mod folded;
 mod parquet;
-pub mod pprof;
+mod pprof;
 mod trace;
 mod tracks;
 
 pub use self::firefox::write_firefox;
 pub use self::flame_graph::{write_diff_flame_graph, write_flame_graph};
-pub use self::folded::{NO_PROCESS, write_folded};
+pub use self::folded::write_folded;
 pub use self::parquet::{write_parquet, write_parquet_data_set};
 pub use self::pprof::write_pprof;
 pub use self::trace::write_trace;

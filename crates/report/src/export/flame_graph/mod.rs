@@ -4,12 +4,12 @@ use std::hash::BuildHasher;
 use std::io::{self, Write};
 
 use farprof_profile::{Change, DiffTree, Key, Profile, Query, TreeOptions, Weight};
-use farprof_wire::Role;
+use farprof_wire::{NO_PROCESS, Role};
 
+use crate::Result;
 use crate::cells::marked;
 use crate::text::printable;
 use crate::units::{percent, quantity};
-use crate::{NO_PROCESS, Result};
 
 /// The heaviest frames that a file keeps, unless the query has a limit.
 const MAX_FRAMES: usize = 100_000;

@@ -1,25 +1,18 @@
 //! pprof's gzipped profile.proto. Messages that follow one another merge, so each sample is written as it comes.
 
-pub mod proto;
-
 use std::io::Write;
 
+use farprof_pprof::{METRIC_NAMES, proto};
 use farprof_profile::{Key, Numbering, Profile, Query, Stack, Value};
-use farprof_wire::{Metric, ModuleKind, Unit};
+use farprof_wire::{Metric, ModuleKind, NO_PROCESS, Unit};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use prost::Message;
 use rustc_hash::FxHashMap;
 
 use super::slot;
-use crate::{Error, NO_PROCESS, Result};
+use crate::{Error, Result};
 
-/// Our name and the usual one in pprof, for the metrics that both have.
-pub const METRIC_NAMES: [(&str, &str, Unit); 3] = [
-    ("cpu-time", "cpu", Unit::Nanoseconds),
-    ("alloc-bytes", "alloc_space", Unit::Bytes),
-    ("alloc-count", "alloc_objects", Unit::Count),
-];
 const BUFFER_BYTES: usize = 1 << 16;
 
 /// All but the samples.
