@@ -2,26 +2,24 @@
 //! threads shared their work.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 
-use farprof_wire::threading::{BUSY_CPUS, WAIT_KIND, WAIT_TIME};
+use farprof_wire::metrics::CPU_TIME;
+use farprof_wire::threading::BUSY_CPUS;
 use serde::Serialize;
 
-use crate::waits::{is_openmp_runtime, is_runtime};
-use crate::{Key, Lane, Profile, Query, Result, Row, Timeline, Value, Window};
+use crate::imbalance::waits_of;
+use crate::waits::is_openmp_runtime;
+use crate::{Imbalance, Key, Profile, Query, Result, Timeline, Window};
 
 /// Enough samples to tell one busy CPU from two.
 const MIN_BIN_NS: u64 = 20_000_000;
 const MAX_BINS: u64 = 2000;
+/// Each thread gets this many bins at most, and there can be thousands of threads.
 const OVERLAP_BINS: usize = 200;
 const SERIAL_CPUS: std::ops::Range<f64> = 0.6..1.25;
 const LISTED_PHASES: usize = 3;
 /// Less than this share of the run is not worth pointing out.
 const NOTABLE_SHARE: f64 = 0.05;
-/// The slowest thread's time over the mean, from which the work counts as uneven.
-const UNEVEN: f64 = 1.2;
-/// A function is a thread's job if it has this share of its CPU time.
-const JOB_SHARE: f64 = 0.8;
 /// More CPUs than Linux supports.
 const MAX_LEVEL: usize = 1 << 13;
 
@@ -47,21 +45,19 @@ pub struct SerialPhase {
     pub function: String,
 }
 
-/// An OpenMP region, or a job that several threads share, on which they spent uneven CPU time.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub struct Imbalance {
-    pub function: String,
-    pub threads: usize,
-    pub slowest_tid: Value,
-    pub slowest: u64,
-    pub mean: u64,
+impl Concurrency {
+    /// How many CPUs were busy on average, and out of how many.
+    pub fn mean_busy_cpus(&self) -> (f64, usize) {
+        let times = self.elapsed_by_busy_cpus.iter().map(|time| *time as f64);
+        let busy: f64 = times.clone().enumerate().map(|(level, time)| level as f64 * time).sum();
+        (busy / times.sum::<f64>().max(1.0), self.elapsed_by_busy_cpus.len().saturating_sub(1))
+    }
 }
 
 impl Profile {
     pub fn concurrency(&self, query: &Query) -> Result<Concurrency> {
         let query = &Query {
-            metrics: vec!["cpu-time".to_owned()],
+            metrics: vec![CPU_TIME.to_owned()],
             group_by: vec![Key::Host],
             limit: None,
             sort: None,
@@ -81,9 +77,7 @@ impl Profile {
         for runtime in self.modules.iter().filter(|module| is_openmp_runtime(&module.name)) {
             working.set("filter", &format!("module!={}", runtime.name))?;
         }
-        let mut kept_waiting = Query { metrics: vec![WAIT_TIME.to_owned()], ..query.clone() };
-        kept_waiting.set("filter", &format!("{WAIT_KIND}=cpu"))?;
-        let kept_waiting = self.timeline(&kept_waiting, timeline.bins.len())?.bins;
+        let kept_waiting = self.timeline(&waits_of(query, &["cpu"])?, timeline.bins.len())?.bins;
 
         // On a loaded machine the run takes longer, and the same work is a smaller part of it.
         let (threads, notable) =
@@ -99,8 +93,8 @@ impl Profile {
                 crate::weights::add_each(&mut demand.bins, &kept_waiting);
                 answer.serial_phases = self.serial_phases(&working, &demand, notable as u64)?;
             }
-            let imbalance = self.imbalance(&working, &threads.rows)?;
-            answer.imbalance = imbalance.filter(|found| found.slowest - found.mean >= notable_work);
+            let bins = timeline.bins.len().min(OVERLAP_BINS);
+            answer.imbalance = self.imbalance(query, &working, bins, notable_work)?;
         }
         Ok(answer)
     }
@@ -127,15 +121,10 @@ impl Profile {
             }
         }
         let window = timeline.window;
-        let recorded = self.sources.iter().filter(|source| !source.never_started()).map(|source| {
-            let whole =
-                Window { begin: source.offset, end: source.end.unwrap_or(window.end) }.overlap(window);
-            let ends = source.pauses.iter().skip(1).map(|next| next.0).chain([u64::MAX]);
-            let pauses = source.pauses.iter().zip(ends).filter(|(pause, _)| pause.1);
-            pauses.fold(whole.length(), |left, (pause, end)| {
-                left.saturating_sub(Window { begin: pause.0, end }.overlap(whole).length())
-            })
-        });
+        let recorded = self
+            .sources
+            .iter()
+            .map(|source| source.covered_time(window).saturating_sub(source.paused_time(window)));
         let recorded = recorded.fold(0, u64::saturating_add);
         elapsed[0] = elapsed[1..].iter().fold(recorded, |left, busy| left.saturating_sub(*busy));
         answer.elapsed_by_busy_cpus = elapsed;
@@ -171,61 +160,5 @@ impl Profile {
             Ok(SerialPhase { window, function })
         };
         windows.into_iter().take(LISTED_PHASES).map(phase).collect()
-    }
-
-    fn imbalance(&self, query: &Query, threads: &[Row]) -> Result<Option<Imbalance>> {
-        let is_region = |function: &str| function.contains("._omp_fn.") || function.contains("omp_outlined");
-        let whole: BTreeMap<_, _> = threads.iter().map(|row| (&row.keys[0], row.weights[0].own)).collect();
-        let mut shared = BTreeMap::<String, Vec<(u64, Value)>>::new();
-        for row in self.table_by(query, vec![Key::Function, Key::Module, Key::Tid])?.rows {
-            let (function, time, tid) = (row.keys[0].to_string(), row.weights[0].total, &row.keys[2]);
-            let is_job = whole.get(tid).is_some_and(|whole| time as f64 >= JOB_SHARE * *whole as f64);
-            // Every process that a program forks is in its `main`, whatever it does.
-            if is_region(&function)
-                || is_job && function != "main" && !is_runtime(&function, &row.keys[1].to_string())
-            {
-                shared.entry(function).or_default().push((time, tid.clone()));
-            }
-        }
-        let measured = shared.into_iter().filter_map(|(function, threads)| Imbalance::of(function, &threads));
-        let found = measured.max_by_key(|found| (is_region(&found.function), found.slowest - found.mean));
-        let found = match found {
-            Some(job) if !is_region(&job.function) => self.while_side_by_side(query, job.function)?,
-            region => region,
-        };
-        Ok(found.filter(|found| found.slowest as f64 >= UNEVEN * found.mean as f64))
-    }
-
-    /// A job from when a second thread joins in. Threads that do it one after another have no work to share.
-    fn while_side_by_side(&self, query: &Query, function: String) -> Result<Option<Imbalance>> {
-        let query = Query { function: Some(function.clone()), group_by: vec![Key::Tid], ..query.clone() };
-        let lanes = self.timeline(&query, OVERLAP_BINS)?.lanes;
-        let first = |lane: &Lane| lane.bins.iter().position(|time| *time > 0).unwrap_or(0);
-        let last = |lane: &Lane| lane.bins.iter().rposition(|time| *time > 0).unwrap_or(0);
-        let Some((slowest, others)) = lanes.split_first() else { return Ok(None) };
-        let beside =
-            || others.iter().filter(|other| first(other) < last(slowest) && first(slowest) < last(other));
-        let Some(begin) = beside().map(|other| first(other).max(first(slowest))).min() else {
-            return Ok(None);
-        };
-        let since = |lane: &Lane| {
-            (lane.bins[begin..].iter().copied().fold(0, u64::saturating_add), lane.keys[0].clone())
-        };
-        Ok(Imbalance::of(function, &beside().chain([slowest]).map(since).collect::<Vec<_>>()))
-    }
-}
-
-impl Imbalance {
-    /// From each thread's time and id. `None` for fewer than two.
-    fn of(function: String, threads: &[(u64, Value)]) -> Option<Self> {
-        let sum = threads.iter().fold(0_u64, |sum, thread| sum.saturating_add(thread.0));
-        let (slowest, slowest_tid) = threads.iter().max().filter(|_| threads.len() > 1)?.clone();
-        Some(Self {
-            function,
-            threads: threads.len(),
-            slowest_tid,
-            slowest,
-            mean: sum / threads.len() as u64,
-        })
     }
 }

@@ -1,6 +1,7 @@
 //! Columns that are one metric divided by another. Each appears when both of its metrics do.
 
 use farprof_wire::Metric;
+use farprof_wire::metrics::{CALLS, CPU_TIME};
 
 use crate::{Trust, Weight};
 
@@ -11,7 +12,7 @@ const KNOWN: [(&str, Kind, &[&str], &[&str]); 6] = [
     ("branch-miss-rate", Kind::Share, &["branch-misses"], &["branches", "branch-instructions"]),
     ("front-end-stall-rate", Kind::Share, &["stalled-cycles-frontend"], CYCLES),
     ("back-end-stall-rate", Kind::Share, &["stalled-cycles-backend"], CYCLES),
-    ("time-per-call", Kind::Nanoseconds, &["cpu-time"], &["calls"]),
+    ("time-per-call", Kind::Nanoseconds, &[CPU_TIME], &[CALLS]),
 ];
 const CYCLES: &[&str] = &["cycles", "cpu-cycles", "cpu_clk_unhalted.thread"];
 

@@ -7,9 +7,10 @@ use std::io::Write;
 use farprof_wire::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::levels::{Level, readings};
 use crate::segment::{Segment, Stacks};
 use crate::select::Batch;
-use crate::{Error, Profile, Query, Source, Window};
+use crate::{Error, Filter, Part, Profile, Query, Source, Window};
 
 /// Keeps a chunk of names within the format's limits.
 const CHUNK_ADDRESSES: usize = 2048;
@@ -22,11 +23,15 @@ struct Excerpt<'a> {
     series: Vec<&'a Series>,
     processes: FxHashMap<ProcessId, ProcessId>,
     threads: FxHashMap<ThreadId, ThreadId>,
-    modules: FxHashMap<ModuleId, ModuleId>,
+    /// Those of `series` whose samples are a snapshot.
+    snapshots: Vec<SeriesId>,
+    /// By an index into [`Profile::modules`].
+    modules: FxHashMap<Option<usize>, ModuleId>,
     /// For each new module, an index into [`Profile::modules`].
     origins: Vec<Option<usize>>,
     /// The new id of each of the segment's stacks that has been used.
     stacks: FxHashMap<StackId, StackId>,
+    has_gauges: bool,
 }
 
 impl<'a> Excerpt<'a> {
@@ -40,9 +45,8 @@ impl<'a> Excerpt<'a> {
         })
     }
 
-    fn module(&mut self, old: ModuleId) -> ModuleId {
-        *self.modules.entry(old).or_insert_with(|| {
-            let origin = self.source.modules.get(&old).copied();
+    fn module(&mut self, origin: Option<usize>) -> ModuleId {
+        *self.modules.entry(origin).or_insert_with(|| {
             let unknown =
                 || Module { kind: ModuleKind::Marker, path: "[unknown]".into(), build_id: Vec::new() };
             self.origins.push(origin);
@@ -51,7 +55,7 @@ impl<'a> Excerpt<'a> {
         })
     }
 
-    fn stack(&mut self, stacks: &Stacks, mut old: StackId) -> StackId {
+    fn stack(&mut self, part: &Part, stacks: &Stacks, mut old: StackId) -> StackId {
         let mut new_nodes = Vec::new();
         while old.0 >= StackEnd::ROOTS && !self.stacks.contains_key(&old) {
             let node = stacks.nodes[(old.0 - StackEnd::ROOTS) as usize];
@@ -60,7 +64,7 @@ impl<'a> Excerpt<'a> {
         }
         let mut stack = self.stacks.get(&old).copied().unwrap_or(old);
         for (old, frame) in new_nodes.into_iter().rev() {
-            let module = self.module(frame.module);
+            let module = self.module(part.modules.get(&frame.module).copied());
             stack = self.writer.push_frame(stack, Frame { module, ..frame });
             self.stacks.insert(old, stack);
         }
@@ -68,12 +72,15 @@ impl<'a> Excerpt<'a> {
     }
 
     fn add(&mut self, batch: &mut Batch<'a>, stacks: &Stacks) -> Result<(), Error> {
-        let own = batch.series();
+        let (own, part) = (batch.series(), &self.profile.parts[batch.segment.part]);
         let known = self.series.iter().position(|known| *known == own).map(|index| SeriesId(index as u32));
         let series = known.unwrap_or_else(|| {
             self.series.push(own);
             self.writer.add_series(own.clone())
         });
+        if part.snapshots.contains_key(&batch.series_id()) && !self.snapshots.contains(&series) {
+            self.snapshots.push(series);
+        }
         let fields = [Field::Time, Field::Thread, Field::Cpu, Field::Labels, Field::InferredFrames];
         let fields = fields.into_iter().chain((0..own.metrics.len()).map(Field::Value));
         let columns = fields.map(|field| batch.column(field)).collect::<Result<Vec<_>, _>>()?;
@@ -87,7 +94,7 @@ impl<'a> Excerpt<'a> {
                 time: time.saturating_sub(self.source.offset),
                 thread: self.thread(ThreadId(thread as u32)),
                 cpu: cpu as u32,
-                stack: self.stack(stacks, StackId(stack)),
+                stack: self.stack(part, stacks, StackId(stack)),
                 labels: self.writer.labels(labels.map_or(&[], Vec::as_slice)),
                 inferred_frames: inferred as u32,
             };
@@ -130,6 +137,7 @@ impl<'a> Excerpt<'a> {
         let mut records = vec![Record::Run(Run { arguments: Vec::new(), ..source.run.clone() })];
         records.extend(source.machine.clone().map(Record::Machine));
         records.extend(source.started_unix_ns.map(|unix_ns| Record::Started { unix_ns }));
+        records.extend(source.job_ranks.map(Record::Ranks));
         records.extend(source.method.clone().map(Record::Method));
         records.extend(source.notes.iter().cloned().map(Record::Note));
         records
@@ -154,16 +162,24 @@ impl<'a> Excerpt<'a> {
         records.into_iter().for_each(|record| self.writer.run_record(record));
 
         let mut chunks = Vec::new();
-        if window.begin > source.offset && (source.lacks_early_segments || query.time_filter.is_some()) {
+        let begin = source.covered.first().map_or(0, |first| first.begin).max(window.begin);
+        if begin > source.offset && (source.lacks_early_segments || query.time_filter.is_some()) {
             // Readers take a late first segment's start for the beginning.
             chunks = self.writer.finish_segment().chunks;
-            self.writer.record(Record::SegmentStart { time: own(window.begin) });
+            self.writer.record(Record::SegmentStart { time: own(begin) });
         }
         for (&kind, &count) in &source.losses {
             self.writer.record(Record::Loss { time: own(window.begin), kind, count });
         }
-        for gauge in source.gauges.iter().filter(|_| !query.is_filtered()) {
-            self.writer.record(Record::Gauge(Gauge { time: own(gauge.time), ..gauge.clone() }));
+        // A filter on threads or stacks cannot narrow a process's level.
+        if query.function.is_none() && query.filters.iter().all(Filter::is_of_processes) {
+            for Level { metric, pid, steps } in source.levels_of(query) {
+                for (time, value) in readings(steps, window) {
+                    let gauge = Gauge { metric: metric.clone(), pid: *pid, time: own(time), value };
+                    self.writer.record(Record::Gauge(gauge));
+                    self.has_gauges = true;
+                }
+            }
         }
         chunks
     }
@@ -183,14 +199,19 @@ impl Profile {
             );
         }
         out.write_all(&file_header())?;
-        for (number, segments) in (0..).zip(self.segments.chunk_by(|a, b| a.source == b.source)) {
-            let (writer, series, processes, threads, modules, origins, stacks) = Default::default();
+        let mut in_order: Vec<&Segment> = self.segments.iter().collect();
+        in_order.sort_by_key(|segment| (segment.source, self.parts[segment.part].window.begin));
+        for (number, segments) in (0..).zip(in_order.chunk_by(|a, b| a.source == b.source)) {
+            let (writer, series, snapshots, processes, threads, modules, origins, stacks) =
+                Default::default();
             let source = &self.sources[segments[0].source];
             let mut copy = Excerpt {
                 profile: self,
                 source,
                 writer,
                 series,
+                snapshots,
+                has_gauges: false,
                 processes,
                 threads,
                 modules,
@@ -215,8 +236,10 @@ impl Profile {
                 }
             }
             // Of a recording that the filters leave out, not even the host's name is kept.
-            if !copy.threads.is_empty() || !query.is_filtered() || self.sources.len() == 1 {
+            if !copy.threads.is_empty() || copy.has_gauges || !query.is_filtered() || self.sources.len() == 1
+            {
                 write(waiting)?;
+                copy.writer.end_snapshot(&copy.snapshots);
                 write(copy.writer.flush().chunks)?;
             }
         }

@@ -165,7 +165,7 @@ pub(crate) type FrameKey = (Option<(usize, Option<usize>)>, u64);
 
 impl Profile {
     pub(crate) fn frame_key(&self, segment: &Segment, frame: Frame) -> FrameKey {
-        let module = self.sources[segment.source].modules.get(&frame.module);
+        let module = self.parts[segment.part].modules.get(&frame.module);
         (module.map(|&index| table_key(index, self.modules[index].module.kind, segment.index)), frame.address)
     }
 
@@ -210,7 +210,7 @@ impl<'a> Locator<'a> {
         mut give: impl FnMut(Location),
     ) {
         let (profile, names) = (self.profile, &self.profile.names);
-        let Some(&index) = profile.sources[segment.source].modules.get(&frame.module) else {
+        let Some(&index) = profile.parts[segment.part].modules.get(&frame.module) else {
             return give(names.marker("[unknown]"));
         };
         let module = &profile.modules[index];

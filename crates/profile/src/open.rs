@@ -6,8 +6,9 @@ use std::path::Path;
 use farprof_wire::*;
 use rustc_hash::FxHashMap;
 
+use crate::levels::Level;
 use crate::segment::Segment;
-use crate::{Mark, ModuleInfo, Profile, Result, ResultFile, Source, parallel};
+use crate::{Mark, ModuleInfo, Part, Profile, Result, ResultFile, Source, Window, parallel};
 
 /// Room for about 60 million stack nodes. Segments past that are unpacked each time they are needed.
 const STACK_BUDGET: usize = 512 << 20;
@@ -28,6 +29,16 @@ impl Profile {
         profile.read_definitions()?;
         profile.list_metrics()?;
         profile.align_times()?;
+        profile.join_parts();
+        for segment in &mut profile.segments {
+            let part = &profile.parts[segment.part];
+            if !part.snapshots.is_empty() {
+                segment.drop_replaced(&profile.files[part.file], &part.snapshots);
+            }
+        }
+        for source in &mut profile.sources {
+            source.levels = Level::all_of(std::mem::take(&mut source.gauges), &source.covered);
+        }
         Ok(profile)
     }
 
@@ -41,8 +52,10 @@ impl Profile {
             let lacks_early_segments = first.is_some_and(|first| *first > RUN_SEGMENT + 1);
             for mut segment in segments.into_values() {
                 (segment.index, segment.source) = (self.segments.len(), self.sources.len());
+                segment.part = self.parts.len();
                 self.segments.push(segment);
             }
+            self.parts.push(Part { file: self.files.len(), source: self.sources.len(), ..Part::default() });
             self.sources.push(Source { file: self.files.len(), lacks_early_segments, ..Source::default() });
         }
         self.files.push(file);
@@ -50,9 +63,6 @@ impl Profile {
 
     fn read_definitions(&mut self) -> Result<()> {
         let mut modules = ModuleIndex::default();
-        // For each source and series, the chunks that hold its last snapshot.
-        let mut snapshots =
-            vec![FxHashMap::<SeriesId, std::ops::Range<usize>>::default(); self.sources.len()];
         for first in (0..self.segments.len()).step_by(parallel::MAX_WORKERS) {
             // Nearly every query needs the stacks, and one segment alone would leave a core idle.
             let jobs: Vec<_> = (first..self.segments.len())
@@ -67,29 +77,24 @@ impl Profile {
             for (index, (records, names)) in decoded.into_iter().flatten() {
                 for (chunk, record) in records {
                     if let Record::Snapshot(series) = record {
-                        let last = snapshots[self.segments[index].source].entry(series).or_default();
+                        let last = self.parts[self.segments[index].part].snapshots.entry(series).or_default();
                         *last = last.end..chunk;
                     }
                     self.add_record(index, record, &mut modules)?;
                 }
                 for names in names {
-                    if let Some(&module) =
-                        self.sources[self.segments[index].source].modules.get(&names.module)
-                    {
+                    if let Some(&module) = self.parts[self.segments[index].part].modules.get(&names.module) {
                         self.names.add(module, self.modules[module].module.kind, index, names);
                     }
                 }
             }
-        }
-        for segment in self.segments.iter_mut().filter(|segment| !snapshots[segment.source].is_empty()) {
-            segment.drop_replaced(&self.files[self.sources[segment.source].file], &snapshots[segment.source]);
         }
         Ok(())
     }
 
     fn add_record(&mut self, segment: usize, record: Record, known_modules: &mut ModuleIndex) -> Result<()> {
         let segment = &mut self.segments[segment];
-        let source = &mut self.sources[segment.source];
+        let (source, part) = (&mut self.sources[segment.source], &mut self.parts[segment.part]);
         match record {
             Record::Run(run) => source.run = run,
             Record::Machine(machine) => source.machine = Some(machine),
@@ -105,10 +110,11 @@ impl Profile {
             Record::End { time } => source.end = Some(time),
             Record::Process(id, process) => drop(source.processes.insert(id, process)),
             Record::Thread(id, thread) => drop(source.threads.insert(id, thread)),
-            Record::Series(id, series) => drop(source.series.insert(id, series)),
+            Record::Series(id, series) => drop(part.series.insert(id, series)),
             Record::SegmentStart { time } => segment.start = Some(time),
             Record::Identity(..) | Record::SourceWanted(_) | Record::Snapshot(_) => {}
-            Record::Format1Series(..) | Record::Format1Gauge(_) | Record::Ranks(_) => {}
+            Record::Format1Series(..) | Record::Format1Gauge(_) => {}
+            Record::Ranks(ranks) => source.job_ranks = Some(ranks),
             Record::Gauge(gauge) => source.gauges.push(gauge),
             Record::Loss { kind, count, .. } => {
                 let lost = source.losses.entry(kind).or_default();
@@ -126,7 +132,7 @@ impl Profile {
                 segment.labels.insert(id, labels);
             }
             Record::Module(id, module) => {
-                if source.modules.get(&id).is_some_and(|&known| self.modules[known].module == module) {
+                if part.modules.get(&id).is_some_and(|&known| self.modules[known].module == module) {
                     return Ok(());
                 }
                 let file_name = module.path.rsplit('/').next().filter(|_| module.kind != ModuleKind::Marker);
@@ -145,15 +151,15 @@ impl Profile {
                         source: segment.source,
                     });
                 }
-                source.modules.insert(id, index);
+                part.modules.insert(id, index);
             }
             Record::SymbolStatus(id, status) => {
-                if let Some(&module) = source.modules.get(&id) {
+                if let Some(&module) = part.modules.get(&id) {
                     merge_status(self.modules[module].status.get_or_insert_default(), status);
                 }
             }
             Record::Code { module, address, bytes } => {
-                if let Some(&module) = source.modules.get(&module) {
+                if let Some(&module) = part.modules.get(&module) {
                     self.modules[module].code.insert(address, bytes);
                 }
             }
@@ -162,14 +168,14 @@ impl Profile {
     }
 
     fn list_metrics(&mut self) -> Result<()> {
-        for source in &self.sources {
-            let series: BTreeMap<_, _> = source.series.iter().collect();
+        for part in &self.parts {
+            let series: BTreeMap<_, _> = part.series.iter().collect();
             for metric in series.values().flat_map(|series| &series.metrics) {
                 if self.metrics.iter().all(|known| known.name != metric.name) {
                     self.metrics.push(metric.clone());
                 }
                 if self.metrics.len() > MAX_METRICS {
-                    return Err(self.files[source.file].error(FormatError::OverLimit("metrics")));
+                    return Err(self.files[part.file].error(FormatError::OverLimit("metrics")));
                 }
             }
         }
@@ -207,28 +213,42 @@ impl Profile {
         }
         self.marks.sort_by_key(|mark| mark.time);
 
-        let (mut begin, mut end) = (u64::MAX, 0);
-        for segments in self.segments.chunk_by(|a, b| a.source == b.source) {
-            let index = segments[0].source;
-            let source = &self.sources[index];
-            let mut sampled = segments.iter().filter(|segment| !segment.blocks.is_empty());
-            let stated = segments.iter().find_map(|segment| segment.start);
-            let own_begin = match (stated, sampled.clone().next()) {
-                (Some(start), _) if source.lacks_early_segments => start.saturating_add(source.offset),
-                (None, Some(first)) if source.lacks_early_segments => first.extent(self)?.begin,
-                _ if source.never_started() => continue,
-                _ => source.offset,
-            };
-            begin = begin.min(own_begin);
-            end = end.max(match (source.end, sampled.next_back()) {
-                (Some(end), _) => end,
-                (None, Some(last)) => last.extent(self)?.end,
-                (None, None) => source.gauges.last().map_or(source.offset, |gauge| gauge.time),
-            });
-            self.sources[index].begin = own_begin;
+        let mut extent = Window::NOTHING;
+        for segments in self.segments.chunk_by(|a, b| a.part == b.part) {
+            let index = segments[0].part;
+            let window = self.window_of(&self.sources[index], segments)?;
+            let (source, part) = (&mut self.sources[index], &mut self.parts[index]);
+            // A target that could not be reached has a note that says why.
+            part.is_unfinished = source.end.is_none() && (!source.never_started() || source.notes.is_empty());
+            if segments.iter().any(|segment| !segment.blocks.is_empty()) || source.end.is_some() {
+                // Version 0.1.0 said this of a lone target in every rotation's first result.
+                source.notes.retain(|note| *note != Note::not_started());
+            }
+            if !source.never_started() {
+                (part.window, extent) = (window, extent.union(window));
+                source.covered.push(window);
+            }
         }
-        self.extent = crate::Window { begin: begin.min(end), end };
+        self.extent = Window { begin: extent.begin.min(extent.end), end: extent.end };
         Ok(())
+    }
+
+    /// From the start of the first segment that was kept, to the end of what was recorded.
+    fn window_of(&self, source: &Source, segments: &[Segment]) -> Result<Window> {
+        let mut sampled = segments.iter().filter(|segment| !segment.blocks.is_empty());
+        let stated = segments.iter().find_map(|segment| segment.start);
+        let begin = match (stated, sampled.clone().next()) {
+            (Some(start), _) if source.lacks_early_segments => start.saturating_add(source.offset),
+            (None, Some(first)) if source.lacks_early_segments => first.extent(self)?.begin,
+            _ => source.offset,
+        };
+        let last_reading = source.gauges.iter().map(|gauge| gauge.time).max().unwrap_or(0);
+        let end = match (source.end, sampled.next_back()) {
+            (Some(end), _) => end,
+            (None, Some(last)) => last.extent(self)?.end.max(last_reading).max(begin),
+            (None, None) => last_reading.max(begin),
+        };
+        Ok(Window { begin, end })
     }
 }
 

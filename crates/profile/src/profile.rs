@@ -4,19 +4,21 @@ use std::collections::BTreeMap;
 use std::sync::atomic::AtomicUsize;
 
 use farprof_wire::*;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use serde::Serialize;
 
+use crate::levels::Level;
 use crate::names::Names;
 use crate::segment::Segment;
 use crate::shape::ShapeCache;
-use crate::{ResultFile, Window};
+use crate::{Part, ResultFile, Window};
 
 /// One or more results, read as one. It can be queried from many threads at once.
 #[derive(Default)]
 pub struct Profile {
     pub files: Vec<ResultFile>,
     pub sources: Vec<Source>,
+    pub parts: Vec<Part>,
     /// The default metric comes first.
     pub metrics: Vec<Metric>,
     /// The keys of all labels, such as `task`.
@@ -30,6 +32,8 @@ pub struct Profile {
     pub started_unix_ns: Option<u64>,
     /// From the start of the first segment that was kept, to the end of the recording.
     pub extent: Window,
+    /// Two files that hold the same time of one recording.
+    pub(crate) overlap: Option<[usize; 2]>,
     pub(crate) companions: Vec<Metric>,
     pub(crate) segments: Vec<Segment>,
     pub(crate) names: Names,
@@ -39,11 +43,11 @@ pub struct Profile {
     pub(crate) column_budget: AtomicUsize,
 }
 
-/// The recording of one target.
+/// The recording of one target, which may be in several files.
 #[derive(Debug, Default, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Source {
-    /// An index into [`Profile::files`].
+    /// An index into [`Profile::files`]: that of its last part.
     pub file: usize,
     pub run: Run,
     pub machine: Option<Machine>,
@@ -51,9 +55,11 @@ pub struct Source {
     pub started_unix_ns: Option<u64>,
     /// The profile's time at this source's time zero. It is already added to every time here.
     pub offset: u64,
-    /// Where the part that was kept starts.
+    /// How many ranks its MPI job has, if it is one of them.
+    pub job_ranks: Option<u32>,
+    /// The time that each of its parts covers, in order.
     #[serde(skip)]
-    pub begin: u64,
+    pub(crate) covered: Vec<Window>,
     /// `None` when it was cut off, or is still being written.
     pub end: Option<u64>,
     pub program_end: Option<ProgramEnd>,
@@ -64,17 +70,15 @@ pub struct Source {
     pub notes: Vec<Note>,
     pub counters: Vec<Counter>,
     pub losses: BTreeMap<LossKind, u64>,
+    /// Held until they are made into `levels`.
     #[serde(skip)]
-    pub gauges: Vec<Gauge>,
+    pub(crate) gauges: Vec<Gauge>,
+    #[serde(skip)]
+    pub(crate) levels: Vec<Level>,
     #[serde(skip)]
     pub processes: FxHashMap<ProcessId, Process>,
     #[serde(skip)]
     pub threads: FxHashMap<ThreadId, Thread>,
-    #[serde(skip)]
-    pub series: FxHashMap<SeriesId, Series>,
-    /// Indices into [`Profile::modules`].
-    #[serde(skip)]
-    pub(crate) modules: FxHashMap<ModuleId, usize>,
 }
 
 /// A module. One build of an ELF file is one module, however many sources have it.
@@ -110,28 +114,21 @@ pub struct ThreadInfo<'a> {
 impl Source {
     /// As for a target that could not be reached.
     pub fn never_started(&self) -> bool {
-        self.started_unix_ns.is_none() && self.series.is_empty() && self.end.is_none()
+        self.started_unix_ns.is_none() && self.threads.is_empty() && self.end.is_none()
     }
 
-    /// How long recording was paused, given when it ended.
-    pub fn paused_time(&self, end: u64) -> u64 {
-        let until = self.pauses.iter().skip(1).map(|next| next.0).chain([self.end.unwrap_or(end)]);
-        let pauses = self.pauses.iter().zip(until).filter(|(pause, _)| pause.1);
-        pauses.fold(0, |sum, (pause, until)| sum.saturating_add(until.saturating_sub(pause.0)))
+    /// For how much of `window` it was paused.
+    pub(crate) fn paused_time(&self, window: Window) -> u64 {
+        let ends = self.pauses.iter().skip(1).map(|next| next.0).chain([u64::MAX]);
+        let pauses = self.pauses.iter().zip(ends).filter(|(pause, _)| pause.1);
+        let lengths =
+            pauses.map(|(pause, end)| self.covered_time(Window { begin: pause.0, end }.overlap(window)));
+        lengths.fold(0, u64::saturating_add)
     }
 
-    /// Of those with samples. A thread that calls exec is still one thread, and id zero is none.
-    pub fn thread_count(&self) -> usize {
-        self.threads.values().map(|thread| thread.tid).filter(|tid| *tid != 0).collect::<FxHashSet<_>>().len()
-    }
-
-    pub fn process_count(&self) -> usize {
-        self.processes
-            .values()
-            .map(|process| process.pid)
-            .filter(|pid| *pid != 0)
-            .collect::<FxHashSet<_>>()
-            .len()
+    /// How much of `window` it covers, paused or not.
+    pub(crate) fn covered_time(&self, window: Window) -> u64 {
+        self.covered.iter().map(|covered| covered.overlap(window).length()).fold(0, u64::saturating_add)
     }
 
     pub fn thread(&self, id: ThreadId) -> ThreadInfo<'_> {
@@ -145,6 +142,11 @@ impl Source {
 }
 
 impl Profile {
+    /// The metric of exactly this name.
+    pub fn metric(&self, name: &str) -> Option<&Metric> {
+        self.metrics.iter().find(|metric| metric.name == name)
+    }
+
     /// Keeps up to 1 GB of unpacked columns, for a caller that will ask many queries.
     pub fn interactive(mut self) -> Self {
         self.column_budget = AtomicUsize::new(1 << 30);

@@ -16,6 +16,7 @@ type PlacedRecord = (usize, Record);
 pub(crate) struct Segment {
     pub index: usize,
     pub source: usize,
+    pub part: usize,
     /// In the source's time.
     pub start: Option<u64>,
     pub labels: FxHashMap<LabelsId, Vec<(String, String)>>,
@@ -58,7 +59,7 @@ impl Segment {
     }
 
     pub fn file<'a>(&self, profile: &'a Profile) -> &'a ResultFile {
-        &profile.files[profile.sources[self.source].file]
+        &profile.files[profile.parts[self.part].file]
     }
 
     pub fn definitions(&self, profile: &Profile) -> Result<(Vec<PlacedRecord>, Vec<ModuleNames>)> {
@@ -100,12 +101,13 @@ impl Segment {
     }
 
     pub fn open<'a>(&'a self, profile: &'a Profile, block: &'a Block) -> Result<OpenBlock<'a>> {
-        let (file, source) = (self.file(profile), &profile.sources[self.source]);
+        let (file, part) = (self.file(profile), &profile.parts[self.part]);
         let packed = SampleBlock::parse(file.chunk(block.chunk).unchecked_payload());
         let packed = packed.map_err(|cause| file.error(cause))?;
         let series =
-            source.series.get(&packed.series).ok_or_else(|| file.error(FormatError::Malformed("samples")))?;
-        Ok(OpenBlock { profile, file, block, series, offset: source.offset, packed, unpacked: Vec::new() })
+            part.series.get(&packed.series).ok_or_else(|| file.error(FormatError::Malformed("samples")))?;
+        let (offset, first_thread) = (profile.sources[self.source].offset, part.first_thread);
+        Ok(OpenBlock { profile, file, block, series, offset, first_thread, packed, unpacked: Vec::new() })
     }
 
     pub fn extent(&self, profile: &Profile) -> Result<Window> {
@@ -122,6 +124,7 @@ pub(crate) struct OpenBlock<'a> {
     profile: &'a Profile,
     block: &'a Block,
     offset: u64,
+    first_thread: u32,
     unpacked: Vec<(Field, Arc<Column>)>,
 }
 
@@ -139,6 +142,9 @@ impl OpenBlock<'_> {
         };
         if field == Field::Time && self.offset > 0 {
             values.iter_mut().for_each(|time| *time = time.saturating_add(self.offset));
+        }
+        if field == Field::Thread && self.first_thread > 0 {
+            values.iter_mut().for_each(|id| *id = (*id as u32).wrapping_add(self.first_thread).into());
         }
         let home = if spend(&self.profile.column_budget, size_of_val(values)) {
             &mut *kept

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use farprof_wire::metrics::{CPU_TIME, SAMPLES};
 use farprof_wire::threading::BUSY_CPUS;
-use farprof_wire::{Column, Field, FormatError, Metric, Series};
+use farprof_wire::{Aggregation, Column, Field, FormatError, Metric, Series};
 use rustc_hash::FxHashSet;
 
 use crate::groups::{Memo, SampleContext};
+use crate::levels::PeaksInWindow;
 use crate::names::{Location, Text};
 use crate::segment::{Block, OpenBlock, Segment};
 use crate::shape::{Detail, Shape};
@@ -16,13 +18,14 @@ pub(crate) struct Selection<'a> {
     pub profile: &'a Profile,
     pub metrics: Vec<Metric>,
     window: Window,
+    peaks: PeaksInWindow<'a>,
     sample_filters: Vec<&'a Filter>,
     /// Whether each node of a shape passes the filters on frames.
     stack_filter: Option<(Arc<Shape>, Vec<bool>)>,
 }
 
 /// Whether each key has an `=` filter that `matches`, and no `!=` filter does.
-fn passes(filters: &[&Filter], matches: impl Fn(&Filter) -> bool) -> bool {
+pub(crate) fn passes(filters: &[&Filter], matches: impl Fn(&Filter) -> bool) -> bool {
     let mut passed = Vec::new();
     filters.iter().all(|filter| match filter.negated {
         true => !matches(filter),
@@ -50,7 +53,7 @@ impl Profile {
             metrics = self.default_metrics(query);
         }
         if metrics.is_empty() {
-            metrics.push(Metric::new("samples", farprof_wire::Unit::Count));
+            metrics.push(Metric::new(SAMPLES, farprof_wire::Unit::Count));
         }
         Ok(metrics)
     }
@@ -69,7 +72,7 @@ impl Profile {
         let mut keys = query.filters.iter().map(|filter| &filter.key).chain(&query.group_by);
         let mut metrics = self.metrics.clone();
         if keys.any(|key| key.name().eq_ignore_ascii_case(BUSY_CPUS)) {
-            metrics.sort_by_key(|metric| metric.name != "cpu-time");
+            metrics.sort_by_key(|metric| metric.name != CPU_TIME);
         }
         metrics
     }
@@ -164,10 +167,17 @@ impl Profile {
         if let Some(key) = keys.find(|key| !known.contains(&key.name())) {
             return Err(Error::unknown("key", key.name(), known));
         }
+        let (metrics, window) = (self.metrics_of(query)?, self.time_filter(query)?);
+        let has_peak = metrics.iter().any(|metric| metric.aggregation == Aggregation::Peak);
+        let peaks = match has_peak && window != Window::ALL {
+            true => PeaksInWindow::of(self, window)?,
+            false => PeaksInWindow::default(),
+        };
         Ok(Selection {
             profile: self,
-            metrics: self.metrics_of(query)?,
-            window: self.time_filter(query)?,
+            metrics,
+            window,
+            peaks,
             sample_filters: query.filters.iter().filter(|filter| !filter.key.is_of_frames()).collect(),
             stack_filter: self.stack_filter(query)?,
         })
@@ -217,8 +227,16 @@ impl<'a> Selection<'a> {
         Ok(())
     }
 
-    fn filter(&self, batch: &mut Batch, verdicts: &mut Memo<bool>) -> Result<()> {
-        if self.window != Window::ALL {
+    fn filter(&self, batch: &mut Batch<'a>, verdicts: &mut Memo<bool>) -> Result<()> {
+        if self.window != Window::ALL && batch.series().aggregation() == Aggregation::Peak {
+            let (times, threads) = (batch.column(Field::Time)?, batch.column(Field::Thread)?);
+            let (source, metric) = (batch.segment.source, &batch.series().metrics[0].name);
+            batch.retain(|row| {
+                let verdict = self.peaks.keeps(self.profile, source, metric, threads.get(row));
+                verdict.unwrap_or((self.window.begin..self.window.end).contains(&times.get(row)))
+            });
+            batch.clip = Some(self.window);
+        } else if self.window != Window::ALL {
             let extent = batch.block.extent()?;
             if self.window.overlap(extent).length() == 0 {
                 batch.rows = Some(Vec::new());
@@ -286,11 +304,21 @@ impl<'a> Batch<'a> {
         })
     }
 
-    /// Spans are clipped to the time filter.
+    /// Spans are clipped to the time filter, and a peak that lasts into it is moved there.
     pub fn column(&mut self, field: Field) -> Result<Arc<Column>> {
         let Some(clip) = self.clip.filter(|_| matches!(field, Field::Time | Field::Value(0))) else {
             return self.whole_column(field);
         };
+        if !self.series().spans {
+            let column = self.whole_column(field)?;
+            let moved =
+                (0..self.len()).map(|row| column.get(row).min(clip.end.saturating_sub(1)).max(clip.begin));
+            return Ok(if field == Field::Time {
+                Arc::new(Column::Varying(moved.collect()))
+            } else {
+                column
+            });
+        }
         let (times, lengths) = (self.whole_column(Field::Time)?, self.whole_column(Field::Value(0))?);
         let clipped = (0..self.len()).map(|row| {
             let span = Window::of_sample(times.get(row), lengths.get(row)).overlap(clip);
@@ -307,6 +335,10 @@ impl<'a> Batch<'a> {
     pub fn values(&mut self, metric: usize) -> Result<Arc<Column>> {
         self.metrics[metric]
             .map_or(Ok(Arc::new(Column::Constant(0))), |place| self.column(Field::Value(place)))
+    }
+
+    pub fn series_id(&self) -> farprof_wire::SeriesId {
+        self.block.packed.series
     }
 
     pub fn has(&self, metric: usize) -> bool {

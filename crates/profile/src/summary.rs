@@ -3,8 +3,9 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use farprof_wire::{Field, Frame, Metric, Role, StackEnd};
-use rustc_hash::FxHashMap;
+use farprof_wire::memory::{ALLOC_BYTES, ALLOC_COUNT};
+use farprof_wire::{Aggregation, Field, Frame, LossKind, Metric, Role, StackEnd};
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
 use crate::names::{CUT_STACK, Inlined, Location, Locator, NO_STACK, Text, UNSAMPLED};
@@ -12,7 +13,7 @@ use crate::segment::Segment;
 use crate::select::Selection;
 use crate::weight::weights_of;
 use crate::weights::{add, add_each};
-use crate::{Flaw, HostSummary, Profile, Query, Result, Source, Weight, Window, parallel};
+use crate::{Flaw, HostSummary, Key, Profile, Query, Result, Source, Trust, Value, Weight, Window, parallel};
 
 const HOT_FUNCTIONS: usize = 10;
 /// A module's missing names are worth a line when they hide this share of the profile.
@@ -23,6 +24,15 @@ const HIDDEN_SHARE: f64 = 0.01;
 pub struct Summary<'a> {
     pub sources: &'a [Source],
     pub window: Window,
+    /// The part of the window for which recording was paused: of several targets, the longest.
+    pub paused: u64,
+    /// Those that have selected samples. One that calls exec counts once.
+    pub threads: u64,
+    pub processes: u64,
+    /// Of all sources, over their whole time.
+    pub losses: BTreeMap<LossKind, u64>,
+    /// How many of an MPI job's ranks are here and how many it had, if some are missing.
+    pub missing_ranks: Option<(usize, u32)>,
     /// Weights here are of the first.
     pub metrics: Vec<Metric>,
     pub totals: Vec<u64>,
@@ -121,13 +131,29 @@ impl Profile {
                 }
             }
         }
-        let total_weights = weights_of(&companions, &totals, &totals);
+        let mut total_weights = weights_of(&companions, &totals, &totals);
+        for (metric, weight) in selection.metrics.iter().zip(&mut total_weights) {
+            weight.trust = trust_in_total(metric, weight, query);
+        }
+        let (window, (threads, processes)) = (self.window(query)?, self.count_tasks(query)?);
+        let mut losses = BTreeMap::new();
+        for (&kind, &count) in self.sources.iter().flat_map(|source| &source.losses) {
+            add(losses.entry(kind).or_default(), count);
+        }
+        let job_ranks = self.sources.iter().filter_map(|source| source.job_ranks).max();
         selection.metrics.truncate(companions.len());
         totals.truncate(companions.len());
         let unsampled = self.names.marker(UNSAMPLED);
         Ok(Summary {
             sources: &self.sources,
-            window: self.window(query)?,
+            window,
+            paused: self.sources.iter().map(|source| source.paused_time(window)).max().unwrap_or(0),
+            threads,
+            processes,
+            losses,
+            missing_ranks: job_ranks
+                .map(|all| (self.host_count(), all))
+                .filter(|(here, all)| *here < *all as usize),
             hot_functions: self
                 .hot_functions(&by_location, query.limit.map_or(HOT_FUNCTIONS, |_| query.row_limit())),
             unsampled: by_location.get(&unsampled).copied().unwrap_or(0),
@@ -143,15 +169,38 @@ impl Profile {
         })
     }
 
+    /// The threads and the processes that have selected samples.
+    fn count_tasks(&self, query: &Query) -> Result<(u64, u64)> {
+        let (mut threads, mut processes) = (FxHashSet::default(), FxHashSet::default());
+        let rows;
+        if query.is_filtered() {
+            let all = Query { limit: None, sort: None, ..query.clone() };
+            rows = self.table_by(&all, vec![Key::Host, Key::Pid, Key::Tid])?.rows;
+            for row in &rows {
+                if let [Value::Text(host), Value::Number(pid), Value::Number(tid)] = &row.keys[..] {
+                    processes.insert((&**host, *pid));
+                    threads.insert((&**host, *tid));
+                }
+            }
+        } else {
+            // Only those with samples are defined, so no sample need be read.
+            for Source { run, processes: own_processes, threads: own_threads, .. } in &self.sources {
+                processes.extend(own_processes.values().map(|process| (&*run.host, u64::from(process.pid))));
+                threads.extend(own_threads.values().map(|thread| (&*run.host, u64::from(thread.tid))));
+            }
+        }
+        // An import without ids has zeros.
+        let count = |ids: FxHashSet<(&str, u64)>| ids.iter().filter(|id| id.1 != 0).count() as u64;
+        Ok((count(threads), count(processes)))
+    }
+
     /// What every reader should say first: why this is not the whole recording.
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::new();
         for (index, file) in self.files.iter().enumerate() {
-            let sources = || self.sources.iter().filter(|source| source.file == index);
-            // A target that could not be reached has a note that says why.
-            let is_explained = |source: &Source| source.never_started() && !source.notes.is_empty();
-            let unfinished = sources().filter(|source| source.end.is_none() && !is_explained(source));
-            let unfinished: Vec<_> = unfinished.map(|source| &*source.run.host).collect();
+            let parts = || self.parts.iter().filter(|part| part.file == index);
+            let unfinished = parts().filter(|part| part.is_unfinished);
+            let unfinished: Vec<_> = unfinished.map(|part| &*self.sources[part.source].run.host).collect();
             let path = file.path.display();
             warnings.push(match &file.flaw {
                 Some(Flaw::Damaged { at, cause }) => format!(
@@ -161,11 +210,18 @@ impl Profile {
                 ),
                 None if unfinished.is_empty() => continue,
                 None if file.being_written => format!("{path} is still being written. This shows it so far."),
-                None if unfinished.len() < sources().count() => {
+                None if unfinished.len() < parts().count() => {
                     format!("The recording did not finish on {}. What arrived is shown.", unfinished.join(", "))
                 }
                 _ => format!("{path} is cut off: the recording or a copy of it did not finish. What came before the cut is shown."),
             });
+        }
+        if let Some([one, other]) =
+            self.overlap.map(|files| files.map(|file| self.files[file].path.display()))
+        {
+            warnings.push(format!(
+                "{one} and {other} hold the same time of one recording, so that time counts twice. Read one at a time."
+            ));
         }
         warnings
     }
@@ -239,6 +295,24 @@ impl Profile {
             .collect();
         missing.sort_by_key(|missing| Reverse(missing.hidden));
         missing
+    }
+}
+
+fn trust_in_total(metric: &Metric, total: &Weight, query: &Query) -> Trust {
+    match total.trust {
+        // No process was at its peak within the time filter, and no lower level has stacks.
+        _ if metric.aggregation == Aggregation::Peak && query.time_filter.is_some() && total.total == 0 => {
+            Trust::Uncounted
+        }
+        // The functions that were not counted add to it too.
+        Trust::Plain | Trust::Estimate { .. } if metric.role == Role::Sparse => Trust::LowerBound,
+        // Every allocation is counted, and only their division among stacks is estimated.
+        Trust::Estimate { .. }
+            if [ALLOC_BYTES, ALLOC_COUNT].contains(&&*metric.name) && !query.is_filtered() =>
+        {
+            Trust::Plain
+        }
+        trust => trust,
     }
 }
 

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use farprof_wire::{Field, Metric, Role};
+use farprof_wire::{Aggregation, Field, Metric, Role};
 use serde::Serialize;
 
 use crate::groups::{Groups, Memo};
+use crate::levels::{self, Level, Step};
 use crate::table::Order;
 use crate::weights::{add, add_each};
 use crate::{Error, Key, Mark, Profile, Query, Result, Row, Trust, Value, Weight, Window};
@@ -44,7 +45,7 @@ pub struct GaugeLane {
     pub metric: Metric,
     pub host: String,
     pub pid: u32,
-    /// The highest reading in each bin that has one.
+    /// The highest level in each bin, or `None` where there was none or it was not recorded.
     pub bins: Vec<Option<u64>>,
 }
 
@@ -56,6 +57,25 @@ struct Bins {
 }
 
 impl Bins {
+    fn across(window: Window, count: usize) -> Self {
+        let count = count.clamp(1, MAX_BINS);
+        Self { begin: window.begin, width: window.length().div_ceil(count as u64).max(1), count }
+    }
+
+    /// The highest of the steps in each bin of `window`.
+    fn highest(self, steps: &[Step], window: Window) -> Vec<Option<u64>> {
+        let mut bins = vec![None; self.count];
+        for &(span, value) in steps {
+            let span = span.overlap(window);
+            if span.length() > 0 {
+                for highest in &mut bins[self.of(span.begin)..=self.of(span.end - 1)] {
+                    *highest = Some(value).max(*highest);
+                }
+            }
+        }
+        bins
+    }
+
     /// A sample can come a little after the recording's stated end.
     fn of(self, time: u64) -> usize {
         (time.saturating_sub(self.begin) / self.width).min(self.count as u64 - 1) as usize
@@ -90,8 +110,8 @@ impl Profile {
             )));
         }
         let (selection, groups, window) = (self.select(query)?, Groups::new(&keys), self.window(query)?);
-        let count = bins.clamp(1, MAX_BINS);
-        let bins = Bins { begin: window.begin, width: window.length().div_ceil(count as u64).max(1), count };
+        let bins = Bins::across(window, bins);
+        let count = bins.count;
 
         // With a limit, only the lanes that will be shown get bins: there can be a great many.
         let needs_table = query.row_limit() < usize::MAX || selection.metrics[0].role != Role::Plain;
@@ -153,26 +173,55 @@ impl Profile {
                 .collect(),
             omitted: shown.map_or(0, |table| table.omitted),
             keys,
-            gauges: self.gauge_lanes(bins, within),
+            gauges: self.gauge_lanes(query, bins, window),
             marks: self.marks.iter().filter(|mark| within(mark.time)).cloned().collect(),
         })
     }
 
-    fn gauge_lanes(&self, bins: Bins, within: impl Fn(u64) -> bool) -> Vec<GaugeLane> {
-        let mut lanes = BTreeMap::new();
+    fn gauge_lanes(&self, query: &Query, bins: Bins, window: Window) -> Vec<GaugeLane> {
+        let mut lanes = Vec::new();
         for source in &self.sources {
-            for gauge in source.gauges.iter().filter(|gauge| within(gauge.time)) {
-                let (metric, host, pid) = (&gauge.metric, &source.run.host, gauge.pid);
-                let lane = lanes.entry((&metric.name, host, pid)).or_insert_with(|| GaugeLane {
-                    metric: metric.clone(),
-                    host: host.clone(),
-                    pid,
-                    bins: vec![None; bins.count],
-                });
-                let highest = &mut lane.bins[bins.of(gauge.time)];
-                *highest = Some(gauge.value).max(*highest);
+            for Level { metric, pid, steps } in source.levels_of(query) {
+                if levels::highest(steps, window) > Some(0) {
+                    let (metric, host) = (metric.clone(), source.run.host.clone());
+                    lanes.push(GaugeLane { metric, host, pid: *pid, bins: bins.highest(steps, window) });
+                }
             }
         }
-        lanes.into_values().collect()
+        lanes
+    }
+
+    /// Each gauge, added up over the selected processes: its highest in each of `bins` equal bins.
+    pub fn total_levels(&self, query: &Query, bins: usize) -> Result<Vec<(&Metric, Vec<u64>)>> {
+        let window = self.window(query)?;
+        let mut by_name = BTreeMap::<&str, (&Metric, Vec<&Level>)>::new();
+        for level in self.sources.iter().flat_map(|source| source.levels_of(query)) {
+            by_name.entry(&level.metric.name).or_insert((&level.metric, Vec::new())).1.push(level);
+        }
+        let mut totals = Vec::new();
+        for (metric, levels) in by_name.into_values() {
+            let highest = Bins::across(window, bins).highest(&levels::sum(levels), window);
+            if highest.iter().any(|level| *level > Some(0)) {
+                totals.push((metric, highest.into_iter().map(|level| level.unwrap_or(0)).collect()));
+            }
+        }
+        Ok(totals)
+    }
+
+    /// Whether any process has a gauge, or any metric is a level or a peak.
+    pub fn has_levels(&self) -> bool {
+        self.sources.iter().any(|source| !source.levels.is_empty())
+            || self.metrics.iter().any(|metric| metric.aggregation != Aggregation::Sum)
+    }
+
+    /// Whether some levels are those of a moment when their process still ran.
+    pub fn ends_with_snapshot(&self) -> bool {
+        self.segments.iter().any(|segment| {
+            let snapshots = &self.parts[segment.part].snapshots;
+            let is_snapshot = |block| {
+                segment.open(self, block).is_ok_and(|block| snapshots.contains_key(&block.packed.series))
+            };
+            !snapshots.is_empty() && segment.blocks.iter().any(is_snapshot)
+        })
     }
 }

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::rc::Rc;
 
+use farprof_wire::metrics::CPU_TIME;
 use farprof_wire::threading::{
     NO_STACK, SHORT_WAITS, SINGLE_WAITS, WAIT_COUNT, WAIT_KIND, WAIT_OBJECT, WAIT_TIME, WAKER,
 };
@@ -111,8 +112,7 @@ fn label(sample: &SampleView, key: &str) -> Value {
 impl Profile {
     /// An import may have only some of their metrics, and is then read as any other profile.
     pub fn has_waits(&self) -> bool {
-        let has = |name| self.metrics.iter().any(|metric| metric.name == name);
-        [WAIT_TIME, WAIT_COUNT, "cpu-time"].into_iter().all(has)
+        [WAIT_TIME, WAIT_COUNT, CPU_TIME].into_iter().all(|name| self.metric(name).is_some())
     }
 
     /// The query for the time and the count of waits.

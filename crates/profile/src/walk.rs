@@ -57,6 +57,8 @@ pub struct WeighedStack<'a> {
 pub struct SampleView<'a> {
     /// An index into [`Profile::sources`].
     pub source: usize,
+    /// An index into [`Profile::parts`].
+    pub part: usize,
     pub series: &'a Series,
     pub time: u64,
     /// Zero unless the series has spans.
@@ -115,7 +117,7 @@ impl Profile {
         Ok(counts.into_iter().sum())
     }
 
-    /// Visits each selected sample, source by source and block by block. Within a block, one
+    /// Visits each selected sample, part by part and block by block. Within a block, one
     /// thread's samples are together. `frame_keys` says which fields of a [`Place`] are wanted.
     pub fn walk_samples<E: From<Error>>(
         &self,
@@ -142,6 +144,7 @@ impl Profile {
                     let thread_id = ThreadId(threads.get(row) as u32);
                     visit(&SampleView {
                         source: segment.source,
+                        part: segment.part,
                         series: batch.series(),
                         time: times.get(row),
                         length: lengths.get(row),

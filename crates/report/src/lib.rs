@@ -26,7 +26,7 @@ pub use export::*;
 pub use listing::*;
 pub use output::*;
 pub use snapshot::{Advice, advice};
-pub use summary::write_summary;
+pub use summary::{describe_losses, describe_stacks, notes, write_summary};
 pub use tables::{Numbers, key_headings, symbol_level, write_callers, write_hotspots, write_modules};
 pub use timeline::write_timeline;
 pub use trees::{write_bottom_up, write_top_down};

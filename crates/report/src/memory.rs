@@ -2,12 +2,12 @@
 
 use farprof_profile::{AllocationSite, Key, Profile, Query, Summary, Trust};
 use farprof_wire::memory::*;
-use farprof_wire::{Analysis, Unit};
+use farprof_wire::{Aggregation, Unit};
 use serde::Serialize;
 
 use crate::cells::marked;
 use crate::text::Grid;
-use crate::timeline::{bars, levels};
+use crate::timeline::bars;
 use crate::units::{percent, quantity};
 use crate::{Output, Result};
 
@@ -23,8 +23,8 @@ struct Ranking<'a> {
 }
 
 #[derive(Serialize)]
-struct Level {
-    name: &'static str,
+struct Level<'a> {
+    name: &'a str,
     /// All processes together, over the window.
     bins: Vec<u64>,
 }
@@ -37,32 +37,14 @@ pub(crate) struct Memory<'a> {
     sizes: Vec<(String, u64)>,
     calls: u64,
     mapped_bytes: u64,
-    levels: Vec<Level>,
+    levels: Vec<Level<'a>>,
     #[serde(skip)]
     caveats: Vec<&'static str>,
 }
 
-fn is_memory(profile: &Profile) -> bool {
-    profile.sources.iter().any(|source| source.run.analysis == Analysis::MemoryConsumption)
-}
-
-/// The shim counts every call, so only the division of these among stacks is estimated.
-pub(crate) fn mark_exact_totals(profile: &Profile, query: &Query, summary: &mut Summary) {
-    for (metric, weight) in summary.metrics.iter().zip(&mut summary.total_weights) {
-        let is_counted = is_memory(profile) && [ALLOC_BYTES, ALLOC_COUNT].contains(&&*metric.name);
-        if is_counted
-            && !query.is_filtered()
-            && query.time_filter.is_none()
-            && matches!(weight.trust, Trust::Estimate { .. })
-        {
-            weight.trust = Trust::Plain;
-        }
-    }
-}
-
 impl<'a> Memory<'a> {
     pub fn of(profile: &'a Profile, query: &Query, summary: &'a Summary) -> Result<Option<Self>> {
-        if !is_memory(profile) {
+        if !profile.has_levels() && !profile.label_keys.iter().any(|key| key == SIZE) {
             return Ok(None);
         }
         let only = |metric: &str| Query {
@@ -97,39 +79,26 @@ impl<'a> Memory<'a> {
             Ok(rows.iter().map(|row| (row.keys[0].to_string(), row.weights[0].own)).collect())
         };
         let mapped = by_label(ALLOC_BYTES, KIND)?.into_iter().find(|(kind, _)| kind == "mmap");
-        let gauges =
-            profile.timeline(&Query { group_by: vec![Key::Host], sort: None, ..query.clone() }, BINS)?.gauges;
-        let level = |name: &'static str| {
-            let lanes = gauges
-                .iter()
-                .filter(|gauge| gauge.metric.name == name)
-                .map(|gauge| levels(gauge).collect::<Vec<_>>());
-            lanes
-                .reduce(|sums, lane| {
-                    sums.iter().zip(lane).map(|(sum, level)| sum.saturating_add(level)).collect()
-                })
-                .map(|bins| Level { name, bins })
-        };
+        let levels = profile.total_levels(query, BINS)?;
+        let mut totals = summary.metrics.iter().zip(&summary.total_weights);
+        let misses_peak = totals.any(|(metric, total)| {
+            metric.aggregation == Aggregation::Peak && total.trust == Trust::Uncounted
+        });
+        let has_peak = total(PEAK_BYTES) > 0;
         let caveats = [
+            (has_peak && summary.processes > 1, "peak-bytes adds up each process's own peak."),
             (
-                profile.sources.iter().any(|source| source.process_count() > 1),
-                "peak-bytes adds up each process's own peak.",
-            ),
-            (
-                profile.sources.iter().any(|source| source.end.is_none()),
+                has_peak && profile.ends_with_snapshot(),
                 "peak-bytes and leaked-bytes are from the last snapshot: what was live then need not be a leak.",
             ),
+            (misses_peak, "The peak is outside the time filter. The levels below are those within it."),
         ];
         Ok(Some(Self {
             sizes: by_label(ALLOC_COUNT, SIZE)?.into_iter().take(LISTED_SIZES).collect(),
             calls: total(ALLOC_COUNT),
             mapped_bytes: mapped.map_or(0, |(_, bytes)| bytes),
-            levels: [HEAP_BYTES, MMAP_BYTES, RESIDENT_BYTES].into_iter().filter_map(level).collect(),
-            caveats: caveats
-                .into_iter()
-                .filter(|caveat| caveat.0 && total(PEAK_BYTES) > 0)
-                .map(|caveat| caveat.1)
-                .collect(),
+            levels: levels.into_iter().map(|(metric, bins)| Level { name: &metric.name, bins }).collect(),
+            caveats: caveats.into_iter().filter(|caveat| caveat.0).map(|caveat| caveat.1).collect(),
             rankings,
         }))
     }

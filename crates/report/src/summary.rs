@@ -1,16 +1,15 @@
 //! The summary: one screen that says where the time went, and how far to trust that.
 
-use std::collections::BTreeSet;
 use std::io;
 
 use farprof_profile::{HostSummary, Key, Profile, Query, Source, StackCounts, Summary, Trust, describe_end};
-use farprof_wire::threading::WAIT_KIND;
-use farprof_wire::{Analysis, LossKind, Note, Role, StackEnd, Unit};
+use farprof_wire::memory::PEAK_BYTES;
+use farprof_wire::{LossKind, Role, StackEnd, Unit};
 use serde_json::json;
 
 use crate::cells::marked;
 use crate::counted::Extras;
-use crate::memory::{self, Memory};
+use crate::memory::Memory;
 use crate::snapshot;
 use crate::text::{Grid, file_name, quoted, shorten};
 use crate::threading::{self, Threading};
@@ -23,8 +22,7 @@ const WIDEST_FUNCTION: usize = 60;
 
 pub fn write_summary(profile: &Profile, query: &Query, output: &mut Output) -> Result<()> {
     let query = &threading::cpu_time_first(profile, query);
-    let mut summary = profile.summary(query)?;
-    memory::mark_exact_totals(profile, query, &mut summary);
+    let summary = profile.summary(query)?;
     if output.format == Format::Text {
         return write_text(profile, query, &summary, output);
     }
@@ -84,13 +82,13 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     let advice = snapshot::advice(summary.sources);
     let sources = summary.sources;
     let run = sources.first().map(|source| source.run.clone()).unwrap_or_default();
-    let hosts: BTreeSet<_> = sources.iter().map(|source| &source.run.host).collect();
-    let place = if hosts.len() > 1 { counted(hosts.len() as u64, "host") } else { run.host };
+    let hosts = profile.host_count() as u64;
+    let place = if hosts > 1 { counted(hosts, "host") } else { run.host };
     let analysis = run.analysis.name();
     let room =
         output.width.map_or(usize::MAX, |width| width.saturating_sub(analysis.len() + place.len() + 8));
     output.heading(&format!("{analysis} of {} on {place}", shorten(&run.subject, room.max(20))))?;
-    output.paragraph("Run", &describe_run(profile, query, summary))?;
+    output.paragraph("Run", &describe_run(query, summary))?;
     let methods =
         agreed(sources, |source| source.method.iter().map(|method| method.description.clone()).collect());
     output.paragraph("Method", &methods.join("; "))?;
@@ -98,7 +96,7 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
         output.paragraph("Total", &describe_totals(summary))?;
     }
     output.paragraph("Stacks", &describe_stacks(&summary.stacks))?;
-    output.paragraph("Lost", &describe_losses(sources))?;
+    output.paragraph("Lost", &describe_losses(profile, summary))?;
     snapshot::write_counters(output, sources)?;
     let memory = Memory::of(profile, query, summary)?;
     memory.iter().try_for_each(|memory| memory.write(output))?;
@@ -111,11 +109,7 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     write_hosts(output, summary)?;
 
     writeln!(output.out)?;
-    let notes = |limits_trust: bool| {
-        let wanted = |note: &&Note| note.limits_trust == limits_trust;
-        agreed(sources, |source| source.notes.iter().filter(wanted).map(|note| note.text.clone()).collect())
-    };
-    for warning in summary.warnings.iter().chain(&notes(true)) {
+    for warning in summary.warnings.iter().chain(&notes(summary, true)) {
         output.paragraph("Warning", warning)?;
     }
     for missing in summary.missing_symbols.iter().take(3) {
@@ -126,7 +120,7 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     if summary.missing_symbols.len() > 3 {
         output.paragraph("Symbols", "More are missing: see `farprof report modules`.")?;
     }
-    notes(false).iter().try_for_each(|note| output.paragraph("Note", note))?;
+    notes(summary, false).iter().try_for_each(|note| output.paragraph("Note", note))?;
     output.paragraph("Holds", match (summary.has_source, summary.has_code) {
         (true, _) => "source text of the hot functions. To share the result without it: farprof export --format farprof",
         (false, true) => "machine code of the hot functions, and no source text",
@@ -140,28 +134,39 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     Ok(output.paragraph("Why", &reason)?)
 }
 
-fn describe_run(profile: &Profile, query: &Query, summary: &Summary) -> String {
+/// The notes that do, or that do not, limit trust. Each is given once, with its hosts unless all have it.
+pub fn notes(summary: &Summary, limits_trust: bool) -> Vec<String> {
+    let mut notes = agreed(summary.sources, |source| {
+        let wanted = source.notes.iter().filter(|note| note.limits_trust == limits_trust);
+        wanted.map(|note| note.text.clone()).collect()
+    });
+    if let (Some((here, all)), true) = (summary.missing_ranks, limits_trust) {
+        notes.push(format!(
+            "This is {here} of the job's {all} ranks. Once all have ended, give -r what you gave to `collect` to read them as one."
+        ));
+    }
+    notes
+}
+
+fn describe_run(query: &Query, summary: &Summary) -> String {
     let (window, seconds) = (summary.window, |time: u64| time as f64 / 1e9);
     let mut parts = vec![quantity(Unit::Nanoseconds, window.length())];
     if query.time_filter.is_some() || summary.sources.iter().any(|source| source.lacks_early_segments) {
         parts[0] += &format!(" (from {:.3} s to {:.3} s)", seconds(window.begin), seconds(window.end));
     }
     parts.retain(|_| window.length() > 0);
-    let paused = summary.sources.iter().map(|source| source.paused_time(profile.extent.end)).max();
-    parts.extend(
-        paused
-            .filter(|time| *time > 0)
-            .map(|time| format!("paused for {}", quantity(Unit::Nanoseconds, time))),
-    );
+    if summary.paused > 0 {
+        parts.push(format!("paused for {}", quantity(Unit::Nanoseconds, summary.paused)));
+    }
     if query.is_filtered() {
         parts.push("filtered".to_owned());
-    } else {
-        let sum = |number: fn(&Source) -> usize| summary.sources.iter().map(number).sum::<usize>() as u64;
-        let (threads, processes) = (sum(Source::thread_count), sum(Source::process_count));
-        parts.extend(
-            (threads > 0)
-                .then(|| format!("{} in {}", counted(threads, "thread"), counted(processes, "process"))),
-        );
+    }
+    if summary.threads > 0 {
+        parts.push(format!(
+            "{} in {}",
+            counted(summary.threads, "thread"),
+            counted(summary.processes, "process")
+        ));
     }
     parts
         .extend(agreed(summary.sources, |source| source.program_end.map(describe_end).into_iter().collect()));
@@ -173,7 +178,10 @@ fn describe_totals(summary: &Summary) -> String {
     let totals = summary.metrics.iter().zip(&summary.total_weights).enumerate();
     let mut parts: Vec<_> = totals
         .filter(|(place, (metric, _))| *place == 0 || metric.role != Role::Sparse)
-        .map(|(_, (metric, total))| format!("{} {}", marked(metric.unit, total, true), metric.name))
+        .map(|(_, (metric, total))| match total.trust {
+            Trust::Uncounted => format!("{} not measured here", metric.name),
+            _ => format!("{} {}", marked(metric.unit, total, true), metric.name),
+        })
         .collect();
     if summary.unsampled > 0 {
         parts[0] += &format!(" ({} of it [unsampled])", percent(summary.unsampled, summary.totals[0]));
@@ -181,7 +189,8 @@ fn describe_totals(summary: &Summary) -> String {
     parts.join(", ")
 }
 
-fn describe_stacks(stacks: &StackCounts) -> String {
+/// Empty if no stack says how it ends.
+pub fn describe_stacks(stacks: &StackCounts) -> String {
     let stated = stacks.stated();
     if stated == 0 {
         return String::new();
@@ -207,23 +216,21 @@ fn describe_stacks(stacks: &StackCounts) -> String {
     text
 }
 
-fn describe_losses(sources: &[Source]) -> String {
+/// Empty if nothing was lost.
+pub fn describe_losses(profile: &Profile, summary: &Summary) -> String {
     let kinds = [
         (LossKind::RingFull, "record", "lost to a full buffer"),
         (LossKind::Throttled, "burst", "throttled by the kernel"),
         (LossKind::Shed, "sample", "shed because the link or the agent was too slow"),
     ];
     let parts = kinds.into_iter().filter_map(|(kind, noun, fate)| {
-        let lost = sources
-            .iter()
-            .filter_map(|source| source.losses.get(&kind))
-            .fold(0_u64, |sum, lost| sum.saturating_add(*lost));
+        let lost = summary.losses.get(&kind).copied().unwrap_or(0);
         (lost > 0).then(|| format!("{} {fate}", counted(lost, noun)))
     });
     let text = parts.collect::<Vec<_>>().join(", ");
-    // The heap shim has no frequency, and gives its own advice.
-    let has_shim = sources.iter().flat_map(|source| &source.method).any(|method| method.name == "heap-shim");
-    if text.is_empty() || has_shim { text } else { text + ". A lower --frequency loses less." }
+    // Live blocks are not sampled at a frequency, and their losses come with advice of their own.
+    let has_blocks = profile.metric(PEAK_BYTES).is_some();
+    if text.is_empty() || has_blocks { text } else { text + ". A lower --frequency loses less." }
 }
 
 fn write_hot_functions(
@@ -241,7 +248,7 @@ fn write_hot_functions(
     let extras = Extras::of(profile, query, summary)?;
     let headings = [vec![metric.name.clone(), "%".to_owned()], extras.hot_headings()].concat();
     let mut grid = Grid::new(headings, names.map(str::to_owned).collect());
-    let mark = if summary.total_weights[0].trust == Trust::Plain { "" } else { "~" };
+    let mark = if profile.trust(query)?[0].1 == Trust::Plain { "" } else { "~" };
     for hot in hot {
         let module = if hot.module == hot.function { "" } else { hot.module };
         let line = hot.hottest_line.map(|(file, line)| format!("{}:{line}", file_name(file)));
@@ -285,15 +292,15 @@ fn write_hosts(output: &mut Output, summary: &Summary) -> io::Result<()> {
 }
 
 fn next_command(profile: &Profile, summary: &Summary) -> String {
-    let analysis = summary.sources.first().map(|source| source.run.analysis);
     let hottest = summary
         .hot_functions
         .iter()
         .find(|hot| hot.function != hot.module)
         .filter(|hot| hot.function.len() <= 40);
     let report = match hottest {
-        _ if analysis == Some(Analysis::Threading) && profile.keys().contains(&WAIT_KIND) => {
-            "waits".to_owned()
+        _ if threading::has_kinds_of_waits(profile) => "waits".to_owned(),
+        _ if summary.hot_functions.is_empty() && profile.has_levels() && summary.window != profile.extent => {
+            "timeline".to_owned()
         }
         _ if summary.hot_functions.is_empty() => return "farprof doctor".to_owned(),
         Some(hot) if summary.has_source && hot.hottest_line.is_some() => {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::io;
 
 use farprof_profile::{Concurrency, Key, Profile, Query, WaitSite};
+use farprof_wire::metrics::{CPU_TIME, SAMPLES};
 use farprof_wire::threading::{WAIT_KIND, WAIT_TIME};
 use serde::Serialize;
 
@@ -31,19 +32,23 @@ pub(crate) struct Threading {
     concurrency: Concurrency,
 }
 
+pub(crate) fn has_kinds_of_waits(profile: &Profile) -> bool {
+    profile.has_waits() && profile.keys().contains(&WAIT_KIND)
+}
+
 /// Waits have a part of their own, so the rest of a summary is of CPU time, unless a metric is asked for.
 pub(crate) fn cpu_time_first(profile: &Profile, query: &Query) -> Query {
     let mut query = query.clone();
     if query.metrics.is_empty() && profile.keys().contains(&WAIT_KIND) {
         query.metrics = profile.metrics.iter().map(|metric| metric.name.clone()).collect();
-        query.metrics.sort_by_key(|name| !matches!(&**name, "cpu-time" | "samples"));
+        query.metrics.sort_by_key(|name| !matches!(&**name, CPU_TIME | SAMPLES));
     }
     query
 }
 
 impl Threading {
     pub fn of(profile: &Profile, query: &Query) -> Result<Option<Self>> {
-        if !profile.has_waits() || !profile.keys().contains(&WAIT_KIND) {
+        if !has_kinds_of_waits(profile) {
             return Ok(None);
         }
         let waits = &Query { limit: None, sort: None, ..profile.waits_query(query)? };
@@ -86,7 +91,7 @@ impl Threading {
                 "{function} ran for {slowest} in thread {}, against a mean of {mean} in {} threads. An even split could save {}.",
                 found.slowest_tid,
                 found.threads,
-                duration(found.slowest - found.mean)
+                duration(found.saving)
             );
             output.paragraph("Imbalance", &text)?;
         }
@@ -144,12 +149,11 @@ impl Threading {
     fn write_histogram(&self, output: &mut Output) -> io::Result<()> {
         let elapsed = &self.concurrency.elapsed_by_busy_cpus;
         let sum = |times: &[u64]| times.iter().fold(0_u64, |sum, time| sum.saturating_add(*time));
-        let (whole, cpus) = (sum(elapsed), elapsed.len() - 1);
+        let (whole, (busy, cpus)) = (sum(elapsed), self.concurrency.mean_busy_cpus());
         if whole == 0 {
             return Ok(());
         }
-        let busy: f64 = elapsed.iter().enumerate().map(|(level, time)| level as f64 * *time as f64).sum();
-        let mut title = format!("Busy CPUs: {:.2} of {cpus} on average", busy / whole as f64);
+        let mut title = format!("Busy CPUs: {busy:.2} of {cpus} on average");
         title.extend(self.concurrency.averaged_over.map(|span| format!(", in spans of {}", duration(span))));
         let mut grid = Grid::new(["Elapsed", "%", "CPUs"].map(str::to_owned).to_vec(), vec![title]);
         let highest = elapsed.iter().rposition(|time| *time > 0).unwrap_or(0).max(1);

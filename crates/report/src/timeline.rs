@@ -2,7 +2,7 @@
 
 use std::io;
 
-use farprof_profile::{GaugeLane, Profile, Query, Timeline, Trust, Weight};
+use farprof_profile::{Profile, Query, Timeline, Trust, Weight};
 use farprof_wire::Unit;
 use serde_json::json;
 
@@ -58,15 +58,6 @@ pub(crate) fn bars(values: impl IntoIterator<Item = u64>, highest: u64) -> Strin
     format!("|{}|", values.into_iter().map(|value| LEVELS[level(value)]).collect::<String>())
 }
 
-/// A level holds between readings, and ends with the last.
-pub(crate) fn levels(gauge: &GaugeLane) -> impl Iterator<Item = u64> {
-    let last = gauge.bins.iter().rposition(Option::is_some);
-    gauge.bins.iter().enumerate().scan(0, move |level, (bin, reading)| {
-        *level = if Some(bin) > last { 0 } else { reading.unwrap_or(*level) };
-        Some(*level)
-    })
-}
-
 fn write_text(output: &mut Output, timeline: &Timeline, total: u64) -> io::Result<()> {
     let Timeline { metric, window, bins, .. } = timeline;
     let seconds = |time: u64| format!("{:.3} s", time as f64 / 1e9);
@@ -92,8 +83,12 @@ fn write_text(output: &mut Output, timeline: &Timeline, total: u64) -> io::Resul
         timeline.gauges.iter().map(|gauge| (gauge.bins.iter().flatten().max().copied(), gauge)).collect();
     gauges.sort_by_key(|gauge| std::cmp::Reverse(gauge.0));
     for (peak, gauge) in gauges.iter().take(TEXT_ROWS / 4) {
-        let (peak, name) = (peak.unwrap_or(0), format!("{} of {}", gauge.metric.name, gauge.pid));
-        grid.push(vec![quantity(gauge.metric.unit, peak), bars(levels(gauge), peak)], vec![name]);
+        let (peak, mut name) = (peak.unwrap_or(0), format!("{} of {}", gauge.metric.name, gauge.pid));
+        if timeline.gauges.iter().any(|other| other.host != gauge.host) {
+            name += &format!(" on {}", gauge.host);
+        }
+        let levels = gauge.bins.iter().map(|level| level.unwrap_or(0));
+        grid.push(vec![quantity(gauge.metric.unit, peak), bars(levels, peak)], vec![name]);
     }
     writeln!(output.out)?;
     grid.write(output)?;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use farprof_profile::{Key, Profile, Query, Value, Wait, WaitFrame, rfc3339};
 use farprof_wire::Unit;
+use farprof_wire::metrics::CPU_TIME;
 use farprof_wire::threading::{WAIT_KIND, WAIT_OBJECT, WAIT_TIME, WAKER};
 use serde_json::{Value as Json, json};
 
@@ -167,7 +168,7 @@ fn write_states(profile: &Profile, query: &Query, output: &mut Output) -> Result
     let columns = (output.width.unwrap_or(100) / 2).max(10);
     let thread_keys = vec![Key::Thread, Key::Tid, Key::Host];
     let mut both = Query {
-        metrics: vec!["cpu-time".to_owned(), WAIT_TIME.to_owned()],
+        metrics: vec![CPU_TIME.to_owned(), WAIT_TIME.to_owned()],
         limit: Some(LISTED_THREADS),
         ..query.clone()
     };
@@ -179,7 +180,7 @@ fn write_states(profile: &Profile, query: &Query, output: &mut Output) -> Result
             columns,
         )
     };
-    let running = lanes("cpu-time", thread_keys.clone())?;
+    let running = lanes(CPU_TIME, thread_keys.clone())?;
     let waiting = lanes(WAIT_TIME, [thread_keys, vec![Key::named(WAIT_KIND)]].concat())?;
 
     let (begin, end) =

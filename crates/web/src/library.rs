@@ -1,4 +1,5 @@
 //! The results that the server may read. A request names one by its number, never by a path.
+//! One result can be several files, as those of a job's ranks are.
 
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
@@ -23,7 +24,15 @@ pub struct Stamp {
 }
 
 impl Stamp {
-    fn of(path: &Path) -> Option<Self> {
+    fn of(files: &[PathBuf]) -> Option<Self> {
+        files.iter().filter_map(|file| Self::of_file(file)).reduce(|all, one| Self {
+            size: all.size.saturating_add(one.size),
+            modified: all.modified.max(one.modified),
+            live: all.live || one.live,
+        })
+    }
+
+    fn of_file(path: &Path) -> Option<Self> {
         let metadata = path.metadata().ok().filter(|metadata| metadata.is_file())?;
         let live = matches!(File::open(path).ok()?.try_lock_shared(), Err(TryLockError::WouldBlock));
         let modified =
@@ -40,9 +49,9 @@ pub struct Entry {
 
 pub struct Opened {
     pub profile: Profile,
-    /// Of each file, from just before it was read.
+    /// Of each result, from just before it was read.
     pub stamps: Vec<Option<Stamp>>,
-    paths: Vec<PathBuf>,
+    paths: Vec<Vec<PathBuf>>,
     at: Instant,
 }
 
@@ -56,27 +65,33 @@ impl Opened {
 }
 
 pub struct Library {
-    paths: Mutex<Vec<PathBuf>>,
+    paths: Mutex<Vec<Vec<PathBuf>>>,
     /// The most recently used first.
     opened: Mutex<Vec<Arc<Opened>>>,
 }
 
 impl Library {
-    pub fn new(paths: Vec<PathBuf>) -> Self {
+    pub fn new(paths: Vec<Vec<PathBuf>>) -> Self {
         Self { paths: Mutex::new(paths), opened: Mutex::default() }
     }
 
     /// Returns its number. The name of a collection that wrote nothing is used again.
     pub fn add(&self, path: &Path) -> usize {
         let mut paths = lock(&self.paths);
-        paths.iter().position(|known| known == path).unwrap_or_else(|| {
-            paths.push(path.to_owned());
+        paths.iter().position(|known| *known == [path]).unwrap_or_else(|| {
+            paths.push(vec![path.to_owned()]);
             paths.len() - 1
         })
     }
 
     pub fn entries(&self) -> Vec<Entry> {
-        let entry = |path: &PathBuf| Entry { name: path.display().to_string(), stamp: Stamp::of(path) };
+        let entry = |files: &Vec<PathBuf>| {
+            let name = match &files[..] {
+                [first, _, ..] => format!("{} and {} more", first.display(), files.len() - 1),
+                _ => files.iter().map(|file| file.display().to_string()).collect(),
+            };
+            Entry { name, stamp: Stamp::of(files) }
+        };
         lock(&self.paths).iter().map(entry).collect()
     }
 
@@ -93,7 +108,7 @@ impl Library {
         let current = match known.filter(|known| known.is_current(&stamps)) {
             Some(known) => known,
             None => {
-                let profile = Profile::open(&paths)?.interactive();
+                let profile = Profile::open(&paths.concat())?.interactive();
                 Arc::new(Opened { profile, stamps, paths, at: Instant::now() })
             }
         };

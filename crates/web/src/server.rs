@@ -37,7 +37,7 @@ pub struct Server {
 
 impl Server {
     /// Port zero is any free one. Only with a `launcher` can the page run commands.
-    pub fn bind(port: u16, results: Vec<PathBuf>, launcher: Option<Launcher>) -> io::Result<Self> {
+    pub fn bind(port: u16, results: Vec<Vec<PathBuf>>, launcher: Option<Launcher>) -> io::Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
         listener.set_nonblocking(true)?;
         let app = App {

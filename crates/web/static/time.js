@@ -19,12 +19,8 @@ export const timeFilter = (span) =>
 export const highest = (bins) =>
   bins.reduce((/** @type {number} */ most, value) => Math.max(most, value ?? 0), 0);
 
-/** A gauge keeps its level from one reading to the next, up to its last. @param {Gauge} gauge */
-export function levelsOf({ bins }) {
-  const last = bins.findLastIndex((value) => value !== null);
-  let level = 0;
-  return bins.map((value, bin) => (bin > last ? 0 : (level = value ?? level)));
-}
+/** Zero where a gauge has no level. @param {Gauge} gauge */
+export const levelsOf = ({ bins }) => bins.map((level) => level ?? 0);
 
 /** A strip's time across a width. */
 export class Axis {

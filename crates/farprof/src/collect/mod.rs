@@ -17,7 +17,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Result, anyhow};
-use farprof_wire::{ProgramEnd, Record};
+use farprof_wire::{ProgramEnd, Record, Run};
 
 use self::member::Member;
 pub use self::options::*;
@@ -45,10 +45,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     let mut store =
         request.detach.is_none().then(|| Store::create(options, rank, targets.len())).transpose()?;
     if let Some(mut new) = store.take() {
-        match (0..)
-            .zip(&runs)
-            .try_for_each(|(source, run)| new.append_records(source, &[Record::Run(run.clone())]))
-        {
+        match (0..).zip(&runs).try_for_each(|(source, run)| new.append_records(source, &first_records(run))) {
             Ok(()) => store = Some(new),
             Err(error) => {
                 new.discard();
@@ -69,7 +66,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     for ((source, target), run) in (0..).zip(targets.clone()).zip(&runs) {
         let mut request = request.clone();
         if let Some(detach) = &mut request.detach {
-            detach.first_records.push(Record::Run(run.clone()));
+            detach.first_records.extend(first_records(run));
         }
         let inherited = streams::share_if_local(&target, &mut request);
         let connect = options.targets.connect_options();
@@ -108,6 +105,10 @@ pub fn run(options: &Options) -> Result<ExitCode> {
     }
     drop(listener);
     status
+}
+
+fn first_records(run: &Run) -> Vec<Record> {
+    [Record::Run(run.clone())].into_iter().chain(paths::mpi_size().map(Record::Ranks)).collect()
 }
 
 /// Adds what the host can to a result whose recording is over.

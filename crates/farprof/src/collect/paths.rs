@@ -1,20 +1,116 @@
-//! Picks a result's name. An existing file is never overwritten.
+//! Picks a result's name, and finds its files again. An existing file is never overwritten.
 
-use std::io::{self, ErrorKind};
+use std::fs::File;
+use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
-use farprof_wire::Analysis;
+use farprof_wire::{Analysis, FILE_HEADER_BYTES, Record, SealedChunk};
 
 const EXTENSION: &str = ".farprof";
+/// The results of a rotation are numbered with at least this many.
+pub const PART_DIGITS: usize = 6;
+
+fn number_in(variable: &str) -> Option<u32> {
+    std::env::var(variable).ok()?.parse().ok()
+}
 
 /// This process's rank, when an MPI launcher started it.
 pub fn mpi_rank() -> Option<u32> {
-    let number = |name| std::env::var(name).ok()?.parse::<u32>().ok();
     let ranks = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "MV2_COMM_WORLD_RANK", "PALS_RANKID"];
     // Slurm also sets its rank in a batch script, which is no parallel job.
-    let slurm = || number("SLURM_PROCID").filter(|_| number("SLURM_STEP_NUM_TASKS") > Some(1));
-    ranks.into_iter().find_map(number).or_else(slurm)
+    let slurm = || number_in("SLURM_PROCID").filter(|_| number_in("SLURM_STEP_NUM_TASKS") > Some(1));
+    ranks.into_iter().find_map(number_in).or_else(slurm)
+}
+
+/// How many ranks this process's job has, if its launcher says.
+pub fn mpi_size() -> Option<u32> {
+    let sizes = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"];
+    mpi_rank().and(sizes.into_iter().find_map(number_in))
+}
+
+/// A file name of the form `STEM[.rankRANK][-PART].farprof`, where a part is one of a rotation.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Name {
+    stem: String,
+    rank: Option<u32>,
+    part: Option<u64>,
+}
+
+impl Name {
+    fn of(path: &Path) -> Option<Self> {
+        let is_number =
+            |text: &str, least| text.len() >= least && text.bytes().all(|byte| byte.is_ascii_digit());
+        let name = path.file_name()?.to_string_lossy();
+        let mut stem = name.strip_suffix(EXTENSION)?;
+        let (mut rank, mut part) = (None, None);
+        if let Some((before, digits)) = stem.rsplit_once('-').filter(|split| is_number(split.1, PART_DIGITS))
+        {
+            (stem, part) = (before, digits.parse().ok());
+        }
+        if let Some((before, digits)) = stem.rsplit_once(".rank").filter(|split| is_number(split.1, 1)) {
+            (stem, rank) = (before, digits.parse().ok());
+        }
+        Some(Self { stem: stem.to_owned(), rank, part })
+    }
+
+    /// The results in a directory, in order of name, rank and part.
+    fn all_in(directory: &Path) -> Vec<(Self, PathBuf)> {
+        let entries = Path::new(".").join(directory).read_dir().into_iter().flatten().flatten();
+        let paths = entries.map(|entry| directory.join(entry.file_name()));
+        let mut named: Vec<_> = paths.filter_map(|path| Some((Self::of(&path)?, path))).collect();
+        named.sort();
+        named
+    }
+
+    fn beside(path: &Path) -> Vec<(Self, PathBuf)> {
+        Self::all_in(path.parent().unwrap_or(Path::new("")))
+    }
+}
+
+/// The files that `collect --result PATH` wrote: that one, or else one for each rank or part.
+pub fn files_named(path: &Path) -> Vec<PathBuf> {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let stem = name.strip_suffix(EXTENSION).unwrap_or(&name);
+    let mut files = Vec::new();
+    if !path.exists() {
+        for (known, file) in Name::beside(path) {
+            let has_rank = known.rank.is_some_and(|rank| stem == format!("{}.rank{rank}", known.stem));
+            if known.stem == stem && known.rank.is_some()
+                || known.part.is_some() && (known.stem == stem || has_rank)
+            {
+                files.push(file);
+            }
+        }
+    }
+    if files.is_empty() { vec![path.to_owned()] } else { files }
+}
+
+/// A result, with those that the other ranks of its job wrote.
+pub fn with_other_ranks(path: &Path) -> Vec<PathBuf> {
+    let Some(own) = Name::of(path).filter(|own| own.rank.is_some()) else { return vec![path.to_owned()] };
+    let is_same_job =
+        |other: &Name| other.rank.is_some() && (&other.stem, other.part) == (&own.stem, own.part);
+    Name::beside(path).into_iter().filter(|other| is_same_job(&other.0)).map(|other| other.1).collect()
+}
+
+/// Whether a rank's result says that its job had another size than ours. One that is still empty does not.
+fn is_of_other_job(path: &Path) -> bool {
+    let first_records = || {
+        let mut file = File::open(path).ok()?;
+        file.seek(SeekFrom::Start(FILE_HEADER_BYTES as u64)).ok()?;
+        farprof_session::records_of(&SealedChunk::read(file).ok()??.parse().ok()?).ok()
+    };
+    let (Some(ours), Some(records)) = (mpi_size(), first_records()) else { return false };
+    !records.contains(&Record::Ranks(ours))
+}
+
+/// Whether a directory holds only what the other ranks of this job have written.
+pub fn is_of_this_job(directory: &Path, rank: u32) -> bool {
+    let is_ours = |(name, path): &(Name, PathBuf)| {
+        name.rank.is_some_and(|other| other != rank) && !is_of_other_job(path)
+    };
+    directory.is_dir() && Name::all_in(directory).iter().all(is_ours)
 }
 
 /// `path` with `tag` before its extension.
@@ -34,13 +130,13 @@ pub fn create<T>(
     rank: Option<u32>,
     mut create: impl FnMut(&Path) -> io::Result<T>,
 ) -> Result<T> {
-    let rank = rank.map(|rank| format!(".rank{rank}")).unwrap_or_default();
+    let tag = rank.map(|rank| format!(".rank{rank}")).unwrap_or_default();
     let directory = given.unwrap_or(Path::new(""));
     if directory.to_string_lossy().ends_with(std::path::is_separator) {
         std::fs::create_dir_all(directory).map_err(|error| cannot_write(directory, &error))?;
     }
     if let Some(file) = given.filter(|path| !path.is_dir()) {
-        let path = tagged(file, &rank);
+        let path = tagged(file, &tag);
         return create(&path).map_err(|error| cannot_write(&path, &error));
     }
     let code = match analysis {
@@ -50,8 +146,8 @@ pub fn create<T>(
         Analysis::HwEvents => "hw",
         Analysis::PerformanceSnapshot => "ps",
     };
-    let numbered = |number| directory.join(format!("r{number:03}{code}{rank}{EXTENSION}"));
-    first_free(next_number(directory, &rank), numbered, &mut create)
+    let numbered = |number| directory.join(format!("r{number:03}{code}{tag}{EXTENSION}"));
+    first_free(next_number(directory, rank), numbered, &mut create)
 }
 
 /// For a caller of [`create`] that makes the file later.
@@ -78,15 +174,20 @@ pub fn first_free<T>(
 }
 
 /// The ranks of one job start together and must agree, so each ignores the others' results.
-fn next_number(directory: &Path, rank: &str) -> u64 {
-    let number = |entry: std::fs::DirEntry| {
-        let name = entry.file_name().into_string().ok()?;
-        let stem = name.strip_prefix('r')?.strip_suffix(EXTENSION)?;
-        let others = !rank.is_empty() && stem.contains(".rank") && !stem.ends_with(rank);
-        stem.split(|digit: char| !digit.is_ascii_digit()).next()?.parse::<u32>().ok().filter(|_| !others)
+fn next_number(directory: &Path, rank: Option<u32>) -> u64 {
+    let number_of = |name: &Name| {
+        name.stem.strip_prefix('r')?.split(|digit: char| !digit.is_ascii_digit()).next()?.parse::<u32>().ok()
     };
-    let entries = std::fs::read_dir(directory.join(".")).into_iter().flatten().flatten();
-    entries.filter_map(number).max().map_or(0, |highest| u64::from(highest) + 1)
+    let results = Name::all_in(directory);
+    let mut numbered: Vec<_> =
+        results.iter().filter_map(|(name, path)| Some((number_of(name)?, name, path))).collect();
+    // From the highest down, so that few files are read.
+    numbered.sort_by_key(|result| std::cmp::Reverse(result.0));
+    let is_earlier = |name: &Name, path| {
+        rank.is_none() || name.rank.is_none() || name.rank == rank || is_of_other_job(path)
+    };
+    let highest = numbered.into_iter().find(|(_, name, path)| is_earlier(name, path));
+    highest.map_or(0, |(number, ..)| u64::from(number) + 1)
 }
 
 pub fn cannot_write(path: &Path, error: &io::Error) -> anyhow::Error {

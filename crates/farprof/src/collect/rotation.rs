@@ -15,7 +15,7 @@ use farprof_wire::session::Keep;
 use farprof_wire::{Chunk, Note, RUN_SEGMENT, Record};
 
 use super::options::Options;
-use super::paths::{cannot_write, tagged};
+use super::paths::{PART_DIGITS, cannot_write, tagged};
 use crate::terminal::say;
 
 /// Names follow their samples, so a result stays open this long after its last segment.
@@ -63,7 +63,7 @@ pub struct Rotation {
 }
 
 fn part_path(base: &Path, number: u64) -> PathBuf {
-    tagged(base, &format!("-{number:06}"))
+    tagged(base, &format!("-{number:0PART_DIGITS$}"))
 }
 
 fn open_part(base: &Path, number: u64) -> io::Result<Part> {
@@ -91,7 +91,8 @@ impl Rotation {
             base: base.to_owned(),
             period,
             open: BTreeMap::from([(0, open_part(base, 0)?)]),
-            sources: vec![Source::default(); sources],
+            // A lone target waits for no others, so nobody says when it begins.
+            sources: vec![Source { first_part: (sources == 1).then_some(0), ..Source::default() }; sources],
             finished,
             finisher: thread::spawn(move || finish_each(results, period, &options)),
         })
@@ -142,6 +143,7 @@ impl Rotation {
                         source.lasting.retain(|old| !matches!(old, Record::Paused { .. }))
                     }
                     Record::Run(_)
+                    | Record::Ranks(_)
                     | Record::Machine(_)
                     | Record::Started { .. }
                     | Record::Method(_)
@@ -200,9 +202,8 @@ impl Rotation {
         // The first result lists every target.
         for (id, source) in (0..).zip(&self.sources).filter(|_| number == 0) {
             if source.first_part.map_or(!source.ended, |first| first > 0) {
-                let note = Note { limits_trust: true, text: "It had not started yet.".to_owned() };
                 // A disk that is full stops the collection with the next samples.
-                let _ = part.file.append_records(id, &[Record::Note(note)]);
+                let _ = part.file.append_records(id, &[Record::Note(Note::not_started())]);
             }
         }
         let path = part.file.path().to_owned();

@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use farprof_profile::{Comparison, Diff, Profile, Query, Side};
 use farprof_report::{Format, Output};
 
-use super::{QueryOptions, failure, leak, print, results_in, write_output};
+use super::{QueryOptions, failure, leak, print, runs_in, write_output};
 use crate::{UsageError, terminal};
 
 const REGRESSION: u8 = 3;
@@ -81,12 +81,12 @@ fn side(
     options.into_iter().try_for_each(|(option, value)| query.set(option, value)).map_err(failure)?;
     let mut runs = Vec::new();
     for path in paths {
-        let files = if path.is_dir() { results_in(path)?.collect() } else { vec![path.clone()] };
+        let files = runs_in(path)?;
         if files.is_empty() {
             bail!("there is no result in {}\nCollect some there with `farprof collect -r`.", path.display());
         }
         for file in files {
-            runs.push(leak(Profile::open(&[file]).map_err(failure)?));
+            runs.push(leak(Profile::open(&file).map_err(failure)?));
         }
     }
     Ok(Side { runs, query })

@@ -1,5 +1,6 @@
 //! Finds and opens the results that a command names.
 
+use std::collections::HashSet;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -9,6 +10,7 @@ use farprof_profile::Profile;
 use farprof_wire::{FILE_HEADER_BYTES, FormatError};
 
 use super::{failure, leak};
+use crate::collect::paths::{files_named, with_other_ranks};
 use crate::terminal;
 
 #[derive(Args, Clone, Default)]
@@ -19,14 +21,21 @@ pub struct ResultOptions {
 }
 
 impl ResultOptions {
-    /// Each file once, however often it was named.
-    pub fn paths(&self) -> anyhow::Result<Vec<PathBuf>> {
+    /// The files of each result that was named. A file is given once, however often it was named.
+    pub fn groups(&self) -> anyhow::Result<Vec<Vec<PathBuf>>> {
         let here = [PathBuf::new()];
         let named = if self.results.is_empty() { &here[..] } else { &self.results };
-        let mut paths = named.iter().map(|path| find_result(path)).collect::<anyhow::Result<Vec<_>>>()?;
-        let mut seen = std::collections::HashSet::new();
-        paths.retain(|path| seen.insert(path.canonicalize().unwrap_or_else(|_| path.clone())));
-        Ok(paths)
+        let (mut groups, mut seen) = (Vec::new(), HashSet::new());
+        for path in named {
+            let mut files = find_result(path)?;
+            files.retain(|file| seen.insert(file.canonicalize().unwrap_or_else(|_| file.clone())));
+            groups.extend((!files.is_empty()).then_some(files));
+        }
+        Ok(groups)
+    }
+
+    pub fn paths(&self) -> anyhow::Result<Vec<PathBuf>> {
+        Ok(self.groups()?.concat())
     }
 
     /// Opens them for the rest of the process's life.
@@ -40,22 +49,38 @@ pub fn warn(profile: &Profile) {
     profile.warnings().iter().for_each(|warning| terminal::say(format_args!("warning: {warning}")));
 }
 
-/// `path` itself, or the newest result in it if it is a directory. The empty path is the current one.
-pub fn find_result(path: &Path) -> anyhow::Result<PathBuf> {
+/// The files of the result that `path` names. For a directory, that is its newest result, and the
+/// empty path is the current one.
+fn find_result(path: &Path) -> anyhow::Result<Vec<PathBuf>> {
     let is_here = path.as_os_str().is_empty();
     if !is_here && !path.is_dir() {
-        return Ok(path.to_owned());
+        return Ok(files_named(path));
     }
-    results_in(path)?.next().with_context(|| {
+    let newest = results_in(path)?.next().with_context(|| {
         let place = if is_here { "this directory".into() } else { path.to_string_lossy() };
         format!(
             "there is no result in {place}\nName one with -r, or make one with `farprof collect -- PROGRAM`."
         )
-    })
+    })?;
+    Ok(with_other_ranks(&newest))
+}
+
+/// The runs that `path` names, each with its files: every result in a directory, or else one.
+pub fn runs_in(path: &Path) -> anyhow::Result<Vec<Vec<PathBuf>>> {
+    if !path.is_dir() {
+        return Ok(vec![files_named(path)]);
+    }
+    let mut runs = Vec::<Vec<PathBuf>>::new();
+    for file in results_in(path)? {
+        if !runs.iter().any(|run| run.contains(&file)) {
+            runs.push(with_other_ranks(&file));
+        }
+    }
+    Ok(runs)
 }
 
 /// The results in a directory, whatever they are called, newest first.
-pub fn results_in(directory: &Path) -> anyhow::Result<impl Iterator<Item = PathBuf>> {
+fn results_in(directory: &Path) -> anyhow::Result<impl Iterator<Item = PathBuf>> {
     let entries = Path::new(".").join(directory).read_dir();
     let entries = entries.with_context(|| format!("cannot list {}", directory.join(".").display()))?;
     let visible = entries.flatten().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));

@@ -40,12 +40,12 @@ fn name_result(analysis: Analysis) -> Result<PathBuf, String> {
 
 pub fn run(options: Options) -> Result<ExitCode> {
     let named = ResultOptions { results: [options.results, options.more_results].concat() };
-    let results = match named.paths() {
+    let results = match named.groups() {
         Err(_) if options.collect && named.results.is_empty() => Vec::new(),
         found => found?,
     };
     // What is wrong inside a result is for the page to say: it may yet be written, or be one of several.
-    for path in &results {
+    for path in results.iter().flatten() {
         path.metadata().map_err(|cause| failure(farprof_profile::Error::Io { path: path.clone(), cause }))?;
     }
     let farprof = options.collect.then(std::env::current_exe).transpose()?;

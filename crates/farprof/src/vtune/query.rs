@@ -2,6 +2,9 @@
 
 use anyhow::Result;
 use farprof_profile::{Filter, Key, Profile, Query};
+use farprof_wire::memory::{ALLOC_BYTES, ALLOC_COUNT, LEAKED_BYTES, PEAK_BYTES};
+use farprof_wire::metrics::{CALLS, CPU_TIME, SAMPLES};
+use farprof_wire::threading::{WAIT_COUNT, WAIT_OBJECT, WAIT_TIME};
 
 use super::analyses::intel_name;
 use super::grammar::{CommandLine, expand};
@@ -23,19 +26,19 @@ const KEYS: &[(&str, &str, &str)] = &[
     ("address", "Code Location", "address"),
     ("cpuid", "Logical Core", "cpu"),
     ("task", "Task Type", "task"),
-    ("sync-obj", "Sync Object", "wait-object"),
+    ("sync-obj", "Sync Object", WAIT_OBJECT),
 ];
 
 /// In the order of their columns. Any other metric but `samples` is an event.
 const METRICS: &[(&str, &str)] = &[
-    ("cpu-time", "CPU Time"),
-    ("wait-time", "Wait Time"),
-    ("wait-count", "Wait Count"),
-    ("calls", "Estimated Call Count"),
-    ("leaked-bytes", "Allocation/Deallocation Delta"),
-    ("alloc-bytes", "Allocation Size"),
-    ("alloc-count", "Allocations"),
-    ("peak-bytes", "Peak Size"),
+    (CPU_TIME, "CPU Time"),
+    (WAIT_TIME, "Wait Time"),
+    (WAIT_COUNT, "Wait Count"),
+    (CALLS, "Estimated Call Count"),
+    (LEAKED_BYTES, "Allocation/Deallocation Delta"),
+    (ALLOC_BYTES, "Allocation Size"),
+    (ALLOC_COUNT, "Allocations"),
+    (PEAK_BYTES, "Peak Size"),
 ];
 
 pub fn key_names() -> impl Iterator<Item = &'static str> + Clone {
@@ -55,16 +58,18 @@ pub fn key(typed: &str) -> Result<(&'static str, &'static str, Key)> {
 pub fn metric_header(metric: &str, profile: &Profile) -> String {
     match METRICS.iter().find(|known| known.0 == metric) {
         Some(known) => known.1.to_owned(),
-        None if is_events(profile) && metric != "samples" => {
+        None if is_events(profile) && metric != SAMPLES => {
             format!("Hardware Event Count:{}", intel_name(metric))
         }
         None => metric.to_owned(),
     }
 }
 
+/// Whether an event was sampled, or no metric has a column of its own.
 pub fn is_events(profile: &Profile) -> bool {
-    profile.sources.iter().any(|source| source.run.analysis == farprof_wire::Analysis::HwEvents)
-        || !profile.metrics.iter().any(|metric| METRICS.iter().any(|known| known.0 == metric.name))
+    let is_known = |name: &str| METRICS.iter().any(|known| known.0 == name);
+    let samples_event = |series: &farprof_wire::Series| matches!(&series.metrics[..], [event, count, ..] if count.name == SAMPLES && !is_known(&event.name));
+    profile.series().any(samples_event) || !profile.metrics.iter().any(|metric| is_known(&metric.name))
 }
 
 /// The metrics that a report has columns for, in their order.
@@ -72,7 +77,7 @@ pub fn metrics(profile: &Profile) -> Vec<String> {
     let place = |name: &String| METRICS.iter().position(|known| known.0 == name);
     let mut names: Vec<_> = profile.metrics.iter().map(|metric| metric.name.clone()).collect();
     let is_alone = names.len() == 1;
-    names.retain(|name| is_alone || place(name).is_some() || is_events(profile) && name != "samples");
+    names.retain(|name| is_alone || place(name).is_some() || is_events(profile) && name != SAMPLES);
     names.sort_by_key(|name| place(name).unwrap_or(METRICS.len()));
     names
 }
@@ -95,7 +100,7 @@ pub fn of(line: &CommandLine, profile: &Profile) -> Result<Query> {
     });
     let as_samples = choice("show-as", &["values", "samples", "percent"])? == Some("samples");
     Ok(Query {
-        metrics: if as_samples { vec!["samples".to_owned()] } else { metrics(profile) },
+        metrics: if as_samples { vec![SAMPLES.to_owned()] } else { metrics(profile) },
         filters: filters.collect::<Result<_>>()?,
         time_filter: line.value("time-filter").map(str::to_owned),
         no_inline: choice("inline-mode", &["on", "off"])? == Some("off"),

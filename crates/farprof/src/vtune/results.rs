@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 
 use super::grammar::CommandLine;
-use crate::collect::paths::{cannot_write, mpi_rank};
+use crate::collect::paths::{cannot_write, is_of_this_job, mpi_rank};
 
 const COUNTER: &str = "@@@";
 const DEFAULT_NAME: &str = "r@@@{at}";
@@ -66,7 +66,12 @@ pub fn to_read(line: &CommandLine) -> Result<Vec<PathBuf>> {
 /// Makes the directory of a new result for `fill`, and removes it again if it stays empty.
 pub fn create<T>(line: &CommandLine, suffix: &str, fill: impl FnOnce(PathBuf) -> Result<T>) -> Result<T> {
     let name = line.value("result-dir").unwrap_or(DEFAULT_NAME).replace("{at}", suffix);
-    let next = counted(&in_data_directory(line, &name)).into_iter().map(|found| u64::from(found.0) + 1).max();
+    // The ranks of one job start together, so the first has already made the directory for the others.
+    let mut taken = counted(&in_data_directory(line, &name));
+    taken.sort();
+    let highest =
+        taken.into_iter().rfind(|found| mpi_rank().is_none_or(|rank| !is_of_this_job(&found.1, rank)));
+    let next = highest.map(|found| u64::from(found.0) + 1);
     let directory = in_data_directory(line, &name.replace(COUNTER, &format!("{:03}", next.unwrap_or(0))));
     // The ranks of one job share a directory.
     if directory.read_dir().is_ok_and(|mut entries| entries.next().is_some()) && mpi_rank().is_none() {

@@ -3,10 +3,13 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use farprof_profile::{Key, Profile, Query, Source, Table, rfc3339};
+use farprof_profile::{Key, Profile, Query, Source, Summary as Facts, Table, Trust, Weight, rfc3339};
 use farprof_report::text::{printable, quoted};
-use farprof_report::units::{count, percent};
-use farprof_wire::{Role, Unit};
+use farprof_report::{describe_losses, describe_stacks, notes};
+use farprof_wire::memory::{ALLOC_COUNT, LEAKED_BYTES, PEAK_BYTES};
+use farprof_wire::metrics::CPU_TIME;
+use farprof_wire::threading::{WAIT_COUNT, WAIT_KIND, WAIT_OBJECT, WAIT_TIME};
+use farprof_wire::{Metric, Unit};
 
 use super::query::{metric_header, metrics};
 use super::sheet::{Cell, Sheet, Style, write_fields};
@@ -23,56 +26,49 @@ enum Item {
 #[derive(Default)]
 pub struct Summary(Vec<Item>);
 
+/// Every figure comes from [`Profile::summary`], as those of farprof's own layout do.
 pub fn of(profile: &Profile, query: &Query, with_issues: bool) -> Result<Summary> {
     let mut summary = Summary::default();
-    let elapsed = profile.window(query).map_err(failure)?.length();
-    summary.figure(0, "Elapsed Time", Cell::Amount(Unit::Nanoseconds, elapsed.into()));
-    let mut issues = profile.warnings();
+    // All metrics are asked for, since a thread that has any of them counts.
+    let own = profile.summary(&Query { metrics: Vec::new(), ..query.clone() }).map_err(failure)?;
+    summary.figure(0, "Elapsed Time", Cell::Amount(Unit::Nanoseconds, own.window.length().into()));
     if !profile.metrics.is_empty() {
-        let query = Query { metrics: metrics(profile), ..query.clone() };
-        let own = profile.summary(&query).map_err(failure)?;
-        for (metric, total) in own.metrics.iter().zip(&own.totals) {
-            let is_uncounted = metric.role == Role::Sparse && *total == 0;
-            let value =
-                if is_uncounted { Cell::text("N/A") } else { Cell::Amount(metric.unit, (*total).into()) };
-            summary.figure(1, &metric_header(&metric.name, profile), value);
+        for name in metrics(profile) {
+            let mut totals = own.metrics.iter().zip(&own.total_weights);
+            let Some((metric, total)) = totals.find(|(metric, _)| metric.name == name) else { continue };
+            let value = match total.trust {
+                Trust::Uncounted => Cell::text("N/A"),
+                _ => Cell::of(metric.unit, total, total.total),
+            };
+            summary.figure(1, &metric_header(&name, profile), value);
         }
+        summary.figure(1, "Total Thread Count", Cell::Amount(Unit::Count, own.threads.into()));
+        summary.figure(1, "Paused Time", Cell::Amount(Unit::Nanoseconds, own.paused.into()));
+    }
+    for counter in profile.sources.iter().flat_map(|source| &source.counters) {
+        let value = match &counter.value {
+            Ok(value) => format!("{value:.3} {}", counter.unit),
+            Err(why) => format!("N/A ({why})"),
+        };
+        summary.figure(1, &counter.name, Cell::text(value.trim_end()));
+    }
+    if with_issues {
+        let mut issues = own.warnings.clone();
         if own.stacks.whole < own.stacks.stated() {
             issues.push(format!(
-                "{} of stacks are whole. The rest start at [cut stack].",
-                percent(own.stacks.whole, own.stacks.stated())
+                "Stacks: {}. Those that are cut start at [cut stack].",
+                describe_stacks(&own.stacks)
             ));
         }
-        let sum = |figure: &dyn Fn(&Source) -> u64| profile.sources.iter().map(figure).sum::<u64>().into();
-        summary.figure(
-            1,
-            "Total Thread Count",
-            Cell::Amount(Unit::Count, sum(&|source| source.thread_count() as u64)),
-        );
-        summary.figure(
-            1,
-            "Paused Time",
-            Cell::Amount(Unit::Nanoseconds, sum(&|source| source.paused_time(profile.extent.end))),
-        );
+        issues.extend([notes(&own, true), notes(&own, false)].concat());
+        issues.extend(Some(describe_losses(profile, &own)).filter(|losses| !losses.is_empty()));
+        summary.0.extend(issues.into_iter().map(Item::Advice));
     }
-    for source in &profile.sources {
-        for counter in &source.counters {
-            let value = counter
-                .value
-                .as_ref()
-                .map_or_else(|why| format!("N/A ({why})"), |value| format!("{value:.3} {}", counter.unit));
-            summary.figure(1, &counter.name, Cell::text(value.trim_end()));
-        }
-        issues.extend(source.notes.iter().map(|note| note.text.clone()));
-        let lost: u64 = source.losses.values().sum();
-        issues.extend(
-            (lost > 0)
-                .then(|| format!("{} samples were lost. `farprof report summary` says why.", count(lost))),
-        );
+    summary.top_tables(profile, query, &own)?;
+    for (index, source) in profile.sources.iter().enumerate() {
+        let parts = profile.parts.iter().filter(|part| part.source == index);
+        summary.platform(source, parts.map(|part| profile.files[part.file].size()).sum());
     }
-    summary.0.extend(issues.into_iter().filter(|_| with_issues).map(Item::Advice));
-    summary.top_tables(profile, query, elapsed)?;
-    profile.sources.iter().for_each(|source| summary.platform(source, profile.files[source.file].size()));
     if let Some(advice) = farprof_report::advice(&profile.sources) {
         summary.figure(0, "Recommendations", Cell::text(""));
         summary.figure(1, &advice.command, Cell::text(advice.reason));
@@ -85,10 +81,9 @@ impl Summary {
         self.0.push(Item::Figure { level, name: name.to_owned(), value });
     }
 
-    fn top_tables(&mut self, profile: &Profile, query: &Query, elapsed: u64) -> Result<()> {
+    fn top_tables(&mut self, profile: &Profile, query: &Query, facts: &Facts) -> Result<()> {
         let table = |metrics: &[&str], keys: &[Key]| {
-            let present =
-                metrics.iter().all(|name| profile.metrics.iter().any(|metric| metric.name == *name));
+            let present = metrics.iter().all(|name| profile.metric(name).is_some());
             let query = Query {
                 metrics: metrics.iter().map(|name| name.to_string()).collect(),
                 limit: Some(TOP_ROWS),
@@ -97,37 +92,30 @@ impl Summary {
             present.then(|| profile.table_by(&query, keys.to_vec()).map_err(failure)).transpose()
         };
         let by_function = [Key::Function, Key::Module];
-        let cpu_time = table(&["cpu-time"], &by_function)?;
-        if let Some(table) = &cpu_time {
+        if let Some(table) = &table(&[CPU_TIME], &by_function)? {
             let headers = ["Function", "Module", "CPU Time", "% of CPU Time(%)"];
-            self.top("Top Hotspots", &headers, table, |keys, own| {
+            self.top("Top Hotspots", &headers, table, facts, |keys, own| {
                 [keys, own[..1].into(), vec![share(&own[0], table)]].concat()
             });
         }
-        if let Some(table) = table(&["peak-bytes", "leaked-bytes", "alloc-count"], &by_function)? {
+        if let Some(table) = table(&[PEAK_BYTES, LEAKED_BYTES, ALLOC_COUNT], &by_function)? {
             let headers =
                 ["Function", "Memory Consumption", "Allocation/Deallocation Delta", "Allocations", "Module"];
-            self.top("Top Memory-Consuming Functions", &headers, &table, |keys, own| {
+            self.top("Top Memory-Consuming Functions", &headers, &table, facts, |keys, own| {
                 [&keys[..1], &own, &keys[1..]].concat()
             });
         }
-        if let Some(table) =
-            table(&["wait-time", "wait-count"], &[Key::named("wait-kind"), Key::named("wait-object")])?
+        let keys = [WAIT_KIND, WAIT_OBJECT].into_iter().filter(|key| profile.keys().contains(key));
+        if profile.has_waits()
+            && profile.keys().contains(&WAIT_KIND)
+            && let Some(table) = table(&[WAIT_TIME, WAIT_COUNT], &Vec::from_iter(keys.map(Key::named)))?
         {
-            let cpus: u32 = profile
-                .sources
-                .iter()
-                .filter_map(|source| source.machine.as_ref())
-                .map(|machine| machine.cpus)
-                .sum();
-            let busy = cpu_time.map_or(0, |table| table.totals[0]) as f64 / elapsed.max(1) as f64;
-            let utilization = format!(
-                "{:.1}% ({busy:.3} out of {cpus} logical CPUs)",
-                100.0 * busy / f64::from(cpus.max(1))
-            );
+            let (busy, cpus) = profile.concurrency(query).map_err(failure)?.mean_busy_cpus();
+            let utilization =
+                format!("{:.1}% ({busy:.3} out of {cpus} logical CPUs)", 100.0 * busy / cpus.max(1) as f64);
             self.figure(0, "Effective CPU Utilization", Cell::text(utilization));
             let headers = ["Sync Object", "Wait Time", "(% from Object Wait Time)(%)", "Wait Count"];
-            self.top("Top Waiting Objects", &headers, &table, |keys, own| {
+            self.top("Top Waiting Objects", &headers, &table, facts, |keys, own| {
                 let known: Vec<_> = keys
                     .iter()
                     .map(Cell::shown)
@@ -145,25 +133,27 @@ impl Summary {
         title: &'static str,
         headers: &[&str],
         table: &Table,
+        own: &Facts,
         arrange: impl Fn(Vec<Cell>, Vec<Cell>) -> Vec<Cell>,
     ) {
-        let amounts = |own: &[u64]| {
-            table
-                .metrics
-                .iter()
-                .zip(own)
-                .map(|(metric, own)| Cell::Amount(metric.unit, (*own).into()))
-                .collect()
+        let amounts = |weights: &[Weight]| {
+            let each = table.metrics.iter().zip(weights);
+            each.map(|(metric, weight)| Cell::of(metric.unit, weight, weight.own)).collect()
         };
         let mut sheet =
             Sheet { headers: headers.iter().map(|header| header.to_string()).collect(), ..Sheet::default() };
-        let mut rest = table.totals.clone();
+        let total_of = |metric: &Metric| {
+            let place = own.metrics.iter().position(|known| known == metric);
+            place.map_or(Weight::default(), |place| own.total_weights[place])
+        };
+        let mut rest: Vec<_> = table.metrics.iter().map(total_of).collect();
         for row in table.rows.iter().filter(|row| row.weights[0].own > 0) {
-            let own: Vec<_> = row.weights.iter().map(|weight| weight.own).collect();
-            rest.iter_mut().zip(&own).for_each(|(rest, own)| *rest = rest.saturating_sub(*own));
-            sheet.rows.push(arrange(row.keys.iter().map(Cell::from).collect(), amounts(&own)));
+            for (rest, weight) in rest.iter_mut().zip(&row.weights) {
+                rest.own = rest.own.saturating_sub(weight.own);
+            }
+            sheet.rows.push(arrange(row.keys.iter().map(Cell::from).collect(), amounts(&row.weights)));
         }
-        if rest.iter().any(|rest| *rest > 0) {
+        if rest.iter().any(|rest| rest.own > 0) {
             sheet.rows.push(arrange(vec![Cell::text("[Others]"), Cell::text("N/A")], amounts(&rest)));
         }
         self.0.push(Item::Table { title, sheet });

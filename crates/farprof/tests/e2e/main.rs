@@ -1,6 +1,7 @@
 //! End-to-end tests: the real binary, real logins and compilers, and programs whose profile is known
 //! from their source. They are one test binary, so that they link once.
 
+mod adding_up;
 mod architectures;
 mod attach;
 mod broken_links;

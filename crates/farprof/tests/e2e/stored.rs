@@ -31,3 +31,10 @@ fn results_of_format_1_give_the_same_stacks() {
         }
     }
 }
+
+/// The metrics of format 1 did not say how they add up.
+#[test]
+fn a_rotation_of_format_1_reads_as_one_recording() {
+    let name = format!("{}/tests/fixtures/format-1/rotated/still", env!("CARGO_MANIFEST_DIR"));
+    crate::adding_up::assert_series_of_still(&host(), &name);
+}

@@ -210,7 +210,9 @@ fn after_a_burst_of_switches_naps_keep_their_count_and_a_thread_adds_up() {
 fn the_summary_points_out_the_serial_phases_and_imbalance_of_an_openmp_program() {
     let (target, host) = (SshTarget::start(), host());
     let program = fixture("threading/uneven.c").flags("-fopenmp").build_on(&target);
-    let summary = host.collect(&target, &["threading", "--", &program]).success().stderr;
+    // A busy machine might otherwise keep both threads on one CPU, where no split would save time.
+    let arguments = ["threading", "--env", "OMP_PROC_BIND=spread", "--", &program];
+    let summary = host.collect(&target, &arguments).success().stderr;
     assert!(summary.contains("Imbalance solve._omp_fn.0"), "{summary}");
     let threading = &report(&host, "summary")["threading"];
     let mut serial = threading["serial-phases"].as_array().unwrap().iter();

@@ -67,7 +67,7 @@ fn a_timeline_spreads_spans_over_bins() {
     let profile = phases();
     let waits = profile.timeline(&query("metric=wait-time"), 4).unwrap();
     assert_eq!(waits.lanes[0].bins, [0, SECOND / 2, SECOND / 2, 0]);
-    assert_eq!(waits.gauges[0].bins, [None, None, Some(7), None]);
+    assert_eq!(waits.gauges[0].bins, [None, None, Some(7), Some(7)]);
     let solving =
         profile.timeline(&query("metric=samples function=solve time-filter=0.5:1.5 limit=1"), 2).unwrap();
     assert_eq!((solving.bins, solving.marks.len()), (vec![0, 500], 1));

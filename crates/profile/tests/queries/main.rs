@@ -4,6 +4,7 @@ mod concurrency;
 mod diff;
 mod files;
 mod filters;
+mod levels;
 mod model;
 mod stacks;
 mod summary;

@@ -221,7 +221,9 @@ fn partition_file(profile: &Profile, sample: &SampleView) -> PathBuf {
     let host: String = source.run.host.bytes().map(escape).collect();
     let date = unix_ns(profile, sample).map_or(NO_DATE.to_owned(), |time| rfc3339(time)[..10].to_owned());
     let name = match source.started_unix_ns {
-        Some(start) => format!("{start}-{}", source.begin.saturating_sub(source.offset)),
+        Some(start) => {
+            format!("{start}-{}", profile.parts[sample.part].window.begin.saturating_sub(source.offset))
+        }
         None => {
             let mut crc = flate2::Crc::new();
             profile.files[source.file].chunks().for_each(|chunk| crc.update(chunk.unchecked_payload()));
@@ -235,10 +237,10 @@ fn partition_file(profile: &Profile, sample: &SampleView) -> PathBuf {
 pub fn write_parquet_data_set(profile: &Profile, query: &Query, directory: &Path) -> Result<usize> {
     let (mut open, mut written) = (BTreeMap::<(usize, Option<u64>), Table<_>>::new(), Vec::new());
     profile.walk_samples(query, &FRAME_KEYS, |sample| {
-        while let Some(earlier) = open.first_entry().filter(|entry| entry.key().0 != sample.source) {
+        while let Some(earlier) = open.first_entry().filter(|entry| entry.key().0 != sample.part) {
             earlier.remove().finish()?;
         }
-        match open.entry((sample.source, unix_ns(profile, sample).map(|time| time / DAY_NS))) {
+        match open.entry((sample.part, unix_ns(profile, sample).map(|time| time / DAY_NS))) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
                 std::fs::create_dir_all(directory)?;

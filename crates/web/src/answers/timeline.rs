@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use farprof_profile::{GaugeLane, Key, Profile, Query, Row, Timeline, Value};
 use farprof_report::Result;
-use farprof_wire::threading::{TASK, WAIT_KIND, WAIT_TIME};
+use farprof_wire::metrics::CPU_TIME;
+use farprof_wire::threading::{TASK, TASK_TIME, WAIT_KIND, WAIT_TIME};
 use serde_json::{Value as Json, json};
 
 use super::tables::sheet;
@@ -76,7 +77,7 @@ pub fn lanes(profile: &Profile, question: &Question) -> Result<Json> {
     let mut query = profile.first_metric_only(&question.query);
     // Waits are drawn behind the bars already, and bars of them would hide their kinds.
     if profile.has_waits() && query.metrics == [WAIT_TIME] {
-        query.metrics = vec!["cpu-time".to_owned()];
+        query.metrics = vec![CPU_TIME.to_owned()];
     }
     let mut keys = query.keys_or(&[Key::Thread]);
     let picks_lane = keys[keys.len() - 1].clone();
@@ -108,7 +109,7 @@ pub fn lanes(profile: &Profile, question: &Question) -> Result<Json> {
     let waiting = Query { metrics: vec![WAIT_TIME.to_owned()], ..query.clone() };
     let mut waits = mostly(profile, &waiting, WAIT_KIND, bins)?;
     // A task's own span also covers the time that it waited.
-    let spans = profile.metrics.iter().find(|metric| metric.name == "task-time");
+    let spans = profile.metric(TASK_TIME);
     let in_tasks =
         spans.map_or(query.clone(), |metric| Query { metrics: vec![metric.name.clone()], ..query.clone() });
     let mut tasks = mostly(profile, &in_tasks, TASK, bins)?;

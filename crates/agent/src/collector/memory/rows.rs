@@ -44,15 +44,17 @@ pub fn add_series(
 pub struct Reading {
     pub value: u64,
     time: u64,
+    segment: u32,
 }
 
 impl Reading {
-    /// A level that stays is written again now and then, so that any part of a run shows it.
+    /// A level that stays is written again now and then, and in each segment, which may be read alone.
     const REPEAT: u64 = 2 * crate::collector::SECOND;
 
     pub fn write(&mut self, name: &str, pid: u32, time: u64, value: u64, recording: &mut Recording) {
-        if value != self.value || value > 0 && time >= self.time + Self::REPEAT {
-            *self = Self { value, time };
+        let segment = recording.capture.writer.segment();
+        if value != self.value || value > 0 && (time >= self.time + Self::REPEAT || segment != self.segment) {
+            *self = Self { value, time, segment };
             write_gauge(name, pid, time, value, recording);
         }
     }

@@ -143,7 +143,7 @@ impl Report<'_> {
                 [blank.clone(), blank]
             };
             let [own, children] =
-                [own, total.saturating_sub(own)].map(|amount| Cell::Amount(unit, amount.into()));
+                [own, total.saturating_sub(own)].map(|amount| Cell::of(unit, &row.weights[0], amount));
             vec![
                 first,
                 share,
