@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::setup::{WINDOWS, cargo_deny_prefix, rustc_has, windows_sysroot};
 use crate::{as_root, command, run};
@@ -25,32 +25,56 @@ pub fn lint() -> Result<()> {
     run(windows.env("FARPROF_AGENTS", "none"))
 }
 
-/// More failures than this are no accident.
-const MAX_RETRIED: usize = 5;
+/// The only tests that may be run again. Each holds the shares of a few hundred random samples to
+/// a tolerance, so a correct profiler fails it now and then.
+const STATISTICAL: &[&str] = &["hotspots::an_overloaded_collector_sheds_openly_and_keeps_the_shares"];
 
-/// Builds as the user, and runs as root. Tests sample real programs, so one that fails beside
-/// the others gets one more run, alone.
+/// Builds as the user, and runs as root. If only statistical tests fail, all tests run once more,
+/// so that those meet the same load again.
 pub fn test(filters: &[String]) -> Result<()> {
     let cargo = || {
         let mut cargo = command("cargo test --locked --workspace --no-fail-fast --config");
         cargo.arg(format!("target.'cfg(unix)'.runner = '{}'", as_root()));
-        cargo.arg("--").env("FARPROF_AGENTS", "all");
+        cargo.arg("--").args(filters).env("FARPROF_AGENTS", "all");
         cargo
     };
-    let mut tests = cargo().args(filters).stdout(Stdio::piped()).spawn().context("cannot run cargo")?;
-    let (mut failed, mut unfinished) = (Vec::new(), 0);
+    let mut tests = cargo().stdout(Stdio::piped()).spawn().context("cannot run cargo")?;
+    let mut printed = Vec::new();
     for line in BufReader::new(tests.stdout.take().context("cargo has no stdout")?).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).into_owned();
         println!("{line}");
-        unfinished += i32::from(line.starts_with("running ")) - i32::from(line.starts_with("test result: "));
-        failed.extend(
-            line.strip_prefix("test ").and_then(|rest| rest.strip_suffix(" ... FAILED")).map(String::from),
-        );
+        printed.push(line);
     }
     if tests.wait()?.success() {
         return Ok(());
     }
-    ensure!(unfinished == 0 && (1..=MAX_RETRIED).contains(&failed.len()), "the tests failed");
-    eprintln!("These failed, and now run alone: {}", failed.join(", "));
-    run(cargo().args(["--exact", "--test-threads=1"]).args(failed))
+    let failed = chance_failures(&printed).context("the tests failed")?;
+    eprintln!("Only statistical tests failed, so all tests run once more: {}", failed.join(", "));
+    run(&mut cargo())
+}
+
+/// The tests that failed, if every test binary finished and all of them are statistical.
+fn chance_failures(printed: &[String]) -> Option<Vec<&str>> {
+    let count = |start: &str| printed.iter().filter(|line| line.starts_with(start)).count();
+    let failed: Vec<_> =
+        printed.iter().filter_map(|line| line.strip_prefix("test ")?.strip_suffix(" ... FAILED")).collect();
+    let is_chance = !failed.is_empty() && failed.iter().all(|name| STATISTICAL.contains(name));
+    (is_chance && count("running ") == count("test result: ")).then_some(failed)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_listed_test_is_run_again() {
+        let is_run_again =
+            |text: &str| chance_failures(&Vec::from_iter(text.lines().map(String::from))).is_some();
+        let failure = |name: &str| format!("running 1 test\ntest {name} ... FAILED\ntest result: FAILED.\n");
+        let listed = failure(STATISTICAL[0]);
+        assert!(is_run_again(&listed));
+        assert!(!is_run_again(&(failure("launch::other") + &listed)));
+        assert!(!is_run_again(&(listed + "running 3 tests\n")), "a test binary crashed");
+        assert!(!is_run_again(""), "the build failed");
+    }
 }
