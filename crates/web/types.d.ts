@@ -95,7 +95,7 @@ type Answers = {
   waits: { sheet: Sheet; waits: Wait[]; command: string };
   overview: { strip: Strip; selected: Span };
   lanes: { lanes: Lane[]; strip: Strip | null; count: number; sheet: Sheet; command: string };
-  changes: { sheet: Sheet; obstacles: string[]; command: string };
+  changes: { sheet: Sheet; obstacles: string[]; notes: string[]; command: string };
   "changed-flame": { graph: Graph; command: string };
 };
 

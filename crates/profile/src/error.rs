@@ -17,6 +17,9 @@ pub enum Error {
     /// The query names something that the profile lacks.
     #[error("there is no {kind} `{name}`\n{hint}")]
     Unknown { kind: &'static str, name: String, hint: String },
+    /// One of the results in a comparison has nothing to compare.
+    #[error("{selection} matches nothing in {result}\n{hint}")]
+    NoMatch { selection: String, result: String, hint: String },
     /// The query is wrong, whatever the profile.
     #[error("{0}")]
     Query(String),

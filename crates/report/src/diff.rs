@@ -44,8 +44,7 @@ pub fn write_diff(diff: &Diff, output: &mut Output) -> io::Result<()> {
             .collect()
     });
     let total: Json = fields.iter().map(|(name, field)| (*name, field(diff.total))).collect();
-    let facts =
-        json!({"metric": diff.metric.name, "runs": diff.runs, "total": total, "obstacles": diff.obstacles});
+    let facts = json!({"metric": diff.metric.name, "runs": diff.runs, "total": total, "obstacles": diff.obstacles, "notes": diff.notes});
     output.rows(facts, &columns.plain(["significant"]), rows)
 }
 
@@ -98,6 +97,12 @@ fn write_text(diff: &Diff, output: &mut Output) -> io::Result<()> {
     if diff.runs != [1, 1] {
         let [before, after] = diff.runs.map(|runs| counted(runs as u64, "run"));
         output.paragraph("", &format!("Weights are the means of {before} before and {after} after."))?;
+    }
+    if !diff.is_spread_measured() && diff.total.is_known() {
+        output.paragraph("", "The noise assumes how much runs differ. Give 3 runs a side to measure it.")?;
+    }
+    for note in &diff.notes {
+        output.paragraph("", note)?;
     }
     let unit = diff.metric.unit;
     let headings = ["Before", "After", "Self", "% ", "Total", "% "].map(str::to_owned).to_vec();

@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::bail;
 use clap::{Args, ValueEnum};
-use farprof_profile::{Comparison, Diff, Profile, Query, Side};
+use farprof_profile::{Comparison, Diff, MAX_SUGGESTED_RUNS, Profile, Query, Side, Verdict};
 use farprof_report::{Format, Output};
 
 use super::{QueryOptions, failure, leak, print, runs_in, write_output};
@@ -39,7 +39,7 @@ pub struct Options {
     /// A filter for the second side only
     #[arg(long, value_name = "KEY=VALUE")]
     after_filter: Vec<String>,
-    /// Exit with status 3 if the total grew by more than this and by more than noise, or 1 if the runs cannot be compared
+    /// Exit with status 3 if the total grew by more than this and by more than noise, or 1 if noise leaves it open or the runs cannot be compared
     #[arg(long, value_name = "PERCENT", value_parser = share)]
     fail_above: Option<f64>,
     /// How to lay out the changes
@@ -132,6 +132,9 @@ impl Options {
                 farprof_report::write_diff_flame_graph(&comparison.tree(MIN_DRAWN_SHARE)?, out)
             }),
         };
+        if self.format != DiffFormat::Text || self.output.is_some() {
+            diff.notes.iter().for_each(|note| terminal::say(format_args!("note: {note}")));
+        }
         // A closed pipe must not turn a failed gate into a pass.
         match self.fail_above {
             Some(share) if !passes(&diff, share)? => return Ok(ExitCode::from(REGRESSION)),
@@ -147,21 +150,35 @@ impl Options {
 fn passes(diff: &Diff, share: f64) -> anyhow::Result<bool> {
     if !diff.obstacles.is_empty() {
         bail!(
-            "these runs cannot be compared\n{}\nCollect them again, alike and to their end.",
+            "these runs cannot be compared\n{}\nPut that right, and collect them again, alike and to their end.",
             diff.obstacles.join("\n")
         );
     }
     if diff.total.before == 0 && diff.total.after == 0 {
         bail!("no samples match on either side, so nothing was compared\nCheck the filters.");
     }
+    if !diff.total.is_known() {
+        bail!("{}\nGate another metric, or another function.", farprof_report::describe_total(diff));
+    }
     let (limit, total) = (format!("{}%", (share * 1e6).round() / 1e4), farprof_report::describe_total(diff));
-    let exceeds = diff.exceeds(share);
-    terminal::say(match diff.total.relative() {
-        _ if exceeds => format!("regression of more than {limit}: {total}"),
-        Some(relative) if relative > share => {
-            format!("passed, as the growth is within noise: {total}\nMore runs a side would settle it.")
+    let verdict = diff.verdict(share);
+    match verdict {
+        Verdict::Regression => terminal::say(format_args!("regression of more than {limit}: {total}")),
+        Verdict::Pass if diff.is_spread_measured() => {
+            terminal::say(format_args!("passed, within {limit}: {total}"))
         }
-        _ => format!("passed, within {limit}: {total}"),
-    });
-    Ok(!exceeds)
+        Verdict::Pass => terminal::say(format_args!(
+            "passed on the measured growth alone, within {limit}: {total}\n\
+             So few runs cannot show how much runs differ. Give 3 runs a side to rule out a regression."
+        )),
+        Verdict::Open { runs_needed: Some(runs) } => bail!(
+            "noise leaves it open whether the growth is above {limit}: {total}\n\
+             About {runs} runs a side would settle it. Give them with --before and --after."
+        ),
+        Verdict::Open { runs_needed: None } => bail!(
+            "noise leaves it open whether the growth is above {limit}: {total}\n\
+             It would take over {MAX_SUGGESTED_RUNS} runs a side to settle it. Use longer runs, or another limit."
+        ),
+    }
+    Ok(verdict == Verdict::Pass)
 }

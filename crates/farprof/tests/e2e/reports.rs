@@ -2,7 +2,7 @@
 
 use std::process::Stdio;
 
-use farprof_testkit::{Host, Outcome, Recording, SAMPLE_NS, Taken};
+use farprof_testkit::{Host, Outcome, Recording, SAMPLE_NS, SshTarget, Taken};
 use farprof_wire::{LossKind, Method, ProgramEnd, Record, StackEnd};
 use serde_json::{Value, json};
 
@@ -168,6 +168,10 @@ fn diff_gates_on_totals_and_refuses_what_cannot_be_compared() {
     run("base", 2000, success, |_| {});
     run("same", 2020, success, |_| {});
     run("slow", 2400, success, |_| {});
+    run("renamed", 0, success, |_| {});
+    run("starved", 1000, success, |recording| {
+        recording.writer.record(Record::Loss { time: 0, kind: LossKind::RingFull, count: 3000 });
+    });
     run("failed", 10, Some(ProgramEnd::Signalled(11)), |_| {});
     run("cut", 10, None, |_| {});
     run("ptrace", 2000, success, |recording| {
@@ -180,7 +184,11 @@ fn diff_gates_on_totals_and_refuses_what_cannot_be_compared() {
     let gate = |sides: &str| host.run(&words(&format!("diff --fail-above 5% {sides}")));
     gate("base same").failure(0, &["passed"]);
     gate("slow base").failure(0, &["passed"]);
-    gate("base slow").failure(3, &["+10.0%"]);
+    gate("base slow").failure(1, &["+10.0%", "open", "runs a side would settle it"]);
+    gate("base slow --function solve").failure(3, &["+20.0%"]);
+    gate("base renamed --function solve").failure(1, &["match nothing"]);
+    gate("base slow --time-filter 4.2:").failure(1, &["matches nothing in base"]);
+    gate("base starved").failure(1, &["cannot be compared", "lost"]);
     gate("--before base same --after slow slow").failure(3, &["regression"]);
     gate("base failed").failure(1, &["cannot be compared", "SIGSEGV"]);
     gate("base cut").failure(1, &["cut off"]);
@@ -225,4 +233,16 @@ fn the_gate_does_not_pass_a_filtered_copy() {
         gate.code != Some(0) && (gate.stdout.clone() + &gate.stderr).contains("filtered copy"),
         "{gate:?}"
     );
+}
+
+#[test]
+fn healthy_runs_of_an_ordinary_user_can_be_gated() {
+    let (host, target) = (host(), SshTarget::start());
+    // Most of its time is in the kernel, which this user cannot sample.
+    for (result, count) in [("before", "count=100000"), ("after", "count=1000000")] {
+        host.collect(&target, &["-r", result, "--", "dd", "if=/dev/zero", "of=/dev/null", "bs=4k", count])
+            .success();
+    }
+    host.run(&words("diff before after --fail-above 5%")).failure(3, &["regression"]);
+    host.run(&words("diff after before --fail-above 5%")).failure(0, &["passed"]);
 }

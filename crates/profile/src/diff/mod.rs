@@ -1,12 +1,15 @@
 //! Compares runs before and after a change, in absolute weight, and tells change from noise.
 
+mod gate;
 mod noise;
 mod obstacles;
+mod scope;
 mod tree;
 
 use std::cmp::Reverse;
 
 use farprof_wire::{Metric, ModuleKind, Role};
+pub use gate::{MAX_SUGGESTED_RUNS, Verdict};
 use noise::{Gap, Scale};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
@@ -14,6 +17,10 @@ pub use tree::{DiffNode, DiffTree};
 
 use crate::table::Order;
 use crate::{Error, Key, Profile, Query, Result, Row, Trust, Value, Weight};
+
+/// With fewer runs on a side, only its first may be set aside as slow. Picking any one of three
+/// often leaves two that agree by luck, which doubled the wrong verdicts in simulation.
+const MANY_RUNS: usize = 5;
 
 /// One or more runs of the same job, and the samples to take from each.
 #[derive(Clone)]
@@ -62,25 +69,21 @@ pub struct DiffRow {
     pub total: Change,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Diff {
     pub keys: Vec<Key>,
     pub metric: Metric,
-    /// How many runs each side has.
+    /// How many runs each side has, with any that were set aside.
     pub runs: [usize; 2],
-    /// Its noise is only what was measured, with no allowance for a side that has one run.
     pub total: Change,
     pub rows: Vec<DiffRow>,
     pub omitted: usize,
     /// Why the sides are not alike enough for a gate to pass.
     pub obstacles: Vec<String>,
-}
-
-impl Diff {
-    /// Whether the total grew by more than `share` of itself, and by more than noise.
-    pub fn exceeds(&self, share: f64) -> bool {
-        self.total.is_significant() && self.total.relative().is_none_or(|relative| relative > share)
-    }
+    /// What was done to make them comparable.
+    pub notes: Vec<String>,
+    #[serde(skip)]
+    gap: Gap,
 }
 
 /// Two sides, with queries that give comparable answers.
@@ -88,6 +91,11 @@ pub struct Comparison<'a> {
     sides: [Side<'a>; 2],
     metric: Metric,
     scales: [Vec<Scale>; 2],
+    /// Of the selected samples, for each run of both sides.
+    totals: Vec<Weight>,
+    given_runs: [usize; 2],
+    obstacles: Vec<String>,
+    notes: Vec<String>,
 }
 
 impl<'a> Comparison<'a> {
@@ -110,10 +118,54 @@ impl<'a> Comparison<'a> {
         for side in &mut sides {
             side.query = Query { metrics: vec![metric.name.clone()], merge_unnamed, ..side.query.clone() };
         }
+        let notes = scope::match_ids_by_name(&mut sides);
         let [before, after] = sides
             .each_ref()
             .map(|side| side.runs.iter().map(|run| Scale::of(run, &metric.name)).collect::<Result<Vec<_>>>());
-        Ok(Self { scales: [before?, after?], sides, metric })
+        let (scales, given_runs) = ([before?, after?], sides.each_ref().map(|side| side.runs.len()));
+        let mut this =
+            Self { sides, metric, scales, totals: Vec::new(), given_runs, obstacles: Vec::new(), notes };
+        this.totals = this.read_totals()?;
+        this.obstacles = this.find_obstacles()?;
+        if noise::depends_on_speed(&this.metric) {
+            this.set_slow_runs_aside();
+        }
+        Ok(this)
+    }
+
+    fn read_totals(&self) -> Result<Vec<Weight>> {
+        let mut totals = vec![Weight::default(); self.run_count()];
+        self.each_run(|index, run, query| {
+            scope::check_matches(run, query)?;
+            let total = run.table_by(query, Vec::new())?.totals[0];
+            totals[index] = Weight { own: 0, total, trust: run.trust(query)?[0].1 };
+            Ok(())
+        })?;
+        Ok(totals)
+    }
+
+    fn set_slow_runs_aside(&mut self) {
+        let (before, after) = self.totals.split_at(self.given_runs[0]);
+        let totals =
+            [before, after].map(|side| Vec::from_iter(side.iter().map(|weight| weight.total as f64)));
+        let thresholds = noise::slow_thresholds(totals.clone());
+        for (side, first) in [(1, self.given_runs[0]), (0, 0)] {
+            let starts: Vec<_> = self.sides[side].runs.iter().map(|run| run.started_unix_ns).collect();
+            for run in (0..starts.len()).rev() {
+                let is_first = run == 0 || starts.iter().all(|start| *start >= starts[run]);
+                if totals[side][run] <= thresholds[side] || !is_first && starts.len() < MANY_RUNS {
+                    continue;
+                }
+                self.scales[side].remove(run);
+                self.totals.remove(first + run);
+                self.notes.push(format!(
+                    "{} is left out, as it took far more {} than the other runs {}.",
+                    name_of(self.sides[side].runs.remove(run)),
+                    self.metric.name,
+                    ["before", "after"][side]
+                ));
+            }
+        }
     }
 
     /// Asks each run, numbered across both sides. A function need not be in all of them.
@@ -135,10 +187,10 @@ impl<'a> Comparison<'a> {
 
     /// Between the totals of `weights`, which has one for each run.
     fn gap(&self, weights: &[Weight], stretches: &[Option<u64>]) -> Gap {
-        Gap::between(&self.scales, weights, stretches)
+        Gap::between(&self.metric, &self.scales, weights, stretches)
     }
 
-    fn changes(&self, weights: &[Weight], stretches: &[Option<u64>]) -> (Change, Change) {
+    fn changes(&self, total: &Gap, weights: &[Weight], stretches: &[Option<u64>]) -> (Change, Change) {
         let own = |weight: &Weight| {
             let trust = match weight.trust {
                 Trust::Estimate { own_error, .. } => Trust::Estimate { own_error, total_error: own_error },
@@ -147,7 +199,7 @@ impl<'a> Comparison<'a> {
             Weight { total: weight.own, trust, ..*weight }
         };
         let own: Vec<_> = weights.iter().map(own).collect();
-        (self.gap(&own, stretches).among_many(), self.gap(weights, &[]).among_many())
+        (self.gap(&own, stretches).row_of(total), self.gap(weights, &[]).row_of(total))
     }
 
     /// Changes by the query's keys, or else by function. Ids and modules are keys only when asked
@@ -160,14 +212,12 @@ impl<'a> Comparison<'a> {
             query.group_by.contains(key) || is_address || !matches!(key, Key::Module | Key::Tid | Key::Pid)
         });
 
-        let (mut weights, mut totals) =
-            (FxHashMap::<_, Vec<Weight>>::default(), vec![Weight::default(); self.run_count()]);
+        let (mut weights, gap) = (FxHashMap::<_, Vec<Weight>>::default(), self.gap(&self.totals, &[]));
         let trust = if self.metric.role == Role::Sparse { Trust::Uncounted } else { Trust::Plain };
         let absent = Weight { trust, ..Weight::default() };
         let mut stretches = vec![FxHashMap::default(); self.run_count()];
         self.each_run(|index, run, query| {
             let table = run.table_by(query, keys.clone())?;
-            totals[index] = Weight { total: table.totals[0], trust: run.trust(query)?[0].1, ..absent };
             // A filter on frames would join stretches that were apart.
             let is_unbroken = query.function.is_none() && query.filters.is_empty();
             let is_periodic = self.scales.iter().flatten().all(|scale| scale.is_periodic);
@@ -175,7 +225,8 @@ impl<'a> Comparison<'a> {
                 stretches[index] = run.stretches(query, &keys)?;
             }
             for row in table.rows {
-                weights.entry(row.keys).or_insert_with(|| vec![absent; totals.len()])[index] = row.weights[0];
+                weights.entry(row.keys).or_insert_with(|| vec![absent; self.run_count()])[index] =
+                    row.weights[0];
             }
             Ok(())
         })?;
@@ -186,7 +237,7 @@ impl<'a> Comparison<'a> {
         let mut rows: Vec<_> = (weights.into_iter())
             .map(|(keys, weights)| {
                 let stretches: Vec<_> = stretches.iter().map(|run| run.get(&keys).copied()).collect();
-                let (own, total) = self.changes(&weights, &stretches);
+                let (own, total) = self.changes(&gap, &weights, &stretches);
                 (Row { keys, weights: vec![Weight::new(size(own), size(total))] }, own, total)
             })
             .collect();
@@ -203,11 +254,17 @@ impl<'a> Comparison<'a> {
                 .collect(),
             keys,
             metric: self.metric.clone(),
-            runs: self.scales.each_ref().map(Vec::len),
-            total: self.gap(&totals, &[]).alone(),
-            obstacles: self.obstacles()?,
+            runs: self.given_runs,
+            total: gap.alone(),
+            obstacles: self.obstacles.clone(),
+            notes: self.notes.clone(),
+            gap,
         })
     }
+}
+
+fn name_of(run: &Profile) -> String {
+    run.files.first().map_or_else(String::new, |file| file.path.display().to_string())
 }
 
 /// Whether a module has different builds in these runs, so that its offsets do not match.

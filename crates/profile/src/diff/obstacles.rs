@@ -4,19 +4,42 @@ use std::collections::BTreeSet;
 
 use farprof_wire::ProgramEnd;
 
-use super::Comparison;
-use crate::{Result, Source, Trust};
+use super::{Comparison, name_of};
+use crate::{Result, Source, Trust, Weight};
 
 /// Recordings that were stopped by the clock compare only when their lengths are this close.
 const LENGTH_TOLERANCE: f64 = 0.1;
+/// Lost records are ignored up to this share of the samples compared, which is far below any noise.
+const LOSS_TOLERANCE: f64 = 0.001;
+
+/// An import does not say how its program ended. Any other recording that does not was attached, and stopped.
+fn is_imported(source: &Source) -> bool {
+    let tool = source.method.as_ref().and_then(|method| method.name.split(' ').next());
+    matches!(tool, Some("perf" | "pprof" | "folded"))
+}
 
 impl Comparison<'_> {
-    pub(super) fn obstacles(&self) -> Result<Vec<String>> {
+    pub(super) fn find_obstacles(&self) -> Result<Vec<String>> {
         let (mut obstacles, mut methods, mut lengths) = (Vec::new(), BTreeSet::new(), Vec::new());
         let (mut ran_to_end, mut stopped) = (false, false);
+        let (mut totals, mut window_is_cut) = (self.totals.iter(), false);
         for (side, scales) in self.sides.iter().zip(&self.scales) {
-            for (run, scale) in side.runs.iter().zip(scales) {
+            for ((run, scale), total) in side.runs.iter().zip(scales).zip(&mut totals) {
                 obstacles.extend(run.warnings());
+                let lost: f64 = run
+                    .sources
+                    .iter()
+                    .flat_map(|source| source.losses.values())
+                    .map(|lost| *lost as f64)
+                    .sum();
+                if lost > 0.0
+                    && (scale.sample == 0.0 || lost * scale.sample > LOSS_TOLERANCE * total.total as f64)
+                {
+                    obstacles.push(format!(
+                        "{} lost samples or other records ({lost}). A lower --frequency loses less.",
+                        name_of(run)
+                    ));
+                }
                 let path = |source: &Source| run.files[source.file].path.display();
                 for source in &run.sources {
                     methods.extend(
@@ -25,6 +48,12 @@ impl Comparison<'_> {
                             .iter()
                             .map(|method| format!("{} by {}", source.run.analysis.name(), method.name)),
                     );
+                    let doubts = source.notes.iter().filter(|note| note.limits_trust);
+                    obstacles.extend(doubts.map(|note| format!("{}: {}", path(source), note.text)));
+                    let has_ended = source.program_end == Some(ProgramEnd::Exited(0));
+                    if source.lacks_early_segments && has_ended && side.query.time_filter.is_none() {
+                        obstacles.push(format!("{} holds only the last part of its run.", path(source)));
+                    }
                     if source.never_started() {
                         obstacles.push(format!("{} has nothing from {}.", path(source), source.run.host));
                     }
@@ -40,17 +69,26 @@ impl Comparison<'_> {
                             path(source),
                             crate::describe_end(failed)
                         )),
-                        None => {}
+                        None => stopped |= !is_imported(source),
                     }
                 }
                 let empty = run.sources.first().filter(|_| scale.whole == 0.0);
                 obstacles
                     .extend(empty.map(|source| format!("{} has no {}.", path(source), self.metric.name)));
-                if run.trust(&side.query).is_ok_and(|trust| trust[0].1 == Trust::LowerBound) {
+                if total.trust == Trust::LowerBound {
                     obstacles.push(format!("Part of {} is only a lower bound.", self.metric.name));
                 }
-                lengths.push(run.window(&side.query)?.length() as f64 / 1e9);
+                let window = run.window(&side.query)?;
+                window_is_cut |= window.end == run.extent.end;
+                lengths.push(window.length() as f64 / 1e9);
             }
+        }
+        let (before, after) = self.totals.split_at(self.scales[0].len());
+        let has_weight = |side: &[Weight]| side.iter().any(|weight| weight.total > 0);
+        if self.sides[1].query.is_filtered() && has_weight(before) && !has_weight(after) {
+            let text =
+                "The filters match nothing after the change. A function may have been renamed or inlined.";
+            obstacles.push(text.to_owned());
         }
         if methods.len() > 1 {
             obstacles
@@ -63,7 +101,8 @@ impl Comparison<'_> {
         if stopped && ran_to_end && !has_windows {
             obstacles
                 .push("The program ran to its end in some of them, and was stopped in others.".to_owned());
-        } else if stopped && !has_windows && longest > shortest * (1.0 + LENGTH_TOLERANCE) {
+        } else if stopped && (!has_windows || window_is_cut) && longest > shortest * (1.0 + LENGTH_TOLERANCE)
+        {
             obstacles.push(format!(
                 "They were stopped after different times, from {shortest:.1} s to {longest:.1} s."
             ));

@@ -72,13 +72,14 @@ impl Comparison<'_> {
                     .push((&functions.values[function as usize], node));
             }
         }
+        let whole = self.gap(of(0), &[]);
         let (mut ordered, mut waiting) = (Vec::<DiffNode>::new(), vec![("", 0, None)]);
         while let Some((function, node, parent)) = waiting.pop() {
             let index = (node > 0).then_some(ordered.len());
             if node > 0 {
                 let (depth, (own, total)) = (
                     parent.map_or(0, |parent: usize| ordered[parent].depth + 1),
-                    self.changes(of(node), &[]),
+                    self.changes(&whole, of(node), &[]),
                 );
                 ordered.push(DiffNode { depth, parent, function: function.to_owned(), own, total });
             }
@@ -86,7 +87,6 @@ impl Comparison<'_> {
             below.sort_unstable();
             waiting.extend(below.into_iter().rev().map(|(function, child)| (function, child, index)));
         }
-        let total = self.gap(of(0), &[]).alone();
-        Ok(DiffTree { metric: self.metric.clone(), total, nodes: ordered })
+        Ok(DiffTree { metric: self.metric.clone(), total: whole.alone(), nodes: ordered })
     }
 }

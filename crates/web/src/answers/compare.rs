@@ -62,7 +62,9 @@ pub fn changes(profiles: [&Profile; 2], question: &Question) -> Result<Json> {
         omitted,
         whole: describe_total(&diff),
     };
-    Ok(json!({"sheet": sheet, "obstacles": diff.obstacles, "command": command(profiles, question)}))
+    Ok(
+        json!({"sheet": sheet, "obstacles": diff.obstacles, "notes": diff.notes, "command": command(profiles, question)}),
+    )
 }
 
 /// A frame is as wide as both sides together, so that what is gone shows as well as what is new.

@@ -73,7 +73,7 @@ export function compareView() {
       if (body.firstChild !== shown[0]) fill(body, ...shown);
       const options = { ...sides, "group-by": get("group-by"), sort: get("sort"), find: get("find") };
       try {
-        const { sheet, obstacles, command } = await grid.load(
+        const { sheet, obstacles, notes, command } = await grid.load(
           questionOf() + JSON.stringify(options),
           (limit) => ask("changes", { ...options, limit }),
           ({ sheet }) => ({ ...contentOf(sheet), sort: get("sort"), empty: "No row matches." }),
@@ -82,6 +82,7 @@ export function compareView() {
           verdict,
           h("p", { class: "verdict" }, sheet.whole),
           ...obstacles.map((text) => notice("warning", text)),
+          ...notes.map((text) => notice("note", text)),
         );
         if (shown === graph)
           flame.show(

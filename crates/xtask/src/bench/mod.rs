@@ -2,6 +2,7 @@
 
 mod calls;
 mod connect;
+mod gate;
 mod hotspots;
 mod ladder;
 mod long_run;
@@ -45,6 +46,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("import-pprof", reports::import_pprof),
     ("large-results", reports::run_large),
     ("queries", reports::run_queries),
+    ("gate", gate::run),
     ("page", page::run),
     ("many-cpus", many_cpus::run),
     ("hotspots", hotspots::rustc),
