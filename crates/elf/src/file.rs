@@ -45,6 +45,8 @@ impl Bytes {
 pub struct Elf {
     bytes: Bytes,
     pub machine: Machine,
+    /// The instruction set of its code, as `uname -m` would name it.
+    pub architecture: &'static str,
     pub entry: ElfAddr,
     /// Empty when there is none.
     pub build_id: Vec<u8>,
@@ -104,8 +106,15 @@ impl Elf {
             elf::EM_AARCH64 if header.is_type_64() => Machine::Aarch64,
             _ => Machine::Other,
         };
+        let architecture = match header.e_machine(endian) {
+            elf::EM_X86_64 => "x86_64",
+            elf::EM_386 => "i686",
+            elf::EM_AARCH64 => "aarch64",
+            elf::EM_ARM => "arm",
+            _ => "unknown",
+        };
         let entry = ElfAddr(header.e_entry(endian).into());
-        Ok(Self { bytes, machine, entry, build_id, segments, eh_frame_hdr })
+        Ok(Self { bytes, machine, architecture, entry, build_id, segments, eh_frame_hdr })
     }
 
     pub fn bytes(&self) -> &[u8] {

@@ -24,6 +24,7 @@ const FILE_NUMBERS: usize = 20;
 const LINE_NUMBERS: usize = 24;
 const VALUE_TABLES: usize = 28;
 const UNIT: usize = 32;
+const START_LINE: usize = 36;
 const INLINE_INDEXES: usize = 2;
 const INLINE_TREE: usize = 3;
 
@@ -49,6 +50,8 @@ pub struct GoFrame<'a> {
     pub function: &'a [u8],
     pub file: Option<&'a [u8]>,
     pub line: u32,
+    /// The line of the `func` keyword. Zero before Go 1.20.
+    pub start_line: u32,
 }
 
 fn u32_at(bytes: &[u8], offset: usize) -> Option<u32> {
@@ -184,8 +187,12 @@ impl<'a> GoFunction<'a> {
         value.try_into().ok()
     }
 
-    /// The name of the innermost function inlined at `address`, and an address of the call to it.
-    fn inlined_at(&self, address: u64) -> Option<(&'a [u8], u64)> {
+    fn start_line(&self, record: &[u8], field: usize) -> u32 {
+        if self.table.is_1_18 { 0 } else { u32_at(record, field).unwrap_or(0) }
+    }
+
+    /// The name and start line of the innermost function inlined at `address`, and an address of the call to it.
+    fn inlined_at(&self, address: u64) -> Option<(&'a [u8], u32, u64)> {
         let (tables, first) = (u32_at(self.record, VALUE_TABLES)? as usize, self.flags_word() + 4);
         (tables > INLINE_INDEXES && usize::from(*self.record.get(first - 1)?) > INLINE_TREE).then_some(())?;
         let index = self.value(first + 4 * INLINE_INDEXES, address)? as usize;
@@ -198,7 +205,7 @@ impl<'a> GoFunction<'a> {
             .start
             .checked_add(u32_at(tree, name + 4)?.into())
             .filter(|call| self.range.contains(call))?;
-        Some((self.table.text_in(NAMES, u32_at(tree, name)?)?, call))
+        Some((self.table.text_in(NAMES, u32_at(tree, name)?)?, self.start_line(tree, name + 8), call))
     }
 
     fn file(&self, address: u64) -> Option<&'a [u8]> {
@@ -211,12 +218,13 @@ impl<'a> GoFunction<'a> {
         let mut frames = Vec::new();
         while frames.len() < MAX_INLINE_DEPTH {
             let (file, line) = (self.file(address), self.value(LINE_NUMBERS, address)?);
-            let Some((function, call)) = self.inlined_at(address) else {
-                frames.push(GoFrame { function: self.name()?, file, line });
+            let Some((function, start_line, call)) = self.inlined_at(address) else {
+                let start_line = self.start_line(self.record, START_LINE);
+                frames.push(GoFrame { function: self.name()?, file, line, start_line });
                 frames.reverse();
                 return Some(frames);
             };
-            frames.push(GoFrame { function, file, line });
+            frames.push(GoFrame { function, file, line, start_line });
             address = call;
         }
         None

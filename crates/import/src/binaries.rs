@@ -136,7 +136,7 @@ impl<'a> Binaries<'a> {
                         .code(function.clone())
                         .filter(|code| (1..MAX_HOT_CODE_BYTES).contains(&code.len()));
                     if let Some(code) = code.filter(|_| samples * HOT_SHARE >= flushed.leaves.len()) {
-                        names.add_code(id, function.start, code);
+                        names.add_code(id, lookup, function.start, code);
                         names.name_callees(id, lookup, function.start, code);
                         spans.extend(source_of(lookup, function, &addresses));
                     }

@@ -88,7 +88,8 @@ fn frames(
         let function = functions.get(&line.function_id)?;
         let name = strings.get(function.name).or(strings.get(function.system_name))?;
         let (file, line) = (strings.get(function.filename).cloned(), line.line.try_into().unwrap_or(0));
-        Some(SourceFrame { function: Some(name.clone()), file, line })
+        let start_line = function.start_line.try_into().unwrap_or(0);
+        Some(SourceFrame { function: Some(name.clone()), file, line, start_line })
     };
     let mut frames = FxHashMap::default();
     for location in &profile.location {

@@ -31,6 +31,7 @@ pub(crate) struct Location {
     /// An index into [`Profile::modules`], and an address there.
     pub address: Option<(u32, u64)>,
     pub inlined: bool,
+    pub start_line: u32,
     pub unnamed: bool,
 }
 
@@ -46,6 +47,9 @@ pub struct Place<'a> {
     pub address: Option<(u32, u64)>,
     /// Whether it was inlined into the frame before it. Known only along with the address.
     pub inlined: bool,
+    /// Where the function is declared, or zero. Known only along with the address.
+    #[serde(skip)]
+    pub start_line: u32,
 }
 
 impl Place<'_> {
@@ -141,6 +145,7 @@ impl Names {
             line: location.line,
             address: location.address,
             inlined: location.inlined,
+            start_line: location.start_line,
         }
     }
 
@@ -245,6 +250,7 @@ impl<'a> Locator<'a> {
                 line: source.map_or(0, |source| source.line),
                 address: Some((index as u32, frame.address)),
                 inlined: depth > 0,
+                start_line: source.map_or(0, |source| source.start_line),
                 unnamed: name.is_none(),
             });
         }

@@ -148,6 +148,7 @@ impl Profile {
                         name,
                         status: None,
                         code,
+                        architecture: None,
                         source: segment.source,
                     });
                 }
@@ -156,6 +157,11 @@ impl Profile {
             Record::SymbolStatus(id, status) => {
                 if let Some(&module) = part.modules.get(&id) {
                     merge_status(self.modules[module].status.get_or_insert_default(), status);
+                }
+            }
+            Record::Architecture(id, architecture) => {
+                if let Some(&module) = part.modules.get(&id) {
+                    self.modules[module].architecture = Some(architecture);
                 }
             }
             Record::Code { module, address, bytes } => {

@@ -91,6 +91,8 @@ pub struct ModuleInfo {
     pub status: Option<SymbolStatus>,
     /// The machine code of hot functions, by address.
     pub code: BTreeMap<u64, Vec<u8>>,
+    /// The instruction set of that code, if it was recorded.
+    pub architecture: Option<String>,
     /// The first of [`Profile::sources`] that has it.
     pub source: usize,
 }

@@ -46,6 +46,7 @@ impl Detail {
             line: if self.line { location.line } else { 0 },
             address: location.address.filter(|_| self.address),
             inlined: location.inlined && self.address && self.function,
+            start_line: if self.address && self.function { location.start_line } else { 0 },
             unnamed: false,
         }
     }

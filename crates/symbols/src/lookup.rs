@@ -29,6 +29,11 @@ pub trait Lookup {
         None
     }
 
+    /// The instruction set of [`Self::code`].
+    fn architecture(&self) -> Option<&'static str> {
+        None
+    }
+
     /// The functions that `code` at `start` calls, and the GOT slots that it calls through.
     fn callees(&self, _start: u64, _code: &[u8]) -> Vec<Symbol> {
         Vec::new()

@@ -57,6 +57,7 @@ pub struct SegmentNames {
     pub segment: u32,
     encoder: NamesEncoder,
     sent: FxHashSet<(ModuleId, u64)>,
+    with_code: FxHashSet<ModuleId>,
     described: FxHashMap<ModuleId, Vec<Record>>,
     names: BTreeMap<ModuleId, ModuleNames>,
     pending_names: usize,
@@ -72,6 +73,7 @@ impl SegmentNames {
             segment,
             encoder: NamesEncoder::new(segment, table),
             sent: FxHashSet::default(),
+            with_code: FxHashSet::default(),
             described: FxHashMap::default(),
             names: BTreeMap::new(),
             pending_names: 0,
@@ -118,7 +120,12 @@ impl SegmentNames {
         self.records.extend(records.into_iter().filter(|record| !known.contains(record)));
     }
 
-    pub fn add_code(&mut self, module: ModuleId, address: u64, code: &[u8]) {
+    pub fn add_code(&mut self, module: ModuleId, lookup: &dyn Lookup, address: u64, code: &[u8]) {
+        if let Some(architecture) = lookup.architecture()
+            && self.with_code.insert(module)
+        {
+            self.records.push(Record::Architecture(module, architecture.to_owned()));
+        }
         self.records.push(Record::Code { module, address, bytes: code.to_vec() });
         self.pending_bytes += code.len();
         if self.pending_bytes >= CHUNK_RECORD_BYTES {

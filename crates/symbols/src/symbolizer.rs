@@ -187,10 +187,11 @@ impl Symbolizer {
     }
 
     fn go_lines(&self, address: u64) -> Option<AddressLines> {
-        let frame = |GoFrame { function, file, line }| SourceFrame {
+        let frame = |GoFrame { function, file, line, start_line }| SourceFrame {
             function: Some(text(function)),
             file: file.map(text),
             line,
+            start_line,
         };
         Some(AddressLines {
             address,
@@ -308,6 +309,10 @@ impl Lookup for Symbolizer {
             .get(..(function.end - function.start) as usize)
     }
 
+    fn architecture(&self) -> Option<&'static str> {
+        Some(self.binary.as_ref()?.architecture)
+    }
+
     fn callees(&self, start: u64, code: &[u8]) -> Vec<Symbol> {
         let callee = |target| match target {
             Target::Code(address) if self.function(address)?.start == address => self.symbol(address),
@@ -316,7 +321,9 @@ impl Lookup for Symbolizer {
                 Some(Symbol { start: slot, size: 8, name: Some(self.slot_name(slot)?), owner: None })
             }
         };
-        targets(self.machine, start, code).into_iter().filter_map(callee).collect()
+        // 32-bit x86 encodes direct calls and jumps in the same way.
+        let machine = if self.architecture() == Some("i686") { Machine::X86_64 } else { self.machine };
+        targets(machine, start, code).into_iter().filter_map(callee).collect()
     }
 
     fn describe_source(&self, span: &mut SourceSpan) {

@@ -125,11 +125,18 @@ fn name(module: ModuleId, mut frames: Vec<Frame>, names: &[Arc<str>]) -> ModuleN
     let lines = frames.iter().map(|&Frame { address, .. }| {
         let (file, line) =
             (Some(format!("/src/file_{}.rs", address >> 12).into()), 1 + address as u32 % 4096);
-        let inlined =
-            (address % 3 == 0).then(|| SourceFrame { function: of(address / 16), file: file.clone(), line });
+        let inlined = (address % 3 == 0).then(|| SourceFrame {
+            function: of(address / 16),
+            file: file.clone(),
+            line,
+            start_line: 0,
+        });
         AddressLines {
             address,
-            frames: [SourceFrame { function: None, file, line }].into_iter().chain(inlined).collect(),
+            frames: [SourceFrame { function: None, file, line, start_line: 0 }]
+                .into_iter()
+                .chain(inlined)
+                .collect(),
         }
     });
     ModuleNames { module, symbols: symbols.collect(), lines: lines.collect() }

@@ -51,6 +51,8 @@ pub struct SourceFrame {
     pub file: Option<Arc<str>>,
     /// Zero when it is not known.
     pub line: u32,
+    /// The line where the function is declared, or zero. Go's profile-guided builds need it.
+    pub start_line: u32,
 }
 
 impl SourceFrame {
@@ -122,6 +124,7 @@ impl NamesEncoder {
 
         let mut columns: [Vec<u8>; 6] = Default::default();
         let [texts, counts, addresses, sizes, references, lines] = &mut columns;
+        let mut start_lines = Vec::new();
         let mut put_text = |text: &Option<Arc<str>>| {
             let Some(text) = text else { return put_number(references, NO_TEXT) };
             if let Some(id) = self.texts.get(text) {
@@ -156,6 +159,7 @@ impl NamesEncoder {
                     put_text(&frame.function);
                     put_text(&frame.file);
                     put_number(lines, frame.line.into());
+                    put_number(&mut start_lines, frame.start_line.into());
                 }
                 previous = frames;
             }
@@ -163,6 +167,10 @@ impl NamesEncoder {
         self.stream.put(&mut out, &columns[0]);
         for column in &columns[1..] {
             put_column(&mut out, column);
+        }
+        // This last column is optional, since most modules have nothing for it.
+        if start_lines.iter().any(|byte| *byte != 0) {
+            put_column(&mut out, &start_lines);
         }
         SealedChunk::new(ChunkKind::Names, 0, self.segment, &out)
     }
@@ -191,6 +199,8 @@ impl NamesDecoder {
         }
         let [mut texts, mut counts, mut addresses, mut sizes, mut references, mut lines] =
             columns.each_ref().map(|column| Cursor(column));
+        let start_lines = if cursor.0.is_empty() { None } else { Some(cursor.column()?) };
+        let mut start_lines = start_lines.as_deref().map(Cursor);
         let mut text = || match references.number()? {
             NO_TEXT => Ok(None),
             NEW_TEXT => {
@@ -236,6 +246,7 @@ impl NamesDecoder {
                         function: text()?,
                         file: text()?,
                         line: lines.small_number()?,
+                        start_line: start_lines.as_mut().map_or(Ok(0), Cursor::small_number)?,
                     });
                 }
                 module.lines.push(AddressLines { address, frames });

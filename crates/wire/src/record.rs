@@ -107,6 +107,9 @@ pub enum Record {
     Gauge(Gauge),
     /// In the run segment: this source is one rank of an MPI job that has this many.
     Ranks(u32),
+    /// The instruction set of a module's [`Record::Code`], as `uname -m` would name it. Without
+    /// this record, it is the machine's.
+    Architecture(ModuleId, String),
 }
 
 impl Record {

@@ -24,6 +24,7 @@ pub fn install_missing() -> Result<()> {
     add_rust_target(WINDOWS, &windows_sysroot(), &format!("rust-std-{WINDOWS}={}", rust_version()))?;
     conda_packages(&cargo_deny_prefix(), "--no-deps cargo-deny=0.19")?;
     consumers(&cache_directory().join("consumers"))?;
+    trace_engine(&cache_directory().join("trace-engine"))?;
     // CentOS 7's C library, which the heap shim must load under.
     conda_packages(&cache_directory().join("glibc-2.17"), "--no-deps sysroot_linux-64=2.17")?;
     for minor in PYTHON_MINORS {
@@ -109,6 +110,15 @@ fn consumers(prefix: &Path) -> Result<()> {
     let mut go = command("go build -o");
     go.envs([("GO111MODULE", "off"), ("GOPATH", "/usr/share/gocode"), ("CGO_ENABLED", "0")]);
     run(go.arg(pprof).arg("github.com/google/pprof"))
+}
+
+/// The library with which Chrome's DevTools reads traces.
+fn trace_engine(prefix: &Path) -> Result<()> {
+    if prefix.join("node_modules/.package-lock.json").exists() {
+        return Ok(());
+    }
+    let install = "install --no-audit --no-fund @paulirish/trace_engine@0.0.65 --prefix";
+    run(consumer("npm").args(install.split(' ')).arg(prefix))
 }
 
 fn npm_packages(project: &Path) -> Result<()> {

@@ -256,7 +256,7 @@ impl Worker {
             let mut spans = Vec::new();
             for (_, function) in functions {
                 let code = lookup.code(function.clone()).unwrap_or_default();
-                names.add_code(id, function.start, code);
+                names.add_code(id, &**lookup, function.start, code);
                 names.name_callees(id, &**lookup, function.start, code);
                 spans.extend(source_of(&mut **lookup, function.clone(), sampled));
             }

@@ -1,10 +1,10 @@
-//! Each export, read by its real consumer, on results with known contents.
+//! Each export, read by its real consumer, on results with known contents and on real profiles.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::process::Command;
 
-use farprof_testkit::{Host, Recording, SAMPLE_NS, Taken, consumer, output};
+use farprof_testkit::{Host, Recording, SAMPLE_NS, SshTarget, Taken, browse, consumer, go_prefix, output};
 use farprof_wire::{ProgramEnd, Record, Run, SourceText, StackEnd};
 use serde_json::{Value, json};
 
@@ -41,7 +41,11 @@ fn run(host: &Host, line: &str) -> String {
 }
 
 fn consume(host: &Host, program: &str, arguments: &[&str]) -> String {
-    output(consumer(program).args(arguments).current_dir(host.directory()))
+    consume_with(host, consumer(program).args(arguments))
+}
+
+fn consume_with(host: &Host, command: &mut Command) -> String {
+    output(command.current_dir(host.directory()))
 }
 
 fn sql(host: &Host, query: &str) -> Value {
@@ -53,6 +57,29 @@ fn in_chromium(host: &Host, file: &str, zoom_to: &str, search_for: &str) -> Valu
     node.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/exports/flame_graph.cjs"));
     node.env("NODE_PATH", concat!(env!("CARGO_MANIFEST_DIR"), "/../web/node_modules"));
     serde_json::from_str(&output(node.arg(host.directory().join(file)).args([zoom_to, search_for]))).unwrap()
+}
+
+/// The functions of the first thread of app.json.
+fn in_firefox_profiler(host: &Host) -> Value {
+    let profiler = |line: &str| {
+        let mut command = consumer("profiler-cli");
+        command.env("PROFILER_CLI_SESSION_DIR", host.directory()).current_dir(host.directory());
+        command.args(line.split(' ')).output().expect("`cargo xtask setup` installs profiler-cli")
+    };
+    // It waits only half a second for its daemon, which goes on to load the file all the same.
+    println!("{:?}", profiler("load app.json"));
+    farprof_testkit::wait_until("the file is loaded", || profiler("thread select t-0").status.success());
+    // The daemon is stopped before an assertion can fail.
+    let outputs = ["thread functions --json", "stop"].map(profiler);
+    assert!(outputs.iter().all(|output| output.status.success()), "{outputs:?}");
+    serde_json::from_slice(&outputs[0].stdout).unwrap()
+}
+
+/// The texts of an SVG file's `title` elements, as Python's XML parser reads them.
+fn xml_titles(host: &Host, file: &str) -> String {
+    let script = "import sys, xml.etree.ElementTree as tree\n\
+                  for title in tree.parse(sys.argv[1]).findall('.//{*}title'): print(title.text)";
+    consume_with(host, Command::new("/usr/bin/python3").args(["-X", "utf8", "-c", script, file]))
 }
 
 #[test]
@@ -151,18 +178,7 @@ fn pprof_reads_totals_inlining_lines_and_labels() {
 fn the_firefox_profiler_loads_its_export() {
     let host = with_usual();
     run(&host, "export --format firefox --metric samples -o app.json");
-    let profiler = |line: &str| {
-        let mut command = consumer("profiler-cli");
-        command.env("PROFILER_CLI_SESSION_DIR", host.directory()).current_dir(host.directory());
-        command.args(line.split(' ')).output().expect("`cargo xtask setup` installs profiler-cli")
-    };
-    // It waits only half a second for its daemon, which goes on to load the file all the same.
-    println!("{:?}", profiler("load app.json"));
-    farprof_testkit::wait_until("the file is loaded", || profiler("thread select t-0").status.success());
-    // The daemon is stopped before an assertion can fail.
-    let outputs = ["thread functions --json", "stop"].map(profiler);
-    assert!(outputs.iter().all(|output| output.status.success()), "{outputs:?}");
-    let answer: Value = serde_json::from_slice(&outputs[0].stdout).unwrap();
+    let answer = in_firefox_profiler(&host);
     let weights = |name: &str| {
         let function =
             answer["functions"].as_array().unwrap().iter().find(|function| function["name"] == name);
@@ -296,4 +312,102 @@ fn no_export_has_source_or_arguments_and_a_failed_one_leaves_the_old_file() {
         fs::remove_file(path).unwrap();
         run(&host, &format!("{line} --filter thread=nobody"));
     }
+}
+
+#[test]
+fn flame_graphs_are_xml_whatever_their_names_and_shares() {
+    let (host, mut recording) = (host(), Recording::on("<host>&\u{1}"));
+    recording
+        .samples("main big", 5000)
+        .add(&Taken { frames: vec!["main", "a\0b\x1b\u{ffff}", AWKWARD], ..Taken::of("") });
+    recording.save(host.directory().join("app.farprof"));
+    run(&host, "export --format svg -o app.svg");
+    run(&host, "diff app.farprof app.farprof --format svg -o diff.svg");
+    assert!(xml_titles(&host, "app.svg").contains("<0.1%)"));
+    for file in ["app.svg", "diff.svg"] {
+        let titles = xml_titles(&host, file);
+        assert!(titles.contains(AWKWARD) && titles.contains("a\\u{0}b\\u{1b}\u{fffd}"), "{titles}");
+    }
+}
+
+/// Python's start-up and imports give deep stacks, `<module>` frames and many that are under 0.1%.
+#[test]
+fn every_consumer_reads_a_real_profile() {
+    let (host, target) = (host(), SshTarget::start());
+    let script = "import argparse, ast, inspect, time\n\
+                  while time.process_time() < 2: ast.dump(ast.parse(inspect.getsource(argparse)))";
+    host.collect(&target, &["-r", "real", "--", "/usr/bin/python3", "-c", script]).success();
+    let (samples, cpu_time) = (host.folded(&["--metric", "samples"]).total(), host.folded(&[]).total());
+    let export = |options: &str| run(&host, &format!("export -r real --format {options}"));
+
+    export("svg -o app.svg");
+    run(&host, "diff real --before-time :1 --after-time 1: --format svg -o diff.svg");
+    assert!(xml_titles(&host, "app.svg").contains("<0.1%)"));
+    for file in ["app.svg", "diff.svg"] {
+        let (titles, seen) = (xml_titles(&host, file), in_chromium(&host, file, "<module>", "dump"));
+        assert_eq!(seen["frames"], titles.lines().count() - 1);
+        assert_eq!((&seen["errors"], &seen["percents"][1]), (&json!([]), &json!(100)));
+    }
+
+    export("html -o app.html");
+    browse("real.js", &[&format!("file://{}/app.html", host.directory().display())]);
+
+    let mut svg = Vec::new();
+    inferno::flamegraph::from_lines(
+        &mut Default::default(),
+        export("folded --metric samples").lines(),
+        &mut svg,
+    )
+    .unwrap();
+    assert!(String::from_utf8(svg).unwrap().contains(&format!("total_samples=\"{samples}\"")));
+
+    export("pprof -o app.pb.gz");
+    let top = consume(&host, "pprof", &["-top", "-sample_index=samples", "app.pb.gz"]);
+    assert!(top.contains(&format!("of {samples} total")), "{top}");
+
+    export("parquet -o app.parquet");
+    let totals = "SELECT sum(cpu_time)::BIGINT AS ns, sum(samples)::BIGINT AS samples FROM 'app.parquet'";
+    assert_eq!(sql(&host, totals), json!([{"ns": cpu_time, "samples": samples}]));
+
+    export("firefox --metric samples -o app.json");
+    let answer = in_firefox_profiler(&host);
+    let functions = answer["functions"].as_array().unwrap().iter();
+    assert_eq!(functions.filter_map(|function| function["selfSamples"].as_u64()).sum::<u64>(), samples);
+
+    export("trace -o trace.json");
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/exports/trace.mjs");
+    let engine = farprof_testkit::cache_directory().join("trace-engine");
+    let length = consume_with(&host, consumer("node").arg(script).arg(engine).arg("trace.json"));
+    let length: f64 = length.trim().parse().unwrap();
+    assert!((1e3 * length / cpu_time as f64 - 1.0).abs() < 1e-3, "{length} µs of {cpu_time} ns");
+
+    export("farprof -o copy");
+    assert_eq!(
+        run(&host, "report top-down --format csv -r copy"),
+        run(&host, "report top-down --format csv -r real")
+    );
+}
+
+#[test]
+fn go_optimises_a_program_by_its_pprof_export() {
+    let (host, target) = (host(), SshTarget::start());
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/exports/shapes.go");
+    let go = |arguments: &[&str]| {
+        let mut go = Command::new(go_prefix().join("bin/go"));
+        go.args(arguments).env_remove("GOROOT").env("CGO_ENABLED", "0").current_dir(host.directory());
+        farprof_testkit::Outcome::of(&mut go).success().stderr
+    };
+    go(&["build", "-ldflags=-s -w", "-o", "shapes", source]);
+    let program = target.write("shapes", fs::read(host.directory().join("shapes")).unwrap());
+    host.collect(&target, &["--", &program]).success();
+    run(&host, "export --format pprof -o cpu.pgo");
+
+    // Go finds a call by its line within the caller. The call of `area` is in an inlined function.
+    // Only `main` gets the profile, since compiling the runtime with it takes a minute.
+    let flags = format!("-gcflags=-m -pgoprofile={}/cpu.pgo", host.directory().display());
+    let decisions = go(&["build", &flags, "-o", "faster", source]);
+    for decision in ["PGO devirtualizing interface call s.area to (*circle).area", "inlining call to stir"] {
+        assert!(decisions.contains(decision), "{decisions}");
+    }
+    assert!(!go(&["build", "-gcflags=-m", "-o", "plain", source]).contains("inlining call to stir"));
 }

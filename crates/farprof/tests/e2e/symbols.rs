@@ -105,6 +105,23 @@ fn a_directory_on_the_target_may_start_at_home_and_must_exist() {
 }
 
 #[test]
+fn thirty_two_bit_code_is_listed_as_objdump_lists_it() {
+    let (host, target) = (host(), SshTarget::start());
+    let program = fixture("symbols/bare32.c").flags("-m32 -Os -fno-pie -static -nostdlib").build_on(&target);
+    host.collect(&target, &["--", &program]).success();
+    let listing = rows(&host, &["assembly", "--function", "work"]);
+    let ours = listing.iter().map(|row| {
+        let [address, text] = ["address", "text"].map(|key| row[key].as_str().unwrap());
+        format!("{}: {}", &address[2..], text.split(' ').next().unwrap())
+    });
+    let objdump = target.run(&format!("objdump -M intel --no-show-raw-insn --disassemble=work {program}"));
+    let theirs = objdump.lines().filter(|line| line.contains(":\t"));
+    let theirs = theirs.map(|line| Vec::from_iter(line.split_whitespace().take(2)).join(" "));
+    assert_eq!(Vec::from_iter(ours), Vec::from_iter(theirs));
+    assert!(listing.iter().any(|row| row["text"].as_str().unwrap().ends_with("<step>")), "{listing:?}");
+}
+
+#[test]
 fn a_damaged_program_is_called_damaged() {
     let (host, target) = (host(), SshTarget::start());
     fixture(HOT).build_on(&target);

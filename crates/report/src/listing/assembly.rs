@@ -38,15 +38,21 @@ pub fn assembly_listing(profile: &Profile, query: &Query) -> Result<Listing> {
             notes
                 .push(format!("Several builds of {} are listed, one after another. {CHOOSE_ONE}", info.name));
         }
-        let architecture =
-            profile.sources[info.source].machine.as_ref().map_or("", |machine| &machine.architecture);
+        let machine = profile.sources[info.source].machine.as_ref().map(|machine| &machine.architecture);
+        let architecture = info.architecture.as_ref().or(machine).map_or("unknown", String::as_str);
         let name_of = |address| profile.function_starting_at(module, address);
         let code = start.and_then(|start| disassemble(architecture, start, &info.code[&start], name_of));
         let mut instructions = code.unwrap_or_else(|| {
-            notes.push(format!(
-                "The result lacks some or all of the code of {function}. Code is kept only for hot functions \
-                 outside the kernel, and not with --no-sources."
-            ));
+            notes.push(match start {
+                Some(_) => format!(
+                    "farprof cannot decode the code of {} ({architecture}). Look these addresses up with objdump.",
+                    info.name
+                ),
+                None => format!(
+                    "The result lacks some or all of the code of {function}. Code is kept only for hot functions \
+                     outside the kernel, and not with --no-sources."
+                ),
+            });
             sampled
                 .keys()
                 .map(|address| Instruction { address: *address, last: *address, text: String::new() })

@@ -22,7 +22,8 @@ pub fn disassemble(
     name_of: impl Fn(u64) -> Option<String>,
 ) -> Option<Vec<Instruction>> {
     let decoded = match architecture {
-        "x86_64" => x86_64(start, code),
+        "x86_64" => x86(64, start, code),
+        "i686" => x86(32, start, code),
         "aarch64" => aarch64(start, code),
         _ => return None,
     };
@@ -39,7 +40,7 @@ pub fn disassemble(
     Some(instructions.collect())
 }
 
-fn x86_64(start: u64, code: &[u8]) -> Vec<Decoded> {
+fn x86(bits: u32, start: u64, code: &[u8]) -> Vec<Decoded> {
     let mut formatter = IntelFormatter::new();
     let options = formatter.options_mut();
     options.set_hex_prefix("0x");
@@ -49,12 +50,12 @@ fn x86_64(start: u64, code: &[u8]) -> Vec<Decoded> {
     options.set_show_branch_size(false);
     options.set_space_after_operand_separator(true);
     let instructions =
-        iced_x86::Decoder::with_ip(64, code, start, iced_x86::DecoderOptions::NONE).into_iter();
+        iced_x86::Decoder::with_ip(bits, code, start, iced_x86::DecoderOptions::NONE).into_iter();
     let decoded = instructions.map(|instruction| {
         let mut text = String::new();
         formatter.format(&instruction, &mut text);
-        let branch =
-            (instruction.op0_kind() == OpKind::NearBranch64).then(|| instruction.near_branch_target());
+        let branch = matches!(instruction.op0_kind(), OpKind::NearBranch32 | OpKind::NearBranch64)
+            .then(|| instruction.near_branch_target());
         let slot = instruction.is_ip_rel_memory_operand().then(|| instruction.ip_rel_memory_address());
         (instruction.len().max(1), text, branch.or(slot))
     });
@@ -110,10 +111,17 @@ mod tests {
     }
 
     #[test]
+    fn thirty_two_bit_code_has_its_own_decoding_or_none() {
+        let code = [0x40, 0xa1, 0x10, 0, 0, 0, 0xe8, 0xf5, 0x0f, 0, 0];
+        assert_eq!(texts("i686", &code), ["inc eax", "mov eax, [0x10]", "call 0x2000 <callee>"]);
+        assert!(disassemble("arm", 0, &code, |_| None).is_none());
+    }
+
+    #[test]
     fn any_bytes_are_covered_exactly_once() {
         let mut random = fastrand::Rng::with_seed(3);
         let code: Vec<u8> = std::iter::repeat_with(|| random.u8(..)).take(200_000).collect();
-        for architecture in ["x86_64", "aarch64"] {
+        for architecture in ["x86_64", "i686", "aarch64"] {
             let instructions = disassemble(architecture, 0, &code, |_| None).unwrap();
             assert_eq!(instructions.last().unwrap().last, code.len() as u64 - 1);
         }

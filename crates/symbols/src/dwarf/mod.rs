@@ -249,6 +249,7 @@ impl<'a> Reader<'a> {
                 function: function.clone(),
                 file: place.file.and_then(|file| lines.as_mut()?.path(file, unit, &mut self.checksums)),
                 line: place.line,
+                start_line: 0,
             });
             let frames: Vec<_> = frames.collect();
             found.extend((!frames.is_empty()).then_some(AddressLines { address: *address, frames }));

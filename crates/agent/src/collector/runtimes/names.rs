@@ -82,9 +82,10 @@ impl NameBook {
                 entry.1 = Some(segment);
                 let Name { function, owner, file, line } = entry.0.clone();
                 names.symbols.push(Symbol { start: address, size: 1, name: Some(function), owner });
-                names
-                    .lines
-                    .push(AddressLines { address, frames: vec![SourceFrame { function: None, file, line }] });
+                names.lines.push(AddressLines {
+                    address,
+                    frames: vec![SourceFrame { function: None, file, line, start_line: 0 }],
+                });
             }
             self.encoder
                 .get_or_insert_with(|| (segment, NamesEncoder::new(segment, self.table)))

@@ -1,14 +1,16 @@
 //! A flame graph as one SVG file. It is drawn here, so it needs its script only to zoom and search.
 
+mod xml;
+
 use std::hash::BuildHasher;
 use std::io::{self, Write};
 
 use farprof_profile::{Change, DiffTree, Key, Profile, Query, TreeOptions, Weight};
 use farprof_wire::{NO_PROCESS, Role};
 
+use self::xml::Xml;
 use crate::Result;
 use crate::cells::marked;
-use crate::text::printable;
 use crate::units::{percent, quantity};
 
 /// The heaviest frames that a file keeps, unless the query has a limit.
@@ -19,6 +21,9 @@ const HEADER: usize = 68;
 const PLAIN_WIDTH: f64 = 1200.0;
 const LETTER_WIDTH: f64 = 7.3;
 const MIN_WIDTH: f64 = 0.2;
+const STYLE: &str =
+    "#frames g, .button { cursor: pointer } #frames text { pointer-events: none } .button { fill: #05c }
+#frames g:hover rect { stroke: #000 } .found rect { fill: #d6d } .caller { opacity: 0.5 }";
 
 struct Bar {
     /// Zero for the whole.
@@ -29,51 +34,63 @@ struct Bar {
     fill: String,
 }
 
-fn escaped(text: &str) -> String {
-    let text = printable(text).replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}");
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
-}
-
 /// `bars` are in preorder, starting with the whole. It is at the top, so that a deep graph opens on its widest part.
 fn draw(title: &str, subtitle: &str, bars: &[Bar], out: &mut dyn Write) -> io::Result<()> {
     let rows = 1 + bars.iter().map(|bar| bar.depth).max().unwrap_or(0);
-    let (title, subtitle, height) = (escaped(title), escaped(subtitle), HEADER + (rows + 1) * ROW);
-    writeln!(
-        out,
-        r##"<?xml version="1.0" encoding="UTF-8"?>
-<svg xmlns="http://www.w3.org/2000/svg" width="100%" height="{height}" font-family="monospace" font-size="12">
-<title>{title}</title>
-<style>#frames g, .button {{ cursor: pointer }} #frames text {{ pointer-events: none }} .button {{ fill: #05c }}
-#frames g:hover rect {{ stroke: #000 }} .found rect {{ fill: #d6d }} .caller {{ opacity: 0.5 }}</style>
-<rect width="100%" height="100%" fill="#fff"/>
-<text x="50%" y="20" font-size="16" text-anchor="middle">{title}</text>
-<text x="50%" y="40" text-anchor="middle" fill="#555">{subtitle}</text>
-<text id="reset" class="button" x="1%" y="20" display="none">Reset zoom</text>
-<text id="search" class="button" x="99%" y="20" text-anchor="end">Search</text>
-<text id="details" x="1%" y="60"></text>
-<text id="matched" x="99%" y="40" text-anchor="end"></text>
-<svg id="frames" x="1%" width="98%">"##
-    )?;
+    let height = (HEADER + (rows + 1) * ROW).to_string();
+    let picture = [
+        ("xmlns", "http://www.w3.org/2000/svg"),
+        ("width", "100%"),
+        ("height", &height),
+        ("font-family", "monospace"),
+        ("font-size", "12"),
+    ];
+    let (middle, end, button) = (("text-anchor", "middle"), ("text-anchor", "end"), ("class", "button"));
+    Xml::new(out)?.parent("svg", &picture, |xml| {
+        xml.leaf("title", &[], title)?;
+        xml.code("style", STYLE)?;
+        xml.leaf("rect", &[("width", "100%"), ("height", "100%"), ("fill", "#fff")], "")?;
+        xml.leaf("text", &[("x", "50%"), ("y", "20"), ("font-size", "16"), middle], title)?;
+        xml.leaf("text", &[("x", "50%"), ("y", "40"), ("fill", "#555"), middle], subtitle)?;
+        xml.leaf(
+            "text",
+            &[("id", "reset"), ("x", "1%"), ("y", "20"), ("display", "none"), button],
+            "Reset zoom",
+        )?;
+        xml.leaf("text", &[("id", "search"), ("x", "99%"), ("y", "20"), end, button], "Search")?;
+        xml.leaf("text", &[("id", "details"), ("x", "1%"), ("y", "60")], "")?;
+        xml.leaf("text", &[("id", "matched"), ("x", "99%"), ("y", "40"), end], "")?;
+        xml.parent("svg", &[("id", "frames"), ("x", "1%"), ("width", "98%")], |xml| draw_bars(bars, xml))?;
+        xml.code("script", include_str!("interact.js"))
+    })
+}
+
+fn draw_bars(bars: &[Bar], xml: &mut Xml) -> io::Result<()> {
+    let height = (ROW - 1).to_string();
     let (whole, mut starts) = (bars[0].width.max(1) as f64, vec![0u64]);
     for Bar { depth, width, name, figures, fill } in bars {
         let start = starts[*depth];
         starts.truncate(*depth);
         starts.extend([start.saturating_add(*width), start]);
-        let (x, share) = (100.0 * start as f64 / whole, *width as f64 / whole);
+        let (x, share) = (format!("{:.4}%", 100.0 * start as f64 / whole), *width as f64 / whole);
         let (y, letters) = (HEADER + depth * ROW, (share * PLAIN_WIDTH / LETTER_WIDTH) as usize);
         let label: String = name.chars().take(if letters > 3 { letters - 1 } else { 0 }).collect();
-        writeln!(
-            out,
-            r#"<g data-at="{start} {width} {depth}"{}><title>{} ({figures})</title><rect x="{x:.4}%" y="{y}" width="{:.4}%" height="{}" fill="{fill}"/><text x="{x:.4}%" y="{}" dx="3">{}</text></g>"#,
-            if share * PLAIN_WIDTH < MIN_WIDTH { r#" display="none""# } else { "" },
-            escaped(name),
-            100.0 * share,
-            ROW - 1,
-            y + 12,
-            escaped(&label),
-        )?;
+        let (place, width) = (format!("{start} {width} {depth}"), format!("{:.4}%", 100.0 * share));
+        let mut group = vec![("data-at", place.as_str())];
+        if share * PLAIN_WIDTH < MIN_WIDTH {
+            group.push(("display", "none"));
+        }
+        xml.parent("g", &group, |xml| {
+            xml.leaf("title", &[], &format!("{name} ({figures})"))?;
+            xml.leaf(
+                "rect",
+                &[("x", &x), ("y", &y.to_string()), ("width", &width), ("height", &height), ("fill", fill)],
+                "",
+            )?;
+            xml.leaf("text", &[("x", &x), ("y", &(y + 12).to_string()), ("dx", "3")], &label)
+        })?;
     }
-    writeln!(out, "</svg>\n<script><![CDATA[\n{}]]></script>\n</svg>", include_str!("interact.js"))
+    Ok(())
 }
 
 /// Warm for programs, blue for the kernel, grey for what is no code. A name keeps its shade.

@@ -20,8 +20,8 @@ const BUFFER_BYTES: usize = 1 << 16;
 struct Tables {
     rest: proto::Profile,
     texts: Numbering<String>,
-    /// By name, file and module.
-    functions: Numbering<(i64, i64, u64)>,
+    /// By name, file, module and start line.
+    functions: Numbering<(i64, i64, u64, u32)>,
     /// By the profile's module, and the name of the kernel module within it.
     mappings: FxHashMap<(u32, i64), u64>,
     locations: FxHashMap<Vec<usize>, u64>,
@@ -88,8 +88,12 @@ impl Tables {
             }
         }
         for place in frames.iter().rev().map(|frame| frame.place()) {
-            let function =
-                (self.text(place.function), self.text(place.file.unwrap_or("")), location.mapping_id);
+            let function = (
+                self.text(place.function),
+                self.text(place.file.unwrap_or("")),
+                location.mapping_id,
+                place.start_line,
+            );
             let function_id = u64::from(self.functions.id(function)) + 1;
             location.line.push(proto::Line { function_id, line: place.line.into() });
         }
@@ -158,21 +162,19 @@ pub fn write_pprof(profile: &Profile, query: &Query, out: &mut dyn Write) -> Res
     let window = profile.window(query)?;
     tables.rest.comment = super::caveats(profile, query)?.iter().map(|caveat| tables.text(caveat)).collect();
     let functions = (1..).zip(tables.functions.values);
-    let rest = proto::Profile {
-        function: Vec::from_iter(functions.map(|(id, (name, filename, _))| proto::Function {
-            id,
-            name,
-            system_name: 0,
-            filename,
-        })),
-        string_table: tables.texts.values.into_iter().map(String::into_bytes).collect(),
-        time_nanos: profile.started_unix_ns.map_or(0, |start| start.wrapping_add(window.begin) as i64),
-        duration_nanos: window.length() as i64,
-        period_type: Some(types[0].clone()),
-        default_sample_type: types[0].name,
-        sample_type: types,
-        ..tables.rest
-    };
+    let rest =
+        proto::Profile {
+            function: Vec::from_iter(functions.map(|(id, (name, filename, _, start_line))| {
+                proto::Function { id, name, system_name: 0, filename, start_line: start_line.into() }
+            })),
+            string_table: tables.texts.values.into_iter().map(String::into_bytes).collect(),
+            time_nanos: profile.started_unix_ns.map_or(0, |start| start.wrapping_add(window.begin) as i64),
+            duration_nanos: window.length() as i64,
+            period_type: Some(types[0].clone()),
+            default_sample_type: types[0].name,
+            sample_type: types,
+            ..tables.rest
+        };
     buffer.extend(rest.encode_to_vec());
     out.write_all(&buffer)?;
     Ok(out.try_finish()?)
