@@ -2,7 +2,7 @@
 
 use core::ffi::{CStr, c_char, c_int, c_void};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use core::sync::atomic::{AtomicPtr, AtomicU32};
+use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
 use core::time::Duration;
 
 use farprof_lanes::itt::{Request, VARIABLE, kind, stamp};
@@ -24,6 +24,8 @@ unsafe extern "C" {
 static SHARED: AtomicPtr<Shared> = AtomicPtr::new(core::ptr::null_mut());
 /// One more than the key of each thread's [`Slot`].
 static KEY: AtomicU32 = AtomicU32::new(0);
+/// Read while the library is being loaded, since the program may forbid itself to open files later.
+static CLOCK_OFFSET: AtomicU64 = AtomicU64::new(0);
 
 /// A page of its own, which a forked child finds all zeros.
 #[repr(C)]
@@ -59,6 +61,7 @@ pub fn join_collector() -> bool {
         if unsafe { pthread_key_create(&mut key, end_thread) } != 0 {
             return false;
         }
+        CLOCK_OFFSET.store(kernel::clock_offset(), Relaxed);
         // Of two stubs that race, either's will do.
         SHARED.store((&raw const *shared).cast_mut(), Release);
         let _ = KEY.compare_exchange(0, key + 1, Release, Acquire);
@@ -110,7 +113,8 @@ unsafe fn begin_thread(key: u32, slot: *mut Slot) -> Option<*mut Slot> {
         let pid = kernel::pid();
         match &mut thread {
             Some(thread) => {
-                _ = thread.write(kind::THREAD, 0, [pid.into(), kernel::pid_namespace(), kernel::tid().into()])
+                let (namespace, clock_offset) = (kernel::pid_namespace(), CLOCK_OFFSET.load(Relaxed));
+                thread.write(kind::THREAD, 0, [pid.into(), namespace, kernel::tid().into(), clock_offset]);
             }
             None => _ = shared.threads_without_lane.fetch_add(1, Relaxed),
         }

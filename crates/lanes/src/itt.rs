@@ -10,9 +10,10 @@ pub const MAX_NAME_BYTES: usize = 1000;
 pub const MAX_DEPTH: u32 = 1024;
 
 /// The kinds of record, each with its words. In place of a stamp, a record has a name's id and a
-/// number: see [`stamp`]. Times are the monotonic clock's.
+/// number: see [`stamp`]. Times are those of the writer's monotonic clock.
 pub mod kind {
-    /// Who writes from here on: its pid, its pid namespace and its thread's id.
+    /// Who writes from here on: its pid, its pid namespace, its thread's id and its
+    /// [`crate::kernel::clock_offset`].
     pub const THREAD: u8 = 0;
     /// The thread has ended. The time.
     pub const THREAD_END: u8 = 1;

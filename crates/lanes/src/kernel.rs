@@ -83,6 +83,33 @@ pub fn monotonic() -> u64 {
     time[0].wrapping_mul(1_000_000_000).wrapping_add(time[1])
 }
 
+/// How far a time namespace sets this process's monotonic clock ahead of the kernel's own, in
+/// nanoseconds. One that is behind wraps around.
+pub fn clock_offset() -> u64 {
+    let (path, mut text) = (c"/proc/self/timens_offsets", [0_u8; 64]);
+    // SAFETY: the path ends with a zero, `text` is valid for its length, and the descriptor is ours.
+    unsafe {
+        let opening = [AT_FDCWD as usize, path.as_ptr() as usize, (O_RDONLY | O_CLOEXEC) as usize];
+        let Ok(file) = call(__NR_openat, opening) else { return 0 };
+        let _ = call(__NR_read, [file, text.as_mut_ptr() as usize, text.len()]);
+        let _ = call(__NR_close, [file]);
+    }
+    parse_clock_offset(&text)
+}
+
+/// From the text of a `timens_offsets` file. Its first line has the monotonic clock's name, then
+/// seconds with a sign, then nanoseconds to add to those.
+pub fn parse_clock_offset(text: &[u8]) -> u64 {
+    let mut numbers =
+        text.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty()).skip(1).map(|word| {
+            let digits = word.iter().filter(|byte| byte.is_ascii_digit());
+            let size =
+                digits.fold(0_u64, |sum, digit| sum.wrapping_mul(10).wrapping_add(u64::from(digit - b'0')));
+            if word.first() == Some(&b'-') { size.wrapping_neg() } else { size }
+        });
+    numbers.next().unwrap_or(0).wrapping_mul(1_000_000_000).wrapping_add(numbers.next().unwrap_or(0))
+}
+
 pub fn pid() -> u32 {
     // SAFETY: it takes no arguments.
     unsafe { call(__NR_getpid, []) }.unwrap_or(0) as u32

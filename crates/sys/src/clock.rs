@@ -1,5 +1,8 @@
 //! Clocks, in nanoseconds.
 
+use std::sync::LazyLock;
+
+use farprof_lanes::kernel;
 use rustix::time::{ClockId, clock_gettime};
 
 fn nanoseconds(seconds: i64, nanoseconds: i64) -> u64 {
@@ -11,8 +14,15 @@ fn read(clock: ClockId) -> u64 {
     nanoseconds(time.tv_sec, time.tv_nsec)
 }
 
+/// The kernel's own monotonic clock, which perf records use whatever time namespace we are in.
 pub fn monotonic() -> u64 {
-    read(ClockId::Monotonic)
+    static OFFSET: LazyLock<u64> = LazyLock::new(kernel::clock_offset);
+    read(ClockId::Monotonic).wrapping_sub(*OFFSET)
+}
+
+/// What to take off a process's readings of the monotonic clock, wrapping, to get [`monotonic`]'s.
+pub fn offset_of(pid: u32) -> u64 {
+    kernel::parse_clock_offset(&std::fs::read(format!("/proc/{pid}/timens_offsets")).unwrap_or_default())
 }
 
 pub fn unix() -> u64 {
@@ -32,4 +42,23 @@ pub fn process_cpu(pid: u32) -> Option<u64> {
     // SAFETY: `time` is valid for writing.
     let status = unsafe { libc::clock_gettime(!(pid as i32) << 3 | SCHEDULER_CLOCK, &mut time) };
     (status == 0 && pid != 0).then(|| nanoseconds(time.tv_sec, time.tv_nsec))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_namespace_may_be_ahead_or_behind() {
+        let offset = |text: &str| kernel::parse_clock_offset(text.as_bytes()) as i64;
+        assert_eq!(
+            offset("monotonic      100000         7\nboottime            5         0\n"),
+            100_000_000_000_007
+        );
+        assert_eq!(
+            offset("monotonic          -2 500000000\nboottime            0         0\n"),
+            -1_500_000_000
+        );
+        assert_eq!(offset(""), 0);
+    }
 }

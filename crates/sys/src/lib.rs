@@ -1,6 +1,7 @@
 //! The Linux interfaces that the agent uses.
 pub mod children;
 pub mod clock;
+mod free_memory;
 pub mod memory;
 pub mod perf;
 pub mod probe;
@@ -11,3 +12,5 @@ pub mod shared;
 pub mod signals;
 pub mod tracefs;
 pub mod wakeups;
+
+pub use free_memory::free_memory;

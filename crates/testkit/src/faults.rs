@@ -33,7 +33,15 @@ impl Process {
 
     /// It may have ended already.
     pub fn kill(&self) {
-        let _ = rustix::process::kill_process(Pid::from_raw(self.pid).unwrap(), Signal::KILL);
+        self.signal(Signal::KILL);
+    }
+
+    pub fn set_stopped(&self, stopped: bool) {
+        self.signal(if stopped { Signal::STOP } else { Signal::CONT });
+    }
+
+    fn signal(&self, signal: Signal) {
+        let _ = rustix::process::kill_process(Pid::from_raw(self.pid).unwrap(), signal);
     }
 }
 

@@ -72,6 +72,11 @@ impl Link {
         self.state().open.iter().for_each(|connection| connection.hung.store(true, SeqCst));
     }
 
+    /// Ends a [`Self::hang`]: what was held up goes through.
+    pub fn recover(&self) {
+        self.state().open.iter().for_each(|connection| connection.hung.store(false, SeqCst));
+    }
+
     pub(crate) fn join(&self, host: UnixStream, target: UnixStream) {
         let connection = Arc::new(Connection { host, target, hung: AtomicBool::new(false) });
         let mut state = self.state();

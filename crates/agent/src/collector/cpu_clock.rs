@@ -11,7 +11,7 @@ use farprof_wire::{LabelsId, Method, Metric, Series, SeriesId, Unit};
 use super::SECOND;
 use super::cycles::{self, CycleTime};
 use super::feed::{Abilities, Feed, FeedEvent, checked_frequency, counting_attr};
-use super::recording::Recording;
+use super::recording::{Recording, Row};
 
 /// Off the round number, so that sampling does not keep step with a program's own timers.
 const DEFAULT_FREQUENCY: u32 = 999;
@@ -33,6 +33,14 @@ struct Source {
     /// Its period is in cycles if there is a `cycle_time`, and otherwise in nanoseconds.
     event: FeedEvent,
     cycle_time: Option<CycleTime>,
+}
+
+/// What became of a sample.
+pub struct Weighed {
+    /// Its own CPU time, which is in the result whether it was kept or shed.
+    pub cpu_ns: u64,
+    /// If it was kept, the weight of its stack.
+    pub kept: Option<u64>,
 }
 
 /// Each sample's values are its CPU time, and one.
@@ -89,14 +97,13 @@ impl CpuClock {
         }
     }
 
-    /// Gives the CPU time that was written: none, if the sample was shed.
     pub fn write(
         &mut self,
         sample: &PerfSample,
         at: Moment,
         labels: LabelsId,
         recording: &mut Recording,
-    ) -> u64 {
+    ) -> Weighed {
         self.write_as(|period_ns| period_ns, sample, at, labels, recording)
     }
 
@@ -108,16 +115,18 @@ impl CpuClock {
         at: Moment,
         labels: LabelsId,
         recording: &mut Recording,
-    ) -> u64 {
-        let Some(periods) = recording.stands_for(at) else { return 0 };
+    ) -> Weighed {
         let is_on_cpu =
             |source: &&Source| source.event.cpus.as_ref().is_none_or(|cpus| cpus.contains(&at.cpu));
         let Source { event, cycle_time } = self.sources.iter().find(is_on_cpu).unwrap_or(&self.sources[0]);
         let period = event.attr.sample_period;
-        let cpu_ns = weigh(periods * cycle_time.as_ref().map_or(period, |cycle| cycle.time_of(period)));
-        let snapshot = sample.snapshot(at, Some(Arch::NATIVE), &mut self.scratch);
-        recording.capture.sample(&snapshot, self.series, labels, &[cpu_ns, 1]);
-        cpu_ns
+        let cpu_ns = weigh(cycle_time.as_ref().map_or(period, |cycle| cycle.time_of(period)));
+        let kept = recording.weigh(Row::new(self.series, at, labels, &[cpu_ns, 0]));
+        if let Some(weight) = kept {
+            let snapshot = sample.snapshot(at, Some(Arch::NATIVE), &mut self.scratch);
+            recording.capture.sample(&snapshot, self.series, labels, &[weight, 1]);
+        }
+        Weighed { cpu_ns, kept }
     }
 
     pub fn tick(&mut self, feed: &Feed) {

@@ -35,17 +35,17 @@ impl CpuSamples {
         match record.body {
             Body::Sample(ref sample) => {
                 let labels = recording.labels_at(record.at, None);
-                let cpu_ns = self.clock.write(sample, record.at, labels, recording);
-                self.accounts.add_sample(record.at.pid, cpu_ns);
-                if let Some(calls) = self.calls.as_mut().filter(|_| cpu_ns > 0) {
+                let weighed = self.clock.write(sample, record.at, labels, recording);
+                self.accounts.add_sample(record.at, weighed.cpu_ns);
+                if let (Some(calls), Some(cpu_ns)) = (&mut self.calls, weighed.kept) {
                     calls.sample(record.at, cpu_ns, recording);
                 }
             }
             Body::FinalCount { pid, running_ns, .. } => self.accounts.add_final_count(pid, running_ns),
             Body::Task(TaskEvent::Fork { pid, parent_pid, .. }) if pid != parent_pid => {
-                self.accounts.forked(pid, recording)
+                self.accounts.forked(pid, record.at.time, recording)
             }
-            Body::Task(TaskEvent::Exit { pid, .. }) => self.accounts.exited(pid, recording),
+            Body::Task(TaskEvent::Exit { pid, .. }) => self.accounts.exited(pid, record.at.time, recording),
             _ => {}
         }
     }
@@ -76,6 +76,12 @@ impl Hotspots {
     fn drain(&mut self, recording: &mut Recording) {
         self.feed.drain(recording, |record, _, recording| self.samples.take(record, recording));
     }
+
+    fn settle_accounts(&mut self, recording: &mut Recording) {
+        self.samples.accounts.read_clocks();
+        self.drain(recording);
+        self.samples.accounts.tick(recording);
+    }
 }
 
 impl Sampler for Hotspots {
@@ -96,6 +102,7 @@ impl Sampler for Hotspots {
             .calls
             .as_ref()
             .map_or(deadline, |calls| deadline.min(calls.next_turn(recording.now())));
+        let deadline = deadline.min(self.samples.accounts.next_reading());
         let has_message = self.feed.turn(recording, control, deadline, |record, _, recording| {
             self.samples.take(record, recording)
         })?;
@@ -105,10 +112,14 @@ impl Sampler for Hotspots {
                 calls.resume(stopped, recording);
             }
         }
+        if recording.now() >= self.samples.accounts.next_reading() {
+            self.settle_accounts(recording);
+        }
         Ok(has_message)
     }
 
     fn set_paused(&mut self, paused: bool, recording: &mut Recording) {
+        self.samples.accounts.read_clocks();
         self.feed.set_paused(paused);
         self.drain(recording);
         self.samples.accounts.set_paused(paused, recording);
@@ -116,13 +127,14 @@ impl Sampler for Hotspots {
     }
 
     fn tick(&mut self, recording: &mut Recording) {
-        self.samples.accounts.tick(recording);
+        self.settle_accounts(recording);
         self.samples.calls.iter_mut().for_each(|calls| calls.tick(recording));
         self.samples.clock.tick(&self.feed);
         self.feed.tick();
     }
 
     fn finish(&mut self, recording: &mut Recording, reaped_cpu_ns: Option<u64>) {
+        self.samples.accounts.read_clocks();
         self.feed.set_paused(true);
         self.drain(recording);
         self.feed.count_last_losses(recording);

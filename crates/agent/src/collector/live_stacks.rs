@@ -8,6 +8,8 @@ use farprof_sys::{clock, memory, procfs};
 use farprof_unwind::{Memory, StackCopy};
 use rustc_hash::FxHashMap;
 
+use super::run_clock::RunClock;
+
 const WINDOW_BYTES: usize = 16 << 10;
 const KEPT_FILES: usize = 64;
 
@@ -44,13 +46,13 @@ impl Memory for ThreadMemory {
 }
 
 pub struct RunningThreads {
-    time_zero: u64,
+    clock: RunClock,
     stat_files: FxHashMap<u32, File>,
 }
 
 impl RunningThreads {
-    pub fn new(time_zero: u64) -> Self {
-        Self { time_zero, stat_files: FxHashMap::default() }
+    pub fn new(clock: RunClock) -> Self {
+        Self { clock, stat_files: FxHashMap::default() }
     }
 
     fn is_runnable(&mut self, pid: u32, tid: u32) -> Option<bool> {
@@ -74,6 +76,6 @@ impl LiveStacks for RunningThreads {
     }
 
     fn now(&self) -> u64 {
-        clock::monotonic() - self.time_zero
+        self.clock.now()
     }
 }

@@ -2,7 +2,9 @@
 
 mod accounts;
 mod affinity;
+mod budget;
 mod calls;
+mod coarse;
 mod cpu_clock;
 mod cycles;
 mod debug_tables;
@@ -16,12 +18,15 @@ mod libraries;
 mod live_stacks;
 mod machine;
 mod memory;
+mod notes;
 mod orphans;
 mod output;
 mod ptrace;
 mod recording;
+mod run_clock;
 mod runtimes;
 mod snapshot;
+mod spread;
 mod subject;
 mod thinning;
 mod threading;
@@ -50,7 +55,8 @@ pub use self::subject::is_agent;
 const MILLISECOND: u64 = 1_000_000;
 const SECOND: u64 = 1000 * MILLISECOND;
 
-/// One way to record. Times are those of [`Recording::now`].
+/// One way to record. Times are those of [`Recording::now`], which is zero until the first
+/// `attach` has returned.
 trait Sampler {
     fn method(&self) -> Method;
 
@@ -178,12 +184,20 @@ fn collect(
     let mut placement = affinity::Placement::new();
     placement.update(affinity::threads_of(&first_pids), 0);
     let mut recording = Recording::start(plan, user, output.clone())?;
-    let mut sampler = start_sampler(plan, subject, user, &mut recording)?;
+    // Set-up is no part of the run. A launched program waits for it, and other subjects are paused.
+    let set_up_paused = plan.start_paused || !matches!(subject, Subject::Launched { .. });
+    let set_up = Plan { start_paused: set_up_paused, ..plan.clone() };
+    let mut sampler = start_sampler(&set_up, subject, user, &mut recording)?;
     sampler.attach(&first_pids, &mut recording)?;
     let mut itt = start_itt(plan, subject, user, control, &mut recording);
+    let machine = machine::describe();
+    recording.begin();
+    if set_up_paused && !plan.start_paused {
+        sampler.set_paused(false, &mut recording);
+    }
     let itt_variables = itt.iter().flat_map(|itt| itt.environment.clone());
     output.send(FromCollector::Ready { environment: itt_variables.chain(sampler.environment()).collect() });
-    recording.run_record(Record::Machine(machine::describe()));
+    recording.run_record(Record::Machine(machine));
     recording.run_record(Record::Method(sampler.method()));
     if plan.start_paused {
         recording.run_record(Record::Paused { time: 0, paused: true });

@@ -1,7 +1,12 @@
 //! What every method of recording shares: the clock, the tasks and their files, and the way out.
+//!
+//! Invariant: weight is conserved. Overload or a slow link may cost a row its stack, and never its
+//! values. So a row is either written or given to [`Recording::sheds`] or [`Recording::weigh`],
+//! which add it to a [`Coarse`] total and count it as shed.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
+use std::panic::Location;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -14,37 +19,66 @@ use farprof_sys::{clock, procfs};
 use farprof_unwind::{Arch, Walker};
 use farprof_wire::collector::{FromCollector, LoginUser, Plan};
 use farprof_wire::threading::TASK;
-use farprof_wire::{LabelsId, LossKind, MAX_STACK_FRAMES, Module, ModuleKind, Note, Record, ThreadId};
+use farprof_wire::{
+    Frame, LabelsId, LossKind, MAX_STACK_FRAMES, Module, ModuleKind, Note, Record, SeriesId, ThreadId,
+};
 
 use super::SECOND;
+use super::budget::RingBudget;
+use super::coarse::{Coarse, Key};
 use super::debug_tables::DebugTables;
 use super::files::Files;
 use super::itt::TaskFinder;
+use super::notes::Notes;
 use super::output::Output;
+use super::run_clock::RunClock;
 use super::runtimes::Runtimes;
 use super::thinning::{Keep, Thinning};
 use crate::namer::Namer;
 
 /// A cut link loses at most this much, and the names of as much again.
 const FLUSH_INTERVAL: u64 = SECOND;
-const MAX_NOTES: usize = 32;
+
+/// What is left of a row without its stack.
+#[derive(Clone, Copy)]
+pub struct Row<'a> {
+    pub series: SeriesId,
+    pub at: Moment,
+    /// How long it lasts, if it is a span.
+    pub length: u64,
+    pub labels: LabelsId,
+    pub values: &'a [u64],
+    /// The frame to show it under, in place of `[unsampled]`.
+    pub frame: Option<Frame>,
+}
+
+impl<'a> Row<'a> {
+    pub fn new(series: SeriesId, at: Moment, labels: LabelsId, values: &'a [u64]) -> Self {
+        Self { series, at, length: 0, labels, values, frame: None }
+    }
+}
 
 pub struct Recording {
     pub capture: Capture,
+    pub clock: RunClock,
+    pub ring_budget: RingBudget,
+    /// The frame `[unsampled]`.
+    pub unsampled: Frame,
     /// Set when the program may use ITT.
     pub task_finder: Option<TaskFinder>,
     pub runtimes: Rc<RefCell<Runtimes>>,
     files: Files,
     namer: Namer,
     output: Output,
-    /// The monotonic clock at time zero.
-    start: u64,
     next_flush: u64,
     segment_length: Option<u64>,
     segment_end: u64,
     thinning: Thinning,
     losses: BTreeMap<LossKind, u64>,
-    notes: HashSet<String>,
+    coarse: Coarse,
+    notes: Notes,
+    /// They wait here for the next flush, so that `Started` can go first.
+    run_records: Vec<Record>,
 }
 
 impl Recording {
@@ -60,41 +94,49 @@ impl Recording {
         }
         let kernel = Module { kind: ModuleKind::Kernel, path: "[kernel]".to_owned(), build_id: Vec::new() };
         let mut capture = Capture::new(walker, kernel.clone(), true);
-        let start = clock::monotonic();
+        let clock = RunClock::stopped();
         let keeps_interpreter = plan.knobs.get("interpreter-frames").is_some_and(|value| value == "true");
-        let runtimes = Rc::new(RefCell::new(Runtimes::new(start, keeps_interpreter, &mut capture.writer)));
+        let runtimes = Rc::new(RefCell::new(Runtimes::new(clock, keeps_interpreter, &mut capture.writer)));
         let segment_length = plan.segment_seconds.map(|seconds| ((seconds * 1e9) as u64).max(1));
-        let mut recording = Self {
+        Ok(Self {
             files: Files::new(capture.kernel, kernel, DebugTables::new(&plan.naming, output.clone())),
+            unsampled: capture.marker("[unsampled]"),
             capture,
+            clock,
+            ring_budget: RingBudget::new(procfs::online_cpus().len(), farprof_sys::free_memory()),
             task_finder: None,
             runtimes,
             namer,
             output,
-            start,
             next_flush: 0,
             segment_length,
             segment_end: segment_length.unwrap_or(u64::MAX),
             thinning: Thinning::new(),
             losses: BTreeMap::new(),
-            notes: HashSet::new(),
-        };
-        recording.run_record(Record::Started { unix_ns: clock::unix() });
-        Ok(recording)
+            coarse: Coarse::default(),
+            notes: Notes::default(),
+            run_records: Vec::new(),
+        })
     }
 
-    /// The monotonic clock's reading at time zero.
-    pub fn time_zero(&self) -> u64 {
-        self.start
+    /// Set-up is over: this is time zero.
+    pub fn begin(&mut self) {
+        self.clock.start();
+        self.run_records.insert(0, Record::Started { unix_ns: clock::unix() });
     }
 
     pub fn now(&self) -> u64 {
-        clock::monotonic() - self.start
+        self.clock.now()
     }
 
     /// The ITT task that a thread was in, a short while ago.
     pub fn task_at(&self, tid: u32, time: u64) -> Option<Arc<str>> {
         self.task_finder.as_ref()?.task_at(tid, time)
+    }
+
+    /// The same, by a reading of the monotonic clock that the thread took itself.
+    pub fn task_at_own_time(&self, tid: u32, reading: u64) -> Option<Arc<str>> {
+        self.task_finder.as_ref()?.task_at_own_time(tid, reading)
     }
 
     /// The labels of a sample that has just been taken: its task, and `more`.
@@ -106,15 +148,17 @@ impl Recording {
     }
 
     pub fn run_record(&mut self, record: Record) {
-        self.capture.writer.run_record(record);
+        self.run_records.push(record);
     }
 
     /// Says in the summary, once, something that limits trust in the profile.
+    #[track_caller]
     pub fn warn(&mut self, text: String) {
         self.note(Note { limits_trust: true, text });
     }
 
     /// Says in the summary, once, something that helps to read the profile.
+    #[track_caller]
     pub fn explain(&mut self, text: String) {
         self.note(Note { limits_trust: false, text });
     }
@@ -124,10 +168,9 @@ impl Recording {
         self.capture.tasks.any_thread_id(pid, &mut self.capture.writer)
     }
 
+    #[track_caller]
     pub fn note(&mut self, note: Note) {
-        if self.notes.len() < MAX_NOTES && self.notes.insert(note.text.clone()) {
-            self.run_record(Record::Note(note));
-        }
+        self.run_records.extend(self.notes.admit(note, Location::caller()).map(Record::Note));
     }
 
     pub fn lose(&mut self, kind: LossKind, count: u64) {
@@ -138,32 +181,51 @@ impl Recording {
         self.output.is_congested()
     }
 
-    /// Whether to drop a sample because the link is too slow. If so, it has been counted.
-    pub fn sheds(&mut self) -> bool {
-        let congested = self.output.is_congested();
+    /// Whether the link is too slow for a row's stack. If so, the row's values are taken care of.
+    /// The caller writes it only if not.
+    #[must_use]
+    pub fn sheds(&mut self, row: Row) -> bool {
+        let congested = self.is_congested();
         if congested {
+            let (key, during) = (self.coarse_key(row), row.at.time..row.at.time + row.length);
+            self.coarse.add(key, row.frame.unwrap_or(self.unsampled), during, row.values);
             self.lose(LossKind::Shed, 1);
         }
         congested
     }
 
-    /// How many periodic samples this one is to stand for. If `None`, it has been counted as shed.
-    pub fn stands_for(&mut self, at: Moment) -> Option<u64> {
-        let count = self.keep().stands_for(at).filter(|_| !self.output.is_congested());
-        if count.is_none() {
-            self.lose(LossKind::Shed, 1);
+    /// As [`Self::sheds`], for periodic samples, which are thinned too. The row's first value is
+    /// the sample's weight, and the others must be zero.
+    ///
+    /// A sample that is kept also stands for those of its thread that were shed just before it.
+    /// So this gives the weight to write it with, or `None` if it is shed.
+    pub fn weigh(&mut self, row: Row) -> Option<u64> {
+        if self.sheds(row) {
+            return None;
         }
-        count
+        let is_kept = self.keep().keeps(row.at);
+        if is_kept && self.coarse.is_empty() {
+            return Some(row.values[0]);
+        }
+        let key = self.coarse_key(row);
+        if is_kept {
+            return Some(row.values[0] + self.coarse.take_carried(key));
+        }
+        self.coarse.carry(key, self.unsampled, row.at.time..row.at.time, row.values);
+        self.lose(LossKind::Shed, 1);
+        None
+    }
+
+    fn coarse_key(&mut self, Row { series, at, labels, .. }: Row) -> Key {
+        let thread = self.capture.tasks.thread_id(at.pid, at.tid, &mut self.capture.writer);
+        match (Key { series, thread, labels }) {
+            key if self.coarse.has_room_for(key) => key,
+            _ => Key { series, thread: self.any_thread(at.pid), labels: LabelsId::default() },
+        }
     }
 
     pub fn keep(&self) -> Keep {
         self.thinning.keep()
-    }
-
-    /// Leaves the last `nanoseconds` out of the recording's time.
-    #[cfg(feature = "replay")]
-    pub fn skip(&mut self, nanoseconds: u64) {
-        self.start += nanoseconds;
     }
 
     /// Takes note that records were being taken in from `start` until now.
@@ -253,6 +315,9 @@ impl Recording {
         let on_schedule = now >= self.segment_end;
         let end_segment = self.ends_segment(now);
         self.tick_runtimes(false);
+        if on_schedule {
+            self.run_records.extend(self.notes.counts(false).into_iter().map(Record::Note));
+        }
         self.send(now, end_segment);
         if end_segment {
             self.capture.writer.record(Record::SegmentStart { time: now });
@@ -264,6 +329,10 @@ impl Recording {
     }
 
     fn send(&mut self, time: u64, end_segment: bool) {
+        self.coarse.write(&mut self.capture.writer);
+        for record in self.run_records.drain(..) {
+            self.capture.writer.run_record(record);
+        }
         for (kind, count) in std::mem::take(&mut self.losses).into_iter().filter(|(_, count)| *count > 0) {
             self.capture.writer.record(Record::Loss { time, kind, count });
         }
@@ -280,6 +349,7 @@ impl Recording {
     pub fn finish(mut self, end: u64) {
         self.capture.release_held();
         self.tick_runtimes(true);
+        self.run_records.extend(self.notes.counts(true).into_iter().map(Record::Note));
         self.send(end, false);
         self.namer.finish();
         let end = Record::seal(farprof_wire::RUN_SEGMENT, &[Record::End { time: end }]);

@@ -1,7 +1,7 @@
 //! Keeps one sample in N, at random, while the collector or the link cannot take them all.
 //!
-//! A full ring or queue loses whatever comes while it is full, which skews the shares. A kept
-//! sample here stands for N, so that they stay right.
+//! A full ring or queue loses whatever comes while it is full, which skews the shares. Here each sample
+//! has the same chance, and a kept one takes on the weight of those before it, so they stay right.
 
 use farprof_capture::Moment;
 
@@ -12,18 +12,17 @@ const WINDOW: u64 = 200 * MILLISECOND;
 const OVERLOADED: f64 = 0.85;
 const COMFORTABLE: f64 = 0.6;
 const LIGHT: f64 = 0.5;
-const MAX_ONE_IN: u64 = 1024;
+/// Beyond this, a timeline would be too lumpy, and the shed samples cost more than the kept ones.
+const MAX_ONE_IN: u64 = 64;
 
 /// Picks one sample in so many by a hash of its moment, so that each thread of ours picks the same.
 #[derive(Clone, Copy)]
 pub struct Keep(u64);
 
 impl Keep {
-    /// How many samples this one stands for, or `None` to drop it.
     #[inline]
-    pub fn stands_for(self, at: Moment) -> Option<u64> {
-        let draw = || fastrand::Rng::with_seed(at.time ^ u64::from(at.tid) << 40).u64(..self.0);
-        (self.0 == 1 || draw() == 0).then_some(self.0)
+    pub fn keeps(self, at: Moment) -> bool {
+        self.0 == 1 || fastrand::Rng::with_seed(at.time ^ u64::from(at.tid) << 40).u64(..self.0) == 0
     }
 }
 
@@ -70,16 +69,15 @@ mod tests {
     use super::*;
 
     /// Offers samples for ten seconds to a collector that needs 5 µs for each that it keeps. Gives
-    /// the weight that it wrote, and how far behind it ended.
+    /// the samples that the kept ones stand for, and how far behind it ended.
     fn offer(thinning: &mut Thinning, now: &mut u64, each_millisecond: u64) -> (u64, u64) {
         let (first, mut weight) = (now.div_ceil(MILLISECOND), 0);
         for arrival in (first..first + 10_000).map(|tick| tick * MILLISECOND) {
             let start = arrival.max(*now);
             let at = |tid| Moment { time: arrival, tid: tid as u32, ..Moment::default() };
-            let kept: Vec<_> =
-                (0..each_millisecond).map(at).filter_map(|at| thinning.keep().stands_for(at)).collect();
-            weight += kept.iter().sum::<u64>();
-            *now = start + 5000 * kept.len() as u64;
+            let kept = (0..each_millisecond).filter(|tid| thinning.keep().keeps(at(*tid))).count() as u64;
+            weight += kept * thinning.one_in;
+            *now = start + 5000 * kept;
             thinning.worked(start, *now, 0);
         }
         (weight, now.saturating_sub((first + 10_000) * MILLISECOND))

@@ -26,7 +26,8 @@ pub fn restrain() -> u64 {
     let _ = rustix::process::nice(NICENESS);
     // If memory runs out, the kernel should end this process before any other.
     let _ = fs::write("/proc/self/oom_score_adj", "1000");
-    let memory = free_memory().map_or(MAX_MEMORY, |free| (free / 4).clamp(MIN_MEMORY, MAX_MEMORY));
+    let memory =
+        farprof_sys::free_memory().map_or(MAX_MEMORY, |free| (free / 4).clamp(MIN_MEMORY, MAX_MEMORY));
     let files = getrlimit(Resource::Nofile).maximum;
     for (resource, limit) in
         [(Resource::Data, Some(memory)), (Resource::Core, Some(0)), (Resource::Nofile, files)]
@@ -34,22 +35,6 @@ pub fn restrain() -> u64 {
         let _ = setrlimit(resource, Rlimit { current: limit, maximum: limit });
     }
     memory / 4 * 3
-}
-
-/// What the machine has free, or less if a control group allows less.
-fn free_memory() -> Option<u64> {
-    let machine = fs::read_to_string("/proc/meminfo").ok()?;
-    let kilobytes =
-        machine.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?.trim_end_matches("kB");
-    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let group = std::path::Path::new(groups.lines().find_map(|line| line.strip_prefix("0::/")).unwrap_or(""));
-    let room = group.ancestors().filter_map(|group| {
-        let read =
-            |name| fs::read_to_string(format!("/sys/fs/cgroup/{}/memory.{name}", group.display())).ok();
-        let used: u64 = read("stat")?.lines().find_map(|line| line.strip_prefix("anon "))?.parse().ok()?;
-        Some(read("max")?.trim().parse::<u64>().ok()?.saturating_sub(used))
-    });
-    Some(room.fold(kilobytes.trim().parse::<u64>().ok()? << 10, u64::min))
 }
 
 struct Added {

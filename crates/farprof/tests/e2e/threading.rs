@@ -6,6 +6,7 @@ use std::process::Stdio;
 use farprof_testkit::{Host, Machine, SshTarget, measured};
 use serde_json::Value;
 
+use crate::conservation::assert_cpu_time;
 use crate::{fixture, host};
 
 const MILLISECOND: f64 = 1e6;
@@ -152,8 +153,9 @@ fn waits_that_outlast_the_recording_count_for_the_part_inside() {
         let [lock] = locks[..] else { panic!("{longest}") };
         let (begin, length) =
             (1e9 * lock["begin"].as_f64().unwrap(), lock["wait-time"]["self"].as_f64().unwrap());
-        assert!(length > 1300.0 * MILLISECOND, "{lock}");
-        assert_within(0.1, "the end of the wait", begin + length, end);
+        // Neither set-up nor the last looks at threads are part of the run.
+        assert!(begin < 100.0 * MILLISECOND && length > 1300.0 * MILLISECOND, "{lock}");
+        assert_within(0.05, "the end of the wait", begin + length, end);
     }
 }
 
@@ -184,6 +186,10 @@ fn totals_stay_right_and_the_result_small_in_a_storm_of_switches() {
             of_main("cpu-time") + of_main("wait-time"),
             measured["elapsed"],
         );
+        let ran = host.folded(&["--metric", "cpu-time"]).total() as f64;
+        assert_cpu_time("the storm", ran, measured["ran"]);
+        let of_no_thread = sum(&threads, "thread", "[any thread]", "cpu-time");
+        assert!(of_no_thread < (0.05 + tolerance) * ran, "{threads}");
         let size = host.directory().join("storm").metadata().unwrap().len() as f64;
         assert!(size < 100e3 + 150e3 * measured["elapsed"] / 1e9, "{size} bytes");
     }

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::choice::{Planned, Weighing};
 use crate::collector::MILLISECOND;
 use crate::collector::accounts::Unsampled;
-use crate::collector::recording::Recording;
+use crate::collector::recording::{Recording, Row};
 
 /// An event that ran for more than this share of the time had a counter to itself.
 const WHOLE_SHARE: f64 = 0.99;
@@ -63,6 +63,9 @@ pub struct Tally {
     threads: FxHashMap<u32, Thread>,
     /// Events known from switch records, since the last flush.
     switches: FxHashMap<ThreadId, u64>,
+    /// When those, and the kernel's count, were last written.
+    switches_since: u64,
+    counted_since: u64,
 }
 
 impl Tally {
@@ -82,6 +85,8 @@ impl Tally {
             written: 0,
             threads: FxHashMap::default(),
             switches: FxHashMap::default(),
+            switches_since: 0,
+            counted_since: 0,
         }
     }
 
@@ -103,16 +108,17 @@ impl Tally {
                 let stated = if let Weighing::Fixed(period) = weighing { period } else { sample.period };
                 let announced =
                     thread.periods.insert(cpu, stated).filter(|_| weighing == Weighing::Announced);
-                if let Some(samples) = recording.stands_for(record.at) {
-                    let scale = part.scale * samples as f64;
-                    let weight = announced.unwrap_or(stated) as f64 * scale;
-                    // Each sample was taken with a chance of one in `scale`.
-                    let values = [weight as u64, 1, (weight * weight * (1.0 - 1.0 / scale)) as u64];
-                    let values = &values[..2 + usize::from(self.is_hardware)];
+                let counted = announced.unwrap_or(stated) as f64;
+                let (own, width) = ([(counted * part.scale) as u64, 0, 0], 2 + usize::from(self.is_hardware));
+                let labels = recording.labels_at(record.at, None);
+                self.written += own[0];
+                if let Some(weight) =
+                    recording.weigh(Row::new(self.sampled, record.at, labels, &own[..width]))
+                {
+                    // Each sample was taken with a chance of `counted` in `weight`.
+                    let values = [weight, 1, (weight as f64 * (weight as f64 - counted)) as u64];
                     let snapshot = sample.snapshot(record.at, Some(Arch::NATIVE), scratch);
-                    let labels = recording.labels_at(record.at, None);
-                    recording.capture.sample(&snapshot, self.sampled, labels, values);
-                    self.written += values[0];
+                    recording.capture.sample(&snapshot, self.sampled, labels, &values[..width]);
                 }
                 false
             }
@@ -159,8 +165,9 @@ impl Tally {
     /// the end, it leaves room for the samples that are still to come.
     pub fn settle(&mut self, counted: Option<(u64, u32)>, is_end: bool, recording: &mut Recording) {
         let (now, labels) = (recording.now(), LabelsId::default());
+        let since = std::mem::replace(&mut self.switches_since, now);
         for (thread, count) in self.switches.drain() {
-            self.unsampled.write(now, thread, labels, count, &mut recording.capture.writer);
+            self.unsampled.write(since..now, thread, labels, count, &mut recording.capture.writer);
         }
         let Some((counted, pid)) = counted else { return };
         let coming = self.threads.values().flat_map(|thread| thread.periods.values()).filter(|_| !is_end);
@@ -168,9 +175,13 @@ impl Tally {
             coming.fold(counted.saturating_sub(self.written), |rest, period| rest.saturating_sub(*period));
         // Scaled counts stray both ways, and what is written cannot be taken back.
         let is_certain = is_end || self.written > 0 && self.parts.iter().all(|part| part.scale == 1.0);
-        if missing > 0 && is_certain {
+        if !is_certain {
+            return;
+        }
+        let since = std::mem::replace(&mut self.counted_since, now);
+        if missing > 0 {
             let thread = recording.any_thread(pid);
-            self.unsampled.write(now, thread, labels, missing, &mut recording.capture.writer);
+            self.unsampled.write(since..now, thread, labels, missing, &mut recording.capture.writer);
             self.written += missing;
         }
     }

@@ -5,6 +5,7 @@ use farprof_capture::{Batch, Moment};
 
 use super::follow::Followed;
 use super::rings::{CpuRings, SAMPLE_RING};
+use crate::collector::run_clock::RunClock;
 use crate::collector::thinning::Keep;
 
 /// Where a sample has its event's id: after its header, address, task and time.
@@ -18,7 +19,7 @@ pub struct Decoder<'a> {
     pub followed: &'a Followed,
     /// Added to a record's time to get the monotonic clock's.
     pub clock_offset: i64,
-    pub time_zero: u64,
+    pub clock: RunClock,
 }
 
 impl Decoder<'_> {
@@ -30,7 +31,7 @@ impl Decoder<'_> {
         let number = sample_id.and_then(|id| self.followed.number_of(id));
         let mut record =
             Record::parse(number.map_or(self.layout, |number| &self.sample_layouts[number]), bytes)?;
-        record.at.time = record.at.time.wrapping_add_signed(self.clock_offset).saturating_sub(self.time_zero);
+        record.at.time = self.clock.time_of(record.at.time.wrapping_add_signed(self.clock_offset));
         Some((record, number.or_else(|| self.followed.number_of(record.event_id))))
     }
 }
@@ -51,7 +52,7 @@ impl Batch for Waiting<'_> {
         // One that wraps around the ring's end is left for its turn.
         for (bytes, _) in self.cpus[part].rings[SAMPLE_RING].unread().filter(|(_, rest)| rest.is_empty()) {
             if let Some((Record { at, body: Body::Sample(sample), .. }, _)) = self.decoder.decode(bytes)
-                && self.keep.stands_for(at).is_some()
+                && self.keep.keeps(at)
             {
                 visit(at, &sample);
             }

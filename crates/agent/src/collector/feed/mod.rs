@@ -43,6 +43,10 @@ const SAMPLES_A_THREAD: usize = 512;
 const CPUS_A_THREAD: usize = 16;
 const MAX_THREADS: usize = 8;
 
+/// The count of a `Lost` record that the feed makes up: it follows the last record that fitted
+/// into a side ring, and has its time and its task. The kernel's own comes only after the gap.
+pub const GAP_BEGINS: u64 = 0;
+
 #[derive(Clone)]
 pub struct FeedEvent {
     /// What to sample, and how often. The feed adds the fields, the stack copy and the flags.
@@ -97,6 +101,7 @@ pub struct Feed {
     /// How many threads of ours can run at once.
     parallelism: usize,
     announced_losses: u64,
+    drained_until: u64,
     /// For each thread, CPU and event, the id that its samples are taken from.
     first_ids: FxHashMap<(u32, u32, Option<usize>), u64>,
 }
@@ -107,7 +112,7 @@ impl Feed {
         let FeedPlan { abilities, mut events, rate, side_rings } = feed;
         let online = procfs::online_cpus();
         super::subject::check_cpus(&plan.cpus)?;
-        let rings = Rings::map(&online, rate, &side_rings, &abilities)?;
+        let rings = Rings::map(&online, rate, &side_rings, &abilities, &recording.ring_budget)?;
 
         let mut task_attr = abilities.task_records_attr();
         task_attr.sample_type = TRAILER_FIELDS;
@@ -125,7 +130,8 @@ impl Feed {
             if *stack {
                 attr.sample_type |= fields::REGS_USER | fields::STACK_USER | fields::CALLCHAIN;
                 attr.sample_regs_user = layout.sample_regs_user;
-                attr.sample_stack_user = rings.copy_bytes;
+                attr.sample_stack_user =
+                    rings.copy_bytes(side_ring.map_or(SAMPLE_RING, |side| FIRST_SIDE_RING + side));
             }
             attr.set_sample_id_all(1);
             // Only Go needs it, and events with a ring of their own come too often to pay for it.
@@ -152,7 +158,7 @@ impl Feed {
             abilities,
             layout,
             sample_layouts,
-            live: RunningThreads::new(recording.time_zero()),
+            live: RunningThreads::new(recording.clock),
             next_live_read: u64::MAX,
             period: SECOND / u64::from(rate.max(1)),
             rings,
@@ -166,6 +172,7 @@ impl Feed {
             next_sample_wake: 0,
             parallelism: rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count() as usize),
             announced_losses: 0,
+            drained_until: 0,
             first_ids: FxHashMap::default(),
         })
     }
@@ -241,6 +248,7 @@ impl Feed {
         recording: &mut Recording,
         mut take: impl FnMut(&Record, Option<usize>, &mut Recording),
     ) {
+        self.drained_until = recording.now();
         let Some((newest, samples)) = self.rings.newest(&self.layout) else { return };
         // On an old kernel's own clock, a record is never newer than now.
         let gap = clock::monotonic().wrapping_sub(newest) as i64;
@@ -250,7 +258,7 @@ impl Feed {
             sample_layouts: &self.sample_layouts,
             followed: &self.followed,
             clock_offset: offset,
-            time_zero: recording.time_zero(),
+            clock: recording.clock,
         };
         let allowed = (self.rings.cpus.len() / CPUS_A_THREAD).min(self.parallelism).min(MAX_THREADS);
         if let threads @ 2.. = (samples / SAMPLES_A_THREAD).min(allowed) {
@@ -258,7 +266,7 @@ impl Feed {
             recording.capture.unwind_ahead(threads, &waiting);
         }
         let mut lost_task_records = false;
-        self.rings.drain(&self.layout, newest, |bytes, ring| {
+        self.rings.drain(&self.layout, newest, |bytes, ring, is_before_gap| {
             let Some((record, number)) = decoder.decode(bytes) else { return };
             let (pid, tid) = (record.at.pid, record.at.tid);
             match &record.body {
@@ -310,6 +318,9 @@ impl Feed {
                 _ => {}
             }
             take(&record, number, recording);
+            if is_before_gap && self.side_rings[ring - FIRST_SIDE_RING].reports_losses {
+                take(&Record { body: Body::Lost(GAP_BEGINS), ..record }, number, recording);
+            }
         });
         recording.capture.end_batch();
         if lost_task_records {
@@ -317,6 +328,11 @@ impl Feed {
             pids.into_iter().for_each(|pid| recording.reread_maps(pid));
             recording.warn("Some records of new processes and mappings were lost, so some frames may be missing or misplaced.".into());
         }
+    }
+
+    /// A time up to which every record that was not lost has been handed over.
+    pub fn drained_until(&self) -> u64 {
+        self.drained_until
     }
 
     pub fn set_paused(&mut self, paused: bool) {

@@ -23,6 +23,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::rings::Rings;
 use super::{Abilities, Feed, FeedPlan};
+use crate::collector::budget::RingBudget;
 use crate::collector::cpu_clock::CpuClock;
 use crate::collector::recording::Recording;
 use crate::collector::{MILLISECOND, SECOND, Sampler};
@@ -85,7 +86,7 @@ impl Replay {
     }
 
     fn keep_samples(&mut self) {
-        self.feed.rings.drain(&self.feed.layout, u64::MAX, |bytes, _| {
+        self.feed.rings.drain(&self.feed.layout, u64::MAX, |bytes, _, _| {
             let Some((rest, last_word)) = bytes.split_last_chunk().filter(|_| Record::is_sample(bytes))
             else {
                 return;
@@ -121,9 +122,9 @@ impl Replay {
             }
             cpu.file.write_all_at(&cpu.head.to_ne_bytes(), offset_of!(ControlPage, data_head) as u64)?;
         }
-        recording.skip(recording.now() - now);
+        recording.clock.skip(recording.now() - now);
         // Records are on the recording's clock, which has just moved against the monotonic one.
-        self.feed.clock_offset = Some(recording.time_zero() as i64);
+        self.feed.clock_offset = Some(recording.clock.monotonic_at(0) as i64);
         Ok(())
     }
 }
@@ -138,7 +139,8 @@ impl Sampler for Replay {
             return Ok(());
         }
         self.feed.attach(pids, recording)?;
-        while recording.now() < RECORDED_TIME {
+        self.feed.set_paused(false);
+        for _ in 0..RECORDED_TIME / (10 * MILLISECOND) {
             std::thread::sleep(std::time::Duration::from_nanos(10 * MILLISECOND));
             self.keep_samples();
         }
@@ -148,8 +150,12 @@ impl Sampler for Replay {
 
         let (count, period, kept) = (self.count, self.clock.period_ns(), self.kept.len());
         let numbers: Vec<u32> = (0..count).collect();
-        self.feed.rings =
-            Rings::map_with(&numbers, self.clock.frequency, &[], |number, size, wake_bytes| {
+        self.feed.rings = Rings::map_with(
+            &numbers,
+            self.clock.frequency,
+            &[],
+            &RingBudget::new(numbers.len(), None),
+            |number, size, wake_bytes| {
                 let file = File::from(memfd_create("ring", MemfdFlags::CLOEXEC)?);
                 file.write_all_at(&vec![0; rustix::param::page_size() + size], 0)?;
                 let ring = Ring::map(file.try_clone()?.into(), size)?;
@@ -164,13 +170,13 @@ impl Sampler for Replay {
                     next_sample,
                 }));
                 Ok(ring)
-            })?;
+            },
+        )?;
         self.feed.period = period;
         // A file is always readable, and no task record will come.
         self.feed.next_task_wake = u64::MAX;
         self.feed.followed.may_overlap = false;
         self.own_cpu = clock::process_cpu(std::process::id());
-        recording.skip(recording.now());
         Ok(())
     }
 

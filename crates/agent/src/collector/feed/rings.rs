@@ -13,6 +13,7 @@ use farprof_sys::perf::{Event, Watch};
 use farprof_sys::ring::Ring;
 
 use super::abilities::{Abilities, idle_attr};
+use crate::collector::budget::{self, Lease, RingBudget};
 
 /// The most that a record's 16-bit length allows.
 const MAX_COPY_BYTES: usize = 65528;
@@ -21,8 +22,9 @@ const MIN_SAMPLES_A_RING: usize = 8;
 /// How long a ring should last while we are kept from it.
 const RING_MILLISECONDS: usize = 128;
 const MAX_RING_BYTES: usize = 32 << 20;
-const MAX_TOTAL_BYTES: usize = 512 << 20;
 const MAX_TASK_RING_BYTES: usize = 256 << 10;
+/// A ring with less room than this cannot take a switch record and a record of the loss before it.
+const FULL_MARGIN: u64 = 128;
 
 /// The places of the rings that every CPU has. At equal times, the earlier ring goes first.
 pub const TASK_RING: usize = 0;
@@ -32,7 +34,7 @@ pub const FIRST_SIDE_RING: usize = 2;
 /// One more ring, for events that must neither crowd out the samples nor be crowded out.
 #[derive(Clone, Copy)]
 pub struct SideRing {
-    /// A power of two. It shrinks along with the other rings.
+    /// A power of two. It shrinks if the rings together are too large.
     pub bytes: usize,
     /// Whether the profile lacks something when a record does not fit.
     pub reports_losses: bool,
@@ -45,20 +47,29 @@ pub struct CpuRings {
 
 pub struct Rings {
     pub cpus: Vec<CpuRings>,
-    /// How much stack each sample should copy.
-    pub copy_bytes: u32,
+    /// Of each CPU's rings.
+    sizes: Vec<usize>,
+    _lease: Lease,
     /// How many samples with stacks fill a ring enough to wake us.
     pub batch_samples: u64,
     /// For a record that wraps around its ring's end.
     joined: Vec<u8>,
     /// The time of each ring's next record, with the ring's place and its CPU's.
     next: BinaryHeap<Reverse<(u64, usize, usize)>>,
+    /// Where side rings were full: the CPU's place, the ring's, and the position in it.
+    gaps: Vec<(usize, usize, u64)>,
 }
 
 impl Rings {
-    /// Takes the largest rings that the user may lock, up to what `rate` samples a second need.
-    pub fn map(cpus: &[u32], rate: u32, side_rings: &[SideRing], abilities: &Abilities) -> Result<Self> {
-        Self::map_with(cpus, rate, side_rings, |cpu, size, wake_bytes| {
+    /// Takes the largest rings that the budget and the kernel allow, up to what `rate` samples a second need.
+    pub fn map(
+        cpus: &[u32],
+        rate: u32,
+        side_rings: &[SideRing],
+        abilities: &Abilities,
+        budget: &RingBudget,
+    ) -> Result<Self> {
+        Self::map_with(cpus, rate, side_rings, budget, |cpu, size, wake_bytes| {
             map_one(cpu, size, wake_bytes, abilities)
         })
     }
@@ -68,48 +79,62 @@ impl Rings {
         cpus: &[u32],
         rate: u32,
         side_rings: &[SideRing],
+        budget: &RingBudget,
         mut map_one: impl FnMut(u32, usize, usize) -> io::Result<Ring>,
     ) -> Result<Self> {
         let page = rustix::param::page_size();
-        let wanted =
-            (rate as usize * RING_MILLISECONDS).div_ceil(1000).max(MIN_SAMPLES_A_RING) * MAX_COPY_BYTES;
-        let share = 1 << (MAX_TOTAL_BYTES / cpus.len().max(1)).ilog2();
-        let wanted = wanted.next_power_of_two().min(MAX_RING_BYTES);
-        let mut size = wanted.min(share);
+        let samples = (rate as usize * RING_MILLISECONDS).div_ceil(1000).max(MIN_SAMPLES_A_RING);
+        let for_samples = (samples * MAX_COPY_BYTES).next_power_of_two().min(MAX_RING_BYTES);
+        let mut batched: Vec<_> =
+            [for_samples].into_iter().chain(side_rings.iter().map(|side| side.bytes)).collect();
+        let limit = budget.left() / cpus.len().max(1);
         loop {
-            let task_size = (size / 8).clamp(page, MAX_TASK_RING_BYTES.max(page));
-            let rings = cpus.iter().map(|&cpu| {
-                let mut rings = vec![map_one(cpu, task_size, 1)?];
-                // The rest of the ring is our time to answer.
-                let mut batched = |size| map_one(cpu, size, size / 4);
-                rings.push(batched(size)?);
-                for side in side_rings {
-                    rings.push(batched((side.bytes / (wanted / size)).max(page))?);
+            let for_tasks = (batched[0] / 8).clamp(page, MAX_TASK_RING_BYTES.max(page));
+            let sizes = [&[for_tasks], &batched[..]].concat();
+            let pinned = budget::pinned(&sizes, page);
+            let problem = if pinned > limit {
+                "the target has too little free memory\nFree some, or raise the memory limit of the login's control group."
+            } else {
+                let rings = cpus.iter().map(|&cpu| {
+                    // Three quarters of a batched ring are our time to answer.
+                    let wake_bytes = |place, size| if place == TASK_RING { 1 } else { size / 4 };
+                    let rings = sizes
+                        .iter()
+                        .enumerate()
+                        .map(|(place, &size)| map_one(cpu, size, wake_bytes(place, size)));
+                    Ok(CpuRings { cpu, rings: rings.collect::<io::Result<_>>()? })
+                });
+                match rings.collect::<io::Result<Vec<_>>>() {
+                    Ok(cpus) => return Ok(Self::of(cpus, sizes, budget)),
+                    Err(error) if matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOMEM)) => {
+                        "this user's locked memory is used up\nStop other profilers, raise `ulimit -l`, or add --sudo."
+                    }
+                    Err(error) => {
+                        bail!("cannot map the sample buffers: {error}\nRun `farprof doctor` for the cause.")
+                    }
                 }
-                Ok(CpuRings { cpu, rings })
-            });
-            match rings.collect::<io::Result<_>>() {
-                Ok(cpus) => {
-                    let copy_bytes = (size / MIN_SAMPLES_A_RING - 8).min(MAX_COPY_BYTES) as u32;
-                    let batch_samples = (size / 4 / copy_bytes as usize) as u64;
-                    return Ok(Self {
-                        cpus,
-                        copy_bytes,
-                        batch_samples,
-                        joined: Vec::new(),
-                        next: BinaryHeap::new(),
-                    });
-                }
-                Err(error) if !matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOMEM)) => {
-                    bail!("cannot map the sample buffers: {error}\nRun `farprof doctor` for the cause.")
-                }
-                Err(_) if size > 4 * page => size /= 2,
-                Err(_) => bail!(
-                    "cannot map the sample buffers: this user's locked memory is used up\n\
-                     Stop other profilers, raise `ulimit -l`, or add --sudo."
-                ),
+            };
+            if !budget::shrink(&mut batched, page) || batched[0] < 4 * page {
+                bail!("cannot map the sample buffers: {problem}");
             }
         }
+    }
+
+    fn of(cpus: Vec<CpuRings>, sizes: Vec<usize>, budget: &RingBudget) -> Self {
+        Self {
+            _lease: budget.lease(cpus.len() * budget::pinned(&sizes, rustix::param::page_size())),
+            batch_samples: (sizes[SAMPLE_RING] / 4 / copy_bytes(sizes[SAMPLE_RING])) as u64,
+            cpus,
+            sizes,
+            joined: Vec::new(),
+            next: BinaryHeap::new(),
+            gaps: Vec::new(),
+        }
+    }
+
+    /// How much stack each sample in this ring should copy.
+    pub fn copy_bytes(&self, place: usize) -> u32 {
+        copy_bytes(self.sizes[place]) as u32
     }
 
     /// The time of the newest record that can be read now, and how many wait in the rings of samples.
@@ -124,9 +149,10 @@ impl Rings {
         Some((newest?, samples))
     }
 
-    /// Hands over each record up to `limit`, oldest first, with the place of its ring.
-    pub fn drain(&mut self, layout: &Layout, limit: u64, mut take: impl FnMut(&[u8], usize)) {
-        let Self { cpus, joined, next, .. } = self;
+    /// Hands over each record up to `limit`, oldest first, with the place of its ring, and whether
+    /// it is the last that fitted into a side ring.
+    pub fn drain(&mut self, layout: &Layout, limit: u64, mut take: impl FnMut(&[u8], usize, bool)) {
+        let Self { cpus, joined, next, sizes, gaps, .. } = self;
         let queue = |next: &mut BinaryHeap<_>, ring: &Ring, place, cpu, joined: &mut Vec<u8>| {
             let time = ring.record_at(ring.tail()).map(|record| time_of(layout, record, joined).unwrap_or(0));
             next.extend(time.filter(|time| *time <= limit).map(|time| Reverse((time, place, cpu))));
@@ -139,11 +165,23 @@ impl Rings {
             let Some(record) = ring.record_at(ring.tail()) else { continue };
             let record = join(record, joined);
             let end = ring.tail() + record.len() as u64;
-            take(record, place);
+            take(record, place, gaps.contains(&(cpu, place, end)));
+            if place >= FIRST_SIDE_RING {
+                gaps.retain(|gap| *gap != (cpu, place, end));
+                let head = ring.head();
+                let gap = (cpu, place, head);
+                if head - ring.tail() + FULL_MARGIN > sizes[place] as u64 && !gaps.contains(&gap) {
+                    gaps.push(gap);
+                }
+            }
             ring.release(end);
             queue(next, ring, place, cpu, joined);
         }
     }
+}
+
+fn copy_bytes(ring_size: usize) -> usize {
+    (ring_size / MIN_SAMPLES_A_RING - 8).min(MAX_COPY_BYTES)
 }
 
 /// The ring belongs to an event of our own, since one on the subject would signal a hang-up for

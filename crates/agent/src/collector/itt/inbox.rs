@@ -6,11 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use farprof_lanes::itt::{MAX_DEPTH, Request, Span, kind, parts};
 use farprof_lanes::{Reader, Record, Shared, kernel};
-use farprof_sys::clock;
 use rustc_hash::FxHashMap;
 
 use super::spans::{Pairing, Rows, ThreadSpans};
 use crate::collector::SECOND;
+use crate::collector::run_clock::RunClock;
 
 const SINGLE_SPANS_A_SECOND: u64 = 10_000;
 const MAX_SAVED_SPANS: u64 = 20_000;
@@ -25,6 +25,8 @@ struct Lane {
     reader: Reader,
     /// `None` until it says who it is, and if its ids mean nothing here.
     thread: Option<ThreadSpans>,
+    /// How far its thread's monotonic clock is ahead of the kernel's.
+    clock_offset: u64,
     last_alive: u64,
     ended: Option<u64>,
     lost: u64,
@@ -60,7 +62,7 @@ pub struct Inbox {
     shared: &'static Shared,
     /// An eventfd that wakes the collector's main loop.
     pub alert: OwnedFd,
-    time_zero: u64,
+    clock: RunClock,
     pid_namespace: u64,
     lanes: Vec<Lane>,
     lanes_by_tid: FxHashMap<u32, usize>,
@@ -70,11 +72,11 @@ pub struct Inbox {
 }
 
 impl Inbox {
-    pub fn new(shared: &'static Shared, alert: OwnedFd, time_zero: u64, paused: bool) -> Self {
+    pub fn new(shared: &'static Shared, alert: OwnedFd, clock: RunClock, paused: bool) -> Self {
         Self {
             shared,
             alert,
-            time_zero,
+            clock,
             pid_namespace: kernel::pid_namespace(),
             lanes: Vec::new(),
             lanes_by_tid: FxHashMap::default(),
@@ -89,7 +91,7 @@ impl Inbox {
     }
 
     fn now(&self) -> u64 {
-        clock::monotonic() - self.time_zero
+        self.clock.now()
     }
 
     pub fn name(&self, id: u32) -> Arc<str> {
@@ -104,7 +106,14 @@ impl Inbox {
         self.read_until = now;
         for number in self.lanes.len()..self.shared.lanes_used() {
             let reader = Reader::new(self.shared, number);
-            self.lanes.push(Lane { reader, thread: None, last_alive: now, ended: None, lost: 0 });
+            self.lanes.push(Lane {
+                reader,
+                thread: None,
+                clock_offset: 0,
+                last_alive: now,
+                ended: None,
+                lost: 0,
+            });
         }
         (0..self.lanes.len()).for_each(|number| self.read_lane(number));
 
@@ -134,10 +143,11 @@ impl Inbox {
             return;
         }
         // No record can be from later than this.
-        lane.last_alive = clock::monotonic() - self.time_zero;
+        lane.last_alive = self.clock.now();
         while let Some(stamp) = lane.reader.peek() {
             let (record, (name, detail)) = (lane.reader.take(), parts(stamp));
-            let time = record.word(0).saturating_sub(self.time_zero).min(lane.last_alive);
+            let time =
+                self.clock.time_of(record.word(0).wrapping_sub(lane.clock_offset)).min(lane.last_alive);
             let keyed = || Span::ALL.get(detail as usize).map(|span| Pairing::Key(*span, record.word(1)));
             match (record.kind, &mut lane.thread) {
                 (kind::BEGIN_NESTED, Some(thread)) => {
@@ -164,6 +174,7 @@ impl Inbox {
                 }
                 (kind::THREAD, None) => {
                     lane.thread = Some(ThreadSpans::new(record.word(0) as u32, record.word(2) as u32));
+                    lane.clock_offset = record.word(3);
                     news.arrivals.push((record.word(2) as u32, number));
                 }
                 (kind::THREAD_END, _) => lane.end(Some(time), rows),
@@ -193,6 +204,15 @@ impl Inbox {
         }
         let name = self.lanes[*self.lanes_by_tid.get(&tid)?].thread.as_ref()?.task_at(time)?;
         Some(self.name(name))
+    }
+
+    /// `reading` is of the thread's own monotonic clock.
+    pub fn task_at_own_time(&mut self, tid: u32, reading: u64) -> Option<Arc<str>> {
+        if !self.lanes_by_tid.contains_key(&tid) {
+            self.read();
+        }
+        let offset = self.lanes[*self.lanes_by_tid.get(&tid)?].clock_offset;
+        self.task_at(tid, self.clock.time_of(reading.wrapping_sub(offset)))
     }
 
     /// Writes the part so far of each span that has lasted `age`.

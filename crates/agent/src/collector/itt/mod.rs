@@ -21,7 +21,7 @@ use rustc_hash::FxHashMap;
 use rustix::event::{EventfdFlags, epoll, eventfd};
 
 use self::inbox::Inbox;
-use super::recording::Recording;
+use super::recording::{Recording, Row};
 use super::{MILLISECOND, SECOND, libraries};
 
 const LIBRARY_VARIABLE: &str = "INTEL_LIBITTNOTIFY64";
@@ -42,8 +42,8 @@ pub struct Itt {
     pub environment: Vec<(String, String)>,
     /// Readable when the supervisor or the program wants something.
     either: OwnedFd,
-    /// By whether it is of frames, and of single spans. Only those in use are defined.
-    series: FxHashMap<(bool, bool), (SeriesId, Frame)>,
+    /// By their key, and whether they are of single spans. Only those in use are defined.
+    series: FxHashMap<(&'static str, bool), (SeriesId, Frame)>,
     lost: u64,
 }
 
@@ -54,6 +54,10 @@ impl TaskFinder {
 
     pub fn task_at(&self, tid: u32, time: u64) -> Option<Arc<str>> {
         (self.shared.lanes_used() > 0).then(|| self.inbox().task_at(tid, time))?
+    }
+
+    pub fn task_at_own_time(&self, tid: u32, reading: u64) -> Option<Arc<str>> {
+        (self.shared.lanes_used() > 0).then(|| self.inbox().task_at_own_time(tid, reading))?
     }
 }
 
@@ -71,12 +75,12 @@ impl Itt {
             epoll::add(&either, file, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
         }
 
-        let (time_zero, (send, started)) = (recording.time_zero(), mpsc::channel());
+        let (clock, (send, started)) = (recording.clock, mpsc::channel());
         // A thread can stand for only one segment, and the main one may have the heap's.
         std::thread::Builder::new().spawn(move || {
             let made = farprof_sys::shared::create(user.uid, user.gid, fastrand::u64(..)).map(
                 |(shared, address)| {
-                    let inbox = Arc::new(Mutex::new(Inbox::new(shared, alert, time_zero, paused)));
+                    let inbox = Arc::new(Mutex::new(Inbox::new(shared, alert, clock, paused)));
                     (TaskFinder { shared, inbox }, address)
                 },
             );
@@ -165,30 +169,39 @@ impl Itt {
         drop(inbox);
 
         for (row, name) in rows.into_iter().zip(names) {
-            if recording.sheds() {
-                continue;
-            }
             let (key, capture) = (if row.is_frame { FRAME } else { TASK }, &mut recording.capture);
-            let (series, marker) = *self.series.entry((row.is_frame, row.is_single)).or_insert_with(|| {
-                let metrics = vec![
-                    Metric::new(&format!("{key}-time"), Unit::Nanoseconds),
-                    Metric::new(&format!("{key}-count"), Unit::Count),
-                ];
-                let name = format!("{}{key}s", if row.is_single { "" } else { "short " });
-                (
-                    capture.writer.add_series(Series { name, metrics, spans: row.is_single }),
-                    capture.marker(&format!("[{key}]")),
-                )
-            });
             let labels = capture.writer.labels(&[(key.to_owned(), name.to_string())]);
             let at = Moment { time: row.time, pid: row.pid, tid: row.tid, cpu: UNKNOWN_CPU };
-            capture.write(
-                at,
-                &Unwound { frames: vec![marker], end: StackEnd::Unstated },
-                series,
-                labels,
-                &[row.nanoseconds, row.count],
-            );
+            let values = [row.nanoseconds, row.count];
+            if recording.is_congested() {
+                let (series, marker) = self.series(key, false, recording);
+                let length = if row.is_single { row.nanoseconds } else { 0 };
+                if recording.sheds(Row {
+                    length,
+                    frame: Some(marker),
+                    ..Row::new(series, at, labels, &values)
+                }) {
+                    continue;
+                }
+            }
+            let (series, marker) = self.series(key, row.is_single, recording);
+            let stack = Unwound { frames: vec![marker], end: StackEnd::Unstated };
+            recording.capture.write(at, &stack, series, labels, &values);
         }
+    }
+
+    fn series(&mut self, key: &'static str, is_single: bool, recording: &mut Recording) -> (SeriesId, Frame) {
+        *self.series.entry((key, is_single)).or_insert_with(|| {
+            let metrics = vec![
+                Metric::new(&format!("{key}-time"), Unit::Nanoseconds),
+                Metric::new(&format!("{key}-count"), Unit::Count),
+            ];
+            let (name, capture) =
+                (format!("{}{key}s", if is_single { "" } else { "short " }), &mut recording.capture);
+            (
+                capture.writer.add_series(Series { name, metrics, spans: is_single }),
+                capture.marker(&format!("[{key}]")),
+            )
+        })
     }
 }

@@ -11,7 +11,7 @@ use farprof_wire::{SeriesId, Unit};
 
 use super::rows::add_series;
 use crate::collector::feed::{Abilities, Feed, FeedEvent, FeedPlan, checked_frequency, counting_attr};
-use crate::collector::recording::Recording;
+use crate::collector::recording::{Recording, Row};
 
 pub const METRIC: &str = "page-faults";
 /// The kernel adjusts the period to this, so that a program with few faults has them all sampled.
@@ -32,16 +32,16 @@ pub struct FaultSamples {
 
 impl FaultSamples {
     fn take(&mut self, record: &Record, recording: &mut Recording) {
-        if let Body::Sample(sample) = &record.body
-            && !recording.sheds()
-        {
+        if let Body::Sample(sample) = &record.body {
             let series = *self
                 .series
                 .get_or_insert_with(|| add_series(METRIC, &[(METRIC, Unit::Count)], true, recording));
-            let snapshot = sample.snapshot(record.at, Some(Arch::NATIVE), &mut self.scratch);
             let values = [sample.period, sample.period.saturating_mul(sample.period.saturating_sub(1))];
             let labels = recording.labels_at(record.at, None);
-            recording.capture.sample(&snapshot, series, labels, &values);
+            if !recording.sheds(Row::new(series, record.at, labels, &values)) {
+                let snapshot = sample.snapshot(record.at, Some(Arch::NATIVE), &mut self.scratch);
+                recording.capture.sample(&snapshot, series, labels, &values);
+            }
         }
     }
 }
@@ -58,6 +58,8 @@ impl Faults {
         attr.set_freq(1);
         attr.sample_freq = rate.into();
         let events = vec![FeedEvent { fields: fields::PERIOD, ..FeedEvent::new(attr) }];
+        // The probes of the allocator need rings too.
+        let _for_probes = recording.ring_budget.lease(recording.ring_budget.left() / 2);
         let feed = Feed::open(
             FeedPlan { abilities, events, rate, side_rings: Vec::new() },
             plan,

@@ -134,7 +134,8 @@ impl Memory {
     /// Probes take their mappings from the feed of page faults.
     fn probe(&mut self, pid: u32, allocator: Allocator, launched: bool, recording: &mut Recording) {
         let Some(faults) = &self.faults else { return };
-        let probes = self.probes.get_or_insert_with(|| Probes::new(&faults.abilities));
+        let probes =
+            self.probes.get_or_insert_with(|| Probes::new(&faults.abilities, recording.ring_budget.clone()));
         if let Err(error) = probes.add(pid, allocator, launched, recording.now()) {
             let text = match error.kind() {
                 std::io::ErrorKind::PermissionDenied => {

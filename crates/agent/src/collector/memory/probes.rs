@@ -19,8 +19,9 @@ use farprof_wire::{LossKind, Metric, Series, SeriesId, Unit};
 use super::allocator::{Allocator, Size};
 use super::labels::Labels;
 use super::ledger::{Kind, size_class};
+use crate::collector::budget::{self, Lease, RingBudget};
 use crate::collector::feed::{Abilities, counting_attr};
-use crate::collector::recording::Recording;
+use crate::collector::recording::{Recording, Row};
 use crate::collector::{MILLISECOND, SECOND};
 
 /// What a hit costs the program, with its stack copy, on the slowest machine measured.
@@ -42,6 +43,7 @@ const RING_BYTES: usize = 32 << 20;
 struct Probed {
     tid: u32,
     ring: Ring,
+    lease: Lease,
     others: Vec<Event>,
     sizes: Vec<(u64, Size)>,
     /// How far to read, and the hits that have been paid for.
@@ -70,6 +72,7 @@ struct Process {
 
 pub struct Probes {
     attr: Attr,
+    budget: RingBudget,
     layout: Layout,
     series: Option<SeriesId>,
     processes: Vec<Process>,
@@ -83,7 +86,7 @@ pub struct Probes {
 }
 
 impl Probes {
-    pub fn new(abilities: &Abilities) -> Self {
+    pub fn new(abilities: &Abilities, budget: RingBudget) -> Self {
         let mut attr = counting_attr(0, 0);
         abilities.limit(&mut attr);
         attr.sample_period = 1;
@@ -105,6 +108,7 @@ impl Probes {
         let (last_turn, probed_ns, watched_ns, hits, scratch, labels) = Default::default();
         Self {
             attr,
+            budget,
             layout,
             series: None,
             processes: Vec::new(),
@@ -124,7 +128,7 @@ impl Probes {
         }
         let credit = if launched { LAUNCH_CREDIT as i64 } else { CREDIT_TO_OPEN };
         let mut process = Process { pid, allocator, window: Window::Closed, credit, windows: 0 };
-        process.open(&self.attr, now)?;
+        process.open(&self.attr, &self.budget, now)?;
         self.processes.push(process);
         Ok(())
     }
@@ -177,7 +181,7 @@ impl Probes {
                 Window::Closing(closer) if !closer.is_finished() => process.window = Window::Closing(closer),
                 Window::Closing(closer) => process.credit -= closer.join().unwrap_or(SECOND) as i64,
                 Window::Closed if paused || process.credit < CREDIT_TO_OPEN => {}
-                Window::Closed => return process.open(&self.attr, now).is_ok(),
+                Window::Closed => return process.open(&self.attr, &self.budget, now).is_ok(),
             }
             true
         });
@@ -225,21 +229,24 @@ impl Probes {
             Size::Resize => (first != 0).then_some(second)?,
             Size::Go => go,
         };
-        (bytes < 1 << 48 && !recording.sheds()).then_some(())?;
+        (bytes < 1 << 48).then_some(())?;
         let series = *self.series.get_or_insert_with(|| {
             let metrics =
                 [Metric::new(names::ALLOC_BYTES, Unit::Bytes), Metric::new(names::ALLOC_COUNT, Unit::Count)];
             let metrics = metrics.iter().cloned().chain(metrics.iter().map(Metric::floor)).collect();
             recording.capture.writer.add_series(Series { name: "probed".to_owned(), metrics, spans: false })
         });
-        record.at.time = record.at.time.saturating_sub(recording.time_zero());
+        record.at.time = recording.clock.time_of(record.at.time);
         let snapshot = sample.snapshot(record.at, Some(Arch::NATIVE), &mut self.scratch);
         let mut stack = recording.capture.unwind(&snapshot).clone();
         // As with the shim, the allocator's caller is the innermost frame.
         stack.frames.drain(..usize::from(stack.frames.len() > 1));
         let task = self.labels.task(recording.task_at(record.at.tid, record.at.time));
         let labels = self.labels.id(Kind::Heap, size_class(bytes), task, &mut recording.capture.writer);
-        recording.capture.write(record.at, &stack, series, labels, &[bytes, 1, 1, 1]);
+        let values = [bytes, 1, 1, 1];
+        if !recording.sheds(Row::new(series, record.at, labels, &values)) {
+            recording.capture.write(record.at, &stack, series, labels, &values);
+        }
         self.hits += 1;
         Some(())
     }
@@ -247,7 +254,7 @@ impl Probes {
 
 impl Process {
     /// Probes the threads that are running, in turn.
-    fn open(&mut self, attr: &Attr, now: u64) -> io::Result<()> {
+    fn open(&mut self, attr: &Attr, budget: &RingBudget, now: u64) -> io::Result<()> {
         let mut tids = procfs::threads(self.pid);
         let is_partial = tids.len() > THREADS_A_WINDOW;
         let first = self.windows.checked_rem(tids.len()).ok_or(io::ErrorKind::NotFound)?;
@@ -259,7 +266,7 @@ impl Process {
         });
         let mut threads = Vec::new();
         for tid in tids.into_iter().take(if is_partial { 1 } else { THREADS_A_WINDOW }) {
-            match self.probe(attr, tid) {
+            match self.probe(attr, budget, tid) {
                 Ok(probed) => threads.push(probed),
                 Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
                 Err(error) => return Err(error),
@@ -270,7 +277,7 @@ impl Process {
         Ok(())
     }
 
-    fn probe(&self, attr: &Attr, tid: u32) -> io::Result<Probed> {
+    fn probe(&self, attr: &Attr, budget: &RingBudget, tid: u32) -> io::Result<Probed> {
         let (mut events, mut sizes) = (Vec::new(), Vec::new());
         let path = format!("/proc/self/fd/{}", self.allocator.file.as_raw_fd());
         // The busiest is opened last, so that nothing slow happens while it traps.
@@ -279,9 +286,13 @@ impl Process {
             sizes.push((event.id()?, size));
             events.push(event);
         }
-        let ring = Ring::map(events.pop().ok_or(io::ErrorKind::NotFound)?, RING_BYTES)?;
+        // Half of what is left, so that other threads and processes find room too.
+        let (mut size, page) = ([RING_BYTES], rustix::param::page_size());
+        budget::fit(&mut size, budget.left() / 2, page);
+        let lease = budget.lease(budget::pinned(&size, page));
+        let ring = Ring::map(events.pop().ok_or(io::ErrorKind::NotFound)?, size[0])?;
         events.iter().try_for_each(|event| event.write_to(&ring))?;
-        Ok(Probed { tid, ring, others: events, sizes, head: 0, hits: 0 })
+        Ok(Probed { tid, ring, lease, others: events, sizes, head: 0, hits: 0 })
     }
 }
 
@@ -290,7 +301,7 @@ fn close(threads: Vec<Probed>) -> Window {
     Window::Closing(std::thread::spawn(move || {
         let start = farprof_sys::clock::monotonic();
         let (mut rings, others): (Vec<_>, Vec<_>) =
-            threads.into_iter().map(|thread| (thread.ring, thread.others)).unzip();
+            threads.into_iter().map(|thread| ((thread.ring, thread.lease), thread.others)).unzip();
         rings.truncate(1);
         let trapped = farprof_sys::clock::monotonic() - start;
         drop(rings);

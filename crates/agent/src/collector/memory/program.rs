@@ -143,7 +143,7 @@ impl Program {
                     .for_each(|python| python.change(record, pid, &mut lane.python, recording));
             }
             kind::TIME => {
-                let task = recording.task_at(lane.tid, record.word(0).saturating_sub(recording.time_zero()));
+                let task = recording.task_at_own_time(lane.tid, record.word(0));
                 lane.task = self.tables.labels.task(task);
             }
             _ => self.take_rare(record, lane, recording),

@@ -24,7 +24,7 @@ use self::stop::Stop;
 use self::thread::MAX_CREDIT_PERIODS;
 use super::accounts::Accounts;
 use super::live_stacks::ThreadMemory;
-use super::recording::Recording;
+use super::recording::{Recording, Row};
 use super::{MILLISECOND, SECOND, Sampler, cpu_clock, wait_readable};
 use crate::obstacles;
 
@@ -98,21 +98,22 @@ impl PtraceSampler {
         );
         recording.note(Note { limits_trust: false, text });
 
-        let slack = MAX_CREDIT_PERIODS * SECOND / u64::from(frequency);
+        let period = SECOND / u64::from(frequency);
         let mut sampler = Self {
             family: Family::default(),
             interrupted: FxHashMap::default(),
             stop_signal: StopSignal::open()?,
-            accounts: Accounts::new(slack, launched, plan.start_paused, recording),
+            accounts: Accounts::new(period, launched, plan.start_paused, recording),
             series: cpu_clock::cpu_series(recording),
             frequency,
             cpus: plan.cpus.clone(),
             paused: plan.start_paused,
             looks: 0,
             last_look: recording.now(),
-            usual_gap: SECOND / u64::from(frequency),
+            usual_gap: period,
             next_look: 0,
         };
+        sampler.accounts.slack *= MAX_CREDIT_PERIODS;
         sampler.accounts.use_clocks(plan.cpus.is_empty());
         if let Some(pid) = launched {
             obstacles::check_traceable(pid)?;
@@ -151,7 +152,12 @@ impl PtraceSampler {
             }
         }
         for (pid, started) in std::mem::take(&mut self.family.changes) {
-            if started { self.accounts.forked(pid, recording) } else { self.accounts.exited(pid, recording) }
+            let now = recording.now();
+            if started {
+                self.accounts.forked(pid, now, recording)
+            } else {
+                self.accounts.exited(pid, now, recording)
+            }
         }
         // The jitter keeps the looks out of step with the program's own rhythm.
         let next = now + fastrand::u64(period * 3 / 4..=period * 5 / 4);
@@ -240,7 +246,7 @@ impl PtraceSampler {
         thread.note_stop(usage);
         let waited_for_cpu = std::mem::replace(&mut thread.usage, usage).turns != usage.turns;
         // A thread that was woken, and has not run since, has spent no time where it stands.
-        if waited_for_cpu && stop.is_in_system_call() && thread.has_slept(tid) || recording.sheds() {
+        if waited_for_cpu && stop.is_in_system_call() && thread.has_slept(tid) {
             return None;
         }
         let stat = thread.stat()?;
@@ -254,7 +260,10 @@ impl PtraceSampler {
 
         let cpu_ns = Some(self.family.threads.get_mut(&tid)?.charge(elapsed, period)).filter(|ns| *ns > 0)?;
         let labels = recording.labels_at(at, None);
-        recording.capture.write(at, &stack, self.series, labels, &[cpu_ns, 1]);
+        self.accounts.mark_busy(at, cpu_ns);
+        if !recording.sheds(Row::new(self.series, at, labels, &[cpu_ns, 0])) {
+            recording.capture.write(at, &stack, self.series, labels, &[cpu_ns, 1]);
+        }
         Some(())
     }
 }

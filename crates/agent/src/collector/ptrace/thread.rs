@@ -155,7 +155,7 @@ impl Thread {
         self.limit_credit(kept);
         let used = self.usage.cpu_ns.saturating_sub(self.reported);
         self.reported += used;
-        accounts.add_sample(self.pid, used);
+        accounts.add_cpu_time(self.pid, used);
         accounts.write_missed(self.pid, tid, std::mem::take(&mut self.missed), recording);
     }
 

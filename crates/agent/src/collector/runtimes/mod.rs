@@ -16,6 +16,7 @@ use self::jit::Jit;
 use self::pace::Pace;
 use self::python::{Names, Python};
 pub use self::python::{ReportedFrame, ReportedPython};
+use super::run_clock::RunClock;
 
 /// The namer and `finalize` have the lower numbers.
 const PYTHON_NAMES: u8 = 8;
@@ -30,13 +31,12 @@ pub struct Runtimes {
 }
 
 impl Runtimes {
-    /// `time_zero` is on the monotonic clock.
-    pub fn new(time_zero: u64, keeps_interpreter: bool, writer: &mut ResultWriter) -> Self {
+    pub fn new(clock: RunClock, keeps_interpreter: bool, writer: &mut ResultWriter) -> Self {
         Self {
             python: Python::new(keeps_interpreter, writer),
-            jit: Jit::new(time_zero, writer),
+            jit: Jit::new(clock, writer),
             go: Go::default(),
-            pace: Pace::new(time_zero),
+            pace: Pace::new(clock),
             notes: Vec::new(),
         }
     }

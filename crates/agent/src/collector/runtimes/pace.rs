@@ -4,9 +4,10 @@
 //! program would have to pay for.
 
 use farprof_capture::Moment;
-use farprof_sys::{clock, wakeups};
+use farprof_sys::wakeups;
 use rustc_hash::FxHashMap;
 
+use crate::collector::run_clock::RunClock;
 use crate::collector::{MILLISECOND, SECOND};
 
 /// A read this soon after a sample still shows all but its brief calls.
@@ -20,7 +21,7 @@ const IDLE_AFTER: u64 = 2 * SECOND;
 const IDLE_INTERVAL: u64 = 20 * MILLISECOND;
 
 pub struct Pace {
-    time_zero: u64,
+    clock: RunClock,
     /// The time of each CPU's last urgent sample.
     last_samples: FxHashMap<u32, u64>,
     /// When a sample last came or was expected, and whether it was urgent.
@@ -28,13 +29,13 @@ pub struct Pace {
 }
 
 impl Pace {
-    pub fn new(time_zero: u64) -> Self {
-        Self { time_zero, last_samples: FxHashMap::default(), last_active: None }
+    pub fn new(clock: RunClock) -> Self {
+        Self { clock, last_samples: FxHashMap::default(), last_active: None }
     }
 
     /// On the samples' clock.
     pub fn now(&self) -> u64 {
-        clock::monotonic() - self.time_zero
+        self.clock.now()
     }
 
     /// Takes note that urgent samples may be about to come.

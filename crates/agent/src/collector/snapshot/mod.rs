@@ -44,6 +44,7 @@ pub struct Snapshot {
     next_look: u64,
     /// Each with how much of it is written.
     metrics: FxHashMap<&'static str, (Unsampled, u64)>,
+    written_until: u64,
     thread: Option<ThreadId>,
 }
 
@@ -77,6 +78,7 @@ impl Snapshot {
             ever_paused: !enabled,
             next_look: 0,
             metrics: FxHashMap::default(),
+            written_until: 0,
             thread: None,
         };
         if let Subject::Launched { pid } = *subject {
@@ -143,13 +145,14 @@ impl Snapshot {
             let process = writer.add_process(Process { pid, name });
             writer.add_thread(Thread { process, tid: 0, name: "[any thread]".to_owned() })
         });
+        let since = std::mem::replace(&mut self.written_until, now);
         for (name, sum) in sums {
             let (metric, written) = self.metrics.entry(name).or_insert_with(|| {
                 let unit = if name == "cpu-time" { Unit::Nanoseconds } else { Unit::Count };
                 (Unsampled::of(Metric::new(name, unit), recording), 0)
             });
             if let rise @ 1.. = (sum as u64).saturating_sub(*written) {
-                metric.write(now, thread, LabelsId::default(), rise, &mut recording.capture.writer);
+                metric.write(since..now, thread, LabelsId::default(), rise, &mut recording.capture.writer);
                 *written += rise;
             }
         }
@@ -193,6 +196,7 @@ impl Sampler for Snapshot {
     fn set_paused(&mut self, paused: bool, recording: &mut Recording) {
         self.counters.set_enabled(!paused);
         self.look(recording);
+        self.write_metrics(recording);
         self.since = (!paused).then(|| recording.now());
         self.ever_paused = true;
     }

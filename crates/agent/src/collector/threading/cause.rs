@@ -7,6 +7,7 @@ use farprof_unwind::Memory;
 
 use super::descriptors::Descriptors;
 use super::variables::Variables;
+use crate::collector::run_clock::RunClock;
 
 /// `poll` or `select` on more than this is not looked into.
 const MAX_POLLED: u64 = 8;
@@ -181,8 +182,8 @@ pub struct Objects {
 }
 
 impl Objects {
-    pub fn new(time_zero: u64) -> Self {
-        Self { descriptors: Descriptors::new(time_zero), variables: Variables::default() }
+    pub fn new(clock: RunClock) -> Self {
+        Self { descriptors: Descriptors::new(clock), variables: Variables::default() }
     }
 }
 
@@ -284,7 +285,9 @@ mod tests {
         let blocked = Blocked { pid: std::process::id(), time: 0, call: Some(call), arguments, hint: None };
         let mut tasks = Tasks::default();
         tasks.thread_id(77, 77, &mut Default::default());
-        blocked.cause(&mut StackCopy { start: 0x100, bytes }, &mut Objects::new(0), &tasks)
+        let clock = RunClock::stopped();
+        clock.start();
+        blocked.cause(&mut StackCopy { start: 0x100, bytes }, &mut Objects::new(clock), &tasks)
     }
 
     #[test]

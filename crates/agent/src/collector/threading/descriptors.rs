@@ -2,11 +2,11 @@
 
 use std::fs;
 
-use farprof_sys::clock;
 use rustc_hash::FxHashMap;
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags};
 
 use super::cause::Kind;
+use crate::collector::run_clock::RunClock;
 
 const KEPT: usize = 4096;
 
@@ -19,13 +19,13 @@ pub struct Opened {
 }
 
 pub struct Descriptors {
-    time_zero: u64,
+    clock: RunClock,
     known: FxHashMap<(u32, i32), Opened>,
 }
 
 impl Descriptors {
-    pub fn new(time_zero: u64) -> Self {
-        Self { time_zero, known: FxHashMap::default() }
+    pub fn new(clock: RunClock) -> Self {
+        Self { clock, known: FxHashMap::default() }
     }
 
     /// The descriptor as it was at `time` or later.
@@ -39,7 +39,7 @@ impl Descriptors {
         }
         let link = format!("/proc/{pid}/fd/{number}");
         let name = fs::read_link(&link).ok()?.to_string_lossy().into_owned();
-        let now = clock::monotonic() - self.time_zero;
+        let now = self.clock.now();
         let opened = match known.filter(|known| known.name == name) {
             Some(known) => Opened { last_seen: now, ..known.clone() },
             None => Opened { kind: kind_of(&name, &link), name, first_seen: now, last_seen: now },

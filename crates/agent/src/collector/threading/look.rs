@@ -142,7 +142,7 @@ pub fn look_at(pid: u32, tid: u32, objects: &mut Objects, recording: &mut Record
         (Call::numbered(position.number).filter(|_| is_native), position.arguments);
     // An interpreter's frames are read from elsewhere in memory.
     let is_plain = recording.capture.rewriter.is_none();
-    let mut until = if is_plain { memory.read_at - recording.time_zero() } else { recording.now() };
+    let mut until = if is_plain { recording.clock.time_of(memory.read_at) } else { recording.now() };
     if blocked.call.is_none() {
         blocked.hint = kernel_hint(pid, tid);
         until = recording.now();

@@ -1,5 +1,6 @@
 //! The `threading` analysis: CPU time, and every wait with its stack and its cause.
 
+mod audit;
 mod budget;
 mod busy;
 mod cause;

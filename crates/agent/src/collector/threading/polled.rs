@@ -42,6 +42,11 @@ impl Account {
     }
 }
 
+/// How long a thread has run, by the scheduler's account. It lags by up to a tick while the thread runs.
+pub fn scheduled_time(pid: u32, tid: u32) -> Option<u64> {
+    Some(Account::read(&format!("/proc/{pid}/task/{tid}/schedstat"))?.ran)
+}
+
 struct Thread {
     pid: u32,
     path: String,
@@ -82,7 +87,10 @@ impl Thread {
         if let Some((rows, written)) =
             self.cpu_time.as_mut().filter(|(_, written)| ran > written + least as u64)
         {
-            rows.write_at(at, LabelsId::default(), ran - std::mem::replace(written, ran), recording);
+            let (cpu_ns, capture) = (ran - std::mem::replace(written, ran), &mut recording.capture);
+            let thread = capture.tasks.thread_id(at.pid, tid, &mut capture.writer);
+            let during = at.time.saturating_sub(cpu_ns)..at.time;
+            rows.write(during, thread, LabelsId::default(), cpu_ns, &mut capture.writer);
         }
         let blocked = if self.blocked >= least { self.take_blocked(i64::MAX as u64) } else { 0 };
         let for_cpu =
@@ -165,7 +173,7 @@ impl Polled {
         Self {
             threads: FxHashMap::default(),
             rounds: Rounds::default(),
-            objects: Objects::new(recording.time_zero()),
+            objects: Objects::new(recording.clock),
             waits,
             cpu_time,
         }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use farprof_capture::{Moment, Unwound};
 use farprof_wire::threading::*;
-use farprof_wire::{Frame, Metric, Series, SeriesId, StackEnd, Unit};
+use farprof_wire::{Frame, LabelsId, Metric, Series, SeriesId, StackEnd, Unit};
 
 use super::cause::{Cause, Kind};
-use crate::collector::recording::Recording;
+use crate::collector::recording::{Recording, Row};
 
 /// All that is known of a wait but its times.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -59,27 +59,31 @@ impl WaitWriter {
     }
 
     pub fn write(&self, row: WaitRow, recording: &mut Recording) {
-        if recording.sheds() {
-            return;
-        }
         let Detail { stack, cause, waker, task } = row.detail;
         // A thread's task stays the same while it waits, and is soon forgotten afterwards.
         let during = row.at.time + if row.is_single { row.nanoseconds } else { 0 };
         let task = if stack.is_some() { task } else { recording.task_at(row.at.tid, during) };
-        let stack = stack.unwrap_or_else(|| Unwound {
-            frames: vec![if cause.kind == Kind::Cpu { self.no_stack_for_cpu } else { self.no_stack }],
-            end: StackEnd::Unstated,
-        });
-        let labels = [
-            (WAIT_KIND, Some(cause.kind.name().to_owned())),
-            (WAIT_OBJECT, cause.object),
-            (WAKER, waker),
-            (TASK, task.as_deref().map(str::to_owned)),
-        ];
-        let labels: Vec<_> =
-            labels.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect();
-        let labels = recording.capture.writer.labels(&labels);
+        let marker = if cause.kind == Kind::Cpu { self.no_stack_for_cpu } else { self.no_stack };
+        let (kind, task) = (Some(cause.kind.name().to_owned()), task.as_deref().map(str::to_owned));
+        let values = [row.nanoseconds, row.count];
+        if recording.is_congested() {
+            let labels = labels_of([(WAIT_KIND, kind.clone()), (TASK, task.clone())], recording);
+            let length = if row.is_single { row.nanoseconds } else { 0 };
+            let shed = Row { length, frame: Some(marker), ..Row::new(self.short, row.at, labels, &values) };
+            if recording.sheds(shed) {
+                return;
+            }
+        }
+        let stack = stack.unwrap_or_else(|| Unwound { frames: vec![marker], end: StackEnd::Unstated });
+        let labels = [(WAIT_KIND, kind), (WAIT_OBJECT, cause.object), (WAKER, waker), (TASK, task)];
+        let labels = labels_of(labels, recording);
         let series = if row.is_single { self.single } else { self.short };
-        recording.capture.write(row.at, &stack, series, labels, &[row.nanoseconds, row.count]);
+        recording.capture.write(row.at, &stack, series, labels, &values);
     }
+}
+
+fn labels_of<const N: usize>(labels: [(&str, Option<String>); N], recording: &mut Recording) -> LabelsId {
+    let labels: Vec<_> =
+        labels.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect();
+    recording.capture.writer.labels(&labels)
 }

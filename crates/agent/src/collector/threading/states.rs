@@ -2,15 +2,19 @@
 //!
 //! Invariant: every nanosecond of a thread's recorded life is in one wait, or is CPU time.
 
+use std::ops::Range;
+
 use farprof_capture::Moment;
 use farprof_wire::{StackEnd, UNKNOWN_CPU};
 use rustc_hash::FxHashMap;
 
+use super::audit::{Audit, Reading};
 use super::busy::Busy;
 use super::cause::Kind;
 use super::pool::{Pool, Witness};
 use super::rows::{Detail, WaitRow};
 use super::sighting::{Look, Sighting};
+use crate::collector::spread::evenly;
 use crate::collector::{MILLISECOND, SECOND};
 
 /// A woken thread's time until it runs is a wait for a CPU from this length on.
@@ -47,12 +51,18 @@ struct Thread {
     is_listed: bool,
     /// CPU time that no sample stands for yet.
     unsampled: i64,
+    /// From when some of that is, and when the thread's last run ended.
+    unsampled_since: u64,
+    last_ran: u64,
+    audit: Audit,
     blocked: Pool,
     runnable: Pool,
 }
 
 /// CPU time that no sample saw.
 pub struct UnsampledRow {
+    /// It passed between this time and `at`.
+    pub since: u64,
     pub at: Moment,
     pub busy: usize,
     pub nanoseconds: u64,
@@ -74,7 +84,18 @@ pub struct States {
     threads: FxHashMap<u32, Thread>,
     /// The threads that have changed state since the last round of looks.
     switched: Vec<u32>,
+    /// The pid and tid of those whose account should be read.
+    to_audit: Vec<(u32, u32)>,
     pub ledger: Ledger,
+}
+
+impl Ledger {
+    fn add_unsampled(&mut self, since: u64, at: Moment, nanoseconds: u64) {
+        if nanoseconds > 0 {
+            let busy = self.busy.unsampled(nanoseconds);
+            self.unsampled.push(UnsampledRow { since, at, busy, nanoseconds });
+        }
+    }
 }
 
 impl Thread {
@@ -94,18 +115,19 @@ impl Thread {
 
     fn run_until(&mut self, tid: u32, time: u64, slack: u64, ledger: &mut Ledger) {
         if self.state == State::Running {
-            self.unsampled += time.saturating_sub(self.written_until) as i64;
-            self.written_until = self.written_until.max(time);
+            let nanoseconds = time.saturating_sub(self.written_until);
+            self.unsampled += nanoseconds as i64;
+            self.written_until += nanoseconds;
+            self.audit.add(nanoseconds);
         }
         if self.unsampled > slack as i64 {
-            let nanoseconds = std::mem::take(&mut self.unsampled) as u64;
+            let (nanoseconds, until) = (std::mem::take(&mut self.unsampled) as u64, self.written_until);
+            // A sample would have ended the stretch, so what fits is from the end of the current run.
+            let this_run = if self.state == State::Running { nanoseconds.min(until - self.since) } else { 0 };
             ledger.busy.change(time, 0);
-            let busy = ledger.busy.unsampled(nanoseconds);
-            ledger.unsampled.push(UnsampledRow {
-                at: self.at(tid, self.written_until.min(time)),
-                busy,
-                nanoseconds,
-            });
+            let since = std::mem::replace(&mut self.unsampled_since, until).min(self.last_ran);
+            ledger.add_unsampled(since, self.at(tid, self.last_ran), nanoseconds - this_run);
+            ledger.add_unsampled(until - this_run, self.at(tid, until), this_run);
         }
     }
 
@@ -179,6 +201,7 @@ impl Thread {
         if self.state == State::Running {
             self.run_until(tid, time, ledger.slack, ledger);
             ledger.busy.change(time, -1);
+            self.last_ran = self.written_until;
         } else {
             self.wait_until(tid, time, ledger);
             self.sampled = None;
@@ -190,6 +213,9 @@ impl Thread {
         (self.state, self.since) = (state, self.written_until);
         if state == State::Running {
             ledger.busy.change(self.since, 1);
+            if self.unsampled <= 0 {
+                self.unsampled_since = self.since;
+            }
         }
     }
 
@@ -219,7 +245,7 @@ impl States {
             slack: SLACK_PERIODS * period,
             grain: MILLISECOND,
         };
-        Self { threads: FxHashMap::default(), switched: Vec::new(), ledger }
+        Self { threads: FxHashMap::default(), switched: Vec::new(), to_audit: Vec::new(), ledger }
     }
 
     pub fn has(&self, tid: u32) -> bool {
@@ -232,7 +258,8 @@ impl States {
 
     /// `is_guessed` says that the state is from /proc.
     pub fn begin(&mut self, pid: u32, tid: u32, time: u64, state: State, is_guessed: bool) {
-        self.end(tid, time);
+        // The scheduler's account goes on across an exec.
+        let audit = self.remove(tid, time).map(|old| old.audit).unwrap_or_default();
         let mut thread = Thread {
             pid,
             state,
@@ -245,6 +272,9 @@ impl States {
             woken: None,
             is_listed: true,
             unsampled: 0,
+            unsampled_since: time,
+            last_ran: time,
+            audit,
             blocked: Pool::default(),
             runnable: Pool::default(),
         };
@@ -255,11 +285,83 @@ impl States {
         self.ledger.grain = grain.max(MILLISECOND);
     }
 
-    /// The thread has ended, or its recording has.
+    /// Gives what the scheduler's account of a thread said when it began, if that is known.
+    pub fn audit_from(&mut self, tid: u32, ran: Option<u64>) {
+        if let Some(thread) = self.threads.get_mut(&tid) {
+            thread.audit = Audit::starting_at(ran);
+        }
+    }
+
+    /// Reads the accounts that are due. `read` takes a pid and a tid.
+    pub fn audit(&mut self, mut read: impl FnMut(u32, u32) -> Option<Reading>) {
+        self.to_audit.sort_unstable();
+        self.to_audit.dedup();
+        for (pid, tid) in self.to_audit.drain(..) {
+            if let Some(thread) = self.threads.get_mut(&tid) {
+                thread.audit.reading = read(pid, tid);
+            }
+        }
+    }
+
+    fn remove(&mut self, tid: u32, time: u64) -> Option<Thread> {
+        let mut thread = self.threads.remove(&tid)?;
+        thread.leave_state(tid, time, &mut self.ledger);
+        thread.settle(tid, time, 0, &mut self.ledger);
+        Some(thread)
+    }
+
+    /// The thread has ended.
     pub fn end(&mut self, tid: u32, time: u64) {
-        if let Some(mut thread) = self.threads.remove(&tid) {
-            thread.leave_state(tid, time, &mut self.ledger);
-            thread.settle(tid, time, 0, &mut self.ledger);
+        self.remove(tid, time);
+    }
+
+    /// The recording has ended at `time`, and the thread kept its state until `unchanged_until`.
+    /// So a look in between holds for its last wait.
+    pub fn cut(&mut self, tid: u32, time: u64, unchanged_until: u64) {
+        let look = self.threads.get_mut(&tid).and_then(|thread| thread.look.as_mut());
+        if let Some(look) = look.filter(|look| look.until <= unchanged_until) {
+            (look.from, look.until) = (look.from.min(time), look.until.min(time));
+        }
+        self.end(tid, time);
+    }
+
+    /// Writes all CPU time up to `time` that no sample stands for.
+    pub fn write_cpu_time(&mut self, time: u64) {
+        for (tid, thread) in &mut self.threads {
+            thread.run_until(*tid, time, 0, &mut self.ledger);
+        }
+    }
+
+    /// Records were lost from `at` on, so its thread cannot be taken to run until its next one.
+    pub fn lose_track(&mut self, at: Moment) {
+        if self.threads.get(&at.tid).is_some_and(|thread| thread.state == State::Running) {
+            self.switch(at, State::Blocked);
+        }
+    }
+
+    /// Divides the time of lost records into running and waiting, by the scheduler's accounts.
+    /// Every record up to the gap's end that was not lost must have been taken in.
+    pub fn bridge(&mut self, gap: Range<u64>, mut read: impl FnMut(u32, u32) -> Option<Reading>) {
+        for (tid, thread) in self.threads.iter_mut().filter(|(_, thread)| thread.state != State::Running) {
+            let Some(reading) = read(thread.pid, *tid) else { continue };
+            let after_gap = reading.time.saturating_sub(gap.end);
+            let begin = thread.written_until.max(gap.start);
+            // It may have run for all the time since the gap, and later records will show that.
+            let missing = thread.audit.restart(reading.ran).saturating_sub(after_gap);
+            let ran = missing.min(gap.end.saturating_sub(begin));
+            if ran < MILLISECOND {
+                continue;
+            }
+            thread.leave_state(*tid, begin, &mut self.ledger);
+            let (waited, detail) = (gap.end - begin - ran, Detail::bare(Kind::Unknown));
+            for (time, nanoseconds) in evenly(begin..gap.end, waited, MILLISECOND, MIN_SLICE) {
+                let (at, detail) = (thread.at(*tid, time), detail.clone());
+                self.ledger.waits.push(WaitRow { at, nanoseconds, count: 0, is_single: false, detail });
+            }
+            (thread.unsampled_since, thread.last_ran, thread.written_until) = (begin, gap.end, gap.end);
+            (thread.unsampled, thread.is_guessed) = (thread.unsampled + ran as i64, true);
+            thread.enter(State::Blocked, &mut self.ledger);
+            thread.run_until(*tid, gap.end, 0, &mut self.ledger);
         }
     }
 
@@ -269,7 +371,19 @@ impl States {
             return;
         };
         thread.correct(state != State::Running, &mut self.ledger);
-        thread.leave_state(at.tid, at.time, &mut self.ledger);
+        if let Some(reading) = thread.audit.reading.take_if(|reading| reading.time <= at.time) {
+            let is_running = thread.state == State::Running;
+            let unadded = if is_running { reading.time.saturating_sub(thread.written_until) } else { 0 };
+            thread.audit.compare(reading, unadded);
+        }
+        let mut time = at.time;
+        if state == State::Running && thread.state != State::Running {
+            time -= thread.audit.lead_after(time.saturating_sub(thread.written_until));
+            if thread.audit.has_become_due() {
+                self.to_audit.push((thread.pid, at.tid));
+            }
+        }
+        thread.leave_state(at.tid, time, &mut self.ledger);
         thread.enter(state, &mut self.ledger);
         thread.cpu = at.cpu;
         match (state, &mut thread.sampled) {
@@ -304,6 +418,11 @@ impl States {
     /// How far apart samples of CPU time are meant to be.
     pub fn set_period(&mut self, period: u64) {
         self.ledger.slack = SLACK_PERIODS * period;
+    }
+
+    /// The most CPU time that can be waiting for samples to stand for it.
+    pub fn most_unwritten(&self) -> u64 {
+        self.ledger.slack * self.threads.len() as u64
     }
 
     /// The CPU time up to `at` that no sample stands for yet.
@@ -454,11 +573,62 @@ mod tests {
         assert_eq!(waits(&states), [(Kind::Cpu, SECOND, 1, 0)]);
     }
 
+    fn cpu_time(states: &States) -> u64 {
+        states.ledger.unsampled.iter().map(|row| row.nanoseconds).sum()
+    }
+
+    #[test]
+    fn the_cost_of_switching_is_cpu_time_as_the_scheduler_has_it() {
+        // Of each 10 µs, the records show 3 µs as running and the scheduler charges 4 µs.
+        let mut states = one_thread(State::Blocked, false);
+        states.audit_from(1, Some(0));
+        for round in 0..100_000 {
+            states.switch(at(round * 10_000 + 7000), State::Running);
+            states.switch(at(round * 10_000 + 10_000), State::Blocked);
+            if round % 200 == 199 {
+                states.audit(|_, _| Some(Reading { time: (round + 1) * 10_000, ran: (round + 1) * 4000 }));
+            }
+        }
+        states.end(1, SECOND);
+        let waited: u64 = states.ledger.waits.iter().map(|row| row.nanoseconds).sum();
+        assert!(
+            (399 * MILLISECOND..=400 * MILLISECOND).contains(&cpu_time(&states)),
+            "{}",
+            cpu_time(&states)
+        );
+        assert_eq!(cpu_time(&states) + waited, SECOND);
+    }
+
+    #[test]
+    fn the_time_of_lost_records_is_divided_as_the_scheduler_has_it() {
+        let mut states = one_thread(State::Running, false);
+        states.audit_from(1, Some(0));
+        states.lose_track(at(SECOND));
+        states.bridge(SECOND..5 * SECOND, |_, _| Some(Reading { time: 5 * SECOND, ran: 2 * SECOND }));
+        states.end(1, 5 * SECOND);
+        let waited: u64 = states.ledger.waits.iter().map(|row| row.nanoseconds).sum();
+        assert_eq!((cpu_time(&states), waited), (2 * SECOND, 3 * SECOND));
+    }
+
+    #[test]
+    fn a_look_after_the_end_holds_if_the_thread_had_not_moved() {
+        for (unchanged_until, kind) in [(3 * SECOND, Kind::Lock), (2 * SECOND, Kind::Unknown)] {
+            let mut states = one_thread(State::Blocked, false);
+            states
+                .looked(1, Look { from: 2 * SECOND, until: 2 * SECOND + 1, sighting: sighting(Kind::Lock) });
+            states.cut(1, SECOND, unchanged_until);
+            assert_eq!(
+                waits(&states).iter().map(|wait| (wait.0, wait.1)).collect::<Vec<_>>(),
+                [(kind, SECOND)]
+            );
+        }
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
         #[test]
         fn running_and_waiting_add_up_to_the_lifetime(
-            steps in prop::collection::vec((0..8u8, 0..24u32, 0..1000u64), 0..300),
+            steps in prop::collection::vec((0..11u8, 0..24u32, 0..1000u64), 0..300),
             is_guessed: bool,
         ) {
             let (mut states, mut time) = (one_thread(State::Blocked, is_guessed), 0);
@@ -471,13 +641,16 @@ mod tests {
                     4 => states.leaving(1, sighting(Kind::Lock)),
                     5 => states.looked(1, Look { from: time, until: time + length, sighting: sighting(Kind::Pipe) }),
                     6 => states.woken(1, time, String::new),
+                    7 => states.lose_track(at(time)),
+                    8 => states.bridge(time / 2..time, |_, _| Some(Reading { time, ran: length << scale })),
+                    9 => states.threads.get_mut(&1).unwrap().audit.reading = Some(Reading { time, ran: time }),
                     _ => states.settle(time, MILLISECOND),
                 }
             }
             states.end(1, time);
             let waited: u64 = states.ledger.waits.iter().map(|row| row.nanoseconds).sum();
-            let ran: u64 = states.ledger.unsampled.iter().map(|row| row.nanoseconds).sum();
-            prop_assert_eq!(waited + ran, time);
+            prop_assert_eq!(waited + cpu_time(&states), time);
+            prop_assert!(states.ledger.unsampled.iter().all(|row| row.since <= row.at.time && row.at.time <= time));
         }
     }
 }

@@ -13,25 +13,26 @@ use farprof_wire::threading::BUSY_CPUS;
 use farprof_wire::{Method, Note};
 use rustc_hash::FxHashSet;
 
+use super::audit::Reading;
 use super::budget::Budget;
 use super::cause::Objects;
 use super::kernel_side::{SwitchStacks, Wakers};
 use super::look::{LOOK_INTERVAL, Rounds, look_at, state_letter};
-use super::polled::Polled;
+use super::polled::{Polled, scheduled_time};
 use super::rows::WaitWriter;
 use super::states::{State, States};
 use super::thinning::Thinning;
-use crate::collector::accounts::Unsampled;
+use crate::collector::accounts::{Accounts, Unsampled};
 use crate::collector::cpu_clock::CpuClock;
-use crate::collector::feed::{Abilities, Feed, FeedEvent, FeedPlan, SideRing, counting_attr};
+use crate::collector::feed::{Abilities, Feed, FeedEvent, FeedPlan, GAP_BEGINS, SideRing, counting_attr};
 use crate::collector::recording::Recording;
-use crate::collector::{SECOND, Sampler};
+use crate::collector::{MILLISECOND, SECOND, Sampler};
 
-/// Places in the feed's plan. The last two are there only with the rights for them. The CPU clock's follow.
-const SWITCH_EVENT: usize = 0;
+/// Places in the feed's plan, after the switch records. They are there only with the rights for them.
+/// The CPU clock's follow.
 const STACKS_EVENT: usize = 1;
 const WAKERS_EVENT: usize = 2;
-/// Half a second of 100,000 switches a second on each CPU.
+/// Half a second of 100,000 switches a second on each CPU, if the budget allows.
 const SWITCH_RING: SideRing = SideRing { bytes: 4 << 20, reports_losses: true };
 /// A sample that does not fit is like one that was not taken.
 const DETAIL_RING: SideRing = SideRing { bytes: 16 << 20, reports_losses: false };
@@ -39,6 +40,8 @@ const DETAIL_RING: SideRing = SideRing { bytes: 16 << 20, reports_losses: false 
 const HOLD_FOR_WAKER: u64 = 5 * SECOND;
 /// The longest that the end of a recording waits for the stacks that are still missing.
 const LAST_LOOKS: u64 = SECOND / 2;
+/// The scheduler's accounts of threads that switch fast are read this often.
+const AUDIT_INTERVAL: u64 = 10 * MILLISECOND;
 
 pub struct Switches {
     feed: Feed,
@@ -46,6 +49,7 @@ pub struct Switches {
     rounds: Rounds,
     /// The threads that have no events.
     left_out: Polled,
+    next_audit: u64,
 }
 
 /// Takes in the feed's records.
@@ -58,10 +62,15 @@ struct Threads {
     thinning: Thinning,
     objects: Objects,
     waits: WaitWriter,
-    unsampled: Unsampled,
-    sampled_ns: u64,
-    unsampled_ns: u64,
+    /// For the CPU time that neither records nor audits show, such as that of a process's exit.
+    accounts: Accounts,
+    /// How long the launcher had run before it became the program.
+    launcher_ran: Option<u64>,
+    /// From when switch records were lost, until that gap is bridged.
+    lost_since: Option<u64>,
     paused: bool,
+    /// While the last stacks are looked for: when the recording ended or was paused.
+    end: Option<u64>,
 }
 
 /// The event for switch records, if this kernel has them.
@@ -79,11 +88,33 @@ fn mute(feed: &mut Feed, event: usize, muted: bool) -> u64 {
     clock::own_thread_cpu() - before
 }
 
+fn read_account(pid: u32, tid: u32, recording: &Recording) -> Option<Reading> {
+    scheduled_time(pid, tid).map(|ran| Reading { time: recording.now(), ran })
+}
+
 impl Threads {
     fn take(&mut self, record: &Record, event: Option<usize>, recording: &mut Recording) {
         let (at, states) = (record.at, &mut self.states);
+        match record.body {
+            Body::Task(TaskEvent::Fork { pid, parent_pid, .. }) if pid != parent_pid => {
+                self.accounts.forked(pid, at.time, recording)
+            }
+            Body::Task(TaskEvent::Exit { pid, .. }) => self.accounts.exited(pid, at.time, recording),
+            _ => {}
+        }
+        let past_end = self.end.filter(|end| at.time > *end);
         match (&record.body, event) {
             _ if self.paused => {}
+            (Body::SwitchIn | Body::SwitchOut { .. } | Body::Task(TaskEvent::Exit { .. }), _)
+                if past_end.is_some() =>
+            {
+                states.cut(at.tid, past_end.unwrap_or(at.time), at.time)
+            }
+            _ if past_end.is_some() => {}
+            (Body::Lost(GAP_BEGINS), _) => {
+                self.lost_since.get_or_insert(at.time);
+                states.lose_track(at);
+            }
             (Body::SwitchIn, _) => {
                 self.thinning.count_switch();
                 states.switch(at, State::Running);
@@ -96,9 +127,9 @@ impl Threads {
                 }
                 let labels = recording.labels_at(at, Some((BUSY_CPUS, states.busy_cpus().to_string())));
                 let weigh = |period: u64| states.unsampled(at).clamp(period, self.thinning.factor() * period);
-                let nanoseconds = self.clock.write_as(weigh, sample, at, labels, recording);
-                states.cpu_sample(at, nanoseconds);
-                self.sampled_ns += nanoseconds;
+                let cpu_ns = self.clock.write_as(weigh, sample, at, labels, recording).cpu_ns;
+                states.cpu_sample(at, cpu_ns);
+                self.accounts.add_sample(at, cpu_ns);
             }
             (Body::Sample(sample), Some(STACKS_EVENT)) => {
                 if let Some(stacks) = &mut self.stacks {
@@ -114,10 +145,14 @@ impl Threads {
                 }
             }
             (&Body::Task(TaskEvent::Fork { pid, tid, .. }), _) => {
-                states.begin(pid, tid, at.time, State::Runnable, false)
+                states.begin(pid, tid, at.time, State::Runnable, false);
+                states.audit_from(tid, Some(0));
             }
             (&Body::Task(TaskEvent::Name { pid, tid, exec: true, .. }), _) => {
-                states.begin(pid, tid, at.time, State::Running, false)
+                states.begin(pid, tid, at.time, State::Running, false);
+                if let Some(ran) = self.launcher_ran.take() {
+                    states.audit_from(tid, Some(ran));
+                }
             }
             (&Body::Task(TaskEvent::Exit { tid, .. }), _) => states.end(tid, at.time),
             _ => {}
@@ -130,8 +165,20 @@ impl Threads {
         ledger.waits.drain(..).for_each(|row| self.waits.write(row, recording));
         for row in ledger.unsampled.drain(..) {
             let labels = recording.labels_at(row.at, Some((BUSY_CPUS, row.busy.to_string())));
-            self.unsampled.write_at(row.at, labels, row.nanoseconds, recording);
-            self.unsampled_ns += row.nanoseconds;
+            self.accounts.write_known(row.since, row.at, labels, row.nanoseconds, recording);
+        }
+    }
+
+    /// Makes up for switch records that were lost. The others up to `time` must have been taken in.
+    fn bridge(&mut self, time: u64, recording: &mut Recording) {
+        if let Some(since) = self.lost_since.take() {
+            self.states.bridge(since..time, |pid, tid| read_account(pid, tid, recording));
+            self.write(recording);
+            recording.warn(
+                "Some switch records were lost. The waits of that time have no stack and no count, and a \
+                 thread that ended in it has its CPU time under both cpu-time and wait-time."
+                    .into(),
+            );
         }
     }
 
@@ -182,6 +229,9 @@ impl Switches {
             recording,
         )?;
 
+        let launched = if let Subject::Launched { pid } = *subject { Some(pid) } else { None };
+        let mut accounts = Accounts::new(clock.period_ns(), launched, plan.start_paused, recording);
+        recording.capture.tasks.live_processes().chain(launched).for_each(|pid| accounts.open(pid));
         let threads = Threads {
             states: States::new(procfs::online_cpus().len(), clock.period_ns(), LOOK_INTERVAL),
             clock,
@@ -189,15 +239,16 @@ impl Switches {
             wakers,
             budget: Budget::new(),
             thinning: Thinning::default(),
-            objects: Objects::new(recording.time_zero()),
+            objects: Objects::new(recording.clock),
             waits: WaitWriter::new(recording),
-            unsampled: Unsampled::new(recording),
-            sampled_ns: 0,
-            unsampled_ns: 0,
+            accounts,
+            launcher_ran: launched.filter(|_| !plan.start_paused).and_then(|pid| scheduled_time(pid, pid)),
+            lost_since: None,
             paused: plan.start_paused,
+            end: None,
         };
-        let left_out = Polled::new(threads.waits, Some(threads.unsampled), recording);
-        let mut sampler = Self { feed, threads, rounds: Rounds::default(), left_out };
+        let left_out = Polled::new(threads.waits, Some(Unsampled::new(recording)), recording);
+        let mut sampler = Self { feed, threads, rounds: Rounds::default(), left_out, next_audit: 0 };
         sampler.match_tasks(recording);
         Ok(sampler)
     }
@@ -206,6 +257,7 @@ impl Switches {
     fn drain(&mut self, recording: &mut Recording) -> u64 {
         let now = recording.now();
         self.feed.drain(recording, |record, event, recording| self.threads.take(record, event, recording));
+        self.threads.bridge(self.threads.end.unwrap_or(now), recording);
         now
     }
 
@@ -225,30 +277,40 @@ impl Switches {
             .for_each(|tid| states.end(tid, recording.now()));
         for (pid, tid) in followed {
             let time = recording.now();
-            match (!states.has(tid)).then(|| state_letter(pid, tid)).flatten() {
-                None | Some(b'Z' | b'X') => {}
-                Some(b'R') => states.begin(pid, tid, time, State::Running, true),
-                Some(_) => states.begin(pid, tid, time, State::Blocked, true),
-            }
+            let state = match (!states.has(tid)).then(|| state_letter(pid, tid)).flatten() {
+                None | Some(b'Z' | b'X') => continue,
+                Some(b'R') => State::Running,
+                Some(_) => State::Blocked,
+            };
+            states.begin(pid, tid, time, state, true);
+            states.audit_from(tid, scheduled_time(pid, tid));
+        }
+        if !polled.is_empty() {
+            // Polling writes those threads' CPU time, which their processes' clocks hold too.
+            self.threads.accounts.use_clocks(false);
         }
         self.left_out.watch(polled, recording);
     }
 
     /// Ends every thread's last state, for a pause or for good.
     fn stop(&mut self, recording: &mut Recording) {
+        self.threads.accounts.read_clocks();
+        let end = recording.now();
+        self.threads.end = Some(end);
+        self.left_out.watch([], recording);
         self.drain(recording);
+        self.threads.states.write_cpu_time(end);
         let give_up = recording.now() + LAST_LOOKS;
         for tid in [self.rounds.take_queue(), self.threads.states.take_switched()].concat() {
             if recording.now() < give_up {
                 self.threads.look(tid, recording);
             }
         }
-        let end = self.drain(recording);
-        let Threads { states, paused, .. } = &mut self.threads;
-        states.tids().into_iter().for_each(|tid| states.end(tid, end));
-        *paused = true;
+        let unchanged_until = self.drain(recording);
+        let states = &mut self.threads.states;
+        states.tids().into_iter().for_each(|tid| states.cut(tid, end, unchanged_until));
+        (self.threads.paused, self.threads.end) = (true, None);
         self.threads.write(recording);
-        self.left_out.watch([], recording);
         self.feed.set_paused(true);
     }
 }
@@ -262,18 +324,20 @@ impl Sampler for Switches {
     fn attach(&mut self, pids: &[u32], recording: &mut Recording) -> Result<()> {
         if !pids.is_empty() {
             self.feed.attach(pids, recording)?;
+            pids.iter().for_each(|pid| self.threads.accounts.open(*pid));
             self.match_tasks(recording);
         }
         Ok(())
     }
 
     fn turn(&mut self, recording: &mut Recording, control: BorrowedFd, deadline: u64) -> Result<bool> {
-        let Self { feed, threads, rounds, left_out } = self;
+        let Self { feed, threads, rounds, left_out, next_audit } = self;
         let deadline =
             if threads.paused { deadline } else { deadline.min(rounds.next).min(left_out.next_turn()) };
         let has_message = feed.turn(recording, control, deadline, |record, event, recording| {
             threads.take(record, event, recording)
         })?;
+        threads.bridge(feed.drained_until(), recording);
         if threads.paused {
             return Ok(has_message);
         }
@@ -286,6 +350,10 @@ impl Sampler for Switches {
         });
         threads.states.set_period(threads.thinning.factor() * threads.clock.period_ns());
         let now = recording.now();
+        if now >= *next_audit {
+            threads.states.audit(|pid, tid| read_account(pid, tid, recording));
+            *next_audit = now + AUDIT_INTERVAL;
+        }
         rounds.start_if_due(now, || threads.states.take_switched());
         threads.states.ledger.look_interval = rounds.interval();
         rounds.work(now, |tid| threads.look(tid, recording));
@@ -295,35 +363,35 @@ impl Sampler for Switches {
 
     fn set_paused(&mut self, paused: bool, recording: &mut Recording) {
         if paused {
-            return self.stop(recording);
+            self.stop(recording);
+            return self.threads.accounts.set_paused(true, recording);
         }
         self.drain(recording);
+        self.threads.accounts.set_paused(false, recording);
         self.feed.set_paused(false);
         self.threads.paused = false;
         self.match_tasks(recording);
     }
 
     fn tick(&mut self, recording: &mut Recording) {
+        self.threads.accounts.read_clocks();
         let time = self.drain(recording);
         let holds = self.threads.wakers.is_some() && !recording.ends_segment(time);
         self.threads.states.settle(time, if holds { HOLD_FOR_WAKER } else { SECOND / 10 });
         self.match_tasks(recording);
         self.threads.write(recording);
+        self.threads.accounts.slack = self.threads.states.most_unwritten();
+        self.threads.accounts.tick(recording);
         self.left_out.settle(recording);
         self.threads.wakers.iter_mut().for_each(Wakers::forget_names);
         self.threads.clock.tick(&self.feed);
         self.feed.tick();
     }
 
-    fn finish(&mut self, recording: &mut Recording, _: Option<u64>) {
+    fn finish(&mut self, recording: &mut Recording, reaped_cpu_ns: Option<u64>) {
         self.stop(recording);
         self.feed.count_last_losses(recording);
-        if self.feed.task_counts(SWITCH_EVENT).is_some_and(|counts| counts.lost > 0) {
-            recording.warn(
-                "Some switch records were lost, so some waits are joined, or counted as CPU time.".into(),
-            );
-        }
-        let Threads { clock, sampled_ns, unsampled_ns, .. } = &self.threads;
-        clock.explain_unsampled(*unsampled_ns as f64 / (sampled_ns + unsampled_ns).max(1) as f64, recording);
+        let unsampled = self.threads.accounts.finish(0, reaped_cpu_ns, recording);
+        self.threads.clock.explain_unsampled(unsampled, recording);
     }
 }

@@ -1,7 +1,8 @@
-//! Cuts the link, kills a process or fills a disk at seeded points of a run. Each time, the result
-//! opens up to its cut, the program is not harmed, and nothing is left running.
+//! Cuts or stalls the link, kills or starves a process, or fills a disk at seeded points of a run.
+//! Each time, the result opens up to its cut, the program is not harmed, and nothing is left running.
+//! After a fault that passes, no CPU time is missing.
 //!
-//! `FARPROF_FAULTS=0..315 cargo xtask test fault_points` takes those seeds, in place of the usual few.
+//! `FARPROF_FAULTS=0..385 cargo xtask test fault_points` takes those seeds, in place of the usual few.
 
 mod point;
 
@@ -24,6 +25,8 @@ const TARGET_DISKS: [&str; 4] = ["/srv", "/tmp", "/var/tmp", "/dev/shm"];
 const RESULT: &str = "r000.farprof";
 /// Most of a point's time is spent waiting.
 const AT_ONCE: usize = 3;
+/// Longer than the rings last, and than the time between two flushes.
+const PASSING_FAULT: Duration = Duration::from_secs(2);
 
 struct Scene {
     point: Point,
@@ -113,6 +116,21 @@ impl Scene {
                 self.target.link().cut();
                 return true;
             }
+            Fault::StallLink => {
+                self.target.link().hang();
+                thread::sleep(PASSING_FAULT);
+                self.target.link().recover();
+                return true;
+            }
+            Fault::StarveCollector => {
+                let collectors = self.agents("collect");
+                for collector in &collectors {
+                    collector.set_stopped(true);
+                    thread::sleep(PASSING_FAULT);
+                    collector.set_stopped(false);
+                }
+                return !collectors.is_empty();
+            }
             Fault::FillHost => {
                 fill_disk(self.host.directory(), self.point.spare_bytes);
                 return true;
@@ -169,6 +187,9 @@ impl Scene {
         let has_struck = wait_for("a process to kill", &|| self.strike(&farprof));
         assert!(has_struck || matches!(self.point.stage, Stage::Ending(_)), "there was nothing to kill");
         if !self.point.ends_the_run() {
+            if self.point.passes() {
+                wait_for("the program to start", &|| !self.log().is_empty());
+            }
             // Long enough for the next data to meet the fault.
             thread::sleep(Duration::from_millis(1200));
             self.finish_program();
@@ -207,7 +228,10 @@ impl Scene {
         let was_killed = outcome.code.is_none() && self.point.fault == Fault::KillHost;
         assert!(outcome.code == Some(0) || is_explained || was_killed, "{outcome:?}");
         assert!(!outcome.stderr.contains("panicked"), "{outcome:?}");
-        assert!(outcome.code == Some(0) || self.point.fault != Fault::KillNamer, "{outcome:?}");
+        assert!(
+            outcome.code == Some(0) || self.point.fault != Fault::KillNamer && !self.point.passes(),
+            "{outcome:?}"
+        );
         let Some(result) = self.result() else {
             let was_due =
                 arrived.is_some() || outcome.code == Some(0) || self.point.subject == Subject::Detached;
@@ -220,6 +244,16 @@ impl Scene {
         assert!(!matches!(profile.files[0].flaw, Some(Flaw::Damaged { .. })), "{:?}", profile.warnings());
         let summary = self.host.run(&["report", "summary", "-r", RESULT]).success();
         self.host.folded(&["-r", RESULT]);
+        if self.point.has_all_cpu_time() {
+            let account = fs::read_to_string(self.target.path(DESK).join("account")).unwrap();
+            let found = self.host.folded(&["-r", RESULT, "--metric", "cpu-time"]).total() as f64;
+            // The account also has the launcher's time, and lacks the exit's.
+            let (account, slack): (f64, f64) = (account.parse().unwrap(), 20e6);
+            assert!(
+                (0.97 * account - slack..1.25 * account + slack).contains(&found),
+                "{found} for {account}"
+            );
+        }
         if profile.sources[0].end.is_none() {
             assert!(summary.stdout.contains("Warning"), "a cut result passes for whole: {summary:?}");
             assert!(outcome.code != Some(0) || self.point.subject == Subject::Detached, "{outcome:?}");
@@ -240,7 +274,7 @@ impl Drop for Scene {
 #[test]
 fn every_result_opens_no_program_is_harmed_and_nothing_is_left_running() {
     let seeds = std::env::var("FARPROF_FAULTS").map_or(0..FAULTS.len(), |seeds| {
-        let (first, end) = seeds.split_once("..").expect("a range of seeds, such as 0..315");
+        let (first, end) = seeds.split_once("..").expect("a range of seeds, such as 0..385");
         first.parse().unwrap()..end.parse().unwrap()
     });
     let witness = fs::read(fixture("witness.c").build_in(host().directory())).unwrap();

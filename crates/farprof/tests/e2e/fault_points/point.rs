@@ -13,11 +13,14 @@ pub enum Fault {
     KillCollector,
     KillNamer,
     FillTarget,
+    /// These two pass after a while.
+    StallLink,
+    StarveCollector,
 }
 
 use Fault::*;
 
-pub const FAULTS: [Fault; 9] = [
+pub const FAULTS: [Fault; 11] = [
     CutLink,
     KillHost,
     KillClient,
@@ -27,6 +30,8 @@ pub const FAULTS: [Fault; 9] = [
     KillCollector,
     KillNamer,
     FillTarget,
+    StallLink,
+    StarveCollector,
 ];
 
 /// Each with whether it also has a method for targets that refuse perf events.
@@ -77,7 +82,7 @@ pub struct Point {
 }
 
 impl Point {
-    /// Any 63 seeds in a row have each fault with each analysis.
+    /// Any 77 seeds in a row have each fault with each analysis.
     pub fn of(seed: usize) -> Self {
         let mut random = fastrand::Rng::with_seed(seed as u64);
         let (fault, (analysis, has_fallback)) =
@@ -118,6 +123,17 @@ impl Point {
     /// Whether the fault takes farprof from the user, so that the run must end by itself.
     pub fn ends_the_run(&self) -> bool {
         matches!(self.fault, CutLink | KillHost | KillClient | KillServer | KillSupervisor)
+    }
+
+    /// Whether the fault passes, so that the run must end well and lose no weight.
+    pub fn passes(&self) -> bool {
+        matches!(self.fault, StallLink | StarveCollector)
+    }
+
+    /// Whether the result must hold all the CPU time that the program says it has used.
+    pub fn has_all_cpu_time(&self) -> bool {
+        let has_metric = !self.analysis.starts_with("memory") && self.analysis != "hw-events";
+        has_metric && self.passes() && self.subject != Subject::Attached && !self.keeps_last_second
     }
 
     /// Whether a program that has started must run on to its own end.

@@ -22,6 +22,7 @@ use super::names::NameBook;
 use super::pace::Pace;
 use super::{JIT_NAMES, start_time};
 use crate::collector::SECOND;
+use crate::collector::run_clock::RunClock;
 
 const UNNAMED: &str = "[unnamed JIT code]";
 /// Many programs run a few generated stubs, and have no names to give them.
@@ -40,6 +41,8 @@ struct Owner {
     uid: u32,
     /// In seconds since 1970.
     started: f64,
+    /// How far the times in its jitdump are ahead of ours.
+    clock_offset: u64,
     /// Of a runtime that needs a flag: what to tell the user if there are no names, and in any case.
     advice: (&'static str, Option<&'static str>),
 }
@@ -55,7 +58,7 @@ struct Process {
 
 pub struct Jit {
     pub book: NameBook,
-    time_zero: u64,
+    clock: RunClock,
     /// Executable memory that is no file's.
     generated: FxHashSet<ModuleId>,
     processes: FxHashMap<u32, Process>,
@@ -96,6 +99,7 @@ impl Owner {
             temporary: rustix::fs::open(format!("{task}/root/tmp"), flags, Mode::empty()).ok(),
             uid: last_number("Uid")?,
             started: start_time(pid)?,
+            clock_offset: clock::offset_of(pid),
             advice,
         })
     }
@@ -123,7 +127,11 @@ impl Process {
         let before = self.read_at.replace(clock::monotonic());
         let loads = self.log.as_mut().map(Log::read).unwrap_or_default();
         let written = (before.unwrap_or(since), clock::monotonic());
-        loads.into_iter().for_each(|load| self.code.add(load, written));
+        let offset = self.owner.as_ref().map_or(0, |owner| owner.clock_offset);
+        for mut load in loads {
+            load.time = load.time.map(|time| time.wrapping_sub(offset));
+            self.code.add(load, written);
+        }
     }
 
     fn finish(mut self, book: &mut NameBook, notes: &mut Vec<Note>) {
@@ -145,9 +153,9 @@ impl Process {
 }
 
 impl Jit {
-    pub fn new(time_zero: u64, writer: &mut ResultWriter) -> Self {
+    pub fn new(clock: RunClock, writer: &mut ResultWriter) -> Self {
         let book = NameBook::new(ModuleKind::Jit, "[jit]", UNNAMED, JIT_NAMES, writer);
-        Self { book, time_zero, generated: FxHashSet::default(), processes: FxHashMap::default() }
+        Self { book, clock, generated: FxHashSet::default(), processes: FxHashMap::default() }
     }
 
     pub fn is_in_use(&self) -> bool {
@@ -198,7 +206,7 @@ impl Jit {
         if !self.is_in_use() || !frames.iter().any(is_generated) {
             return false;
         }
-        let time = if walked.is_still { clock::monotonic() } else { self.time_zero + walked.at.time };
+        let time = if walked.is_still { clock::monotonic() } else { self.clock.monotonic_at(walked.at.time) };
         let pid = walked.at.pid;
         let process = self
             .processes
