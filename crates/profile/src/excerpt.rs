@@ -173,12 +173,17 @@ impl<'a> Excerpt<'a> {
         }
         // A filter on threads or stacks cannot narrow a process's level.
         if query.function.is_none() && query.filters.iter().all(Filter::is_of_processes) {
+            let mut gauges = Vec::new();
             for Level { metric, pid, steps } in source.levels_of(query) {
-                for (time, value) in readings(steps, window) {
-                    let gauge = Gauge { metric: metric.clone(), pid: *pid, time: own(time), value };
-                    self.writer.record(Record::Gauge(gauge));
-                    self.has_gauges = true;
-                }
+                let gauge =
+                    |(time, value)| Gauge { metric: metric.clone(), pid: *pid, time: own(time), value };
+                gauges.extend(readings(steps, window).into_iter().map(gauge));
+            }
+            // Readers take a zero that is stored out of order for one that was written late.
+            gauges.sort_by_key(|gauge| gauge.time);
+            self.has_gauges = !gauges.is_empty();
+            for gauge in gauges {
+                self.writer.record(Record::Gauge(gauge));
             }
         }
         chunks

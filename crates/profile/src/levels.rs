@@ -28,33 +28,47 @@ pub(crate) struct Level {
 impl Level {
     /// From a source's readings in the order stored. A level ends with the part of `covered` that it is in.
     pub fn all_of(gauges: Vec<Gauge>, covered: &[Window]) -> Vec<Self> {
-        struct Readings {
-            metric: Metric,
-            values: Vec<(u64, u64)>,
-            /// The latest time of its process's readings, when its last one was stored.
-            stored_at: u64,
-        }
-        let mut all = BTreeMap::<(String, u32), Readings>::new();
+        let mut all = BTreeMap::<(String, u32), (Metric, Vec<Reading>)>::new();
         let mut latest = FxHashMap::<u32, u64>::default();
         for Gauge { metric, pid, time, value } in gauges {
             let latest = latest.entry(pid).or_default();
             *latest = time.max(*latest);
-            let key = (metric.name.clone(), pid);
-            let readings = all.entry(key).or_insert(Readings { metric, values: Vec::new(), stored_at: 0 });
-            readings.values.push((time, value));
-            readings.stored_at = *latest;
+            let readings = &mut all.entry((metric.name.clone(), pid)).or_insert((metric, Vec::new())).1;
+            readings.push(Reading { time, value, stored_at: *latest });
         }
         let mut levels = Vec::new();
-        for ((_, pid), Readings { metric, mut values, stored_at }) in all {
-            // The zero that closes a heap has the time of its last call, but it held until the process ended.
-            if let Some((time, 0)) = values.last_mut() {
-                *time = stored_at;
-            }
-            values.sort_by_key(|reading| reading.0);
-            levels.push(Self { metric, pid, steps: steps(&values, covered) });
+        for ((_, pid), (metric, readings)) in all {
+            levels.push(Self { metric, pid, steps: steps(&in_order(&readings), covered) });
         }
         levels
     }
+}
+
+struct Reading {
+    time: u64,
+    value: u64,
+    /// The latest time of any reading of its process, when it was stored.
+    stored_at: u64,
+}
+
+/// Times and values, from one gauge's readings in the order stored.
+///
+/// Version 0.1.0 closed a program's heap late, with a zero that had the time of its last call.
+fn in_order(stored: &[Reading]) -> Vec<(u64, u64)> {
+    let mut readings = Vec::<(u64, u64)>::new();
+    for (index, &Reading { time, value, stored_at }) in stored.iter().enumerate() {
+        if value > 0 || time == stored_at {
+            readings.push((time, value));
+        } else if index + 1 == stored.len() {
+            // The heap held until the process ended.
+            readings.push((stored_at, 0));
+        } else {
+            // That was an exec, and the next program has taken the gauge over.
+            readings.pop_if(|last| last.0 == time);
+        }
+    }
+    readings.sort_by_key(|reading| reading.0);
+    readings
 }
 
 /// `readings` are times and values, in order of time.

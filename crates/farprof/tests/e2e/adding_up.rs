@@ -53,6 +53,20 @@ fn a_rotated_series_has_one_peak_one_leak_and_a_level_throughout() {
         .success();
     assert_series_of_still(&host, "still");
     assert!(heap_lane(&host, &["-r", "still-000003.farprof"]).contains(&HELD.into()));
+    let early_leaks = host.folded(&["-r", "still", "--metric", "leaked-bytes", "--time-filter", ":3"]);
+    assert_eq!(early_leaks.total(), HELD);
+}
+
+#[test]
+fn a_level_goes_on_through_an_exec() {
+    let (host, target) = (host(), SshTarget::start());
+    let script = format!("sleep 1; exec {}", fixture("memory/still.c").build_on(&target));
+    host.collect(&target, &["memory-consumption", "--", "sh", "-c", &script]).success();
+    let levels = json(&host, &["summary"])["memory"]["levels"].take();
+    assert_eq!(levels[0]["name"], "heap-bytes");
+    let bins = levels[0]["bins"].as_array().unwrap().iter().map(|level| level.as_u64().unwrap());
+    let held: Vec<_> = bins.skip_while(|level| *level < HELD).collect();
+    assert!(held.len() > 10 && held[..held.len() - 2].iter().all(|level| *level >= HELD), "{levels}");
 }
 
 fn mpiexec(host: &Host, ranks: &str, arguments: &[&str]) {

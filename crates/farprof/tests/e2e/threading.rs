@@ -234,6 +234,19 @@ fn the_summary_points_out_the_serial_phases_and_imbalance_of_an_openmp_program()
 }
 
 #[test]
+fn python_threads_that_share_the_gil_are_not_out_of_balance() {
+    let script = "import threading\n\
+                  def work(n): sum(i * i for i in range(n * 1000000))\n\
+                  for n in 8, 2, 2, 2, 2: threading.Thread(target=work, args=[n]).start()";
+    for target in [SshTarget::builder().root().start(), SshTarget::start()] {
+        let host = host();
+        host.collect(&target, &["threading", "--", farprof_testkit::DEBIAN_PYTHON, "-c", script]).success();
+        assert!(host.folded(&["--metric", "cpu-time"]).share("work") > 0.5);
+        assert_eq!(report(&host, "summary")["threading"]["imbalance"], serde_json::Value::Null);
+    }
+}
+
+#[test]
 fn cpu_time_stands_in_for_the_default_metric_where_wait_time_cannot_serve() {
     let (host, target) = (host(), SshTarget::start());
     for analysis in ["hotspots", "threading"] {

@@ -2,7 +2,7 @@
 
 use farprof_profile::{Profile, Query, Trust};
 use farprof_testkit::Recording;
-use farprof_wire::memory::{self, HEAP_BYTES, LEAKED_BYTES, PEAK_BYTES, RESIDENT_BYTES};
+use farprof_wire::memory::{self, HEAP_BYTES, LEAKED_BYTES, MMAP_BYTES, PEAK_BYTES, RESIDENT_BYTES};
 use farprof_wire::*;
 use proptest::prelude::*;
 
@@ -177,6 +177,29 @@ fn a_heap_holds_until_its_process_ends_and_not_only_until_its_last_call() {
     let readings = [(HEAP_BYTES, 0, 70), (RESIDENT_BYTES, 0, 99), (RESIDENT_BYTES, 3, 0), (HEAP_BYTES, 0, 0)];
     let profile = with_records(readings.map(|(name, second, value)| gauge(name, 1, second * SECOND, value)));
     assert_eq!(heap(&profile, "", 4), [70, 70, 70, 0]);
+}
+
+#[test]
+fn closing_a_program_late_does_not_end_the_level_of_the_one_that_it_became() {
+    let readings = [
+        (HEAP_BYTES, 0, 70),
+        (RESIDENT_BYTES, 2, 99),
+        (HEAP_BYTES, 1, 5),
+        (HEAP_BYTES, 1, 0),
+        (HEAP_BYTES, 3, 0),
+    ];
+    let profile = with_records(readings.map(|(name, second, value)| gauge(name, 1, second * SECOND, value)));
+    assert_eq!(heap(&profile, "", 4), [70, 70, 70, 0]);
+}
+
+#[test]
+fn a_copy_has_the_same_levels() {
+    let readings = [(HEAP_BYTES, 0, 70), (MMAP_BYTES, 0, 9), (MMAP_BYTES, 1, 0), (HEAP_BYTES, 3, 5)];
+    let profile = with_records(readings.map(|(name, second, value)| gauge(name, 1, second * SECOND, value)));
+    for query in [query(""), query("time-filter=0.5:3.5"), query("filter=pid=1")] {
+        let copy = open_all(&[excerpt(&profile, &query)]);
+        assert_eq!(copy.total_levels(&query, 12).unwrap(), profile.total_levels(&query, 12).unwrap());
+    }
 }
 
 #[test]

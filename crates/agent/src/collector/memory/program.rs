@@ -284,6 +284,18 @@ impl Program {
         }
     }
 
+    /// Writes the levels of its last interval, which began at `start`, and ends them. The program that
+    /// `follows` it through an exec has the same gauges, and carries them on.
+    pub fn end_levels(&mut self, start: u64, follows: Option<&mut Self>, recording: &mut Recording) {
+        let end = if follows.is_some() { start } else { recording.now() };
+        self.write_levels(start, recording);
+        (self.ledger.heap, self.ledger.mapped) = Default::default();
+        self.write_levels(end, recording);
+        if let Some(next) = follows {
+            next.last_levels = Default::default();
+        }
+    }
+
     /// With `all`, nothing is held back.
     pub fn write_allocated(&mut self, rows: &mut Rows, all: bool, recording: &mut Recording) {
         let (now, ledger, writer) = (recording.now(), &mut self.ledger, &mut recording.capture.writer);
@@ -322,15 +334,11 @@ impl Program {
 
     /// Writes all that is left to say of it. Each leak has the time of its allocation.
     pub fn settle(mut self, rows: &mut Rows, earliest: u64, recording: &mut Recording) {
-        let (series, end) = (rows.settled, self.ledger.now);
+        let series = rows.settled;
         self.write_allocated(rows, true, recording);
         self.write_peak(rows, series, earliest, recording);
-        let amounts =
-            self.ledger.live_by_birth().map(|(origin, born, amount)| (origin, born.max(earliest), amount));
+        let amounts = self.ledger.live_by_birth();
         rows.write_live(series.leaked, amounts, &mut self.tables, &mut recording.capture.writer);
-        self.write_levels(end, recording);
-        (self.ledger.heap, self.ledger.mapped) = Default::default();
-        self.write_levels(end, recording);
         self.threads.into_values().for_each(|thread| recording.capture.writer.forget_thread(thread));
         recording.capture.writer.forget_process(self.id);
     }

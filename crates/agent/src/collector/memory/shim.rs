@@ -147,11 +147,23 @@ impl Shim {
         self.drain(recording);
         if !gone.is_empty() {
             self.count(recording);
-            self.ended.extend(gone.iter().filter_map(|key| self.programs.remove(key)));
+            self.retire(gone.clone(), recording);
             for lane in self.lanes.iter_mut().filter(|lane| lane.owner != 0 && gone.contains(&lane.owner)) {
                 lane.reader.vacate();
                 (lane.owner, lane.writing, lane.totals) = Default::default();
             }
+        }
+    }
+
+    /// Moves programs to `ended`, the oldest first.
+    fn retire(&mut self, mut keys: Vec<u64>, recording: &mut Recording) {
+        keys.sort_unstable();
+        for key in keys {
+            let Some(mut program) = self.programs.remove(&key) else { continue };
+            let pid = program.identity.pid();
+            let follows = self.programs.values_mut().find(|next| pid.is_some() && next.identity.pid() == pid);
+            program.end_levels(self.interval_start, follows, recording);
+            self.ended.push(program);
         }
     }
 
@@ -318,7 +330,7 @@ impl Shim {
             );
         }
         self.end_checkpoint(recording);
-        self.ended.extend(self.programs.drain().map(|(_, program)| program));
+        self.retire(self.programs.keys().copied().collect(), recording);
         self.settle_ended(recording);
     }
 }
