@@ -182,6 +182,10 @@ impl Capture {
         &self.unwound
     }
 
+    pub fn last_stack(&self) -> &Unwound {
+        &self.unwound
+    }
+
     /// The user frames of the last stack that was unwound, innermost first.
     pub fn last_cursors(&self) -> &[Cursor] {
         &self.cursors

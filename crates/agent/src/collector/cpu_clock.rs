@@ -104,23 +104,11 @@ impl CpuClock {
         labels: LabelsId,
         recording: &mut Recording,
     ) -> Weighed {
-        self.write_as(|period_ns| period_ns, sample, at, labels, recording)
-    }
-
-    /// The same, for a sample that stands for what `weigh` makes of its period.
-    pub fn write_as(
-        &mut self,
-        weigh: impl FnOnce(u64) -> u64,
-        sample: &PerfSample,
-        at: Moment,
-        labels: LabelsId,
-        recording: &mut Recording,
-    ) -> Weighed {
         let is_on_cpu =
             |source: &&Source| source.event.cpus.as_ref().is_none_or(|cpus| cpus.contains(&at.cpu));
         let Source { event, cycle_time } = self.sources.iter().find(is_on_cpu).unwrap_or(&self.sources[0]);
         let period = event.attr.sample_period;
-        let cpu_ns = weigh(cycle_time.as_ref().map_or(period, |cycle| cycle.time_of(period)));
+        let cpu_ns = cycle_time.as_ref().map_or(period, |cycle| cycle.time_of(period));
         let kept = recording.weigh(Row::new(self.series, at, labels, &[cpu_ns, 0]));
         if let Some(weight) = kept {
             let snapshot = sample.snapshot(at, Some(Arch::NATIVE), &mut self.scratch);

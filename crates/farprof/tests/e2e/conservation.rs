@@ -95,16 +95,20 @@ fn the_time_of_lost_switch_records_is_divided_as_the_kernel_has_it() {
 #[test]
 fn time_that_no_sample_saw_is_not_piled_up_at_an_instant() {
     let target = SshTarget::start();
-    let program = fixture("hotspots/unseen.c").build_on(&target);
-    for analysis in ["hotspots", "threading"] {
+    let [unseen, storm] =
+        ["hotspots/unseen.c", "threading/storm.c"].map(|file| fixture(file).build_on(&target));
+    // The storm's two threads take turns, and the sampling timer rests for most of it.
+    for (analysis, program, bins, cpus) in
+        [("hotspots", &unseen, 40, 1.5), ("threading", &unseen, 40, 1.5), ("threading", &storm, 100, 2.5)]
+    {
         let host = host();
-        host.collect(&target, &[analysis, "-r", "run", "--", &program]).success();
+        host.collect(&target, &[analysis, "-r", "run", "--", program, "50000"]).success();
         let profile = Profile::open(&[host.directory().join("run")]).unwrap();
         let query = Query { metrics: vec!["cpu-time".to_owned()], ..Query::default() };
-        let timeline = profile.timeline(&query, 40).unwrap();
+        let timeline = profile.timeline(&query, bins).unwrap();
         let most = *timeline.bins.iter().max().unwrap() as f64;
         assert!(
-            most < 1.5 * timeline.bin_ns as f64,
+            most < cpus * timeline.bin_ns as f64,
             "{analysis}: {:?} in {}",
             timeline.bins,
             timeline.bin_ns

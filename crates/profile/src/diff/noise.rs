@@ -60,34 +60,31 @@ impl Scale {
         let selection = run.select(&query)?;
         let counts = selection.metrics.iter().position(|known| known.name == "samples");
         let parts = selection.fold(
-            || [0, 0, 0],
-            |[whole, samples, ticks], batch| {
-                if batch.has(0) {
-                    add(whole, batch.sum(0)?);
-                    add(
-                        ticks,
-                        if batch.series().spans || !counts.is_some_and(|counts| batch.has(counts)) {
-                            0
-                        } else {
-                            batch.len() as u64
-                        },
-                    );
-                    add(
-                        samples,
-                        counts
-                            .filter(|&counts| batch.has(counts))
-                            .map_or(Ok(batch.len() as u64), |counts| batch.sum(counts))?,
-                    );
+            || [0; 5],
+            |[whole, rows, sampled, samples, ticks], batch| {
+                if !batch.has(0) {
+                    return Ok(());
+                }
+                let weight = batch.sum(0)?;
+                add(whole, weight);
+                add(rows, batch.len() as u64);
+                if let Some(counts) = counts.filter(|&counts| batch.has(counts)) {
+                    add(sampled, weight);
+                    add(samples, batch.sum(counts)?);
+                    add(ticks, if batch.series().spans { 0 } else { batch.len() as u64 });
                 }
                 Ok(())
             },
         )?;
-        let [whole, samples, ticks] =
-            [0, 1, 2].map(|field| parts.iter().map(|part| part[field] as f64).sum::<f64>());
-        let is_periodic = is_sampled_time(metric) && ticks >= 0.9 * samples && run.extent.length() > 0;
+        let [whole, rows, sampled, samples, ticks] =
+            [0, 1, 2, 3, 4].map(|field| parts.iter().map(|part| part[field] as f64).sum::<f64>());
+        // Time that no sample saw is written in many small rows, which make the samples no finer.
+        let (sampled, samples) = if samples > 0.0 { (sampled, samples) } else { (whole, rows) };
+        let is_periodic =
+            is_sampled_time(metric) && (0.9..=1.1).contains(&(ticks / samples)) && run.extent.length() > 0;
         // Counted calls are written in batches, which are no samples.
         let is_counted = selection.metrics[0].role == Role::Sparse;
-        Ok(Self { whole, sample: if is_counted { 0.0 } else { whole / samples.max(1.0) }, is_periodic })
+        Ok(Self { whole, sample: if is_counted { 0.0 } else { sampled / samples.max(1.0) }, is_periodic })
     }
 }
 

@@ -46,6 +46,22 @@ fn a_function_that_runs_in_one_stretch_needs_few_samples() {
 }
 
 #[test]
+fn unsampled_time_in_many_rows_makes_the_samples_no_finer() {
+    let noise = |rows: u64| {
+        let mut recording = Recording::on("h");
+        for _ in 0..100 {
+            recording.samples("parse", 1).samples("solve", 1);
+        }
+        (0..rows).for_each(|_| _ = recording.unsampled(100_000_000 / rows));
+        let run = open(&mut recording);
+        let side = || Side { runs: vec![&run], query: query("metric=cpu-time") };
+        let diff = Comparison::new(side(), side()).unwrap().table().unwrap();
+        diff.rows.iter().find(|row| row.keys[0].to_string() == "solve").unwrap().own.noise as f64
+    };
+    assert!(noise(1000) >= 0.9 * noise(1), "{} and {}", noise(1000), noise(1));
+}
+
+#[test]
 fn a_slower_machine_marks_no_row() {
     let run =
         |parse, solve| [open(Recording::on("h").samples("main parse", parse).samples("main solve", solve))];

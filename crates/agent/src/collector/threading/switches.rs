@@ -4,13 +4,13 @@
 use std::os::fd::BorrowedFd;
 
 use anyhow::Result;
-use farprof_capture::TaskEvent;
 use farprof_capture::perf::{Body, Record};
+use farprof_capture::{Moment, TaskEvent};
 use farprof_sys::perf::{Attr, Event, Watch, abi};
 use farprof_sys::{clock, procfs};
 use farprof_wire::collector::{Plan, Subject};
 use farprof_wire::threading::BUSY_CPUS;
-use farprof_wire::{Method, Note};
+use farprof_wire::{LabelsId, Method, Metric, Note, Series, SeriesId, Unit};
 use rustc_hash::FxHashSet;
 
 use super::audit::Reading;
@@ -23,9 +23,10 @@ use super::rows::WaitWriter;
 use super::states::{State, States};
 use super::thinning::Thinning;
 use crate::collector::accounts::{Accounts, Unsampled};
-use crate::collector::cpu_clock::CpuClock;
+use crate::collector::cpu_clock::{CpuClock, Weighed};
 use crate::collector::feed::{Abilities, Feed, FeedEvent, FeedPlan, GAP_BEGINS, SideRing, counting_attr};
 use crate::collector::recording::Recording;
+use crate::collector::spread::{CPU_PART, evenly};
 use crate::collector::{MILLISECOND, SECOND, Sampler};
 
 /// Places in the feed's plan, after the switch records. They are there only with the rights for them.
@@ -57,6 +58,8 @@ struct Threads {
     states: States,
     clock: CpuClock,
     stacks: Option<SwitchStacks>,
+    /// Of CPU time while the timer rested, under the stacks of the samples that followed.
+    rested: SeriesId,
     wakers: Option<Wakers>,
     budget: Budget,
     thinning: Thinning,
@@ -126,10 +129,12 @@ impl Threads {
                     return;
                 }
                 let labels = recording.labels_at(at, Some((BUSY_CPUS, states.busy_cpus().to_string())));
-                let weigh = |period: u64| states.unsampled(at).clamp(period, self.thinning.factor() * period);
-                let cpu_ns = self.clock.write_as(weigh, sample, at, labels, recording).cpu_ns;
-                states.cpu_sample(at, cpu_ns);
+                let Weighed { cpu_ns, kept } = self.clock.write(sample, at, labels, recording);
                 self.accounts.add_sample(at, cpu_ns);
+                let most = if kept.is_some() { (self.thinning.factor() - 1) * cpu_ns } else { 0 };
+                let rested = states.unsampled(at).saturating_sub(cpu_ns).min(most);
+                states.cpu_sample(at, cpu_ns + rested);
+                self.write_rested(at, labels, rested, recording);
             }
             (Body::Sample(sample), Some(STACKS_EVENT)) => {
                 if let Some(stacks) = &mut self.stacks {
@@ -166,6 +171,19 @@ impl Threads {
         for row in ledger.unsampled.drain(..) {
             let labels = recording.labels_at(row.at, Some((BUSY_CPUS, row.busy.to_string())));
             self.accounts.write_known(row.since, row.at, labels, row.nanoseconds, recording);
+        }
+    }
+
+    /// Gives the last sample's stack to CPU time from the timer's last rest, spread over that rest.
+    fn write_rested(&mut self, at: Moment, labels: LabelsId, cpu_ns: u64, recording: &mut Recording) {
+        if cpu_ns == 0 {
+            return;
+        }
+        let stack = recording.capture.last_stack().clone();
+        let since = self.thinning.rest_began(at.time).min(at.time.saturating_sub(cpu_ns));
+        for (time, part) in evenly(since..at.time, cpu_ns, CPU_PART, CPU_PART) {
+            recording.capture.write(Moment { time, ..at }, &stack, self.rested, labels, &[part, 0]);
+            self.accounts.add_sample(Moment { time, ..at }, part);
         }
     }
 
@@ -232,10 +250,13 @@ impl Switches {
         let launched = if let Subject::Launched { pid } = *subject { Some(pid) } else { None };
         let mut accounts = Accounts::new(clock.period_ns(), launched, plan.start_paused, recording);
         recording.capture.tasks.live_processes().chain(launched).for_each(|pid| accounts.open(pid));
+        let metrics = vec![Metric::new("cpu-time", Unit::Nanoseconds), Metric::new("samples", Unit::Count)];
+        let rested = Series { name: "cpu between samples".to_owned(), metrics, spans: false };
         let threads = Threads {
             states: States::new(procfs::online_cpus().len(), clock.period_ns(), LOOK_INTERVAL),
             clock,
             stacks,
+            rested: recording.capture.writer.add_series(rested),
             wakers,
             budget: Budget::new(),
             thinning: Thinning::default(),

@@ -21,6 +21,7 @@ pub struct Thinning {
     /// When the timer was last turned on or off, and until when it is off.
     toggled: u64,
     off_until: Option<u64>,
+    last_off: u64,
     /// A running mean.
     toggle_cost: u64,
 }
@@ -35,6 +36,11 @@ impl Thinning {
         if self.is_fast { FACTOR } else { 1 }
     }
 
+    /// From when the CPU time is that a sample at `time` stands for.
+    pub fn rest_began(&self, time: u64) -> u64 {
+        self.last_off.max(time.saturating_sub(FACTOR * WINDOW / 2))
+    }
+
     /// Calls `mute` if the timer should stop or start. It gives the CPU time that it took.
     pub fn update(&mut self, now: u64, mute: impl FnOnce(bool) -> u64) {
         if now >= self.window_began + WINDOW {
@@ -44,6 +50,7 @@ impl Thinning {
         }
         self.off_until = match self.off_until {
             None if self.is_fast && now >= self.toggled + MILLISECOND => {
+                self.last_off = now;
                 Some(now + (FACTOR - 1) * (now - self.toggled).min(WINDOW / 2))
             }
             Some(time) if now >= time || !self.is_fast => None,
