@@ -2,19 +2,21 @@
 //!
 //! Some programs make a handle anew for each task, so a known name must be quick to find.
 
-use core::cell::UnsafeCell;
 use core::ffi::{CStr, c_char};
 use core::ptr;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, AtomicUsize};
+use core::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
 
 use farprof_lanes::itt::MAX_NAME_BYTES;
+use farprof_lanes::kernel;
 
 use crate::thread::Thread;
 
 const SLOTS: usize = 1 << 17;
 const MAX_PROBES: usize = 64;
-const ARENA_WORDS: usize = 4 << 20;
+/// Names are stored in chunks that are mapped as needed, since address space counts against the program's limits.
+const CHUNK_WORDS: usize = 32 << 10;
+const CHUNKS: usize = 128;
 
 /// `__itt_domain`. The stub makes some itself, before it has loaded us.
 #[repr(C)]
@@ -36,12 +38,8 @@ pub struct Handle {
 // SAFETY: the text never changes, and the rest is atomic.
 unsafe impl Sync for Handle {}
 
-struct Arena(UnsafeCell<[u64; ARENA_WORDS]>);
-
-// SAFETY: `USED` gives each word to one thread, which is done with it before it is published.
-unsafe impl Sync for Arena {}
-
-static ARENA: Arena = Arena(UnsafeCell::new([0; ARENA_WORDS]));
+static FIRST_CHUNK: [AtomicU64; CHUNK_WORDS] = [const { AtomicU64::new(0) }; CHUNK_WORDS];
+static LATER_CHUNKS: [AtomicUsize; CHUNKS - 1] = [const { AtomicUsize::new(0) }; CHUNKS - 1];
 static USED: AtomicUsize = AtomicUsize::new(0);
 static TABLE: [AtomicPtr<Domain>; SLOTS] = [const { AtomicPtr::new(ptr::null_mut()) }; SLOTS];
 static OVERFLOW: Domain = Domain::new(c"[too many names]".as_ptr());
@@ -106,14 +104,29 @@ pub fn at(slot: usize) -> &'static Domain {
     TABLE.get(slot).and_then(|entry| unsafe { entry.load(Acquire).as_ref() }).unwrap_or(&OVERFLOW)
 }
 
+fn chunk(number: usize) -> Option<*mut u64> {
+    let Some(later) = number.checked_sub(1) else { return Some(FIRST_CHUNK.as_ptr().cast_mut().cast()) };
+    let slot = LATER_CHUNKS.get(later)?;
+    if slot.load(Acquire) == 0 {
+        let new = kernel::reserve(8 * CHUNK_WORDS)?;
+        if slot.compare_exchange(0, new, AcqRel, Acquire).is_err() {
+            // SAFETY: no one else has seen it.
+            unsafe { kernel::unmap(new..new + 8 * CHUNK_WORDS) };
+        }
+    }
+    Some(slot.load(Acquire) as *mut u64)
+}
+
 fn allocate(name: &[u8]) -> Option<*mut Domain> {
     let words = size_of::<Domain>() / 8 + name.len() / 8 + 1;
-    let start = USED
-        .fetch_update(Relaxed, Relaxed, |used| Some(used + words).filter(|end| *end <= ARENA_WORDS))
-        .ok()?;
-    // SAFETY: these words are in the arena and ours alone. They are zeros, so the text ends with one.
+    let place = |used: usize| {
+        if used % CHUNK_WORDS + words > CHUNK_WORDS { used.next_multiple_of(CHUNK_WORDS) } else { used }
+    };
+    let start = place(USED.fetch_update(Relaxed, Relaxed, |used| Some(place(used) + words)).ok()?);
+    let chunk = chunk(start / CHUNK_WORDS)?;
+    // SAFETY: these words are in the chunk and ours alone. They are zeros, so the text ends with one.
     unsafe {
-        let domain = ARENA.0.get().cast::<u64>().add(start).cast::<Domain>();
+        let domain = chunk.add(start % CHUNK_WORDS).cast::<Domain>();
         let text = domain.add(1).cast::<u8>();
         text.copy_from_nonoverlapping(name.as_ptr(), name.len());
         domain.write(Domain::new(text.cast()));

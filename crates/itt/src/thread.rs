@@ -2,12 +2,12 @@
 
 use core::ffi::{CStr, c_char, c_int, c_void};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
 use core::time::Duration;
 
 use farprof_lanes::itt::{Request, VARIABLE, kind, stamp};
 pub use farprof_lanes::kernel::monotonic as now;
-use farprof_lanes::{Patience, Shared, Writer, heap, kernel};
+use farprof_lanes::{Address, HEADER_BYTES, Patience, Shared, Writer, heap, kernel, status};
 use linux_raw_sys::general::{__NR_madvise, __NR_munmap, MADV_WIPEONFORK};
 
 /// A collector that takes longer than this to answer is stuck, and the program goes on.
@@ -22,6 +22,10 @@ unsafe extern "C" {
 }
 
 static SHARED: AtomicPtr<Shared> = AtomicPtr::new(core::ptr::null_mut());
+/// How many seccomp filters the collector has too.
+static HARMLESS_FILTERS: AtomicU32 = AtomicU32::new(0);
+/// Set once a thread has been found with more. Later threads then get no lane.
+static IS_FILTERED: AtomicBool = AtomicBool::new(false);
 /// One more than the key of each thread's [`Slot`].
 static KEY: AtomicU32 = AtomicU32::new(0);
 /// Read while the library is being loaded, since the program may forbid itself to open files later.
@@ -48,14 +52,22 @@ pub struct Thread {
 
 fn join(variable: &CStr) -> Option<&'static Shared> {
     // SAFETY: both strings end with a zero.
-    Shared::join(unsafe { CStr::from_ptr(getenv(variable.as_ptr()).as_ref()?) })
+    let address = unsafe { CStr::from_ptr(getenv(variable.as_ptr()).as_ref()?) };
+    let address = Address::parse(address)?;
+    HARMLESS_FILTERS.store(address.filters, Relaxed);
+    Shared::join(address, HEADER_BYTES)
 }
 
 /// Returns whether there is a collector.
 pub fn join_collector() -> bool {
     if KEY.load(Acquire) == 0 {
         let Some(shared) = join(VARIABLE) else { return false };
-        join(heap::VARIABLE).inspect(|heap| heap.has_tasks.store(1, Relaxed));
+        if let Some(heap) = join(heap::VARIABLE) {
+            heap.has_tasks.store(1, Relaxed);
+            let start = &raw const *heap as usize;
+            // SAFETY: this mapping is ours, and has done its job.
+            unsafe { kernel::unmap(start..start + HEADER_BYTES) };
+        }
         let mut key = 0;
         // SAFETY: `key` is valid for writing, and this library is never unloaded.
         if unsafe { pthread_key_create(&mut key, end_thread) } != 0 {
@@ -65,6 +77,9 @@ pub fn join_collector() -> bool {
         // Of two stubs that race, either's will do.
         SHARED.store((&raw const *shared).cast_mut(), Release);
         let _ = KEY.compare_exchange(0, key + 1, Release, Acquire);
+        // It takes system calls, which a filter that the program sets later might forbid.
+        with_thread(|_| {});
+        shared.ring_bell();
     }
     true
 }
@@ -103,18 +118,28 @@ fn is_current(slot: &Slot) -> bool {
 /// `slot` must be null, or this thread's from before a fork.
 #[cold]
 unsafe fn begin_thread(key: u32, slot: *mut Slot) -> Option<*mut Slot> {
+    if IS_FILTERED.load(Relaxed) {
+        return None;
+    }
+    if status::seccomp_filters() > HARMLESS_FILTERS.load(Relaxed) {
+        IS_FILTERED.store(true, Relaxed);
+        // SAFETY: the segment stays mapped.
+        unsafe { SHARED.load(Acquire).as_ref() }?.absent.store(heap::Aside::Filter as u32, Relaxed);
+        return None;
+    }
     let slot = if slot.is_null() { kernel::reserve(size_of::<Slot>())? as *mut Slot } else { slot };
     // SAFETY: the segment stays mapped, and the page is this thread's.
     unsafe {
         let shared = SHARED.load(Acquire).as_ref()?;
         let survives_fork =
             kernel::call(__NR_madvise, [slot as usize, size_of::<Slot>(), MADV_WIPEONFORK as usize]).is_err();
-        let mut thread = Writer::new(shared).map(|writer| Thread { shared, writer, depth: 0 });
-        let pid = kernel::pid();
+        let (pid, tid) = (kernel::pid(), kernel::tid());
+        let writer = Writer::new(shared, HEADER_BYTES, tid == pid);
+        let mut thread = writer.map(|writer| Thread { shared, writer, depth: 0 });
         match &mut thread {
             Some(thread) => {
                 let (namespace, clock_offset) = (kernel::pid_namespace(), CLOCK_OFFSET.load(Relaxed));
-                thread.write(kind::THREAD, 0, [pid.into(), namespace, kernel::tid().into(), clock_offset]);
+                thread.write(kind::THREAD, 0, [pid.into(), namespace, tid.into(), clock_offset]);
             }
             None => _ = shared.threads_without_lane.fetch_add(1, Relaxed),
         }

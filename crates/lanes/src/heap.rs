@@ -16,6 +16,7 @@ pub const CALL_BYTES: u64 = 16;
 pub mod kind {
     /// Who writes from here on: the process's key, its pid, its pid namespace, the thread's id,
     /// two words each of the process's name and the thread's, and the process's number as a repeat.
+    /// The thread's name is empty if the collector is to look it up.
     pub const THREAD: u8 = 0;
     /// An address in the shim, one in the allocator, and whether the program has its own `malloc`.
     pub const PROGRAM: u8 = 1;
@@ -48,6 +49,23 @@ pub mod kind {
     pub const TIME: u8 = 13;
 }
 
+/// Why the shim has stopped recording in a program, or never began. Each is one bit.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Aside {
+    Filter = 1,
+    Limit = 2,
+    Sanitizer = 4,
+    /// It has an allocator that some of its code may reach past the shim.
+    Bypassed = 8,
+}
+
+impl Aside {
+    pub fn each_in(bits: u64) -> impl Iterator<Item = Self> {
+        let all = [Self::Filter, Self::Limit, Self::Sanitizer, Self::Bypassed];
+        all.into_iter().filter(move |reason| bits & *reason as u64 != 0)
+    }
+}
+
 /// Running totals of one lane. Its writer alone adds to them.
 #[repr(C)]
 pub struct Totals {
@@ -58,11 +76,15 @@ pub struct Totals {
     pub lost_bytes: AtomicU64,
     pub lost_calls: AtomicU64,
     pub lost_records: AtomicU64,
+    /// The [`Aside`] bit of its process. Any thread of that may set it.
+    pub aside: AtomicU64,
 }
 
 impl Totals {
     pub(crate) fn clear(&self) {
-        for total in [&self.bytes, &self.calls, &self.lost_bytes, &self.lost_calls, &self.lost_records] {
+        for total in
+            [&self.bytes, &self.calls, &self.lost_bytes, &self.lost_calls, &self.lost_records, &self.aside]
+        {
             total.store(0, Relaxed);
         }
     }

@@ -2,10 +2,22 @@
 
 use core::arch::asm;
 use core::ops::Range;
+use core::sync::atomic::AtomicPtr;
+use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
 
 use linux_raw_sys::errno::ESRCH;
 use linux_raw_sys::general::*;
+
+/// Makes or refuses a system call. Its contract is that of [`call`].
+pub type Gate = unsafe fn(u32, [usize; 6]) -> Result<usize, u32>;
+
+static GATE: AtomicPtr<()> = AtomicPtr::new(core::ptr::null_mut());
+
+/// Sends every later [`call`] through `gate`.
+pub fn set_gate(gate: Gate) {
+    GATE.store(gate as *mut (), Relaxed);
+}
 
 /// `Err` is the error's number.
 ///
@@ -13,6 +25,20 @@ use linux_raw_sys::general::*;
 /// The arguments must be sound for that call.
 #[inline]
 pub unsafe fn call<const N: usize>(number: u32, given: [usize; N]) -> Result<usize, u32> {
+    let arguments = core::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
+    // SAFETY: the pointer is null or a gate, and the caller answers for the rest.
+    unsafe {
+        match core::mem::transmute::<*mut (), Option<Gate>>(GATE.load(Relaxed)) {
+            Some(gate) => gate(number, arguments),
+            None => call_ungated(number, arguments),
+        }
+    }
+}
+
+/// # Safety
+/// As for [`call`].
+#[inline]
+pub unsafe fn call_ungated<const N: usize>(number: u32, given: [usize; N]) -> Result<usize, u32> {
     let [a, b, c, d, e, f] = core::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
     let result: usize;
     // SAFETY: this is the kernel's calling convention, and the caller answers for the rest.
@@ -60,15 +86,11 @@ pub fn wake<T>(word: &T) {
     let _ = unsafe { call(__NR_futex, [word as *const T as usize, FUTEX_WAKE as usize, i32::MAX as usize]) };
 }
 
-/// Memory that is all zeros, costs nothing until it is touched, and is never given back.
+/// Memory that is all zeros, and costs nothing until it is touched.
 pub fn reserve(bytes: usize) -> Option<usize> {
     let (protection, flags) = (PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE);
-    // SAFETY: the kernel picks a free place, and the advice changes no contents.
-    unsafe {
-        let start = call(__NR_mmap, [0, bytes, protection as usize, flags as usize, usize::MAX]).ok()?;
-        advise(start, bytes, MADV_NOHUGEPAGE);
-        Some(start)
-    }
+    // SAFETY: the kernel picks a free place.
+    unsafe { call(__NR_mmap, [0, bytes, protection as usize, flags as usize, usize::MAX]) }.ok()
 }
 
 /// In nanoseconds. This one goes through the C library, which can read it without a system call.

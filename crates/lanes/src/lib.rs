@@ -16,6 +16,7 @@ pub mod kernel;
 pub mod python;
 mod reader;
 mod ring;
+pub mod status;
 mod writer;
 
 use core::ffi::CStr;
@@ -25,9 +26,14 @@ use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use linux_raw_sys::general::{__NR_shmat, __NR_shmdt, FUTEX_OWNER_DIED, MADV_DONTDUMP};
 
-pub use reader::{Reader, Record};
-pub use ring::{LANES, SEGMENT_BYTES};
+pub use reader::{Listener, Reader, Record};
+pub use ring::{FIRST_RINGS_END, HEADER_BYTES, LANES, SEGMENT_BYTES};
 pub use writer::{Patience, Writer};
+
+/// A bit of the bell: a writer wants the collector to come soon.
+const FILLING: u32 = 1;
+/// A bit of the bell: a writer has woken it too.
+const RUNG: u32 = 2;
 
 /// Keeps what different cores write on different cache lines.
 #[repr(C, align(64))]
@@ -54,13 +60,13 @@ pub struct Shared {
     pub sampling: AtomicU64,
     /// Set in the heap's segment by the ITT library: blocks then need their time, to find their task.
     pub has_tasks: AtomicU32,
-    /// Set when a program was started under a `ulimit -v` that has no room for the segment.
-    pub lacked_room: AtomicU32,
+    /// The [`heap::Aside`] bits of the programs that had no lane to give them in.
+    pub absent: AtomicU32,
     /// How many threads found every lane taken, or no room to map one.
     pub threads_without_lane: AtomicU64,
     /// No lane at or above this has ever been taken.
     lanes_used: AtomicU32,
-    /// A futex, set by a writer whose lane is filling.
+    /// A futex, set by a writer whose lane is filling: see [`FILLING`] and [`RUNG`].
     bell: Alone<AtomicU32>,
     /// Counts the times that the collector has made room in any lane.
     releases: Alone<AtomicU64>,
@@ -80,35 +86,71 @@ struct Lane {
     /// Its low half is a futex.
     tail: Alone<AtomicU64>,
     waiting: AtomicU32,
+    /// Up to this head, even a quiet writer may sleep: the collector has just found it without a filter.
+    may_sleep_until: AtomicU64,
     totals: Alone<heap::Totals>,
 }
 
+/// Where a segment is, as a variable gives it: `ID:TOKEN:FILTERS`.
+#[derive(Clone, Copy)]
+pub struct Address {
+    pub id: usize,
+    pub token: u64,
+    /// How many seccomp filters the collector has. Those let it use the segment.
+    pub filters: u32,
+}
+
+impl Address {
+    pub fn parse(text: &CStr) -> Option<Self> {
+        let (id, rest) = text.to_str().ok()?.split_once(':')?;
+        let (token, filters) = rest.split_once(':')?;
+        Some(Self { id: id.parse().ok()?, token: token.parse().ok()?, filters: filters.parse().ok()? })
+    }
+}
+
+impl core::fmt::Display for Address {
+    fn fmt(&self, out: &mut core::fmt::Formatter) -> core::fmt::Result {
+        write!(out, "{}:{}:{}", self.id, self.token, self.filters)
+    }
+}
+
 impl Shared {
-    /// Joins the segment that an address of the form `ID:TOKEN` names, while its collector lives.
-    pub fn join(address: &CStr) -> Option<&'static Self> {
-        let (id, token) = address.to_str().ok()?.split_once(':')?;
-        let (id, token): (usize, u64) = (id.parse().ok()?, token.parse().ok()?);
+    /// Joins the segment at an address, while its collector lives. The first `kept` bytes stay mapped.
+    pub fn join(address: Address, kept: usize) -> Option<&'static Self> {
+        // A filter that is stricter than the collector's might kill the program for the attempt.
+        if status::seccomp_filters() > address.filters {
+            return None;
+        }
         // SAFETY: the kernel picks a free place.
-        let start = unsafe { kernel::call(__NR_shmat, [id]) }.ok()?;
+        let start = unsafe { kernel::call(__NR_shmat, [address.id]) }.ok()?;
         // SAFETY: any segment is long enough for its first word, and the token vouches for the rest.
         unsafe {
-            if (*(start as *const AtomicU64)).load(Relaxed) == token && (*(start as *const Self)).is_open() {
-                return Some(Self::attached_at(start));
+            if (*(start as *const AtomicU64)).load(Relaxed) == address.token
+                && (*(start as *const Self)).is_open()
+            {
+                return Some(Self::attached_at(start, kept));
             }
             let _ = kernel::call(__NR_shmdt, [start]);
         }
         None
     }
 
+    /// `kept` is [`HEADER_BYTES`] or [`FIRST_RINGS_END`].
+    ///
     /// # Safety
     /// A whole segment has just been attached at `start`, and is not used in any other way.
-    pub unsafe fn attached_at(start: usize) -> &'static Self {
-        // SAFETY: as the caller says. The header is never unmapped.
+    pub unsafe fn attached_at(start: usize, kept: usize) -> &'static Self {
+        // SAFETY: as the caller says. The header stays mapped.
         unsafe {
-            kernel::unmap(start + ring::HEADER_BYTES..start + SEGMENT_BYTES);
-            kernel::advise(start, ring::HEADER_BYTES, MADV_DONTDUMP);
+            kernel::unmap(start + kept..start + SEGMENT_BYTES);
+            kernel::advise(start, kept, MADV_DONTDUMP);
             &*(start as *const Self)
         }
+    }
+
+    /// The part of the header that the writers so far can touch.
+    pub fn bytes_in_use(&self) -> usize {
+        core::mem::offset_of!(Self, lanes) + self.lanes_used() * size_of::<Lane>()
     }
 
     /// Whether anyone still reads.
@@ -119,7 +161,7 @@ impl Shared {
 
     /// Wakes the collector, unless it has been woken already.
     pub fn ring_bell(&self) {
-        if self.bell.swap(1, SeqCst) == 0 {
+        if self.bell.fetch_or(RUNG, SeqCst) & RUNG == 0 {
             kernel::wake(&*self.bell);
         }
     }

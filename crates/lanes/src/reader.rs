@@ -13,11 +13,25 @@ impl Shared {
     pub fn lanes_used(&self) -> usize {
         (self.lanes_used.load(SeqCst) as usize).min(LANES)
     }
+}
 
-    /// Sleeps until a lane is filling, or for `limit`.
-    pub fn wait_for_writers(&self, limit: Duration) {
-        kernel::wait(&*self.bell, 0, limit);
-        self.bell.store(0, SeqCst);
+/// Paces the collector. A quiet writer does not wake it, so it looks more often while lanes fill.
+#[derive(Default)]
+pub struct Listener {
+    nap: Duration,
+}
+
+impl Listener {
+    /// The fastest writers take 4 ms to fill a large lane.
+    const SHORTEST_NAP: Duration = Duration::from_micros(250);
+    const LONGEST_NAP: Duration = Duration::from_millis(10);
+
+    /// Sleeps until a lane is filling, or for at most `limit`.
+    pub fn wait(&mut self, shared: &Shared, limit: Duration) {
+        // A process wakes the collector when it starts.
+        kernel::wait(&*shared.bell, 0, if shared.lanes_used() == 0 { limit } else { limit.min(self.nap) });
+        let longer = if shared.bell.swap(0, SeqCst) == 0 { 2 * self.nap } else { Duration::ZERO };
+        self.nap = longer.clamp(Self::SHORTEST_NAP, Self::LONGEST_NAP);
     }
 }
 
@@ -53,7 +67,7 @@ impl Record {
 
 impl Reader {
     pub fn new(shared: &'static Shared, number: usize) -> Self {
-        let (ring, _) = ring::map(shared, number).expect("out of address space");
+        let (ring, _) = ring::map(shared, number, 0).expect("out of address space");
         Self { shared, number, lane: &shared.lanes[number], ring, head: 0, tail: 0 }
     }
 
@@ -70,6 +84,16 @@ impl Reader {
             self.tail = self.head;
         }
         is_sound
+    }
+
+    /// Whether a quiet writer is likely to be spinning, as of [`Self::catch_up`].
+    pub fn is_crowded(&self) -> bool {
+        self.ring.len() == ring::LARGEST_RING_WORDS && self.head - self.tail > self.ring.len() as u64 / 2
+    }
+
+    /// Lets the writer sleep instead, for the next two turns of the ring.
+    pub fn allow_sleep(&self) {
+        self.lane.may_sleep_until.store(self.head + 2 * self.ring.len() as u64, Relaxed);
     }
 
     /// The stamp of the next record.
@@ -108,6 +132,7 @@ impl Reader {
         (self.head, self.tail) = (0, 0);
         self.lane.head.store(0, Relaxed);
         self.lane.tail.store(0, Relaxed);
+        self.lane.may_sleep_until.store(0, Relaxed);
         self.lane.totals.clear();
         self.shared.vacate(self.number);
     }

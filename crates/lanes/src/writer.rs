@@ -5,12 +5,14 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::time::Duration;
 
-use crate::{Lane, Shared, header, heap, kernel, ring};
+use crate::{FILLING, Lane, Shared, header, heap, kernel, ring};
 
 /// The collector ends a nap when it makes room. Short ones, in hundreds of threads, would starve it.
 const NAP: Duration = Duration::from_millis(100);
 /// Long enough for a collector that shares its core with hundreds of busy threads to get its turn.
 const STALL_NS: u64 = 2_000_000_000;
+/// A quiet writer gives up its silence after this many spins, which take from 0.2 to 3 s.
+const MAX_SPINS: u32 = 1 << 26;
 
 /// What to do when the lane is full.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -31,28 +33,41 @@ pub struct Writer {
     head: u64,
     /// Up to here, there is no need to look at the tail.
     clear_until: u64,
+    is_quiet: bool,
 }
 
 impl Drop for Writer {
     fn drop(&mut self) {
-        // SAFETY: the mapping is this writer's alone.
-        unsafe { kernel::unmap(self.mapping.clone()) }
+        if !self.mapping.is_empty() {
+            // SAFETY: the mapping is this writer's alone.
+            unsafe { kernel::unmap(self.mapping.clone()) }
+        }
     }
 }
 
 impl Writer {
-    /// Takes the first free lane.
-    pub fn new(shared: &'static Shared) -> Option<Self> {
+    /// Takes the first free lane. `kept` is as for [`Shared::join`].
+    ///
+    /// A process's first thread writes without system calls, since its seccomp filter may lack
+    /// `futex`. It does so only in a large lane: a small one fills before the collector looks again.
+    pub fn new(shared: &'static Shared, kept: usize, is_first_thread: bool) -> Option<Self> {
         let number = shared.taken.iter().enumerate().find_map(|(index, bits)| {
             let before = bits.fetch_update(SeqCst, SeqCst, |bits| Some(bits | bits.checked_add(1)?)).ok()?;
             Some(64 * index + before.trailing_ones() as usize)
         })?;
-        let Some((ring, mapping)) = ring::map(shared, number) else {
+        let Some((ring, mapping)) = ring::map(shared, number, kept) else {
             shared.vacate(number);
             return None;
         };
         shared.lanes_used.fetch_max(number as u32 + 1, SeqCst);
-        Some(Self { shared, lane: &shared.lanes[number], ring, mapping, head: 0, clear_until: 0 })
+        shared.bell.fetch_or(FILLING, SeqCst);
+        let is_quiet = is_first_thread && ring.len() == ring::LARGEST_RING_WORDS;
+        Some(Self { shared, lane: &shared.lanes[number], ring, mapping, head: 0, clear_until: 0, is_quiet })
+    }
+
+    /// What it has mapped for itself.
+    pub fn mapping(&self) -> Range<usize> {
+        self.mapping.clone()
     }
 
     pub fn totals(&self) -> &'static heap::Totals {
@@ -85,11 +100,13 @@ impl Writer {
     fn make_room(&mut self, end: u64, patience: Patience) -> bool {
         let size = self.ring.len() as u64;
         let usable = if patience == Patience::Brief { size - size / 4 } else { size };
-        let (mut watched, mut since) = (0, 0);
+        let (mut watched, mut since, mut spins) = (0, 0, 0);
         loop {
             let tail = self.lane.tail.load(Acquire);
             let used = end.wrapping_sub(tail);
-            if used > size / 8 {
+            if used > size / 8 && self.is_quiet {
+                self.shared.bell.fetch_or(FILLING, SeqCst);
+            } else if used > size / 8 {
                 self.shared.ring_bell();
             }
             if used <= usable {
@@ -101,6 +118,13 @@ impl Writer {
                 || patience != Patience::Endless && self.shared.stalled_at.load(Relaxed) == progress
             {
                 return false;
+            }
+            if self.is_quiet && spins < MAX_SPINS && end > self.lane.may_sleep_until.load(Relaxed) {
+                while spins < MAX_SPINS && self.lane.tail.load(Relaxed) == tail && self.shared.is_open() {
+                    core::hint::spin_loop();
+                    spins += 1;
+                }
+                continue;
             }
             // Signals cut naps short, so counting them would not do.
             let now = kernel::monotonic();

@@ -4,7 +4,7 @@ use core::ffi::{c_int, c_void};
 
 use crate::next::next_functions;
 use crate::thread::{self, Turn};
-use crate::{marks, process};
+use crate::{limits, marks, process};
 
 pub type Block = *mut c_void;
 
@@ -22,17 +22,25 @@ next_functions! {
 
 /// Records the block that `allocate` gives, if it gives one.
 #[inline(always)]
-pub fn recorded(size: usize, allocate: impl FnOnce() -> Block) -> Block {
+pub fn recorded(size: usize, mut allocate: impl FnMut() -> Block) -> Block {
     let mut turn = Turn::take();
     let block = allocate();
-    if block.is_null() || turn.passes_over(size as u64) { block } else { consider(turn, block, size) }
+    if block.is_null() {
+        return retry(turn, size, allocate);
+    }
+    if turn.passes_over(size as u64) { block } else { consider(turn, block, size) }
+}
+
+/// The shim's own memory may be all that stands in the way.
+#[cold]
+#[inline(never)]
+fn retry(turn: Turn, size: usize, mut allocate: impl FnMut() -> Block) -> Block {
+    if turn.is_outermost() && limits::make_room_for(size) { allocate() } else { core::ptr::null_mut() }
 }
 
 #[inline(never)]
 fn consider(mut turn: Turn, block: Block, size: usize) -> Block {
-    if let Some(thread) = turn.thread() {
-        thread.allocated(block as usize, size as u64);
-    }
+    turn.with(|thread| thread.allocated(block as usize, size as u64));
     block
 }
 
@@ -66,7 +74,7 @@ macro_rules! allocators {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: usize),*) -> Block {
             // SAFETY: the program's own arguments.
-            recorded($size, || unsafe { real::$name($($argument),*) })
+            recorded($size, move || unsafe { real::$name($($argument),*) })
         }
     )*};
 }
@@ -102,15 +110,9 @@ unsafe extern "C" fn free(block: Block) {
 unsafe extern "C" fn realloc(old: Block, size: usize) -> Block {
     let was_recorded = may_be_recorded(old) && record_free(old);
     // SAFETY: the program's own arguments.
-    let new = recorded(size, || unsafe { real::realloc(old, size) });
+    let new = recorded(size, move || unsafe { real::realloc(old, size) });
     if was_recorded && new.is_null() && size != 0 {
         thread::with(|thread| thread.kept(old as usize));
     }
     new
-}
-
-/// AddressSanitizer would otherwise refuse to start, since the shim is loaded before it.
-#[unsafe(no_mangle)]
-extern "C" fn __asan_default_options() -> *const core::ffi::c_char {
-    c"verify_asan_link_order=0".as_ptr()
 }

@@ -2,26 +2,25 @@
 //!
 //! A loader that is told to preload a file that it cannot use says so on the program's stderr.
 //! That would happen after a change of user or root directory, and in a 32-bit program. A program
-//! with too little address space to record is spared the shim too.
+//! with too little address space to record, or with a seccomp filter, is spared the shim too.
 
 use core::arch::naked_asm;
 use core::ffi::{CStr, c_char, c_int, c_void};
 use core::ptr::null_mut;
-use core::slice;
 use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::Relaxed;
 
-use linux_raw_sys::general::{R_OK, X_OK};
+use farprof_lanes::heap::Aside;
+use farprof_lanes::kernel;
+use linux_raw_sys::general::{__NR_execveat, AT_FDCWD, R_OK, X_OK};
 
+use crate::environment::{self, List, Text, strings, variable};
 use crate::next::{self, next_functions};
 use crate::os::{self, File};
 use crate::process::{self, environ};
+use crate::{limits, seccomp, settings};
 
-type Text = *const c_char;
-type List = *const Text;
 type Opaque = *mut c_void;
-
-const PRELOAD: &CStr = c"LD_PRELOAD";
 
 static OWN_PATH: AtomicPtr<c_char> = AtomicPtr::new(null_mut());
 
@@ -39,27 +38,6 @@ next_functions! {
 
 pub fn start() {
     OWN_PATH.store(next::own_path().cast_mut(), Relaxed);
-}
-
-/// # Safety
-/// `list` is null, or strings followed by null.
-unsafe fn strings<'a>(list: List) -> impl Iterator<Item = &'a CStr> + Clone {
-    // SAFETY: as the caller says.
-    (0..).map_while(move |index| unsafe {
-        (!list.is_null() && !(*list.add(index)).is_null()).then(|| CStr::from_ptr(*list.add(index)))
-    })
-}
-
-fn value_of<'a>(entry: &'a CStr, name: &CStr) -> Option<&'a CStr> {
-    CStr::from_bytes_with_nul(entry.to_bytes_with_nul().strip_prefix(name.to_bytes())?.strip_prefix(b"=")?)
-        .ok()
-}
-
-/// # Safety
-/// As for [`strings`].
-pub unsafe fn variable<'a>(variables: List, name: &CStr) -> Option<&'a CStr> {
-    // SAFETY: as the caller says.
-    unsafe { strings(variables) }.find_map(|entry| value_of(entry, name))
 }
 
 /// Whether the file is a program of another word size or architecture.
@@ -103,37 +81,81 @@ unsafe fn finds_foreign(name: Text) -> bool {
     found == Some(true)
 }
 
-/// The variables without the shim, if the next program must not get it.
+/// Whether the next program must not get the shim.
 ///
 /// # Safety
 /// The variables are fit for `execve`.
-unsafe fn without_shim(variables: List, is_foreign: impl FnOnce() -> bool) -> Option<List> {
+unsafe fn must_spare(variables: List, is_foreign: impl FnOnce() -> bool) -> bool {
     process::ensure_started();
     let own = OWN_PATH.load(Relaxed);
-    // SAFETY: as the caller says. The loader keeps the shim's path.
-    let (entries, preloads, own) = unsafe {
-        if own.is_null() || os::may_access(own, R_OK) && !is_foreign() && process::next_program_has_room() {
-            return None;
+    // SAFETY: as the caller says.
+    if own.is_null() || !unsafe { environment::has_shim(variables) } {
+        return false;
+    }
+    // The filter comes first, since the other checks make system calls that it might forbid.
+    let reason = if seccomp::would_be_inherited() {
+        Aside::Filter
+    } else if !limits::has_room_to_start() {
+        Aside::Limit
+    } else {
+        return !os::may_access(own, R_OK) || is_foreign();
+    };
+    process::report_absence(reason);
+    true
+}
+
+/// Calls `start` with the variables that the next program is to have.
+///
+/// # Safety
+/// As for [`must_spare`].
+unsafe fn start_with<T>(
+    variables: List,
+    is_foreign: impl FnOnce() -> bool,
+    start: impl FnOnce(List) -> T,
+) -> T {
+    // SAFETY: as the caller says.
+    unsafe {
+        if must_spare(variables, is_foreign) {
+            environment::without_shim(variables, start)
+        } else {
+            start(variables)
         }
-        (strings(variables), variable(variables, PRELOAD)?.to_bytes(), CStr::from_ptr(own).to_bytes())
-    };
-    let paths = preloads.split(|byte| b": ".contains(byte));
-    paths.clone().find(|path| *path == own)?;
-    let others = paths.filter(|path| *path != own && !path.is_empty());
-    let entry = (PRELOAD.to_bytes().iter().chain(b"="))
-        .chain(others.clone().flat_map(|path| path.iter().chain(b":")));
-    // This may be a child of `vfork`, which must not use the heap. The zeros end both parts.
-    let (slots, length) = (entries.clone().count() + 1, entry.clone().count());
-    let start = os::reserve(slots * size_of::<Text>() + length)? as *mut Text;
-    // SAFETY: the memory is new, and long enough for both.
-    let (list, text) = unsafe {
-        (slice::from_raw_parts_mut(start, slots), slice::from_raw_parts_mut(start.add(slots).cast(), length))
-    };
-    text[..length - 1].iter_mut().zip(entry).for_each(|(slot, byte): (&mut u8, _)| *slot = *byte);
-    let kept = entries.filter(|entry| value_of(entry, PRELOAD).is_none()).map(CStr::as_ptr);
-    let new = others.take(1).map(|_| text.as_ptr().cast());
-    list.iter_mut().zip(kept.chain(new)).for_each(|(slot, entry)| *slot = entry);
-    Some(list.as_ptr())
+    }
+}
+
+/// As [`start_with`], for a program that is named as for `execveat`.
+///
+/// # Safety
+/// The path and the variables are fit for that.
+pub unsafe fn start_at<T>(directory: c_int, path: Text, variables: List, start: impl FnOnce(List) -> T) -> T {
+    // SAFETY: as the caller says.
+    unsafe {
+        let is_foreign = || match path.as_ref().map(|path| CStr::from_ptr(path)) {
+            Some(path) if !path.is_empty() => {
+                File::open_at(directory, path).is_some_and(|file| is_foreign_file(&file))
+            }
+            _ => directory != AT_FDCWD && is_foreign_descriptor(directory),
+        };
+        start_with(variables, is_foreign, start)
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn execveat(
+    directory: c_int,
+    path: Text,
+    arguments: List,
+    variables: List,
+    flags: c_int,
+) -> c_int {
+    let (number, first, second, third) =
+        (__NR_execveat as usize, directory as usize, path as usize, arguments as usize);
+    // SAFETY: the program's own arguments, or a sound copy. Before glibc 2.34 there is only the system call.
+    unsafe {
+        start_at(directory, path, variables, |list| {
+            settings::real::syscall(number, first, second, third, list as usize, flags as usize, 0) as c_int
+        })
+    }
 }
 
 /// Exports functions whose last argument is the environment.
@@ -142,7 +164,7 @@ macro_rules! starters {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type,)* variables: List) -> c_int {
             // SAFETY: the program's own arguments, or a sound copy.
-            unsafe { real::$name($($argument,)* without_shim(variables, || $is_foreign($program)).unwrap_or(variables)) }
+            unsafe { start_with(variables, || $is_foreign($program), |list| real::$name($($argument,)* list)) }
         }
     )*};
 }
@@ -159,9 +181,9 @@ starters! {
 unsafe extern "C" fn execv(path: Text, arguments: List) -> c_int {
     // SAFETY: the program's own arguments, or a sound copy.
     unsafe {
-        match without_shim(environ, || is_foreign(path)) {
-            Some(variables) => real::execve(path, arguments, variables),
-            None => real::execv(path, arguments),
+        match must_spare(environ, || is_foreign(path)) {
+            true => environment::without_shim(environ, |list| real::execve(path, arguments, list)),
+            false => real::execv(path, arguments),
         }
     }
 }
@@ -170,9 +192,9 @@ unsafe extern "C" fn execv(path: Text, arguments: List) -> c_int {
 unsafe extern "C" fn execvp(name: Text, arguments: List) -> c_int {
     // SAFETY: the program's own arguments, or a sound copy.
     unsafe {
-        match without_shim(environ, || finds_foreign(name)) {
-            Some(variables) => real::execvpe(name, arguments, variables),
-            None => real::execvp(name, arguments),
+        match must_spare(environ, || finds_foreign(name)) {
+            true => environment::without_shim(environ, |list| real::execvpe(name, arguments, list)),
+            false => real::execvp(name, arguments),
         }
     }
 }
@@ -181,7 +203,13 @@ unsafe extern "C" fn execvp(name: Text, arguments: List) -> c_int {
 /// cannot stand in.
 fn leave_environment_if_unreadable() {
     // SAFETY: it is the process's environment, and the copy is never unmapped.
-    unsafe { without_shim(environ, || false).inspect(|variables| environ = *variables) };
+    unsafe {
+        if must_spare(environ, || false)
+            && let Some(copy) = environment::copy_without_shim(environ, |words| kernel::reserve(8 * words))
+        {
+            environ = copy;
+        }
+    }
 }
 
 #[unsafe(no_mangle)]

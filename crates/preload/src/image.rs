@@ -1,17 +1,44 @@
 //! An ELF file as the loader has laid it out in this process.
 
 use core::ffi::{CStr, c_char};
+use core::ops::Range;
 use core::slice;
 
+use farprof_lanes::kernel;
 use farprof_unwind::{Arch, Binary, IndexEntry, Placed, Tables};
 use linux_raw_sys::elf::{DT_GNU_HASH, DT_HASH, DT_NULL, DT_STRTAB, DT_SYMTAB, DT_VERSYM};
-use linux_raw_sys::elf::{Elf_Dyn, Elf_Ehdr, Elf_Phdr, Elf_Sym, PF_R, PT_DYNAMIC, PT_LOAD};
+use linux_raw_sys::elf::{Elf_Dyn, Elf_Ehdr, Elf_Phdr, Elf_Sym, PF_R, PF_W, PF_X, PT_DYNAMIC, PT_LOAD};
+use linux_raw_sys::general::{__NR_mprotect, PROT_EXEC, PROT_READ, PROT_WRITE};
 
 use crate::os;
 
 const PT_GNU_EH_FRAME: u32 = 0x6474_e550;
 const STT_GNU_IFUNC: u8 = 10;
 const HIDDEN_VERSION: u16 = 0x8000;
+
+/// The address of a symbol that the program may lack, or zero. Stable Rust has no weak imports.
+macro_rules! weak_symbol {
+    ($name:literal) => {{
+        let address: usize;
+        // SAFETY: it reads the symbol's entry in the global offset table.
+        #[allow(unused_unsafe)]
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            core::arch::asm!(
+                concat!(".weak ", $name), concat!("mov {0}, qword ptr [rip + ", $name, "@GOTPCREL]"),
+                out(reg) address, options(nostack, pure, nomem),
+            );
+            #[cfg(target_arch = "aarch64")]
+            core::arch::asm!(
+                concat!(".weak ", $name), concat!("adrp {0}, :got:", $name),
+                concat!("ldr {0}, [{0}, :got_lo12:", $name, "]"),
+                out(reg) address, options(nostack, pure, nomem),
+            );
+        }
+        address
+    }};
+}
+pub(crate) use weak_symbol;
 
 /// It is valid only while the file stays loaded.
 #[derive(Clone, Copy)]
@@ -33,10 +60,13 @@ pub struct Indexed {
 
 impl Image {
     /// The file whose first byte is mapped at `start`.
-    pub fn at(start: u64) -> Option<Self> {
+    ///
+    /// # Safety
+    /// `start` is zero, or a page that can be read.
+    pub unsafe fn at(start: u64) -> Option<Self> {
         // SAFETY: the page can be read, and the headers are checked to lie in it.
         unsafe {
-            let header = os::is_readable(start).then(|| &*(start as *const Elf_Ehdr))?;
+            let header = (start as *const Elf_Ehdr).as_ref()?;
             let (offset, count) = (header.e_phoff, usize::from(header.e_phnum));
             let end = offset.checked_add(count * size_of::<Elf_Phdr>())?;
             if !header.e_ident.starts_with(b"\x7fELF\x02") || end > os::PAGE as usize || offset % 8 != 0 {
@@ -72,24 +102,67 @@ impl Image {
         Some(if self.segment_at(value).is_some() { value } else { value.wrapping_add(self.bias) } as *const T)
     }
 
-    /// The address of the default version of an exported function.
-    pub fn function(&self, name: &CStr) -> Option<usize> {
+    /// All the pages that it takes.
+    pub fn extent(&self) -> Range<usize> {
+        let loaded = self.segments.iter().filter(|segment| segment.p_type == PT_LOAD);
+        let end = loaded.map(|segment| segment.p_vaddr + segment.p_memsz).max().unwrap_or(0);
+        self.bias as usize..(self.bias as usize + end).next_multiple_of(os::PAGE as usize)
+    }
+
+    /// The default version of an exported symbol.
+    fn symbol(&self, name: &CStr) -> Option<*const Elf_Sym> {
         let (symbols, names) = (self.dynamic::<Elf_Sym>(DT_SYMTAB)?, self.dynamic::<c_char>(DT_STRTAB)?);
         let versions = self.dynamic::<u16>(DT_VERSYM);
-        // SAFETY: the loader trusts the same tables. A resolver may be called at any time.
+        // SAFETY: the loader trusts the same tables.
         unsafe {
-            let symbol = symbols.add(self.search(name, |index| {
+            Some(symbols.add(self.search(name, |index| {
                 let symbol = &*symbols.add(index);
                 symbol.st_shndx != 0
                     && versions.is_none_or(|versions| *versions.add(index) & HIDDEN_VERSION == 0)
                     && CStr::from_ptr(names.add(symbol.st_name as usize)) == name
-            })?);
+            })?))
+        }
+    }
+
+    pub fn function(&self, name: &CStr) -> Option<usize> {
+        let symbol = self.symbol(name)?;
+        // SAFETY: the symbol is in the file's table. A resolver may be called at any time.
+        unsafe {
             let address = (self.bias as usize).wrapping_add((*symbol).st_value);
             Some(match (*symbol).st_info & 15 {
                 STT_GNU_IFUNC => core::mem::transmute::<usize, extern "C" fn(u64) -> usize>(address)(0),
                 _ => address,
             })
         }
+    }
+
+    /// Makes later lookups of each name find that address, or pass this file by. Returns whether it could.
+    pub fn change_symbols<'a>(&self, changes: impl Iterator<Item = (&'a CStr, Option<usize>)>) -> bool {
+        let table = self.dynamic::<Elf_Sym>(DT_SYMTAB);
+        let Some(segment) = table.and_then(|table| self.segment_at(table as u64)) else { return false };
+        let start = (self.bias as usize).wrapping_add(segment.p_vaddr);
+        let pages = start / os::PAGE as usize * os::PAGE as usize..start + segment.p_memsz;
+        let bit = |flag, protection| if segment.p_flags & flag != 0 { protection } else { 0 };
+        let protection = PROT_READ | bit(PF_W, PROT_WRITE) | bit(PF_X, PROT_EXEC);
+        // SAFETY: the segment keeps all the rights that it had. Other threads read a value whole.
+        unsafe {
+            let protect =
+                |how: u32| kernel::call(__NR_mprotect, [pages.start, pages.len(), how as usize]).is_ok();
+            if !protect(protection | PROT_WRITE) {
+                return false;
+            }
+            for (name, address) in changes {
+                if let Some(symbol) =
+                    self.symbol(name).filter(|symbol| (**symbol).st_info & 15 != STT_GNU_IFUNC)
+                {
+                    // The loaders skip a symbol whose value is zero.
+                    let value = address.map_or(0, |address| address.wrapping_sub(self.bias as usize));
+                    (&raw mut (*symbol.cast_mut()).st_value).write_volatile(value);
+                }
+            }
+            protect(protection);
+        }
+        true
     }
 
     /// The index of the first symbol with the hash of `name` that `is_wanted`.

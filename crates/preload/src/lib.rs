@@ -1,24 +1,32 @@
 //! The heap shim: a library that is preloaded into a program, and reports its allocations.
 //!
 //! One build serves every C library. It links against none, imports only a few plain names, and
-//! makes its own system calls. It never allocates through the program's allocator, starts no
+//! makes its own system calls, as few as it can once the program runs. It never allocates through the program's allocator, starts no
 //! thread, keeps no descriptor open, and takes none of the loader's locks while it records.
 //!
 //! The build that is sent aborts on panic and has no `std`. Any other is only for checking.
 #![cfg_attr(panic = "abort", no_std)]
 
 mod allocate;
+mod aside;
 mod code;
+mod environment;
 mod exec;
+mod footprint;
 mod image;
+mod limits;
 mod mappings;
 mod marks;
 mod next;
 mod operators;
 mod os;
+mod plugins;
 mod process;
 mod python;
 mod sampler;
+mod sanitizer;
+mod seccomp;
+mod settings;
 mod stack;
 mod thread;
 

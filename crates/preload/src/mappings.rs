@@ -1,16 +1,15 @@
 //! `mmap` and its family, and `dlclose`. Each passes the call on unchanged.
-//!
-//! `dlopen` is left alone: it looks for libraries along its caller's run path.
 
 use core::ffi::c_int;
 
 use farprof_lanes::heap::kind;
-use linux_raw_sys::general::{MAP_ANONYMOUS, MAP_FIXED, PROT_NONE};
+use linux_raw_sys::errno::ENOMEM;
+use linux_raw_sys::general::{MAP_ANONYMOUS, MAP_FIXED, MREMAP_MAYMOVE, PROT_NONE};
 
 use crate::allocate::Block;
 use crate::next::next_functions;
 use crate::thread::{self, Turn};
-use crate::{code, python};
+use crate::{aside, code, limits, os, python};
 
 const FAILED: Block = usize::MAX as Block;
 
@@ -23,21 +22,26 @@ next_functions! {
 
 #[inline(never)]
 fn record_mapping(turn: &mut Turn, kind: u8, start: Block, length: usize) {
-    if let Some(thread) = turn.thread().filter(|thread| !thread.is_paused()) {
-        thread.write_with_stack(kind, [start as u64, length as u64]);
-    }
+    turn.with(|thread| thread.mapped(kind, start as usize, length as u64));
+}
+
+/// Tries once more if the shim's own memory may be all that stands in the way.
+#[inline(always)]
+fn with_room(turn: &Turn, growth: usize, map: impl Fn() -> Block) -> Block {
+    let start = map();
+    let is_short = start == FAILED && os::errno() == ENOMEM && turn.is_outermost();
+    if is_short && limits::make_room_for(growth) { map() } else { start }
 }
 
 #[inline(always)]
 unsafe fn map(at: Block, length: usize, protection: u32, flags: u32, file: c_int, offset: i64) -> Block {
     let mut turn = Turn::take();
     // SAFETY: the program's own arguments.
-    let start = unsafe { real::mmap(at, length, protection, flags, file, offset) };
+    let start =
+        with_room(&turn, length, || unsafe { real::mmap(at, length, protection, flags, file, offset) });
     if start != FAILED {
-        if flags & MAP_FIXED != 0
-            && let Some(thread) = turn.thread()
-        {
-            thread.write(kind::UNMAP, [start as u64, length as u64]);
+        if flags & MAP_FIXED != 0 {
+            turn.with(|thread| thread.write(kind::UNMAP, [start as u64, length as u64]));
         }
         // What may not be touched is only address space.
         if flags & MAP_ANONYMOUS != 0 && protection != PROT_NONE {
@@ -86,8 +90,10 @@ unsafe extern "C" fn munmap(start: Block, length: usize) -> c_int {
 unsafe extern "C" fn mremap(old: Block, old_length: usize, length: usize, flags: u32, at: Block) -> Block {
     thread::with(|thread| thread.write(kind::MOVE_FROM, [old as u64, old_length as u64]));
     let mut turn = Turn::take();
+    // One that may not move fails for its neighbours.
+    let growth = if flags & MREMAP_MAYMOVE != 0 { length.saturating_sub(old_length) } else { 0 };
     // SAFETY: the program's own arguments.
-    let new = unsafe { real::mremap(old, old_length, length, flags, at) };
+    let new = with_room(&turn, growth, || unsafe { real::mremap(old, old_length, length, flags, at) });
     record_mapping(&mut turn, kind::MOVE_TO, new, if new == FAILED { 0 } else { length });
     new
 }
@@ -96,6 +102,6 @@ unsafe extern "C" fn mremap(old: Block, old_length: usize, length: usize, flags:
 unsafe extern "C" fn dlclose(library: Block) -> c_int {
     // SAFETY: the program's own argument.
     let status = python::while_unloading(|| unsafe { real::dlclose(library) });
-    thread::unrecorded(code::check_for_unloads);
+    thread::unrecorded(|| aside::visit(code::check_for_unloads));
     status
 }

@@ -5,7 +5,7 @@
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU64, AtomicUsize};
 
-use farprof_lanes::kernel;
+use crate::footprint::{self, Use};
 
 const REGION_BITS: u32 = 26;
 /// Enough for 48-bit addresses. The bits above hold a tag, if anything.
@@ -13,13 +13,31 @@ const REGIONS: usize = 1 << (48 - REGION_BITS);
 /// Blocks are aligned to at least 8 bytes, so a word covers 512.
 const REGION_WORDS: usize = 1 << (REGION_BITS - 9);
 const PAGE: usize = crate::os::PAGE as usize;
-const SLOTS: usize = 1 << 16;
+/// Enough for a heap of several hundred gigabytes.
+const SLOTS: usize = 1 << 14;
 const MAX_PROBES: usize = 8;
 
 type Bit = (&'static AtomicU64, u64);
 
 /// A hash table. An entry is the page number of a region's bitmap, above the number of that region.
 static BITMAPS: [AtomicUsize; SLOTS] = [const { AtomicUsize::new(0) }; SLOTS];
+/// Bitmaps from the start, for the main heap and the first mapped blocks. A program that has a
+/// seccomp filter may not be allowed to map more.
+static SPARE: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
+
+pub fn start() -> Option<()> {
+    let first = footprint::reserve(SPARE.len() * 8 * REGION_WORDS, Use::Marks)?;
+    crate::os::avoid_huge_pages(first, SPARE.len() * 8 * REGION_WORDS);
+    for (index, spare) in SPARE.iter().enumerate() {
+        spare.store(first + index * 8 * REGION_WORDS, Relaxed);
+    }
+    Some(())
+}
+
+/// For a process with one thread, before the bitmaps are unmapped.
+pub fn forget_all() {
+    BITMAPS.iter().filter(|slot| slot.load(Relaxed) != 0).for_each(|slot| slot.store(0, Release));
+}
 
 #[inline]
 fn region(address: usize) -> usize {
@@ -40,7 +58,7 @@ fn settles(entry: usize, address: usize) -> bool {
 
 #[inline(always)]
 fn bit_in(entry: usize, address: usize) -> Option<Bit> {
-    // SAFETY: a bitmap in the table is never unmapped.
+    // SAFETY: a bitmap is mapped for as long as it is in the table.
     let words = unsafe { ((entry / REGIONS * PAGE) as *const [AtomicU64; REGION_WORDS]).as_ref() }?;
     Some((&words[(address >> 9) % REGION_WORDS], 1 << ((address >> 3) % 64)))
 }
@@ -70,12 +88,12 @@ pub fn set(address: usize) -> bool {
 
 #[cold]
 fn add_bitmap(address: usize) -> Option<Bit> {
-    let bitmap = kernel::reserve(8 * REGION_WORDS)?;
+    let spare = SPARE.iter().map(|spare| spare.swap(0, Relaxed)).find(|bitmap| *bitmap != 0);
+    let bitmap = spare.or_else(|| footprint::reserve(8 * REGION_WORDS, Use::Marks))?;
     let entry = bitmap / PAGE * REGIONS + region(address);
     let mut outcomes = slots(address).map(|slot| slot.compare_exchange(0, entry, Release, Relaxed));
     if outcomes.find(|outcome| outcome.err().is_none_or(|other| settles(other, address))) != Some(Ok(0)) {
-        // SAFETY: no one else has seen it.
-        unsafe { kernel::unmap(bitmap..bitmap + 8 * REGION_WORDS) };
+        SPARE[0].store(bitmap, Relaxed);
     }
     bit(address)
 }

@@ -45,6 +45,7 @@ fn each_image(mut visit: Visit) {
             .into()
         }
     }
+    crate::sanitizer::restart_if_present();
     // SAFETY: `visit` outlives the call.
     unsafe { dl_iterate_phdr(one, (&raw mut visit).cast()) };
 }
@@ -61,6 +62,16 @@ pub fn program_headers() -> u64 {
         Break(())
     });
     headers
+}
+
+pub fn own_image() -> Image {
+    unsafe extern "C" {
+        /// The linker puts it at the file's first byte.
+        static __ehdr_start: u8;
+    }
+    // SAFETY: the shim is loaded there.
+    unsafe { Image::at(&raw const __ehdr_start as u64) }
+        .unwrap_or_else(|| os::die(b"farprof: the heap shim is damaged\n"))
 }
 
 pub fn own_path() -> *const c_char {
@@ -118,6 +129,11 @@ impl Next {
     #[inline]
     pub fn known(&self) -> usize {
         self.address.load(Relaxed)
+    }
+
+    /// For a function that a program may ask for by name before it calls it, and so find the shim's.
+    pub fn exists(&self) -> bool {
+        self.known() != 0 || self.look_up() != 0
     }
 
     #[inline]

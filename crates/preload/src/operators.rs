@@ -35,7 +35,8 @@ pub fn start() {
                 Some(image.bias) == allocator || image.function(c"_ZSt15set_new_handlerPFvvE").is_some()
             })
     };
-    PASS_ON.store(ALL.iter().filter(|operator| is_standard(operator)).count() < ALL.len(), Relaxed);
+    let is_replaced = ALL.iter().filter(|operator| is_standard(operator)).count() < ALL.len();
+    PASS_ON.store(is_replaced || crate::sanitizer::is_present(), Relaxed);
 }
 
 /// What an operator gives back: its result, or else a function to do the work in its place.
@@ -46,7 +47,7 @@ struct Outcome {
 }
 
 #[inline(always)]
-fn new(operator: &Next, size: usize, allocate: impl FnOnce() -> Block) -> Outcome {
+fn new(operator: &Next, size: usize, allocate: impl FnMut() -> Block) -> Outcome {
     if passes_on() && operator.known() != 0 {
         return Outcome { block: null_mut(), instead: operator.known() };
     }
@@ -59,12 +60,12 @@ fn new(operator: &Next, size: usize, allocate: impl FnOnce() -> Block) -> Outcom
 #[inline(always)]
 fn plain(operator: &Next, size: usize, _: usize) -> Outcome {
     // SAFETY: any size is valid. An empty block must be distinct too.
-    new(operator, size, || unsafe { real::malloc(size.max(1)) })
+    new(operator, size, move || unsafe { real::malloc(size.max(1)) })
 }
 
 #[inline(always)]
 fn aligned(operator: &Next, size: usize, alignment: usize) -> Outcome {
-    new(operator, size, || {
+    new(operator, size, move || {
         let mut block = null_mut();
         // SAFETY: it stores a block, or nothing.
         unsafe { real::posix_memalign(&mut block, alignment.max(size_of::<Block>()), size.max(1)) };
@@ -76,7 +77,7 @@ fn aligned(operator: &Next, size: usize, alignment: usize) -> Outcome {
 /// never passes through the shim.
 macro_rules! operators {
     (new { $($new:ident = $way:ident,)* } delete { $($delete:ident,)* }) => {
-        static ALL: &[&Next] = &[$(&$new::NEXT,)* $(&$delete::NEXT,)*];
+        pub static ALL: &[&Next] = &[$(&$new::NEXT,)* $(&$delete::NEXT,)*];
         $(
             #[allow(non_snake_case)]
             mod $new {

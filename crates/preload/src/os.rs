@@ -1,25 +1,80 @@
 //! The few services that the shim needs from the kernel.
 
 use core::arch::naked_asm;
-use core::ffi::{CStr, c_char};
+use core::ffi::{CStr, c_char, c_int};
 use core::mem::ManuallyDrop;
-use core::sync::atomic::AtomicU32;
+use core::ops::Range;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicU32, AtomicU64};
 use core::time::Duration;
 
 use farprof_lanes::kernel::{self, call};
-pub use farprof_lanes::kernel::{die, has_ended, monotonic, pid, pid_namespace, reserve, tid};
-use linux_raw_sys::errno::EFAULT;
+pub use farprof_lanes::kernel::{die, has_ended, monotonic, pid, pid_namespace, tid};
+use linux_raw_sys::errno::{EFAULT, EINVAL};
 use linux_raw_sys::general::*;
 use linux_raw_sys::prctl::PR_GET_NAME;
+
+use crate::footprint::{self, Use};
+use crate::process;
+
+unsafe extern "C" {
+    pub safe fn pthread_self() -> usize;
+    safe fn __errno_location() -> *mut c_int;
+}
 
 /// No page is smaller.
 pub const PAGE: u64 = 4096;
 
-/// As [`reserve`], but a forked child finds it all zeros again. Kernels before 4.14 leave it as it is.
+/// Where the kernel's stack for the first thread may reach, and where it ends.
+static MAIN_STACK: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
+
+pub fn errno() -> u32 {
+    // SAFETY: it is this thread's.
+    unsafe { *__errno_location() as u32 }
+}
+
+pub fn set_errno(value: u32) {
+    // SAFETY: it is this thread's.
+    unsafe { *__errno_location() = value as c_int }
+}
+
+/// The shim's tables are large and sparse.
+pub fn avoid_huge_pages(start: usize, bytes: usize) {
+    // SAFETY: the advice changes no contents.
+    unsafe { kernel::advise(start, bytes, MADV_NOHUGEPAGE) }
+}
+
+/// Memory that a forked child finds all zeros again. Kernels before 4.14 leave it as it is.
 pub fn reserve_until_fork(bytes: usize) -> Option<usize> {
+    let start = footprint::reserve(bytes, Use::Record)?;
+    avoid_huge_pages(start, bytes);
     // SAFETY: the caller wants the contents gone in a child.
-    reserve(bytes).inspect(|start| unsafe { kernel::advise(*start, bytes, MADV_WIPEONFORK) })
+    unsafe { kernel::advise(start, bytes, MADV_WIPEONFORK) };
+    Some(start)
+}
+
+/// Takes the top of the first thread's stack, the first time.
+pub fn set_main_stack(top: u64) {
+    /// The kernel places no mapping this close below it.
+    const GAP: usize = 128 << 20;
+    if MAIN_STACK[1].load(Relaxed) == 0 {
+        let size = limit(RLIMIT_STACK).unwrap_or(0).min(GAP);
+        MAIN_STACK[0].store(top.saturating_sub(size as u64), Relaxed);
+        MAIN_STACK[1].store(top, Release);
+    }
+}
+
+/// The top of the first thread's stack, if `sp` is on it. All between the two is mapped.
+pub fn main_stack_top(sp: u64) -> Option<u64> {
+    let top = MAIN_STACK[1].load(Acquire);
+    (MAIN_STACK[0].load(Relaxed)..top).contains(&sp).then_some(top)
+}
+
+/// The addresses that a line of a `maps` file starts with.
+pub fn range_of(line: &[u8]) -> Option<Range<u64>> {
+    let mut fields = line.split(|byte| b"- ".contains(byte));
+    let mut number = || u64::from_str_radix(str::from_utf8(fields.next()?).ok()?, 16).ok();
+    Some(number()?..number()?)
 }
 
 pub fn thread_name() -> [u64; 2] {
@@ -29,38 +84,56 @@ pub fn thread_name() -> [u64; 2] {
     name
 }
 
-/// The kernel reads the new mask before it finds that the request makes no sense.
 pub fn is_readable(address: u64) -> bool {
-    // SAFETY: with that first argument it changes nothing.
-    address >= PAGE
-        && unsafe { call(__NR_rt_sigprocmask, [usize::MAX, address as usize & !7, 0, 8]) } != Err(EFAULT)
+    probe(address) == Some(true)
 }
 
-/// Copies from one page that may not be there. Where the kernel will not do it, there is a small
-/// window in which another thread could unmap the page.
+/// Whether the address can be read. `None` if a seccomp filter forbids asking.
+///
+/// The kernel reads the new mask before it finds that the request makes no sense.
+pub fn probe(address: u64) -> Option<bool> {
+    if address < PAGE {
+        return Some(false);
+    }
+    // SAFETY: with that first argument it changes nothing.
+    match unsafe { call(__NR_rt_sigprocmask, [usize::MAX, address as usize & !7, 0, 8]) } {
+        Err(EINVAL) => Some(true),
+        Err(EFAULT) => Some(false),
+        _ => None,
+    }
+}
+
+/// Copies from one page that may not be there. The kernel does it where another thread could unmap
+/// the page meanwhile. If it will not, that small window stays.
 pub fn copy(address: u64, into: &mut [u64]) -> bool {
     let (local, remote) =
         ([into.as_mut_ptr() as usize, size_of_val(into)], [address as usize, size_of_val(into)]);
     // SAFETY: `into` is valid for its length, and the source is checked before it is read directly.
     unsafe {
-        match call(
-            __NR_process_vm_readv,
-            [tid() as usize, local.as_ptr() as usize, 1, remote.as_ptr() as usize, 1],
-        ) {
-            Ok(_) => true,
-            Err(EFAULT) => false,
-            Err(_) => {
-                is_readable(address).then(|| into.as_mut_ptr().copy_from(address as _, into.len())).is_some()
+        if !process::is_single_threaded() {
+            let arguments = [tid() as usize, local.as_ptr() as usize, 1, remote.as_ptr() as usize, 1];
+            if let result @ (Ok(_) | Err(EFAULT)) = call(__NR_process_vm_readv, arguments) {
+                return result.is_ok();
+            }
+        }
+        match probe(address) {
+            Some(true) => into.as_mut_ptr().copy_from(address as _, into.len()),
+            Some(false) => return false,
+            None => {
+                crate::aside::step_for_refusal();
+                return false;
             }
         }
     }
+    true
 }
 
-pub fn address_space_limit() -> usize {
+/// The soft limit.
+pub fn limit(resource: u32) -> Option<usize> {
     let mut limits = [usize::MAX; 2];
     // SAFETY: that is the layout of an `rlimit64`.
-    let _ = unsafe { call(__NR_prlimit64, [0, RLIMIT_AS as usize, 0, limits.as_mut_ptr() as usize]) };
-    limits[0]
+    unsafe { call(__NR_prlimit64, [0, resource as usize, 0, limits.as_mut_ptr() as usize]) }.ok()?;
+    Some(limits[0])
 }
 
 pub fn may_access(path: *const c_char, rights: u32) -> bool {
@@ -72,11 +145,32 @@ pub struct File(usize);
 
 impl File {
     pub fn open(path: &CStr) -> Option<Self> {
+        Self::open_at(AT_FDCWD, path)
+    }
+
+    pub fn open_at(directory: c_int, path: &CStr) -> Option<Self> {
         let flags = O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY;
         // SAFETY: the path ends with a zero.
-        unsafe { call(__NR_openat, [AT_FDCWD as usize, path.as_ptr() as usize, flags as usize]) }
+        unsafe { call(__NR_openat, [directory as usize, path.as_ptr() as usize, flags as usize]) }
             .ok()
             .map(Self)
+    }
+
+    /// The process's own is empty once its first thread has ended. Linux 3.10 has only that one.
+    pub fn maps() -> Option<Self> {
+        Self::open(c"/proc/thread-self/maps").or_else(|| Self::open(c"/proc/self/maps"))
+    }
+
+    /// Visits each line with its newline, up to the first that is longer than `N`.
+    pub fn each_line<const N: usize>(&self, mut visit: impl FnMut(&[u8])) {
+        let (mut buffer, mut filled) = ([0; N], 0);
+        while let length @ 1.. = self.read(&mut buffer[filled..]) {
+            filled += length;
+            let whole = buffer[..filled].iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
+            buffer[..whole].split_inclusive(|byte| *byte == b'\n').for_each(&mut visit);
+            buffer.copy_within(whole..filled, 0);
+            filled -= whole;
+        }
     }
 
     /// For a descriptor of the program's.
@@ -92,7 +186,7 @@ impl File {
     }
 
     /// Zero at the end, and on an error.
-    pub fn read(&self, into: &mut [u8]) -> usize {
+    fn read(&self, into: &mut [u8]) -> usize {
         // SAFETY: `into` is valid for its length.
         unsafe { call(__NR_read, [self.0, into.as_mut_ptr() as usize, into.len()]) }.unwrap_or(0)
     }
@@ -112,14 +206,15 @@ pub struct Workroom {
 }
 
 impl Workroom {
-    pub const STACK_BYTES: usize = 128 << 10;
+    pub const STACK_BYTES: usize = 256 << 10;
 
     pub const fn new() -> Self {
         Self { lock: AtomicU32::new(0) }
     }
 
-    /// No signal is handled meanwhile: a handler, such as a garbage collector's, must find the
-    /// thread on its own stack, and may never return.
+    /// With several threads no signal is handled meanwhile: a garbage collector's handler must find
+    /// the thread on its own stack, and keeps it while others wait here. A single thread spares the
+    /// system calls, and a handler then has most of the room's stack.
     ///
     /// # Safety
     /// `stack` starts [`Self::STACK_BYTES`] that only this room uses.
@@ -133,7 +228,7 @@ impl Workroom {
             let mask = |new: *const u64, old: *mut u64| {
                 call(__NR_rt_sigprocmask, [SIG_SETMASK as usize, new as usize, old as usize, 8])
             };
-            let _ = mask(&all, &mut before);
+            let is_masked = !process::is_single_threaded() && mask(&all, &mut before).is_ok();
             if self.lock.compare_exchange(0, 1, Acquire, Relaxed).is_err() {
                 while self.lock.swap(2, Acquire) != 0 {
                     kernel::wait(&self.lock, 2, Duration::from_secs(1));
@@ -143,7 +238,9 @@ impl Workroom {
             if self.lock.swap(0, Release) == 2 {
                 kernel::wake(&self.lock);
             }
-            let _ = mask(&before, core::ptr::null_mut());
+            if is_masked {
+                let _ = mask(&before, core::ptr::null_mut());
+            }
         }
     }
 

@@ -3,19 +3,23 @@
 use core::ffi::{CStr, c_char, c_int};
 use core::ptr::null_mut;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicU64};
+use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 
-use farprof_lanes::heap::{Namesakes, Sampling, VARIABLE};
-use farprof_lanes::{Patience, SEGMENT_BYTES, Shared};
+use farprof_lanes::heap::{Aside, Namesakes, Sampling, VARIABLE};
+use farprof_lanes::{Address, FIRST_RINGS_END, HEADER_BYTES, Patience, Shared};
 
+use crate::footprint::{self, Use};
+use crate::image::weak_symbol;
+use crate::next::{self, Next};
 use crate::thread::{self, Thread};
-use crate::{allocate, code, exec, mappings, next, operators, os, python};
+use crate::{allocate, aside, code, environment, exec, limits, mappings, marks};
+use crate::{operators, os, python, sanitizer, seccomp, settings};
 
 unsafe extern "C" {
     pub static mut environ: *const *const c_char;
 }
 
-const UNSTARTED: u8 = 0;
+pub const UNSTARTED: u8 = 0;
 const STARTING: u8 = 1;
 const STARTED: u8 = 2;
 
@@ -23,6 +27,15 @@ static STATE: AtomicU8 = AtomicU8::new(UNSTARTED);
 static SHARED: AtomicPtr<Shared> = AtomicPtr::new(null_mut());
 static PROCESS: AtomicPtr<Process> = AtomicPtr::new(null_mut());
 static EXACT: AtomicBool = AtomicBool::new(false);
+static IS_CONSTRUCTED: AtomicBool = AtomicBool::new(false);
+/// What a forked child has from its parent.
+static PID_NAMESPACE: AtomicU64 = AtomicU64::new(0);
+static NAME: [AtomicU64; 2] = [const { AtomicU64::new(0) }; 2];
+static IS_PLAIN_CHILD: AtomicBool = AtomicBool::new(false);
+/// Set once the program has asked for another namespace.
+pub static MAY_CHANGE_NAMESPACE: AtomicBool = AtomicBool::new(false);
+/// How much of the segment is mapped.
+pub static SEGMENT_KEPT: AtomicUsize = AtomicUsize::new(0);
 pub static HAS_OWN_MALLOC: AtomicBool = AtomicBool::new(false);
 
 /// A forked child finds it all zeros: the kernel sees to that, or else [`in_child`].
@@ -70,7 +83,7 @@ pub fn join() -> Joined {
     }
     // SAFETY: neither is ever unmapped.
     match unsafe { (SHARED.load(Relaxed).as_ref(), PROCESS.load(Relaxed).as_ref()) } {
-        (Some(shared), Some(process)) if shared.is_open() => {
+        (Some(shared), Some(process)) if shared.is_open() && !aside::is_aside() => {
             while !once(&process.state, || process.begin(shared)) {
                 core::hint::spin_loop();
             }
@@ -80,16 +93,42 @@ pub fn join() -> Joined {
     }
 }
 
-/// Whether a program that this one starts could join the collector, which is told if not.
-pub fn next_program_has_room() -> bool {
-    /// For the program's own files, and the rest of the shim.
-    const SPARE_BYTES: usize = 12 << 20;
-    let has_room = os::address_space_limit() >= SEGMENT_BYTES + SPARE_BYTES;
-    // SAFETY: it is never unmapped.
-    if let Some(shared) = unsafe { SHARED.load(Relaxed).as_ref() }.filter(|_| !has_room) {
-        shared.lacked_room.store(1, Relaxed);
+/// Tells the collector of calls that it will not see.
+pub fn report_absence(reason: Aside) {
+    // SAFETY: its start is never unmapped.
+    if let Some(shared) = unsafe { SHARED.load(Relaxed).as_ref() } {
+        shared.absent.fetch_or(reason as u32, Relaxed);
     }
-    has_room
+}
+
+pub fn set_name(name: [u64; 2]) {
+    NAME.iter().zip(name).for_each(|(word, value)| word.store(value, Relaxed));
+}
+
+pub fn current() -> Option<&'static Process> {
+    // SAFETY: it is never unmapped.
+    unsafe { PROCESS.load(Relaxed).as_ref() }
+}
+
+/// From then on, other constructors may have run.
+pub fn is_constructed() -> bool {
+    IS_CONSTRUCTED.load(Relaxed)
+}
+
+/// Where the C library does not say, a thread is known from its first allocation.
+pub fn is_single_threaded() -> bool {
+    // SAFETY: glibc's variable is one byte.
+    match unsafe { (weak_symbol!("__libc_single_threaded") as *const AtomicU8).as_ref() } {
+        Some(flag) => flag.load(Relaxed) != 0,
+        None => thread::records().nth(1).is_none(),
+    }
+}
+
+/// The C library's functions that the shim stands in front of.
+pub fn interposed() -> impl Iterator<Item = &'static Next> {
+    static ALIASES: [Next; 3] = [Next::new("mmap64\0"), Next::new("setrlimit64\0"), Next::new("prlimit64\0")];
+    let modules = [allocate::real::ALL, mappings::real::ALL, exec::real::ALL, settings::real::ALL];
+    modules.into_iter().flatten().copied().chain(&ALIASES)
 }
 
 #[inline]
@@ -100,7 +139,7 @@ pub fn ensure_started() {
 }
 
 /// Returns whether the work is done, by this thread or another.
-fn once(state: &AtomicU8, work: impl FnOnce()) -> bool {
+pub fn once(state: &AtomicU8, work: impl FnOnce()) -> bool {
     if state.compare_exchange(UNSTARTED, STARTING, AcqRel, Acquire).is_ok() {
         work();
         state.store(STARTED, Release);
@@ -109,32 +148,65 @@ fn once(state: &AtomicU8, work: impl FnOnce()) -> bool {
 }
 
 fn start() {
-    for next in [allocate::real::ALL, mappings::real::ALL, exec::real::ALL].into_iter().flatten() {
+    for next in interposed().chain([&thread::CPU_CLOCK]) {
         next.look_up();
     }
     operators::start();
     exec::start();
     HAS_OWN_MALLOC.store(next::is_overridden(c"malloc"), Relaxed);
     // SAFETY: the environment is a list of strings that ends with null.
-    let shared = unsafe { exec::variable(environ, VARIABLE) }.and_then(Shared::join);
-    if let Some(shared) = shared
-        && let Some(process) = os::reserve_until_fork(size_of::<Process>())
-        && code::start()
-    {
-        EXACT.store(Sampling::from_word(shared.sampling.load(Relaxed)) == Sampling::Exact, Relaxed);
-        SHARED.store(core::ptr::from_ref(shared).cast_mut(), Relaxed);
-        PROCESS.store(process as *mut Process, Relaxed);
+    if let Some(address) = unsafe { environment::variable(environ, VARIABLE) }.and_then(Address::parse) {
+        seccomp::start(address.filters);
+        attach(address);
     }
+}
+
+fn attach(address: Address) -> Option<()> {
+    // It comes first because an inherited filter keeps it from going further.
+    let shared = Shared::join(address, FIRST_RINGS_END)?;
+    let start = &raw const *shared as usize;
+    // Rings that are mapped ahead spare a new thread some system calls, but under a limit they cost too much.
+    let kept = if limits::read() == usize::MAX { FIRST_RINGS_END } else { HEADER_BYTES };
+    if kept < FIRST_RINGS_END {
+        // SAFETY: no ring is in use yet.
+        unsafe { farprof_lanes::kernel::unmap(start + kept..start + FIRST_RINGS_END) };
+    }
+    footprint::add(start..start + kept, Use::Segment);
+    SEGMENT_KEPT.store(kept, Relaxed);
+    SHARED.store(start as *mut Shared, Relaxed);
+    EXACT.store(Sampling::from_word(shared.sampling.load(Relaxed)) == Sampling::Exact, Relaxed);
+    if sanitizer::is_present() {
+        aside::step(Aside::Sanitizer);
+    } else if limits::has_room_to_start()
+        && code::start()
+        && (is_exact() || marks::start().is_some())
+        && let Some(process) = os::reserve_until_fork(size_of::<Process>())
+    {
+        PROCESS.store(process as *mut Process, Relaxed);
+    } else {
+        aside::step(Aside::Limit);
+        footprint::release();
+    }
+    Some(())
 }
 
 impl Process {
     fn begin(&self, shared: &Shared) {
         code::recover_from_fork();
         python::recover_from_fork();
-        self.pid.store(os::pid(), Relaxed);
+        // A child of `fork` is spared the system calls, since it may have inherited an unseen filter.
+        let is_plain_child = IS_PLAIN_CHILD.swap(false, Relaxed);
+        if !is_plain_child {
+            PID_NAMESPACE.store(os::pid_namespace(), Relaxed);
+            set_name(os::thread_name());
+        }
+        self.pid.store(if is_plain_child { thread::own_tid() } else { os::pid() }, Relaxed);
+        if self.pid.load(Relaxed) == 0 {
+            aside::step_for_refusal();
+        }
         self.key.store(shared.stamp(), Relaxed);
-        self.pid_namespace.store(os::pid_namespace(), Relaxed);
-        let name = os::thread_name();
+        self.pid_namespace.store(PID_NAMESPACE.load(Relaxed), Relaxed);
+        let name = NAME.each_ref().map(|word| word.load(Relaxed));
         self.name.iter().zip(name).for_each(|(word, value)| word.store(value, Relaxed));
         if let Some(namesakes) = Namesakes::find(&shared.namesakes, name) {
             self.repeat.store(namesakes.admit(), Relaxed);
@@ -157,7 +229,11 @@ extern "C" fn in_child() {
         // SAFETY: the child has one thread, and all zeros is a valid `Process`.
         unsafe { process.write_bytes(0, 1) };
         thread::forget();
-        join();
+        IS_PLAIN_CHILD.store(!MAY_CHANGE_NAMESPACE.load(Relaxed), Relaxed);
+        seccomp::recover_from_fork();
+        aside::recover_from_fork();
+        // Getting a lane takes system calls, and a child often sets a seccomp filter first of all.
+        thread::with(|_| {});
     }
 }
 
@@ -165,6 +241,7 @@ extern "C" fn construct() {
     type Handler = Option<extern "C" fn()>;
     // glibc's `pthread_atfork` is a stub that is linked into each caller.
     const REGISTRARS: [&CStr; 2] = [c"__register_atfork", c"pthread_atfork"];
+    IS_CONSTRUCTED.store(true, Relaxed);
     thread::unrecorded(|| {
         if let Joined::Yes(..) = join()
             && let Some((address, _)) = REGISTRARS.into_iter().find_map(next::after_shim)
@@ -175,6 +252,9 @@ extern "C" fn construct() {
             register(None, None, Some(in_child), 0);
         }
     });
+    if let Joined::Yes(shared, _) = thread::unrecorded(join) {
+        shared.ring_bell();
+    }
     // Even a program that never allocates is then known to have the shim.
     thread::with(Thread::describe_program);
 }

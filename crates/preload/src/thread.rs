@@ -6,21 +6,28 @@
 
 use core::arch::{asm, global_asm};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use core::sync::atomic::{AtomicU32, AtomicU64};
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
 
 use farprof_lanes::heap::{Sampling, Totals, kind};
-use farprof_lanes::{Patience, Shared, Writer, kernel};
+use farprof_lanes::{Patience, Shared, Writer};
 
+use crate::footprint::{self, Use};
+use crate::next::Next;
 use crate::process::{self, Joined, Process, patience};
 use crate::sampler::{Choice, Sampler};
 use crate::stack::Stack;
-use crate::{code, marks, os, python};
+use crate::{aside, code, limits, marks, os, python};
 
 /// What the word holds when it is no pointer.
 const NEW: usize = 0;
 const SILENT: usize = 1;
 /// How many other threads a new one checks, to take over the record of one that has ended.
 const THREADS_TO_CHECK: usize = 8;
+/// With fewer records than this, the kernel is not asked which threads have ended.
+const FEW_RECORDS: usize = 32;
+
+static WIPED_RECORD: AtomicUsize = AtomicUsize::new(0);
+pub static CPU_CLOCK: Next = Next::new("pthread_getcpuclockid\0");
 
 // Stable Rust has no thread-local data without `std`.
 global_asm!(
@@ -88,21 +95,33 @@ impl Turn {
         passes
     }
 
+    /// Whether the shim or the allocator is not already at work on this thread.
+    pub fn is_outermost(&self) -> bool {
+        self.0 != SILENT || aside::is_aside()
+    }
+
     /// `None` if this call is not to be recorded.
-    #[inline]
-    pub fn thread(&mut self) -> Option<&mut Thread> {
+    #[inline(always)]
+    pub fn with<T>(&mut self, work: impl FnOnce(&mut Thread) -> T) -> Option<T> {
         // SAFETY: as above. After a fork the record is all zeros, and only `gate` is read.
         if self.0 == NEW || self.0 != SILENT && unsafe { (*(self.0 as *const Thread)).gate.totals.is_null() }
         {
             self.0 = Thread::acquire();
         }
-        // SAFETY: the record is whole.
-        let thread = (self.0 > SILENT).then(|| unsafe { &mut *(self.0 as *mut Thread) })?;
-        if !thread.shared.is_open() {
-            self.0 = SILENT;
-            return None;
+        let thread = (self.0 > SILENT).then_some(self.0 as *mut Thread)?;
+        // SAFETY: the record's first page is always there, and the rest until the shim steps aside.
+        unsafe {
+            (*thread).is_busy.store(true, Relaxed);
+            compiler_fence(SeqCst);
+            let result = if !aside::is_aside() && (*thread).shared.is_open() {
+                Some(work(&mut *thread))
+            } else {
+                self.0 = SILENT;
+                None
+            };
+            (*thread).is_busy.store(false, Release);
+            result
         }
-        Some(thread)
     }
 }
 
@@ -115,7 +134,7 @@ impl Drop for Turn {
 
 #[inline(always)]
 pub fn with<T>(work: impl FnOnce(&mut Thread) -> T) -> Option<T> {
-    Turn::take().thread().map(work)
+    Turn::take().with(work)
 }
 
 #[inline(always)]
@@ -124,9 +143,51 @@ pub fn unrecorded<T>(work: impl FnOnce() -> T) -> T {
     work()
 }
 
-/// For a forked child: the record is its parent's.
+/// The records of this process. Only the first page of each may be used.
+pub fn records() -> impl Iterator<Item = *mut Thread> {
+    let first = process::current().map(|process| process.threads.load(SeqCst));
+    // SAFETY: that page is never unmapped, and `next` never changes.
+    core::iter::successors(first, |thread| (!thread.is_null()).then(|| unsafe { (**thread).next }))
+        .take_while(|thread| !thread.is_null())
+}
+
+pub fn is_any_busy() -> bool {
+    // SAFETY: the field is in the first page, and is meant for other threads.
+    records().any(|thread| unsafe { (*thread).is_busy.load(SeqCst) })
+}
+
+pub fn any_totals() -> Option<&'static Totals> {
+    // SAFETY: the pointer is set before the record is listed, and never changes.
+    records().next().map(|thread| unsafe { &*(*thread).gate.totals })
+}
+
+pub fn rename(name: [u64; 2]) {
+    with(|thread| {
+        if thread.tid.load(Relaxed) == thread.process.pid.load(Relaxed) {
+            process::set_name(name);
+        }
+        thread.introduce(name);
+    });
+}
+
+/// The id of a thread's CPU clock holds that of the thread, and takes no system call to get.
+pub fn own_tid() -> u32 {
+    type CpuClock = extern "C" fn(usize, &mut i32) -> i32;
+    // SAFETY: that is the function's type, and zero stands for none.
+    let cpu_clock = unsafe { core::mem::transmute::<usize, Option<CpuClock>>(CPU_CLOCK.known()) };
+    let mut clock = 0;
+    match cpu_clock.map(|cpu_clock| cpu_clock(os::pthread_self(), &mut clock)) {
+        Some(0) => !(clock >> 3) as u32,
+        _ => os::tid(),
+    }
+}
+
+/// For a forked child: the record is its parent's. Where the kernel has wiped it, it can be used again.
 pub fn forget() {
-    replace_word(NEW);
+    let old = replace_word(NEW);
+    // SAFETY: the record's first page is always there.
+    let is_wiped = old > SILENT && unsafe { (*(old as *const Thread)).gate.totals.is_null() };
+    WIPED_RECORD.store(if is_wiped { old } else { 0 }, Relaxed);
 }
 
 #[inline(always)]
@@ -155,7 +216,10 @@ pub struct Thread {
     shared: &'static Shared,
     process: &'static Process,
     writer: Writer,
-    /// Other threads read these two.
+    /// Other threads read these four.
+    is_busy: AtomicBool,
+    /// The address of its owner's word. No two threads have the same one at the same time.
+    word: AtomicUsize,
     tid: AtomicU32,
     next: *mut Thread,
     stack: Stack,
@@ -166,31 +230,49 @@ impl Thread {
     /// Gives the new value of the thread's word.
     #[cold]
     fn acquire() -> usize {
+        let word = aside::visit(Self::find_record).unwrap_or(SILENT);
+        limits::check_share();
+        word
+    }
+
+    fn find_record() -> usize {
         let (shared, process) = match process::join() {
             Joined::Yes(shared, process) => (shared, process),
             Joined::NotYet => return NEW,
             Joined::Never => return SILENT,
         };
-        // A child of `vfork` runs on its parent's memory.
-        if os::pid() != process.pid.load(Relaxed) {
-            return NEW;
-        }
-        let tid = os::tid();
+        // A child of `vfork` runs on its parent's memory, and so gets the parent's id here.
+        let tid = own_tid();
         let Some(thread) = Self::take_over(process, tid).or_else(|| Self::create(shared, process, tid))
         else {
-            shared.threads_without_lane.fetch_add(1, Relaxed);
             return SILENT;
         };
         // SAFETY: it is whole, and now this thread's alone.
         let own = unsafe { &mut *thread };
         (own.records, own.last_block) = (0, (0, 0));
         own.stack.forget();
-        own.introduce();
+        own.introduce([0; 2]);
         thread as usize
     }
 
     /// No hook runs late enough at a thread's end, so its record is found abandoned instead.
     fn take_over(process: &Process, tid: u32) -> Option<*mut Self> {
+        let claim = |other: *mut Self, old: u32| {
+            // SAFETY: these fields are meant for other threads.
+            let (owner, address) = unsafe { (&(*other).tid, &(*other).word) };
+            owner.compare_exchange(old, tid, AcqRel, Relaxed).ok()?;
+            address.store(word() as usize, Release);
+            Some(other)
+        };
+        if records().nth(FEW_RECORDS).is_none() {
+            // The C library gives the stack of a thread that has ended, with its word, to a new one.
+            return records().find_map(|other| {
+                // SAFETY: as above.
+                let (old, address) = unsafe { ((*other).tid.load(Acquire), (*other).word.load(Acquire)) };
+                (address == word() as usize && records().nth(FEW_RECORDS).is_none())
+                    .then(|| claim(other, old))?
+            });
+        }
         (0..THREADS_TO_CHECK).find_map(|_| {
             let other = Some(process.next_to_check.load(Acquire)).filter(|other| !other.is_null());
             let other = other.or(Some(process.threads.load(Acquire))).filter(|other| !other.is_null())?;
@@ -198,18 +280,25 @@ impl Thread {
             let (owner, next) = unsafe { (&(*other).tid, (*other).next) };
             process.next_to_check.store(next, Release);
             let old = owner.load(Acquire);
-            let is_free = os::has_ended(process.pid.load(Relaxed), old);
-            (is_free && owner.compare_exchange(old, tid, AcqRel, Relaxed).is_ok()).then_some(other)
+            os::has_ended(process.pid.load(Relaxed), old).then(|| claim(other, old))?
         })
     }
 
     fn create(shared: &'static Shared, process: &'static Process, tid: u32) -> Option<*mut Self> {
-        let thread = os::reserve_until_fork(size_of::<Self>())?;
-        let Some(writer) = Writer::new(shared) else {
-            // SAFETY: no one else has seen it.
-            unsafe { kernel::unmap(thread..thread + size_of::<Self>()) };
+        let is_first = process.threads.load(Acquire).is_null();
+        let Some(writer) = Writer::new(shared, process::SEGMENT_KEPT.load(Relaxed), is_first) else {
+            match crate::seccomp::may_refuse() {
+                true => aside::step_for_refusal(),
+                false => _ = shared.threads_without_lane.fetch_add(1, Relaxed),
+            }
             return None;
         };
+        let wiped = Some(WIPED_RECORD.swap(0, Relaxed)).filter(|record| *record != 0);
+        let Some(thread) = wiped.or_else(|| os::reserve_until_fork(size_of::<Self>())) else {
+            aside::step_for_refusal();
+            return None;
+        };
+        footprint::add(writer.mapping(), Use::Guarded);
         let (thread, sampling) = (thread as *mut Self, Sampling::from_word(shared.sampling.load(Relaxed)));
         let seed = shared.token.load(Relaxed) ^ shared.stamp().wrapping_mul(0xd134_2543_de82_ef95);
         // SAFETY: the memory is ours, and zeros are valid for the fields that are not set here.
@@ -220,6 +309,7 @@ impl Thread {
             (&raw mut (*thread).process).write(process);
             (&raw mut (*thread).gate.sampler).write(Sampler::new(sampling, seed, process));
             (*thread).tid = AtomicU32::new(tid);
+            (*thread).word = AtomicUsize::new(word() as usize);
             let _ = process.threads.fetch_update(SeqCst, Relaxed, |first| {
                 (*thread).next = first;
                 Some(thread)
@@ -228,9 +318,10 @@ impl Thread {
         Some(thread)
     }
 
+    /// An empty name leaves it to the collector to look one up.
     #[cold]
-    fn introduce(&mut self) {
-        let (process, name) = (self.process, os::thread_name());
+    fn introduce(&mut self, name: [u64; 2]) {
+        let process = self.process;
         let words = [
             process.key.load(Relaxed),
             process.pid.load(Relaxed).into(),
@@ -249,6 +340,10 @@ impl Thread {
         code::describe(self.shared, self.process, &mut self.writer);
     }
 
+    pub fn prepare_for_filter(&mut self) {
+        code::describe_for_good(self.shared, self.process, &mut self.writer);
+    }
+
     /// Writes a record that ends something, or says who is writing. Losing one would mislead.
     #[inline]
     pub fn write<const N: usize>(&mut self, kind: u8, words: [u64; N]) {
@@ -265,11 +360,11 @@ impl Thread {
     /// Writes a record with the caller's stack. Returns whether it did. New blocks need no order
     /// among themselves, so the cheaper stamp will do.
     #[inline(always)]
-    pub fn write_with_stack<const N: usize>(&mut self, kind: u8, words: [u64; N]) -> bool {
+    fn write_with_stack<const N: usize>(&mut self, kind: u8, words: [u64; N]) -> bool {
         self.records += 1;
         // Threads are often named after their first allocation.
         if self.records.is_power_of_two() {
-            self.introduce();
+            self.introduce([0; 2]);
         }
         if self.shared.has_tasks.load(Relaxed) != 0 {
             self.write_at(self.shared.now(), kind::TIME, [os::monotonic()]);
@@ -285,8 +380,18 @@ impl Thread {
         written
     }
 
-    pub fn is_paused(&self) -> bool {
+    fn is_paused(&self) -> bool {
         self.shared.paused.load(Relaxed) != 0
+    }
+
+    /// Takes an anonymous mapping.
+    #[inline(always)]
+    pub fn mapped(&mut self, kind: u8, start: usize, length: u64) {
+        // Whether a mapping that has moved was anonymous, only the collector knows.
+        if !self.is_paused() && !self.write_with_stack(kind, [start as u64, length]) && kind == kind::MAP {
+            add(&self.writer.totals().lost_bytes, length);
+            add(&self.writer.totals().lost_calls, 1);
+        }
     }
 
     /// Takes a block that did not pass the gate.
@@ -314,7 +419,11 @@ impl Thread {
 
     #[inline]
     fn mark(&self, block: usize) -> bool {
-        process::is_exact() || marks::set(block)
+        let is_marked = process::is_exact() || marks::set(block);
+        if !is_marked {
+            aside::step_for_refusal();
+        }
+        is_marked
     }
 
     /// Call it before the allocator has the block back, so that its next owner's record comes later.

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 
-use farprof_lanes::{SEGMENT_BYTES, Shared};
+use farprof_lanes::{Address, HEADER_BYTES, SEGMENT_BYTES, Shared, status};
 
 /// Makes a segment that only this user and root may join, and gives it with its address. It
 /// stays mapped, and counts as open until it is closed or the calling thread ends.
@@ -20,7 +20,7 @@ pub fn create(uid: u32, gid: u32, token: u64) -> io::Result<(&'static Shared, St
         let mut rights: libc::shmid_ds = std::mem::zeroed();
         (rights.shm_perm.uid, rights.shm_perm.gid, rights.shm_perm.mode) = (uid, gid, 0o600);
         checked(libc::shmctl(id, libc::IPC_SET, &mut rights))?;
-        (id, Shared::attached_at(start as usize))
+        (id, Shared::attached_at(start as usize, HEADER_BYTES))
     };
     shared.token.store(token, Relaxed);
     shared.collector.store(rustix::thread::gettid().as_raw_pid() as u32, Relaxed);
@@ -32,5 +32,5 @@ pub fn create(uid: u32, gid: u32, token: u64) -> io::Result<(&'static Shared, St
     *list = [entry, (shared.collector.as_ptr() as usize).wrapping_sub(entry), 0, head];
     // SAFETY: the list and the futex are never freed.
     checked(unsafe { libc::syscall(libc::SYS_set_robust_list, head, 3 * size_of::<usize>()) } as i32)?;
-    Ok((shared, format!("{id}:{token}")))
+    Ok((shared, Address { id: id as usize, token, filters: status::seccomp_filters() }.to_string()))
 }

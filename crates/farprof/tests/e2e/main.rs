@@ -23,6 +23,7 @@ mod limits;
 mod logins;
 mod manual;
 mod memory;
+mod memory_harm;
 mod memory_ladder;
 mod production;
 mod reports;

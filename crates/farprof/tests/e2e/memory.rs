@@ -199,13 +199,6 @@ fn new_and_delete_are_seen_once_whoever_defines_them() {
     let app = source("known.c").build_on(&target);
     collect(&host, &target, &["--env", "LD_PRELOAD=libjemalloc.so.2"], &[&app]);
     assert_weights(&host, "alloc-bytes", &[("hold", 10_000_000), ("large", 5 * MIB)]);
-    collect(
-        &host,
-        &target,
-        &["--env", "ASAN_OPTIONS=allocator_may_return_null=1:detect_leaks=0"],
-        &[&source("hog.c").flags("-fsanitize=address").build_on(&target)],
-    );
-    assert_weights(&host, "alloc-bytes", &[("main;hog", 60_000_000)]);
 }
 
 #[test]
@@ -238,7 +231,8 @@ fn forks_threads_and_handed_over_blocks_are_matched() {
 fn odd_stacks_and_closed_descriptors_do_no_harm() {
     let (host, target) = (host(), SshTarget::start());
     let app = source("hazards.c").build_on(&target);
-    let cases: [(&str, &[(&str, u64)]); 5] = [
+    let cases: [(&str, &[(&str, u64)]); 6] = [
+        ("wrong_fiber", &[("padded", 100)]),
         ("shrunk_fiber", &[("padded", 100)]),
         ("fiber", &[("on_fiber", 7000)]),
         ("descriptors", &[("main;descriptors;after_closing", 7000)]),

@@ -7,6 +7,7 @@ use core::slice;
 
 use farprof_unwind::{Binary, IndexEntry};
 
+use crate::footprint::{self, Use};
 use crate::image::{Image, Indexed};
 use crate::os::{self, File};
 
@@ -22,9 +23,13 @@ pub fn build(image: Image, header: u64, line: &[u8]) -> Option<Indexed> {
     let (address, size) = find_eh_frame(&File::open(CStr::from_bytes_until_nul(&buffer).ok()?)?, header)?;
 
     let room = image.bytes_from(address)?.get(..size)?.len() / LEAST_ENTRY_BYTES + 1;
-    // SAFETY: the memory is new and is never unmapped, and all zeros is a valid entry.
-    let entries =
-        unsafe { slice::from_raw_parts_mut(os::reserve(room * size_of::<IndexEntry>())? as _, room) };
+    // SAFETY: the memory is new and stays while the shim records, and all zeros is a valid entry.
+    let entries = unsafe {
+        slice::from_raw_parts_mut(
+            footprint::reserve(room * size_of::<IndexEntry>(), Use::Guarded)? as _,
+            room,
+        )
+    };
     let mut count = 0;
     Image { indexed: Some(Indexed { address, size, entries: &[] }), ..image }.tables().each_in_eh_frame(
         |entry| {

@@ -85,30 +85,20 @@ impl Maps {
 
     /// Returns whether the file could be opened.
     pub fn read(&mut self) -> bool {
-        // The process's own is empty once its first thread has ended. Linux 3.10 has only that one.
-        let Some(file) = File::open(c"/proc/thread-self/maps").or_else(|| File::open(c"/proc/self/maps"))
-        else {
-            return false;
-        };
+        let Some(file) = File::maps() else { return false };
         self.clear();
-        let (mut buffer, mut filled, mut headers) = ([0; 24 << 10], 0, Headers::default());
-        while let length @ 1.. = file.read(&mut buffer[filled..]) {
-            filled += length;
-            let whole = buffer[..filled].iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1);
-            for line in buffer[..whole].split_inclusive(|byte| *byte == b'\n') {
-                self.add(line, &mut headers);
-            }
-            buffer.copy_within(whole..filled, 0);
-            filled -= whole;
-        }
+        let mut headers = Headers::default();
+        file.each_line::<{ 24 << 10 }>(|line| _ = self.add(line, &mut headers));
         true
     }
 
     fn add(&mut self, line: &[u8], headers: &mut Headers) -> Option<()> {
         let number = |text: &[u8], radix| u64::from_str_radix(str::from_utf8(text).ok()?, radix).ok();
-        let mut fields = line.trim_ascii_end().split(|byte| *byte == b' ');
-        let mut range = fields.next()?.split(|byte| *byte == b'-');
-        let (start, end) = (number(range.next()?, 16)?, number(range.next()?, 16)?);
+        let mut fields = line.trim_ascii_end().split(|byte| *byte == b' ').skip(1);
+        let core::ops::Range { start, end } = os::range_of(line)?;
+        if line.ends_with(b" [stack]\n") {
+            os::set_main_stack(end);
+        }
         let (rights, offset, inode) =
             (fields.next()?, number(fields.next()?, 16)?, number(fields.nth(1)?, 10)?);
         if offset == 0 && rights.starts_with(b"r") && (inode != 0 || line.ends_with(b"[vdso]\n")) {
@@ -140,7 +130,8 @@ impl Maps {
 fn describes(header: u64, start: u64, offset: u64) -> bool {
     let mut copy = [0; os::PAGE as usize / 8];
     os::copy(header, &mut copy)
-        && Image::at(copy.as_ptr() as u64).is_some_and(|image| {
+        // SAFETY: the copy is a page long.
+        && unsafe { Image::at(copy.as_ptr() as u64) }.is_some_and(|image| {
             let bias = image.bias.wrapping_sub(copy.as_ptr() as u64).wrapping_add(header);
             image.segments.iter().filter(|segment| segment.p_flags & PF_X != 0).any(|segment| {
                 bias.wrapping_add(segment.p_vaddr.wrapping_sub(segment.p_offset) as u64)

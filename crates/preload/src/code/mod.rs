@@ -13,10 +13,11 @@ use farprof_lanes::heap::kind;
 use farprof_lanes::{Patience, Shared, Writer};
 use farprof_unwind::{Binary, Code, Rule};
 
+use crate::footprint::{self, Use};
 use crate::image::{Image, Indexed};
 use crate::os::{self, Workroom};
 use crate::process::{HAS_OWN_MALLOC, Process, patience};
-use crate::{allocate, next, python};
+use crate::{allocate, aside, next, python, seccomp};
 
 mod index;
 mod maps;
@@ -27,6 +28,7 @@ use maps::Maps;
 use rules::Rules;
 
 const MAX_INDEXES: usize = 1024;
+const MAX_INITIAL: usize = 512;
 
 static ROOM: Workroom = Workroom::new();
 static STATE: AtomicPtr<State> = AtomicPtr::new(core::ptr::null_mut());
@@ -49,11 +51,16 @@ struct Known {
     /// Files without a search table, each by where its code starts.
     indexes: [MaybeUninit<(u64, Option<Indexed>)>; MAX_INDEXES],
     index_count: usize,
+    /// Where the code starts of each file that was there at the start or before a seccomp filter, and has not been unloaded.
+    initial: [u64; MAX_INITIAL],
 }
 
 pub fn start() -> bool {
     PROGRAM_HEADERS.store(next::program_headers(), Relaxed);
-    os::reserve(size_of::<State>()).inspect(|state| STATE.store(*state as *mut State, Release)).is_some()
+    let Some(state) = footprint::reserve(size_of::<State>(), Use::Guarded) else { return false };
+    os::avoid_huge_pages(state, size_of::<State>());
+    STATE.store(state as *mut State, Release);
+    true
 }
 
 #[inline]
@@ -64,7 +71,7 @@ pub fn epoch() -> u64 {
 /// Call it only in a process that has joined.
 #[inline]
 pub fn rules() -> &'static Rules {
-    // SAFETY: the state is set at the start, and never unmapped.
+    // SAFETY: the state is set at the start, and stays while the shim records.
     unsafe { &(*STATE.load(Relaxed)).rules }
 }
 
@@ -84,7 +91,12 @@ pub fn recover_from_fork() {
 
 pub fn check_for_unloads() {
     in_room(|known| {
-        if known.maps[known.current].mappings().iter().any(|mapping| !mapping.is_intact()) {
+        let mut has_unloaded = false;
+        for mapping in known.maps[known.current].mappings().iter().filter(|mapping| !mapping.is_intact()) {
+            known.initial.iter_mut().filter(|start| **start == mapping.start).for_each(|start| *start = 0);
+            has_unloaded = true;
+        }
+        if has_unloaded {
             known.forget();
         }
     });
@@ -92,6 +104,14 @@ pub fn check_for_unloads() {
 
 pub fn describe(shared: &Shared, process: &Process, writer: &mut Writer) {
     with_all(shared, process, writer, |_| {});
+}
+
+/// Learns of the code that has been loaded since the start, while that is still allowed.
+pub fn describe_for_good(shared: &Shared, process: &Process, writer: &mut Writer) {
+    with_all(shared, process, writer, |code| match code.reread() {
+        true => code.note_initial_files(),
+        false => process.is_described.store(false, Release),
+    });
 }
 
 /// Runs `work` in the room, with all that can be found out. Returns whether the collector has been
@@ -115,17 +135,15 @@ pub fn with_all(
     is_described
 }
 
-/// The program, the shim and the allocator are never unloaded, so they need no check.
-fn is_lasting(mapping: &Mapping) -> bool {
-    let allocator = allocate::real::malloc::NEXT.known() as u64;
-    [PROGRAM_HEADERS.load(Relaxed), next::own_address(), allocator]
-        .into_iter()
-        .any(|address| mapping.has(address))
-}
-
 impl Known {
+    /// Only `dlclose` unloads what was there at the start, so that needs no check in between.
+    fn is_lasting(&self, mapping: &Mapping) -> bool {
+        self.initial.contains(&mapping.start)
+    }
+
     fn image(&mut self, mapping: &Mapping) -> Option<Image> {
-        let image = Image::at(mapping.header)?;
+        // SAFETY: the mapping has been found intact, with its header.
+        let image = unsafe { Image::at(mapping.header) }?;
         if image.tables().eh_frame_hdr.search_table().is_some() {
             return Some(image);
         }
@@ -201,6 +219,21 @@ impl AllCode<'_> {
                     patience(Patience::Brief),
                 );
         self.process.is_described.store(is_told, Release);
+        if self.known.initial == [0; MAX_INITIAL] {
+            self.note_initial_files();
+        }
+    }
+
+    /// Does now what would take system calls once the program runs.
+    fn note_initial_files(&mut self) {
+        let mappings = self.known.maps[self.known.current].mappings();
+        let files = mappings.iter().filter(|mapping| mapping.header != 0);
+        self.known.initial.iter_mut().zip(files).for_each(|(start, mapping)| *start = mapping.start);
+        if let Some(program) =
+            mappings.iter().find(|mapping| mapping.has(PROGRAM_HEADERS.load(Relaxed))).copied()
+        {
+            self.known.image(&program);
+        }
     }
 
     /// Returns whether the collector was told of all that is new.
@@ -209,6 +242,9 @@ impl AllCode<'_> {
         let [first, second] = &mut self.known.maps;
         let (old, new) = if self.known.current == 0 { (first, second) } else { (second, first) };
         if !new.read() {
+            if seccomp::may_refuse() {
+                aside::step_for_refusal();
+            }
             return true;
         }
         self.known.current ^= 1;
@@ -224,7 +260,7 @@ impl AllCode<'_> {
     fn find(&mut self, address: u64) -> Option<Mapping> {
         let look = |known: &Known| known.maps[known.current].find(address).copied();
         match look(self.known) {
-            Some(mapping) if is_lasting(&mapping) => return Some(mapping),
+            Some(mapping) if self.known.is_lasting(&mapping) => return Some(mapping),
             Some(mapping) if self.checked == mapping.start || mapping.is_intact() => {
                 self.checked = mapping.start;
                 return Some(mapping);

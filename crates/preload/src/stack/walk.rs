@@ -82,6 +82,7 @@ struct OwnMemory<'a> {
     joined_at: &'a Cell<Option<usize>>,
     /// Set from the first frame without a rule. What was readable before then proves nothing.
     is_guessing: &'a Cell<bool>,
+    may_be_stale: bool,
     last_page: u64,
 }
 
@@ -91,8 +92,9 @@ impl Memory for OwnMemory<'_> {
         if self.joined_at.get().is_some() || !address.is_multiple_of(8) || !self.readable.has(address) {
             return None;
         }
-        let is_unsure = self.is_guessing.get() && address / PAGE != self.last_page;
-        if is_unsure && !os::is_readable(address) {
+        let is_new_page = address / PAGE != self.last_page && !self.readable.is_main;
+        let is_unsure = is_new_page && self.is_guessing.get();
+        if (is_unsure || is_new_page && self.may_be_stale) && !os::is_readable(address) {
             return None;
         }
         self.last_page = address / PAGE;
@@ -165,17 +167,33 @@ impl Walk {
             walked.push(Frame { address, sp, fp, reads: count.get() as u32, leaving, needs_fp });
         };
         let reads = &mut self.reads.items;
+        let is_main = readable.is_main;
         let mut memory = OwnMemory {
+            may_be_stale: readable.may_be_stale(),
             readable,
             reads,
             count: &count,
             joined_at: &joined_at,
             is_guessing: &is_guessing,
-            last_page: 0,
+            last_page: at.sp / PAGE,
         };
         let end = Walker::new(Arch::NATIVE, MAX_FRAMES).resume(*at, code, &mut memory, visit);
         self.reads.length = count.get();
         self.outcome = joined_at.get().map_or((0, end_number(end)), |shared| (shared, self.end));
+        if !is_main && joined_at.get().is_none() && end != End::Complete {
+            self.doubt_last_steps(at.sp / PAGE);
+        }
+    }
+
+    /// A fiber's first frame often has a wrong rule, which leads off the top of its stack and so ends the walk.
+    fn doubt_last_steps(&mut self, mut page: u64) {
+        let first =
+            self.walked.all().iter().rev().take(2).next_back().map_or(0, |frame| frame.reads as usize);
+        for (index, read) in self.reads.items.iter_mut().take(self.reads.length).enumerate() {
+            if core::mem::replace(&mut page, read.address / PAGE) != page && index >= first {
+                read.address |= Read::UNSURE;
+            }
+        }
     }
 
     /// Puts the frames just walked on top of the ones that they joined. Gives how many outer frames

@@ -37,6 +37,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("attach", ladder::attach),
     ("ptrace", ladder::ptrace),
     ("memory", memory::overheads),
+    ("memory-errors", memory::errors),
     ("threading", threading::storm),
     ("itt", threading::itt_task),
     ("naming", naming::run),

@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use farprof_capture::{Moment, TaskEvent, Unwound};
 use farprof_lanes::itt::{Request, VARIABLE};
-use farprof_lanes::{Shared, kernel};
+use farprof_lanes::{Listener, Shared, kernel};
 use farprof_wire::collector::LoginUser;
 use farprof_wire::threading::{FRAME, TASK};
 use farprof_wire::{Frame, Metric, Record, Series, SeriesId, StackEnd, UNKNOWN_CPU, Unit};
@@ -86,8 +86,9 @@ impl Itt {
             );
             let finder = made.as_ref().ok().map(|made| made.0.clone());
             let _ = send.send(made);
+            let mut listener = Listener::default();
             while let Some(finder) = &finder {
-                finder.shared.wait_for_writers(Duration::from_secs(60));
+                listener.wait(finder.shared, Duration::from_secs(60));
                 finder.inbox().read();
             }
         })?;
@@ -138,6 +139,10 @@ impl Itt {
     pub fn finish(mut self, end: u64, recording: &mut Recording) {
         self.detach();
         self.write(end, 0, recording);
+        if self.finder.shared.absent.load(Relaxed) != 0 {
+            recording
+                .warn("The ITT calls of threads that began under a seccomp filter are not recorded.".into());
+        }
         let lost = self.lost.saturating_add(self.finder.shared.threads_without_lane.load(Relaxed));
         if lost > 0 {
             recording.warn(format!(

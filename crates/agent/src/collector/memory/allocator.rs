@@ -100,11 +100,22 @@ fn is_native(elf: &Elf) -> bool {
     elf.machine == if Arch::NATIVE == Arch::X86_64 { Machine::X86_64 } else { Machine::Aarch64 }
 }
 
+/// Whether the program has or needs a sanitizer with an allocator of its own.
+fn has_sanitizer(elf: &Elf) -> bool {
+    const STARTERS: [&str; 5] = ["__asan_init", "__hwasan_init", "__lsan_init", "__msan_init", "__tsan_init"];
+    elf.object().is_ok_and(|object| {
+        let mut symbols = object.dynamic_symbols().chain(object.symbols());
+        // A program can ask whether there is one by a weak reference.
+        symbols.any(|symbol| !symbol.is_weak() && symbol.name().is_ok_and(|name| STARTERS.contains(&name)))
+    })
+}
+
 /// Why the shim will miss a program's memory.
 pub enum Blindness {
     Static,
     Foreign,
     SetId,
+    Sanitizer,
     BuiltIn(&'static str),
 }
 
@@ -122,6 +133,9 @@ impl Blindness {
         let elf = Elf::open(&file).ok()?;
         if !is_native(&elf) {
             return Some((Self::Foreign, None));
+        }
+        if has_sanitizer(&elf) {
+            return Some((Self::Sanitizer, None));
         }
         // In a dynamic program, a plain `malloc` may well call the one that the shim sees.
         match Allocator::in_file(file, &elf) {
@@ -142,6 +156,9 @@ impl Blindness {
             ),
             Self::SetId => format!(
                 "{program} is setuid or setgid, so the loader ignores the heap shim and its calls are not seen. Run a copy without that bit."
+            ),
+            Self::Sanitizer => format!(
+                "{program} has a sanitizer, which must have malloc to itself, so the heap shim stepped aside and its calls are not seen. Build it without one for peak-bytes and leaked-bytes."
             ),
             Self::BuiltIn(name) => format!(
                 "{program} has {name} built in, so some memory is not seen: the heap shim has only what goes through malloc or mmap, and its totals are not the whole."

@@ -12,6 +12,7 @@ use farprof_wire::ThreadId;
 use rustc_hash::FxHashMap;
 
 use super::labels::Task;
+use super::peak_error::Bounds;
 use super::stacks::Node;
 use crate::collector::MILLISECOND;
 
@@ -126,7 +127,8 @@ struct Block {
     size: u64,
     site: u32,
     interval: u32,
-    born_ms: u64,
+    /// Twice the millisecond of its allocation, plus one if it is in the first half of the samples.
+    birth: u64,
 }
 
 /// Puts neighbouring blocks in neighbouring slots. Programs tend to allocate and free them
@@ -190,6 +192,9 @@ pub struct Ledger {
     peak_bytes: u64,
     pub peak_time: u64,
     peaks: u64,
+    /// When the total grew by a sampled block, and that block's address, until the peak has been checked.
+    unchecked: Option<(u64, u64)>,
+    bounds: Bounds,
     /// Whether any block has come or gone since this was last cleared.
     pub has_changed: bool,
 }
@@ -214,14 +219,26 @@ impl Ledger {
         if let Some(old) = self.blocks.insert(address, block) {
             self.leave(old);
         }
-        self.enter(block);
+        if block.interval == 0 {
+            return self.enter(block);
+        }
+        self.add(block);
+        self.unchecked = Some((self.now, address));
     }
 
     /// `None` for a block that is not known, such as one from before a fork.
     #[inline]
     pub fn free(&mut self, address: u64, at_once: bool) -> Option<Freed> {
         let block = self.blocks.remove(&address)?;
-        self.leave(block);
+        if at_once && self.unchecked.take_if(|(_, last)| *last == address).is_some() {
+            // The blocks that it stands for came one after another, so it counts as itself in the peak.
+            let alone = Block { interval: 0, ..block };
+            self.leave(block);
+            self.enter(alone);
+            self.leave(alone);
+        } else {
+            self.leave(block);
+        }
         if at_once {
             self.row(block.site).add([0, 0, 1], block.size, block.interval);
         }
@@ -271,7 +288,8 @@ impl Ledger {
             self.sites[number as usize] = site;
             number
         });
-        Block { size, site, interval, born_ms: self.interval_start / MILLISECOND }
+        let half = u64::from(interval != 0 && fastrand::bool());
+        Block { size, site, interval, birth: self.interval_start / MILLISECOND * 2 + half }
     }
 
     #[inline]
@@ -291,17 +309,50 @@ impl Ledger {
 
     #[inline]
     fn enter(&mut self, block: Block) {
+        self.add(block);
+        self.unchecked = None;
+        self.check_peak(self.now);
+    }
+
+    #[inline]
+    fn add(&mut self, block: Block) {
         self.change(block, u64::wrapping_add);
-        let total = self.heap.now.wrapping_add(self.mapped.now);
-        if total > self.peak_bytes {
-            (self.peak_bytes, self.peak_time, self.peaks) = (total, self.now, self.peaks + 1);
-        }
+        self.bounds.grown_to(self.total());
         self.largest_footprint = self.largest_footprint.max(self.footprint);
         self.most_mapped = self.most_mapped.max(self.mapped.now);
     }
 
     #[inline]
+    fn total(&self) -> u64 {
+        self.heap.now.wrapping_add(self.mapped.now)
+    }
+
+    #[inline]
+    fn check_peak(&mut self, time: u64) {
+        if self.total() > self.peak_bytes {
+            (self.peak_bytes, self.peak_time, self.peaks) = (self.total(), time, self.peaks + 1);
+        }
+        for level in [&mut self.heap, &mut self.mapped] {
+            level.highest = level.highest.max(level.now);
+        }
+    }
+
+    /// Call it before reading the peak or a level.
+    #[inline]
+    pub fn catch_up(&mut self) {
+        if let Some((time, _)) = self.unchecked.take() {
+            self.check_peak(time);
+        }
+    }
+
+    /// See [`Bounds::around`].
+    pub fn peak_gaps(&self) -> [f64; 2] {
+        self.bounds.around(self.peak_bytes, self.total())
+    }
+
+    #[inline]
     fn leave(&mut self, block: Block) {
+        self.catch_up();
         self.change(block, u64::wrapping_sub);
     }
 
@@ -321,7 +372,9 @@ impl Ledger {
             &mut self.mapped
         };
         level.now = operation(level.now, amount.bytes);
-        level.highest = level.highest.max(level.now);
+        if block.interval != 0 {
+            self.bounds.change(block.birth % 2 == 1, operation(0, amount.bytes) as i64);
+        }
         self.has_changed = true;
     }
 
@@ -344,7 +397,7 @@ impl Ledger {
         let mut sums = FxHashMap::<(u32, u64), Amount>::default();
         for block in self.blocks.values().chain(self.mappings.values()).filter(|block| block.size > 0) {
             let amount = Amount::of(block.size, block.interval);
-            sums.entry((block.site, block.born_ms)).or_default().change(amount, u64::wrapping_add);
+            sums.entry((block.site, block.birth / 2)).or_default().change(amount, u64::wrapping_add);
         }
         let mut sums: Vec<_> = sums.into_iter().collect();
         sums.sort_unstable_by_key(|((site, born), _)| (*born, *site));
@@ -367,6 +420,7 @@ impl Ledger {
 mod tests {
     use proptest::prelude::*;
 
+    use super::super::peak_error::PeakError;
     use super::*;
 
     fn origin(site: u32, kind: Kind) -> Origin {
@@ -415,6 +469,53 @@ mod tests {
             prop_assert_eq!(by_site(ledger.at_peak()), peak);
             prop_assert_eq!(by_site(ledger.live()), live);
             prop_assert_eq!(by_site(ledger.live_by_birth().map(|(origin, _, amount)| (origin, amount))), live);
+        }
+    }
+
+    /// The true peak of a process that holds `held` blocks and churns `churned` at a time, and its sampled ledger.
+    fn sampled_process(random: &mut fastrand::Rng, held: u64, churned: u64, interval: u32) -> (u64, Ledger) {
+        const SIZE: u64 = 200;
+        let mut ledger = Ledger::default();
+        let mut allocate = |ledger: &mut Ledger, address: u64| {
+            if random.f64() * stands_for(SIZE, interval) < 1.0 {
+                ledger.allocate(address, origin(0, Kind::Heap), SIZE, interval);
+            }
+        };
+        (0..held).for_each(|address| allocate(&mut ledger, address));
+        for _ in 0..3000_u64.checked_div(churned).unwrap_or(0) {
+            (held..held + churned).for_each(|address| allocate(&mut ledger, address));
+            (held..held + churned).for_each(|address| _ = ledger.free(address, churned == 1));
+        }
+        (0..held).for_each(|address| _ = ledger.free(address, false));
+        ((held + churned) * SIZE, ledger)
+    }
+
+    #[test]
+    fn the_stated_error_covers_the_peak_of_one_process_or_of_many() {
+        fastrand::seed(1);
+        let mut random = fastrand::Rng::with_seed(2);
+        for (processes, interval, trials) in [(1, 4096, 400), (60, 65_536, 5)] {
+            for (held, churned) in [(1000, 0), (1000, 1), (1000, 30), (300, 1000), (0, 30)] {
+                let mut misses = 0;
+                for _ in 0..trials {
+                    let (mut error, mut truth, mut bytes, mut variance) = (PeakError::default(), 0, 0, 0);
+                    for _ in 0..processes {
+                        let (peak, ledger) = sampled_process(&mut random, held, churned, interval);
+                        truth += peak;
+                        variance += error.add(ledger.peak_gaps());
+                        for (_, amount) in ledger.at_peak() {
+                            (bytes, variance) = (bytes + amount.bytes, variance + amount.variance);
+                        }
+                    }
+                    misses += u32::from(bytes.abs_diff(truth) as f64 > 1.96 * (variance as f64).sqrt());
+                    // Blocks that are freed at once must not add an interval to each process.
+                    assert!(churned != 1 || processes == 1 || bytes.abs_diff(truth) < truth / 4);
+                }
+                assert!(
+                    misses <= 1 + trials * 7 / 100,
+                    "{misses} of {trials}: {processes} x {held}, {churned}"
+                );
+            }
         }
     }
 

@@ -9,6 +9,7 @@ mod faults;
 mod identity;
 mod labels;
 mod ledger;
+mod peak_error;
 mod probes;
 mod program;
 mod python;
@@ -36,6 +37,7 @@ use self::resident::{Resident, Unexplained};
 use self::shim::Shim;
 use super::feed::Abilities;
 use super::recording::Recording;
+use super::subject::is_running;
 use super::{MILLISECOND, SECOND, Sampler, wait_readable};
 
 /// Figures are added up over intervals of a thirtieth of the run so far, within these bounds.
@@ -53,6 +55,9 @@ pub struct Memory {
     resident: Resident,
     /// The launched process, if the shim is known to miss its allocator.
     blind_pid: Option<u32>,
+    launched_pid: Option<u32>,
+    /// Whether the shim has stepped aside in the launched process.
+    has_given_up_launched: bool,
     interval_start: u64,
     stated: Option<Method>,
 }
@@ -68,8 +73,18 @@ fn sampling(plan: &Plan) -> Sampling {
 impl Memory {
     pub fn start(plan: &Plan, subject: &Subject, user: LoginUser, recording: &mut Recording) -> Result<Self> {
         let (shim, probes, faults, resident, blind_pid, interval_start, stated) = Default::default();
-        let mut memory =
-            Self { plan: plan.clone(), shim, probes, faults, resident, blind_pid, interval_start, stated };
+        let mut memory = Self {
+            plan: plan.clone(),
+            shim,
+            probes,
+            faults,
+            resident,
+            blind_pid,
+            launched_pid: None,
+            has_given_up_launched: false,
+            interval_start,
+            stated,
+        };
         match *subject {
             Subject::Launched { pid } => memory.launch(pid, user, recording),
             Subject::System => {
@@ -94,10 +109,11 @@ impl Memory {
 
     fn launch(&mut self, pid: u32, user: LoginUser, recording: &mut Recording) {
         self.resident.launch(pid);
+        self.launched_pid = Some(pid);
         let path = Path::new(OsStr::from_bytes(&self.plan.program));
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let (blindness, allocator) = Blindness::of(path, user.uid).unzip();
-        if !matches!(blindness, Some(Blindness::Foreign)) {
+        if !matches!(blindness, Some(Blindness::Foreign | Blindness::Sanitizer)) {
             match Shim::start(&self.plan, sampling(&self.plan), blindness.is_some(), user, recording) {
                 Ok(shim) => self.shim = Some(shim),
                 Err(error) => recording
@@ -158,14 +174,25 @@ impl Memory {
             let mut pids = if shim.has_paused { Vec::new() } else { self.resident.newly_unexplained() };
             for (pid, name) in self.resident.newly_without_shim() {
                 if self.blind_pid != Some(pid) {
+                    let cause = match resident::has_own_filter(pid) {
+                        true => {
+                            " It started under a seccomp filter, which could forbid the shim's system calls."
+                        }
+                        false if shim.has_kept_out() => "",
+                        false => {
+                            " It is static, or was started as another user or with a cleared environment."
+                        }
+                    };
                     recording.warn(format!(
-                        "{name} runs without the heap shim, so its calls are not seen. It is static, or was \
-                         started as another user or with a cleared environment."
+                        "{name} runs without the heap shim, so its calls are not seen.{cause}"
                     ));
                     pids.extend((!pids.contains(&pid)).then_some(pid));
                 }
             }
-            pids.retain(|pid| !recording.capture.tasks.is_alive(*pid));
+            pids.append(&mut shim.given_up);
+            pids.sort_unstable();
+            pids.dedup();
+            pids.retain(|pid| is_running(*pid) && !recording.capture.tasks.is_alive(*pid));
             if !pids.is_empty() {
                 self.sample_faults(&Subject::Pids(Vec::new()), &pids, recording);
             }
@@ -177,7 +204,9 @@ impl Memory {
         let shim_has_data = self.shim.as_ref().is_some_and(|shim| shim.has_data);
         let has_faults = self.faults.as_ref().is_some_and(|faults| faults.samples.series.is_some());
         let is_mostly_unseen = |case: Unexplained| case.seen.heap + case.seen.mapped < case.growth / 4;
-        let shim_sees_little = self.is_blind() || self.resident.worst().is_some_and(is_mostly_unseen);
+        let shim_sees_little = self.is_blind()
+            || self.has_given_up_launched
+            || self.resident.worst().is_some_and(is_mostly_unseen);
         match () {
             _ if shim_has_data && !(shim_sees_little && has_faults) => names::ALLOC_BYTES,
             // Probes see only their windows, and can miss most of the memory.
@@ -229,7 +258,10 @@ fn explain(Unexplained { name, growth, seen }: Unexplained) -> String {
 impl Sampler for Memory {
     fn method(&self) -> Method {
         let mut rungs = Vec::new();
-        if let Some(shim) = self.shim.as_ref().filter(|shim| shim.has_data || !self.is_blind()) {
+        if self.shim.as_ref().is_some_and(|shim| shim.has_stepped_aside || shim.has_kept_out()) {
+            let how = "the heap shim, until it stepped aside: see the warnings";
+            rungs.push(("heap-shim", how.to_owned()));
+        } else if let Some(shim) = self.shim.as_ref().filter(|shim| shim.has_data || !self.is_blind()) {
             rungs.push(match shim.sampling {
                 Sampling::Exact => ("heap-shim", "the heap shim, exact: every call recorded".to_owned()),
                 Sampling::Every(bytes) => ("heap-shim", format!("the heap shim, sampling every {bytes} bytes on average, with exact totals of bytes and calls")),
@@ -297,6 +329,11 @@ impl Sampler for Memory {
         if let Some(shim) = &mut self.shim {
             shim.wait(deadline.saturating_sub(now).min(if self.faults.is_some() { SHORT_NAP } else { NAP }));
             shim.turn(self.interval_start, recording);
+            if !shim.given_up.is_empty() && !self.plan.start_paused {
+                self.has_given_up_launched |=
+                    self.launched_pid.is_some_and(|pid| shim.given_up.contains(&pid));
+                self.resident.next_read = now;
+            }
             deadline = now;
         }
         let has_message = match &mut self.faults {
@@ -341,15 +378,22 @@ impl Sampler for Memory {
                 "alloc-bytes and alloc-count have only the calls made while the probes were open. They were open on \
                  all threads for {share:.0}% of the time, to limit the slowdown."
             ));
+            if let Some((count, error)) = &probes.failures {
+                recording.warn(format!("The probes could not be opened {count} times, last with: {error}."));
+            }
         }
         if let Some(shim) = &mut self.shim {
             shim.drain(recording);
             self.resident.compare(&shim.seen());
             shim.finish(recording);
-            if let Some(case) = self.resident.worst().filter(|_| !shim.has_paused) {
+            if let Some(case) = self.resident.worst().filter(|_| !shim.has_paused && !shim.has_stepped_aside)
+            {
                 recording.warn(explain(case));
             }
-            if !shim.has_data && self.blind_pid.is_none() && !shim.has_paused {
+            if !shim.has_data
+                && self.blind_pid.is_none()
+                && !(shim.has_paused || shim.has_stepped_aside || shim.has_kept_out())
+            {
                 recording.warn("The heap shim saw no allocation. The program makes none through malloc or mmap, or did not load the shim.".to_owned());
             }
         }

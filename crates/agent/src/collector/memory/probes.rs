@@ -81,6 +81,10 @@ pub struct Probes {
     pub probed_ns: u64,
     pub watched_ns: u64,
     pub hits: u64,
+    /// How often a window could not be opened, and the last reason.
+    pub failures: Option<(u64, String)>,
+    /// Processes that never got probes. Their time counts as watched too.
+    refused: u64,
     scratch: SampleScratch,
     labels: Labels,
 }
@@ -116,6 +120,8 @@ impl Probes {
             probed_ns,
             watched_ns,
             hits,
+            failures: None,
+            refused: 0,
             scratch,
             labels,
         }
@@ -124,11 +130,12 @@ impl Probes {
     /// Opens the first window, unless paused.
     pub fn add(&mut self, pid: u32, allocator: Allocator, launched: bool, now: u64) -> io::Result<()> {
         if self.processes.len() == MAX_PROCESSES {
+            self.refused += 1;
             return Err(io::Error::other(format!("at most {MAX_PROCESSES} processes are probed")));
         }
         let credit = if launched { LAUNCH_CREDIT as i64 } else { CREDIT_TO_OPEN };
         let mut process = Process { pid, allocator, window: Window::Closed, credit, windows: 0 };
-        process.open(&self.attr, &self.budget, now)?;
+        process.open(&self.attr, &self.budget, now).inspect_err(|_| self.refused += 1)?;
         self.processes.push(process);
         Ok(())
     }
@@ -154,6 +161,7 @@ impl Probes {
         let now = recording.now();
         let elapsed = now - std::mem::replace(&mut self.last_turn, now);
         let mut processes = std::mem::take(&mut self.processes);
+        self.watched_ns += if paused || processes.is_empty() { 0 } else { elapsed * self.refused };
         processes.retain_mut(|process| {
             self.watched_ns += if paused { 0 } else { elapsed };
             process.credit = (process.credit + (elapsed / TIME_SHARE) as i64).min(LAUNCH_CREDIT as i64);
@@ -181,7 +189,18 @@ impl Probes {
                 Window::Closing(closer) if !closer.is_finished() => process.window = Window::Closing(closer),
                 Window::Closing(closer) => process.credit -= closer.join().unwrap_or(SECOND) as i64,
                 Window::Closed if paused || process.credit < CREDIT_TO_OPEN => {}
-                Window::Closed => return process.open(&self.attr, &self.budget, now).is_ok(),
+                Window::Closed => {
+                    if let Err(error) = process.open(&self.attr, &self.budget, now) {
+                        // This takes no descriptor.
+                        if !std::path::Path::new(&format!("/proc/{}", process.pid)).exists() {
+                            return false;
+                        }
+                        // The cause may pass, as a lack of descriptors does. It is tried again with new credit.
+                        process.credit = 0;
+                        let count = self.failures.as_ref().map_or(0, |(count, _)| *count);
+                        self.failures = Some((count + 1, error.to_string()));
+                    }
+                }
             }
             true
         });
@@ -264,7 +283,7 @@ impl Process {
             let stat = std::fs::read(format!("/proc/{}/task/{tid}/stat", self.pid)).unwrap_or_default();
             procfs::stat_fields(&stat).next() != Some(b"R")
         });
-        let mut threads = Vec::new();
+        let (mut threads, mut is_partial) = (Vec::new(), is_partial);
         for tid in tids.into_iter().take(if is_partial { 1 } else { THREADS_A_WINDOW }) {
             match self.probe(attr, budget, tid) {
                 Ok(probed) => threads.push(probed),
@@ -272,6 +291,8 @@ impl Process {
                 Err(error) => return Err(error),
             }
         }
+        // They have all ended since they were listed, and others may have begun.
+        is_partial |= threads.is_empty();
         let next_check = now + if is_partial { LONGEST_PARTIAL_WINDOW } else { THREAD_CHECK_INTERVAL };
         self.window = Window::Open { threads, is_partial, next_check };
         Ok(())

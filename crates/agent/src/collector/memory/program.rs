@@ -3,7 +3,7 @@
 use farprof_capture::AddressSpace;
 use farprof_elf::ProcessAddr;
 use farprof_lanes::Record;
-use farprof_lanes::heap::{MAX_FRAMES, NUMBERED_STACKS, kind};
+use farprof_lanes::heap::{Aside, MAX_FRAMES, NUMBERED_STACKS, kind};
 use farprof_sys::procfs;
 use farprof_wire::memory as names;
 use farprof_wire::{Frame, ModuleId, Process, ProcessId, StackEnd, Thread, ThreadId};
@@ -11,9 +11,10 @@ use rustc_hash::FxHashMap;
 
 use super::identity::Identity;
 use super::labels::Task;
-use super::ledger::{Freed, Kind, Ledger, Origin, size_class};
+use super::ledger::{Amount, Freed, Kind, Ledger, Origin, Row, size_class};
+use super::peak_error::PeakError;
 use super::python::{Python, PythonThread};
-use super::rows::{LiveSeries, Reading, Rows, Tables, apportion};
+use super::rows::{LiveSeries, Reading, Rows, Tables, apportion, calibrate};
 use super::stacks::Node;
 use crate::collector::SECOND;
 use crate::collector::recording::Recording;
@@ -25,6 +26,9 @@ const LONGEST_WAIT: u64 = 5 * SECOND;
 const MAX_LINE_BYTES: usize = 32 << 10;
 /// No address space is larger.
 const MAX_SIZE: u64 = 1 << 56;
+
+/// By the name of the process.
+pub type PeakErrors = FxHashMap<String, PeakError>;
 
 /// What a lane's records leave for the next ones.
 #[derive(Default)]
@@ -47,6 +51,10 @@ pub struct Program {
     pub identity: Identity,
     pub name: String,
     pub has_own_malloc: bool,
+    /// Set once the shim has stopped recording in it. Its live blocks are then unknown.
+    pub aside: Option<Aside>,
+    /// Its pid as it knows it, which is its first thread's id.
+    own_pid: u32,
     /// Whether it came after many of its name, and so is sampled coarsely.
     is_repeat: bool,
     pub is_in_checkpoint: bool,
@@ -77,19 +85,29 @@ fn name_at(record: Record, first: usize) -> String {
 /// Repeats with too few samples to be scaled alone share the exact totals of their name, by their estimates.
 pub fn pool_totals(programs: &mut [Program]) {
     let mut pools = FxHashMap::<&str, Vec<_>>::default();
-    for Program { name, is_repeat, ledger, counted, .. } in programs {
+    for Program { name, is_repeat, ledger, counted, lost, .. } in programs {
         if *is_repeat && ledger.samples < ENOUGH_SAMPLES {
-            pools.entry(name).or_default().push((&ledger.rows, counted));
+            pools.entry(name).or_default().push((&ledger.rows, counted, lost));
         }
     }
     for mut pool in pools.into_values() {
         for figure in 0..2 {
-            let estimates: Vec<f64> =
-                pool.iter().map(|(rows, _)| rows.iter().map(|row| row.estimated[figure]).sum()).collect();
-            if estimates.iter().any(|estimate| *estimate > 0.0) {
-                let total = pool.iter().fold(0, |total, (_, counted)| counted[figure].saturating_add(total));
-                let shares = apportion(total, estimates.iter().copied());
-                pool.iter_mut().zip(shares).for_each(|((_, counted), share)| counted[figure] = share);
+            let sums = |rows: &[Row]| {
+                rows.iter().fold((0.0, 0.0), |sums, row| {
+                    (sums.0 + row.estimated[figure], sums.1 + row.variance[figure])
+                })
+            };
+            let estimates: Vec<_> = pool.iter().map(|(rows, ..)| sums(rows)).collect();
+            if estimates.iter().any(|(estimate, _)| *estimate > 0.0) {
+                let mut left =
+                    pool.iter().fold(0, |total, (_, counted, _)| counted[figure].saturating_add(total));
+                for ((_, counted, _), share) in
+                    pool.iter_mut().zip(calibrate(left, estimates.iter().copied()))
+                {
+                    counted[figure] = share;
+                    left -= share;
+                }
+                pool[0].2[figure] = left.saturating_add(pool[0].2[figure]);
             }
         }
     }
@@ -106,6 +124,8 @@ impl Program {
             id: recording.capture.writer.add_process(Process { pid, name: name.clone() }),
             name,
             has_own_malloc: false,
+            aside: None,
+            own_pid: record.word(1) as u32,
             is_repeat: record.word(8) != 0,
             is_in_checkpoint: false,
             ledger: Ledger::default(),
@@ -243,12 +263,18 @@ impl Program {
     fn introduce(&mut self, tid: u32, name: String, lane: &mut Writing, recording: &mut Recording) {
         let writer = &mut recording.capture.writer;
         let is_first = self.threads.is_empty();
+        // The shim spares itself the system call. It says so when a thread names itself.
+        let name = match self.identity {
+            _ if !name.is_empty() => Some(name),
+            Identity::Pid(pid) if tid != self.own_pid && pid == self.own_pid => procfs::thread_name(pid, tid),
+            _ => None,
+        };
         lane.tid = tid;
-        lane.thread = *self
-            .threads
-            .entry(tid)
-            .or_insert_with(|| writer.add_thread(Thread { process: self.id, tid, name: name.clone() }));
-        writer.rename_thread(lane.thread, name);
+        let new = Thread { process: self.id, tid, name: self.name.clone() };
+        lane.thread = *self.threads.entry(tid).or_insert_with(|| writer.add_thread(new));
+        if let Some(name) = name {
+            writer.rename_thread(lane.thread, name);
+        }
         if is_first {
             self.first_thread = lane.thread;
         }
@@ -277,10 +303,12 @@ impl Program {
 
     /// Writes the highest levels of the interval that ends at `time`.
     pub fn write_levels(&mut self, time: u64, recording: &mut Recording) {
+        self.ledger.catch_up();
         let levels =
             [(names::HEAP_BYTES, &mut self.ledger.heap), (names::MMAP_BYTES, &mut self.ledger.mapped)];
         for ((name, level), last) in levels.into_iter().zip(&mut self.last_levels) {
-            last.write(name, self.pid, time, level.take_highest(), recording);
+            let value = level.take_highest();
+            last.write(name, self.pid, time, if self.aside.is_some() { 0 } else { value }, recording);
         }
     }
 
@@ -305,9 +333,9 @@ impl Program {
         }
         self.counted =
             rows.write_allocated(&std::mem::take(&mut ledger.rows), self.counted, &mut self.tables, writer);
-        ledger.samples = 0;
+        let had_samples = std::mem::take(&mut ledger.samples) > 0;
         rows.write_unsampled(std::mem::take(&mut self.lost), self.first_thread, ledger.now, writer);
-        if all {
+        if all || had_samples {
             rows.write_unsampled(std::mem::take(&mut self.counted), self.first_thread, ledger.now, writer);
         }
     }
@@ -317,27 +345,52 @@ impl Program {
         rows: &mut Rows,
         series: LiveSeries,
         earliest: u64,
+        errors: &mut PeakErrors,
         recording: &mut Recording,
     ) -> u64 {
-        let time = self.ledger.peak_time.max(earliest);
-        let amounts = self.ledger.at_peak().map(|(origin, amount)| (origin, time, amount));
+        self.ledger.catch_up();
+        let (time, shares) = (self.ledger.peak_time.max(earliest), self.ledger.at_peak().collect::<Vec<_>>());
+        let gaps = self.ledger.peak_gaps();
+        let more = if gaps == [0.0; 2] { 0 } else { errors.entry(self.name.clone()).or_default().add(gaps) };
+        let has_samples = shares.iter().any(|(_, amount)| amount.variance > 0);
+        let weights =
+            shares.iter().map(|(_, amount)| if has_samples { amount.variance } else { amount.bytes } as f64);
+        let amounts = shares.iter().zip(apportion(more, weights)).map(|(&(origin, amount), more)| {
+            (origin, time, Amount { variance: amount.variance.saturating_add(more), ..amount })
+        });
         rows.write_live(series.peak, amounts, &mut self.tables, &mut recording.capture.writer)
     }
 
     /// Writes its peak and its live blocks so far, no earlier than `earliest`. Returns how many rows.
-    pub fn write_provisional(&mut self, rows: &mut Rows, earliest: u64, recording: &mut Recording) -> u64 {
+    pub fn write_provisional(
+        &mut self,
+        rows: &mut Rows,
+        earliest: u64,
+        errors: &mut PeakErrors,
+        recording: &mut Recording,
+    ) -> u64 {
         let (series, now) = (rows.provisional, self.ledger.now.max(earliest));
-        let peak_rows = self.write_peak(rows, series, earliest, recording);
-        let amounts = self.ledger.live().map(|(origin, amount)| (origin, now, amount));
+        let peak_rows = self.write_peak(rows, series, earliest, errors, recording);
+        let amounts =
+            self.ledger.live().filter(|_| self.aside.is_none()).map(|(origin, amount)| (origin, now, amount));
         peak_rows + rows.write_live(series.leaked, amounts, &mut self.tables, &mut recording.capture.writer)
     }
 
     /// Writes all that is left to say of it. Each leak has the time of its allocation.
-    pub fn settle(mut self, rows: &mut Rows, earliest: u64, recording: &mut Recording) {
+    pub fn settle(
+        mut self,
+        rows: &mut Rows,
+        earliest: u64,
+        errors: &mut PeakErrors,
+        recording: &mut Recording,
+    ) {
         let series = rows.settled;
         self.write_allocated(rows, true, recording);
-        self.write_peak(rows, series, earliest, recording);
-        let amounts = self.ledger.live_by_birth();
+        if self.aside.is_some() {
+            rows.write_unrecorded(self.first_thread, self.ledger.now.max(earliest), recording);
+        }
+        self.write_peak(rows, series, earliest, errors, recording);
+        let amounts = self.ledger.live_by_birth().filter(|_| self.aside.is_none());
         rows.write_live(series.leaked, amounts, &mut self.tables, &mut recording.capture.writer);
         self.threads.into_values().for_each(|thread| recording.capture.writer.forget_thread(thread));
         recording.capture.writer.forget_process(self.id);

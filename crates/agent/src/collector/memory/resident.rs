@@ -1,5 +1,6 @@
 //! The last rung, and the check on all the others: each process's resident size over time.
 
+use farprof_lanes::status;
 use farprof_sys::{clock, procfs};
 use farprof_wire::memory as names;
 use farprof_wire::{LabelsId, Process, Sample, SeriesId, StackEnd, Thread, ThreadId, UNKNOWN_CPU, Unit};
@@ -60,12 +61,24 @@ impl Watched {
     }
 }
 
+/// Whether the process has more seccomp filters than we have.
+pub fn has_own_filter(pid: u32) -> bool {
+    let status = procfs::read_text(format!("/proc/{pid}/status")).unwrap_or_default();
+    let number = |key| procfs::field(&status, key)?.parse::<u32>().ok();
+    let filters = number("Seccomp_filters").or(number("Seccomp").map(|mode| mode.min(1)));
+    filters.is_some_and(|filters| filters > status::seccomp_filters())
+}
+
 /// `None` while it is too early to tell: the kernel maps the vdso last, and a loader maps what
 /// it preloads before the C library.
 fn has_shim(pid: u32) -> Option<bool> {
     let look = || {
         let maps = String::from_utf8_lossy(&procfs::read_maps(pid).ok()?).into_owned();
         let has_shim = maps.contains(&libraries::HEAP.prefix());
+        // One that starts under a filter never joins the segment.
+        if has_shim && !maps.contains("/SYSV") && has_own_filter(pid) {
+            return Some(false);
+        }
         // Debian's musl calls its loader libc.so.
         let has_loader = maps.contains("/ld-") || maps.contains("/libc.so\n");
         let has_libc = !has_loader || maps.contains("/libc.so.") || maps.contains("/libc-");

@@ -6,14 +6,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use farprof_lanes::heap::{self, Sampling, kind};
-use farprof_lanes::{Reader, Shared};
+use farprof_lanes::heap::{self, Aside, Sampling, kind};
+use farprof_lanes::{Listener, Reader, Shared};
 use farprof_wire::collector::{LoginUser, Plan};
 use farprof_wire::{Frame, LossKind};
 use rustc_hash::FxHashMap;
 
 use super::identity::Identity;
-use super::program::{Program, Writing, pool_totals};
+use super::program::{PeakErrors, Program, Writing, pool_totals};
+use super::resident::has_own_filter;
 use super::rows::Rows;
 use crate::collector::recording::Recording;
 use crate::collector::subject::is_running;
@@ -51,7 +52,12 @@ pub struct Shim {
     shared: &'static Shared,
     pub environment: Vec<(String, String)>,
     pub sampling: Sampling,
+    listener: Listener,
     lanes: Vec<Lane>,
+    peak_errors: PeakErrors,
+    /// The processes in which the shim has stepped aside, until the next rung takes them.
+    pub given_up: Vec<u32>,
+    pub has_stepped_aside: bool,
     programs: FxHashMap<u64, Program>,
     /// Programs that are gone, and are written out at the next tick.
     ended: Vec<Program>,
@@ -71,6 +77,17 @@ pub struct Shim {
     pub has_data: bool,
     pub has_sampled: bool,
     pub has_paused: bool,
+}
+
+fn why(reason: Aside) -> &'static str {
+    match reason {
+        Aside::Filter => {
+            "since it has a seccomp filter, or may have one, that could forbid the shim's system calls"
+        }
+        Aside::Limit => "since its limit on address space or data leaves too little room",
+        Aside::Sanitizer => "since it has a sanitizer, which must have malloc to itself",
+        Aside::Bypassed => "since a library that it opened with RTLD_DEEPBIND or dlmopen has another malloc",
+    }
 }
 
 impl Shim {
@@ -93,7 +110,11 @@ impl Shim {
                 (heap::VARIABLE.to_str()?.to_owned(), address),
             ],
             sampling,
+            listener: Listener::default(),
             lanes: Vec::new(),
+            peak_errors: PeakErrors::default(),
+            given_up: Vec::new(),
+            has_stepped_aside: false,
             programs: FxHashMap::default(),
             ended: Vec::new(),
             rows: (!is_blind).then(|| Rows::new(recording)),
@@ -111,8 +132,8 @@ impl Shim {
         })
     }
 
-    pub fn wait(&self, limit: u64) {
-        self.shared.wait_for_writers(Duration::from_nanos(limit));
+    pub fn wait(&mut self, limit: u64) {
+        self.listener.wait(self.shared, Duration::from_nanos(limit));
     }
 
     pub fn seen(&self) -> FxHashMap<u32, Seen> {
@@ -145,6 +166,7 @@ impl Shim {
             self.next_reap = now + REAP_INTERVAL + REAP_INTERVAL_A_PROGRAM * self.programs.len() as u64;
         }
         self.drain(recording);
+        self.note_asides(recording);
         if !gone.is_empty() {
             self.count(recording);
             self.retire(gone.clone(), recording);
@@ -165,6 +187,30 @@ impl Shim {
             program.end_levels(self.interval_start, follows, recording);
             self.ended.push(program);
         }
+    }
+
+    /// Says where the shim has stepped aside, and why.
+    fn note_asides(&mut self, recording: &mut Recording) {
+        for lane in &self.lanes {
+            if let Some(reason) = Aside::each_in(lane.reader.totals().aside.load(Relaxed)).next()
+                && let Some(program) = self.programs.get_mut(&lane.owner)
+                && program.aside.replace(reason).is_none()
+            {
+                recording.warn(format!(
+                    "The heap shim stepped aside in {}, {}. Its calls and its peak are known only up to then, and \
+                     its leaks are left out.",
+                    program.name,
+                    why(reason)
+                ));
+                (program.ledger.has_changed, self.has_stepped_aside) = (true, true);
+                self.given_up.extend(program.identity.pid());
+            }
+        }
+    }
+
+    /// Whether the shim has kept out of some program, for a reason that [`Self::finish`] gives.
+    pub fn has_kept_out(&self) -> bool {
+        self.shared.absent.load(Relaxed) & !(Aside::Bypassed as u32) != 0
     }
 
     /// The keys of the programs that have ended, or called exec.
@@ -194,6 +240,14 @@ impl Shim {
             if !lane.reader.catch_up() {
                 recording
                     .warn("The program overwrote the shim's memory, so some calls are missing.".to_owned());
+            }
+            // In exact mode a program often waits for us, and its spinning would take our CPU.
+            if self.sampling == Sampling::Exact
+                && lane.reader.is_crowded()
+                && let Some(pid) = self.programs.get(&lane.owner).and_then(|program| program.identity.pid())
+                && !has_own_filter(pid)
+            {
+                lane.reader.allow_sleep();
             }
             next.extend(lane.reader.peek().map(|stamp| Reverse((stamp, number))));
         }
@@ -278,9 +332,9 @@ impl Shim {
             now >= self.next_checkpoint && self.programs.values().any(|program| program.ledger.has_changed);
         let outdated = self.ended.iter().any(|program| program.is_in_checkpoint);
         if is_due || is_new_part || outdated {
-            let mut written = 0;
+            let (mut written, mut errors) = (0, PeakErrors::default());
             for program in self.programs.values_mut() {
-                written += program.write_provisional(rows, self.segment.1, recording);
+                written += program.write_provisional(rows, self.segment.1, &mut errors, recording);
                 program.ledger.sweep();
                 (program.ledger.has_changed, program.is_in_checkpoint) = (false, true);
             }
@@ -308,7 +362,7 @@ impl Shim {
                 ));
             }
             if let Some(rows) = &mut self.rows {
-                program.settle(rows, self.segment.1, recording);
+                program.settle(rows, self.segment.1, &mut self.peak_errors, recording);
             }
         }
     }
@@ -318,16 +372,21 @@ impl Shim {
         self.shared.close();
         self.drain(recording);
         self.count(recording);
+        self.note_asides(recording);
         if let threads @ 1.. = self.shared.threads_without_lane.load(Relaxed) {
             recording.warn(format!(
                 "{threads} threads were not recorded, since {} others ran at the same time, or `ulimit -v` left no room.",
                 farprof_lanes::LANES
             ));
         }
-        if self.shared.lacked_room.load(Relaxed) != 0 {
-            recording.warn(
-                "A program ran under a `ulimit -v` of less than 80 MB, so its calls are not seen.".to_owned(),
-            );
+        for reason in Aside::each_in(self.shared.absent.load(Relaxed).into()) {
+            recording.warn(match reason {
+                Aside::Limit => "A program ran under a `ulimit -v` of less than 80 MB, or such a `ulimit -d`, so the heap \
+                                 shim stepped aside and its calls are not seen."
+                    .to_owned(),
+                Aside::Bypassed => format!("Some of a program's calls are not seen, {}. Its leaks may be wrong.", why(reason)),
+                _ => format!("The heap shim stepped aside in a program, {}. Its calls are not seen.", why(reason)),
+            });
         }
         self.end_checkpoint(recording);
         self.retire(self.programs.keys().copied().collect(), recording);
