@@ -45,18 +45,37 @@ pub enum Progress {
     Gone,
 }
 
+/// The result of `waitpid` and its status. It leaves a stop to be reported again: the kernel forgets
+/// a signal once its stop has been waited for, so the signal would be lost if we then died.
+fn peek(tid: u32) -> (i32, i32) {
+    let options = libc::WNOHANG | libc::__WALL;
+    let mut status = 0;
+    // SAFETY: a zeroed `siginfo_t` is valid, both pointers are valid for writing, and a `waitid` that
+    // succeeds sets the fields that are read.
+    unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        if libc::waitid(libc::P_PID, tid, &mut info, options | libc::WEXITED | libc::WNOWAIT) == 0
+            && (info.si_pid() == 0 || info.si_code == libc::CLD_TRAPPED)
+        {
+            return (info.si_pid(), libc::W_STOPCODE(info.si_status()));
+        }
+        // It has ended, or this is a kernel before 4.7, whose `waitid` refuses `__WALL`.
+        (libc::waitpid(tid as i32, &mut status, options), status)
+    }
+}
+
 /// What has become of an interrupted thread.
 pub fn poll(pid: u32, tid: u32) -> Progress {
-    let mut status = 0;
-    // SAFETY: `status` is valid for writing.
-    match unsafe { libc::waitpid(tid as i32, &mut status, libc::WNOHANG | libc::__WALL) } {
-        0 => Progress::Waiting,
+    match peek(tid) {
+        (0, _) => Progress::Waiting,
         // An exec gives a thread its process's id.
-        -1 if tid != pid => poll(pid, pid),
-        1.. if libc::WIFSTOPPED(status) => {
-            let at_system_call = libc::WSTOPSIG(status) == libc::SIGTRAP | 0x80;
-            let signal = if at_system_call || status >> 16 != 0 { 0 } else { libc::WSTOPSIG(status) };
-            Progress::Stopped(Stopped { tid, signal, at_system_call })
+        (-1, _) if tid != pid => poll(pid, pid),
+        (1.., status) if libc::WIFSTOPPED(status) => {
+            let (cause, is_event) = (libc::WSTOPSIG(status), status >> 16 != 0);
+            let at_system_call = cause == libc::SIGTRAP | 0x80;
+            let signal = if at_system_call || is_event { 0 } else { cause };
+            let by_job_control = is_event && cause != libc::SIGTRAP;
+            Progress::Stopped(Stopped { tid, signal, at_system_call, by_job_control })
         }
         _ => Progress::Gone,
     }
@@ -65,7 +84,9 @@ pub fn poll(pid: u32, tid: u32) -> Progress {
 /// Dropping it lets the thread go. One that job control has stopped stays stopped.
 pub struct Stopped {
     pub tid: u32,
-    signal: i32,
+    /// The one that it is about to take, or 0.
+    pub signal: i32,
+    pub by_job_control: bool,
     /// On its way into one or out of one, after [`Self::run_to_system_call`].
     pub at_system_call: bool,
 }
@@ -163,6 +184,59 @@ impl Drop for Stopped {
             }
         }
     }
+}
+
+/// How far below the program's stack pointer the frame of [`resume_stub`] lies. It leaves room for 17
+/// words, and for x86-64's red zone.
+pub const RESUME_FRAME_BYTES: u64 = 272;
+
+#[cfg(target_arch = "x86_64")]
+std::arch::global_asm!(
+    ".pushsection .rodata",
+    ".globl farprof_resume_stub, farprof_resume_stub_end",
+    "farprof_resume_stub:",
+    "syscall",
+    "test rax, rax; jns 2f; xor eax, eax; 2:",
+    "pop rcx; add rax, rcx",
+    // A system call overwrites rcx in any case.
+    "pop rcx; pop rdi; pop rsi; pop rdx; pop r10; pop r8; pop rsp",
+    "jmp rcx",
+    "farprof_resume_stub_end:",
+    ".popsection",
+);
+
+#[cfg(target_arch = "aarch64")]
+std::arch::global_asm!(
+    ".pushsection .rodata",
+    ".balign 4",
+    ".globl farprof_resume_stub, farprof_resume_stub_end",
+    "farprof_resume_stub:",
+    "svc #0",
+    "bic x0, x0, x0, asr #63",
+    // The jump needs a register. x17 is the linker's scratch register, so C libraries keep nothing in it.
+    "ldp x1, x17, [sp]",
+    "add x0, x0, x1",
+    "ldp x1, x2, [sp, #24]",
+    "ldp x3, x4, [sp, #40]",
+    "add sp, sp, #{frame}",
+    "ret x17",
+    "farprof_resume_stub_end:",
+    ".popsection",
+    frame = const RESUME_FRAME_BYTES,
+);
+
+/// Machine code that makes a system call, and adds what that moves to an earlier count.
+///
+/// Its frame holds that count, the address to go on at, the five arguments to put back, and the
+/// stack pointer. An error counts as 0.
+pub fn resume_stub() -> &'static [u8] {
+    unsafe extern "C" {
+        static farprof_resume_stub: [u8; 0];
+        static farprof_resume_stub_end: [u8; 0];
+    }
+    let (start, end) = (&raw const farprof_resume_stub, &raw const farprof_resume_stub_end);
+    // SAFETY: the two labels enclose bytes of one read-only section.
+    unsafe { std::slice::from_raw_parts(start.cast(), end as usize - start as usize) }
 }
 
 /// Readable when an interrupted thread may have stopped. SIGCHLD must be blocked in every thread.

@@ -82,6 +82,20 @@ fn aarch64_unwinds_as_root_and_under_paranoid_3_and_yama() {
 }
 
 #[test]
+fn aarch64_calls_are_whole_under_ptrace() {
+    let machine = Machine::boot_without_pmu();
+    let collect = |program: &str| {
+        let app = machine.install(&fixture(program));
+        host().run(&["collect", "-t", &machine.user_target(), "--frequency", "1000", "--", &app, "500"])
+    };
+    let outcome = collect("hotspots/whole_calls.c").success();
+    assert_eq!(outcome.stdout, "cut 0, interrupted 0, corrupt 0\n", "{outcome:?}");
+    assert!(outcome.stderr.contains("ptrace at"), "{outcome:?}");
+    let outcome = collect("hotspots/kill_tracer.c");
+    assert_eq!(outcome.stdout, "killed 1, cut 0, corrupt 0\n", "{outcome:?}");
+}
+
+#[test]
 fn a_unit_is_followed_across_restarts_and_the_whole_system_by_cpu() {
     let machine = Machine::boot();
     let root = machine.root_target();

@@ -45,6 +45,54 @@ fn ptrace_wakes_no_sleeper_loses_no_signal_and_keeps_job_control() {
     assert!(host.folded(&[]).weight("event_loop") > 0);
 }
 
+#[test]
+fn ptrace_cuts_no_call_short_and_still_samples_the_caller() {
+    let (host, target) = (host(), without_perf().start());
+    let app = fixture("hotspots/whole_calls.c").build_on(&target);
+    let outcome = host.collect(&target, &["--frequency", "2000", "--", &app, "150"]).success();
+    assert_eq!(outcome.stdout, "cut 0, interrupted 0, corrupt 0\n", "{outcome:?}");
+    let folded = host.folded(&[]);
+    assert!(folded.weight("send_block") > 0 && folded.weight("main;read_devices") > 0, "{folded:#?}");
+}
+
+#[test]
+fn a_write_is_finished_even_if_the_ptrace_sampler_dies_meanwhile() {
+    let target = without_perf().start();
+    let app = fixture("hotspots/kill_tracer.c").build_on(&target);
+    let outcome = host().collect(&target, &["--frequency", "2000", "--", &app]);
+    assert_eq!(outcome.stdout, "killed 1, cut 0, corrupt 0\n", "{outcome:?}");
+}
+
+#[test]
+fn ptrace_spares_a_thread_whose_ignored_signals_would_wake_another() {
+    let (host, target) = (host(), without_perf().start());
+    let app = fixture("hotspots/ignored_signals.c").build_on(&target);
+    let outcome = host.collect(&target, &["--frequency", "5000", "--", &app]).success();
+    assert_eq!(outcome.stdout, "interrupted 0\n");
+    assert!(outcome.stderr.contains("SIGCHLD"), "{outcome:?}");
+    assert!(host.folded(&[]).weight("bystander") > 0);
+}
+
+#[test]
+fn ptrace_spares_programs_that_use_it_themselves() {
+    let target = without_perf().start();
+    let tracer = fixture("hotspots/tracer.c").build_on(&target);
+    let outcome = host().collect(&target, &["--frequency", "5000", "--", &tracer]).success();
+    assert_eq!(outcome.stdout, "refused 0\n");
+    assert!(outcome.stderr.contains("The time of tracer and of its children"), "{outcome:?}");
+
+    for flags in ["-fsanitize=address", "-fsanitize=address -static-libasan"] {
+        let app = fixture("hotspots/split.c").flags(flags).build_on(&target);
+        let (checked, unchecked) = (host(), host());
+        let outcome = checked.collect(&target, &["--return-app-exitcode", "--", &app]).success();
+        assert!(outcome.stderr.contains("LeakSanitizer"), "{outcome:?}");
+        let folded = checked.folded(&[]);
+        assert!(folded.total() > 500_000_000 && folded.weight("spin") == 0, "{folded:#?}");
+        unchecked.collect(&target, &["--env", "ASAN_OPTIONS=detect_leaks=0", "--", &app]).success();
+        assert!(unchecked.folded(&[]).weight("spin") > 0);
+    }
+}
+
 /// Builds family.c twice, so that the exec changes the program.
 fn family(target: &SshTarget) -> [String; 2] {
     ["first", "second"].map(|name| fixture("hotspots/family.c").name(name).flags("-no-pie").build_on(target))

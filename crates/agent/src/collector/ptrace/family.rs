@@ -1,16 +1,19 @@
 //! Finds the subject's threads, children, execs and mappings in /proc, since no event reports them.
 
 use farprof_capture::TaskEvent;
-use farprof_sys::procfs;
+use farprof_sys::{clock, procfs};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::hazards::{self, COMMONLY_IGNORED, Tracer, Tracers, signal_bit};
 use super::thread::{Image, Stat, Thread};
 use crate::collector::descendants::Descendants;
 use crate::collector::recording::Recording;
 
 /// Each of these has two files open.
 const THREADS_WITH_OPEN_FILES: usize = 200;
-/// Reading mappings takes at most this fraction of our time.
+/// So many threads are cheap enough to look at before each stop.
+const FEW_THREADS: u64 = 8;
+/// Reading mappings takes at most this fraction of our time. So does looking at more threads than that.
 const TIME_SHARE: u64 = 20;
 
 #[derive(Default)]
@@ -20,6 +23,11 @@ struct Process {
     code: FxHashSet<(u64, u64, u64, u64)>,
     maps_read_at: u64,
     maps_cost: u64,
+    /// Its own code or an ancestor's uses ptrace.
+    has_tracer: bool,
+    /// The signals that could wake one of its threads from a call that the kernel does not restart.
+    disturbing: u64,
+    next_look_for_waits: u64,
 }
 
 #[derive(Default)]
@@ -27,6 +35,7 @@ pub struct Family {
     pub threads: FxHashMap<u32, Thread>,
     processes: FxHashMap<u32, Process>,
     descendants: Descendants,
+    tracers: Tracers,
     /// The launched process, while it is still the agent's launcher.
     launcher: Option<(u32, Image)>,
     /// Processes that have started or ended, with whether they run, for the accounts.
@@ -128,12 +137,79 @@ impl Family {
         // A read that was preempted says nothing of the next.
         process.maps_cost = (process.maps_read_at - start).min(maps.len() as u64 * 20);
         let known = std::mem::take(&mut process.code);
+        let mut tracer = None;
         for map in procfs::parse_maps(&maps).filter(|map| map.executable) {
             let key = (map.start, map.end, map.offset, map.inode);
             process.code.insert(key);
             if !known.contains(&key) {
                 recording.apply_mapping(pid, &map);
+                tracer = tracer.or(self.tracers.in_mapping(pid, &map));
             }
         }
+        let mut found = tracer.map(|tracer| (pid, tracer));
+        if found.is_none() && known.is_empty() {
+            found = self.tracing_ancestor(pid).map(|ancestor| (ancestor, Tracer::Program));
+        }
+        if let (Some((owner, tracer)), Some(process)) = (found, self.processes.get_mut(&pid)) {
+            process.has_tracer = true;
+            recording.warn(tracer.explanation(&procfs::thread_name(owner, owner).unwrap_or_default()));
+        }
+    }
+
+    fn tracing_ancestor(&mut self, mut pid: u32) -> Option<u32> {
+        loop {
+            pid = Stat::of(pid)?.parent;
+            self.processes.get(&pid)?;
+            if self.tracers.may_trace_descendants(pid) {
+                return Some(pid);
+            }
+        }
+    }
+
+    /// Whether a stop would leave the program unharmed. If so, its mappings are up to date.
+    pub fn prepare_stop(&mut self, pid: u32, tid: u32, stat: &Stat, recording: &mut Recording) -> bool {
+        let has_tracer = |family: &Self| family.processes.get(&pid).is_none_or(|process| process.has_tracer);
+        if has_tracer(self) || self.threads.get(&tid).is_none_or(|thread| thread.is_spared) {
+            return false;
+        }
+        if self.could_divert_signal(pid, tid, stat, recording.now()) == Some(true) {
+            recording.warn(format!(
+                "Some time of thread {} is [unsampled]: a signal that it ignores, such as SIGCHLD, could arrive \
+                 during a sample and make another thread's wait fail. Allow perf events to sample it.",
+                String::from_utf8_lossy(&stat.name)
+            ));
+            return false;
+        }
+        self.read_maps(pid, false, recording);
+        !has_tracer(self)
+    }
+
+    /// The kernel does not discard an ignored signal that is sent to a traced thread. While that
+    /// thread is stopped, the signal wakes another one, whose call we cannot restart.
+    fn could_divert_signal(&mut self, pid: u32, tid: u32, stat: &Stat, now: u64) -> Option<bool> {
+        const CHILD: u64 = signal_bit(libc::SIGCHLD);
+        if stat.threads == 1 {
+            return Some(false);
+        }
+        // `kill` sends to the first thread, and a child's end to the thread that started the child.
+        let mut expected = if tid == pid { stat.ignored & !COMMONLY_IGNORED & !CHILD } else { 0 };
+        if (stat.caught | stat.ignored) & CHILD == 0
+            && self.threads.get_mut(&tid)?.runs_children(tid, stat, now)
+        {
+            expected |= CHILD;
+        }
+        let process = self.processes.get_mut(&pid)?;
+        if expected != 0 && expected & process.disturbing == 0 && now >= process.next_look_for_waits {
+            let start = clock::monotonic();
+            for other in procfs::threads(pid) {
+                if other != tid && hazards::waits_without_restart(pid, other) {
+                    process.disturbing |= Stat::of(other).map_or(0, |stat| !stat.blocked);
+                }
+            }
+            if stat.threads > FEW_THREADS {
+                process.next_look_for_waits = now + (clock::monotonic() - start) * TIME_SHARE;
+            }
+        }
+        Some(expected & process.disturbing != 0)
     }
 }

@@ -1,11 +1,13 @@
 //! Samples CPU time where perf events are refused, by stopping each running thread for a moment.
 //!
-//! A thread is traced only during its sample. So the program's signals, forks and execs never wait
-//! for us, and a sleeping thread is never touched.
+//! A thread is traced only during its sample, and until the end of a call that the stop cut short.
+//! So the program's signals, forks and execs never wait for us, and a sleeping thread is never touched.
 
 mod family;
+mod hazards;
 mod stop;
 mod thread;
+mod transfer;
 
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -13,7 +15,7 @@ use anyhow::{Result, bail};
 use farprof_capture::{Moment, Snapshot, Unwound, UserStack};
 use farprof_elf::ProcessAddr;
 use farprof_sys::procfs;
-use farprof_sys::ptrace::{self, Progress, StopSignal, Stopped};
+use farprof_sys::ptrace::{self, Progress, StopSignal};
 use farprof_wire::collector::{Plan, Subject};
 use farprof_wire::doctor::Obstacle;
 use farprof_wire::{Method, Note, SeriesId, StackEnd};
@@ -22,6 +24,7 @@ use rustc_hash::FxHashMap;
 use self::family::Family;
 use self::stop::Stop;
 use self::thread::MAX_CREDIT_PERIODS;
+use self::transfer::Transfer;
 use super::accounts::Accounts;
 use super::live_stacks::ThreadMemory;
 use super::recording::{Recording, Row};
@@ -37,6 +40,9 @@ const IDLE_THREADS_A_LOOK: usize = 32;
 const SPIN: u64 = 60_000;
 /// How many of the usual gaps one sample may stand for, after we were kept from looking.
 const MAX_GAPS_A_LOOK: u64 = 4;
+/// A new process is not stopped until it has run this long. One that is to be traced asks for that
+/// at once, and a setuid program would lose its rights if it were traced during its exec.
+const START_UP: u64 = MILLISECOND;
 
 /// A thread that was asked to stop.
 #[derive(Clone, Copy)]
@@ -47,9 +53,19 @@ struct Interrupted {
     elapsed: u64,
 }
 
+/// A thread that is finishing a call that its stop cut short.
+struct Finishing {
+    transfer: Transfer,
+    /// It stays the same until the call ends.
+    stack: Option<Unwound>,
+    /// The thread's CPU time at its last sample. All that it has used since is the call's.
+    cpu_ns: u64,
+}
+
 pub struct PtraceSampler {
     family: Family,
     interrupted: FxHashMap<u32, Interrupted>,
+    finishing: FxHashMap<u32, Finishing>,
     stop_signal: StopSignal,
     accounts: Accounts,
     series: SeriesId,
@@ -102,6 +118,7 @@ impl PtraceSampler {
         let mut sampler = Self {
             family: Family::default(),
             interrupted: FxHashMap::default(),
+            finishing: FxHashMap::default(),
             stop_signal: StopSignal::open()?,
             accounts: Accounts::new(period, launched, plan.start_paused, recording),
             series: cpu_clock::cpu_series(recording),
@@ -198,10 +215,20 @@ impl PtraceSampler {
         if let Some(thread) = self.family.threads.get_mut(&tid).filter(|_| is_behind) {
             thread.settle(tid, MAX_CREDIT_PERIODS * period, &mut self.accounts, recording);
         }
-        if !stops {
+        if !stops || tid == pid && usage.cpu_ns < START_UP {
             return;
         }
-        self.family.read_maps(pid, false, recording);
+        if let Some(finishing) = self.finishing.get_mut(&tid) {
+            let used = usage.cpu_ns.saturating_sub(std::mem::replace(&mut finishing.cpu_ns, usage.cpu_ns));
+            if let Some(stack) = finishing.stack.clone() {
+                let at = Moment { time: recording.now(), pid, tid, cpu: stat.cpu };
+                self.write(at, &stack, used, recording);
+            }
+            return;
+        }
+        if !self.family.prepare_stop(pid, tid, &stat, recording) {
+            return;
+        }
         // Opening its files may have taken long enough for it to fall asleep.
         if recording.now() > self.last_look + period / 8
             && thread::Stat::of(tid).is_none_or(|stat| stat.state != b'R')
@@ -226,45 +253,93 @@ impl PtraceSampler {
         for (tid, interrupted) in std::mem::take(&mut self.interrupted) {
             match ptrace::poll(interrupted.pid, tid) {
                 Progress::Waiting => _ = self.interrupted.insert(tid, interrupted),
-                Progress::Stopped(stopped) => _ = self.sample(stopped, &interrupted, recording),
+                Progress::Stopped(stopped) => {
+                    if let Some(stop) = Stop::of(stopped) {
+                        self.sample(stop, interrupted, recording);
+                    }
+                }
                 Progress::Gone => {}
             }
         }
+        for (tid, Finishing { transfer, stack, cpu_ns }) in std::mem::take(&mut self.finishing) {
+            let unfinished = match ptrace::poll(tid, tid) {
+                Progress::Waiting => Some(transfer),
+                Progress::Stopped(stopped) => transfer.advance(stopped),
+                Progress::Gone => None,
+            };
+            self.finishing.extend(unfinished.map(|transfer| (tid, Finishing { transfer, stack, cpu_ns })));
+        }
     }
 
-    fn sample(
-        &mut self,
-        stopped: Stopped,
-        interrupted: &Interrupted,
-        recording: &mut Recording,
-    ) -> Option<()> {
-        let (Interrupted { pid, cpu, elapsed }, tid, period) = (*interrupted, stopped.tid, self.period());
-        let stop = Stop::of(stopped).filter(|stop| !stop.thread.has_signal() && !self.paused)?;
+    /// Takes the sample, and lets the thread go on.
+    fn sample(&mut self, stop: Stop, interrupted: Interrupted, recording: &mut Recording) {
+        let (Interrupted { pid, cpu, elapsed }, tid) = (interrupted, stop.thread.tid);
         let at = Moment { time: recording.now(), pid, tid, cpu };
-        let thread = self.family.threads.get_mut(&tid)?;
-        let usage = thread.read_usage()?;
+        let (counts, transfer) = (self.counts_as_sample(&stop), Transfer::cut_by(&stop));
+        let is_wanted = (counts || transfer.is_some()) && !self.paused;
+        let stack = if is_wanted { self.stack_of(&stop, at, recording) } else { None };
+        match transfer {
+            None => drop(stop),
+            Some(transfer) => match transfer.resume(stop.thread) {
+                Some(transfer) => {
+                    let cpu_ns = self.family.threads.get(&tid).map_or(0, |thread| thread.usage.cpu_ns);
+                    self.finishing.insert(tid, Finishing { transfer, stack: stack.clone(), cpu_ns });
+                }
+                None => self.spare(tid, recording),
+            },
+        }
+        if let Some(stack) = stack.filter(|_| counts) {
+            self.write(at, &stack, elapsed, recording);
+        }
+    }
+
+    /// Stops a thread no more, since a call of its could not be finished.
+    fn spare(&mut self, tid: u32, recording: &mut Recording) {
+        // Its process may simply have been killed.
+        let is_alive =
+            |thread: &&mut thread::Thread| thread.stat().is_some_and(|stat| !stat.image.contains(&0));
+        if let Some(thread) = self.family.threads.get_mut(&tid).filter(is_alive) {
+            thread.is_spared = true;
+            recording.warn(format!(
+                "A sample made a read or write of thread {} return a short count, which cannot be made up for on \
+                 this target. The thread's later time is [unsampled]. Allow perf events to sample it.",
+                String::from_utf8_lossy(&thread.name)
+            ));
+        }
+    }
+
+    fn counts_as_sample(&mut self, stop: &Stop) -> bool {
+        let tid = stop.thread.tid;
+        let Some(thread) = self.family.threads.get_mut(&tid) else { return false };
+        let Some(usage) = thread.read_usage() else { return false };
         thread.note_stop(usage);
         let waited_for_cpu = std::mem::replace(&mut thread.usage, usage).turns != usage.turns;
         // A thread that was woken, and has not run since, has spent no time where it stands.
-        if waited_for_cpu && stop.is_in_system_call() && thread.has_slept(tid) {
-            return None;
-        }
-        let stat = thread.stat()?;
+        let has_just_woken = waited_for_cpu && stop.is_in_system_call() && thread.has_slept(tid);
+        !has_just_woken && !stop.thread.has_signal()
+    }
+
+    fn stack_of(&mut self, stop: &Stop, at: Moment, recording: &mut Recording) -> Option<Unwound> {
+        let Moment { pid, tid, .. } = at;
+        let stat = self.family.threads.get(&tid)?.stat()?;
         self.family.update(tid, &stat, recording).then_some(())?;
         let space = recording.capture.tasks.space(pid)?;
         if space.find(ProcessAddr(stop.program_counter())).is_none() {
             self.family.read_maps(pid, true, recording);
         }
-        let stack = unwind(&stop, at, recording);
-        drop(stop);
+        Some(unwind(stop, at, recording))
+    }
 
-        let cpu_ns = Some(self.family.threads.get_mut(&tid)?.charge(elapsed, period)).filter(|ns| *ns > 0)?;
-        let labels = recording.labels_at(at, None);
-        self.accounts.mark_busy(at, cpu_ns);
-        if !recording.sheds(Row::new(self.series, at, labels, &[cpu_ns, 0])) {
-            recording.capture.write(at, &stack, self.series, labels, &[cpu_ns, 1]);
+    fn write(&mut self, at: Moment, stack: &Unwound, elapsed: u64, recording: &mut Recording) {
+        let period = self.period();
+        let cpu_ns = self.family.threads.get_mut(&at.tid).map_or(0, |thread| thread.charge(elapsed, period));
+        if cpu_ns > 0 {
+            let labels = recording.labels_at(at, None);
+            self.accounts.mark_busy(at, cpu_ns);
+            if !recording.sheds(Row::new(self.series, at, labels, &[cpu_ns, 0])) {
+                recording.capture.write(at, stack, self.series, labels, &[cpu_ns, 1]);
+            }
         }
-        Some(())
     }
 }
 
@@ -364,7 +439,7 @@ impl Sampler for PtraceSampler {
     }
 
     fn finish(&mut self, recording: &mut Recording, reaped_cpu_ns: Option<u64>) {
-        // Any that stops later is let go by the kernel when we end.
+        // Any that stops later, or is still finishing a call, is let go by the kernel when we end.
         let give_up = recording.now() + SECOND / 4;
         while !self.interrupted.is_empty() && recording.now() < give_up {
             let _ = wait_readable([self.stop_signal.as_fd()], 10 * MILLISECOND);

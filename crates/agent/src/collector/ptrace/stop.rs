@@ -7,21 +7,72 @@ use farprof_sys::ptrace::{RegisterSet, Stopped};
 use farprof_sys::{memory, procfs};
 use farprof_unwind::{Arch, Registers};
 
+use super::hazards::signal_bit;
+
 /// Places in x86-64's `user_regs_struct`, in the order of DWARF's numbers.
 const X86_64_PLACES: [usize; 17] = [10, 12, 11, 5, 13, 14, 4, 19, 9, 8, 7, 6, 3, 2, 1, 0, 16];
 /// Makes the kernel restart the call, unless a signal handler runs first.
 const RESTART_UNLESS_HANDLED: i64 = -514;
 const AARCH64_SVC: u32 = 0xd400_0001;
-const AARCH64_EPOLL_WAITS: [u64; 2] = [22, 441];
 const EINTR: i64 = -libc::EINTR as i64;
+const IGNORED_BY_DEFAULT: u64 = signal_bit(libc::SIGCHLD)
+    | signal_bit(libc::SIGCONT)
+    | signal_bit(libc::SIGURG)
+    | signal_bit(libc::SIGWINCH);
+
+/// Where a 64-bit thread's register set holds the parts of a system call.
+struct Places {
+    number: usize,
+    arguments: [usize; 5],
+    result: usize,
+    pc: usize,
+    sp: usize,
+}
+
+const PLACES: Places = match Arch::NATIVE {
+    Arch::X86_64 => Places { number: 10, arguments: [14, 13, 12, 7, 9], result: 10, pc: 16, sp: 19 },
+    Arch::Aarch64 => Places { number: 8, arguments: [0, 1, 2, 3, 4], result: 0, pc: 32, sp: 31 },
+};
+
+/// A 64-bit thread's system call.
+#[derive(Clone, Copy)]
+pub struct Call {
+    pub number: i64,
+    pub arguments: [u64; 5],
+    pub result: i64,
+    pub pc: u64,
+    pub sp: u64,
+}
+
+impl Call {
+    /// `set`, changed so that the thread makes this call if `pc` holds a system call instruction.
+    pub fn about_to_be_made(&self, mut set: RegisterSet) -> RegisterSet {
+        for (place, argument) in PLACES.arguments.into_iter().zip(self.arguments) {
+            set.set(place, argument);
+        }
+        set.set(PLACES.number, self.number as u64);
+        set.set(PLACES.pc, self.pc);
+        set.set(PLACES.sp, self.sp);
+        set
+    }
+
+    pub fn result_and_sp(set: &RegisterSet) -> (i64, u64) {
+        (set.signed(PLACES.result), set.get(PLACES.sp))
+    }
+
+    pub fn with_result(mut set: RegisterSet, result: u64) -> RegisterSet {
+        set.set(PLACES.result, result);
+        set
+    }
+}
 
 pub struct Stop {
     pub thread: Stopped,
-    set: RegisterSet,
+    pub set: RegisterSet,
 }
 
 impl Stop {
-    /// Dropping the result lets the thread go on, as if it had not been stopped.
+    /// Dropping the result lets the thread go on, and restarts a call that the stop made fail.
     pub fn of(thread: Stopped) -> Option<Self> {
         let stop = Self { set: thread.registers().ok()?, thread };
         match Arch::NATIVE {
@@ -83,36 +134,62 @@ impl Stop {
         self.thread.set_registers(set).ok()
     }
 
-    /// Here the kernel has decided on a restart before the stop, and the result has replaced the
-    /// first argument. /proc still shows that argument while the thread counts as in a call.
+    /// Here the kernel has decided on a restart before the stop, so the call is made anew.
     fn restart_aarch64_call(&self) -> Option<()> {
-        let (tid, number, call) = (self.thread.tid, self.set.get(8), self.program_counter().wrapping_sub(4));
-        if self.set.is_32_bit()
-            || self.set.signed(0) != EINTR
-            || !AARCH64_EPOLL_WAITS.contains(&number)
-            || !self.is_svc(call)
-            || self.thread.has_signal()
-            || has_signal_to_take(tid)?
-        {
+        let call = self.finished_call(|call| call.result == EINTR && call.number != libc::SYS_close)?;
+        (!has_signal_to_take(&self.thread)?).then_some(())?;
+        self.thread.restore_signal_mask().ok()?;
+        self.thread.set_registers(Call { pc: call.pc - 4, ..call }.about_to_be_made(self.set)).ok()
+    }
+
+    /// The call that the thread is returning from, if it is `wanted`, which is not told the first argument.
+    pub fn finished_call(&self, wanted: impl Fn(&Call) -> bool) -> Option<Call> {
+        if self.set.is_32_bit() {
             return None;
         }
-        self.thread.set_system_call(number as i32).ok()?;
-        let shown = procfs::read_text(format!("/proc/{tid}/syscall"));
+        let ((result, sp), pc) = (Call::result_and_sp(&self.set), self.program_counter());
+        let arguments = PLACES.arguments.map(|place| self.set.get(place));
+        if Arch::NATIVE == Arch::X86_64 {
+            let number = self.set.signed(self.x86_call().0);
+            return Some(Call { number, arguments, result, pc, sp })
+                .filter(|call| number >= 0 && wanted(call));
+        }
+        let mut call = Call { number: self.set.signed(PLACES.number), arguments, result, pc, sp };
+        if !wanted(&call) || !self.is_svc(pc.wrapping_sub(4)) || self.may_be_leaving_handler(sp) {
+            return None;
+        }
+        // The result has replaced the first argument. /proc shows that while the thread counts as in a call.
+        self.thread.set_system_call(call.number as i32).ok()?;
+        let shown = procfs::read_text(format!("/proc/{}/syscall", self.thread.tid));
         self.thread.set_system_call(-1).ok()?;
-        let descriptor = u64::from_str_radix(shown?.split(' ').nth(1)?.strip_prefix("0x")?, 16).ok()?;
-        // A thread that is leaving a signal handler looks the same, but shows another argument.
-        let file = std::fs::read_link(format!("/proc/{tid}/fd/{}", descriptor as u32)).ok()?;
-        (file.as_os_str() == "anon_inode:[eventpoll]").then_some(())?;
-        self.thread.restore_signal_mask().ok()?;
-        let mut set = self.set;
-        set.set(0, descriptor);
-        set.set(32, call);
-        self.thread.set_registers(set).ok()
+        call.arguments[0] = u64::from_str_radix(shown?.split(' ').nth(1)?.strip_prefix("0x")?, 16).ok()?;
+        Some(call)
+    }
+
+    /// On aarch64, the return from a handler restores the registers of the call that its signal ended,
+    /// but the kernel has lost the first argument. A signal frame starts with a copy of x29 and x30.
+    fn may_be_leaving_handler(&self, sp: u64) -> bool {
+        let mut record = [0; 16];
+        let _ = memory::read_process(self.thread.tid, sp.wrapping_sub(16) & !15, &mut record);
+        u128::from_le_bytes(record) == u128::from(self.set.get(30)) << 64 | u128::from(self.set.get(29))
     }
 }
 
-fn has_signal_to_take(tid: u32) -> Option<bool> {
-    let status = procfs::read_text(format!("/proc/{tid}/status"))?;
+/// The signals that a thread is about to take, and those that its process ignores.
+fn pending_and_ignored(thread: &Stopped) -> Option<(u64, u64)> {
+    let status = procfs::read_text(format!("/proc/{}/status", thread.tid))?;
     let mask = |key| u64::from_str_radix(procfs::field(&status, key)?, 16).ok();
-    Some((mask("SigPnd")? | mask("ShdPnd")?) & !mask("SigBlk")? & mask("SigCgt")? != 0)
+    let taken = if thread.has_signal() { signal_bit(thread.signal) } else { 0 };
+    let pending = taken | (mask("SigPnd")? | mask("ShdPnd")?) & !mask("SigBlk")?;
+    Some((pending, mask("SigIgn")? | IGNORED_BY_DEFAULT & !mask("SigCgt")?))
+}
+
+pub fn has_pending_signal(thread: &Stopped) -> bool {
+    pending_and_ignored(thread).is_some_and(|(pending, _)| pending != 0)
+}
+
+/// Whether a signal would have interrupted its call without us.
+pub fn has_signal_to_take(thread: &Stopped) -> Option<bool> {
+    let (pending, ignored) = pending_and_ignored(thread)?;
+    Some(thread.by_job_control || pending & !ignored != 0)
 }

@@ -44,6 +44,14 @@ pub struct Stat {
     pub state: u8,
     pub image: Image,
     pub cpu: u32,
+    pub parent: u32,
+    pub threads: u64,
+    /// The page faults of the children that its process has waited for.
+    children_faults: u64,
+    /// Masks of the first 31 signals.
+    pub blocked: u64,
+    pub ignored: u64,
+    pub caught: u64,
     cpu_ns: u64,
 }
 
@@ -63,6 +71,12 @@ impl Stat {
             state: *fields.first()?.first()?,
             image: [field(26)?, field(27)?, field(28)?],
             cpu: field(39)? as u32,
+            parent: field(4)? as u32,
+            threads: field(20)?,
+            children_faults: field(11)?,
+            blocked: field(32)?,
+            ignored: field(33)?,
+            caught: field(34)?,
             cpu_ns: (field(14)? + field(15)?) * (SECOND / rustix::param::clock_ticks_per_second()),
         })
     }
@@ -93,6 +107,10 @@ pub struct Thread {
     pub last_active: u64,
     /// Our stops count as voluntary switches too.
     expected_switches: u64,
+    children_faults: Option<u64>,
+    had_child_at: Option<u64>,
+    /// A stop has cut a call short that could not be finished, so it gets no more stops.
+    pub is_spared: bool,
 }
 
 impl Thread {
@@ -112,6 +130,9 @@ impl Thread {
             was_runnable: true,
             last_active: now,
             expected_switches: 0,
+            children_faults: None,
+            had_child_at: None,
+            is_spared: false,
         };
         if !is_new {
             thread.forget_credit();
@@ -173,6 +194,18 @@ impl Thread {
     pub fn note_stop(&mut self, usage: Usage) {
         self.usage_at_stop = usage;
         self.expected_switches += 1;
+    }
+
+    /// Whether it has a child, or had one in the last second and so may be about to start another.
+    pub fn runs_children(&mut self, tid: u32, stat: &Stat, now: u64) -> bool {
+        let children = procfs::read_text(format!("/proc/{}/task/{tid}/children", self.pid));
+        // A brief child may come and go between looks, and some kernels have no list of children.
+        let has_reaped =
+            self.children_faults.replace(stat.children_faults).is_some_and(|old| old != stat.children_faults);
+        if has_reaped || children.is_some_and(|children| !children.is_empty()) {
+            self.had_child_at = Some(now);
+        }
+        self.had_child_at.is_some_and(|time| now < time + SECOND)
     }
 
     /// Whether it has blocked since this was last asked.
