@@ -58,7 +58,7 @@ pub struct Elf {
 impl Elf {
     pub fn open(file: &File) -> Result<Self, ElfError> {
         // SAFETY: the mapping is only read, as untrusted bytes. If the file is truncated
-        // meanwhile, a read raises SIGBUS, which the agent handles.
+        // meanwhile, a read gives zeros after `survive_truncated_files`, and otherwise ends the process.
         Self::new(Bytes::Mapped(unsafe { memmap2::Mmap::map(file)? }))
     }
 

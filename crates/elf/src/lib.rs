@@ -8,6 +8,7 @@ mod file;
 mod go;
 mod section;
 mod stream;
+mod truncation;
 
 pub use address::*;
 pub use dynamic::unrelocate;
@@ -15,3 +16,4 @@ pub use file::*;
 pub use go::*;
 pub use section::*;
 pub use stream::*;
+pub use truncation::*;

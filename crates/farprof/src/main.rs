@@ -16,6 +16,7 @@ mod read;
 mod targets;
 mod terminal;
 mod text_file;
+mod truncation;
 mod view;
 mod vtune;
 
@@ -88,8 +89,9 @@ fn run(command: Command) -> anyhow::Result<ExitCode> {
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().collect();
-    let outcome =
-        if vtune::is_meant(&arguments) { vtune::run(&arguments) } else { run(Cli::parse().command) };
+    let outcome = truncation::guard(|| {
+        if vtune::is_meant(&arguments) { vtune::run(&arguments) } else { run(Cli::parse().command) }
+    });
     outcome.unwrap_or_else(|error| {
         // A reader such as `head` has all that it wants.
         let closed = |error: &std::io::Error| error.kind() == std::io::ErrorKind::BrokenPipe;

@@ -20,7 +20,8 @@ pub struct Input {
 }
 
 fn map(file: &File) -> io::Result<Mmap> {
-    // SAFETY: the mapping is only read, as untrusted bytes. perf renames an old file, and never truncates it.
+    // SAFETY: the mapping is only read, as untrusted bytes. For a file that is truncated meanwhile,
+    // see `farprof_elf::survive_truncated_files`.
     unsafe { Mmap::map(file) }
 }
 

@@ -1,9 +1,8 @@
-//! Memory that may not be there: another process's, and mapped files that can shrink.
+//! Another process's memory, and the vdso.
 
 use std::ffi::c_void;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 /// Reads another process's memory without stopping it, and gives the number of bytes read. The
 /// read is short where the mapping ends.
@@ -31,36 +30,6 @@ pub fn read_process_parts(tid: u32, parts: &[(u64, usize)], into: &mut [u8]) -> 
     let read =
         unsafe { libc::process_vm_readv(tid as i32, &local, 1, remote.as_ptr(), remote.len() as _, 0) };
     read.try_into().unwrap_or(0)
-}
-
-/// Makes the lost part of a mapped file read as zeros, when someone truncates the file under us.
-pub fn survive_truncated_files() {
-    static PAGE: AtomicUsize = AtomicUsize::new(0);
-
-    extern "C" fn on_bus_error(signal: i32, info: *mut libc::siginfo_t, _: *mut c_void) {
-        let page = PAGE.load(Ordering::Relaxed);
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
-        // SAFETY: the kernel passes a valid `info`. The page that is replaced has no contents
-        // left to lose, and `mmap`, `signal` and `raise` are plain system calls.
-        unsafe {
-            let start = ((*info).si_addr() as usize & !(page - 1)) as *mut c_void;
-            if (*info).si_code != libc::BUS_ADRERR
-                || libc::mmap(start, page, libc::PROT_READ, flags, -1, 0) != start
-            {
-                libc::signal(signal, libc::SIG_DFL);
-                libc::raise(signal);
-            }
-        }
-    }
-
-    PAGE.store(rustix::param::page_size(), Ordering::Relaxed);
-    // SAFETY: a zeroed `sigaction` is valid, and the handler has the type that `SA_SIGINFO` asks for.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        action.sa_sigaction = on_bus_error as *const () as usize;
-        action.sa_flags = libc::SA_SIGINFO;
-        libc::sigaction(libc::SIGBUS, &action, std::ptr::null_mut());
-    }
 }
 
 /// This process's vdso, which every 64-bit process on this kernel shares.

@@ -173,7 +173,7 @@ fn collect(
     control: &File,
     output: &Output,
 ) -> Result<Box<dyn Sampler>> {
-    farprof_sys::memory::survive_truncated_files();
+    farprof_elf::survive_truncated_files();
     // Each thread takes a descriptor for each CPU and event.
     let files = getrlimit(Resource::Nofile);
     let plenty = files.maximum.max(Some(1 << 16));

@@ -29,6 +29,7 @@ use crate::progress::only_notices;
 use crate::read::ResultOptions;
 use crate::targets::{self, TargetOptions};
 use crate::terminal::say;
+use crate::truncation;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -49,6 +50,7 @@ pub fn after_collect(path: &Path, places: &PlaceOptions) {
         if needs.additions.is_empty() || file.flaw.is_some() {
             return anyhow::Ok(());
         }
+        truncation::check()?;
         let size = file.size() as u64;
         drop(file);
         let mut out = File::options().append(true).open(path)?;
@@ -121,6 +123,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
         let mut needs = Needs::of(&file)?;
         search_host(&mut needs, &file, &options.places, false)?;
         targets.iter().try_for_each(|target| search_target(&mut needs, &file, target, options))?;
+        truncation::check()?;
         if !needs.additions.is_empty() {
             replace(file, |file, write| {
                 file.chunks().try_for_each(|chunk| write(chunk.bytes()))?;
@@ -144,6 +147,7 @@ fn replace(
     out.write_all(&file_header())?;
     fill(&file, &mut |chunk| Ok(out.write_all(chunk)?))?;
     out.into_inner().map_err(|error| error.into_error())?.sync_all()?;
+    truncation::check()?;
     // Windows cannot replace a file that is mapped.
     drop(file);
     fs::set_permissions(&new, fs::metadata(&path)?.permissions())?;

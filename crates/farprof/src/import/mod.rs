@@ -57,6 +57,7 @@ fn save(
     })?;
     let mut out = BufWriter::new(file.as_file());
     let imported = write(&mut out)?;
+    crate::truncation::check()?;
     out.into_inner().map_err(|error| paths::cannot_write(&wanted, error.error()))?;
     let mut waiting = Some(file);
     let path = paths::create(result, Analysis::Hotspots, None, |path| {

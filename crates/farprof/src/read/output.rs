@@ -8,6 +8,7 @@ use anyhow::{Context, bail};
 use farprof_report::{Format, Output};
 
 use super::{failure, is_result};
+use crate::truncation::Checked;
 
 /// Runs `write` on stdout or stderr, fitted to it if it is a terminal.
 pub fn print(
@@ -22,7 +23,7 @@ pub fn print(
         variable("COLUMNS").and_then(|columns| columns.parse().ok()).filter(|width| *width > 0).or(measured);
     let color =
         is_terminal && variable("NO_COLOR").is_none() && variable("TERM").is_none_or(|term| term != "dumb");
-    let mut out = BufWriter::with_capacity(1 << 16, stream);
+    let mut out = BufWriter::with_capacity(1 << 16, Checked(stream));
     write(&mut Output { out: &mut out, format, width, color, blocks: None }).map_err(failure)?;
     out.flush().map_err(failure)
 }
@@ -38,7 +39,7 @@ pub fn write_output(
     write: impl FnOnce(&mut (dyn Write + Send)) -> farprof_report::Result<()>,
 ) -> anyhow::Result<()> {
     let buffered = |out: &mut (dyn Write + Send)| {
-        let mut out = BufWriter::with_capacity(1 << 18, out);
+        let mut out = BufWriter::with_capacity(1 << 18, Checked(out));
         write(&mut out).map_err(failure)?;
         out.flush().map_err(failure)
     };
