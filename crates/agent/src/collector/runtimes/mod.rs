@@ -85,6 +85,11 @@ impl Runtimes {
     pub fn tick(&mut self, tasks: &Tasks, is_last: bool) -> Vec<Note> {
         self.python.tick(tasks, is_last, &mut self.notes);
         self.jit.tick(tasks, is_last, &mut self.notes);
+        if self.python.names.book.has_lost_names || self.jit.book.has_lost_names {
+            let text = "Some frames of Python or of generated code have no names: over 500,000 places in that code \
+                        were sampled, and the oldest were forgotten.";
+            self.notes.push(Note { limits_trust: true, text: text.to_owned() });
+        }
         std::mem::take(&mut self.notes)
     }
 
@@ -96,6 +101,8 @@ impl Runtimes {
     pub fn names(&mut self, flushed: &Flushed) -> Vec<SealedChunk> {
         let mut chunks = self.python.names.book.seal(flushed);
         chunks.extend(self.jit.book.seal(flushed));
+        self.python.names.make_room();
+        self.jit.make_room();
         chunks
     }
 }

@@ -1,5 +1,9 @@
 //! The names of frames that no file describes. Such a frame's address is its number here.
+//!
+//! Numbers are never reused. When there are too many, the oldest are forgotten, and a place that is
+//! sampled again gets a new one.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use farprof_wire::{
@@ -7,7 +11,7 @@ use farprof_wire::{
     SealedChunk, SourceFrame, Symbol,
 };
 
-/// About 30 MB. Later places share the first frame.
+/// About 30 MB. Past it, the older half is forgotten at the next flush.
 const MAX_FRAMES: usize = 1 << 19;
 const CHUNK_NAMES: usize = 16 << 10;
 
@@ -29,8 +33,13 @@ impl Name {
 pub struct NameBook {
     module: ModuleId,
     table: u8,
-    /// Each with the last segment that used it.
-    names: Vec<(Name, Option<u32>)>,
+    /// The name of frame 0, and of those that are forgotten.
+    unknown: Name,
+    /// From frame `first` on, each with the last segment that used it.
+    names: VecDeque<(Name, Option<u32>)>,
+    first: u64,
+    /// Whether a frame was needed after it had been forgotten.
+    pub has_lost_names: bool,
     renamed: Vec<u64>,
     encoder: Option<(u32, NamesEncoder)>,
 }
@@ -39,48 +48,71 @@ impl NameBook {
     /// `table` is as for [`NamesEncoder::new`].
     pub fn new(kind: ModuleKind, path: &str, unknown: &str, table: u8, writer: &mut ResultWriter) -> Self {
         let module = writer.add_module(Module { kind, path: path.to_owned(), build_id: Vec::new() });
-        Self { module, table, names: vec![(Name::plain(unknown), None)], renamed: Vec::new(), encoder: None }
+        Self {
+            module,
+            table,
+            unknown: Name::plain(unknown),
+            names: VecDeque::new(),
+            first: 1,
+            has_lost_names: false,
+            renamed: Vec::new(),
+            encoder: None,
+        }
     }
 
     pub fn unknown(&self) -> Frame {
         Frame { module: self.module, address: 0 }
     }
 
-    pub fn is_full(&self) -> bool {
-        self.names.len() >= MAX_FRAMES
+    /// Whether it still has the name of a frame that [`Self::add`] gave.
+    pub fn holds(&self, frame: Frame) -> bool {
+        frame.address >= self.first
+    }
+
+    fn entry(&mut self, address: u64) -> Option<&mut (Name, Option<u32>)> {
+        self.names.get_mut(address.checked_sub(self.first)? as usize)
     }
 
     /// A frame with no name is shown as unknown until it is renamed.
     pub fn add(&mut self, name: Option<Name>) -> Frame {
-        if self.is_full() {
-            return self.unknown();
-        }
-        self.names.push((name.unwrap_or_else(|| self.names[0].0.clone()), None));
-        Frame { module: self.module, address: self.names.len() as u64 - 1 }
+        self.names.push_back((name.unwrap_or_else(|| self.unknown.clone()), None));
+        Frame { module: self.module, address: self.first + self.names.len() as u64 - 1 }
     }
 
     /// Segments that have ended keep the old name.
     pub fn rename(&mut self, frame: Frame, name: Name) {
-        if frame != self.unknown() {
-            self.names[frame.address as usize].0 = name;
+        if let Some(entry) = self.entry(frame.address) {
+            entry.0 = name;
             self.renamed.push(frame.address);
         }
+    }
+
+    /// Forgets the oldest frames if there are too many, and says whether it did. Call it after [`Self::seal`].
+    pub fn make_room(&mut self) -> bool {
+        let is_full = self.names.len() > MAX_FRAMES;
+        if is_full {
+            self.first += self.names.drain(..self.names.len() - MAX_FRAMES / 2).len() as u64;
+        }
+        is_full
     }
 
     /// The names that `flushed` needs, and those that have changed in its segment.
     pub fn seal(&mut self, flushed: &Flushed) -> Vec<SealedChunk> {
         let segment = flushed.segment;
         let mut addresses = std::mem::take(&mut self.renamed);
-        addresses.retain(|address| self.names[*address as usize].1 == Some(segment));
+        addresses.retain(|address| self.entry(*address).is_some_and(|entry| entry.1 == Some(segment)));
         addresses
             .extend(flushed.new_frames.iter().filter(|new| new.module == self.module).map(|new| new.address));
         self.encoder.take_if(|(own, _)| *own != segment);
         let seal = |addresses: &[u64]| {
             let mut names = ModuleNames { module: self.module, ..ModuleNames::default() };
             for &address in addresses {
-                let entry = &mut self.names[address as usize];
-                entry.1 = Some(segment);
-                let Name { function, owner, file, line } = entry.0.clone();
+                let name = self.entry(address).map(|(name, used_in)| {
+                    *used_in = Some(segment);
+                    name.clone()
+                });
+                self.has_lost_names |= name.is_none() && address != 0;
+                let Name { function, owner, file, line } = name.unwrap_or_else(|| self.unknown.clone());
                 names.symbols.push(Symbol { start: address, size: 1, name: Some(function), owner });
                 names.lines.push(AddressLines {
                     address,

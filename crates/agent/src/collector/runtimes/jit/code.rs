@@ -47,6 +47,7 @@ pub struct GeneratedCode {
     sites: BTreeMap<u64, Vec<Site>>,
     /// When code last took the place of other code, at a time that is known only from when it was read.
     pub last_unsure: Option<u64>,
+    pub has_too_many_functions: bool,
 }
 
 fn name_at(function: &Function, offset: u64) -> Name {
@@ -126,6 +127,8 @@ impl GeneratedCode {
             self.later.insert(place, Change { times: (latest, latest), range, origin });
         } else if self.functions.len() < MAX_FUNCTIONS {
             self.functions.insert(range.start, (range.end, function));
+        } else {
+            self.has_too_many_functions = true;
         }
     }
 
@@ -140,10 +143,19 @@ impl GeneratedCode {
         let site =
             Site { is_named: name.is_some(), guessed_at: None, frame: book.add(name), times: (time, time) };
         let frame = site.frame;
-        if !book.is_full() {
-            self.sites.entry(address).or_default().push(site);
-        }
+        self.sites.entry(address).or_default().push(site);
         frame
+    }
+
+    /// Drops the sites whose frames `book` has forgotten.
+    pub fn forget_sites(&mut self, book: &mut NameBook) {
+        self.sites.retain(|_, sites| {
+            for site in sites.extract_if(.., |site| !book.holds(site.frame)).collect::<Vec<_>>() {
+                // Its name may have been still to come.
+                book.has_lost_names |= !site.is_named;
+            }
+            !sites.is_empty()
+        });
     }
 
     pub fn has_names(&self) -> bool {

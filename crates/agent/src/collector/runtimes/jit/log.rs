@@ -173,38 +173,42 @@ impl Dump {
         Some(record.len())
     }
 
+    /// `None` unless the entries fill the record. V8 writes some scripts' names as the wrong bytes, and a
+    /// zero among those puts every later entry out of step.
+    fn lines_in(&self, record: &[u8]) -> Option<Vec<(u64, u32, Arc<str>)>> {
+        let (start, count, mut rest) = (number(record, 16, 8)?, number(record, 24, 8)?, record.get(32..)?);
+        let mut lines: Vec<(u64, u32, Arc<str>)> = Vec::new();
+        for _ in 0..count {
+            let (file, after) = split_text(rest.get(16..)?)?;
+            (!file.is_empty() && !file.iter().any(u8::is_ascii_control)).then_some(())?;
+            // A name of one byte with all bits set stands for the name before.
+            let same =
+                lines.last().map(|last| &last.2).filter(|last| last.as_bytes() == file || file == [0xff]);
+            let offset = number(rest, 0, 8)?.checked_sub(start)?.saturating_sub(self.line_shift);
+            lines.push((offset, number(rest, 8, 4)? as u32, same.cloned().unwrap_or_else(|| text(file))));
+            rest = after;
+        }
+        rest.iter().all(|padding| *padding == 0).then_some(lines)
+    }
+
     fn load(&mut self, record: &[u8]) -> Option<Load> {
         let word = |offset| number(record, offset, 8);
         let (start, size, origin) = match number(record, 0, 4)? {
             LOAD => {
                 let (start, (owner, lines)) = (word(32)?, std::mem::take(&mut self.lines));
                 let name = text(split_text(record.get(56..)?)?.0);
-                let lines = if owner == start { lines } else { Vec::new() };
+                let size = word(40)?;
+                let are_own = owner == start && lines.iter().all(|(offset, ..)| *offset <= size);
+                let lines = if are_own { lines } else { Vec::new() };
                 (
                     start,
-                    word(40)?,
+                    size,
                     Origin::New(Function { name, lines, eh_frame: std::mem::take(&mut self.eh_frame) }),
                 )
             }
             MOVE => (word(40)?, word(48)?, Origin::MovedFrom(word(32)?)),
             LINES => {
-                self.lines = (word(16)?, Vec::new());
-                let (mut rest, (start, lines)) = (record.get(32..)?, &mut self.lines);
-                for _ in 0..word(24)? {
-                    let (file, after) = split_text(rest.get(16..)?)?;
-                    // A name of one byte with all bits set stands for the name before.
-                    let same = lines
-                        .last()
-                        .map(|last| &last.2)
-                        .filter(|last| last.as_bytes() == file || file == [0xff]);
-                    let offset = number(rest, 0, 8)?.saturating_sub(start.saturating_add(self.line_shift));
-                    lines.push((
-                        offset,
-                        number(rest, 8, 4)? as u32,
-                        same.cloned().unwrap_or_else(|| text(file)),
-                    ));
-                    rest = after;
-                }
+                self.lines = (word(16)?, self.lines_in(record).unwrap_or_default());
                 return None;
             }
             UNWINDING => {
@@ -247,6 +251,28 @@ mod tests {
         assert_eq!(names(&mut log), [(32..33, "half".into())]);
         std::fs::write(&file, format!("30 1 {}\n", "n".repeat(99))).unwrap();
         assert_eq!(names(&mut log), [(48..49, "n".repeat(99))]);
+    }
+
+    #[test]
+    fn lines_are_kept_only_if_their_record_is_sound() {
+        let lines_with = |file: &[u8]| {
+            let words = |words: &[u64]| words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>();
+            let entry = |address, line| [&words(&[address, line]), file, b"\0"].concat();
+            let lines =
+                [words(&[LINES, 0, 0x1000, 2]), entry(0x1000, 7), entry(0x1010, 9), vec![0; 3]].concat();
+            let code = [&words(&[LOAD, 0, 0, 0x1000, 0x1000, 0x20, 0])[..], b"f\0"].concat();
+            let mut dump = Dump::default();
+            assert_eq!(dump.load(&lines), None);
+            let Some(Load { origin: Origin::New(function), .. }) = dump.load(&code) else {
+                panic!("no function")
+            };
+            function.lines
+        };
+        assert_eq!(lines_with(b"a.js"), [(0, 7, "a.js".into()), (16, 9, "a.js".into())]);
+        for file in [&b"a\0"[..], b"a\0.\0j\0s\0", b"\0\0\0\0", b"ab\0cdefghijklmnopqrstuvwxyz", b"\x01\x02"]
+        {
+            assert_eq!(lines_with(file), [], "{file:?}");
+        }
     }
 
     proptest! {

@@ -74,6 +74,8 @@ const JVM_ADVICE: &str = "Java methods have no names. Run java with `-XX:+Preser
 const JVM_CALLERS: &str =
     "Java stacks may be cut or lack callers. Run java with `-XX:+PreserveFramePointer`.";
 const DOTNET_ADVICE: &str = ".NET methods have no names. Set DOTNET_PerfMapEnabled=1.";
+const TOO_MANY_FUNCTIONS: &str =
+    "Some generated code has no names: its process described over 1,048,576 functions at one time.";
 
 impl Owner {
     fn of(pid: u32) -> Option<Self> {
@@ -147,6 +149,7 @@ impl Process {
         let note = |text: &str, limits_trust| Note { limits_trust, text: text.to_owned() };
         if self.samples >= NOTABLE_SAMPLES {
             notes.extend((!self.code.has_names()).then(|| note(names, false)));
+            notes.extend(self.code.has_too_many_functions.then(|| note(TOO_MANY_FUNCTIONS, true)));
             notes.extend(callers.map(|text| note(text, true)));
         }
     }
@@ -197,6 +200,15 @@ impl Jit {
             if let Some(time) = process.read_at {
                 process.read(time);
                 process.code.advance(time, &mut self.book);
+            }
+        }
+    }
+
+    /// Call it after the book is sealed.
+    pub fn make_room(&mut self) {
+        if self.book.make_room() {
+            for process in self.processes.values_mut() {
+                process.code.forget_sites(&mut self.book);
             }
         }
     }

@@ -36,6 +36,15 @@ pub struct Names {
     pub frames: FxHashMap<Name, Frame>,
 }
 
+impl Names {
+    /// Call it after the book is sealed.
+    pub fn make_room(&mut self) {
+        if self.book.make_room() {
+            self.frames.retain(|_, frame| self.book.holds(*frame));
+        }
+    }
+}
+
 pub struct Code {
     /// No other of its process has had it.
     pub id: u64,
@@ -172,14 +181,11 @@ impl Code {
         let run = self.lines.partition_point(|line| line.end <= offset);
         let Line { number, frame: known, .. } =
             self.lines.get(run).or(self.lines.last()).filter(|_| self.name.line > 0)?;
-        if known.get().is_none() {
+        if known.get().is_none_or(|frame| !names.book.holds(frame)) {
             let name = Name { line: *number, ..self.name.clone() };
             let frame =
-                names.frames.get(&name).copied().unwrap_or_else(|| names.book.add(Some(name.clone())));
-            if !names.book.is_full() {
-                names.frames.insert(name, frame);
-            }
-            known.set(Some(frame));
+                names.frames.entry(name).or_insert_with_key(|name| names.book.add(Some(name.clone())));
+            known.set(Some(*frame));
         }
         known.get()
     }
