@@ -10,6 +10,10 @@ const GO_1_20: u32 = 0xffff_fff1;
 const MAX_INLINE_DEPTH: usize = 256;
 const MAX_CLOSURES: usize = 16;
 
+/// The words of `moduledata` at which its `gofunc` and `textsectmap` lie, in Go 1.18, 1.20, 1.26 and
+/// 1.27. The table's magic number does not tell the last three apart.
+const MODULE_LAYOUTS: [(usize, usize); 4] = [(38, 39), (40, 41), (40, 42), (43, 45)];
+
 // The header's offsets of each part.
 const NAMES: usize = 32;
 const UNITS: usize = 40;
@@ -34,9 +38,9 @@ pub struct GoTable {
     /// From its header to the end of its segment.
     bytes: Range<usize>,
     is_1_18: bool,
-    /// What functions' addresses count from, and what their data's do.
+    /// What functions' addresses count from, and what their data's do if the layout is known.
     text: u64,
-    function_data: u64,
+    function_data: Option<u64>,
 }
 
 pub struct GoFunction<'a> {
@@ -68,6 +72,13 @@ fn take_varint(bytes: &mut &[u8]) -> Option<u32> {
     Some(number.iter().rfold(0, |number, byte| number << 7 | u32::from(byte & 0x7f)))
 }
 
+/// Whether the slice at `offset` lists sections of code, each with its offset, end and address.
+fn is_text_section_map(elf: &Elf, module: &[u8], offset: usize, text: u64) -> Option<bool> {
+    let first = elf.bytes_from(ElfAddr(u64_at(module, offset)?))?;
+    let (length, capacity) = (u64_at(module, offset + 8)?, u64_at(module, offset + 16)?);
+    Some(length > 0 && length == capacity && u64_at(first, 0)? == 0 && u64_at(first, 16)? == text)
+}
+
 impl Elf {
     /// Whether it has Go's runtime, for an architecture that can be unwound.
     pub fn is_go(&self) -> bool {
@@ -89,14 +100,22 @@ impl GoTable {
             let magic = u32_at(table, 0).filter(|magic| [GO_1_18, GO_1_20].contains(magic))?;
             (u64_at(table, NAMES)? == names).then_some(())?;
             let is_1_18 = magic == GO_1_18;
-            let (text, function_data) =
-                (u64_at(module, 22 * 8)?, u64_at(module, if is_1_18 { 38 } else { 40 } * 8)?);
+            let text = u64_at(module, 22 * 8)?;
+            let function_data = MODULE_LAYOUTS
+                .into_iter()
+                .find(|(_, sections)| is_text_section_map(elf, module, sections * 8, text) == Some(true))
+                .and_then(|(function_data, _)| u64_at(module, function_data * 8));
             Some(Self { elf: elf.clone(), bytes, is_1_18, text, function_data })
         };
         elf.segments.iter().rev().filter(|segment| !segment.executable).find_map(|segment| {
             let data = elf.bytes_from(ElfAddr(segment.address.0.checked_next_multiple_of(8)?))?;
             (0..data.len()).step_by(8).find_map(|offset| described_at(&data[offset..]))
         })
+    }
+
+    /// If not, as for a later release of Go, functions have names and frame sizes but no [`GoFunction::frames`].
+    pub fn has_known_layout(&self) -> bool {
+        self.function_data.is_some()
     }
 
     fn part(&self, which: usize, offset: u32) -> Option<&[u8]> {
@@ -198,7 +217,7 @@ impl<'a> GoFunction<'a> {
         let index = self.value(first + 4 * INLINE_INDEXES, address)? as usize;
         let tree =
             u32_at(self.record, first + 4 * (tables + INLINE_TREE)).filter(|offset| *offset != u32::MAX)?;
-        let tree = self.table.elf.bytes_from(ElfAddr(self.table.function_data.checked_add(tree.into())?))?;
+        let tree = self.table.elf.bytes_from(ElfAddr(self.table.function_data?.checked_add(tree.into())?))?;
         let name = if self.table.is_1_18 { 20 * index + 12 } else { 16 * index + 4 };
         let call = self
             .range
@@ -215,6 +234,7 @@ impl<'a> GoFunction<'a> {
 
     /// This function, then each that is inlined into the one before.
     pub fn frames(&self, mut address: u64) -> Option<Vec<GoFrame<'a>>> {
+        self.table.has_known_layout().then_some(())?;
         let mut frames = Vec::new();
         while frames.len() < MAX_INLINE_DEPTH {
             let (file, line) = (self.file(address), self.value(LINE_NUMBERS, address)?);

@@ -82,11 +82,16 @@ impl Symbolizer {
             this.read_tables(&found, binary, places);
         }
         if let Some(file) = binary.filter(|_| this.go.is_some()) {
-            this.credit(
-                file,
-                if this.reads_lines { SymbolLevel::Lines } else { SymbolLevel::Symbols },
-                places,
-            );
+            let is_known = this.go.as_ref().is_some_and(GoTable::has_known_layout);
+            let level = if this.reads_lines && is_known { SymbolLevel::Lines } else { SymbolLevel::Symbols };
+            this.credit(file, level, places);
+            if !is_known {
+                this.status.advice = Some(
+                    "Its release of Go is newer than farprof knows, so Go's own table gives no lines or inlined \
+                     functions. Upgrade farprof."
+                        .to_owned(),
+                );
+            }
         }
         let path = paths.first().map_or("", String::as_str);
         match found.last().filter(|file| file.has_dwarf()) {

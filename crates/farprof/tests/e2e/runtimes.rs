@@ -2,8 +2,10 @@
 
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::Arc;
 use std::time::SystemTime;
 
+use farprof_elf::{Elf, GoTable};
 use farprof_testkit::{
     Folded, Host, Machine, PYTHON_MINORS, SshTarget, go_prefix, output, python_prefix, wait_until,
 };
@@ -214,6 +216,15 @@ fn reused_addresses_are_told_apart_even_in_a_container() {
 }
 
 #[test]
+fn generated_code_is_named_after_over_half_a_million_other_places() {
+    let (host, target) = (host(), SshTarget::start());
+    let program = fixture("runtimes/sprawl.c").build_on(&target);
+    let summary = host.collect(&target, &["--frequency", "300", "--", &program]).success().stderr;
+    let rows = host.run(&["report", "hotspots", "--limit", "1", "--format", "csv"]).success().stdout;
+    assert!(rows.contains("last,") && !summary.contains("no names"), "{summary}{rows}");
+}
+
+#[test]
 fn a_jitdumps_unwind_records_lead_out_of_code_with_no_frame_pointer() {
     let (host, target) = (host(), SshTarget::start());
     let program = fixture("runtimes/generator.c").flags("-w").build_on(&target);
@@ -279,6 +290,30 @@ fn stripped_go_has_names_lines_inlined_frames_and_whole_stacks() {
             "{go:?}: {summary}"
         );
     }
+}
+
+#[test]
+fn gos_module_layouts_are_recognised_and_an_unknown_one_gives_no_frames() {
+    let host = host();
+    let built =
+        build_go(&host, Command::new(go_prefix().join("bin/go")).env("CGO_ENABLED", "0"), "exe", "split.go");
+    let elf = Elf::from_bytes(built.clone()).unwrap();
+    let module = elf.range_from(elf.section(".go.module").unwrap().address).unwrap().start;
+    // Go 1.27 has three more words before `rodata`, which is word 39 in Go 1.26.
+    let frames_with_more_words = |words: usize| {
+        let mut bytes = built.clone();
+        bytes.copy_within(module + 39 * 8..module + 45 * 8, module + (39 + words) * 8);
+        bytes[module + 39 * 8..][..words * 8].fill(0);
+        let table = GoTable::find(&Arc::new(Elf::from_bytes(bytes).unwrap())).unwrap();
+        let addresses = (0..100_000).step_by(64).map(|offset| elf.entry.0 - offset);
+        let frames = addresses.filter_map(|address| table.function(address)?.frames(address));
+        frames
+            .map(|frames| frames.iter().map(|frame| frame.function.to_vec()).collect())
+            .collect::<Vec<Vec<_>>>()
+    };
+    assert!(frames_with_more_words(0).iter().any(|frames| frames.len() > 1));
+    assert!(frames_with_more_words(3) == frames_with_more_words(0));
+    assert!(frames_with_more_words(1).is_empty() && frames_with_more_words(5).is_empty());
 }
 
 #[test]
