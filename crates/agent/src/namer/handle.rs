@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
+use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
@@ -16,7 +17,7 @@ use farprof_wire::collector::{LoginUser, Naming};
 use farprof_wire::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::protocol::{Batch, Reply, Request, Stamp, send_file};
+use super::protocol::{Batch, Death, Reply, Request, Stamp, send_file};
 
 /// A namer that spends this long on one module, even on a busy machine, is stuck.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -26,6 +27,8 @@ struct Source {
     file: Option<Arc<File>>,
     root: Option<Arc<File>>,
     depth: Depth,
+    /// What ended the last namer that read it.
+    death: Option<Death>,
     stamp: Option<Stamp>,
 }
 
@@ -77,9 +80,10 @@ impl Namer {
             ModuleKind::Kernel => File::open("/proc/kallsyms").ok().map(Arc::new),
             _ => elf,
         };
-        let _ = self
-            .jobs
-            .send(Job::Add(id, Source { module: module.clone(), file, root, depth: Depth::Lines, stamp }));
+        let _ = self.jobs.send(Job::Add(
+            id,
+            Source { module: module.clone(), file, root, depth: Depth::Lines, death: None, stamp },
+        ));
     }
 
     /// Nothing maps the module any more. Its file is closed once a whole segment has had no frame of it.
@@ -123,6 +127,19 @@ impl Process {
         let process = Self { child: command.spawn()?, socket, added: FxHashSet::default() };
         link::send(&process.socket, &Request::Start(naming.clone()))?;
         Ok(process)
+    }
+
+    /// Why it gave `error` in place of an answer.
+    fn death(mut self, error: &io::Error) -> Death {
+        if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::TimedOut) {
+            return Death::Stuck;
+        }
+        // One that is still alive ends when its socket closes. A kill of ours would hide the cause.
+        let _ = self.socket.shutdown(Shutdown::Both);
+        match self.child.wait().ok().and_then(|status| status.signal()) {
+            Some(libc::SIGKILL | libc::SIGTERM) => Death::Killed,
+            _ => Death::Crashed,
+        }
     }
 }
 
@@ -217,18 +234,23 @@ impl<Sink: Fn(SealedChunk)> Keeper<Sink> {
             return Ok(());
         }
         let mut reading = None;
-        if self.exchange(request, &mut reading).is_ok() {
-            return Ok(());
-        }
-        self.process = None;
+        let Err(error) = self.exchange(request, &mut reading) else { return Ok(()) };
+        let death = self.process.take().map_or(Death::Crashed, |process| process.death(&error));
         let (Some(id), Some(segment)) = (reading, self.segment) else { return Err(None) };
+        let earlier = self.sources.get_mut(&id).and_then(|source| source.death.replace(death));
+        // One kill from outside may have nothing to do with the module.
+        if matches!((earlier, death), (None, Death::Killed)) {
+            return Err(reading);
+        }
         match self.sources.get_mut(&id).map(|source| &mut source.depth) {
             Some(depth @ Depth::Lines) => *depth = Depth::Symbols,
             Some(depth @ Depth::Symbols) => *depth = Depth::Bounds,
             _ => {
                 self.sources.remove(&id);
-                let advice =
-                    Some("Its file is damaged, or was cut short while it was being read.".to_owned());
+                let advice = Some(format!(
+                    "{} Give a copy of it to `farprof finalize --search-dir DIR`.",
+                    death.explanation("file")
+                ));
                 let status = SymbolStatus { advice, ..SymbolStatus::default() };
                 (self.sink)(Record::seal(segment, &[Record::SymbolStatus(id, status)]));
             }
@@ -243,10 +265,10 @@ impl<Sink: Fn(SealedChunk)> Keeper<Sink> {
         };
         if let Request::Name { modules, .. } = request {
             for id in modules.iter().map(|batch| batch.module).filter(|id| process.added.insert(*id)) {
-                let Source { module, file, root, depth, stamp } = &self.sources[&id];
+                let Source { module, file, root, depth, death, stamp } = &self.sources[&id];
                 link::send(
                     &process.socket,
-                    &Request::Add { id, module: module.clone(), depth: *depth, stamp: *stamp },
+                    &Request::Add { id, module: module.clone(), depth: *depth, death: *death, stamp: *stamp },
                 )?;
                 send_file(&process.socket, file.as_deref())?;
                 send_file(&process.socket, root.as_deref())?;
@@ -260,5 +282,22 @@ impl<Sink: Fn(SealedChunk)> Keeper<Sink> {
                 Reply::Done => return Ok(()),
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kill_from_outside_is_told_from_a_crash() {
+        let death = |script, kind: io::ErrorKind| {
+            let child = Command::new("sh").args(["-c", script]).spawn().unwrap();
+            let socket = UnixStream::pair().unwrap().0;
+            Process { child, socket, added: FxHashSet::default() }.death(&kind.into())
+        };
+        assert!(matches!(death("kill -KILL $$", io::ErrorKind::UnexpectedEof), Death::Killed));
+        assert!(matches!(death("ulimit -c 0; kill -ABRT $$", io::ErrorKind::UnexpectedEof), Death::Crashed));
+        assert!(matches!(death("exec sleep 100", io::ErrorKind::WouldBlock), Death::Stuck));
     }
 }

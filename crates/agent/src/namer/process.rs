@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::heat::Heat;
-use super::protocol::{Batch, Reply, Request, Stamp, receive_file};
+use super::protocol::{Batch, Death, Reply, Request, Stamp, receive_file};
 
 /// Lower still, and a run on a busy machine would be slow to end.
 const NICENESS: i32 = 5;
@@ -40,6 +40,7 @@ pub fn restrain() -> u64 {
 struct Added {
     module: Module,
     depth: Depth,
+    death: Option<Death>,
     file: Option<File>,
     stamp: Option<Stamp>,
     /// Keeps open the descriptor through which `places` reaches the process's root.
@@ -124,7 +125,9 @@ pub fn run() -> anyhow::Result<()> {
     while let Ok(request) = link::receive(&worker.socket) {
         match request {
             Request::Start(_) => anyhow::bail!("the namer was started twice"),
-            Request::Add { id, module, depth, stamp } => worker.add(id, module, depth, stamp)?,
+            Request::Add { id, module, depth, death, stamp } => {
+                worker.add(id, module, depth, death, stamp)?
+            }
             Request::Name { segment, modules } => {
                 for batch in modules {
                     worker.name(segment, batch)?;
@@ -146,7 +149,14 @@ pub fn run() -> anyhow::Result<()> {
 }
 
 impl Worker {
-    fn add(&mut self, id: ModuleId, module: Module, depth: Depth, stamp: Option<Stamp>) -> io::Result<()> {
+    fn add(
+        &mut self,
+        id: ModuleId,
+        module: Module,
+        depth: Depth,
+        death: Option<Death>,
+        stamp: Option<Stamp>,
+    ) -> io::Result<()> {
         let (file, root) = (receive_file(&self.socket)?, receive_file(&self.socket)?);
         let mut places = match &root {
             Some(root) => self.places.inside(Root::system(format!("/proc/self/fd/{}", root.as_raw_fd()))),
@@ -155,7 +165,17 @@ impl Worker {
         places.built = file.as_ref().and_then(|file| seconds(file.metadata()));
         self.modules.insert(
             id,
-            Added { module, depth, file, stamp, _root: root, places, lookup: None, sampled: Vec::new() },
+            Added {
+                module,
+                depth,
+                death,
+                file,
+                stamp,
+                _root: root,
+                places,
+                lookup: None,
+                sampled: Vec::new(),
+            },
         );
         Ok(())
     }
@@ -184,12 +204,11 @@ impl Worker {
         names.name(id, &mut **lookup, &added.sampled[known..]);
 
         let mut status = lookup.status();
-        if added.depth < Depth::Lines {
-            status.advice = Some(
-                "Its debug data is damaged, or needs more memory than naming may take on the target, so it was left out. \
-                 Copy its debug file to the host, and run `farprof finalize --search-dir DIR`."
-                    .to_owned(),
-            );
+        if let Some(death) = added.death.filter(|_| added.depth < Depth::Lines) {
+            status.advice = Some(format!(
+                "{} Copy its debug file to the host, and run `farprof finalize --search-dir DIR`.",
+                death.explanation("debug data")
+            ));
         } else if self.naming.on_host_only && status.level == Default::default() && status.advice.is_none() {
             status.advice = Some(
                 "`--symbols host` left it to the host. Give a copy of it with --search-dir or --sysroot."

@@ -26,6 +26,7 @@ pub enum Request {
         id: ModuleId,
         module: Module,
         depth: Depth,
+        death: Option<Death>,
         stamp: Option<Stamp>,
     },
     Name {
@@ -36,6 +37,31 @@ pub enum Request {
     EndSegment {
         forgotten: Vec<ModuleId>,
     },
+}
+
+/// Why a namer ended while it read a module.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Death {
+    /// From outside, as by the OOM killer.
+    Killed,
+    Stuck,
+    /// It also does so at its own memory limit.
+    Crashed,
+}
+
+impl Death {
+    /// `what` is the part of the module that was left out.
+    pub fn explanation(self, what: &str) -> String {
+        match self {
+            Self::Killed => format!(
+                "Its {what} was left out, since the process that read it was killed: the target may be short of memory."
+            ),
+            Self::Stuck => format!("Its {what} was left out, since reading it took too long on the target."),
+            Self::Crashed => format!(
+                "Its {what} is damaged, or needs more memory than naming may take on the target, so it was left out."
+            ),
+        }
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
