@@ -8,29 +8,51 @@ use std::sync::mpsc;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use farprof_elf::Elf;
 use farprof_symbols::{Fetch, hex};
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 
 use crate::terminal::say;
 
-/// A server that is silent for this long is not asked again in this run.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How long a server has to show that it is there.
+const GREETING_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a download may be silent. A server unpacks a whole package before the first byte, which can
+/// take a minute. elfutils' client waits as long.
+const PATIENCE: Duration = Duration::from_secs(90);
+/// A server is left out once so many downloads in a row have stalled or broken off.
+const MAX_FAILURES: u32 = 3;
 /// How long the end of a `collect` believes that no server has a file.
 const MISS_LIFETIME: Duration = Duration::from_secs(600);
 /// A build that nobody has asked for in this long leaves the cache, as it does elfutils' cache.
 const UNUSED: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 const MAX_BYTES: u64 = 16 << 30;
+const SECOND: Duration = Duration::from_secs(1);
 const BLOCK_BYTES: usize = 64 << 10;
 
+struct Server {
+    url: String,
+    has_answered: bool,
+    /// Downloads in a row that stalled or broke off.
+    failures: u32,
+}
+
+/// What a request for one file came to.
+enum Answer {
+    Found,
+    Missing,
+    /// An HTTP status other than 404, which says nothing of other files.
+    Refused(u16),
+}
+
 struct Client {
-    servers: Mutex<Vec<String>>,
+    servers: Mutex<Vec<Server>>,
     cache: PathBuf,
     /// Where gdb and perf keep what they have fetched. It is only read.
     stock_caches: Vec<PathBuf>,
     agent: ureq::Agent,
     headers: Vec<(String, String)>,
+    greeting_patience: Duration,
     patience: Duration,
     max_bytes: u64,
     trusts_misses: bool,
@@ -41,10 +63,16 @@ pub fn from_environment(trusts_misses: bool) -> Option<Fetch> {
     let servers = env::var("DEBUGINFOD_URLS").ok()?;
     // Newer clients take signature policies, such as `ima:enforcing`, among the addresses.
     let servers = servers.split_whitespace().filter(|word| !word.starts_with("ima:"));
-    let servers: Vec<_> = servers.map(|url| url.trim_end_matches('/').to_owned()).collect();
+    let servers: Vec<_> = servers
+        .map(|url| Server { url: url.trim_end_matches('/').to_owned(), has_answered: false, failures: 0 })
+        .collect();
     servers.first()?;
     let path = |name| env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
-    let number = |name| env::var(name).ok()?.trim().parse::<u64>().ok().filter(|number| *number > 0);
+    let number = |name| env::var(name).ok()?.trim().parse::<i64>().ok();
+    // As for elfutils' client, zero or less means no limit.
+    let limit = |name| Some(u64::try_from(number(name)?).ok().filter(|number| *number > 0));
+    let timeout = limit("DEBUGINFOD_TIMEOUT")
+        .map(|seconds| seconds.map(|seconds| Duration::from_secs(seconds.min(u32::MAX.into()))));
     let home = env::home_dir().unwrap_or_default();
     let caches =
         path("XDG_CACHE_HOME").or_else(|| path("LOCALAPPDATA")).unwrap_or_else(|| home.join(".cache"));
@@ -62,8 +90,9 @@ pub fn from_environment(trusts_misses: bool) -> Option<Fetch> {
             }),
         agent: agent(),
         headers: headers.map(|(name, value)| (name.trim().to_owned(), value.trim().to_owned())).collect(),
-        patience: number("DEBUGINFOD_TIMEOUT").map_or(PATIENCE, Duration::from_secs),
-        max_bytes: number("DEBUGINFOD_MAXSIZE").unwrap_or(MAX_BYTES),
+        greeting_patience: timeout.flatten().unwrap_or(GREETING_PATIENCE),
+        patience: timeout.map_or(PATIENCE, |limit| limit.unwrap_or(Duration::MAX)),
+        max_bytes: limit("DEBUGINFOD_MAXSIZE").flatten().unwrap_or(MAX_BYTES),
         trusts_misses,
     };
     prune(&client.cache);
@@ -89,6 +118,10 @@ fn agent() -> ureq::Agent {
 /// A server's address without its password.
 fn shown(server: &str) -> &str {
     server.rsplit('@').next().unwrap_or(server)
+}
+
+fn silent_for(time: Duration) -> anyhow::Error {
+    anyhow!("it was silent for {} s\nDEBUGINFOD_TIMEOUT=SECONDS waits longer.", time.as_secs())
 }
 
 fn has_build_id(file: &Path, build_id: &[u8]) -> bool {
@@ -125,52 +158,96 @@ impl Client {
         }
         let mut servers = self.servers.lock().unwrap_or_else(PoisonError::into_inner);
         // The marker lists the servers that were asked, so that a new one is.
-        let (miss, asked) =
-            (directory.join("miss"), Vec::from_iter(servers.iter().map(|server| shown(server))).join(" "));
+        let (miss, asked) = (
+            directory.join("miss"),
+            Vec::from_iter(servers.iter().map(|server| shown(&server.url))).join(" "),
+        );
         if self.trusts_misses
             && age(&miss).is_some_and(|age| age < MISS_LIFETIME)
             && fs::read(&miss).is_ok_and(|text| text == asked.as_bytes())
         {
             return None;
         }
-        let (mut found, count) = (false, servers.len());
-        servers.retain(|server| {
-            let outcome = if found { Ok(true) } else { self.download(server, build_id, &directory) };
-            let outcome = outcome.map_err(|error| {
-                say(format_args!("debuginfod server {} is left out of this run: {error:#}", shown(server)))
-            });
-            outcome.map(|has_it| found = has_it).is_ok()
+        let (mut found, mut all_lack_it) = (false, !servers.is_empty());
+        servers.retain_mut(|server| {
+            if found {
+                return true;
+            }
+            let name = shown(&server.url).to_owned();
+            let answer = self.greet(server).and_then(|()| self.download(&server.url, build_id, &directory));
+            server.failures = if answer.is_ok() { 0 } else { server.failures + 1 };
+            all_lack_it &= matches!(answer, Ok(Answer::Missing));
+            match answer {
+                Ok(Answer::Found) => found = true,
+                Ok(Answer::Missing) => {}
+                Ok(Answer::Refused(status)) => {
+                    say(format_args!(
+                        "debuginfod server {name} gave HTTP status {status} for debug file {id}"
+                    ));
+                }
+                Err(error) if server.has_answered && server.failures < MAX_FAILURES => {
+                    say(format_args!(
+                        "debug file {id} did not come from debuginfod server {name}: {error:#}"
+                    ));
+                }
+                Err(error) => {
+                    say(format_args!("debuginfod server {name} is left out of this run: {error:#}"));
+                    return false;
+                }
+            }
+            true
         });
-        if !found && count > 0 && servers.len() == count {
+        if all_lack_it {
             let _ = fs::create_dir_all(&directory).and_then(|()| fs::write(miss, asked));
         }
         found.then(|| directory.join("debuginfo"))
     }
 
-    /// Says whether the server had the file. An error means that it cannot be relied on.
-    fn download(&self, server: &str, build_id: &[u8], directory: &Path) -> Result<bool> {
+    /// Tells a server that is down from one that is slow to unpack, with a request that takes no work.
+    /// To connect is not enough: the kernel does that for a server that never accepts.
+    fn greet(&self, server: &mut Server) -> Result<()> {
+        if !server.has_answered && !server.url.starts_with("file://") {
+            let request = self.agent.head(format!("{}/", server.url));
+            let limit = Some(self.greeting_patience);
+            match request.config().timeout_global(limit).max_redirects(0).build().call() {
+                Ok(_) | Err(ureq::Error::StatusCode(_)) => {}
+                Err(ureq::Error::Timeout(_)) => return Err(silent_for(self.greeting_patience)),
+                // Its own message would quote the address, which may hold a password.
+                Err(ureq::Error::BadUri(_)) => bail!("it is not an http, https or file address"),
+                Err(error) => return Err(error.into()),
+            }
+        }
+        server.has_answered = true;
+        Ok(())
+    }
+
+    fn download(&self, server: &str, build_id: &[u8], directory: &Path) -> Result<Answer> {
         let id = hex(build_id);
         let blocks = self.request(format!("{server}/buildid/{id}/debuginfo"));
         let cannot_write = || format!("cannot write to {}", directory.display());
         let (mut file, mut size, mut started) = (None, 0, Some(Instant::now()));
         loop {
-            let silent = || {
-                anyhow!(
-                    "it was silent for {} s\nDEBUGINFOD_TIMEOUT=SECONDS waits longer.",
-                    self.patience.as_secs()
-                )
+            // Whether it waits for the first block or reads many, a fetch that takes a second is announced.
+            if started.take_if(|started| started.elapsed() >= SECOND).is_some() {
+                say(format_args!("fetching debug file {id} from {}", shown(server)));
+            }
+            let wait = if started.is_some() { SECOND } else { self.patience };
+            let block = match blocks.recv_timeout(wait) {
+                Ok(Ok(block)) => block,
+                Ok(Err(error)) => match error.downcast_ref() {
+                    Some(&ureq::Error::StatusCode(status)) => return Ok(Answer::Refused(status)),
+                    _ => return Err(error),
+                },
+                Err(_) if started.is_some() => continue,
+                Err(_) => return Err(silent_for(self.patience)),
             };
-            let block = blocks.recv_timeout(self.patience).map_err(|_| silent())??;
             if block.is_empty() {
                 break;
             }
             size += block.len() as u64;
             if size > self.max_bytes {
                 say(format_args!("debug file {id} is left out: it is larger than DEBUGINFOD_MAXSIZE"));
-                return Ok(false);
-            }
-            if started.take_if(|started| started.elapsed().as_secs() >= 1).is_some() {
-                say(format_args!("fetching debug file {id} from {}", shown(server)));
+                return Ok(Answer::Missing);
             }
             let file = match &mut file {
                 Some(file) => file,
@@ -182,10 +259,10 @@ impl Client {
             };
             file.write_all(&block).with_context(cannot_write)?;
         }
-        let Some(file) = file else { return Ok(false) };
+        let Some(file) = file else { return Ok(Answer::Missing) };
         ensure!(has_build_id(file.path(), build_id), "what it sent for build {id} is not that build");
         file.persist(directory.join("debuginfo")).with_context(cannot_write)?;
-        Ok(true)
+        Ok(Answer::Found)
     }
 
     /// The body in blocks, then an empty one. It comes through a thread so that one time limit
@@ -201,8 +278,6 @@ impl Client {
             }
             match request.call() {
                 Err(ureq::Error::StatusCode(404)) => Ok(Box::new(std::io::empty())),
-                // Its own message would quote the address, which may hold a password.
-                Err(ureq::Error::BadUri(_)) => Err(anyhow!("it is not an http, https or file address")),
                 response => Ok(Box::new(response?.into_body().into_reader())),
             }
         };

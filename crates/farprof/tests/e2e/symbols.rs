@@ -1,6 +1,7 @@
 //! Names, source and assembly, wherever the files are.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::{Command, Stdio};
 
@@ -272,6 +273,59 @@ fn debuginfod_is_asked_once_and_a_silent_server_is_left_out() {
     server.wait().unwrap();
     collect(format!("http://{address}/"), "60");
     assert_named(&host);
+}
+
+/// Runs `finalize` with a debuginfod server whose answer to each GET is `answer`'s status and body.
+fn finalize_with_server(host: &Host, mut answer: impl FnMut() -> (u16, Vec<u8>) + Send + 'static) -> Outcome {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let lines = BufReader::new(&client).lines().map_while(Result::ok);
+            let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+            let (status, body) = if request[0].starts_with("GET") { answer() } else { (405, Vec::new()) };
+            let head =
+                format!("HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {}\r\n\r\n", body.len());
+            let _ = client.write_all(&[head.as_bytes(), &body].concat());
+        }
+    });
+    Outcome::of(host.command(&["finalize"]).env("DEBUGINFOD_URLS", url).env("NO_PROXY", "*"))
+}
+
+#[test]
+fn a_debuginfod_server_may_fail_for_one_file_and_be_slow_with_the_next() {
+    let (host, target) = (host(), SshTarget::start());
+    let first = fixture(HOT).name("first").flags("-s -O1").build_on(&target);
+    let app = stripped(&host, &target, "");
+    host.collect(&target, &["--", "sh", "-c", &format!("{first} 100; {app}")]).success();
+    let (debug_file, mut requests) = (fs::read(host.directory().join("store/renamed")).unwrap(), 0);
+    let outcome = finalize_with_server(&host, move || {
+        requests += 1;
+        if requests == 2 {
+            // Longer than a server gets to show that it is there.
+            std::thread::sleep(std::time::Duration::from_secs(7));
+        }
+        if requests == 1 { (503, Vec::new()) } else { (200, debug_file.clone()) }
+    });
+    let said = outcome.success().stderr;
+    assert!(said.contains("status 503") && said.contains("added names for hot"), "{said}");
+    assert!(!said.contains("silent"), "{said}");
+}
+
+#[test]
+fn a_result_that_is_truncated_while_it_is_read_gives_an_error_and_no_stray_file() {
+    let (host, target) = (host(), SshTarget::start());
+    let app = stripped(&host, &target, "");
+    host.collect(&target, &["--", &app]).success();
+    let result = host.directory().join("r000hs.farprof");
+    let debug_file = fs::read(host.directory().join("store/renamed")).unwrap();
+    let outcome = finalize_with_server(&host, move || {
+        fs::write(&result, "").unwrap();
+        (200, debug_file.clone())
+    });
+    outcome.failure(1, &["truncated while farprof was reading it"]);
+    let mut names = fs::read_dir(host.directory()).unwrap().map(|entry| entry.unwrap().file_name());
+    assert!(!names.any(|name| name.to_string_lossy().starts_with(".farprof")));
 }
 
 #[test]
