@@ -177,12 +177,22 @@ impl ResultFile {
 
     /// Takes the dropped segments out of the file.
     pub fn remove_dropped(&mut self) -> io::Result<()> {
-        if self.dropped_bytes > 0 {
-            self.file = self.copy_beside(&self.path, &[])?.persist(&self.path)?;
-            mark_as_growing(&self.file);
-            self.length = self.file.stream_position()?;
-            self.dropped_bytes = 0;
+        if self.dropped_bytes == 0 {
+            return Ok(());
         }
+        let (copy, copy_path) = self.copy_beside(&self.path, &[])?.into_parts();
+        mark_as_growing(&copy);
+        // Windows cannot replace a file that is open. Elsewhere it stays open, to keep its lock.
+        let old = Some(std::mem::replace(&mut self.file, copy)).filter(|_| cfg!(unix));
+        if let Err(failure) = copy_path.persist(&self.path) {
+            self.file = old.map_or_else(|| OpenOptions::new().write(true).open(&self.path), Ok)?;
+            self.file.seek(SeekFrom::Start(self.length))?;
+            // There a reader keeps it from being replaced too, so the dropped segments stay for now.
+            let is_being_read = cfg!(windows) && failure.error.kind() == io::ErrorKind::PermissionDenied;
+            return if is_being_read { Ok(()) } else { Err(failure.error) };
+        }
+        self.length = self.file.stream_position()?;
+        self.dropped_bytes = 0;
         Ok(())
     }
 

@@ -171,11 +171,14 @@ impl Rotation {
         }
         match self.open.get_mut(&number) {
             Some(part) => part.file.append(chunk),
-            None => match std::fs::File::options().append(true).open(part_path(&self.base, number)) {
-                Ok(mut file) => file.lock().and_then(|()| file.write_all(chunk.bytes())),
-                // It is no longer kept.
-                Err(_) => Ok(()),
-            },
+            // Windows does not lock a handle that may only append.
+            None => {
+                match std::fs::File::options().read(true).append(true).open(part_path(&self.base, number)) {
+                    Ok(mut file) => file.lock().and_then(|()| file.write_all(chunk.bytes())),
+                    // It is no longer kept.
+                    Err(_) => Ok(()),
+                }
+            }
         }
     }
 
