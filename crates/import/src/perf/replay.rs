@@ -18,8 +18,9 @@ const MMAP2_FILE_AT: usize = 40;
 const KERNEL_PID: u32 = u32::MAX;
 /// How many records may lie between an exec and its mapping of the loader.
 const EXEC_RECORDS: usize = 64;
-/// Linux gives aarch64 processes 48 bits of addresses unless they ask for more. Signatures take the rest.
-const AARCH64_CODE_MASK: u64 = (1 << 48) - 1;
+const SAMPLE: u32 = 9;
+/// The sizes of user addresses that Linux can be built for on aarch64.
+const AARCH64_ADDRESS_BITS: [u32; 6] = [36, 39, 42, 47, 48, 52];
 
 struct Replay<'a> {
     events: &'a Events,
@@ -70,6 +71,13 @@ fn starts_program(events: &Events, pid: u32, following: &[Entry]) -> bool {
     })
 }
 
+/// A return address's signature takes the bits above the kernel's address size. perf does not record
+/// that size, but the vdso and libraries are mapped near the top of it.
+fn aarch64_code_mask(mapping_starts: impl Iterator<Item = u64>) -> Option<u64> {
+    let masks = AARCH64_ADDRESS_BITS.map(|bits| (1 << bits) - 1);
+    mapping_starts.filter_map(|start| masks.into_iter().find(|mask| start <= *mask)).max()
+}
+
 pub fn replay<'a>(
     entries: &[Entry<'a>],
     events: &'a Events,
@@ -80,7 +88,12 @@ pub fn replay<'a>(
     let arch = architecture(features, events);
     let mut walker = Walker::new(arch.unwrap_or(Arch::X86_64), MAX_STACK_FRAMES);
     if arch == Some(Arch::Aarch64) {
-        walker.code_mask = AARCH64_CODE_MASK;
+        let others = entries.iter().filter(|entry| u32_at(entry.bytes, 0) != Some(SAMPLE));
+        let starts = others.filter_map(|entry| match parse(events, entry)?.body {
+            Body::Task(TaskEvent::Map { pid, mapped }) if pid != KERNEL_PID => Some(mapped.start.0),
+            _ => None,
+        });
+        walker.code_mask = aarch64_code_mask(starts).unwrap_or(walker.code_mask);
     }
     let kernel = Module { kind: ModuleKind::Kernel, path: "[kernel]".into(), build_id: Vec::new() };
     let mut replay = Replay {
@@ -253,5 +266,19 @@ impl<'a> Replay<'a> {
             format!("recorded by perf: {}", if events.is_empty() { "no samples" } else { &described });
         let method = Method { name: format!("perf {default_metric}"), description, default_metric };
         self.sink.finish(method, self.end.saturating_add(TIME_STEP_NS))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn signatures_start_above_the_highest_user_mapping() {
+        let bits = |starts: &[u64]| aarch64_code_mask(starts.iter().copied()).map(u64::count_ones);
+        assert_eq!(bits(&[0x40_0000, 0x7f_8a12_3000, 0xffff_ffc0_0800_0000]), Some(39));
+        assert_eq!(bits(&[0xaaaa_d5e0_0000, 0xffff_9c41_0000]), Some(48));
+        assert_eq!(bits(&[0xffff_9c41_0000, 0xf_ffff_9c41_0000]), Some(52));
+        assert_eq!(bits(&[]), None);
     }
 }
