@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus, Stdio};
 use std::sync::mpsc::Sender;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use farprof_sys::signals;
 use farprof_wire::ProgramEnd;
 use farprof_wire::collector::Usage;
@@ -103,24 +103,41 @@ fn working_directory(given: &[u8]) -> anyhow::Result<PathBuf> {
     })
 }
 
+const CHECKED_SCRIPT_BYTES: u64 = 1 << 20;
+
+/// What is wrong with a script's encoding, and the tool that mends it. A shell would say nothing:
+/// it takes a carriage return as part of a value, or of a comment.
+fn misread_by_shells(script: &[u8]) -> Option<(&'static str, &'static str)> {
+    let first_line = script.split(|byte| *byte == b'\n').next()?;
+    if ["\u{feff}".as_bytes(), b"\xff\xfe", b"\xfe\xff"].iter().any(|mark| script.starts_with(mark)) {
+        Some(("has a byte order mark", "dos2unix"))
+    } else if first_line.contains(&0) {
+        Some(("is not text in UTF-8", "iconv"))
+    } else if script.windows(2).any(|pair| pair == b"\r\n") {
+        Some(("has CRLF line ends", "dos2unix"))
+    } else {
+        // One further down may be meant, as in a pattern for sed.
+        first_line.contains(&b'\r').then_some(("has CR line ends", "mac2unix"))
+    }
+}
+
 /// A relative path starts at `--cwd`, or failing that where the login does.
 fn setup_script(given: &[u8], directory: Option<&Path>) -> anyhow::Result<PathBuf> {
     let given = expand_home(given);
     let path =
         directory.map(|directory| directory.join(&given)).filter(|path| path.exists()).unwrap_or(given);
-    let mut start = Vec::new();
-    File::open(&path).and_then(|file| file.take(4096).read_to_end(&mut start)).map_err(|error| {
-        anyhow!(
-            "cannot read the setup script {}: {error}\n--setup names a file on the target.",
-            path.display()
-        )
-    })?;
-    // A shell would put a carriage return at the end of every value, without a word.
-    ensure!(
-        !start.starts_with("\u{feff}".as_bytes()) && !start.windows(2).any(|pair| pair == b"\r\n"),
-        "the setup script {} has CRLF line ends or a byte order mark, which shells misread\nConvert it with dos2unix.",
-        path.display()
-    );
+    let mut text = Vec::new();
+    File::open(&path).and_then(|file| file.take(CHECKED_SCRIPT_BYTES).read_to_end(&mut text)).map_err(
+        |error| {
+            anyhow!(
+                "cannot read the setup script {}: {error}\n--setup names a file on the target.",
+                path.display()
+            )
+        },
+    )?;
+    if let Some((fault, remedy)) = misread_by_shells(&text) {
+        bail!("the setup script {} {fault}, which shells misread\nConvert it with {remedy}.", path.display());
+    }
     Ok(std::path::absolute(path)?)
 }
 

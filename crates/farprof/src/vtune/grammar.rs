@@ -216,15 +216,22 @@ impl CommandLine {
     }
 
     /// Our spelling of the options that have one.
-    pub fn respelled(&self) -> impl Iterator<Item = String> {
-        self.options.iter().filter_map(|(spec, value)| match spec.meaning {
-            Meaning::Same(ours) if spec.is_switch => (value == ON).then(|| format!("--{ours}")),
-            Meaning::Same(ours @ ("search-dir" | "source-dir")) => {
-                Some(format!("--{ours}={}", without_search_flags(value)))
+    pub fn respelled(&self) -> Vec<String> {
+        let mut words = Vec::new();
+        for (spec, value) in &self.options {
+            match spec.meaning {
+                Meaning::Same(ours) if spec.is_switch => {
+                    words.extend((value == ON).then(|| format!("--{ours}")))
+                }
+                Meaning::Same(ours @ ("search-dir" | "source-dir")) => {
+                    let (options, directory) = flagged_directory(value).unwrap_or((vec![ours], value));
+                    words.extend(options.iter().map(|option| format!("--{option}={directory}")));
+                }
+                Meaning::Same(ours) => words.push(format!("--{ours}={value}")),
+                _ => {}
             }
-            Meaning::Same(ours) => Some(format!("--{ours}={value}")),
-            _ => None,
-        })
+        }
+        words
     }
 
     pub fn is_quiet(&self) -> bool {
@@ -238,10 +245,17 @@ impl CommandLine {
     }
 }
 
-/// Early releases wrote `all:rp=DIR`.
-fn without_search_flags(value: &str) -> &str {
-    let is_flags = |flags: &str| matches!(flags.split(':').next(), Some("all" | "bin" | "sym" | "src"));
-    value.split_once('=').filter(|(flags, _)| is_flags(flags)).map_or(value, |(_, directory)| directory)
+/// Early releases wrote `all:rp=DIR`, where the first word says what is looked for. Gives our options
+/// for that, and the directory.
+fn flagged_directory(value: &str) -> Option<(Vec<&'static str>, &str)> {
+    let (flags, directory) = value.split_once('=')?;
+    let options = match flags.split(':').next()? {
+        "all" => vec!["search-dir", "source-dir"],
+        "bin" | "sym" => vec!["search-dir"],
+        "src" => vec!["source-dir"],
+        _ => return None,
+    };
+    Some((options, directory))
 }
 
 fn text(word: OsString) -> Result<String> {
@@ -278,7 +292,9 @@ mod tests {
         let line = parse("-c hotspots -no-summary -search-dir all:rp=/s ./app -r x -- y").unwrap();
         assert_eq!(line.program, ["./app", "-r", "x", "--", "y"]);
         assert_eq!([line.value("summary"), line.value("result-dir")], [Some(OFF), None]);
-        assert_eq!(line.respelled().collect::<Vec<_>>(), ["--search-dir=/s"]);
+        assert_eq!(line.respelled(), ["--search-dir=/s", "--source-dir=/s"]);
+        let line = parse("-c hotspots -search-dir src:r=/a -search-dir sym=/b -search-dir /c=d").unwrap();
+        assert_eq!(line.respelled(), ["--source-dir=/a", "--search-dir=/b", "--search-dir=/c=d"]);
     }
 
     #[test]

@@ -77,7 +77,7 @@ fn print(text: &str) -> Result<ExitCode> {
 /// Runs one of our own commands on `results`, with the options that only need another spelling.
 fn run_own(line: &CommandLine, command: &[&str], results: Vec<std::path::PathBuf>) -> Result<ExitCode> {
     let mut words: Vec<OsString> = ["farprof"].iter().chain(command).map(OsString::from).collect();
-    words.extend(line.respelled().map(OsString::from));
+    words.extend(line.respelled().into_iter().map(OsString::from));
     for result in results {
         words.push("--result=".into());
         words.last_mut().into_iter().for_each(|word| word.push(&result));

@@ -115,6 +115,9 @@ fn a_program_that_cannot_start_is_explained_and_leaves_no_result() {
     target.write("orphan", "#!/no/such/shell\n");
     target.write("damaged", b"\x7fELF\0\0\0");
     target.write("failing.sh", "false");
+    target.write("mac.sh", "# Settings\rexport A=1\r");
+    target.write("joined.sh", "# Settings\n".repeat(1000) + "export A=1\r\n");
+    target.write("wide.sh", b"\xff\xfe#\0\n\0");
     for (arguments, phrases) in [
         (&["--", "./absent"][..], &["./absent", "no such file"][..]),
         (&["--", "dos"], &["PATH", "write ./dos"]),
@@ -125,6 +128,9 @@ fn a_program_that_cannot_start_is_explained_and_leaves_no_result() {
         (&["--cwd", "nowhere", "--", "true"], &["nowhere", "--cwd"]),
         (&["--setup", "absent.sh", "--", "true"], &["absent.sh", "--setup"]),
         (&["--setup", "failing.sh", "--", "true"], &["failing.sh failed"]),
+        (&["--setup", "mac.sh", "--", "true"], &["CR line ends", "mac2unix"]),
+        (&["--setup", "joined.sh", "--", "true"], &["CRLF line ends", "dos2unix"]),
+        (&["--setup", "wide.sh", "--", "true"], &["byte order mark"]),
         (&["--push", "--", "absent"], &["cannot push absent"]),
     ] {
         host.collect(&target, arguments).failure(1, phrases);
