@@ -19,7 +19,14 @@ libfuzzer_sys::fuzz_target!(init: sow(seeds), |bytes: &[u8]| {
     let [sample_type, read_format, branch_sample_type, sample_regs_user] =
         std::array::from_fn(|index| u64::from_le_bytes(words.as_chunks().0[index]));
     for (sample_id_all, arch) in [(true, Some(Arch::X86_64)), (true, Some(Arch::Aarch64)), (false, None)] {
-        let layout = Layout { sample_type, read_format, branch_sample_type, sample_regs_user, sample_id_all };
+        let layout = Layout {
+            sample_type,
+            read_format,
+            branch_sample_type,
+            sample_regs_user,
+            sample_id_all,
+            exclude_kernel: !sample_id_all,
+        };
         Record::time(&layout, record);
         if let Some(Record { at, body: Body::Sample(sample), .. }) = Record::parse(&layout, record) {
             sample.snapshot(at, arch, &mut SampleScratch::default());

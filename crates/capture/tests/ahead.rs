@@ -19,6 +19,7 @@ const LAYOUT: Layout = Layout {
     // BP, SP and IP.
     sample_regs_user: 0b1_1100_0000,
     sample_id_all: false,
+    exclude_kernel: false,
 };
 
 #[derive(Debug, Clone)]

@@ -54,6 +54,35 @@ fn a_kernel_sample_gives_both_stacks_and_leaves_out_stale_bytes() {
 }
 
 #[test]
+fn a_sample_that_skids_into_the_kernel_has_only_its_user_stack() {
+    let user_only = |sample_type| Layout {
+        sample_type,
+        sample_regs_user: 1 << 8,
+        exclude_kernel: true,
+        ..Layout::default()
+    };
+    let with_stack = user_only(fields::IP | fields::CALLCHAIN | fields::REGS_USER | fields::STACK_USER);
+    let cases: [(Layout, &[u64], u64); 3] = [
+        (with_stack, &[0xff10, 2, -128i64 as u64, 0xff10, 2, 0x4000, 8, 0xaaaa, 8], 0x4000),
+        (user_only(fields::IP | fields::CALLCHAIN), &[0xff10, 2, -512i64 as u64, 0x4000], 0x4000),
+        (user_only(fields::IP), &[0xff10], 0),
+    ];
+    for (layout, words, leaf) in cases {
+        let (bytes, mut scratch) = (record(9, 1, words), SampleScratch::default());
+        let Some(Record { at, body: Body::Sample(sample), .. }) = Record::parse(&layout, &bytes) else {
+            panic!("no sample")
+        };
+        let snapshot = sample.snapshot(at, Some(Arch::X86_64), &mut scratch);
+        let found = match snapshot.user {
+            UserStack::Copied { registers, .. } => registers.get(16),
+            UserStack::Chain(chain, _) => chain.first().copied(),
+            UserStack::None => None,
+        };
+        assert_eq!((snapshot.kernel, found), (&[][..], Some(leaf)));
+    }
+}
+
+#[test]
 fn a_mapping_has_a_build_id_or_an_inode() {
     let layout = Layout {
         sample_type: fields::TID | fields::TIME | fields::CPU,
@@ -91,10 +120,10 @@ proptest! {
     #[test]
     fn the_quick_time_is_the_parsed_time_whatever_the_bytes(
         (sample_type, read_format, branch_sample_type, sample_regs_user, sample_id_all) in any::<(u64, u64, u64, u64, bool)>(),
-        (kind, misc) in (0..17u32, any::<u16>()),
+        (kind, misc, exclude_kernel) in (0..17u32, any::<u16>(), any::<bool>()),
         words in prop::collection::vec(prop_oneof![0..4u64, any::<u64>()], 0..40),
     ) {
-        let layout = Layout { sample_type, read_format, branch_sample_type, sample_regs_user, sample_id_all };
+        let layout = Layout { sample_type, read_format, branch_sample_type, sample_regs_user, sample_id_all, exclude_kernel };
         let bytes = record(kind, misc, &words);
         if let Some(parsed) = Record::parse(&layout, &bytes) {
             prop_assert_eq!(Record::time(&layout, &bytes).unwrap_or(0), parsed.at.time);

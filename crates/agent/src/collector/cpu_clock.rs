@@ -1,4 +1,6 @@
-//! Samples of CPU time: from the cycles counter where it works, and otherwise from cpu-clock.
+//! Samples of CPU time: from the kernel's cpu-clock timer, or from the cycles counter if that is asked for.
+
+use std::ops::Range;
 
 use anyhow::Result;
 use farprof_capture::Moment;
@@ -8,31 +10,27 @@ use farprof_unwind::Arch;
 use farprof_wire::collector::Plan;
 use farprof_wire::{LabelsId, Method, Metric, Series, SeriesId, Unit};
 
-use super::SECOND;
-use super::cycles::{self, CycleTime};
-use super::feed::{Abilities, Feed, FeedEvent, checked_frequency, counting_attr};
+use super::cycles::{Counter, Weights};
+use super::feed::{Abilities, FeedEvent, checked_frequency, counting_attr};
 use super::recording::{Recording, Row};
+use super::{SECOND, timer_period};
 
-/// Off the round number, so that sampling does not keep step with a program's own timers.
 const DEFAULT_FREQUENCY: u32 = 999;
 const SLOW_FREQUENCY: u32 = 199;
 /// The share of unsampled time from which the summary explains it.
 const NOTABLE_UNSAMPLED: f64 = 0.1;
 
 pub struct CpuClock {
+    /// As asked for. The true rate is a little off it.
     pub frequency: u32,
+    period_ns: u64,
     sees_kernel: bool,
     series: SeriesId,
-    /// One for each kind of core, or the one timer. They end the feed's plan, from `first_event` on.
-    sources: Vec<Source>,
-    first_event: usize,
+    /// Their places in the feed's plan.
+    events: Range<usize>,
+    /// Set when the stacks come from the cycles counter.
+    cycles: Option<Weights>,
     scratch: SampleScratch,
-}
-
-struct Source {
-    /// Its period is in cycles if there is a `cycle_time`, and otherwise in nanoseconds.
-    event: FeedEvent,
-    cycle_time: Option<CycleTime>,
 }
 
 /// What became of a sample.
@@ -49,6 +47,15 @@ pub fn cpu_series(recording: &mut Recording) -> SeriesId {
     recording.capture.writer.add_series(Series { name: "cpu".to_owned(), metrics, spans: false })
 }
 
+fn wanted_counter(plan: &Plan, abilities: &Abilities, recording: &mut Recording) -> Option<Counter> {
+    plan.knobs.get("sampling").filter(|method| *method == "cycles")?;
+    let counter = Counter::try_out(abilities);
+    if let Err(cause) = &counter {
+        recording.explain(format!("cpu-clock was used in place of cycles: {cause}."));
+    }
+    counter.ok()
+}
+
 impl CpuClock {
     /// Adds its own to the `events` of a feed's plan.
     pub fn new(
@@ -57,42 +64,54 @@ impl CpuClock {
         events: &mut Vec<FeedEvent>,
         recording: &mut Recording,
     ) -> Result<Self> {
-        let counters = cycles::counters(abilities).unwrap_or_default();
-        let is_slow = counters.iter().any(|(_, cycle)| cycle.is_slow);
+        let counter = wanted_counter(plan, abilities, recording);
+        let is_slow = counter.as_ref().is_some_and(|counter| counter.is_slow);
         let frequency =
             checked_frequency(plan.frequency, if is_slow { SLOW_FREQUENCY } else { DEFAULT_FREQUENCY })?;
-        let period_ns = SECOND / u64::from(frequency);
-        let source = |mut event: FeedEvent, cycle_time: Option<CycleTime>| {
-            event.attr.sample_period =
-                cycle_time.as_ref().map_or(period_ns, |cycle| cycle.cycles_in(period_ns));
-            Source { event, cycle_time }
-        };
-        let mut sources: Vec<_> =
-            counters.into_iter().map(|(event, cycle)| source(event, Some(cycle))).collect();
-        if sources.is_empty() {
-            let timer = counting_attr(abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_CPU_CLOCK.into());
-            sources.push(source(FeedEvent::new(timer), None));
+        let period_ns = timer_period::near(SECOND / u64::from(frequency));
+
+        let first_event = events.len();
+        let mut timer = counting_attr(abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_CPU_CLOCK.into());
+        timer.sample_period = period_ns;
+        events.push(FeedEvent { stack: counter.is_none(), ..FeedEvent::new(timer) });
+        let cycles = counter.is_some().then(|| Weights::new(period_ns));
+        if let Some(Counter { parts, cycle_ns, .. }) = counter {
+            for mut part in parts {
+                part.attr.sample_period = ((period_ns as f64 / cycle_ns) as u64).max(1);
+                events.push(part);
+            }
         }
-        let (first_event, series, scratch) = (events.len(), cpu_series(recording), SampleScratch::default());
-        events.extend(sources.iter().map(|source| source.event.clone()));
-        Ok(Self { frequency, sees_kernel: abilities.kernel, series, sources, first_event, scratch })
+        Ok(Self {
+            frequency,
+            period_ns,
+            sees_kernel: abilities.kernel,
+            series: cpu_series(recording),
+            events: first_event..events.len(),
+            cycles,
+            scratch: SampleScratch::default(),
+        })
     }
 
     /// The places of its events in the feed's plan.
-    pub fn events(&self) -> std::ops::Range<usize> {
-        self.first_event..self.first_event + self.sources.len()
+    pub fn events(&self) -> Range<usize> {
+        self.events.clone()
+    }
+
+    /// The place of its timer, which runs whenever the subject does.
+    pub fn timer(&self) -> usize {
+        self.events.start
     }
 
     pub fn period_ns(&self) -> u64 {
-        SECOND / u64::from(self.frequency)
+        self.period_ns
     }
 
     pub fn method(&self) -> Method {
-        let name = if self.sources[0].cycle_time.is_some() { "cycles" } else { "cpu-clock" };
+        let name = if self.cycles.is_some() { "cycles" } else { "cpu-clock" };
         let modes = if self.sees_kernel { "user and kernel mode" } else { "user mode only" };
         Method {
             name: name.to_owned(),
-            description: format!("{name} at {} Hz, {modes}", self.frequency),
+            description: format!("{name} at about {} Hz, {modes}", self.frequency),
             default_metric: "cpu-time".to_owned(),
         }
     }
@@ -104,25 +123,20 @@ impl CpuClock {
         labels: LabelsId,
         recording: &mut Recording,
     ) -> Weighed {
-        let is_on_cpu =
-            |source: &&Source| source.event.cpus.as_ref().is_none_or(|cpus| cpus.contains(&at.cpu));
-        let Source { event, cycle_time } = self.sources.iter().find(is_on_cpu).unwrap_or(&self.sources[0]);
-        let period = event.attr.sample_period;
-        let cpu_ns = cycle_time.as_ref().map_or(period, |cycle| cycle.time_of(period));
+        let cpu_ns = match &mut self.cycles {
+            None => self.period_ns,
+            Some(weights) if sample.has_registers() => weights.sample(at.tid),
+            Some(weights) => {
+                weights.tick(at.tid);
+                return Weighed { cpu_ns: 0, kept: None };
+            }
+        };
         let kept = recording.weigh(Row::new(self.series, at, labels, &[cpu_ns, 0]));
         if let Some(weight) = kept {
             let snapshot = sample.snapshot(at, Some(Arch::NATIVE), &mut self.scratch);
             recording.capture.sample(&snapshot, self.series, labels, &[weight, 1]);
         }
         Weighed { cpu_ns, kept }
-    }
-
-    pub fn tick(&mut self, feed: &Feed) {
-        for (event, source) in self.events().zip(&mut self.sources) {
-            if let Some(cycle_time) = &mut source.cycle_time {
-                feed.task_counts(event).into_iter().for_each(|counts| cycle_time.update(counts));
-            }
-        }
     }
 
     /// `share` is how much of the CPU time no sample saw.

@@ -1,93 +1,87 @@
-//! Tries the cycles counter, and turns its samples into CPU time.
+//! The `sampling=cycles` knob: the cycles counter says where the time goes, and a timer how much.
+//!
+//! A cycle has no fixed length. Cores change speed, and without rights the count stops in the kernel
+//! while the time runs on. So the kernel's CPU clock ticks beside the counter, in the same modes and
+//! with no stacks, and each thread's samples are weighed so that they add up to its ticks.
 
 use std::hint::black_box;
 
+use anyhow::{Context, Result, anyhow, ensure};
 use farprof_sys::clock;
-use farprof_sys::perf::{Attr, Counts, Event, Watch, abi};
+use farprof_sys::perf::{Attr, Event, Watch};
 use farprof_sys::ring::Ring;
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use rustc_hash::FxHashMap;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 use super::MILLISECOND;
-use super::events::pmu::Pmus;
+use super::events::catalog::Catalog;
 use super::feed::{Abilities, FeedEvent};
 
 const TRIAL_NS: u64 = 2 * MILLISECOND;
 const TRIAL_PERIOD: u64 = 30_000;
 /// Sixteen samples, which have only their headers.
 const TRIAL_BYTES: u64 = 16 * 8;
-/// Real counters take a tenth of this for those samples, and virtual ones half.
-const SLOW_TRIAL_NS: u64 = 1600 * 1000;
+/// Those samples span half of this on a core of 1 GHz. An emulator's take longer than all of it.
+const SLOW_TRIAL_NS: u64 = MILLISECOND;
 const FIRST_SAMPLE_NS: u64 = 30 * MILLISECOND;
-/// How much slower than in the trial a core is believed to run, where only user mode is counted.
-const MAX_SLOWDOWN: f64 = 1.25;
 
-/// The counter of each kind of core, with the length of its cycle. `None` unless all of them work.
-pub fn counters(abilities: &Abilities) -> Option<Vec<(FeedEvent, CycleTime)>> {
-    let kinds = Pmus::of_this_machine()
-        .on_each_kind_of_core(abi::PERF_TYPE_HARDWARE, abi::PERF_COUNT_HW_CPU_CYCLES.into());
-    let allowed = sched_getaffinity(None).ok()?;
-    let measure = |event: FeedEvent| {
-        if let Some(cpus) = &event.cpus {
-            let mut among = CpuSet::new();
-            let cpus = cpus.iter().map(|cpu| *cpu as usize);
-            cpus.filter(|cpu| *cpu < CpuSet::MAX_CPU && allowed.is_set(*cpu)).for_each(|cpu| among.set(cpu));
-            sched_setaffinity(None, &among).ok()?;
-        }
-        CycleTime::measure(event.attr, abilities).map(|cycle_time| (event, cycle_time))
-    };
-    let counters = kinds.into_iter().map(measure).collect();
-    sched_setaffinity(None, &allowed).ok().and(counters)
-}
+/// A sample makes up this fraction of what its thread's samples are behind the ticks, or ahead.
+const CATCH_UP: i64 = 4;
+/// The usual weight moves this fraction of the way to each new one. With `CATCH_UP`, that follows a
+/// change of speed within about 30 samples, and does not overshoot.
+const SMOOTHING: i64 = 16;
+const MAX_THREADS: usize = 1 << 16;
 
-/// The length of a cycle, which changes with the cores' speed.
-pub struct CycleTime {
-    nanoseconds: f64,
-    ceiling: f64,
-    last: Counts,
+pub struct Counter {
+    /// One for each kind of core.
+    pub parts: Vec<FeedEvent>,
+    /// As it was in the trial. It sets the rate of samples, and not their weight.
+    pub cycle_ns: f64,
     /// Its interrupts are costly or late, as an emulator's are. At the usual rate the kernel would
     /// throttle it, and lower the whole machine's limit.
     pub is_slow: bool,
 }
 
-impl CycleTime {
-    /// `None` unless the counter counts, and interrupts: some hypervisors offer one that does not.
-    fn measure(mut trial: Attr, abilities: &Abilities) -> Option<Self> {
-        trial.sample_period = TRIAL_PERIOD;
-        abilities.limit(&mut trial);
-        let ring =
-            Ring::map(Event::open(&trial, Watch::ThisThread, None).ok()?, rustix::param::page_size()).ok()?;
-        let counter =
-            Event::open(&Attr { __bindgen_anon_1: Default::default(), ..trial }, Watch::ThisThread, None)
-                .ok()?;
-        spin(FIRST_SAMPLE_NS, || ring.head() > 0);
-        let enough = ring.head() + TRIAL_BYTES;
-        spin(SLOW_TRIAL_NS, || ring.head() >= enough);
-        let is_slow = ring.head() < enough;
-        ring.owner().set_enabled(false).ok()?;
-        let before = counter.counts().ok()?;
-        spin(TRIAL_NS, || false);
-        let nanoseconds = ratio(before, counter.counts().ok()?).filter(|_| ring.head() > 0)?;
-        // Without kernel mode the count stops while the time runs on, so their ratio says too much.
-        let ceiling = if abilities.kernel { f64::MAX } else { nanoseconds * MAX_SLOWDOWN };
-        Some(Self { nanoseconds, ceiling, last: Counts::default(), is_slow })
-    }
-
-    pub fn cycles_in(&self, nanoseconds: u64) -> u64 {
-        ((nanoseconds as f64 / self.nanoseconds) as u64).max(1)
-    }
-
-    pub fn time_of(&self, cycles: u64) -> u64 {
-        (cycles as f64 * self.nanoseconds) as u64
-    }
-
-    /// Takes the speed since the last call from the sampling events' own totals.
-    pub fn update(&mut self, total: Counts) {
-        if total.running_ns.abs_diff(self.last.running_ns) >= 10 * MILLISECOND {
-            self.nanoseconds =
-                ratio(self.last, total).map_or(self.nanoseconds, |ratio| ratio.min(self.ceiling));
-            self.last = total;
+impl Counter {
+    /// Fails unless the counter counts, and interrupts: some hypervisors offer one that does not.
+    pub fn try_out(abilities: &Abilities) -> Result<Self> {
+        let catalog = Catalog::of_this_machine(*abilities);
+        let mut parts = catalog.choose("cycles")?.parts;
+        for part in &mut parts {
+            part.attr.sample_period = TRIAL_PERIOD;
+            catalog.fit(part).map_err(|error| anyhow!(catalog.cause(&error)))?;
         }
+
+        // Each kind of core has its own event, so the trial must stay on one.
+        let (allowed, cpu, mut only) = (sched_getaffinity(None)?, sched_getcpu() as u32, CpuSet::new());
+        let part = parts.iter().find(|part| part.cpus.as_ref().is_none_or(|cpus| cpus.contains(&cpu)));
+        let mut attr = part.context("some of the target's cores have no counters")?.attr;
+        abilities.limit(&mut attr);
+        only.set(cpu as usize);
+        sched_setaffinity(None, &only)?;
+        let measured = measure(attr, cpu);
+        sched_setaffinity(None, &allowed)?;
+        let (cycle_ns, is_slow) = measured?;
+        Ok(Self { parts, cycle_ns, is_slow })
     }
+}
+
+/// The length of a cycle, and whether the interrupts are slow.
+fn measure(trial: Attr, cpu: u32) -> Result<(f64, bool)> {
+    let open = |attr| Event::open(&attr, Watch::ThisThread, Some(cpu));
+    let ring = Ring::map(open(trial)?, rustix::param::page_size())?;
+    spin(FIRST_SAMPLE_NS, || ring.head() > 0);
+    ensure!(ring.head() > 0, "the target's counter does not interrupt");
+    let enough = ring.head() + TRIAL_BYTES;
+    spin(SLOW_TRIAL_NS, || ring.head() >= enough);
+    let is_slow = ring.head() < enough;
+    drop(ring);
+
+    let counter = open(Attr { __bindgen_anon_1: Default::default(), ..trial })?;
+    spin(TRIAL_NS, || false);
+    let counts = counter.counts()?;
+    ensure!(counts.value > 0 && counts.running_ns > 0, "the target's counter does not count");
+    Ok((counts.running_ns as f64 / counts.value as f64, is_slow))
 }
 
 fn spin(limit_ns: u64, done: impl Fn() -> bool) {
@@ -97,8 +91,84 @@ fn spin(limit_ns: u64, done: impl Fn() -> bool) {
     }
 }
 
-fn ratio(before: Counts, after: Counts) -> Option<f64> {
-    let (cycles, time) =
-        (after.value.checked_sub(before.value)?, after.running_ns.checked_sub(before.running_ns)?);
-    (cycles > 0 && time > 0).then(|| time as f64 / cycles as f64)
+/// The CPU time that each sample of the counter stands for.
+pub struct Weights {
+    tick_ns: i64,
+    /// Of the thread that was sampled last. A new thread starts from it.
+    latest_usual: i64,
+    threads: FxHashMap<u32, Balance>,
+}
+
+struct Balance {
+    /// The thread's ticks, less the weights of its samples.
+    owed: i64,
+    usual: i64,
+}
+
+impl Weights {
+    pub fn new(tick_ns: u64) -> Self {
+        Self { tick_ns: tick_ns as i64, latest_usual: tick_ns as i64, threads: FxHashMap::default() }
+    }
+
+    fn balance(&mut self, tid: u32) -> &mut Balance {
+        if self.threads.len() > MAX_THREADS {
+            self.threads.clear();
+        }
+        self.threads.entry(tid).or_insert(Balance { owed: 0, usual: self.latest_usual })
+    }
+
+    pub fn tick(&mut self, tid: u32) {
+        self.balance(tid).owed += self.tick_ns;
+    }
+
+    pub fn sample(&mut self, tid: u32) -> u64 {
+        let balance = self.balance(tid);
+        let weight = (balance.usual + (balance.owed - balance.usual) / CATCH_UP).max(1);
+        balance.usual += (weight - balance.usual) / SMOOTHING;
+        balance.owed -= weight;
+        self.latest_usual = balance.usual;
+        weight as u64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The milliseconds that each phase is given. A phase has its length in microseconds, and the
+    /// microseconds between its samples.
+    fn weigh(phases: &[(u64, u64)]) -> Vec<u64> {
+        let (mut weights, mut now) = (Weights::new(MILLISECOND), 0);
+        let weigh_phase = |&(length, interval): &(u64, u64)| {
+            let mut sum = 0;
+            for elapsed in 1..=length {
+                now += 1;
+                if now % 1000 == 0 {
+                    weights.tick(1);
+                }
+                if elapsed % interval == 0 {
+                    sum += weights.sample(1);
+                }
+            }
+            sum / MILLISECOND
+        };
+        phases.iter().map(weigh_phase).collect()
+    }
+
+    #[test]
+    fn weights_follow_the_clock_whatever_the_speed_of_the_core() {
+        // The trial saw 1.2 GHz, and the program runs at 3.6, then at 1.2, then at 0.6.
+        let phases = weigh(&[(100_000, 333), (200_000, 1000), (300_000, 2000), (100_000, 333)]);
+        for (found, truth) in phases.iter().zip([100, 200, 300, 100]) {
+            assert!(found.abs_diff(truth) <= 2, "{phases:?}");
+        }
+    }
+
+    #[test]
+    fn a_stretch_with_interrupts_off_keeps_its_samples() {
+        let mut weights = Weights::new(MILLISECOND);
+        weights.tick(1);
+        assert_eq!(weights.sample(1), MILLISECOND);
+        assert!(weights.sample(1) >= MILLISECOND * 3 / 4, "its tick is only late");
+    }
 }

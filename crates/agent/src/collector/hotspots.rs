@@ -129,7 +129,6 @@ impl Sampler for Hotspots {
     fn tick(&mut self, recording: &mut Recording) {
         self.settle_accounts(recording);
         self.samples.calls.iter_mut().for_each(|calls| calls.tick(recording));
-        self.samples.clock.tick(&self.feed);
         self.feed.tick();
     }
 
@@ -139,13 +138,7 @@ impl Sampler for Hotspots {
         self.drain(recording);
         self.feed.count_last_losses(recording);
         self.samples.calls.iter_mut().for_each(|calls| calls.finish(recording));
-        let counted_ns = self
-            .samples
-            .clock
-            .events()
-            .filter_map(|event| self.feed.task_counts(event))
-            .map(|counts| counts.running_ns)
-            .sum();
+        let counted_ns = self.feed.task_counts(self.samples.clock.timer()).unwrap_or_default().running_ns;
         let unsampled = self.samples.accounts.finish(counted_ns, reaped_cpu_ns, recording);
         self.samples.clock.explain_unsampled(unsampled, recording);
     }

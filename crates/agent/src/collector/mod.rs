@@ -30,6 +30,7 @@ mod spread;
 mod subject;
 mod thinning;
 mod threading;
+mod timer_period;
 
 use std::fs::File;
 use std::io::ErrorKind;
@@ -45,6 +46,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 pub use self::accounts::UNSAMPLED_SERIES;
 pub use self::affinity::isolated_cpus;
+pub use self::feed::Abilities as PerfAbilities;
 use self::itt::Itt;
 pub use self::machine::describe as describe_machine;
 use self::output::Output;

@@ -8,6 +8,7 @@ use farprof_sys::procfs::{entries, parse_cpu_list, read_text};
 use farprof_sys::tracefs;
 use farprof_wire::doctor::{Ability, Cause, Obstacle, Rights};
 
+use crate::collector::PerfAbilities;
 use crate::obstacles::{self, by_setting, holds, obstacle};
 
 const PMUS: &str = "/sys/bus/event_source/devices";
@@ -19,12 +20,12 @@ type Attempt = Result<Option<String>, Obstacle>;
 
 pub fn try_all(rights: &Rights, hypervisor: Option<&str>) -> Vec<Ability> {
     let attempts: [(&str, Attempt); 10] = [
-        ("perf events", timer(false, 2)),
+        ("perf events", PerfAbilities::probe().map(|_| None).map_err(|refused| refused.0)),
         ("kernel stacks", timer(true, 1)),
         ("kernel names", kernel_names(rights)),
         ("whole system", whole_system(rights)),
         ("hardware counters", counters(hypervisor)),
-        ("energy", energy(rights, hypervisor)),
+        ("energy", energy(hypervisor)),
         ("tracepoints", tracepoints(rights)),
         ("uprobes", uprobes(rights)),
         ("ptrace of launched programs", obstacles::to_ptrace(true).map_or(Ok(None), Err)),
@@ -120,7 +121,7 @@ fn counters(hypervisor: Option<&str>) -> Attempt {
     })
 }
 
-fn energy(rights: &Rights, hypervisor: Option<&str>) -> Attempt {
+fn energy(hypervisor: Option<&str>) -> Attempt {
     let power = Path::new(PMUS).join("power");
     let by_event = || {
         let event = entries(power.join("events")).into_iter().find(|event| event.extension().is_none())?;
@@ -129,19 +130,8 @@ fn energy(rights: &Rights, hypervisor: Option<&str>) -> Attempt {
         let opened = open(read_text(power.join("type"))?.parse().ok()?, config, true, Watch::Everything, cpu);
         Some(opened.map(|()| Some("RAPL".to_owned())).map_err(|error| obstacles::to_perf(&error, 0)))
     };
-    let meters: Vec<_> = entries("/sys/class/powercap")
-        .iter()
-        .map(|zone| zone.join("energy_uj"))
-        .filter(|meter| meter.exists())
-        .collect();
-    if meters.iter().any(|meter| read_text(meter).is_some()) {
-        return Ok(Some("powercap".to_owned()));
-    }
     by_event().unwrap_or_else(|| {
         Err(match hypervisor {
-            _ if !meters.is_empty() => {
-                lacks_capability(rights, "CAP_DAC_READ_SEARCH", "only root may read powercap")
-            }
             Some(name) => obstacle(
                 Cause::NoPmu,
                 format!("the hypervisor ({name}) shows no energy meter"),

@@ -43,6 +43,7 @@ pub struct Layout {
     pub branch_sample_type: u64,
     pub sample_regs_user: u64,
     pub sample_id_all: bool,
+    pub exclude_kernel: bool,
 }
 
 /// Reads fields one after another.

@@ -41,6 +41,8 @@ pub struct PerfSample<'a> {
     pub raw: &'a [u8],
     /// The source, target and flags of each branch, newest first.
     pub branches: &'a [[[u8; 8]; 3]],
+    /// The event excludes the kernel, but its interrupt came late, when the thread had entered it.
+    skidded: bool,
     /// `None` when the event takes no user registers, and zero for a kernel thread.
     abi: Option<u64>,
     register_mask: u64,
@@ -64,8 +66,9 @@ impl<'a> PerfSample<'a> {
         let (identifier, ip, task) = (next(fields::IDENTIFIER)?, next(fields::IP)?, next(fields::TID)?);
         let (time, addr, id) = (next(fields::TIME)?, next(fields::ADDR)?, next(fields::ID)?);
         let (_, cpu, period) = (next(fields::STREAM_ID)?, next(fields::CPU)?, next(fields::PERIOD)?);
-        let mut sample =
-            Self { in_kernel: misc & MODE_MASK == MODE_KERNEL, ip, addr, period, ..Self::default() };
+        let in_kernel = misc & MODE_MASK == MODE_KERNEL;
+        let skidded = in_kernel && layout.exclude_kernel;
+        let mut sample = Self { in_kernel, ip, addr, period, skidded, ..Self::default() };
 
         if has(fields::READ) {
             let words = |some: u64| u64::from((layout.read_format & some).count_ones());
@@ -100,6 +103,11 @@ impl<'a> PerfSample<'a> {
         Some(Record { at, event_id: id.max(identifier), body: Body::Sample(sample) })
     }
 
+    /// Whether its event takes user registers.
+    pub fn has_registers(&self) -> bool {
+        self.abi.is_some()
+    }
+
     /// `arch` is `None` for an architecture that cannot be unwound.
     pub fn snapshot<'s>(&self, at: Moment, arch: Option<Arch>, scratch: &'s mut SampleScratch) -> Snapshot<'s>
     where
@@ -121,6 +129,14 @@ impl<'a> PerfSample<'a> {
         let leaf_side = if self.in_kernel { &mut *kernel } else { &mut *user };
         if leaf_side.is_empty() {
             leaf_side.push(self.ip);
+        }
+        // The event happened in user mode, near where the thread left it. Without registers or a
+        // chain that place is unknown, as address zero is.
+        if self.skidded {
+            kernel.clear();
+            if user.is_empty() && self.registers.is_empty() {
+                user.push(0);
+            }
         }
 
         let stack = match (self.abi, arch) {

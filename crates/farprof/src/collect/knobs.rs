@@ -10,14 +10,19 @@ use crate::UsageError;
 type Check = fn(&str) -> Result<String, &'static str>;
 
 const INTERPRETER: (&str, Check) = ("interpreter-frames", switch);
+const SAMPLING: (&str, Check) = ("sampling", sampling);
 
 fn knobs(analysis: Analysis) -> &'static [(&'static str, Check)] {
     match analysis {
-        Analysis::Hotspots => {
-            &[("call-counts", switch), ("count-functions", list), ("stack-memory", switch), INTERPRETER]
-        }
+        Analysis::Hotspots => &[
+            ("call-counts", switch),
+            ("count-functions", list),
+            ("stack-memory", switch),
+            INTERPRETER,
+            SAMPLING,
+        ],
         Analysis::MemoryConsumption => &[("exact", switch), ("sample-bytes", interval)],
-        Analysis::Threading => &[INTERPRETER],
+        Analysis::Threading => &[INTERPRETER, SAMPLING],
         Analysis::HwEvents => &[("events", list), INTERPRETER],
         Analysis::PerformanceSnapshot => &[],
     }
@@ -29,6 +34,10 @@ fn switch(value: &str) -> Result<String, &'static str> {
         "false" | "no" | "off" | "0" => Ok("false".to_owned()),
         _ => Err("true or false"),
     }
+}
+
+fn sampling(value: &str) -> Result<String, &'static str> {
+    if matches!(value, "cpu-clock" | "cycles") { Ok(value.to_owned()) } else { Err("cpu-clock or cycles") }
 }
 
 fn interval(value: &str) -> Result<String, &'static str> {

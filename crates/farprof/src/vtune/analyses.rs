@@ -49,6 +49,8 @@ enum Knob {
     Detail,
     CallCounts,
     Events,
+    /// `hw` asks for the cycles counter, and `sw` for the timer.
+    Sampling,
     /// Any value but `off` and `false` asks for waits.
     Waits,
     Moot(&'static str),
@@ -56,7 +58,6 @@ enum Knob {
     Only(&'static str, &'static str),
 }
 
-const BEST_METHOD: Knob = Knob::Moot("the best method that the target allows is used");
 const WHOLE_STACKS: Knob = Knob::Moot("whole stacks are always taken");
 
 const KNOBS: &[(&str, Knob)] = &[
@@ -68,8 +69,8 @@ const KNOBS: &[(&str, Knob)] = &[
     ("waits-mode", Knob::Waits),
     ("signals-mode", Knob::Waits),
     ("io-mode", Knob::Waits),
-    ("sampling-mode", BEST_METHOD),
-    ("sampling-and-waits", BEST_METHOD),
+    ("sampling-mode", Knob::Sampling),
+    ("sampling-and-waits", Knob::Sampling),
     ("cpu-samples-mode", WHOLE_STACKS),
     ("enable-stack-collection", WHOLE_STACKS),
     ("stack-size", WHOLE_STACKS),
@@ -121,6 +122,7 @@ pub struct Translated {
     pub suffix: &'static str,
     /// Our options for the knobs.
     pub options: Vec<String>,
+    wants_cycles: bool,
 }
 
 pub fn translate(line: &CommandLine) -> Result<Translated> {
@@ -140,8 +142,12 @@ pub fn translate(line: &CommandLine) -> Result<Translated> {
             None => return refuse(format!("farprof has no analysis like {name}\n{instead}")),
         }
     };
-    let mut translated = Translated { analysis, suffix, options: Vec::new() };
+    let mut translated = Translated { analysis, suffix, options: Vec::new(), wants_cycles: false };
     line.values("knob").try_for_each(|setting| translated.apply(setting, line))?;
+    // A later knob may have changed the analysis.
+    if translated.wants_cycles && matches!(translated.analysis, Analysis::Hotspots | Analysis::Threading) {
+        translated.options.push("--knob=sampling=cycles".to_owned());
+    }
     Ok(translated)
 }
 
@@ -173,6 +179,8 @@ impl Translated {
                 self.analysis = Analysis::HwEvents;
                 self.options.push(format!("--knob=events={}", events.join(",")));
             }
+            Knob::Sampling if ["hw", "sw"].contains(&value) => self.wants_cycles = value == "hw",
+            Knob::Sampling => return cannot("Give hw or sw."),
             Knob::Moot(reason) => moot(reason),
             Knob::Only(only, instead) if value != only => return cannot(instead),
             Knob::Only(..) => {}

@@ -37,15 +37,6 @@ fn assert_unwinds_arm_frames(folded: &Folded) {
 }
 
 #[test]
-fn aarch64_samples_on_its_pmu() {
-    let machine = Machine::boot();
-    let app = machine.install(&fixture("hotspots/arm.c").flags("-mbranch-protection=standard"));
-    let (summary, folded) = collect(&machine.root_target(), &["--", &app]);
-    // Where an emulated counter's samples land depends on the load of the real machine.
-    assert!(summary.contains("cycles at") && folded.weight("main") > 0, "{summary}{folded:#?}");
-}
-
-#[test]
 fn aarch64_unwinds_as_root_and_under_paranoid_3_and_yama() {
     let machine = Machine::boot_without_pmu();
     let (root, user) = (machine.root_target(), machine.user_target());

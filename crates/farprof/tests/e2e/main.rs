@@ -29,6 +29,7 @@ mod production;
 mod reports;
 mod running;
 mod runtimes;
+mod sampling;
 mod stored;
 mod symbols;
 mod threading;

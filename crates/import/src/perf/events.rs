@@ -14,6 +14,7 @@ const HARDWARE_NAMES: &str = "cycles instructions cache-references cache-misses 
                               stalled-cycles-frontend stalled-cycles-backend ref-cycles";
 const SOFTWARE_NAMES: &str = "cpu-clock task-clock page-faults context-switches cpu-migrations minor-faults \
                               major-faults alignment-faults emulation-faults dummy bpf-output cgroup-switches";
+const FLAG_EXCLUDE_KERNEL: u64 = 1 << 5;
 const FLAG_FREQUENCY: u64 = 1 << 10;
 const FLAG_SAMPLE_ID_ALL: u64 = 1 << 18;
 const FLAG_COMM_EXEC: u64 = 1 << 24;
@@ -112,6 +113,7 @@ impl Events {
             branch_sample_type: word(72),
             sample_regs_user: word(80),
             sample_id_all: flags & FLAG_SAMPLE_ID_ALL != 0,
+            exclude_kernel: flags & FLAG_EXCLUDE_KERNEL != 0,
         };
         let name =
             generic_name(kind, config).map_or_else(|| format!("event-{kind}-{config:#x}"), str::to_owned);

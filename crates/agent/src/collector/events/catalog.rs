@@ -20,8 +20,6 @@ pub struct Chosen {
     /// One for each kind of core that has it.
     pub parts: Vec<FeedEvent>,
     pub period: Option<u64>,
-    /// `None` takes the best that is offered.
-    pub precision: Option<u64>,
 }
 
 pub struct Catalog {
@@ -74,9 +72,9 @@ impl Catalog {
         for part in &mut parts {
             part.attr.set_exclude_kernel((user && !kernel).into());
             part.attr.set_exclude_user((kernel && !user).into());
+            part.attr.set_precise_ip(modifiers.matches('p').count().min(3) as u64);
         }
-        let precision = Some(modifiers.matches('p').count().min(3) as u64).filter(|level| *level > 0);
-        Ok(Chosen { parts, period, precision })
+        Ok(Chosen { parts, period })
     }
 
     fn find(&self, name: &str) -> Result<Vec<FeedEvent>> {
@@ -105,6 +103,15 @@ impl Catalog {
             .map(drop)
     }
 
+    /// As [`Self::try_open`], and changes the event to an older form if the kernel takes only that.
+    /// It must then be opened on each of its CPUs.
+    pub fn fit(&self, part: &mut FeedEvent) -> io::Result<()> {
+        self.try_open(part).or_else(|error| {
+            part.attr = without_pmu(part.attr).ok_or(error)?;
+            self.try_open(part)
+        })
+    }
+
     /// Why the kernel refused an event.
     pub fn cause(&self, error: &io::Error) -> String {
         match error.raw_os_error() {
@@ -119,7 +126,7 @@ impl Catalog {
     /// The generic events that open here, and those in sysfs that belong to cores.
     pub fn names(&self) -> Vec<String> {
         let opens = |kind, config| {
-            self.pmus.on_each_kind_of_core(kind, config).iter().any(|part| self.try_open(part).is_ok())
+            self.pmus.on_each_kind_of_core(kind, config).iter_mut().any(|part| self.fit(part).is_ok())
         };
         let generic = generic::all().filter(|(_, kind, config)| opens(*kind, *config)).map(|known| known.0);
         generic.chain(self.pmus.cores().into_iter().flat_map(Pmu::aliases)).collect()
@@ -151,7 +158,7 @@ fn part_of(pmu: &Pmu, terms: &[&str]) -> Result<FeedEvent> {
 
 /// The same generic event with no kind of core named. Arm kernels before 6.6 know only this form,
 /// and pick the PMU by the event's CPU.
-pub fn without_pmu(attr: Attr) -> Option<Attr> {
+fn without_pmu(attr: Attr) -> Option<Attr> {
     let is_generic = matches!(attr.type_, abi::PERF_TYPE_HARDWARE | abi::PERF_TYPE_HW_CACHE);
     (is_generic && attr.config >> PMU_SHIFT != 0)
         .then_some(Attr { config: attr.config as u32 as u64, ..attr })
@@ -206,7 +213,8 @@ mod tests {
             (attr.config, attr.config1, attr.exclude_kernel(), attr.exclude_user()),
             (0x1cd, 30, 1, 0)
         );
-        assert_eq!((chosen.period, chosen.precision), (Some(97), Some(2)));
+        assert_eq!((chosen.period, attr.precise_ip()), (Some(97), 2));
+        assert_eq!(catalog.choose("cycles").unwrap().parts[0].attr.precise_ip(), 0);
     }
 
     #[test]

@@ -3,26 +3,25 @@
 use anyhow::{Result, anyhow, bail, ensure};
 use farprof_capture::perf::fields;
 use farprof_sys::perf::{Attr, abi};
+use farprof_unwind::Arch;
 use farprof_wire::collector::Plan;
 
-use super::catalog::{BASIC_HARDWARE, Catalog, Chosen, NO_PMU, without_pmu};
-use crate::collector::SECOND;
+use super::catalog::{BASIC_HARDWARE, Catalog, Chosen, NO_PMU};
 use crate::collector::feed::{FeedEvent, checked_frequency, idle_attr};
 use crate::collector::recording::Recording;
+use crate::collector::{SECOND, timer_period};
 
 const MAX_EVENTS: usize = 32;
 const MAX_DEFAULT_FREQUENCY: u32 = 999;
 /// Samples a second on a busy CPU, of all events together, unless `--frequency` is given.
 const DEFAULT_TOTAL_RATE: u32 = 3000;
-/// Level 3 takes the one counter that has it, which other events may need.
-const BEST_PRECISION: u64 = 2;
 
 /// How a sample's weight is known.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Weighing {
     Fixed(u64),
-    /// It states the period that it ends.
-    Stated,
+    /// It states the period that it ends on Arm, and the one that it begins on most x86 kernels.
+    Either,
     /// It states the period that it begins, as the kernel's software counters do.
     Announced,
     /// There are no samples: it happens in the kernel, which we may not sample. Switch records count it.
@@ -39,6 +38,10 @@ pub struct Planned {
 impl Planned {
     pub fn is_hardware(&self) -> bool {
         !matches!(self.parts[0].attr.type_, abi::PERF_TYPE_SOFTWARE | abi::PERF_TYPE_TRACEPOINT)
+    }
+
+    pub fn is_precise(&self) -> bool {
+        self.is_hardware() && self.parts[0].attr.precise_ip() > 0
     }
 
     pub fn is_clock(&self) -> bool {
@@ -75,6 +78,12 @@ pub fn events(plan: &Plan, catalog: &Catalog, recording: &mut Recording) -> Resu
             recording
                 .warn(format!("One kind of core has no {name}, so what ran there is not in that metric."));
         }
+        if event.is_precise() {
+            recording.explain(format!(
+                "{name} has no callers: a precise sample's stack is copied later than its registers, and may have \
+                 changed. Name the event without `p` too, to get them."
+            ));
+        }
         events.push(event);
     }
     Ok((events, frequency))
@@ -97,7 +106,7 @@ fn default_names(catalog: &Catalog, recording: &mut Recording) -> Vec<&'static s
 
 /// Also says whether some kind of core refused the event.
 fn settle(name: &str, frequency: u32, catalog: &Catalog) -> Result<(Planned, bool)> {
-    let Chosen { parts, period, precision } = catalog.choose(name)?;
+    let Chosen { parts, period } = catalog.choose(name)?;
     let (name, first) = (name.to_owned(), parts[0].attr);
     let by_switches = match software_event(&first).filter(|_| !catalog.abilities.kernel) {
         Some(abi::PERF_COUNT_SW_CONTEXT_SWITCHES) => Some(Weighing::Switches),
@@ -111,21 +120,28 @@ fn settle(name: &str, frequency: u32, catalog: &Catalog) -> Result<(Planned, boo
         return Ok((Planned { name, parts: vec![records], weighing }, false));
     }
 
-    let weighing = match period {
-        Some(period) => Weighing::Fixed(period),
-        None if is_clock(&first) => Weighing::Fixed(SECOND / u64::from(frequency)),
-        None if matches!(first.type_, abi::PERF_TYPE_SOFTWARE | abi::PERF_TYPE_TRACEPOINT) => {
-            Weighing::Announced
-        }
-        None => Weighing::Stated,
-    };
     ensure!(
         !is_clock(&first) || period.is_none_or(|period| period >= 10_000),
         "the kernel's timers take no period under 10000 ns\nGive a longer one."
     );
+    let interval_ns = SECOND / u64::from(frequency);
+    let weighing = match period {
+        _ if is_clock(&first) => Weighing::Fixed(timer_period::near(period.unwrap_or(interval_ns))),
+        Some(period) => Weighing::Fixed(period),
+        None if matches!(first.type_, abi::PERF_TYPE_SOFTWARE | abi::PERF_TYPE_TRACEPOINT) => {
+            Weighing::Announced
+        }
+        None => Weighing::Either,
+    };
     let mut planned = Planned { name, parts, weighing };
-    let best = if planned.is_hardware() { BEST_PRECISION } else { 0 };
-    let levels = precision.map_or(0..=best, |level| level..=level);
+    let is_precise = planned.is_precise();
+    // Arm's driver takes the flag, and ignores it.
+    ensure!(
+        !is_precise || Arch::NATIVE == Arch::X86_64,
+        "the target's counters have no precise sampling\nDrop its `p`."
+    );
+    // A counter such as cycles is as steady as a timer, and could keep step too.
+    let frequency = (SECOND as f64 / timer_period::near(interval_ns) as f64).round() as u64;
     let mut refusal = None;
     planned.parts.retain_mut(|part| {
         if let Weighing::Fixed(period) = weighing {
@@ -133,27 +149,16 @@ fn settle(name: &str, frequency: u32, catalog: &Catalog) -> Result<(Planned, boo
             part.attr.sample_period = period;
         } else {
             part.attr.set_freq(1);
-            (part.attr.sample_freq, part.fields) = (frequency.into(), fields::PERIOD);
+            (part.attr.sample_freq, part.fields) = (frequency, fields::PERIOD);
         }
-        let mut error = None;
-        for attr in [Some(part.attr), without_pmu(part.attr)].into_iter().flatten() {
-            for level in levels.clone().rev() {
-                part.attr = attr;
-                part.attr.set_precise_ip(level);
-                error = catalog.try_open(part).err();
-                if error.is_none() {
-                    return true;
-                }
-            }
-        }
-        refusal = error;
-        false
+        part.stack = !is_precise;
+        catalog.fit(part).map_err(|error| refusal = Some(error)).is_ok()
     });
     match refusal {
         Some(error) if planned.parts.is_empty() => bail!(
             "{}\nChoose another event{}, or leave out -k events to sample what this target has.",
             catalog.cause(&error),
-            if precision.is_some() { ", drop its `p`" } else { "" }
+            if is_precise { ", drop its `p`" } else { "" }
         ),
         refusal => Ok((planned, refusal.is_some())),
     }

@@ -108,13 +108,11 @@ fn clock_on(cpus: &Option<Vec<u32>>, events: &mut Vec<FeedEvent>, clocks: &mut V
 }
 
 fn describe(events: &[Planned], frequency: u32, abilities: &Abilities) -> Method {
-    let described = |event: &Planned| {
-        let is_precise = event.parts.iter().all(|part| part.attr.precise_ip() > 0);
-        format!("{}{}", event.name, if is_precise { " (precise)" } else { "" })
-    };
+    let described =
+        |event: &Planned| format!("{}{}", event.name, if event.is_precise() { " (precise)" } else { "" });
     let names = events.iter().map(described).collect::<Vec<_>>().join(", ");
     let has_own_periods = events.iter().all(|event| event.name.contains("period="));
-    let rate = if has_own_periods { String::new() } else { format!(" at up to {frequency} Hz") };
+    let rate = if has_own_periods { String::new() } else { format!(" at up to about {frequency} Hz") };
     let modes = if abilities.kernel { "user and kernel mode" } else { "user mode only" };
     Method {
         name: "events".to_owned(),

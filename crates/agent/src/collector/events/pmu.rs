@@ -85,6 +85,11 @@ impl Pmu {
         self.event_file(alias, "").is_some()
     }
 
+    /// Whether an event's definition has a term, such as `any=1`.
+    pub fn has_term(&self, alias: &str, term: &str) -> bool {
+        self.event_file(alias, "").is_some_and(|terms| terms.split(',').any(|own| own == term))
+    }
+
     fn event_file(&self, alias: &str, suffix: &str) -> Option<String> {
         let name = self.aliases().into_iter().find(|name| name.eq_ignore_ascii_case(alias))?;
         read_text(self.directory.join("events").join(name + suffix))

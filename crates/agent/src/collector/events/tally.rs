@@ -45,6 +45,16 @@ pub fn scale_of(ran: u64, passed: u64) -> f64 {
     if ran == 0 || ran as f64 >= WHOLE_SHARE * passed as f64 { 1.0 } else { passed as f64 / ran as f64 }
 }
 
+/// The events that a sample stands for, given the periods that it and the sample before it state.
+fn period_ended(weighing: Weighing, previous: Option<u64>, stated: u64) -> u64 {
+    match (weighing, previous) {
+        (Weighing::Announced, Some(previous)) => previous,
+        // One of the two is the true period, so the lesser never overcounts. The rest is `[unsampled]`.
+        (Weighing::Either, Some(previous)) => previous.min(stated),
+        _ => stated,
+    }
+}
+
 #[derive(Default)]
 struct Thread {
     /// The last period that a sample stated, by CPU. Up to that many events have no sample yet.
@@ -59,6 +69,7 @@ pub struct Tally {
     sampled: SeriesId,
     unsampled: Unsampled,
     is_hardware: bool,
+    is_clock: bool,
     written: u64,
     threads: FxHashMap<u32, Thread>,
     /// Events known from switch records, since the last flush.
@@ -82,6 +93,7 @@ impl Tally {
             sampled: recording.capture.writer.add_series(series),
             unsampled: Unsampled::of(metric, recording),
             is_hardware: planned.is_hardware(),
+            is_clock: planned.is_clock(),
             written: 0,
             threads: FxHashMap::default(),
             switches: FxHashMap::default(),
@@ -106,9 +118,7 @@ impl Tally {
         let happened = match (&record.body, self.weighing) {
             (Body::Sample(sample), weighing) => {
                 let stated = if let Weighing::Fixed(period) = weighing { period } else { sample.period };
-                let announced =
-                    thread.periods.insert(cpu, stated).filter(|_| weighing == Weighing::Announced);
-                let counted = announced.unwrap_or(stated) as f64;
+                let counted = period_ended(weighing, thread.periods.insert(cpu, stated), stated) as f64;
                 let (own, width) = ([(counted * part.scale) as u64, 0, 0], 2 + usize::from(self.is_hardware));
                 let labels = recording.labels_at(record.at, None);
                 self.written += own[0];
@@ -155,7 +165,9 @@ impl Tally {
         let scaled = |part: &Part| {
             let own = counts(part.event)?;
             let clock = part.clock.map_or(Some(own), &counts)?;
-            Some((own.value as f64 * scale_of(own.running_ns, clock.running_ns)) as u64)
+            // task-clock counts some time twice each time that the kernel throttles it.
+            let count = if self.is_clock { own.running_ns } else { own.value };
+            Some((count as f64 * scale_of(own.running_ns, clock.running_ns)) as u64)
         };
         let has_counter = !matches!(self.weighing, Weighing::Switches | Weighing::Migrations);
         self.parts.iter().map(scaled).sum::<Option<u64>>().filter(|_| has_counter)
@@ -189,7 +201,30 @@ impl Tally {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
+
+    /// The weight of samples that state these periods.
+    fn weight(stated: &[u64]) -> u64 {
+        let previous = [None].into_iter().chain(stated.iter().copied().map(Some));
+        previous.zip(stated).map(|(previous, stated)| period_ended(Weighing::Either, previous, *stated)).sum()
+    }
+
+    #[test]
+    fn samples_never_outweigh_the_count_whichever_period_they_state() {
+        let config =
+            ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() };
+        proptest!(config, |(mut periods in prop::collection::vec(1..5_000_000u64, 2..20))| {
+            // The kernel changes the period only once the first sample has been taken.
+            periods.insert(0, periods[0]);
+            let (ended, begun) = (&periods[..periods.len() - 1], &periods[1..]);
+            let counted: u64 = ended.iter().sum();
+            prop_assert!(weight(ended) <= counted && weight(begun) <= counted);
+        });
+        // A short task on x86: its periods were 1, 1, 900 and 40,000.
+        assert_eq!(weight(&[1, 900, 40_000, 2_000_000]), 40_902);
+    }
 
     #[test]
     fn the_scale_follows_the_latest_share_of_a_counter() {

@@ -2,8 +2,10 @@
 //! kernel's version says little.
 
 use anyhow::{Result, bail};
+use farprof_capture::perf::{fields, register_mask};
 use farprof_sys::perf::{Attr, Event, Watch, abi};
 use farprof_sys::procfs;
+use farprof_unwind::Arch;
 use farprof_wire::doctor::Obstacle;
 
 use crate::obstacles;
@@ -45,6 +47,9 @@ impl Abilities {
         loop {
             let mut attr = found.task_records_attr();
             attr.set_disabled(1);
+            // Nothing can be unwound without these, and some kernels that have perf events lack them.
+            attr.sample_type = fields::REGS_USER | fields::STACK_USER;
+            (attr.sample_regs_user, attr.sample_stack_user) = (register_mask(Arch::NATIVE), 8);
             let Err(error) = Event::open(&attr, Watch::ThisThread, None) else { return Ok(found) };
             let candidates = match error.raw_os_error() {
                 Some(libc::EACCES | libc::EPERM) => vec![&mut found.kernel],
@@ -98,10 +103,14 @@ impl Abilities {
 }
 
 /// The kernel throttles what is faster than its limit, which it lowers by itself on slow machines.
-pub fn checked_frequency(asked: Option<u32>, default: u32) -> Result<u32> {
+pub fn max_frequency() -> u32 {
     let limit =
         procfs::read_text("/proc/sys/kernel/perf_event_max_sample_rate").and_then(|text| text.parse().ok());
-    let limit = limit.unwrap_or(MAX_FREQUENCY).clamp(1, MAX_FREQUENCY);
+    limit.unwrap_or(MAX_FREQUENCY).clamp(1, MAX_FREQUENCY)
+}
+
+pub fn checked_frequency(asked: Option<u32>, default: u32) -> Result<u32> {
+    let limit = max_frequency();
     match asked {
         Some(asked) if asked == 0 || asked > limit => bail!(
             "cannot sample at {asked} Hz: the target's kernel.perf_event_max_sample_rate allows {limit}\n\

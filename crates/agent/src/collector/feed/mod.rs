@@ -23,7 +23,7 @@ use farprof_wire::collector::{Plan, Subject};
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags};
 
-pub use self::abilities::{Abilities, checked_frequency, counting_attr, idle_attr};
+pub use self::abilities::{Abilities, checked_frequency, counting_attr, idle_attr, max_frequency};
 use self::decoder::{Decoder, Waiting};
 use self::follow::Followed;
 pub use self::follow::keep_apart;
@@ -123,6 +123,7 @@ impl Feed {
             branch_sample_type: 0,
             sample_regs_user: register_mask(Arch::NATIVE),
             sample_id_all: true,
+            exclude_kernel: false,
         };
         for FeedEvent { attr, fields: extra_fields, stack, side_ring, .. } in &mut events {
             abilities.limit(attr);
@@ -139,8 +140,12 @@ impl Feed {
             // Hardware counters refuse the flag, and an idle core has no cycles.
             attr.set_exclude_idle((attr.type_ == farprof_sys::perf::abi::PERF_TYPE_SOFTWARE).into());
         }
-        let sample_layouts =
-            events.iter().map(|event| Layout { sample_type: event.attr.sample_type, ..layout }).collect();
+        let sample_layout = |FeedEvent { attr, .. }: &FeedEvent| Layout {
+            sample_type: attr.sample_type,
+            exclude_kernel: attr.exclude_kernel() == 1,
+            ..layout
+        };
+        let sample_layouts = events.iter().map(sample_layout).collect();
         let sampled_cpus = if plan.cpus.is_empty() { online } else { plan.cpus.clone() };
         let mut followed = Followed::new(task_attr, events, sampled_cpus, plan.start_paused);
         match *subject {

@@ -105,9 +105,8 @@ impl Probes {
         let layout = Layout {
             sample_type: attr.sample_type,
             read_format: attr.read_format,
-            branch_sample_type: 0,
             sample_regs_user: attr.sample_regs_user,
-            sample_id_all: false,
+            ..Layout::default()
         };
         let (last_turn, probed_ns, watched_ns, hits, scratch, labels) = Default::default();
         Self {

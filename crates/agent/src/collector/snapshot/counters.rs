@@ -21,6 +21,11 @@ pub const SLOT_EVENTS: [&str; 5] = [
 ];
 pub const ENERGY: [&str; 2] = ["energy-pkg", "energy-ram"];
 
+const PER_CORE_SLOTS: &str =
+    "with SMT on, this processor counts pipeline slots for a whole core, and not for one thread";
+const TWO_KINDS_OF_CORE: &str =
+    "counting it on two kinds of core takes Linux 6.6; `farprof collect hw-events` can sample it";
+
 /// One event on one kind of core.
 pub struct Counter {
     pub name: &'static str,
@@ -40,6 +45,7 @@ impl Counter {
 }
 
 /// Each kind of core's top-down events as one group, so that they count over the same time.
+/// One kind alone would pass for the whole.
 fn top_down(pmus: &Pmus) -> Vec<Counter> {
     let group = |pmu: &Pmu| {
         let newer = ["slots"].into_iter().filter(|leader| pmu.has(leader)).chain(TOP_DOWN).collect();
@@ -48,7 +54,8 @@ fn top_down(pmus: &Pmus) -> Vec<Counter> {
             names.into_iter().enumerate().map(|(place, name)| Counter::of_alias(pmu, name, place > 0));
         counters.collect::<Option<Vec<_>>>()
     };
-    pmus.cores().into_iter().filter_map(group).flatten().collect()
+    let groups: Option<Vec<_>> = pmus.cores().into_iter().map(group).collect();
+    groups.into_iter().flatten().flatten().collect()
 }
 
 fn energy(pmus: &Pmus) -> Vec<Counter> {
@@ -78,13 +85,24 @@ impl Counters {
                 events: Vec::new(),
             })
         });
-        for mut counter in generic.chain(top_down(&catalog.pmus)) {
+        // The kernel lists these with `any=1` while SMT is on. They then include the sibling thread's work.
+        let mut top_down = top_down(&catalog.pmus);
+        if catalog.pmus.cores().iter().any(|pmu| pmu.has_term(SLOT_EVENTS[0], "any=1")) {
+            top_down.clear();
+            counters.refusals.extend(SLOT_EVENTS.map(|name| (name, PER_CORE_SLOTS.to_owned())));
+        }
+        for mut counter in generic.chain(top_down) {
             catalog.abilities.limit(&mut counter.attr);
             counters.of_subject.push(counter);
         }
         for group in counters.of_subject.chunk_by(|_, next| next.follows) {
             if let Err(error) = open_group(group, Watch::ThisThread, None, false, false) {
-                counters.refusals.extend(group.iter().map(|counter| (counter.name, catalog.cause(&error))));
+                // The older form of an event follows a thread on the first kind of core only.
+                let mut part = FeedEvent { cpus: group[0].cpus.clone(), ..FeedEvent::new(group[0].attr) };
+                let has_older_form =
+                    catalog.fit(&mut part).is_ok() && part.attr.config != group[0].attr.config;
+                let cause = if has_older_form { TWO_KINDS_OF_CORE.to_owned() } else { catalog.cause(&error) };
+                counters.refusals.extend(group.iter().map(|counter| (counter.name, cause.clone())));
             }
         }
         // A count from one kind of core alone would pass for the whole.
@@ -149,8 +167,10 @@ impl Counters {
             (counts.fold(Counts::default(), |sum, counts| sum + counts), counter.scale)
         };
         let parts: Vec<_> = self.all().filter(|counter| counter.name == name).map(read).collect();
-        let never_ran =
-            || "it never got a counter: the subject did not run, or others hold them all".to_owned();
+        let never_ran = || {
+            "it never got a counter: the subject did not run, or others such as kernel.nmi_watchdog hold too many"
+                .to_owned()
+        };
         (!parts.is_empty()).then(|| total(&parts, per_cpu).ok_or_else(never_ran))
     }
 }

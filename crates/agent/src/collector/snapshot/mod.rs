@@ -117,7 +117,9 @@ impl Snapshot {
         if let Some(since) = &mut self.since {
             self.elapsed_ns += now - std::mem::replace(since, now);
         }
-        self.next_look = now + LOOK_INTERVAL.max(TIME_SHARE * (recording.now() - now));
+        // At random, so that looks do not keep step with the program.
+        let mean = LOOK_INTERVAL.max(TIME_SHARE * (recording.now() - now));
+        self.next_look = now + fastrand::u64(mean / 2..mean * 3 / 2);
     }
 
     fn with_evidence<T>(&self, use_it: impl FnOnce(Evidence) -> T) -> T {

@@ -405,7 +405,6 @@ impl Sampler for Switches {
         self.threads.accounts.tick(recording);
         self.left_out.settle(recording);
         self.threads.wakers.iter_mut().for_each(Wakers::forget_names);
-        self.threads.clock.tick(&self.feed);
         self.feed.tick();
     }
 
