@@ -10,6 +10,7 @@ use std::ops::Range;
 
 use farprof_capture::Moment;
 use farprof_sys::{clock, procfs};
+use farprof_wire::metrics::CPU_TIME;
 use farprof_wire::{
     Frame, LabelsId, Metric, Process, ResultWriter, Sample, Series, SeriesId, StackEnd, Thread, ThreadId,
     UNKNOWN_CPU, Unit,
@@ -52,7 +53,7 @@ pub struct Unsampled {
 
 impl Unsampled {
     pub fn new(recording: &mut Recording) -> Self {
-        Self::of(Metric::new("cpu-time", Unit::Nanoseconds), recording)
+        Self::of(Metric::new(CPU_TIME, Unit::Nanoseconds), recording)
     }
 
     pub fn of(metric: Metric, recording: &mut Recording) -> Self {

@@ -4,6 +4,8 @@
 //! is periodic, is off by about one sample for each stretch of time that the part ran. And runs of
 //! one program differ: their spread is measured where there are enough of them, and else assumed.
 
+use farprof_wire::memory::ALLOC_COUNT;
+use farprof_wire::metrics::{CALLS, CPU_TIME, SAMPLES};
 use farprof_wire::{Metric, Role, Unit};
 use rustc_hash::FxHashMap;
 
@@ -35,11 +37,11 @@ const SLOW_DEVIATIONS: f64 = 8.0;
 
 /// Whether a busy or throttled machine changes this metric.
 pub fn depends_on_speed(metric: &Metric) -> bool {
-    metric.unit != Unit::Bytes && !matches!(&*metric.name, "calls" | "alloc-count" | "instructions")
+    metric.unit != Unit::Bytes && !matches!(&*metric.name, CALLS | ALLOC_COUNT | "instructions")
 }
 
 fn is_sampled_time(metric: &str) -> bool {
-    matches!(metric, "cpu-time" | "samples")
+    matches!(metric, CPU_TIME | SAMPLES)
 }
 
 /// A run's whole weight, and the mean weight of one sample.
@@ -54,11 +56,11 @@ pub struct Scale {
 impl Scale {
     pub fn of(run: &Profile, metric: &str) -> Result<Self> {
         // An imported row can stand for many samples.
-        let counts = run.metrics.iter().find(|known| known.name == "samples" && metric != "samples");
+        let counts = run.metrics.iter().find(|known| known.name == SAMPLES && metric != SAMPLES);
         let metrics = [metric.to_owned()].into_iter().chain(counts.map(|known| known.name.clone()));
         let query = Query { metrics: metrics.collect(), ..Query::default() };
         let selection = run.select(&query)?;
-        let counts = selection.metrics.iter().position(|known| known.name == "samples");
+        let counts = selection.metrics.iter().position(|known| known.name == SAMPLES);
         let parts = selection.fold(
             || [0; 5],
             |[whole, rows, sampled, samples, ticks], batch| {

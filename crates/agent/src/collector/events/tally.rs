@@ -4,6 +4,7 @@ use farprof_capture::perf::{Body, Record, SampleScratch};
 use farprof_capture::{Moment, TaskEvent};
 use farprof_sys::perf::Counts;
 use farprof_unwind::Arch;
+use farprof_wire::metrics::SAMPLES;
 use farprof_wire::{LabelsId, Metric, Series, SeriesId, ThreadId, Unit};
 use rustc_hash::FxHashMap;
 
@@ -83,7 +84,7 @@ impl Tally {
     pub fn new(planned: &Planned, parts: Vec<Part>, recording: &mut Recording) -> Self {
         let metric =
             Metric::new(&planned.name, if planned.is_clock() { Unit::Nanoseconds } else { Unit::Count });
-        let mut metrics = vec![metric.clone(), Metric::new("samples", Unit::Count)];
+        let mut metrics = vec![metric.clone(), Metric::new(SAMPLES, Unit::Count)];
         metrics.extend(planned.is_hardware().then(|| metric.variance()));
         let series = Series { name: planned.name.clone(), metrics, spans: false };
         Self {

@@ -13,7 +13,7 @@ use super::rows::add_series;
 use crate::collector::feed::{Abilities, Feed, FeedEvent, FeedPlan, checked_frequency, counting_attr};
 use crate::collector::recording::{Recording, Row};
 
-pub const METRIC: &str = "page-faults";
+pub const METRIC: &str = farprof_wire::metrics::PAGE_FAULTS;
 /// The kernel adjusts the period to this, so that a program with few faults has them all sampled.
 const DEFAULT_FREQUENCY: u32 = 1999;
 

@@ -18,6 +18,7 @@ use farprof_sys::procfs;
 use farprof_sys::ptrace::{self, Progress, StopSignal};
 use farprof_wire::collector::{Plan, Subject};
 use farprof_wire::doctor::Obstacle;
+use farprof_wire::metrics::CPU_TIME;
 use farprof_wire::{Method, Note, SeriesId, StackEnd};
 use rustc_hash::FxHashMap;
 
@@ -378,7 +379,7 @@ impl Sampler for PtraceSampler {
         Method {
             name: "ptrace".to_owned(),
             description: format!("ptrace at {} Hz, kernel time charged to its caller", self.frequency),
-            default_metric: "cpu-time".to_owned(),
+            default_metric: CPU_TIME.to_owned(),
         }
     }
 

@@ -1,6 +1,7 @@
 //! Works out a snapshot's figures. One that cannot be had gives the reason, and never a zero.
 
 use farprof_wire::collector::Usage;
+use farprof_wire::metrics;
 use farprof_wire::{Counter, measures};
 
 use super::census::Totals;
@@ -46,8 +47,11 @@ impl Evidence<'_> {
     /// What has a count that adds up over time, under the names of its metrics.
     pub fn sums(&self) -> [(&'static str, f64); 3] {
         [
-            ("cpu-time", self.software("task-clock", Usage::cpu_ns)),
-            ("page-faults", self.software("page-faults", |usage| usage.minor_faults + usage.major_faults)),
+            (metrics::CPU_TIME, self.software("task-clock", Usage::cpu_ns)),
+            (
+                metrics::PAGE_FAULTS,
+                self.software("page-faults", |usage| usage.minor_faults + usage.major_faults),
+            ),
             ("context-switches", self.software("context-switches", |usage| usage.switches)),
         ]
     }

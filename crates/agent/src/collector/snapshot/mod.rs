@@ -11,6 +11,7 @@ use anyhow::{Result, ensure};
 use farprof_sys::perf::Watch;
 use farprof_sys::procfs;
 use farprof_wire::collector::{Plan, Subject, Usage};
+use farprof_wire::metrics::CPU_TIME;
 use farprof_wire::{LabelsId, Method, Metric, Process, Record, Thread, ThreadId, Unit};
 use rustc_hash::FxHashMap;
 
@@ -150,7 +151,7 @@ impl Snapshot {
         let since = std::mem::replace(&mut self.written_until, now);
         for (name, sum) in sums {
             let (metric, written) = self.metrics.entry(name).or_insert_with(|| {
-                let unit = if name == "cpu-time" { Unit::Nanoseconds } else { Unit::Count };
+                let unit = if name == CPU_TIME { Unit::Nanoseconds } else { Unit::Count };
                 (Unsampled::of(Metric::new(name, unit), recording), 0)
             });
             if let rise @ 1.. = (sum as u64).saturating_sub(*written) {
@@ -170,7 +171,7 @@ impl Sampler for Snapshot {
         Method {
             name: "counting".to_owned(),
             description: description.to_owned(),
-            default_metric: "cpu-time".to_owned(),
+            default_metric: CPU_TIME.to_owned(),
         }
     }
 

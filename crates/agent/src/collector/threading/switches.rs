@@ -9,6 +9,7 @@ use farprof_capture::{Moment, TaskEvent};
 use farprof_sys::perf::{Attr, Event, Watch, abi};
 use farprof_sys::{clock, procfs};
 use farprof_wire::collector::{Plan, Subject};
+use farprof_wire::metrics::{CPU_TIME, SAMPLES};
 use farprof_wire::threading::BUSY_CPUS;
 use farprof_wire::{LabelsId, Method, Metric, Note, Series, SeriesId, Unit};
 use rustc_hash::FxHashSet;
@@ -250,7 +251,7 @@ impl Switches {
         let launched = if let Subject::Launched { pid } = *subject { Some(pid) } else { None };
         let mut accounts = Accounts::new(clock.period_ns(), launched, plan.start_paused, recording);
         recording.capture.tasks.live_processes().chain(launched).for_each(|pid| accounts.open(pid));
-        let metrics = vec![Metric::new("cpu-time", Unit::Nanoseconds), Metric::new("samples", Unit::Count)];
+        let metrics = vec![Metric::new(CPU_TIME, Unit::Nanoseconds), Metric::new(SAMPLES, Unit::Count)];
         let rested = Series { name: "cpu between samples".to_owned(), metrics, spans: false };
         let threads = Threads {
             states: States::new(procfs::online_cpus().len(), clock.period_ns(), LOOK_INTERVAL),
