@@ -14,7 +14,9 @@ use farprof_wire::{
 use crate::ahead::{Ahead, Batch};
 use crate::deep::{DeepStacks, HeldSample, Released};
 use crate::unwinder::{CopyEnd, MAX_PRELOADED_FRAMES, Trail, Unwinder, preload};
-use crate::{AddressSpace, LiveStacks, LoadedModule, Loader, Rewriter, TaskEvent, Tasks, Walked};
+use crate::{
+    AddressSpace, LiveStacks, LoadedModule, Loader, MappedFile, Origin, Rewriter, TaskEvent, Tasks, Walked,
+};
 
 /// A frame at least this large is its own anchor. Among smaller ones the anchor is the frame on
 /// a multiple of `ANCHOR_GRID`, so that samples of slightly different depths share it.
@@ -63,8 +65,6 @@ pub struct Capture {
     pub kernel: ModuleId,
     /// Sees every stack that is unwound here.
     pub rewriter: Option<Rc<RefCell<dyn Rewriter>>>,
-    /// Set it to read more than the leaf from [`Self::last_cursors`].
-    pub keeps_all_cursors: bool,
     unwinder: Unwinder,
     ahead: Ahead,
     /// `None` when no one can read the live threads.
@@ -84,7 +84,6 @@ impl Capture {
             unwinder: Unwinder::new(walker, marker(&mut writer, "[unknown]")),
             writer,
             rewriter: None,
-            keeps_all_cursors: false,
             tasks: Tasks::default(),
             ahead: Ahead::default(),
             deep: live.then(DeepStacks::default),
@@ -186,9 +185,15 @@ impl Capture {
         &self.unwound
     }
 
-    /// The user frames of the last stack that was unwound, innermost first.
-    pub fn last_cursors(&self) -> &[Cursor] {
-        &self.cursors
+    /// Says that a mapping which was just applied holds trampolines into `module`.
+    pub fn map_trampolines(
+        &mut self,
+        pid: u32,
+        mapped: &MappedFile,
+        module: &Arc<LoadedModule>,
+        origin: Origin,
+    ) {
+        self.tasks.space_mut(pid).map_trampolines(mapped, module, origin);
     }
 
     /// Writes a sample whose stack is known.
@@ -250,7 +255,7 @@ impl Capture {
         if let Some((frames, cursors, end)) = self.ahead.get(at) {
             self.unwound.frames.extend(frames);
             // They are in another core's cache, and most samples need only the leaf's.
-            let needs_all = self.keeps_all_cursors || end.missed.is_some() || self.rewriter.is_some();
+            let needs_all = end.missed.is_some() || self.rewriter.is_some();
             self.cursors.extend(cursors.iter().take(if needs_all { usize::MAX } else { 1 }));
             return end;
         }

@@ -19,5 +19,5 @@ pub use capture::{Capture, Moment, Snapshot, Unwound, UserStack};
 pub use deep::LiveStacks;
 pub use module::{FileIdentity, LoadedModule, Loader, MappedFile};
 pub use rewriter::{Rewriter, Walked};
-pub use space::AddressSpace;
+pub use space::{AddressSpace, Origin};
 pub use tasks::{TaskEvent, Tasks, is_cut_name};

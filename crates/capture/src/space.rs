@@ -4,12 +4,16 @@
 
 use std::sync::Arc;
 
-use farprof_elf::{ElfAddr, ProcessAddr};
+use farprof_elf::{ElfAddr, Machine, ProcessAddr};
 use farprof_unwind::{Binary, Code, Rule};
 use farprof_wire::Frame;
 
 use crate::rules::Rules;
 use crate::{LoadedModule, MappedFile};
+
+/// For an offset among trampolines: the address in their module that it stands for, and how many
+/// more bytes are on the stack than there.
+pub type Origin = Arc<dyn Fn(u64) -> Option<(ElfAddr, u32)> + Send + Sync>;
 
 #[derive(Clone)]
 struct Mapping {
@@ -18,6 +22,8 @@ struct Mapping {
     /// What to add to a process address to get the module's.
     bias: u64,
     module: Arc<LoadedModule>,
+    /// Set for trampolines, whose `bias` gives the offset to ask it about.
+    origin: Option<Origin>,
 }
 
 /// Sorted, with no overlap. A forked child shares its parent's list until either changes it.
@@ -33,6 +39,7 @@ impl AddressSpace {
             end: ProcessAddr(end),
             bias,
             module: module.clone(),
+            origin: None,
         };
         let Some(elf) = module.elf() else {
             let bias = if mapped.is_anonymous() { 0 } else { offset.wrapping_sub(start) };
@@ -50,6 +57,26 @@ impl AddressSpace {
                 self.insert(piece(at, at + (last - first), address.wrapping_sub(at)));
             }
         }
+    }
+
+    pub(crate) fn map_trampolines(
+        &mut self,
+        mapped: &MappedFile,
+        module: &Arc<LoadedModule>,
+        origin: Origin,
+    ) {
+        let (start, end) = (mapped.start, ProcessAddr(mapped.start.0.saturating_add(mapped.length)));
+        self.insert(Mapping {
+            start,
+            end,
+            bias: start.0.wrapping_neg(),
+            module: module.clone(),
+            origin: Some(origin),
+        });
+    }
+
+    pub fn is_trampoline(&self, address: ProcessAddr) -> bool {
+        mapping_at(&self.0, address.0).is_some_and(|mapping| mapping.origin.is_some())
     }
 
     fn insert(&mut self, mapping: Mapping) {
@@ -76,12 +103,17 @@ impl AddressSpace {
 
     /// The module at `address`, and the address within it.
     pub fn find(&self, address: ProcessAddr) -> Option<(&Arc<LoadedModule>, ElfAddr)> {
-        mapping_at(&self.0, address.0).map(|mapping| (&mapping.module, mapping.address_of(address.0)))
+        mapping_at(&self.0, address.0)
+            .and_then(|mapping| mapping.find(address.0))
+            .map(|(module, address, _)| (module, address))
     }
 
     /// Each piece's start, with its module and the module's address there.
     pub fn modules(&self) -> impl Iterator<Item = (ProcessAddr, &Arc<LoadedModule>, ElfAddr)> {
-        self.0.iter().map(|mapping| (mapping.start, &mapping.module, mapping.address_of(mapping.start.0)))
+        self.0
+            .iter()
+            .filter(|mapping| mapping.origin.is_none())
+            .map(|mapping| (mapping.start, &mapping.module, mapping.address_of(mapping.start.0)))
     }
 
     pub(crate) fn code<'a>(&'a self, rules: &'a mut Rules) -> SpaceCode<'a> {
@@ -105,6 +137,17 @@ impl Mapping {
     fn address_of(&self, address: u64) -> ElfAddr {
         ElfAddr(address.wrapping_add(self.bias))
     }
+
+    /// The module, the address in it, and the bytes that a trampoline has pushed.
+    #[inline]
+    fn find(&self, address: u64) -> Option<(&Arc<LoadedModule>, ElfAddr, u32)> {
+        let address = self.address_of(address);
+        let (address, pushed) = match &self.origin {
+            None => (address, 0),
+            Some(origin) => origin(address.0)?,
+        };
+        Some((&self.module, address, pushed))
+    }
 }
 
 /// An address space as the unwinder sees it.
@@ -117,12 +160,20 @@ pub(crate) struct SpaceCode<'a> {
 
 impl<'a> SpaceCode<'a> {
     #[inline]
-    fn find(&mut self, address: u64) -> Option<(&'a Arc<LoadedModule>, ElfAddr)> {
+    fn find(&mut self, address: u64) -> Option<(&'a Arc<LoadedModule>, ElfAddr, u32)> {
         let mapping =
             self.last.filter(|last| last.holds(address)).or_else(|| mapping_at(self.mappings, address))?;
         self.last = Some(mapping);
-        Some((&mapping.module, mapping.address_of(address)))
+        mapping.find(address)
     }
+}
+
+#[cold]
+fn entry_rule(module: &LoadedModule, pushed: u32) -> Rule {
+    let is_x86 = module.elf().is_none_or(|elf| elf.machine != Machine::Aarch64);
+    let return_slot = if is_x86 { -8 } else { 0 };
+    let cfa_offset = pushed as i32 - return_slot;
+    Rule::Simple { from_frame_pointer: false, cfa_offset, return_slot, frame_pointer_slot: 0 }
 }
 
 impl Code for SpaceCode<'_> {
@@ -130,12 +181,19 @@ impl Code for SpaceCode<'_> {
 
     #[inline]
     fn locate(&mut self, address: u64) -> Option<(Frame, Rule)> {
-        let (module, address) = self.find(address)?;
-        Some((Frame { module: module.id, address: address.0 }, self.rules.at(module, address)))
+        let (module, address, pushed) = self.find(address)?;
+        let mut rule = self.rules.at(module, address);
+        if let Rule::Simple { from_frame_pointer: false, cfa_offset, .. } = &mut rule {
+            *cfa_offset = cfa_offset.wrapping_add_unsigned(pushed);
+        } else if pushed != 0 && rule == Rule::Missing {
+            // It was called, and has done nothing but push.
+            rule = entry_rule(module, pushed);
+        }
+        Some((Frame { module: module.id, address: address.0 }, rule))
     }
 
     fn binary(&mut self, address: u64) -> Option<(&dyn Binary, u64)> {
-        let (module, address) = self.find(address)?;
+        let (module, address, _) = self.find(address)?;
         Some((module.tables()?, address.0))
     }
 }

@@ -215,6 +215,10 @@ impl Tasks {
         self.processes.get(&pid).map(|process| &process.space)
     }
 
+    pub(crate) fn space_mut(&mut self, pid: u32) -> &mut AddressSpace {
+        &mut self.process(pid).space
+    }
+
     pub fn thread_name(&self, tid: u32) -> Option<&str> {
         self.threads.get(&tid).map(|thread| thread.name.as_str())
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use farprof_capture::perf::{Body, Layout, PerfSample, Record, SampleScratch, fields};
 use farprof_capture::*;
 use farprof_elf::{FileOffset, ProcessAddr};
-use farprof_unwind::{Arch, Cursor, Walker};
+use farprof_unwind::{Arch, Walker};
 use farprof_wire::{Module, ModuleKind, ResultWriter};
 use proptest::prelude::*;
 
@@ -76,10 +76,9 @@ impl Batch for Steps<'_> {
     }
 }
 
-fn stacks(batches: &[Vec<Step>], threads: Option<usize>) -> Vec<(Unwound, Vec<Cursor>)> {
+fn stacks(batches: &[Vec<Step>], threads: Option<usize>) -> Vec<Unwound> {
     let kernel = Module { kind: ModuleKind::Kernel, path: String::new(), build_id: Vec::new() };
     let mut capture = Capture::new(Walker::new(Arch::X86_64, 100), kernel, false);
-    capture.keeps_all_cursors = true;
     let (mut stacks, mut scratch) = (Vec::new(), SampleScratch::default());
     for steps in batches {
         threads.into_iter().for_each(|threads| capture.unwind_ahead(threads, &Steps(steps)));
@@ -101,7 +100,7 @@ fn stacks(batches: &[Vec<Step>], threads: Option<usize>) -> Vec<(Unwound, Vec<Cu
                     with_sample(time, step, |at, sample| {
                         let stack =
                             capture.unwind(&sample.snapshot(at, Some(Arch::X86_64), &mut scratch)).clone();
-                        stacks.push((stack, capture.last_cursors().to_vec()));
+                        stacks.push(stack);
                     });
                     continue;
                 }
@@ -127,7 +126,7 @@ fn step() -> impl Strategy<Value = Step> {
 fn a_mapping_within_the_batch_reaches_the_samples_after_it() {
     let (map, sample) = (|page| Step::Map { pid: 1, page }, Step::Sample { pid: 1, pages: vec![1, 1, 2] });
     let found = stacks(&[vec![map(1)], vec![sample.clone(), map(2), sample]], Some(2));
-    assert_eq!(Vec::from_iter(found.iter().map(|(stack, _)| stack.frames.len())), [2, 3]);
+    assert_eq!(Vec::from_iter(found.iter().map(|stack| stack.frames.len())), [2, 3]);
 }
 
 proptest! {

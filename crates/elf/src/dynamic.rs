@@ -16,6 +16,9 @@ const HASH: u64 = 4;
 const STRTAB: u64 = 5;
 const SYMTAB: u64 = 6;
 const STRSZ: u64 = 10;
+const TEXTREL: u64 = 22;
+const FLAGS: u64 = 30;
+const FLAG_TEXTREL: u64 = 4;
 const GNU_HASH: u64 = 0x6fff_fef5;
 
 /// Where the dynamic section lies in the file, and the address of the file's first byte.
@@ -53,6 +56,12 @@ impl Elf {
     fn dynamic_value(&self, wanted: u64) -> Option<u64> {
         let entries = self.bytes().get(layout(self.bytes())?.0)?.as_chunks().0;
         Some(entries.iter().map(tag_and_value).find(|(tag, _)| *tag == wanted)?.1)
+    }
+
+    /// Whether the loader writes to its code.
+    pub fn has_text_relocations(&self) -> bool {
+        self.dynamic_value(TEXTREL).is_some()
+            || self.dynamic_value(FLAGS).is_some_and(|flags| flags & FLAG_TEXTREL != 0)
     }
 
     /// Finds a symbol that the file defines through its GNU hash table, and so reads few pages.

@@ -175,7 +175,7 @@ impl Symbolizer {
     }
 
     /// Every symbol's name and address.
-    pub(crate) fn all_symbols(&self) -> impl Iterator<Item = (Arc<str>, u64)> {
+    pub fn all_symbols(&self) -> impl Iterator<Item = (Arc<str>, u64)> {
         self.tables.iter().flat_map(SymbolTable::all)
     }
 

@@ -70,15 +70,22 @@ pub fn poll(pid: u32, tid: u32) -> Progress {
         (0, _) => Progress::Waiting,
         // An exec gives a thread its process's id.
         (-1, _) if tid != pid => poll(pid, pid),
-        (1.., status) if libc::WIFSTOPPED(status) => {
-            let (cause, is_event) = (libc::WSTOPSIG(status), status >> 16 != 0);
-            let at_system_call = cause == libc::SIGTRAP | 0x80;
-            let signal = if at_system_call || is_event { 0 } else { cause };
-            let by_job_control = is_event && cause != libc::SIGTRAP;
-            Progress::Stopped(Stopped { tid, signal, at_system_call, by_job_control })
-        }
+        (1.., status) if libc::WIFSTOPPED(status) => Progress::Stopped(Stopped::of(tid, status)),
         _ => Progress::Gone,
     }
+}
+
+/// Waits for the one thread that the calling thread traces, whose id an exec may change. `None` if
+/// it has ended, or if job control has stopped it, which lets it go.
+pub fn wait() -> Option<Stopped> {
+    let mut status = 0;
+    // SAFETY: `status` is valid for writing.
+    let tid = unsafe { libc::waitpid(-1, &mut status, libc::__WALL | libc::__WNOTHREAD) };
+    if tid < 0 && io::Error::last_os_error().kind() == io::ErrorKind::Interrupted {
+        return wait();
+    }
+    let stopped = (tid > 0 && libc::WIFSTOPPED(status)).then(|| Stopped::of(tid as u32, status))?;
+    (!stopped.by_job_control).then_some(stopped)
 }
 
 /// Dropping it lets the thread go. One that job control has stopped stays stopped.
@@ -124,6 +131,13 @@ impl RegisterSet {
 }
 
 impl Stopped {
+    fn of(tid: u32, status: i32) -> Self {
+        let (cause, is_event) = (libc::WSTOPSIG(status), status >> 16 != 0);
+        let at_system_call = cause == libc::SIGTRAP | 0x80;
+        let signal = if at_system_call || is_event { 0 } else { cause };
+        Self { tid, signal, at_system_call, by_job_control: is_event && cause != libc::SIGTRAP }
+    }
+
     /// Whether it stopped on its way to take a signal.
     pub fn has_signal(&self) -> bool {
         self.signal != 0

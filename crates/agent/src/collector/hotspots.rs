@@ -5,6 +5,7 @@ use std::os::fd::BorrowedFd;
 use anyhow::Result;
 use farprof_capture::TaskEvent;
 use farprof_capture::perf::{Body, Record};
+use farprof_elf::ProcessAddr;
 use farprof_wire::Method;
 use farprof_wire::collector::{Plan, Subject};
 
@@ -30,15 +31,15 @@ struct CpuSamples {
 impl CpuSamples {
     fn take(&mut self, record: &Record, recording: &mut Recording) {
         if let (Some(calls), Body::Task(event)) = (&mut self.calls, &record.body) {
-            calls.take(event, record.at.tid, recording);
+            calls.take(event, recording);
         }
         match record.body {
             Body::Sample(ref sample) => {
                 let labels = recording.labels_at(record.at, None);
-                let weighed = self.clock.write(sample, record.at, labels, recording);
-                self.accounts.add_sample(record.at, weighed.cpu_ns);
-                if let (Some(calls), Some(cpu_ns)) = (&mut self.calls, weighed.kept) {
-                    calls.sample(record.at, cpu_ns, recording);
+                let cpu_ns = self.clock.write(sample, record.at, labels, recording).cpu_ns;
+                self.accounts.add_sample(record.at, cpu_ns);
+                if let Some(calls) = self.calls.as_mut().filter(|_| !sample.in_kernel) {
+                    calls.sample(record.at, ProcessAddr(sample.ip), cpu_ns, recording);
                 }
             }
             Body::FinalCount { pid, running_ns, .. } => self.accounts.add_final_count(pid, running_ns),
@@ -59,7 +60,6 @@ impl Hotspots {
         recording: &mut Recording,
     ) -> Result<Self> {
         let calls = calls::are_wanted(plan).then(|| Calls::start(plan, subject, recording)).transpose()?;
-        recording.capture.keeps_all_cursors = calls.is_some();
         let mut events = Vec::new();
         let clock = CpuClock::new(plan, &abilities, &mut events, recording)?;
         let feed = FeedPlan { abilities, events, rate: clock.frequency, side_rings: Vec::new() };
@@ -97,20 +97,13 @@ impl Sampler for Hotspots {
     }
 
     fn turn(&mut self, recording: &mut Recording, control: BorrowedFd, deadline: u64) -> Result<bool> {
-        let deadline = self
-            .samples
-            .calls
-            .as_ref()
-            .map_or(deadline, |calls| deadline.min(calls.next_turn(recording.now())));
+        let deadline = self.samples.calls.as_ref().map_or(deadline, |calls| deadline.min(calls.deadline()));
         let deadline = deadline.min(self.samples.accounts.next_reading());
         let has_message = self.feed.turn(recording, control, deadline, |record, _, recording| {
             self.samples.take(record, recording)
         })?;
-        if let Some(stopped) = self.samples.calls.as_mut().and_then(|calls| calls.turn(recording)) {
-            self.drain(recording);
-            if let Some(calls) = &mut self.samples.calls {
-                calls.resume(stopped, recording);
-            }
+        if let Some(calls) = &mut self.samples.calls {
+            calls.ready(recording);
         }
         if recording.now() >= self.samples.accounts.next_reading() {
             self.settle_accounts(recording);

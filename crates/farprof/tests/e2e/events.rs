@@ -1,19 +1,16 @@
-//! `hw-events`, `performance-snapshot` and call counts, on programs whose counts are known.
+//! `hw-events` and `performance-snapshot`, on programs whose counts are known.
 
-use std::io::{BufRead, BufReader};
-use std::process::{Command, Stdio};
-
-use farprof_testkit::{Host, Machine, SshTarget, measured};
+use farprof_testkit::{Host, Machine, SshTarget};
 use serde_json::Value;
 
 use crate::{fixture, host};
 
-fn json(host: &Host, report: &[&str]) -> Value {
+pub fn json(host: &Host, report: &[&str]) -> Value {
     serde_json::from_str(&host.run(&[&["report", "--format", "json"], report].concat()).success().stdout)
         .unwrap()
 }
 
-fn row(table: &Value, key: &str, name: &str) -> Value {
+pub fn row(table: &Value, key: &str, name: &str) -> Value {
     let found = table["rows"].as_array().unwrap().iter().find(|row| row[key] == name);
     found.unwrap_or_else(|| panic!("no row for {name} in {table}")).clone()
 }
@@ -97,128 +94,6 @@ fn a_snapshot_counts_with_or_without_perf_and_says_what_to_run_next() {
 }
 
 #[test]
-fn hot_functions_calls_are_estimated_and_the_others_have_no_number() {
-    let (host, target) = (host(), SshTarget::start());
-    let app = fixture("events/calls.c").flags("-pthread").build_on(&target);
-    let summary = host.collect(&target, &["-k", "call-counts=true", "--", &app, "2500"]).success().stderr;
-    assert!(summary.contains("time-per-call") && summary.contains('±'), "{summary}");
-    let table = json(&host, &["hotspots"]);
-    for (function, truth) in [("often", 20_000.0), ("seldom", 2500.0)] {
-        let row = row(&table, "function", function);
-        assert_near(row["calls"]["self"].clone(), truth, 0.15);
-        assert!(row["calls"]["estimate"] == true && row["time-per-call"]["total"].is_f64(), "{row}");
-    }
-    assert!(row(&table, "function", "burn")["calls"].is_null(), "it is inlined");
-
-    let read =
-        |words: &str| host.run(&words.split(' ').chain(["--metric", "calls"]).collect::<Vec<_>>()).success();
-    for words in ["report timeline", "export --format svg", "diff r000hs.farprof r000hs.farprof"] {
-        assert!(read(words).stdout.contains(" ±") && read(words).stdout.contains('~'), "{words}");
-    }
-    for words in ["export --format firefox", "export --format trace"] {
-        assert!(read(words).stdout.contains("calls is estimated"), "{words}");
-    }
-    assert!(read("export --format folded").stderr.contains("calls is estimated"));
-}
-
-#[test]
-fn a_function_with_a_tight_loop_is_counted_at_its_callers_or_has_an_error_that_holds() {
-    let (host, target) = (host(), SshTarget::start());
-    let app = fixture("events/loops.c").build_on(&target);
-    let truth = measured(&host.collect(&target, &["-k", "call-counts=true", "--", &app]).success().stdout);
-    let table = json(&host, &["hotspots"]);
-    let calls = |function, part: &str| row(&table, "function", function)["calls"][part].as_f64().unwrap();
-    assert_near(calls("direct", "self"), truth["direct"], 0.15);
-    assert!(calls("direct", "error") < 0.2 * truth["direct"], "{table}");
-    assert!(
-        (calls("pointed_to", "self") - truth["pointed_to"]).abs() <= 1.5 * calls("pointed_to", "error"),
-        "{table}"
-    );
-}
-
-#[test]
-fn calls_through_a_pointer_that_no_sample_shows_are_counted_too() {
-    let (host, target) = (host(), SshTarget::start());
-    let app = fixture("events/hidden_callers.c").build_on(&target);
-    let truth = measured(&host.collect(&target, &["-k", "call-counts=true", "--", &app]).success().stdout);
-    let calls = row(&json(&host, &["hotspots"]), "function", "count_to")["calls"].take();
-    let (estimate, error) = (calls["self"].as_f64().unwrap(), calls["error"].as_f64().unwrap());
-    assert!(estimate > 0.4 * truth["count_to"], "{calls} of {truth:?}");
-    assert!((estimate - truth["count_to"]).abs() <= 2.0 * error, "{calls} of {truth:?}");
-}
-
-#[test]
-fn a_function_that_traps_would_swamp_gets_a_lower_bound() {
-    let (host, target) = (host(), SshTarget::start());
-    let app = fixture("events/calls.c").flags("-pthread").build_on(&target);
-    host.collect(&target, &["-k", "call-counts=true", "--", &app, "20", "1", "2000000"]).success();
-    let calls = row(&json(&host, &["hotspots"]), "function", "tiny")["calls"].take();
-    match calls["lower-bound"].as_bool() {
-        Some(true) => assert!((1..40_000_000).contains(&calls["self"].as_u64().unwrap())),
-        // Where there is a PMU.
-        _ => assert_near(calls["self"].clone(), 40e6, 0.3),
-    }
-}
-
-#[test]
-fn named_functions_are_counted_exactly_in_all_threads_and_forks() {
-    let (host, target) = (host(), SshTarget::start());
-    let app = fixture("events/calls.c").flags("-pthread").build_on(&target);
-    let names = "count-functions=main,often,getppid,never";
-    let summary = host.collect(&target, &["-k", names, "--", &app, "50", "4"]).success().stderr;
-    assert!(summary.contains("never was never called"), "{summary}");
-    let table = json(&host, &["hotspots"]);
-    for (function, truth) in [("main", 1), ("often", 1600), ("getppid", 400)] {
-        assert_eq!(
-            row(&table, "function", function)["calls"],
-            serde_json::json!({"self": truth, "total": truth})
-        );
-    }
-    host.collect(&target, &["-k", "count-functions=often", "--", &app, "40", "4"]).success();
-    let diff =
-        host.run(&["diff", "r000hs.farprof", "r001hs.farprof", "--metric", "calls", "--format", "json"]);
-    let diff: Value = serde_json::from_str(&diff.success().stdout).unwrap();
-    let flagged = |function| row(&diff, "function", function)["significant"] == true;
-    assert!(flagged("often") && !flagged("getppid"), "only the first was counted twice: {diff}");
-    let summary = host.collect(&target, &["-k", "count-functions=oftn", "--", &app, "5"]).success().stderr;
-    assert!(
-        summary.contains("`oftn` was not counted") && summary.contains("exited with status 0"),
-        "{summary}"
-    );
-}
-
-#[test]
-fn uprobes_count_what_breakpoints_have_no_room_for_and_spare_forks() {
-    let (host, target) = (host(), SshTarget::builder().root().start());
-    let app = fixture("events/calls.c").flags("-pthread").build_on(&target);
-    let names = "count-functions=main,work,never,tiny,seldom,often,getppid";
-    host.collect(&target, &["-k", names, "--", &app, "50"]).success();
-    let table = json(&host, &["hotspots"]);
-    for (function, truth) in [("seldom", 50), ("often", 400), ("getppid", 100)] {
-        assert_eq!(row(&table, "function", function)["calls"]["self"], truth);
-    }
-    let summary = host.collect(&target, &["-k", names, "--", &app, "50", "3"]).success().stderr;
-    assert!(summary.contains("3 threads in 2 processes, exited with status 0"), "{summary}");
-    assert!(row(&json(&host, &["hotspots"]), "function", "often")["calls"]["self"].as_u64().unwrap() <= 1200);
-}
-
-#[test]
-fn counting_a_running_process_needs_intrusive() {
-    let host = host();
-    let mut shell = Command::new("sh")
-        .args(["-c", "echo; read line"])
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap();
-    BufReader::new(shell.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
-    let attach = ["collect", "-k", "call-counts=true", "-d", "0.1", "--pid", &shell.id().to_string()];
-    host.run(&attach).failure(1, &["--intrusive"]);
-    host.run(&[&attach[..], &["--intrusive"]].concat()).success();
-    shell.wait().unwrap();
-}
-
-#[test]
 fn a_machine_with_a_pmu_samples_and_counts_cycles() {
     let (host, machine) = (host(), Machine::boot());
     let app = machine.install(&fixture("events/calls.c").flags("-pthread"));
@@ -234,7 +109,4 @@ fn a_machine_with_a_pmu_samples_and_counts_cycles() {
     let snapshot = json(&host, &[]);
     assert!(row(&snapshot, "measure", "cycles")["value"].as_f64().unwrap() > 0.0);
     assert!(row(&snapshot, "measure", "instructions per cycle")["value"].is_null());
-
-    collect(&["-k", "count-functions=seldom", "--frequency", "100", "--", &app, "20", "3"]).success();
-    assert_eq!(row(&json(&host, &["hotspots"]), "function", "seldom")["calls"]["self"], 60);
 }

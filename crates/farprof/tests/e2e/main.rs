@@ -5,6 +5,7 @@ mod adding_up;
 mod architectures;
 mod attach;
 mod broken_links;
+mod calls;
 mod conservation;
 mod control;
 mod deployment;

@@ -178,7 +178,10 @@ impl Jit {
             let dump =
                 process.owner.as_ref().and_then(|owner| owner.open(&path, Format::Dump(Default::default())));
             process.log = dump.or(process.log.take());
-        } else if module.elf().is_none() && (mapped.is_anonymous() || file_name.starts_with("memfd:")) {
+        } else if module.elf().is_none()
+            && (mapped.is_anonymous()
+                || file_name.starts_with("memfd:") && !file_name.starts_with("memfd:farprof-"))
+        {
             self.generated.insert(module.id);
             // A brief process may have ended by the time that its samples are taken in.
             self.processes

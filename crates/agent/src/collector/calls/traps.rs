@@ -1,31 +1,25 @@
-//! Counts every call of the functions that the user names.
+//! Counts named functions with hardware breakpoints or uprobes, where code cannot be patched.
 
 use std::io;
 use std::ops::Range;
-use std::rc::Rc;
+use std::sync::Arc;
 
-use farprof_capture::{LoadedModule, TaskEvent};
-use farprof_elf::{ElfAddr, ProcessAddr};
-use farprof_spelling::{function_name, pattern};
-use farprof_symbols::{Depth, Places, Root, Symbolizer};
+use farprof_capture::{AddressSpace, LoadedModule, TaskEvent};
+use farprof_elf::ProcessAddr;
 use farprof_sys::perf::{Event, Watch};
 use farprof_sys::probe::Uprobe;
 use farprof_sys::procfs;
-use farprof_wire::collector::Naming;
 use farprof_wire::{Frame, ModuleId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Ledger;
-use super::entry::starts_with_loop;
-use super::estimate::Figures;
-use super::window::{Breakpoints, breakpoint};
+use super::breakpoints::{Breakpoints, breakpoint, starts_with_loop};
+use super::ledger::Ledger;
+use super::names::{Named, Names};
 use crate::collector::feed::{counting_attr, keep_apart};
 use crate::collector::recording::Recording;
 
-/// In one module. A pattern that fits more is most likely a mistake.
-const MAX_FUNCTIONS: usize = 64;
-/// For symbol tables that are stored compressed.
-const SYMBOL_MEMORY: u64 = 256 << 20;
+/// In one process. Each takes a descriptor for each thread, and a uprobe is slow to remove.
+const MAX_TRAPS: usize = 64;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Kind {
@@ -38,7 +32,8 @@ enum Kind {
 
 /// One function, in one process and those that it forks.
 struct Trap {
-    function: Function,
+    frame: Frame,
+    name: String,
     pid: u32,
     address: ProcessAddr,
     kind: Kind,
@@ -54,26 +49,10 @@ struct Trap {
     is_late: bool,
 }
 
-#[derive(Clone)]
-struct Function {
-    frame: Frame,
-    /// An index into the names that were asked for.
-    asked: usize,
-    name: Rc<str>,
-}
-
-struct Asked {
-    name: String,
-    is_found: bool,
-    is_counted: bool,
-    calls: u64,
-}
-
-pub struct Named {
-    asked: Vec<Asked>,
-    places: Places,
+pub struct Traps {
+    names: Arc<Names>,
     breakpoints: Option<Breakpoints>,
-    by_module: FxHashMap<ModuleId, Vec<Function>>,
+    by_module: FxHashMap<ModuleId, Vec<Named>>,
     traps: Vec<Trap>,
     paused: bool,
 }
@@ -129,39 +108,18 @@ impl Trap {
     }
 }
 
-impl Named {
-    pub fn new(names: &[&str], naming: &Naming, breakpoints: Option<Breakpoints>, paused: bool) -> Self {
-        let asked =
-            |name: &&str| Asked { name: (*name).to_owned(), is_found: false, is_counted: false, calls: 0 };
-        Self {
-            asked: names.iter().map(asked).collect(),
-            places: Places::on_target(naming, SYMBOL_MEMORY),
-            breakpoints,
-            by_module: FxHashMap::default(),
-            traps: Vec::new(),
-            paused,
-        }
-    }
-
-    pub fn has_found_all(&self) -> bool {
-        self.asked.iter().all(|asked| asked.is_found)
+impl Traps {
+    pub fn new(names: Arc<Names>, breakpoints: Option<Breakpoints>, paused: bool) -> Self {
+        Self { names, breakpoints, by_module: FxHashMap::default(), traps: Vec::new(), paused }
     }
 
     pub fn counts(&self, frame: Frame) -> bool {
-        self.traps.iter().any(|trap| trap.function.frame == frame)
+        self.traps.iter().any(|trap| trap.frame == frame)
     }
 
-    pub fn breakpoints_in(&self, pid: u32) -> usize {
-        self.traps.iter().filter(|trap| trap.kind != Kind::Uprobe && trap.holders.contains(&pid)).count()
-    }
-
-    /// `is_held` says that the process cannot have run since the event.
-    pub fn take(&mut self, event: &TaskEvent, is_held: bool, ledger: &mut Ledger, recording: &mut Recording) {
+    pub fn take(&mut self, event: &TaskEvent, ledger: &mut Ledger, recording: &mut Recording) {
         match *event {
-            TaskEvent::Map { pid, mapped } => {
-                let range = mapped.start..ProcessAddr(mapped.start.0.saturating_add(mapped.length));
-                self.arm(pid, range, !is_held && !self.paused, recording);
-            }
+            TaskEvent::Map { pid, mapped } => self.release_replaced(pid, super::range_of(&mapped), recording),
             TaskEvent::Fork { pid, tid, parent_pid, .. } => {
                 for trap in self.traps.iter_mut().filter(|trap| trap.holders.contains(&parent_pid)) {
                     trap.holders.insert(pid);
@@ -185,34 +143,53 @@ impl Named {
         }
     }
 
-    /// Sets traps on the named functions within `range`, and takes away those on code that it replaced.
-    pub fn arm(&mut self, pid: u32, range: Range<ProcessAddr>, is_late: bool, recording: &mut Recording) {
-        let Some(space) = recording.capture.tasks.space(pid).cloned() else { return };
-        let frame_at =
-            |address| space.find(address).map(|(module, at)| Frame { module: module.id, address: at.0 });
+    fn release_replaced(&mut self, pid: u32, range: Range<ProcessAddr>, recording: &Recording) {
+        let Some(space) = recording.capture.tasks.space(pid) else { return };
         for trap in
             self.traps.iter_mut().filter(|trap| trap.holders.contains(&pid) && range.contains(&trap.address))
         {
-            if frame_at(trap.address) != Some(trap.function.frame) {
+            if frame_at(space, trap.address) != Some(trap.frame) {
                 // An inherited event cannot be taken from one process alone.
                 trap.is_late |= trap.holders.len() > 1;
                 trap.holders = [pid].into_iter().collect();
                 trap.release(pid);
             }
         }
+    }
+
+    /// Sets traps on the named functions within `range`.
+    pub fn arm(
+        &mut self,
+        pid: u32,
+        range: Range<ProcessAddr>,
+        is_late: bool,
+        ledger: &mut Ledger,
+        recording: &mut Recording,
+    ) {
+        let Some(space) = recording.capture.tasks.space(pid).filter(|_| !self.names.is_empty()).cloned()
+        else {
+            return;
+        };
         let all_kinds = [Kind::InheritedBreakpoint, Kind::Breakpoint, Kind::Uprobe];
         let kinds = if self.breakpoints.is_some() { &all_kinds } else { &all_kinds[2..] };
-        for (start, module, first) in space.modules().filter(|piece| range.contains(&piece.0)) {
-            for function in self.functions_in(pid, module, recording) {
-                let address = ProcessAddr(start.0.wrapping_add(function.frame.address.wrapping_sub(first.0)));
+        for (start, module, first) in space.modules().filter(|piece| piece.0 < range.end) {
+            for Named { entry, asked, name } in self.functions_in(pid, module, recording) {
+                let frame = Frame { module: module.id, address: entry.0 };
+                let address = ProcessAddr(start.0.wrapping_add(entry.0.wrapping_sub(first.0)));
                 let is_armed =
                     self.traps.iter().any(|trap| trap.address == address && trap.holders.contains(&pid));
-                if is_armed || frame_at(address) != Some(function.frame) {
+                if is_armed || !range.contains(&address) || frame_at(&space, address) != Some(frame) {
                     continue;
+                }
+                if self.traps.iter().filter(|trap| trap.holders.contains(&pid)).count() >= MAX_TRAPS {
+                    recording
+                        .warn(format!("Only {MAX_TRAPS} of the named functions were counted. Name fewer."));
+                    return ledger.miss(pid, module, recording);
                 }
                 let (holders, events) = ([pid].into_iter().collect(), Vec::new());
                 let mut trap = Trap {
-                    function,
+                    frame,
+                    name,
                     pid,
                     address,
                     kind: kinds[0],
@@ -228,43 +205,27 @@ impl Named {
                     recording.warn(format!(
                         "{} was not counted: the target has {slots} hardware breakpoints, and a uprobe could not be set ({error}). \
                          Name fewer functions, or add --sudo.",
-                        trap.function.name
+                        trap.name
                     ));
                     // Its other copies then give only a part of its calls.
-                    self.traps
-                        .iter_mut()
-                        .for_each(|other| other.is_late |= other.function.name == trap.function.name);
+                    self.traps.iter_mut().for_each(|other| other.is_late |= other.name == trap.name);
                     continue;
                 }
-                self.asked[trap.function.asked].is_counted = true;
+                ledger.expect(frame, asked);
                 self.traps.push(trap);
             }
         }
     }
 
-    fn functions_in(&mut self, pid: u32, module: &LoadedModule, recording: &mut Recording) -> Vec<Function> {
+    fn functions_in(&mut self, pid: u32, module: &LoadedModule, recording: &mut Recording) -> Vec<Named> {
         let Some(elf) = module.elf() else { return Vec::new() };
         let found = self.by_module.entry(module.id).or_insert_with(|| {
-            let places = self.places.inside(Root::system(format!("{}/root", procfs::live_directory(pid))));
-            let symbols = Symbolizer::of_file(elf.clone(), &module.definition.path, &places, Depth::Symbols);
-            let mut found = Vec::new();
-            for (place, asked) in self.asked.iter_mut().enumerate() {
-                let mut fitting = entries_called(&asked.name, &symbols);
-                asked.is_found |= !fitting.is_empty();
-                if fitting.len() > MAX_FUNCTIONS {
-                    let many = std::mem::take(&mut fitting).len();
-                    recording.warn(format!("`{}` fits {many} functions, which were not counted. Name at most {MAX_FUNCTIONS}.", asked.name));
-                }
-                for (name, address) in fitting {
-                    if starts_with_loop(module, ElfAddr(address)) {
-                        recording.warn(format!(
-                            "{name} was not counted: its first instruction starts a loop, whose turns would pass for calls. \
-                             Build it with -fpatchable-function-entry=1, or count its caller."
-                        ));
-                    } else {
-                        found.push(Function { frame: Frame { module: module.id, address }, asked: place, name: name.into() });
-                    }
-                }
+            let mut found = self.names.find(&self.names.symbols(pid, elf, &module.definition.path));
+            for Named { name, .. } in found.extract_if(.., |named| starts_with_loop(module, named.entry)) {
+                recording.warn(format!(
+                    "{name} was not counted: its first instruction starts a loop, whose turns would pass for calls. \
+                     Build it with -fpatchable-function-entry=5, or count its caller."
+                ));
             }
             found
         });
@@ -281,21 +242,16 @@ impl Named {
             let open = trap.events.iter().map(|(_, event)| event.counts().unwrap_or_default().value);
             let calls = (trap.closed + open.sum::<u64>()).saturating_sub(trap.written);
             trap.written += calls;
-            let asked = &mut self.asked[trap.function.asked];
-            asked.calls += calls;
             if trap.kind != Kind::Uprobe {
-                ledger.trapped_ns +=
-                    calls as f64 * self.breakpoints.map_or(0.0, |breakpoints| breakpoints.hit_ns);
+                ledger.cost_ns += calls * self.breakpoints.map_or(0, |breakpoints| breakpoints.hit_ns);
             }
             let pid = trap.holders.get(&trap.pid).or(trap.holders.iter().next()).unwrap_or(&trap.pid);
-            let figures = Figures { calls, variance: 0.0, is_lower_bound: trap.is_late };
-            ledger.write(*pid, trap.function.frame, figures, recording);
+            ledger.write(recording.any_thread(*pid), trap.frame, calls, trap.is_late, recording);
             if trap.is_late {
-                asked.is_counted = false;
                 recording.explain(format!(
                     "The calls of {} are a lower bound: some may have come before its trap was set in a new thread, \
                      program or library.",
-                    trap.function.name
+                    trap.name
                 ));
             }
         }
@@ -305,33 +261,9 @@ impl Named {
     pub fn finish(&mut self, ledger: &mut Ledger, recording: &mut Recording) {
         self.write(ledger, recording);
         self.traps.iter_mut().for_each(|trap| trap.close(|_| true));
-        for Asked { name, is_found, is_counted, calls } in &self.asked {
-            if !is_found {
-                recording.warn(format!(
-                    "`{name}` was not counted: no symbol table on the target has such a function. It may be misspelt, \
-                     inlined everywhere or stripped. Take its name from `farprof report hotspots --no-inline`."
-                ));
-            } else if *is_counted && *calls == 0 {
-                recording.explain(format!("{name} was never called."));
-            }
-        }
     }
 }
 
-/// The functions that `typed` picks, as it would in a report, with their addresses.
-fn entries_called(typed: &str, symbols: &Symbolizer) -> Vec<(String, u64)> {
-    // Every mangling keeps an identifier as it is, which spares demangling nearly all symbols.
-    let word = pattern::last_identifier(typed.split('<').next().unwrap_or_default());
-    let word =
-        if word.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_') { word } else { "" };
-    let is_candidate = |symbol: &str| word.starts_with("operator") || symbol.contains(word);
-    let mut entries: Vec<_> =
-        symbols.entries(is_candidate).into_iter().map(|(symbol, at)| (function_name(&symbol), at)).collect();
-    let names: Vec<&str> = entries.iter().map(|entry| entry.0.as_str()).collect();
-    let picked: FxHashSet<String> =
-        pattern::pick_functions(typed, &names).into_iter().map(str::to_owned).collect();
-    entries.retain(|entry| picked.contains(&entry.0));
-    entries.sort_by_key(|entry| entry.1);
-    entries.dedup_by_key(|entry| entry.1);
-    entries
+fn frame_at(space: &AddressSpace, address: ProcessAddr) -> Option<Frame> {
+    space.find(address).map(|(module, at)| Frame { module: module.id, address: at.0 })
 }
