@@ -19,6 +19,9 @@ use super::patcher::{Doorbell, Mapped, Message, Patcher, Region, Unpatched};
 use super::range_of;
 use crate::collector::recording::Recording;
 
+/// How the paths of regions and doorbells start.
+const OWN_FILES: &[u8] = b"/memfd:farprof-";
+
 /// A region's counts. Forked children share it, and count under the process that forked them.
 struct Counted {
     region: Arc<Region>,
@@ -43,8 +46,9 @@ struct Pending {
 pub struct Patched {
     patcher: Arc<Patcher>,
     messages: Receiver<Message>,
-    /// By process and address, until the task event comes.
-    announced: FxHashMap<(u32, ProcessAddr), Mapped>,
+    /// With the process and address, until the task event comes. The patcher may be several loads
+    /// ahead of those, and one address is used again and again, so their order matters.
+    announced: Vec<(u32, ProcessAddr, Mapped)>,
     counted: Vec<Counted>,
     doorbells: FxHashMap<u32, Arc<Doorbell>>,
     pending: Vec<Pending>,
@@ -84,7 +88,7 @@ impl Patched {
     fn receive(&mut self, recording: &mut Recording) {
         for message in self.messages.try_iter() {
             match message {
-                Message::Mapped(pid, start, mapped) => _ = self.announced.insert((pid, start), mapped),
+                Message::Mapped(pid, start, mapped) => self.announced.push((pid, start, mapped)),
                 Message::Unpatched(code) => self.unpatched.push(code),
                 Message::Note(text) => recording.explain(text),
             }
@@ -129,7 +133,10 @@ impl Patched {
     ) {
         self.receive(recording);
         let Some(space) = recording.capture.tasks.space(pid) else { return };
-        match self.announced.remove(&(pid, mapped.start)) {
+        let place =
+            self.announced.iter().position(|announced| (announced.0, announced.1) == (pid, mapped.start));
+        match place.filter(|_| mapped.path.starts_with(OWN_FILES)).map(|place| self.announced.remove(place).2)
+        {
             Some(Mapped::Doorbell(doorbell)) => {
                 self.doorbells.insert(pid, doorbell);
                 if let Some(module) = space.find(mapped.start).map(|found| found.0.clone()) {
