@@ -232,6 +232,16 @@ fn named_functions_are_counted_exactly_in_all_threads_and_forks() {
 }
 
 #[test]
+fn an_indirect_function_is_counted_under_its_variant() {
+    let (host, target) = (host(), SshTarget::start());
+    let app = fixture("calls/steps.c").flags("-fno-builtin").build_on(&target);
+    // `call` is the first word that it compares each step with.
+    host.collect(&target, &["-k", "count-functions=strcmp", "--", &app, "call", "1", "call", "1"]).success();
+    let counts = Vec::from_iter(counts_in(&host, "libc"));
+    assert!(matches!(&counts[..], [(name, Exactly(2))] if name.starts_with("__strcmp_")), "{counts:?}");
+}
+
+#[test]
 fn a_running_process_needs_intrusive_and_has_its_named_functions_trapped() {
     let host = host();
     let mut command = Command::new(fixture("calls/steps.c").build_in(host.directory()));
@@ -243,7 +253,8 @@ fn a_running_process_needs_intrusive_and_has_its_named_functions_trapped() {
         ["collect", "-k", "count-functions=main,step,repeat,fopen,fclose,pthread_create", "--pid", &pid];
     host.run(&attach).failure(1, &["--intrusive"]);
     let collect = Running::start(host.command(&[&attach[..], &["--intrusive"]].concat()));
-    wait_until("the recording's start", || host.run(&["control", "status"]).stdout.starts_with("recording"));
+    // The method is recorded once the traps are set.
+    wait_until("the attach", || host.run(&["report", "summary"]).stdout.contains(" Hz"));
     fs::write(host.directory().join("go"), "").unwrap();
     app.finish().success();
     collect.finish().success();

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use farprof_capture::LoadedModule;
 use farprof_wire::{
-    Frame, Metric, ModuleId, Role, Sample, Series, SeriesId, StackEnd, ThreadId, UNKNOWN_CPU, Unit,
+    Frame, Metric, ModuleId, Role, Sample, Series, SeriesId, StackEnd, ThreadId, UNKNOWN_CPU, Unit, metrics,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -27,7 +27,7 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn new(names: Arc<Names>, recording: &mut Recording) -> Self {
-        let calls = Metric { role: Role::Sparse, ..Metric::new("calls", Unit::Count) };
+        let calls = Metric { role: Role::Sparse, ..Metric::new(metrics::CALLS, Unit::Count) };
         let series =
             Series { name: "calls".to_owned(), metrics: vec![calls.clone(), calls.floor()], spans: false };
         let (named, written, missed) = Default::default();

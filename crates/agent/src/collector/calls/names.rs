@@ -54,11 +54,15 @@ impl Names {
         Symbolizer::of_file(elf.clone(), path, &places, Depth::Symbols)
     }
 
-    /// Sorted by entry.
-    pub fn find(&self, symbols: &Symbolizer) -> Vec<Named> {
+    /// Sorted by entry. An indirect function has too many variants for each to get a breakpoint.
+    pub fn find(&self, symbols: &Symbolizer, with_variants: bool) -> Vec<Named> {
         let mut found = Vec::new();
         for (asked, (typed, is_found)) in self.asked.iter().enumerate() {
-            for (name, address) in entries_called(typed, symbols) {
+            let mut entries = entries_called(typed, symbols);
+            if with_variants && entries.is_empty() {
+                entries = variants_of(typed, symbols);
+            }
+            for (name, address) in entries {
                 is_found.store(true, Relaxed);
                 found.push(Named { entry: ElfAddr(address), asked, name });
             }
@@ -66,6 +70,15 @@ impl Names {
         found.sort_by_key(|named| named.entry);
         found
     }
+}
+
+/// glibc's `memcmp` only picks a variant, such as `__memcmp_avx2`, and the calls go straight there.
+fn variants_of(typed: &str, symbols: &Symbolizer) -> Vec<(String, u64)> {
+    let prefix = format!("__{typed}_");
+    let variants =
+        symbols.entries(|symbol| symbol.strip_prefix(&prefix).is_some_and(|rest| !rest.starts_with("chk")));
+    let is_indirect = !variants.is_empty() && symbols.all_symbols().any(|(name, _)| *name == *typed);
+    if is_indirect { variants } else { Vec::new() }
 }
 
 /// The functions that `typed` picks, as it would in a report, with their addresses.

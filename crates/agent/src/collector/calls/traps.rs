@@ -220,7 +220,7 @@ impl Traps {
     fn functions_in(&mut self, pid: u32, module: &LoadedModule, recording: &mut Recording) -> Vec<Named> {
         let Some(elf) = module.elf() else { return Vec::new() };
         let found = self.by_module.entry(module.id).or_insert_with(|| {
-            let mut found = self.names.find(&self.names.symbols(pid, elf, &module.definition.path));
+            let mut found = self.names.find(&self.names.symbols(pid, elf, &module.definition.path), false);
             for Named { name, .. } in found.extract_if(.., |named| starts_with_loop(module, named.entry)) {
                 recording.warn(format!(
                     "{name} was not counted: its first instruction starts a loop, whose turns would pass for calls. \

@@ -119,7 +119,7 @@ fn obstacle(tables: &ElfTables, mentions: impl Fn(&str) -> bool) -> Option<Obsta
 impl Binary {
     fn prepare(tid: u32, elf: Arc<Elf>, path: &str, names: &Names, counts_all: bool) -> Self {
         let symbolizer = names.symbols(tid, &elf, path);
-        let (named, mut symbols) = (names.find(&symbolizer), symbolizer.entries(|_| true));
+        let (named, mut symbols) = (names.find(&symbolizer, true), symbolizer.entries(|_| true));
         symbols.sort_by_key(|symbol| symbol.1);
         let dynamic = dynamic_names(&elf);
         let defines = |name: &str| symbols.iter().any(|symbol| symbol.0 == name);
