@@ -3,7 +3,7 @@
 
 // The agent has no library, so its reader is compiled here again.
 #[allow(dead_code, reason = "only the agent looks at what was read")]
-#[path = "../../crates/agent/src/collector/runtimes/jit/log.rs"]
+#[path = "../../crates/collector/src/runtimes/jit/log.rs"]
 mod log;
 
 use std::fs;

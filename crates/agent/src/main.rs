@@ -1,13 +1,14 @@
 //! The program that farprof runs on the target. Its first argument picks which of the agent's
 //! processes it is.
 
-mod collector;
 mod doctor;
 mod install;
-mod namer;
-mod obstacles;
+mod orphans;
 mod supervisor;
+mod symbolizer;
 
+use std::fs::File;
+use std::os::fd::AsFd;
 use std::process::ExitCode;
 
 fn run(role: Option<&str>) -> anyhow::Result<()> {
@@ -19,10 +20,13 @@ fn run(role: Option<&str>) -> anyhow::Result<()> {
         Some("freeze") => supervisor::freeze()?,
         Some("collect") => {
             supervisor::announce_collector();
-            collector::run()?;
+            // Unbuffered, so that `poll` sees every message.
+            let control = File::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+            let replies = File::from(std::io::stdout().as_fd().try_clone_to_owned()?);
+            farprof_collector::serve(control, replies, orphans::end_group)?;
         }
         Some("exercise") => doctor::exercise(),
-        Some("name") => namer::run()?,
+        Some("name") => symbolizer::run()?,
         _ => anyhow::bail!("farprof starts this program itself\nRun `farprof collect` on the host."),
     }
     Ok(())

@@ -2,7 +2,7 @@
 
 use core::ffi::{CStr, c_char, c_int, c_void};
 
-use farprof_lanes::itt::{MAX_DEPTH, Request, Span, kind, stamp};
+use farprof_shm::itt::{MAX_DEPTH, Request, Span, kind, stamp};
 
 use crate::names::{self, Domain, Handle};
 use crate::thread::{now, with_thread};

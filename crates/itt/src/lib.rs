@@ -63,5 +63,5 @@ pub unsafe extern "C" fn __itt_api_init(global: *const usize, _groups: u32) {
 #[cfg(panic = "abort")]
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {
-    farprof_lanes::kernel::die(b"farprof: the ITT library has failed\n")
+    farprof_shm::kernel::die(b"farprof: the ITT library has failed\n")
 }

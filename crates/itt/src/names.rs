@@ -7,8 +7,8 @@ use core::ptr;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicI32, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize};
 
-use farprof_lanes::itt::MAX_NAME_BYTES;
-use farprof_lanes::kernel;
+use farprof_shm::itt::MAX_NAME_BYTES;
+use farprof_shm::kernel;
 
 use crate::thread::Thread;
 

@@ -5,9 +5,9 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
 use core::time::Duration;
 
-use farprof_lanes::itt::{Request, VARIABLE, kind, stamp};
-pub use farprof_lanes::kernel::monotonic as now;
-use farprof_lanes::{Address, HEADER_BYTES, Patience, Shared, Writer, heap, kernel, status};
+use farprof_shm::itt::{Request, VARIABLE, kind, stamp};
+pub use farprof_shm::kernel::monotonic as now;
+use farprof_shm::{Address, HEADER_BYTES, Patience, Shared, Writer, heap, kernel, status};
 use linux_raw_sys::general::{__NR_madvise, __NR_munmap, MADV_WIPEONFORK};
 
 /// A collector that takes longer than this to answer is stuck, and the program goes on.

@@ -7,8 +7,8 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU32};
 use core::time::Duration;
 
-use farprof_lanes::heap::Aside;
-use farprof_lanes::kernel;
+use farprof_shm::heap::Aside;
+use farprof_shm::kernel;
 
 use crate::{footprint, process, seccomp, thread};
 

@@ -3,7 +3,7 @@
 use core::ffi::{CStr, c_char};
 use core::slice;
 
-use farprof_lanes::kernel;
+use farprof_shm::kernel;
 
 pub type Text = *const c_char;
 pub type List = *const Text;

@@ -10,8 +10,8 @@ use core::ptr::null_mut;
 use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::Relaxed;
 
-use farprof_lanes::heap::Aside;
-use farprof_lanes::kernel;
+use farprof_shm::heap::Aside;
+use farprof_shm::kernel;
 use linux_raw_sys::general::{__NR_execveat, AT_FDCWD, R_OK, X_OK};
 
 use crate::environment::{self, List, Text, strings, variable};

@@ -4,7 +4,7 @@ use core::ops::Range;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
-use farprof_lanes::{Shared, kernel, status};
+use farprof_shm::{Shared, kernel, status};
 use linux_raw_sys::general::{__NR_mremap, __NR_munlock, MREMAP_MAYMOVE};
 
 use crate::{marks, os};

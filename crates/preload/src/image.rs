@@ -4,7 +4,7 @@ use core::ffi::{CStr, c_char};
 use core::ops::Range;
 use core::slice;
 
-use farprof_lanes::kernel;
+use farprof_shm::kernel;
 use farprof_unwind::{Arch, Binary, IndexEntry, Placed, Tables};
 use linux_raw_sys::elf::{DT_GNU_HASH, DT_HASH, DT_NULL, DT_STRTAB, DT_SYMTAB, DT_VERSYM};
 use linux_raw_sys::elf::{Elf_Dyn, Elf_Ehdr, Elf_Phdr, Elf_Sym, PF_R, PF_W, PF_X, PT_DYNAMIC, PT_LOAD};

@@ -5,7 +5,7 @@ use core::ops::Range;
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
 
-use farprof_lanes::{SEGMENT_BYTES, kernel, status};
+use farprof_shm::{SEGMENT_BYTES, kernel, status};
 use linux_raw_sys::errno::{EINVAL, ENOMEM};
 use linux_raw_sys::general::*;
 

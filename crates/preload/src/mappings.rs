@@ -2,7 +2,7 @@
 
 use core::ffi::c_int;
 
-use farprof_lanes::heap::kind;
+use farprof_shm::heap::kind;
 use linux_raw_sys::errno::ENOMEM;
 use linux_raw_sys::general::{MAP_ANONYMOUS, MAP_FIXED, MREMAP_MAYMOVE, PROT_NONE};
 

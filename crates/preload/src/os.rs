@@ -8,8 +8,8 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU32, AtomicU64};
 use core::time::Duration;
 
-use farprof_lanes::kernel::{self, call};
-pub use farprof_lanes::kernel::{die, has_ended, monotonic, pid, pid_namespace, tid};
+use farprof_shm::kernel::{self, call};
+pub use farprof_shm::kernel::{die, has_ended, monotonic, pid, pid_namespace, tid};
 use linux_raw_sys::errno::{EFAULT, EINVAL};
 use linux_raw_sys::general::*;
 use linux_raw_sys::prctl::PR_GET_NAME;

@@ -9,7 +9,7 @@ use core::arch::naked_asm;
 use core::sync::atomic::Ordering::SeqCst;
 use core::sync::atomic::{AtomicBool, AtomicU8};
 
-use farprof_lanes::heap::Aside;
+use farprof_shm::heap::Aside;
 
 use crate::next::{self, Next};
 use crate::{allocate, limits, operators, process, thread};

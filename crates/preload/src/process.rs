@@ -5,8 +5,8 @@ use core::ptr::null_mut;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 
-use farprof_lanes::heap::{Aside, Namesakes, Sampling, VARIABLE};
-use farprof_lanes::{Address, FIRST_RINGS_END, HEADER_BYTES, Patience, Shared};
+use farprof_shm::heap::{Aside, Namesakes, Sampling, VARIABLE};
+use farprof_shm::{Address, FIRST_RINGS_END, HEADER_BYTES, Patience, Shared};
 
 use crate::footprint::{self, Use};
 use crate::image::weak_symbol;
@@ -169,7 +169,7 @@ fn attach(address: Address) -> Option<()> {
     let kept = if limits::read() == usize::MAX { FIRST_RINGS_END } else { HEADER_BYTES };
     if kept < FIRST_RINGS_END {
         // SAFETY: no ring is in use yet.
-        unsafe { farprof_lanes::kernel::unmap(start + kept..start + FIRST_RINGS_END) };
+        unsafe { farprof_shm::kernel::unmap(start + kept..start + FIRST_RINGS_END) };
     }
     footprint::add(start..start + kept, Use::Segment);
     SEGMENT_KEPT.store(kept, Relaxed);

@@ -2,7 +2,7 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use farprof_lanes::heap::{CALL_BYTES, Sampling};
+use farprof_shm::heap::{CALL_BYTES, Sampling};
 
 use crate::process::Process;
 

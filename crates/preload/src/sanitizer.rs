@@ -7,8 +7,8 @@
 
 use core::ffi::c_char;
 
-use farprof_lanes::heap::{Aside, VARIABLE};
-use farprof_lanes::{Address, HEADER_BYTES, Shared, kernel, status};
+use farprof_shm::heap::{Aside, VARIABLE};
+use farprof_shm::{Address, HEADER_BYTES, Shared, kernel, status};
 use linux_raw_sys::auxvec::{AT_BASE, AT_NULL};
 use linux_raw_sys::general::{__NR_execve, __NR_readlinkat, AT_FDCWD};
 

@@ -8,8 +8,8 @@ use core::arch::{asm, global_asm};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
 
-use farprof_lanes::heap::{Sampling, Totals, kind};
-use farprof_lanes::{Patience, Shared, Writer};
+use farprof_shm::heap::{Sampling, Totals, kind};
+use farprof_shm::{Patience, Shared, Writer};
 
 use crate::footprint::{self, Use};
 use crate::next::Next;

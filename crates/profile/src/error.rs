@@ -40,7 +40,7 @@ impl Error {
         let mut known: Vec<&str> = known.into_iter().collect();
         known.sort_unstable();
         known.dedup();
-        let near = farprof_spelling::did_you_mean(name, known.iter().copied());
+        let near = farprof_demangle::did_you_mean(name, known.iter().copied());
         let hint = near.unwrap_or_else(|| match known.len() {
             0 => "This result has none.".to_owned(),
             1..=LISTED => format!("Choose from: {}.", known.join(", ")),

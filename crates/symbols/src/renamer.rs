@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{KernelSymbols, Lookup, Places, SegmentNames, SourceLog, Symbolizer, source_of};
 
-/// The namer's own table in a segment is zero.
+/// The symbolizer's own table in a segment is zero.
 const NAMES_TABLE: u8 = 1;
 
 #[derive(Serialize, Deserialize)]

@@ -132,10 +132,10 @@ mod tests {
         let names = str::from_utf8(&list).unwrap().lines().filter_map(|line| line.split(' ').nth(2));
         let mut shortened = 0;
         for name in names.map(without_version).filter(|name| without_parameters(name).is_some()) {
-            let shown = farprof_spelling::function_name(name);
+            let shown = farprof_demangle::function_name(name);
             // The demangler gives up on some parameters.
             assert!(
-                shown == name || farprof_spelling::function_name(&plain_name(name.as_bytes())) == shown,
+                shown == name || farprof_demangle::function_name(&plain_name(name.as_bytes())) == shown,
                 "{name}"
             );
             shortened += 1;

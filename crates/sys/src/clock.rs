@@ -2,8 +2,13 @@
 
 use std::sync::LazyLock;
 
-use farprof_lanes::kernel;
+use farprof_shm::kernel;
 use rustix::time::{ClockId, clock_gettime};
+
+pub use crate::run_clock::RunClock;
+
+pub const MILLISECOND: u64 = 1_000_000;
+pub const SECOND: u64 = 1000 * MILLISECOND;
 
 fn nanoseconds(seconds: i64, nanoseconds: i64) -> u64 {
     seconds as u64 * 1_000_000_000 + nanoseconds as u64

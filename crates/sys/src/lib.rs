@@ -1,6 +1,7 @@
 //! The Linux interfaces that the agent uses.
 pub mod children;
 pub mod clock;
+pub mod directories;
 mod free_memory;
 pub mod memory;
 pub mod perf;
@@ -8,6 +9,7 @@ pub mod probe;
 pub mod procfs;
 pub mod ptrace;
 pub mod ring;
+mod run_clock;
 pub mod shared;
 pub mod signals;
 pub mod tracefs;

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 
-use farprof_lanes::{Address, HEADER_BYTES, SEGMENT_BYTES, Shared, status};
+use farprof_shm::{Address, HEADER_BYTES, SEGMENT_BYTES, Shared, status};
 
 /// Makes a segment that only this user and root may join, and gives it with its address. It
 /// stays mapped, and counts as open until it is closed or the calling thread ends.

@@ -1,7 +1,5 @@
 //! What the supervisor and the collector say to each other, over the collector's stdin and stdout.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
 use crate::{Analysis, SealedChunk};
@@ -12,7 +10,7 @@ pub struct Plan {
     pub analysis: Analysis,
     /// Samples a second for each busy thread. `None` takes the method's default.
     pub frequency: Option<u32>,
-    pub knobs: BTreeMap<String, String>,
+    pub knobs: Knobs,
     /// Sample only these CPUs. Empty means all.
     pub cpus: Vec<u32>,
     pub start_paused: bool,
@@ -25,7 +23,34 @@ pub struct Plan {
     pub program: Vec<u8>,
 }
 
-/// How the namer on the target works. All paths are the target's.
+/// The settings of `--knob`. Each analysis reads its own.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Knobs {
+    /// Take the stacks of CPU time from the cycles counter, and not from the timer.
+    pub cycles: bool,
+    /// Keep the interpreter's own native frames among a script's.
+    pub interpreter_frames: bool,
+    /// Let stack memory cross the link, for a target that has only perf.
+    pub stack_memory: bool,
+    pub call_counts: bool,
+    pub count_functions: Vec<String>,
+    /// Empty takes the default events.
+    pub events: Vec<String>,
+    /// Record every allocation.
+    pub exact: bool,
+    /// A fixed mean interval between sampled allocations.
+    pub sample_bytes: Option<u32>,
+    /// For the `many-cpus` benchmark. No shipped agent reads it.
+    pub replayed_cpus: Option<u32>,
+}
+
+impl Knobs {
+    pub fn counts_calls(&self) -> bool {
+        self.call_counts || !self.count_functions.is_empty()
+    }
+}
+
+/// How the symbolizer on the target works. All paths are the target's.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Naming {
     /// Leave the reading of debug data to the host.
@@ -60,7 +85,17 @@ pub enum Subject {
     System,
 }
 
-/// The user who logged in, whose rights the namer takes when the collector's are raised.
+impl Subject {
+    /// The pid of the program, if farprof launched it.
+    pub fn launched(&self) -> Option<u32> {
+        match *self {
+            Self::Launched { pid } => Some(pid),
+            _ => None,
+        }
+    }
+}
+
+/// The user who logged in, whose rights the symbolizer takes when the collector's are raised.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LoginUser {
     pub uid: u32,

@@ -8,8 +8,8 @@ use farprof_sys::procfs::{entries, parse_cpu_list, read_text};
 use farprof_sys::tracefs;
 use farprof_wire::doctor::{Ability, Cause, Obstacle, Rights};
 
-use crate::collector::PerfAbilities;
-use crate::obstacles::{self, by_setting, holds, obstacle};
+use farprof_collector::PerfCapabilities;
+use farprof_collector::obstacles::{self, by_setting, holds, obstacle};
 
 const PMUS: &str = "/sys/bus/event_source/devices";
 const HARDWARE_EVENTS: [&str; 6] =
@@ -20,7 +20,7 @@ type Attempt = Result<Option<String>, Obstacle>;
 
 pub fn try_all(rights: &Rights, hypervisor: Option<&str>) -> Vec<Ability> {
     let attempts: [(&str, Attempt); 10] = [
-        ("perf events", PerfAbilities::probe().map(|_| None).map_err(|refused| refused.0)),
+        ("perf events", PerfCapabilities::probe().map(|_| None).map_err(|refused| refused.0)),
         ("kernel stacks", timer(true, 1)),
         ("kernel names", kernel_names(rights)),
         ("whole system", whole_system(rights)),

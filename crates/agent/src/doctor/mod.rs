@@ -13,7 +13,7 @@ use farprof_wire::session::Recording;
 pub use self::processes::list_processes;
 pub use self::trial::Sudo;
 pub use self::workload::exercise;
-use crate::{collector, obstacles};
+use farprof_collector::{self as collector, obstacles};
 
 /// With `sudo`, the analyses run as under `--sudo`. The abilities are always the login user's.
 pub fn examine(mut sudo: Option<Sudo>, recordings: Vec<Recording>) -> Findings {

@@ -8,7 +8,7 @@ use farprof_sys::clock;
 use farprof_sys::procfs::{self, field, read_text};
 use farprof_wire::doctor::RunningProcess;
 
-use crate::collector::is_agent;
+use farprof_collector::is_agent;
 
 const WATCH: Duration = Duration::from_millis(200);
 const MAX_COMMAND_BYTES: u64 = 256;

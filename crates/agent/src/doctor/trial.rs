@@ -131,7 +131,7 @@ fn judge(chunks: &[SealedChunk], trial: &mut Trial) -> Result<()> {
                     (trial.method, trial.description) = (Some(method.name), Some(method.description))
                 }
                 Record::Note(note) => trial.notes.push(note.text),
-                Record::Series(id, series) if series.name == crate::collector::UNSAMPLED_SERIES => {
+                Record::Series(id, series) if series.name == farprof_collector::UNSAMPLED_SERIES => {
                     _ = unsampled.insert(id)
                 }
                 Record::Counter(counter) => has_counters |= counter.value.is_ok(),

@@ -1,6 +1,5 @@
 //! The small programs that the analyses are tried on.
 
-use std::collections::BTreeMap;
 use std::hint::black_box;
 use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
@@ -9,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use farprof_sys::clock;
 use farprof_wire::Analysis;
+use farprof_wire::collector::Knobs;
 use farprof_wire::session::OsBytes;
 
 const BURN_NS: u64 = 60_000_000;
@@ -18,13 +18,13 @@ const ALLOCATING_COMMANDS: [&[&str]; 3] =
 
 pub struct Workload {
     pub command: Vec<OsBytes>,
-    pub knobs: BTreeMap<String, String>,
+    pub knobs: Knobs,
 }
 
 pub fn for_analysis(analysis: Analysis) -> Result<Workload> {
     if analysis != Analysis::MemoryConsumption {
         let agent = crate::supervisor::agent_path()?.into_os_string().into_vec();
-        return Ok(Workload { command: vec![agent, b"exercise".to_vec()], knobs: BTreeMap::new() });
+        return Ok(Workload { command: vec![agent, b"exercise".to_vec()], knobs: Knobs::default() });
     }
     // The agent is linked statically, so the heap shim cannot be loaded into it.
     let is_dynamic = |command: &&[&str]| crate::supervisor::loader_of(Path::new(command[0])).is_some();
@@ -34,7 +34,7 @@ pub fn for_analysis(analysis: Analysis) -> Result<Workload> {
     )?;
     Ok(Workload {
         command: command.iter().map(|word| word.as_bytes().to_vec()).collect(),
-        knobs: [("exact".to_owned(), "true".to_owned())].into(),
+        knobs: Knobs { exact: true, ..Knobs::default() },
     })
 }
 

@@ -10,7 +10,7 @@ use farprof_sys::children::{fork_is_child, hide_all_from_children};
 use farprof_wire::session::{Collect, Work};
 
 use super::collector::{self, Spawned};
-use crate::obstacles::{holds, rights};
+use farprof_collector::obstacles::{holds, rights};
 
 pub fn is_needed(request: &Collect) -> bool {
     let rights = rights();

@@ -140,7 +140,7 @@ fn relay(
             }
             Ok(last @ (FromCollector::Done | FromCollector::Failed(_))) => return CollectorEvent::Said(last),
             Ok(message) => CollectorEvent::Said(message),
-            // The namer may hold stderr open a little longer.
+            // The symbolizer may hold stderr open a little longer.
             Err(_) => {
                 return CollectorEvent::Vanished(
                     last_words.recv_timeout(Duration::from_secs(2)).unwrap_or_default(),

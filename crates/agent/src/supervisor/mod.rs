@@ -22,7 +22,6 @@ use farprof_wire::fence::Fenced;
 use farprof_wire::session::{FromSupervisor, Request, ToSupervisor};
 
 pub use collector::announce_collector;
-pub use directory::private_directories;
 pub use family::GRACE;
 pub use launcher::launch;
 pub use missing_library::loader_of;
@@ -43,7 +42,7 @@ pub fn supervise() -> anyhow::Result<()> {
         Request::Rename(mut naming) => {
             // The host says so if nothing was found.
             let _ = places::resolve(&mut naming);
-            crate::namer::rename(&naming, &pipes.from_host, &pipes.to_host)
+            crate::symbolizer::rename(&naming, &pipes.from_host, &pipes.to_host)
         }
         Request::Recordings => recordings::serve(pipes),
         Request::Doctor { sudo } => answer(pipes, |ask_password| {

@@ -16,7 +16,7 @@ use farprof_wire::link::{receive, send};
 use farprof_wire::session::*;
 
 use super::detached::{self, About, Answer};
-use super::{HostLink, Pipes, directory};
+use super::{HostLink, Pipes};
 
 const FROZEN_PREFIX: &str = "frozen-";
 
@@ -47,7 +47,7 @@ pub fn next_message(link: &HostLink, inbox: &Inbox) -> Option<ToSupervisor> {
 }
 
 fn directories() -> impl Iterator<Item = PathBuf> {
-    directory::existing().into_iter().flat_map(|base| entries(base.join(detached::PARENT)))
+    farprof_sys::directories::existing().into_iter().flat_map(|base| entries(base.join(detached::PARENT)))
 }
 
 /// Oldest first.

@@ -40,7 +40,7 @@ pub fn run(
         }
         Ok(Event::Member(..)) | Err(_) => false,
     };
-    let sends_stacks = plan.knobs.get("stack-memory").is_some_and(|value| value == "true");
+    let sends_stacks = plan.knobs.stack_memory;
     let Some((path, end)) = remote_perf::collect(options, source, sends_stacks, wants_stop)? else {
         bail!("{refusal}\nWith perf installed there, farprof would drive that instead.");
     };

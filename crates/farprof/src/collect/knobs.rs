@@ -1,80 +1,90 @@
 //! The settings that each analysis takes with `--knob`.
 
-use std::collections::BTreeMap;
-
 use farprof_wire::Analysis;
+use farprof_wire::collector::Knobs;
 
 use crate::UsageError;
 
-/// Gives the value as the collector reads it, or says what is expected.
-type Check = fn(&str) -> Result<String, &'static str>;
+/// Sets a knob from what the user typed, or says what is expected.
+type Setter = fn(&mut Knobs, &str) -> Result<(), &'static str>;
 
-const INTERPRETER: (&str, Check) = ("interpreter-frames", switch);
-const SAMPLING: (&str, Check) = ("sampling", sampling);
+const INTERPRETER: (&str, Setter) =
+    ("interpreter-frames", |knobs, value| switch(value).map(|on| knobs.interpreter_frames = on));
+const SAMPLING: (&str, Setter) = ("sampling", |knobs, value| is_cycles(value).map(|on| knobs.cycles = on));
 
-fn knobs(analysis: Analysis) -> &'static [(&'static str, Check)] {
+fn knobs(analysis: Analysis) -> &'static [(&'static str, Setter)] {
     match analysis {
         Analysis::Hotspots => &[
-            ("call-counts", switch),
-            ("count-functions", list),
-            ("stack-memory", switch),
+            ("call-counts", |knobs, value| switch(value).map(|on| knobs.call_counts = on)),
+            ("count-functions", |knobs, value| list(value).map(|names| knobs.count_functions = names)),
+            ("stack-memory", |knobs, value| switch(value).map(|on| knobs.stack_memory = on)),
             INTERPRETER,
             SAMPLING,
         ],
-        Analysis::MemoryConsumption => &[("exact", switch), ("sample-bytes", interval)],
+        Analysis::MemoryConsumption => &[
+            ("exact", |knobs, value| switch(value).map(|on| knobs.exact = on)),
+            ("sample-bytes", |knobs, value| interval(value).map(|bytes| knobs.sample_bytes = Some(bytes))),
+        ],
         Analysis::Threading => &[INTERPRETER, SAMPLING],
-        Analysis::HwEvents => &[("events", list), INTERPRETER],
+        Analysis::HwEvents => {
+            &[("events", |knobs, value| list(value).map(|names| knobs.events = names)), INTERPRETER]
+        }
         Analysis::PerformanceSnapshot => &[],
     }
 }
 
-fn switch(value: &str) -> Result<String, &'static str> {
+fn switch(value: &str) -> Result<bool, &'static str> {
     match value.to_ascii_lowercase().as_str() {
-        "true" | "yes" | "on" | "1" => Ok("true".to_owned()),
-        "false" | "no" | "off" | "0" => Ok("false".to_owned()),
+        "true" | "yes" | "on" | "1" => Ok(true),
+        "false" | "no" | "off" | "0" => Ok(false),
         _ => Err("true or false"),
     }
 }
 
-fn sampling(value: &str) -> Result<String, &'static str> {
-    if matches!(value, "cpu-clock" | "cycles") { Ok(value.to_owned()) } else { Err("cpu-clock or cycles") }
+fn is_cycles(value: &str) -> Result<bool, &'static str> {
+    match value {
+        "cycles" => Ok(true),
+        "cpu-clock" => Ok(false),
+        _ => Err("cpu-clock or cycles"),
+    }
 }
 
-fn interval(value: &str) -> Result<String, &'static str> {
-    let bytes = value.parse::<u32>().ok().filter(|bytes| (1..=1 << 30).contains(bytes));
-    bytes.map(|bytes| bytes.to_string()).ok_or("a whole number above zero, and at most 1073741824")
+fn interval(value: &str) -> Result<u32, &'static str> {
+    let bytes = value.parse().ok().filter(|bytes| (1..=1 << 30).contains(bytes));
+    bytes.ok_or("a whole number above zero, and at most 1073741824")
 }
 
-/// It is passed on as typed, since a name may hold commas and spaces.
-fn list(value: &str) -> Result<String, &'static str> {
-    let has_gap = value.split(',').any(|name| name.trim().is_empty());
-    if has_gap { Err("names with commas between them") } else { Ok(value.to_owned()) }
+/// A name may hold commas and spaces, as a template's does.
+fn list(value: &str) -> Result<Vec<String>, &'static str> {
+    if value.split(',').any(|name| name.trim().is_empty()) {
+        return Err("names with commas between them");
+    }
+    Ok(farprof_demangle::split_list(value).into_iter().map(String::from).collect())
 }
 
 /// A later setting replaces an earlier one.
-pub fn parse(analysis: Analysis, settings: &[String]) -> Result<BTreeMap<String, String>, UsageError> {
-    let parse = |setting: &String| {
+pub fn parse(analysis: Analysis, settings: &[String]) -> Result<Knobs, UsageError> {
+    let mut parsed = Knobs::default();
+    for setting in settings {
         let (name, value) = setting.split_once('=').unwrap_or((setting, ""));
         let find = |analysis| knobs(analysis).iter().find(|(known, _)| *known == name);
-        let Some((_, check)) = find(analysis) else {
+        let Some((_, set)) = find(analysis) else {
             let known: Vec<&str> = knobs(analysis).iter().map(|(name, _)| *name).collect();
             let step = match Analysis::ALL.into_iter().find(|other| find(*other).is_some()) {
                 Some(other) => format!("It belongs to `farprof collect {}`.", other.name()),
                 None if known.is_empty() => "It has no knobs.".to_owned(),
                 None => format!("Its knobs are: {}.", known.join(", ")),
             };
-            return Err(format!("{} has no knob `{name}`\n{step}", analysis.name()));
+            return Err(UsageError(format!("{} has no knob `{name}`\n{step}", analysis.name())));
         };
-        let value = check(value).map_err(|wanted| {
-            format!("the knob `{name}` takes {wanted}, not `{value}`\nWrite --knob {name}=VALUE.")
+        set(&mut parsed, value).map_err(|wanted| {
+            UsageError(format!("the knob `{name}` takes {wanted}, not `{value}`\nWrite --knob {name}=VALUE."))
         })?;
-        Ok((name.to_owned(), value))
-    };
-    let knobs: BTreeMap<_, _> = settings.iter().map(parse).collect::<Result<_, _>>().map_err(UsageError)?;
-    if knobs.get("exact").is_some_and(|exact| exact == "true") && knobs.contains_key("sample-bytes") {
+    }
+    if parsed.exact && parsed.sample_bytes.is_some() {
         let text =
             "exact=true records every call, so it takes no sample-bytes\nGive only one of the two knobs.";
         return Err(UsageError(text.to_owned()));
     }
-    Ok(knobs)
+    Ok(parsed)
 }

@@ -48,7 +48,7 @@ pub fn expand<'a>(
     match expansions(typed, names.clone())[..] {
         [name] => Ok(name),
         [] => {
-            let hint = farprof_spelling::did_you_mean(typed, names);
+            let hint = farprof_demangle::did_you_mean(typed, names);
             refuse(format!("{unknown}\n{}", hint.as_deref().unwrap_or("`farprof -help` lists the choices.")))
         }
         ref several => refuse(format!("`{typed}` is ambiguous\nWrite one of: {}.", several.join(", "))),

@@ -239,15 +239,15 @@ fn a_long_recording_lets_go_of_binaries_that_are_gone() {
     const BINARIES: usize = 600;
     let (host, target) = (host(), SshTarget::start());
     let program = fixture("hotspots/brief.c").build_on(&target);
-    // The namer is the child of the program's sibling, the collector. It holds two files for each module.
+    // The symbolizer is the child of the program's sibling, the collector. It holds two files for each module.
     let script = format!(
         "for pid in $(cat /proc/$PPID/task/*/children); do [ $pid = $$ ] || collector=$pid; done
-         namer=$(echo $(cat /proc/$collector/task/*/children))
+         symbolizer=$(echo $(cat /proc/$collector/task/*/children))
          for n in $(seq {BINARIES}); do cp {program} copy$n; ./copy$n exec; done
          rm copy*; sleep 2
-         for try in $(seq 60); do [ $(ls /proc/$namer/fd | wc -l) -lt {BINARIES} ] && break; sleep 1; done
-         ls /proc/$namer/fd | wc -l"
+         for try in $(seq 60); do [ $(ls /proc/$symbolizer/fd | wc -l) -lt {BINARIES} ] && break; sleep 1; done
+         ls /proc/$symbolizer/fd | wc -l"
     );
     let open = host.collect(&target, &["--keep-last", "5s", "--", "sh", "-c", &script]).success().stdout;
-    assert!((4..BINARIES).contains(&open.trim().parse().unwrap()), "the namer has {open} files open");
+    assert!((4..BINARIES).contains(&open.trim().parse().unwrap()), "the symbolizer has {open} files open");
 }

@@ -219,7 +219,7 @@ fn a_program_that_is_replaced_while_it_runs_keeps_its_names() {
 }
 
 #[test]
-fn debug_data_that_exhausts_the_namer_costs_only_that_modules_lines() {
+fn debug_data_that_exhausts_the_symbolizer_costs_only_that_modules_lines() {
     let (host, target) = (host(), SshTarget::start());
     let app = fixture(HOT).build_on(&target);
     // Ten million sequences of one line each.

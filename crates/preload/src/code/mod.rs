@@ -9,8 +9,8 @@ use core::mem::MaybeUninit;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicU64};
 
-use farprof_lanes::heap::kind;
-use farprof_lanes::{Patience, Shared, Writer};
+use farprof_shm::heap::kind;
+use farprof_shm::{Patience, Shared, Writer};
 use farprof_unwind::{Binary, Code, Rule};
 
 use crate::footprint::{self, Use};

@@ -2,9 +2,9 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
-use farprof_lanes::heap::{MAX_FRAMES, kind};
-use farprof_lanes::python::Role;
-use farprof_lanes::{Patience, Shared, Writer};
+use farprof_shm::heap::{MAX_FRAMES, kind};
+use farprof_shm::python::Role;
+use farprof_shm::{Patience, Shared, Writer};
 
 use super::{IS_FOUND, Interpreter, UNMAPPINGS};
 use crate::os::{self, PAGE};

@@ -9,8 +9,8 @@ mod bpf;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
-use farprof_lanes::heap::Aside;
-use farprof_lanes::{kernel, status};
+use farprof_shm::heap::Aside;
+use farprof_shm::{kernel, status};
 use linux_raw_sys::errno::EPERM;
 use linux_raw_sys::general::{__NR_prctl, __NR_seccomp};
 use linux_raw_sys::prctl::{PR_SET_NO_NEW_PRIVS, PR_SET_SECCOMP};

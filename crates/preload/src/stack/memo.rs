@@ -3,7 +3,7 @@
 //! If those words are as they were, a walk would find the same frames. Comparing them takes a few
 //! nanoseconds, and the collector needs only the stack's number.
 
-use farprof_lanes::heap::NUMBERED_STACKS;
+use farprof_shm::heap::NUMBERED_STACKS;
 use farprof_unwind::Cursor;
 
 use super::Read;

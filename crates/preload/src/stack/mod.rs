@@ -10,8 +10,8 @@ mod walk;
 use core::arch::asm;
 use core::sync::atomic::Ordering::Acquire;
 
-use farprof_lanes::heap::kind;
-use farprof_lanes::{Patience, Shared, Writer};
+use farprof_shm::heap::kind;
+use farprof_shm::{Patience, Shared, Writer};
 use farprof_unwind::Cursor;
 
 use self::memo::Memo;

@@ -7,7 +7,7 @@
 use core::cell::Cell;
 use core::ops::Range;
 
-use farprof_lanes::heap::MAX_FRAMES;
+use farprof_shm::heap::MAX_FRAMES;
 use farprof_unwind::{Arch, Code, Cursor, End, Memory, Rule, Walker};
 
 use super::{Read, Readable};

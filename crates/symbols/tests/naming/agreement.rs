@@ -12,7 +12,7 @@ const ADDRESSES: usize = 3000;
 
 /// One spelling for the pieces and copies of a function.
 fn stem(name: &str) -> String {
-    farprof_spelling::function_name(name.trim_start_matches("__GI_"))
+    farprof_demangle::function_name(name.trim_start_matches("__GI_"))
 }
 
 fn file_name(path: &str) -> &str {

@@ -57,10 +57,10 @@ fn record(bench: &Bench, minutes: u64, rest_seconds: u64) -> Result<()> {
         while start.elapsed().as_secs() < (row + 1) * step * 60 {
             std::thread::sleep(Duration::from_secs(2));
             let own = private_bytes(Path::new(&format!("/proc/{}", farprof.id())));
-            let [supervisor, collector, namer] =
+            let [supervisor, collector, symbolizer] =
                 ["supervise", "collect", "name"].map(|role| agent_memory(&target, role));
             let size = fs::metadata(host.directory().join("long.farprof")).ok().map(|file| file.len() as f64);
-            for (most, now) in most.iter_mut().zip([own, supervisor, collector, namer, size]) {
+            for (most, now) in most.iter_mut().zip([own, supervisor, collector, symbolizer, size]) {
                 *most = most.max(now.unwrap_or(0.0));
             }
         }
@@ -68,6 +68,6 @@ fn record(bench: &Bench, minutes: u64, rest_seconds: u64) -> Result<()> {
         rows.push([format!("{} to {}", row * step, (row + 1) * step), a, b, c, d, e]);
     }
     ensure!(farprof.wait()?.success(), "farprof failed");
-    print_table(["Minutes", "Host", "Supervisor", "Collector", "Namer", "Result"], &rows);
+    print_table(["Minutes", "Host", "Supervisor", "Collector", "SymbolizerHandle", "Result"], &rows);
     Ok(())
 }

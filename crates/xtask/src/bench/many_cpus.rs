@@ -16,6 +16,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::{Bench, print_table};
 use crate::{target_directory, workspace};
+use farprof_wire::collector::Knobs;
 
 pub const BUILD: &str = "cargo build --locked --profile agent -p farprof-agent --features replay";
 const RESULT: &str = "replayed.farprof";
@@ -80,7 +81,7 @@ fn replay(host: &Host, line: &str, cpus: u32) -> Result<f64> {
     let (control, output, said) = (collector.stdin.take(), collector.stdout.take(), collector.stderr.take());
     let (Some(control), Some(mut output), Some(said)) = (control, output, said) else { bail!("no pipes") };
     let plan =
-        Box::new(Plan { knobs: [("replayed-cpus".into(), cpus.to_string())].into(), ..Plan::default() });
+        Box::new(Plan { knobs: Knobs { replayed_cpus: Some(cpus), ..Knobs::default() }, ..Plan::default() });
     let user = LoginUser { uid: 0, gid: 0 };
     link::send(&control, &ToCollector::Start { plan, subject: Subject::Pids(vec![program.id()]), user })?;
     // It has been recorded by then. It must live on, since its end would end the collector.

@@ -107,8 +107,8 @@ pub fn overheads(bench: &Bench) -> Result<()> {
     let mut child =
         host.collect_command(&target, &["-q", "--", "sh", "-c", script]).stdout(Stdio::piped()).spawn()?;
     let mut agents: Vec<String> = first_lines(&mut child, 1)[0].split(' ').map(String::from).collect();
-    let namer = fs::read_to_string(format!("/proc/{0}/task/{0}/children", agents[1]))?;
-    agents.extend(namer.split_whitespace().map(String::from));
+    let symbolizer = fs::read_to_string(format!("/proc/{0}/task/{0}/children", agents[1]))?;
+    agents.extend(symbolizer.split_whitespace().map(String::from));
     std::thread::sleep(Duration::from_secs(2));
     let [cpu, wake_ups] = rates(&agents);
     child.wait()?;

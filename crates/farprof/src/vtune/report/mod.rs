@@ -191,7 +191,7 @@ impl Report<'_> {
             let name = place.map(|place| row.keys[place].to_string()).unwrap_or_default();
             let any = |negated| {
                 on_leaf.iter().any(|filter| {
-                    filter.negated == negated && farprof_spelling::pattern::matches(&filter.value, &name)
+                    filter.negated == negated && farprof_demangle::pattern::matches(&filter.value, &name)
                 })
             };
             (any(false) || on_leaf.iter().all(|filter| filter.negated)) && !any(true)

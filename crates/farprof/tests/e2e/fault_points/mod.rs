@@ -149,7 +149,7 @@ impl Scene {
             Fault::KillServer => called(self.target.processes(), "sshd"),
             Fault::KillSupervisor => self.agents("supervise"),
             Fault::KillCollector => self.agents("collect"),
-            Fault::KillNamer => self.agents("name"),
+            Fault::KillSymbolizer => self.agents("name"),
         };
         victims.iter().for_each(Process::kill);
         !victims.is_empty()
@@ -229,7 +229,7 @@ impl Scene {
         assert!(outcome.code == Some(0) || is_explained || was_killed, "{outcome:?}");
         assert!(!outcome.stderr.contains("panicked"), "{outcome:?}");
         assert!(
-            outcome.code == Some(0) || self.point.fault != Fault::KillNamer && !self.point.passes(),
+            outcome.code == Some(0) || self.point.fault != Fault::KillSymbolizer && !self.point.passes(),
             "{outcome:?}"
         );
         let Some(result) = self.result() else {

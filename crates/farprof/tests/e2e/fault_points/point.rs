@@ -11,7 +11,7 @@ pub enum Fault {
     FillHost,
     KillSupervisor,
     KillCollector,
-    KillNamer,
+    KillSymbolizer,
     FillTarget,
     /// These two pass after a while.
     StallLink,
@@ -28,7 +28,7 @@ pub const FAULTS: [Fault; 11] = [
     FillHost,
     KillSupervisor,
     KillCollector,
-    KillNamer,
+    KillSymbolizer,
     FillTarget,
     StallLink,
     StarveCollector,
@@ -87,7 +87,7 @@ impl Point {
         let mut random = fastrand::Rng::with_seed(seed as u64);
         let (fault, (analysis, has_fallback)) =
             (FAULTS[seed % FAULTS.len()], ANALYSES[seed % ANALYSES.len()]);
-        let is_on_target = matches!(fault, KillSupervisor | KillCollector | KillNamer | FillTarget);
+        let is_on_target = matches!(fault, KillSupervisor | KillCollector | KillSymbolizer | FillTarget);
         let subject = match random.u8(..9) {
             0..3 => Subject::Attached,
             3 => Subject::Stubborn,

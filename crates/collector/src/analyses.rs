@@ -1,0 +1,70 @@
+//! Each analysis as a list of sources. Where it has a ladder of methods, the best that works is taken.
+
+use anyhow::{Context, Result, ensure};
+use farprof_wire::Analysis;
+
+use crate::memory::Ladder;
+use crate::source::{Setup, Source};
+use crate::sources::*;
+
+type List = Vec<Box<dyn Source>>;
+
+pub fn sources(setup: &mut Setup) -> Result<List> {
+    #[cfg(feature = "replay")]
+    if let Some(cpus) = setup.plan.knobs.replayed_cpus {
+        return Ok(vec![Box::new(replay::Replay::start(cpus, setup)?)]);
+    }
+    let mut list: List = match setup.plan.analysis {
+        Analysis::Hotspots => hotspots(setup)?,
+        Analysis::Threading => threading(setup)?,
+        Analysis::MemoryConsumption => memory_consumption(setup)?,
+        Analysis::HwEvents => vec![Box::new(events::HwEvents::start(setup)?)],
+        Analysis::PerformanceSnapshot => vec![Box::new(counters::Counting::start(setup)?)],
+    };
+    // It goes last: a program that asks for a pause goes on once this source has seen it.
+    list.extend(itt::Itt::start(setup).map(boxed));
+    Ok(list)
+}
+
+fn boxed(source: impl Source + 'static) -> Box<dyn Source> {
+    Box::new(source)
+}
+
+fn cpu_time(setup: &mut Setup) -> Result<Box<dyn Source>> {
+    Ok(match setup.perf.capabilities() {
+        Ok(_) => boxed(cpu::CpuSamples::start(setup)?),
+        Err(refused) => boxed(ptrace::PtraceSampler::start(&refused.0, setup)?),
+    })
+}
+
+fn hotspots(setup: &mut Setup) -> Result<List> {
+    if !setup.plan.knobs.counts_calls() {
+        return Ok(vec![cpu_time(setup)?]);
+    }
+    setup.perf.capabilities().context("cannot count calls")?;
+    let cpu = cpu::CpuSamples::start(setup)?;
+    let calls = calls::Calls::start(cpu.timer(), setup)?;
+    Ok(vec![boxed(cpu), boxed(calls)])
+}
+
+fn threading(setup: &mut Setup) -> Result<List> {
+    ensure!(
+        setup.plan.cpus.is_empty(),
+        "threading follows each thread across all CPUs, so it cannot keep to some\n\
+         Leave out --cpu, and give reports --filter cpu=N."
+    );
+    Ok(match switches::Switches::start(setup)? {
+        Some(switches) => vec![boxed(switches), boxed(polled::Polled::for_threads_without_events(setup))],
+        None => vec![cpu_time(setup)?, boxed(polled::Polled::for_all_threads(setup)?)],
+    })
+}
+
+/// All four rungs are listed, best first. The ladder tells each when it is needed.
+fn memory_consumption(setup: &mut Setup) -> Result<List> {
+    let (ladder, blind) = Ladder::start(setup);
+    let mut list: List = heap::Heap::start(&ladder, blind.as_ref(), setup).map(boxed).into_iter().collect();
+    list.extend(probes::Probes::start(&ladder, blind, setup).map(boxed));
+    list.push(boxed(faults::Faults::start(&ladder, setup)?));
+    list.push(boxed(resident::Resident::start(&ladder, setup)));
+    Ok(list)
+}

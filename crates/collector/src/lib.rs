@@ -1,0 +1,120 @@
+//! The collector: records a subject from a list of sources, and sends the result's chunks to the supervisor.
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `analyses` | Turns a plan into its list of sources |
+//! | `run` | The one loop, and the only place that waits |
+//! | `source`, `sources` | The trait, and a directory for each source. No source imports another. |
+//! | `sink` | Takes rows, notes and losses, under one policy for overload |
+//! | `perf` | The one stream of perf records |
+//! | `processes` | Tasks, mappings and files |
+//! | `budget` | The limits on overhead and on pinned memory |
+//! | `cpu_time`, `waits`, `memory`, `preloaded` | What several sources share |
+
+mod affinity;
+mod analyses;
+mod budget;
+mod cpu_time;
+mod machine;
+mod memory;
+mod notes;
+pub mod obstacles;
+mod output;
+mod perf;
+mod preloaded;
+mod processes;
+mod run;
+mod runtimes;
+mod sink;
+mod source;
+mod sources;
+mod spread;
+mod subject;
+pub mod symbolizer;
+mod unsampled;
+mod waits;
+
+use std::fs::File;
+
+use anyhow::{Context, Result, bail};
+use farprof_sys::clock::{MILLISECOND, RunClock, SECOND};
+use farprof_wire::collector::{FromCollector, LoginUser, Plan, Subject, ToCollector};
+use farprof_wire::link;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+pub use self::affinity::isolated_cpus;
+pub use self::machine::describe as describe_machine;
+use self::output::Output;
+use self::perf::Perf;
+pub use self::perf::PerfCapabilities;
+use self::run::{Ending, Run};
+use self::sink::Sink;
+use self::source::{Setup, Sources};
+use self::subject::Members;
+pub use self::subject::is_agent;
+use self::symbolizer::SymbolizerHandle;
+pub use self::unsampled::UNSAMPLED_SERIES;
+
+/// Records what the supervisor asks for on `control`, and answers on `replies`. If the supervisor
+/// dies, `end_program` gets the pid of a launched program. Call it before any thread starts.
+pub fn serve(control: File, replies: File, end_program: fn(u32)) -> Result<()> {
+    // So that the sources that use ptrace can wait for it.
+    farprof_sys::signals::block(&[libc::SIGCHLD]);
+
+    farprof_elf::survive_truncated_files();
+    raise_file_limit();
+    let ToCollector::Start { plan, subject, user } = link::receive(&control)? else {
+        bail!("the collector's first message was not Start");
+    };
+    let (output, writer) = Output::start(replies)?;
+    match collect(&plan, &subject, user, control, &output, end_program) {
+        Ok(()) => output.send(FromCollector::Done),
+        Err(error) => output.send(FromCollector::Failed(format!("{error:#}"))),
+    }
+    writer.wait()
+}
+
+/// Each thread takes a descriptor for each CPU and event. Only root may raise the hard limit.
+fn raise_file_limit() {
+    let files = getrlimit(Resource::Nofile);
+    let plenty = files.maximum.max(Some(1 << 16));
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: plenty, maximum: plenty })
+        .or_else(|_| setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }));
+}
+
+fn collect(
+    plan: &Plan,
+    subject: &Subject,
+    user: LoginUser,
+    control: File,
+    output: &Output,
+    end_program: fn(u32),
+) -> Result<()> {
+    let members = Members::find(subject, output)?;
+    // Before any thread or process of ours starts, since they inherit it.
+    let mut placement = affinity::Placement::new();
+    placement.update(affinity::threads_of(&members.pids()), 0);
+
+    let names = output.clone();
+    let symbolizer =
+        SymbolizerHandle::spawn(&plan.naming, user, move |chunk| names.send(FromCollector::Chunk(chunk)))
+            .context("cannot start the agent's symbolizer")?;
+    let mut sink = Sink::new(plan, RunClock::stopped(), symbolizer, output.clone());
+    let paused = run::is_set_up_paused(plan, subject);
+    let mut perf = Perf::new(PerfCapabilities::probe(), plan.cpus.clone(), paused);
+    let list =
+        analyses::sources(&mut Setup { plan, paused, subject, user, sink: &mut sink, perf: &mut perf })?;
+
+    let mut run =
+        Run::new(Sources { list, sink, perf, pause_requests: Vec::new() }, members, placement, control);
+    run.begin(plan, subject)?;
+    let (ending, end) = run.record()?;
+    if let (Ending::SupervisorGone, Some(pid)) = (ending, subject.launched()) {
+        end_program(pid);
+    }
+    let Sources { list, sink, perf, .. } = run.into_sources();
+    sink.finish(end);
+    // Closing perf events is slow. The process's exit does it, after the host has its result.
+    std::mem::forget((list, perf));
+    Ok(())
+}

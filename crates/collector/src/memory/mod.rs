@@ -1,0 +1,96 @@
+//! What the four rungs of `memory-consumption` share. They meet only through the [`Ladder`].
+//!
+//! A launched program gets the heap shim. Where that cannot work, uprobes count the allocator's
+//! calls and page faults show who touches memory. Resident size is always read: a process whose
+//! growth the shim does not explain gets its page faults sampled from then on.
+
+pub mod allocator;
+pub mod labels;
+pub mod series;
+
+use std::cell::RefCell;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::rc::Rc;
+
+use self::allocator::{Allocator, Blindness};
+use crate::sink::Sink;
+use crate::source::Setup;
+use crate::{MILLISECOND, SECOND};
+
+/// Figures are added up over intervals of a thirtieth of the run so far, within these bounds.
+const INTERVAL: std::ops::RangeInclusive<u64> = 10 * MILLISECOND..=SECOND;
+
+pub type SharedLadder = Rc<RefCell<Ladder>>;
+
+#[derive(Default)]
+pub struct Ladder {
+    interval_start: u64,
+    pub has_shim: bool,
+    /// Whether the shim is known to miss the subject's allocator, or is not there at all.
+    pub is_blind: bool,
+    /// Whether to sample a launched program's page faults from its start.
+    pub samples_faults_at_launch: bool,
+    /// From the resident sizes, until the shim has held them against the heap that it saw.
+    pub growth: Option<Vec<Growth>>,
+    /// Running processes whose page faults are to be sampled from now on.
+    pub wants_faults: Vec<u32>,
+    /// Whether any rung above resident size is in use, and whether one has data.
+    pub has_upper_rung: bool,
+    pub has_stacks: bool,
+}
+
+/// The most anonymous memory that a process has gained.
+pub struct Growth {
+    pub pid: u32,
+    pub name: String,
+    pub bytes: u64,
+    pub has_ended: bool,
+}
+
+/// A launched program whose allocator the shim will miss.
+pub struct Blind {
+    pub cause: Blindness,
+    /// The allocator to probe instead.
+    pub allocator: Option<Allocator>,
+}
+
+impl Ladder {
+    /// Looks at the subject, and says in the summary what the shim will not see of it.
+    pub fn start(setup: &mut Setup) -> (SharedLadder, Option<Blind>) {
+        if setup.subject.launched().is_none() {
+            let probing = if setup.plan.intrusive {
+                ""
+            } else {
+                " With --intrusive and --sudo, probes count the allocator's calls."
+            };
+            setup.sink.warn(format!(
+                "The heap shim cannot join a process that already runs, so frees, leaks and older blocks are not \
+                 seen: launch the program under farprof for those.{probing}"
+            ));
+            return (Rc::new(RefCell::new(Self { is_blind: true, ..Self::default() })), None);
+        }
+        let path = Path::new(OsStr::from_bytes(&setup.plan.program));
+        let blind = Blindness::of(path, setup.user.uid).map(|(cause, allocator)| Blind { cause, allocator });
+        let mut ladder = Self::default();
+        if let Some(Blind { cause, .. }) = &blind {
+            setup.sink.warn(cause.explain(&path.file_name().unwrap_or_default().to_string_lossy()));
+            ladder.is_blind = true;
+            // An exec that raises rights removes the events, so that case waits for its growth.
+            ladder.samples_faults_at_launch = !matches!(cause, Blindness::SetId);
+        }
+        (Rc::new(RefCell::new(ladder)), blind)
+    }
+
+    /// When the interval that figures are now added to began.
+    pub fn interval_start(&mut self, sink: &Sink) -> u64 {
+        let now = sink.now();
+        let interval = (now / 30).clamp(*INTERVAL.start(), *INTERVAL.end());
+        // While the link is behind, new calls add to the rows that there are.
+        if now >= self.interval_start + interval && !sink.is_congested() {
+            self.interval_start = now;
+        }
+        self.interval_start
+    }
+}

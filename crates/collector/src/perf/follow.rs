@@ -1,0 +1,277 @@
+//! Opens a recording's events on the threads of its subject, or on whole CPUs.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::os::fd::AsFd;
+
+use anyhow::{Result, bail};
+use farprof_sys::perf::{Attr, Counts, Event, Watch};
+use farprof_sys::procfs;
+use rustc_hash::{FxHashMap, FxHashSet};
+use rustix::event::{PollFd, PollFlags, Timespec};
+use rustix::process::{Resource, getrlimit};
+
+use super::rings::{FIRST_SIDE_RING, Rings, SAMPLE_RING, TASK_RING};
+use super::{PerfEvent, idle_attr};
+use crate::affinity::threads_of;
+use crate::sink::Sink;
+
+/// More than this would slow each of the subject's forks, and take too long to open.
+const MAX_DESCRIPTORS: u64 = 20_000;
+/// Left for the files that the subject maps.
+const SPARE_DESCRIPTORS: u64 = 300;
+/// Threads that start while we attach are looked for this many times.
+const RESCANS: usize = 3;
+
+/// The events on one thread, or on everything.
+struct Watched {
+    tasks: Vec<Event>,
+    /// Each with the number of its attributes.
+    sampling: Vec<(usize, Event)>,
+    _apart: Option<Event>,
+}
+
+pub struct Followed {
+    task_attr: Attr,
+    events: Vec<PerfEvent>,
+    /// The CPUs to sample. Task records come from all.
+    sampled_cpus: Vec<u32>,
+    paused: bool,
+    /// Which events are off even while we record.
+    muted: Vec<bool>,
+    /// Threads that there were no descriptors for.
+    pub left_out: FxHashSet<u32>,
+    threads: FxHashMap<u32, Watched>,
+    whole_cpus: Option<Watched>,
+    /// Each open event's place in `events`, by the kernel's id for it.
+    pub numbers_by_id: FxHashMap<u64, usize>,
+    /// The totals of closed events, by number.
+    closed: Vec<Counts>,
+    /// A thread that started while we attached may have inherited events and been given its own.
+    pub may_overlap: bool,
+}
+
+/// Hold this beside the inherited events of a thread. Without an event that is not inherited, the
+/// kernel takes a child's events for a copy of the thread's. At a switch between the two it then
+/// swaps the counts of `inherit_stat` events by their place in lists that differ in order.
+pub fn keep_apart(tid: u32) -> io::Result<Event> {
+    let mut attr = idle_attr();
+    attr.set_disabled(1);
+    attr.set_exclude_kernel(1);
+    attr.set_exclude_hv(1);
+    Event::open(&attr, Watch::Thread(tid), None)
+}
+
+impl Followed {
+    pub fn new(mut task_attr: Attr, events: Vec<PerfEvent>, sampled_cpus: Vec<u32>, paused: bool) -> Self {
+        // Switch records give each thread's time already, and final counts make a switch dearer.
+        task_attr.set_inherit_stat(events.iter().all(|event| event.attr.context_switch() == 0).into());
+        Self {
+            closed: vec![Counts::default(); events.len()],
+            muted: vec![false; events.len()],
+            left_out: FxHashSet::default(),
+            task_attr,
+            events,
+            sampled_cpus,
+            paused,
+            threads: FxHashMap::default(),
+            whole_cpus: None,
+            numbers_by_id: FxHashMap::default(),
+            may_overlap: false,
+        }
+    }
+
+    pub fn watches_whole_cpus(&self) -> bool {
+        self.whole_cpus.is_some()
+    }
+
+    /// The number of the attributes of the sampling event with this id.
+    pub fn number_of(&self, event_id: u64) -> Option<usize> {
+        self.numbers_by_id.get(&event_id).copied()
+    }
+
+    pub fn event(&self, number: usize) -> &PerfEvent {
+        &self.events[number]
+    }
+
+    fn open(&mut self, watch: Watch, at_exec: bool, rings: &Rings) -> io::Result<Watched> {
+        let open = |attr: &Attr, enabled: bool, cpu, ring| {
+            let mut attr = *attr;
+            attr.set_inherit((watch != Watch::Everything).into());
+            attr.set_disabled((at_exec || !enabled).into());
+            attr.set_enable_on_exec((at_exec && enabled).into());
+            let event = Event::open(&attr, watch, Some(cpu))?;
+            event.write_to(ring).map(|()| event)
+        };
+        // A child's events are listed by CPU, then by PMU. Opened in that order, those of one PMU
+        // need not be kept apart, which would cost each switch between threads two timer updates.
+        let kind = |attr: &Attr| (attr.type_, attr.config);
+        let is_mixed = self
+            .events
+            .iter()
+            .any(|event| !event.is_per_thread && kind(&event.attr) != kind(&self.task_attr));
+        let _apart = match watch {
+            Watch::Thread(tid) if is_mixed && self.task_attr.inherit_stat() == 1 => Some(keep_apart(tid)?),
+            _ => None,
+        };
+        let mut watched = Watched { tasks: Vec::new(), sampling: Vec::new(), _apart };
+        for rings in &rings.cpus {
+            watched.tasks.push(open(&self.task_attr, true, rings.cpu, &rings.rings[TASK_RING])?);
+            if !self.sampled_cpus.contains(&rings.cpu) {
+                continue;
+            }
+            for (number, planned) in self.events.iter().enumerate() {
+                if planned.is_per_thread
+                    || planned.cpus.as_ref().is_some_and(|cpus| !cpus.contains(&rings.cpu))
+                {
+                    continue;
+                }
+                let ring = &rings.rings[planned.side_ring.map_or(SAMPLE_RING, |side| FIRST_SIDE_RING + side)];
+                let event = open(&planned.attr, !self.paused && !self.muted[number], rings.cpu, ring)?;
+                self.numbers_by_id.insert(event.id()?, number);
+                watched.sampling.push((number, event));
+            }
+        }
+        Ok(watched)
+    }
+
+    /// Starts at the process's next exec.
+    pub fn launch(&mut self, pid: u32, rings: &Rings) -> Result<()> {
+        match self.open(Watch::Thread(pid), true, rings) {
+            Ok(watched) => _ = self.threads.insert(pid, watched),
+            Err(error) => {
+                bail!("cannot open perf events on the program: {error}\nRun `farprof doctor` for the cause.")
+            }
+        }
+        Ok(())
+    }
+
+    pub fn watch_whole_cpus(&mut self, rings: &Rings) -> io::Result<()> {
+        self.whole_cpus = Some(self.open(Watch::Everything, false, rings)?);
+        self.threads.clear();
+        self.may_overlap = false;
+        self.left_out.clear();
+        Ok(())
+    }
+
+    /// Gives each thread its own events where there are descriptors enough. Otherwise it watches
+    /// whole CPUs if it may, or else the busiest threads.
+    pub fn attach(&mut self, pids: &[u32], rings: &Rings, sink: &mut Sink) -> Result<()> {
+        let events = self.events.iter().filter(|event| !event.is_per_thread).count();
+        let each = (1 + rings.cpus.len() + self.sampled_cpus.len() * events) as u64;
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let ring_count: usize = rings.cpus.iter().map(|cpu| cpu.rings.len()).sum();
+        let allowed = limit.min(MAX_DESCRIPTORS).saturating_sub(SPARE_DESCRIPTORS + ring_count as u64);
+        let most_threads = (allowed / each).max(1) as usize;
+
+        let (mut seen, mut refused) = (FxHashSet::default(), BTreeSet::new());
+        for scan in 0..=RESCANS {
+            let all = threads_of(pids);
+            let mut new: Vec<_> =
+                all.filter(|(_, tid)| seen.insert(*tid) && !self.threads.contains_key(tid)).collect();
+            if new.is_empty() || self.watches_whole_cpus() {
+                break;
+            }
+            self.may_overlap |= scan > 0;
+            let room = most_threads.saturating_sub(self.threads.len());
+            if new.len() > room {
+                if self.watch_whole_cpus(rings).is_ok() {
+                    break;
+                }
+                sort_busiest_first(&mut new);
+                self.left_out.extend(new.drain(room..).map(|(_, tid)| tid));
+                sink.warn(format!(
+                    "Only the {most_threads} busiest threads were followed, with the threads that they start: more would \
+                     exceed the limit of {} open files. The others' time is in [unsampled]. Add --sudo to follow all.",
+                    limit.min(MAX_DESCRIPTORS)
+                ));
+            }
+            for (pid, tid) in new {
+                match self.open(Watch::Thread(tid), false, rings) {
+                    Ok(watched) => _ = self.threads.insert(tid, watched),
+                    Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                    Err(error) if error.kind() == io::ErrorKind::PermissionDenied => _ = refused.insert(pid),
+                    Err(error) => {
+                        bail!("cannot attach to process {pid}: {error}\nRun `farprof doctor` for the cause.")
+                    }
+                }
+            }
+        }
+        let Some(first) = refused.first() else { return Ok(()) };
+        let (cause, remedy) =
+            ("is another user's, or has raised its rights", "Add --sudo, or log in as its user.");
+        if refused.len() == pids.len() {
+            bail!("may not sample process {first}: it {cause}\n{remedy}");
+        }
+        let others =
+            if refused.len() > 1 { format!(", like {} more", refused.len() - 1) } else { String::new() };
+        sink.warn(format!("Process {first} is not sampled{others}: it {cause}. {remedy}"));
+        Ok(())
+    }
+
+    fn sampling(&self) -> impl Iterator<Item = &(usize, Event)> {
+        self.threads.values().chain(&self.whole_cpus).flat_map(|watched| &watched.sampling)
+    }
+
+    pub fn set_paused(&mut self, paused: bool) {
+        self.paused = paused;
+        for (number, event) in self.sampling() {
+            let _ = event.set_enabled(!paused && !self.muted[*number]);
+        }
+    }
+
+    pub fn set_muted(&mut self, number: usize, muted: bool) {
+        self.muted[number] = muted;
+        for (_, event) in self.sampling().filter(|(own, _)| *own == number && !self.paused) {
+            let _ = event.set_enabled(!muted);
+        }
+    }
+
+    /// The totals of all the sampling events with these attributes.
+    pub fn counts(&self, number: usize) -> Counts {
+        let events = self.sampling().filter(|(own, _)| *own == number);
+        events.fold(self.closed[number], |sum, (_, event)| add(sum, event))
+    }
+
+    /// How many records of the `wanted` events were lost.
+    pub fn lost(&self, wanted: impl Fn(&PerfEvent) -> bool) -> u64 {
+        let numbers = (0..self.events.len()).filter(|number| wanted(&self.events[*number]));
+        numbers.map(|number| self.counts(number).lost).sum()
+    }
+
+    /// Closes the events of threads that have ended, along with all that inherited from them.
+    pub fn close_ended(&mut self) {
+        let first_events =
+            self.threads.iter().filter_map(|(tid, watched)| Some((*tid, watched.tasks.first()?)));
+        let (tids, mut polled): (Vec<u32>, Vec<_>) = first_events
+            .map(|(tid, event)| (tid, PollFd::from_borrowed_fd(event.as_fd(), PollFlags::empty())))
+            .unzip();
+        let _ = rustix::event::poll(&mut polled, Some(&Timespec::default()));
+        let ended: Vec<u32> = tids
+            .into_iter()
+            .zip(polled)
+            .filter(|(_, fd)| fd.revents().contains(PollFlags::HUP))
+            .map(|(tid, _)| tid)
+            .collect();
+        for (number, event) in
+            ended.iter().filter_map(|tid| self.threads.remove(tid)).flat_map(|watched| watched.sampling)
+        {
+            self.closed[number] = add(self.closed[number], &event);
+        }
+    }
+}
+
+fn add(sum: Counts, event: &Event) -> Counts {
+    sum + event.counts().unwrap_or_default()
+}
+
+/// The first thread leads, since it tends to start the others.
+fn sort_busiest_first(threads: &mut [(u32, u32)]) {
+    threads.sort_by_cached_key(|&(pid, tid)| {
+        let stat = std::fs::read(format!("/proc/{pid}/task/{tid}/stat")).unwrap_or_default();
+        let user_and_system = procfs::stat_fields(&stat).skip(11).take(2);
+        let ticks: u64 =
+            user_and_system.filter_map(|field| str::from_utf8(field).ok()?.parse::<u64>().ok()).sum();
+        (pid != tid, std::cmp::Reverse(ticks))
+    });
+}

@@ -1,0 +1,92 @@
+//! Finds the new children of some processes in /proc, for the methods that get no event for a fork.
+
+use farprof_sys::{clock, procfs};
+use rustc_hash::FxHashSet;
+
+use crate::MILLISECOND;
+use crate::budget::overhead::Chore;
+use crate::subject::is_agent;
+
+/// A container may show a made-up newest pid, so we also look this often.
+const SCAN_INTERVAL: u64 = 100 * MILLISECOND;
+
+#[derive(Default)]
+pub struct Descendants {
+    members: FxHashSet<u32>,
+    strangers: FxHashSet<u32>,
+    /// The supervisor, which takes in a launched program's orphans.
+    reaper: Option<u32>,
+    newest_pid: Option<String>,
+    /// A task shows in /proc a little after it has got its id, so each change takes two scans.
+    scan_again: bool,
+    scanned_at: u64,
+    /// How long the last scan puts off the next.
+    interval: u64,
+}
+
+fn parent_of(pid: u32) -> Option<u32> {
+    let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+    str::from_utf8(procfs::stat_fields(&stat).nth(1)?).ok()?.parse().ok()
+}
+
+impl Descendants {
+    pub fn launch(&mut self, pid: u32) {
+        self.attach(pid);
+        self.reaper = parent_of(pid);
+    }
+
+    /// Takes in a running process, but not the children that it has already.
+    pub fn attach(&mut self, pid: u32) {
+        if self.members.is_empty() {
+            self.strangers = procfs::pids().into_iter().collect();
+        }
+        self.members.insert(pid);
+    }
+
+    pub fn contains(&self, pid: u32) -> bool {
+        self.members.contains(&pid)
+    }
+
+    /// The new members, parents first. `None` if it did not look, since no task can be new or it is too soon.
+    pub fn scan(&mut self) -> Option<Vec<u32>> {
+        let start = clock::monotonic();
+        if start < self.scanned_at + self.interval {
+            return None;
+        }
+        let newest_pid =
+            procfs::read_text("/proc/loadavg").and_then(|load| Some(load.rsplit_once(' ')?.1.into()));
+        let changed = newest_pid != self.newest_pid;
+        if !std::mem::replace(&mut self.scan_again, changed)
+            && !changed
+            && start < self.scanned_at + SCAN_INTERVAL
+        {
+            return None;
+        }
+        self.newest_pid = newest_pid;
+        let pids: FxHashSet<u32> = procfs::pids().into_iter().collect();
+        self.members.retain(|pid| pids.contains(pid));
+        self.strangers.retain(|pid| pids.contains(pid));
+        let unknown = pids.iter().filter(|pid| !self.contains(**pid) && !self.strangers.contains(pid));
+        let mut unknown: Vec<_> = unknown.filter_map(|pid| Some((*pid, parent_of(*pid)?))).collect();
+        let mut new = Vec::new();
+        // A child may be listed before its parent.
+        while let Some(index) = unknown.iter().position(|(pid, parent)| self.is_member(*pid, *parent)) {
+            let (pid, _) = unknown.swap_remove(index);
+            self.members.insert(pid);
+            new.push(pid);
+        }
+        self.strangers.extend(unknown.iter().map(|(pid, _)| *pid));
+        self.scanned_at = start;
+        self.count_scan_time();
+        Some(new)
+    }
+
+    /// Makes the time since the last scan began count as that scan's, and so delay the next.
+    pub fn count_scan_time(&mut self) {
+        self.interval = Chore::SCAN.interval_after(clock::monotonic() - self.scanned_at).min(SCAN_INTERVAL);
+    }
+
+    fn is_member(&self, pid: u32, parent: u32) -> bool {
+        self.contains(parent) || Some(parent) == self.reaper && !is_agent(pid)
+    }
+}

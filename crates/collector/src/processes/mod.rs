@@ -1,0 +1,120 @@
+//! The subject's tasks, their mappings, and the files behind those.
+
+pub mod debug_tables;
+pub mod descendants;
+pub mod files;
+pub mod live_stacks;
+
+use std::cell::RefCell;
+use std::io::ErrorKind;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use farprof_capture::{
+    AddressSpace, Capture, FileIdentity, LoadedModule, Loader, MappedFile, Origin, TaskEvent,
+};
+use farprof_elf::{FileOffset, ProcessAddr};
+use farprof_sys::procfs;
+use farprof_wire::{ModuleId, Note};
+
+use self::files::Files;
+use crate::notes::Notes;
+use crate::runtimes::Runtimes;
+
+/// Changes what the sink knows of the subject's processes. Get one from `Sink::processes`.
+pub struct Processes<'a> {
+    capture: &'a mut Capture,
+    files: &'a mut Files,
+    runtimes: &'a Rc<RefCell<Runtimes>>,
+    notes: &'a mut Notes,
+}
+
+impl<'a> Processes<'a> {
+    pub fn new(
+        capture: &'a mut Capture,
+        files: &'a mut Files,
+        runtimes: &'a Rc<RefCell<Runtimes>>,
+        notes: &'a mut Notes,
+    ) -> Self {
+        Self { capture, files, runtimes, notes }
+    }
+
+    pub fn apply(&mut self, event: &TaskEvent) {
+        let module = self.capture.apply(event, self.files);
+        let mut runtimes = self.runtimes.borrow_mut();
+        runtimes.observe(event, module.as_deref());
+        if self.capture.rewriter.is_none() && runtimes.are_in_use() {
+            self.capture.rewriter = Some(self.runtimes.clone());
+        }
+    }
+
+    /// Says that a mapping which was just applied holds trampolines into `module`.
+    pub fn map_trampolines(
+        &mut self,
+        pid: u32,
+        mapped: &MappedFile,
+        module: &Arc<LoadedModule>,
+        origin: Origin,
+    ) {
+        self.capture.map_trampolines(pid, mapped, module, origin);
+    }
+
+    /// Takes a module's `.debug_frame`, which the host has found.
+    pub fn add_unwind_tables(&self, module: ModuleId, debug_frame: Vec<u8>) {
+        if let Some(module) = self.files.by_id(module) {
+            module.add_debug_frame(debug_frame);
+        }
+    }
+
+    /// Learns a running process's threads and mappings from /proc.
+    pub fn adopt(&mut self, pid: u32) {
+        let mut threads = procfs::threads(pid);
+        threads.sort_by_key(|tid| *tid != pid);
+        for tid in threads {
+            if let Some(name) = procfs::thread_name(pid, tid) {
+                self.apply(&TaskEvent::Name { pid, tid, name: name.as_bytes(), exec: false });
+            }
+        }
+        self.reread_maps(pid);
+    }
+
+    pub fn reread_maps(&mut self, pid: u32) {
+        let maps = procfs::read_maps(pid).unwrap_or_else(|error| {
+            if error.kind() == ErrorKind::PermissionDenied {
+                let text =
+                    "Some processes' mappings could not be read, so their frames have no names. Add --sudo.";
+                self.notes.add(Note { limits_trust: true, text: text.to_owned() });
+            }
+            Vec::new()
+        });
+        for map in procfs::parse_maps(&maps).filter(|map| map.executable) {
+            self.apply_mapping(pid, &map);
+        }
+    }
+
+    pub fn apply_mapping(&mut self, pid: u32, map: &procfs::Mapping) {
+        self.apply(&TaskEvent::Map { pid, mapped: mapped_file(map) });
+    }
+
+    /// Adds a mapping to an address space that the caller keeps, and gives its module.
+    pub fn map_into(
+        &mut self,
+        space: &mut AddressSpace,
+        pid: u32,
+        map: &procfs::Mapping,
+    ) -> Arc<LoadedModule> {
+        let module = self.files.load(pid, &mapped_file(map), &mut self.capture.writer);
+        space.map(&mapped_file(map), &module);
+        module
+    }
+}
+
+fn mapped_file<'a>(map: &procfs::Mapping<'a>) -> MappedFile<'a> {
+    MappedFile {
+        start: ProcessAddr(map.start),
+        length: map.end - map.start,
+        offset: FileOffset(map.offset),
+        path: map.path,
+        identity: FileIdentity::Inode(map.inode),
+    }
+}

@@ -1,0 +1,256 @@
+//! Names generated code from the perf map or jitdump of its process.
+//!
+//! Invariant: a file is read only if the process could have written it: it has its owner, and is no older.
+
+mod code;
+mod log;
+mod rules;
+
+use std::fs::File;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+
+use farprof_capture::{LoadedModule, MappedFile, Tasks, Walked};
+use farprof_sys::{clock, procfs};
+use farprof_wire::{Frame, ModuleId, ModuleKind, Note, ResultWriter};
+use rustc_hash::{FxHashMap, FxHashSet};
+use rustix::fs::{Mode, OFlags};
+
+use self::code::GeneratedCode;
+use self::log::{Format, Log};
+use super::names::NameBook;
+use super::pace::Pace;
+use super::{JIT_NAMES, start_time};
+use crate::SECOND;
+use farprof_sys::clock::RunClock;
+
+const UNNAMED: &str = "[unnamed JIT code]";
+/// Many programs run a few generated stubs, and have no names to give them.
+const NOTABLE_SAMPLES: u64 = 10;
+/// A perf map is read often for this long after it has reused an address, so that its lines get finer times.
+const CHURN_NS: u64 = 2 * SECOND;
+/// A file's times come from a coarser clock than the process's start.
+const CLOCK_SLACK_SECONDS: f64 = 0.05;
+
+/// What to know of a process's files once it has ended, as a JVM has when its map is whole.
+struct Owner {
+    /// In its own namespace.
+    pid: u32,
+    /// Its own /tmp.
+    temporary: Option<OwnedFd>,
+    uid: u32,
+    /// In seconds since 1970.
+    started: f64,
+    /// How far the times in its jitdump are ahead of ours.
+    clock_offset: u64,
+    /// Of a runtime that needs a flag: what to tell the user if there are no names, and in any case.
+    advice: (&'static str, Option<&'static str>),
+}
+
+#[derive(Default)]
+struct Process {
+    owner: Option<Owner>,
+    log: Option<Log>,
+    read_at: Option<u64>,
+    code: GeneratedCode,
+    samples: u64,
+}
+
+pub struct Jit {
+    pub book: NameBook,
+    clock: RunClock,
+    /// Executable memory that is no file's.
+    generated: FxHashSet<ModuleId>,
+    processes: FxHashMap<u32, Process>,
+}
+
+const OTHER_ADVICE: &str = "Generated code has no names, since its process wrote no /tmp/perf-PID.map or jitdump. \
+                            Turn on its runtime's support for Linux perf.";
+const NODE_ADVICE: &str = "JavaScript functions have no names. Run node with `--perf-basic-prof \
+                           --interpreted-frames-native-stack`, which NODE_OPTIONS can hold.";
+const JVM_ADVICE: &str = "Java methods have no names. Run java with `-XX:+PreserveFramePointer \
+                          -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit`, or run `jcmd PID \
+                          Compiler.perfmap` during the sink.";
+const JVM_CALLERS: &str =
+    "Java stacks may be cut or lack callers. Run java with `-XX:+PreserveFramePointer`.";
+const DOTNET_ADVICE: &str = ".NET methods have no names. Set DOTNET_PerfMapEnabled=1.";
+const TOO_MANY_FUNCTIONS: &str =
+    "Some generated code has no names: its process described over 1,048,576 functions at one time.";
+
+impl Owner {
+    fn of(pid: u32) -> Option<Self> {
+        let task = procfs::live_directory(pid);
+        let status = procfs::read_text(format!("{task}/status"))?;
+        let last_number = |key| procfs::field(&status, key)?.split_ascii_whitespace().last()?.parse().ok();
+        let text_of = |file| {
+            String::from_utf8_lossy(&std::fs::read(format!("{task}/{file}")).unwrap_or_default()).into_owned()
+        };
+        let maps = text_of("maps");
+        let advice = if maps.contains("/libjvm.so") {
+            let keeps_frames =
+                ["cmdline", "environ"].iter().any(|file| text_of(file).contains("+PreserveFramePointer"));
+            (JVM_ADVICE, Some(JVM_CALLERS).filter(|_| !keeps_frames))
+        } else if ["/node\n", "/nodejs\n", "/libnode."].iter().any(|file| maps.contains(file)) {
+            (NODE_ADVICE, None)
+        } else {
+            (if maps.contains("/libcoreclr.so") { DOTNET_ADVICE } else { OTHER_ADVICE }, None)
+        };
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        Some(Self {
+            pid: last_number("NStgid").unwrap_or(pid),
+            temporary: rustix::fs::open(format!("{task}/root/tmp"), flags, Mode::empty()).ok(),
+            uid: last_number("Uid")?,
+            started: start_time(pid)?,
+            clock_offset: clock::offset_of(pid),
+            advice,
+        })
+    }
+
+    /// `path` is absolute, or in the process's /tmp.
+    fn open(&self, path: &[u8], format: Format) -> Option<Log> {
+        // Opening a device or a pipe could block, or set something off.
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let found =
+            File::from(rustix::fs::openat(self.temporary.as_ref()?, path, flags, Mode::empty()).ok()?);
+        let about = found.metadata().ok()?;
+        let written = about.mtime() as f64 + about.mtime_nsec() as f64 / 1e9;
+        let is_own = [self.uid, 0].contains(&about.uid()) && written + CLOCK_SLACK_SECONDS >= self.started;
+        let path = format!("/proc/self/fd/{}", found.as_raw_fd());
+        Some(Log::new((about.is_file() && is_own).then(|| File::open(path))?.ok()?, format))
+    }
+}
+
+impl Process {
+    /// `since` is the time of the first sample that needs names. Times are the monotonic clock's.
+    fn read(&mut self, since: u64) {
+        if let (None, Some(owner)) = (&self.log, &self.owner) {
+            self.log = owner.open(format!("perf-{}.map", owner.pid).as_bytes(), Format::Map);
+        }
+        let before = self.read_at.replace(clock::monotonic());
+        let loads = self.log.as_mut().map(Log::read).unwrap_or_default();
+        let written = (before.unwrap_or(since), clock::monotonic());
+        let offset = self.owner.as_ref().map_or(0, |owner| owner.clock_offset);
+        for mut load in loads {
+            load.time = load.time.map(|time| time.wrapping_sub(offset));
+            self.code.add(load, written);
+        }
+    }
+
+    fn finish(mut self, book: &mut NameBook, notes: &mut Vec<Note>) {
+        if self.samples == 0 {
+            return;
+        }
+        self.read(0);
+        if let Some(load) = self.log.as_mut().and_then(Log::unended_line) {
+            self.code.add(load, (self.read_at.unwrap_or(0), clock::monotonic()));
+        }
+        self.code.advance(u64::MAX, book);
+        let (names, callers) = self.owner.map_or((OTHER_ADVICE, None), |owner| owner.advice);
+        let note = |text: &str, limits_trust| Note { limits_trust, text: text.to_owned() };
+        if self.samples >= NOTABLE_SAMPLES {
+            notes.extend((!self.code.has_names()).then(|| note(names, false)));
+            notes.extend(self.code.has_too_many_functions.then(|| note(TOO_MANY_FUNCTIONS, true)));
+            notes.extend(callers.map(|text| note(text, true)));
+        }
+    }
+}
+
+impl Jit {
+    pub fn new(clock: RunClock, writer: &mut ResultWriter) -> Self {
+        let book = NameBook::new(ModuleKind::Jit, "[jit]", UNNAMED, JIT_NAMES, writer);
+        Self { book, clock, generated: FxHashSet::default(), processes: FxHashMap::default() }
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        !self.generated.is_empty()
+    }
+
+    pub fn mapped(&mut self, pid: u32, mapped: &MappedFile, module: &LoadedModule) {
+        let file_name = module.definition.path.rsplit('/').next().unwrap_or_default();
+        if file_name.starts_with("jit-") && file_name.ends_with(".dump") {
+            let process = self.processes.entry(pid).or_default();
+            // Mappings may be learnt more than once.
+            if process.log.as_ref().is_some_and(Log::is_dump) {
+                return;
+            }
+            process.owner = Owner::of(pid);
+            let path = [format!("/proc/{pid}/root").as_bytes(), mapped.path].concat();
+            let dump =
+                process.owner.as_ref().and_then(|owner| owner.open(&path, Format::Dump(Default::default())));
+            process.log = dump.or(process.log.take());
+        } else if module.elf().is_none()
+            && (mapped.is_anonymous()
+                || file_name.starts_with("memfd:") && !file_name.starts_with("memfd:farprof-"))
+        {
+            self.generated.insert(module.id);
+            // A brief process may have ended by the time that its samples are taken in.
+            self.processes
+                .entry(pid)
+                .or_insert_with(|| Process { owner: Owner::of(pid), ..Process::default() });
+        }
+    }
+
+    pub fn end_process(&mut self, pid: u32, notes: &mut Vec<Note>) {
+        self.processes.remove(&pid).into_iter().for_each(|process| process.finish(&mut self.book, notes));
+    }
+
+    pub fn tick(&mut self, tasks: &Tasks, is_last: bool, notes: &mut Vec<Note>) {
+        for (_, ended) in self.processes.extract_if(|pid, _| is_last || !tasks.is_alive(*pid)) {
+            ended.finish(&mut self.book, notes);
+        }
+        // A map that was written on request names what was sampled before it.
+        for process in self.processes.values_mut() {
+            if let Some(time) = process.read_at {
+                process.read(time);
+                process.code.advance(time, &mut self.book);
+            }
+        }
+    }
+
+    /// Call it after the book is sealed.
+    pub fn make_room(&mut self) {
+        if self.book.make_room() {
+            for process in self.processes.values_mut() {
+                process.code.forget_sites(&mut self.book);
+            }
+        }
+    }
+
+    pub fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>, pace: &mut Pace) -> bool {
+        let is_generated = |frame: &Frame| self.generated.contains(&frame.module);
+        if !self.is_in_use() || !frames.iter().any(is_generated) {
+            return false;
+        }
+        let time = if walked.is_still { clock::monotonic() } else { self.clock.monotonic_at(walked.at.time) };
+        let pid = walked.at.pid;
+        let process = self
+            .processes
+            .entry(pid)
+            .or_insert_with(|| Process { owner: Owner::of(pid), ..Process::default() });
+        if process.read_at.is_none_or(|read_at| read_at < time) {
+            process.read(time);
+        }
+        process.code.advance(time, &mut self.book);
+        process.samples += 1;
+        if !walked.is_still && process.code.last_unsure.is_some_and(|last| time < last + CHURN_NS) {
+            pace.sampled(walked.at, false);
+        }
+
+        let is_in_generated = frames
+            .len()
+            .checked_sub(walked.cursors.len())
+            .is_some_and(|leaf| frames.get(leaf).is_some_and(is_generated));
+        let leaf = walked.cursors.first().filter(|_| is_in_generated).map(|leaf| leaf.pc);
+        let edge = leaf.and_then(|pc| rules::rule_at_edge(walked.at.tid, pc));
+        let rule_at = |address| process.code.rule(address).or(edge.filter(|_| leaf == Some(address)));
+        if walked.cursors.iter().any(|cursor| rule_at(cursor.address()).is_some()) {
+            walked.walk_again(frames, rule_at);
+        }
+        for (frame, cursor) in frames.iter_mut().rev().zip(walked.cursors.iter().rev()) {
+            if is_generated(frame) {
+                *frame = process.code.frame(cursor.address(), time, &mut self.book);
+            }
+        }
+        true
+    }
+}

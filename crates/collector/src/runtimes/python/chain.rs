@@ -1,0 +1,129 @@
+//! Reads a thread's chain of Python frames, which may be changing meanwhile.
+
+use std::rc::Rc;
+
+use farprof_shm::python::Role;
+
+use super::code::Code;
+use super::codes::Codes;
+use super::memory::{FrameMemory, PAGE, read, read_word, word_at};
+
+const MAX_FRAMES: usize = 4096;
+
+#[derive(Clone)]
+pub struct LiveFrame {
+    pub address: u64,
+    pub code: Rc<Code>,
+    /// Of its instruction, in bytes.
+    pub offset: u32,
+    /// Whether native code called it.
+    pub is_entry: bool,
+    /// Whether it lies in a generator or coroutine, and not on its thread's stack of frames.
+    pub in_generator: bool,
+}
+
+impl LiveFrame {
+    pub fn runs(&self, code: &Rc<Code>) -> bool {
+        Rc::ptr_eq(&self.code, code)
+    }
+
+    pub fn is_same_call(&self, other: &Self) -> bool {
+        self.address == other.address && self.runs(&other.code)
+    }
+
+    pub fn end(&self) -> u64 {
+        self.address.wrapping_add(self.code.frame_bytes)
+    }
+
+    /// The frame that `code` has if it called this one.
+    pub fn called_by(&self, code: Rc<Code>, offset: u32) -> Self {
+        Self {
+            address: self.address.saturating_sub(code.frame_bytes),
+            in_generator: code.is_generator,
+            code,
+            offset,
+            is_entry: false,
+        }
+    }
+}
+
+/// How many calls two chains share, from their start.
+pub fn shared(one: &[LiveFrame], other: &[LiveFrame]) -> usize {
+    one.iter().zip(other).take_while(|(one, other)| one.is_same_call(other)).count()
+}
+
+pub fn is_same_path(one: &[LiveFrame], other: &[LiveFrame]) -> bool {
+    one.len() == other.len() && one.iter().zip(other).all(|(one, other)| one.runs(&other.code))
+}
+
+/// The frames of each native call of the evaluator, all outermost first.
+pub fn groups(chain: &[LiveFrame]) -> impl DoubleEndedIterator<Item = &[LiveFrame]> {
+    chain.chunk_by(|_, callee| !callee.is_entry)
+}
+
+/// Where the frames start that share a native call with the last.
+pub fn group_start(chain: &[LiveFrame]) -> usize {
+    chain.iter().rposition(|frame| frame.is_entry).unwrap_or(0)
+}
+
+/// Where a frame goes that the last of `chain` calls.
+pub fn stack_top(chain: &[LiveFrame]) -> Option<u64> {
+    chain.iter().rfind(|frame| !frame.in_generator).map(LiveFrame::end)
+}
+
+/// Thread states are in a list. Each starts with the previous one, the next and its interpreter.
+pub fn is_thread_state(tid: u32, address: u64) -> bool {
+    read::<24>(tid, address).is_some_and(|state| {
+        let leads_back =
+            |other: u64, at| other == 0 || read_word(tid, other.wrapping_add(at)) == Some(address);
+        word_at(&state, 16) >= PAGE && leads_back(word_at(&state, 0), 8) && leads_back(word_at(&state, 8), 0)
+    })
+}
+
+/// Outermost first. The code of the calls that are also in `earlier` is not read again.
+pub fn read_chain(
+    tid: u32,
+    state: u64,
+    memory: &mut FrameMemory,
+    codes: &mut Codes,
+    earlier: &[LiveFrame],
+) -> Option<Vec<LiveFrame>> {
+    let layout = codes.layout;
+    let read = &mut |address| memory.word(tid, address);
+    let mut address = layout.innermost_frame(state, read)?;
+
+    // Each frame's address, code, instruction and whether it is an entry, innermost first.
+    let mut frames: Vec<(u64, u64, u64, bool)> = Vec::new();
+    for _ in 0..MAX_FRAMES {
+        if address == 0 {
+            break;
+        }
+        let frame = layout.frame(address, read)?;
+        if frame.role == Role::Marker {
+            frames.last_mut().into_iter().for_each(|callee| callee.3 = true);
+        } else {
+            // Those returned during the read.
+            if frame.is_running && frames.last().is_some_and(|callee| !callee.3) {
+                frames.clear();
+            }
+            frames.push((address, frame.code, frame.instruction, frame.role == Role::Entry));
+        }
+        address = frame.previous;
+    }
+    (address == 0).then_some(())?;
+
+    let mut chain: Vec<LiveFrame> = Vec::with_capacity(frames.len());
+    let mut is_unchanged = true;
+    for (index, &(address, code, instruction, is_entry)) in frames.iter().rev().enumerate() {
+        let known = earlier.get(index).filter(|known| (known.address, known.code.address) == (address, code));
+        is_unchanged &= known.is_some() && index + 1 < frames.len();
+        let known = known.filter(|_| is_unchanged);
+        let Some(code) = known.map(|known| known.code.clone()).or_else(|| codes.at(tid, code)) else { break };
+        // Otherwise its place was being taken by another call.
+        let Some(offset) = code.offset_of(instruction, &layout) else { break };
+        // The call that makes a generator is like any other.
+        let in_generator = code.is_generator && stack_top(&chain) != Some(address);
+        chain.push(LiveFrame { address, code, offset, is_entry, in_generator });
+    }
+    Some(chain)
+}

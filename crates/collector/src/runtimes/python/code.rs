@@ -1,0 +1,238 @@
+//! A code object: its names and lines, and what its frames are like.
+
+use std::cell::{Cell, OnceCell};
+use std::ops::Range;
+use std::sync::Arc;
+
+use farprof_shm::python::{LENGTH, Layout};
+use farprof_wire::{Frame, SourceSpan};
+use rustc_hash::FxHashMap;
+
+use super::lines;
+use super::memory::{MAX_BYTES, read, read_vec, read_word, word_at};
+use crate::runtimes::names::{Name, NameBook};
+
+// In `bytes`, `str` and `tuple`. From 3.14 on, a tuple's first item is a word later.
+const BYTES_DATA: u64 = 32;
+const STRING_STATE: usize = 32;
+const TUPLE_ITEMS: u64 = 24;
+/// The flags of generators, coroutines and asynchronous generators.
+const GENERATOR_FLAGS: u64 = 0x20 | 0x80 | 0x200;
+
+const MAX_CHARACTERS: u64 = 4 << 10;
+const MAX_NAMES: u64 = 4 << 10;
+const MAX_SOURCE_LINES: u32 = 1000;
+/// A code's calls last if it has been watched `MIN_WATCHES` times, and fewer than one in this many ends while it is watched.
+const LASTING_WATCHES: u16 = 32;
+const MIN_WATCHES: u16 = 8;
+/// An offset for a call whose place in its caller is not known.
+pub const NO_LINE: u32 = u32::MAX;
+
+pub type Header = [u8; 144];
+
+/// Gives equal places one frame, whatever process or code object they are in.
+pub struct Names {
+    pub book: NameBook,
+    pub frames: FxHashMap<Name, Frame>,
+}
+
+impl Names {
+    /// Call it after the book is sealed.
+    pub fn make_room(&mut self) {
+        if self.book.make_room() {
+            self.frames.retain(|_, frame| self.book.holds(*frame));
+        }
+    }
+}
+
+pub struct Code {
+    /// No other of its process has had it.
+    pub id: u64,
+    pub address: u64,
+    pub bytecode: Range<u64>,
+    pub fingerprint: u64,
+    pub is_generator: bool,
+    /// How much of its thread's stack of frames a call takes.
+    pub frame_bytes: u64,
+    /// The addresses of its own name, and of the tuple of those that it uses. Names are interned.
+    short_name: u64,
+    names_tuple: u64,
+    names: OnceCell<Vec<u8>>,
+    /// How often a call was watched for some microseconds, and how often it ended meanwhile.
+    watches: Cell<(u16, u16)>,
+    /// With the line of its definition.
+    name: Name,
+    lines: Vec<Line>,
+    /// How many stacks have had it innermost. `None` once it is hot.
+    samples: Cell<Option<u64>>,
+}
+
+/// A run of bytecode that is all of one line.
+struct Line {
+    end: u32,
+    number: u32,
+    frame: Cell<Option<Frame>>,
+}
+
+impl Code {
+    pub fn read(
+        tid: u32,
+        layout: &Layout,
+        id: u64,
+        address: u64,
+        fingerprint: u64,
+        header: &Header,
+    ) -> Option<Self> {
+        let field = |offset| word_at(header, offset);
+        let narrow_field = |offset| field(offset) as u32;
+        let data_of =
+            |bytes: u64| Some((bytes.checked_add(BYTES_DATA)?, read_word(tid, bytes + LENGTH as u64)?));
+        let (start, length) = match layout.is_inlined() {
+            true => (address + layout.bytecode as u64, field(LENGTH).checked_mul(2)?),
+            false => data_of(field(layout.bytecode))?,
+        };
+        let (table, table_length) = data_of(field(layout.line_table)).filter(|_| length <= MAX_BYTES)?;
+        let first_line = narrow_field(layout.first_line);
+        let lines = lines::decode(layout.minor, &read_vec(tid, table, table_length)?, first_line);
+        let lines = lines.into_iter().chain([(NO_LINE, 0)]);
+        let (function, file) =
+            (text(tid, layout, field(layout.name))?, text(tid, layout, field(layout.file))?);
+        let is_generator = field(layout.flags) & GENERATOR_FLAGS != 0;
+        let slots = u64::from(narrow_field(layout.locals)) + u64::from(narrow_field(layout.stack_size));
+        Some(Self {
+            id,
+            address,
+            bytecode: start..start.checked_add(length)?,
+            fingerprint,
+            is_generator,
+            frame_bytes: if is_generator { 0 } else { layout.frame_header as u64 + 8 * slots },
+            short_name: field(layout.short_name),
+            names_tuple: field(layout.names),
+            names: OnceCell::new(),
+            watches: Cell::default(),
+            name: Name {
+                function,
+                owner: Some(module_name(&file).into()),
+                file: Some(file),
+                line: first_line,
+            },
+            lines: lines.map(|(end, number)| Line { end, number, frame: Cell::new(None) }).collect(),
+            samples: Cell::new(Some(0)),
+        })
+    }
+
+    /// Whether it uses the name of `other`, or defines it.
+    pub fn mentions(&self, tid: u32, other: &Self) -> bool {
+        let names = self.names.get_or_init(|| {
+            let count = read_word(tid, self.names_tuple.wrapping_add(LENGTH as u64));
+            let items =
+                |count: u64| read_vec(tid, self.names_tuple + TUPLE_ITEMS, 8 * (count.min(MAX_NAMES) + 1));
+            count.and_then(items).unwrap_or_default()
+        });
+        let inner_name = other.name.function.strip_prefix(&*self.name.function);
+        names.as_chunks().0.contains(&other.short_name.to_le_bytes())
+            || inner_name.is_some_and(|name| name.starts_with(".<locals>."))
+                && other.name.file == self.name.file
+    }
+
+    /// Takes note of whether a call was still there a moment after it was seen.
+    pub fn watch(&self, has_lasted: bool) {
+        let (watches, ends) = self.watches.get();
+        let halvings = u16::from(watches >= 8 * LASTING_WATCHES);
+        self.watches.set(((watches >> halvings) + 1, (ends >> halvings) + u16::from(!has_lasted)));
+    }
+
+    pub fn is_well_watched(&self) -> bool {
+        let (watches, ends) = self.watches.get();
+        watches >= LASTING_WATCHES || ends > 0
+    }
+
+    /// Whether its calls are known to take long beside the time from a sample to its read.
+    pub fn lasts(&self) -> bool {
+        let (watches, ends) = self.watches.get();
+        watches >= MIN_WATCHES && ends * LASTING_WATCHES <= watches
+    }
+
+    /// Counts a sample. Gives its source when it first has `enough` of them.
+    pub fn count(&self, enough: u64) -> Option<SourceSpan> {
+        let samples = self.samples.get()? + 1;
+        self.samples.set((samples < enough).then_some(samples));
+        let path = self.name.file.as_ref().filter(|file| samples >= enough && file.starts_with('/'))?;
+        let (first_line, last) = (self.name.line, self.lines.iter().map(|line| line.number).max()?);
+        let last_line = last.clamp(first_line, first_line.saturating_add(MAX_SOURCE_LINES));
+        Some(SourceSpan { path: path.to_string(), first_line, last_line, md5: None, built: None })
+    }
+
+    /// Where a frame's `instruction` is in the bytecode, if it is.
+    pub fn offset_of(&self, instruction: u64, layout: &Layout) -> Option<u32> {
+        let offset = match layout.minor {
+            ..=9 => instruction,
+            10 => instruction.wrapping_mul(2),
+            _ => instruction.wrapping_sub(self.bytecode.start),
+        } as i64;
+        // A frame that has not started is one instruction before its first.
+        (-2..(self.bytecode.end - self.bytecode.start) as i64)
+            .contains(&offset)
+            .then_some(offset.max(0) as u32)
+    }
+
+    /// `None` for the interpreter's own stubs, which have no source.
+    pub fn frame(&self, offset: u32, names: &mut Names) -> Option<Frame> {
+        let run = self.lines.partition_point(|line| line.end <= offset);
+        let Line { number, frame: known, .. } =
+            self.lines.get(run).or(self.lines.last()).filter(|_| self.name.line > 0)?;
+        if known.get().is_none_or(|frame| !names.book.holds(frame)) {
+            let name = Name { line: *number, ..self.name.clone() };
+            let frame =
+                names.frames.entry(name).or_insert_with_key(|name| names.book.add(Some(name.clone())));
+            known.set(Some(*frame));
+        }
+        known.get()
+    }
+}
+
+fn text(tid: u32, layout: &Layout, string: u64) -> Option<Arc<str>> {
+    let header: [u8; STRING_STATE + 1] = read(tid, string)?;
+    let (state, length) = (header[STRING_STATE], word_at(&header, LENGTH).min(MAX_CHARACTERS));
+    let (width, is_compact, is_ascii) = (state >> 2 & 7, state & 32 != 0, state & 64 != 0);
+    // A string with no references has been freed.
+    (is_compact && matches!(width, 1 | 2 | 4) && word_at(&header, 0) != 0).then_some(())?;
+    let start = if is_ascii { layout.ascii_text } else { layout.wide_text };
+    let bytes = read_vec(tid, string + start as u64, length * u64::from(width))?;
+    let points = bytes
+        .chunks(width.into())
+        .map(|unit| unit.iter().rfold(0, |point, byte| point << 8 | u32::from(*byte)));
+    Some(points.map(|point| char::from_u32(point).unwrap_or('\u{fffd}')).collect::<String>().into())
+}
+
+/// A library's file keeps its package, since many have a `utils.py`.
+fn module_name(file: &str) -> &str {
+    let in_library =
+        ["/site-packages/", "/dist-packages/"].iter().find_map(|library| file.rsplit_once(library));
+    let in_standard = || file.rsplit_once("/lib/python3.")?.1.split_once('/');
+    let parts = if file.ends_with("/__init__.py") { 1 } else { 0 };
+    let short = || file.rmatch_indices('/').nth(parts).map_or(file, |(index, _)| &file[index + 1..]);
+    in_library.or_else(in_standard).map_or_else(short, |(_, relative)| relative)
+}
+
+#[cfg(test)]
+impl Code {
+    /// A function whose calls have been seen to take long.
+    pub fn lasting(id: u64) -> Self {
+        Self {
+            id,
+            address: id,
+            bytecode: 0..0,
+            fingerprint: id,
+            is_generator: false,
+            frame_bytes: 100,
+            short_name: 0,
+            names_tuple: 0,
+            names: OnceCell::new(),
+            watches: Cell::new((LASTING_WATCHES, 0)),
+            name: Name { function: "long".into(), owner: None, file: None, line: 0 },
+            lines: Vec::new(),
+            samples: Cell::new(None),
+        }
+    }
+}

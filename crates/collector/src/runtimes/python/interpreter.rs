@@ -1,0 +1,100 @@
+//! Recognises a CPython binary by its exports, which stripping leaves.
+
+use std::ffi::CStr;
+use std::ops::Range;
+
+use farprof_capture::LoadedModule;
+use farprof_elf::{Elf, ElfAddr, Machine};
+use farprof_shm::python::{Layout, UnknownBuild};
+use farprof_unwind::ElfTables;
+use rustc_hash::FxHashMap;
+
+use super::codes::Codes;
+
+pub struct Interpreter {
+    pub layout: Layout,
+    code_type: ElfAddr,
+    /// The function that runs bytecode, and the piece that the compiler split from it.
+    evaluator: [Range<u64>; 2],
+    entry: Range<u64>,
+}
+
+impl Interpreter {
+    /// `None` for any other file. `Err` says why its Python frames cannot be read.
+    pub fn recognise(module: &LoadedModule) -> Option<Result<Self, String>> {
+        let elf = module.elf().filter(|elf| elf.machine != Machine::Other)?;
+        let code_type = elf.export("PyCode_Type")?.start;
+        let hot = elf.export("_PyEval_EvalFrameDefault")?;
+        let version =
+            elf.export("Py_Version").and_then(|version| elf.bytes_from(version.start)?.first_chunk());
+        let exports = |name: &CStr| name.to_str().is_ok_and(|name| elf.export(name).is_some());
+        let layout = match Layout::of_build(version.copied().map(u32::from_le_bytes), exports) {
+            Ok(layout) => layout,
+            Err(build) => {
+                let build = match build {
+                    UnknownBuild::Version(minor) => format!("Python 3.{minor}"),
+                    UnknownBuild::Old => "Python 3.7 or older".to_owned(),
+                    UnknownBuild::FreeThreaded => "a free-threaded Python".to_owned(),
+                };
+                return Some(Err(format!(
+                    "{} is {build}, so its stacks are native only. Python frames need CPython 3.8 to 3.14, \
+                     with the GIL.",
+                    module.definition.path
+                )));
+            }
+        };
+        let hot = hot.start.0..hot.end.0;
+        let cold = module.tables().and_then(|tables| cold_part(tables, &hot)).unwrap_or_default();
+        // Later versions enter it seldom, and come back to its start for each call.
+        let entry_bytes = entry_bytes(elf, hot.start).filter(|_| !layout.is_inlined());
+        let entry = hot.start..hot.start + entry_bytes.unwrap_or(0);
+        Some(Ok(Self { layout, code_type, evaluator: [hot, cold], entry }))
+    }
+
+    /// For a process that has it loaded `bias` above its own addresses.
+    pub fn codes(&self, bias: u64) -> Codes {
+        Codes::new(self.layout, self.code_type.0.wrapping_add(bias))
+    }
+
+    pub fn evaluates(&self, address: u64) -> bool {
+        self.evaluator.iter().any(|part| part.contains(&address))
+    }
+
+    /// Whether the evaluator has yet to run any bytecode, so that its stack holds an earlier call's values.
+    pub fn is_entering(&self, address: u64) -> bool {
+        self.entry.contains(&address)
+    }
+}
+
+/// The distance to the evaluator's first computed jump, which runs its first instruction.
+fn entry_bytes(elf: &Elf, start: u64) -> Option<u64> {
+    const MOST: usize = 1024;
+    let mut code = elf.bytes_from(ElfAddr(start))?.windows(4).take(MOST).enumerate();
+    let is_jump = |(offset, bytes): &(usize, &[u8])| match elf.machine {
+        Machine::X86_64 => matches!(bytes, [0xff, 0x24 | 0xe0..=0xe7, ..]),
+        _ => offset % 4 == 0 && matches!(bytes, [_, 0..=3, 0x1f, 0xd6]),
+    };
+    code.find(is_jump).map(|(offset, _)| offset as u64)
+}
+
+/// The cold part has no export. It is the one other function that many of x86's branches lead to.
+fn cold_part(tables: &ElfTables, hot: &Range<u64>) -> Option<Range<u64>> {
+    const MIN_BRANCHES: u32 = 8;
+    let elf = tables.elf();
+    let code = elf.bytes_from(ElfAddr(hot.start)).filter(|_| elf.machine == Machine::X86_64)?;
+    let mut branches = FxHashMap::<Range<u64>, u32>::default();
+    for (end, bytes) in (hot.start + 6..=hot.end).zip(code.windows(6)) {
+        if let &[0x0f, 0x80..=0x8f, a, b, c, d] = bytes
+            && let target = end.wrapping_add_signed(i32::from_le_bytes([a, b, c, d]).into())
+            && !hot.contains(&target)
+            && let Some(function) = tables.function_bounds(ElfAddr(target))
+        {
+            *branches.entry(function.start.0..function.end.0).or_default() += 1;
+        }
+    }
+    branches
+        .into_iter()
+        .filter(|(_, count)| *count >= MIN_BRANCHES)
+        .max_by_key(|(_, count)| *count)
+        .map(|most| most.0)
+}

@@ -1,0 +1,131 @@
+//! Gives the Python frames of one process's samples.
+
+use rustc_hash::FxHashMap;
+
+use super::callers::{Callers, Group, Leaf};
+use super::chain::{LiveFrame, group_start, groups};
+use super::codes::Codes;
+use super::evidence::{Activation, Rankings};
+use super::history::History;
+use super::thread::Thread;
+use crate::runtimes::pace::PROMPT_NS;
+
+/// A sampled frame this near above a live one is on their thread's stack of frames.
+const NEAR_BYTES: u64 = 2 << 10;
+
+pub struct Sampled<'a> {
+    pub tid: u32,
+    /// When it was taken. `None` for a thread that holds still.
+    pub time: Option<u64>,
+    /// Innermost first.
+    pub activations: &'a [Activation],
+    /// Whether there are no more of them further out.
+    pub is_complete: bool,
+}
+
+pub struct Process {
+    codes: Codes,
+    history: History,
+    threads: FxHashMap<u32, Thread>,
+}
+
+impl Process {
+    pub fn new(codes: Codes) -> Self {
+        Self { codes, history: History::default(), threads: FxHashMap::default() }
+    }
+
+    pub fn end_thread(&mut self, tid: u32) {
+        self.threads.remove(&tid);
+    }
+
+    /// The frames of each activation, innermost first. One more group may follow, for those that were cut off.
+    pub fn frames(&mut self, sample: &Sampled, now: u64, rankings: &mut Rankings) -> Vec<Group> {
+        let Self { codes, history, threads } = self;
+        let Sampled { tid, activations, .. } = *sample;
+        let thread = threads.entry(tid).or_insert_with(|| Thread::new(tid));
+        let time = sample.time.unwrap_or(now);
+        if thread.read_at <= time {
+            codes.expire();
+            thread.read(now, sample.time.is_none(), activations, codes, history);
+        }
+        if sample.time.is_none() && groups(&thread.live).count() == activations.len() {
+            return groups(&thread.live).rev().map(known).collect();
+        }
+        // The first may be interrupted, and so teach nothing of those that are in a call.
+        activations.iter().take(2).for_each(|activation| rankings.learn(activation, codes, &thread.live));
+
+        let (is_prompt, is_complete) = (thread.read_at.saturating_sub(time) < PROMPT_NS, sample.is_complete);
+        let leaf = |activation| {
+            let address = rankings.frame(activation).unwrap_or(0);
+            let lasting =
+                || thread.lasting(is_prompt).iter().rfind(|frame| frame.address == address).cloned();
+            Leaf {
+                activation,
+                address,
+                frame: running(thread, activation, address, rankings, codes).or_else(lasting),
+            }
+        };
+        let leaves: Vec<_> = activations.iter().rev().map(leaf).collect();
+        let outermost = leaves[0].frame.clone();
+        let mut found = match codes.layout.is_inlined() {
+            true => Callers { thread, history, codes, is_prompt, is_complete }.of(&leaves),
+            false => leaves.into_iter().map(|leaf| vec![leaf.frame]).collect(),
+        };
+        found.reverse();
+        found.extend((!is_complete).then(|| cut_off(thread, activations, outermost, is_prompt)));
+        found
+    }
+}
+
+fn known(frames: &[LiveFrame]) -> Group {
+    frames.iter().rev().cloned().map(Some).collect()
+}
+
+/// The frames outside all of a sample's activations, as far as they were surely there.
+fn cut_off(
+    thread: &Thread,
+    activations: &[Activation],
+    outermost: Option<LiveFrame>,
+    is_prompt: bool,
+) -> Group {
+    let is_sampled =
+        |frame: &LiveFrame| activations.iter().any(|activation| activation.words.contains(&frame.address));
+    let first = outermost
+        .and_then(|leaf| thread.live.iter().position(|frame| frame.runs(&leaf.code) && is_sampled(frame)));
+    let (lasting, start) =
+        (thread.lasting(is_prompt), first.map(|first| group_start(&thread.live[..=first])));
+    match start.and_then(|start| lasting.get(..start)) {
+        Some(outer) => known(outer),
+        None if start.is_none() && lasting.last().is_some_and(is_sampled) => vec![None],
+        None => [vec![None], known(lasting)].concat(),
+    }
+}
+
+/// The frame that the sample shows an activation to be running.
+fn running(
+    thread: &Thread,
+    activation: &Activation,
+    address: u64,
+    rankings: &Rankings,
+    codes: &mut Codes,
+) -> Option<LiveFrame> {
+    let (tid, words) = (thread.tid, &activation.words);
+    // A brief function may have ended before every read so far.
+    if !codes.layout.is_inlined() {
+        if rankings.position(activation, codes).is_none_or(|(code, _)| !words.contains(&code.address)) {
+            words.iter().filter(|word| word.is_multiple_of(16)).for_each(|code| _ = codes.at(tid, *code));
+        }
+    } else if let Some(likeliest) = rankings.instruction(activation)
+        && codes.holding(likeliest).is_none()
+    {
+        codes.look_around(tid, likeliest);
+    }
+    let (code, offset) = (0..2).find_map(|_| {
+        let (code, offset) = rankings.position(activation, codes)?;
+        let is_live = thread.live.iter().any(|frame| frame.runs(&code));
+        (is_live || codes.is_current(tid, &code)).then_some((code, offset))
+    })?;
+    let is_near = |frame: &LiveFrame| !frame.in_generator && address.wrapping_sub(frame.address) < NEAR_BYTES;
+    let in_generator = code.is_generator && !thread.live.iter().any(is_near);
+    Some(LiveFrame { address, code, offset, is_entry: false, in_generator })
+}

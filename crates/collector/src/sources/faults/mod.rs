@@ -1,0 +1,113 @@
+//! The third rung of `memory-consumption`: page faults by stack. They show who first touches memory,
+//! whatever allocated it.
+
+use anyhow::{Result, anyhow};
+use farprof_capture::perf::{Body, Record, fields};
+use farprof_sys::perf::abi;
+use farprof_wire::collector::Subject;
+use farprof_wire::{SeriesId, Unit};
+
+use crate::memory::SharedLadder;
+use crate::memory::series::add_series;
+use crate::perf::{EventId, Perf, PerfEvent, checked_frequency, counting_attr};
+use crate::sink::{Row, Sink};
+use crate::source::{Context, MethodPart, Rank, Setup, Source};
+
+const METRIC: &str = farprof_wire::metrics::PAGE_FAULTS;
+/// The kernel adjusts the period to this, so that a program with few faults has them all sampled.
+const DEFAULT_FREQUENCY: u32 = 1999;
+
+pub struct Faults {
+    ladder: SharedLadder,
+    /// Or why there is none. That matters only once it is needed.
+    event: Result<EventId>,
+    is_open: bool,
+    /// Defined at the first sample.
+    series: Option<SeriesId>,
+}
+
+fn add_event(setup: &mut Setup) -> Result<EventId> {
+    let rate = checked_frequency(setup.plan.frequency, DEFAULT_FREQUENCY)?;
+    let mut attr = counting_attr(abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_PAGE_FAULTS.into());
+    attr.set_freq(1);
+    attr.sample_freq = rate.into();
+    setup.perf.expect_samples(rate);
+    Ok(setup.perf.add_on_demand(PerfEvent { fields: fields::PERIOD, ..PerfEvent::new(attr) }))
+}
+
+impl Faults {
+    /// This may open the perf events, so it comes after any other source that adds some.
+    pub fn start(ladder: &SharedLadder, setup: &mut Setup) -> Result<Self> {
+        let mut faults =
+            Self { ladder: ladder.clone(), event: add_event(setup), is_open: false, series: None };
+        let is_wanted = ladder.borrow().samples_faults_at_launch;
+        if *setup.subject == Subject::System {
+            faults.try_to_follow(setup.subject, &[], setup.perf, setup.sink)?;
+        } else if is_wanted {
+            faults.follow(setup.subject, &[], setup.perf, setup.sink);
+        }
+        Ok(faults)
+    }
+
+    fn try_to_follow(
+        &mut self,
+        subject: &Subject,
+        pids: &[u32],
+        perf: &mut Perf,
+        sink: &mut Sink,
+    ) -> Result<()> {
+        self.event.as_ref().map_err(|error| anyhow!("{error:#}"))?;
+        let outcome = perf.follow(subject, pids, sink);
+        self.is_open = perf.stream().is_some();
+        self.ladder.borrow_mut().has_upper_rung |= self.is_open;
+        outcome
+    }
+
+    /// The run goes on without it, on the rung below.
+    fn follow(&mut self, subject: &Subject, pids: &[u32], perf: &mut Perf, sink: &mut Sink) {
+        if let Err(error) = self.try_to_follow(subject, pids, perf, sink) {
+            sink.warn(format!(
+                "Page faults could not be sampled: {}",
+                format!("{error:#}").replace('\n', ". ")
+            ));
+        }
+    }
+}
+
+impl Source for Faults {
+    fn method(&self) -> Option<MethodPart> {
+        self.is_open.then(|| MethodPart {
+            name: "page-faults",
+            description: "page faults by stack (first touches, but no frees or reuse)".to_owned(),
+            metric: self.series.map(|_| (Rank::Whole, METRIC.to_owned())),
+        })
+    }
+
+    fn attach(&mut self, pids: &[u32], cx: &mut Context) -> Result<()> {
+        if !pids.is_empty() {
+            self.follow(&Subject::Pids(Vec::new()), pids, cx.perf, cx.sink);
+        }
+        Ok(())
+    }
+
+    fn record(&mut self, record: &Record, event: Option<EventId>, sink: &mut Sink) {
+        let Body::Sample(sample) = &record.body else { return };
+        if event.as_ref() != self.event.as_ref().ok() {
+            return;
+        }
+        let series = *self.series.get_or_insert_with(|| {
+            self.ladder.borrow_mut().has_stacks = true;
+            add_series(METRIC, &[(METRIC, Unit::Count)], true, sink)
+        });
+        let values = [sample.period, sample.period.saturating_mul(sample.period.saturating_sub(1))];
+        let labels = sink.labels_at(record.at, None);
+        sink.write_sample(Row::new(series, record.at, labels, &values), sample);
+    }
+
+    fn ready(&mut self, _is_readable: bool, cx: &mut Context) {
+        let pids = std::mem::take(&mut self.ladder.borrow_mut().wants_faults);
+        if !pids.is_empty() {
+            self.follow(&Subject::Pids(Vec::new()), &pids, cx.perf, cx.sink);
+        }
+    }
+}

@@ -1,0 +1,373 @@
+//! Reads the lanes of the programs that have loaded the heap shim.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::sync::atomic::Ordering::Relaxed;
+
+use farprof_shm::heap::{Aside, Sampling, kind};
+use farprof_shm::{Reader, Shared};
+use farprof_wire::collector::Plan;
+use farprof_wire::{Frame, LossKind};
+use rustc_hash::FxHashMap;
+
+use super::coverage::{Seen, has_own_filter};
+use super::identity::Identity;
+use super::program::{PeakErrors, Program, Writing, pool_totals};
+use super::rows::Rows;
+use crate::sink::Sink;
+use crate::subject::is_running;
+use crate::{MILLISECOND, SECOND};
+
+/// How often to look for programs that have ended, and how much longer for each program.
+const REAP_INTERVAL: u64 = 10 * MILLISECOND;
+const REAP_INTERVAL_A_PROGRAM: u64 = MILLISECOND;
+/// Live memory is written out anew after a tenth of the run so far, within these bounds, and
+/// later still if that would be more rows a second than this.
+const CHECKPOINT_INTERVAL: std::ops::RangeInclusive<u64> = SECOND / 2..=10 * SECOND;
+const CHECKPOINT_ROWS_A_SECOND: u64 = 500;
+/// A writer that waits for room gets it at least this often.
+const RECORDS_A_RELEASE: u32 = 4096;
+
+struct Lane {
+    reader: Reader,
+    /// The key of its program, or zero.
+    owner: u64,
+    writing: Writing,
+    /// Its totals, as last read.
+    totals: [u64; 5],
+}
+
+pub struct Shim {
+    pub shared: &'static Shared,
+
+    pub sampling: Sampling,
+
+    lanes: Vec<Lane>,
+    peak_errors: PeakErrors,
+    /// The processes in which the shim has stepped aside, until the next rung takes them.
+    pub given_up: Vec<u32>,
+    pub has_stepped_aside: bool,
+    programs: FxHashMap<u64, Program>,
+    /// Programs that are gone, and are written out at the next tick.
+    ended: Vec<Program>,
+    /// A blind shim defines no metrics until it has data, since their zeros would mislead.
+    rows: Option<Rows>,
+    unknown: Frame,
+    /// The time that new records get.
+    last_turn: u64,
+    next_reap: u64,
+    interval_start: u64,
+    pub paused: bool,
+    /// Where a run is cut into parts, each must hold the live memory, within its own time.
+    is_segmented: bool,
+    segment: (u32, u64),
+    next_checkpoint: u64,
+    /// Whether any call has been reported, and whether any was left to chance.
+    pub has_data: bool,
+    pub has_sampled: bool,
+    pub has_paused: bool,
+}
+
+fn why(reason: Aside) -> &'static str {
+    match reason {
+        Aside::Filter => {
+            "since it has a seccomp filter, or may have one, that could forbid the shim's system calls"
+        }
+        Aside::Limit => "since its limit on address space or data leaves too little room",
+        Aside::Sanitizer => "since it has a sanitizer, which must have malloc to itself",
+        Aside::Bypassed => "since a library that it opened with RTLD_DEEPBIND or dlmopen has another malloc",
+    }
+}
+
+impl Shim {
+    pub fn new(shared: &'static Shared, plan: &Plan, is_blind: bool, sink: &mut Sink) -> Self {
+        let sampling = match plan.knobs.sample_bytes {
+            Some(bytes) => Sampling::Every(bytes.max(2).into()),
+            None if plan.knobs.exact => Sampling::Exact,
+            None => Sampling::Adaptive,
+        };
+        shared.sampling.store(sampling.to_word(), Relaxed);
+        shared.paused.store(plan.start_paused.into(), Relaxed);
+        Self {
+            shared,
+            sampling,
+
+            lanes: Vec::new(),
+            peak_errors: PeakErrors::default(),
+            given_up: Vec::new(),
+            has_stepped_aside: false,
+            programs: FxHashMap::default(),
+            ended: Vec::new(),
+            rows: (!is_blind).then(|| Rows::new(sink)),
+            unknown: sink.marker("[unknown]"),
+            last_turn: 0,
+            next_reap: 0,
+            interval_start: 0,
+            paused: plan.start_paused,
+            is_segmented: plan.segment_seconds.is_some(),
+            segment: (sink.segment(), 0),
+            next_checkpoint: 0,
+            has_data: false,
+            has_sampled: false,
+            has_paused: plan.start_paused,
+        }
+    }
+
+    pub fn seen(&self) -> FxHashMap<u32, Seen> {
+        let mut seen = FxHashMap::<u32, Seen>::default();
+        for program in self.programs.values().chain(&self.ended) {
+            let Some(pid) = program.identity.pid() else { continue };
+            let seen = seen.entry(pid).or_default();
+            seen.heap = seen.heap.max(program.ledger.largest_footprint);
+            seen.mapped = seen.mapped.max(program.ledger.most_mapped);
+        }
+        for pid in self.lanes.iter().filter_map(|lane| self.programs.get(&lane.owner)?.identity.pid()) {
+            seen.entry(pid).or_default().threads += 1;
+        }
+        seen
+    }
+
+    pub fn turn(&mut self, interval_start: u64, sink: &mut Sink) {
+        let now = sink.now();
+        self.last_turn = now;
+        if interval_start > self.interval_start {
+            for program in self.programs.values_mut() {
+                program.write_levels(self.interval_start, sink);
+            }
+            self.interval_start = interval_start;
+        }
+        // Looked for first, so that all their records are in.
+        let mut gone = Vec::new();
+        if now >= self.next_reap {
+            gone = self.gone();
+            self.next_reap = now + REAP_INTERVAL + REAP_INTERVAL_A_PROGRAM * self.programs.len() as u64;
+        }
+        self.drain(sink);
+        self.note_asides(sink);
+        if !gone.is_empty() {
+            self.count(sink);
+            self.retire(gone.clone(), sink);
+            for lane in self.lanes.iter_mut().filter(|lane| lane.owner != 0 && gone.contains(&lane.owner)) {
+                lane.reader.vacate();
+                (lane.owner, lane.writing, lane.totals) = Default::default();
+            }
+        }
+    }
+
+    /// Moves programs to `ended`, the oldest first.
+    fn retire(&mut self, mut keys: Vec<u64>, sink: &mut Sink) {
+        keys.sort_unstable();
+        for key in keys {
+            let Some(mut program) = self.programs.remove(&key) else { continue };
+            let pid = program.identity.pid();
+            let follows = self.programs.values_mut().find(|next| pid.is_some() && next.identity.pid() == pid);
+            program.end_levels(self.interval_start, follows, sink);
+            self.ended.push(program);
+        }
+    }
+
+    /// Says where the shim has stepped aside, and why.
+    fn note_asides(&mut self, sink: &mut Sink) {
+        for lane in &self.lanes {
+            if let Some(reason) = Aside::each_in(lane.reader.totals().aside.load(Relaxed)).next()
+                && let Some(program) = self.programs.get_mut(&lane.owner)
+                && program.aside.replace(reason).is_none()
+            {
+                sink.warn(format!(
+                    "The heap shim stepped aside in {}, {}. Its calls and its peak are known only up to then, and \
+                     its leaks are left out.",
+                    program.name,
+                    why(reason)
+                ));
+                (program.ledger.has_changed, self.has_stepped_aside) = (true, true);
+                self.given_up.extend(program.identity.pid());
+            }
+        }
+    }
+
+    /// Whether the shim has kept out of some program, for a reason that [`Self::finish`] gives.
+    pub fn has_kept_out(&self) -> bool {
+        self.shared.absent.load(Relaxed) & !(Aside::Bypassed as u32) != 0
+    }
+
+    /// The keys of the programs that have ended, or called exec.
+    fn gone(&self) -> Vec<u64> {
+        let mut newest = FxHashMap::<u32, u64>::default();
+        for (key, program) in &self.programs {
+            let Some(pid) = program.identity.pid() else { continue };
+            newest.entry(pid).and_modify(|known| *known = (*known).max(*key)).or_insert(*key);
+        }
+        let gone = self.programs.iter().filter(|(key, program)| match program.identity {
+            Identity::Pid(pid) => newest[&pid] != **key || !is_running(pid),
+            Identity::Gone => true,
+            Identity::Hidden => false,
+        });
+        gone.map(|(key, _)| *key).collect()
+    }
+
+    /// Takes in the records so far, in the order that they were stamped.
+    pub fn drain(&mut self, sink: &mut Sink) {
+        let (limit, now) = (self.shared.stamp(), self.last_turn);
+        for number in self.lanes.len()..self.shared.lanes_used() {
+            let reader = Reader::new(self.shared, number);
+            self.lanes.push(Lane { reader, owner: 0, writing: Writing::default(), totals: [0; 5] });
+        }
+        let mut next = BinaryHeap::new();
+        for (number, lane) in self.lanes.iter_mut().enumerate() {
+            if !lane.reader.catch_up() {
+                sink.warn("The program overwrote the shim's memory, so some calls are missing.".to_owned());
+            }
+            // In exact mode a program often waits for us, and its spinning would take our CPU.
+            if self.sampling == Sampling::Exact
+                && lane.reader.is_crowded()
+                && let Some(pid) = self.programs.get(&lane.owner).and_then(|program| program.identity.pid())
+                && !has_own_filter(pid)
+            {
+                lane.reader.allow_sleep();
+            }
+            next.extend(lane.reader.peek().map(|stamp| Reverse((stamp, number))));
+        }
+        let mut taken = 0_u32;
+        while let Some(Reverse((_, number))) = next.pop().filter(|first| first.0.0 <= limit) {
+            let until = next.peek().map_or(limit, |second| second.0.0.min(limit));
+            let lane = &mut self.lanes[number];
+            let mut program = self.programs.get_mut(&lane.owner);
+            loop {
+                let record = lane.reader.take();
+                if record.kind == kind::THREAD {
+                    lane.owner = record.word(0);
+                    let new = || Program::new(record, self.unknown, sink);
+                    program = Some(self.programs.entry(lane.owner).or_insert_with(new));
+                }
+                if let Some(program) = &mut program {
+                    (program.ledger.now, program.ledger.interval_start) = (now, self.interval_start);
+                    program.take(record, &mut lane.writing, sink);
+                }
+                taken = taken.wrapping_add(1);
+                if taken.is_multiple_of(RECORDS_A_RELEASE) {
+                    lane.reader.release();
+                }
+                match lane.reader.peek() {
+                    Some(stamp) if stamp <= until => {}
+                    later => break next.extend(later.map(|stamp| Reverse((stamp, number)))),
+                }
+            }
+        }
+        self.lanes.iter().for_each(|lane| lane.reader.release());
+    }
+
+    /// Takes in what each lane's totals have grown by.
+    fn count(&mut self, sink: &mut Sink) {
+        for lane in &mut self.lanes {
+            let Some(program) = self.programs.get_mut(&lane.owner) else { continue };
+            let totals = lane.reader.totals();
+            let new =
+                [&totals.bytes, &totals.calls, &totals.lost_bytes, &totals.lost_calls, &totals.lost_records]
+                    .map(|total| total.load(Relaxed));
+            let growth: [u64; 5] = std::array::from_fn(|index| new[index].saturating_sub(lane.totals[index]));
+            lane.totals = new;
+            if !self.paused {
+                let sums = program.counted.iter_mut().chain(&mut program.lost);
+                sums.zip(growth).for_each(|(sum, growth)| *sum = sum.saturating_add(growth));
+                self.has_sampled |= growth[1] > 0;
+            }
+            self.has_data |= !program.ledger.rows.is_empty();
+            if growth[4] > 0 {
+                sink.lose(LossKind::RingFull, growth[4].min(u32::MAX.into()));
+                sink.warn(
+                    "The collector fell behind, so peak-bytes and leaked-bytes may be wrong. \
+                     A larger --knob sample-bytes records less, and --knob exact=true waits."
+                        .to_owned(),
+                );
+            }
+        }
+        if self.has_data && self.rows.is_none() {
+            self.rows = Some(Rows::new(sink));
+        }
+    }
+
+    pub fn set_paused(&mut self, paused: bool, sink: &mut Sink) {
+        self.shared.paused.store(paused.into(), Relaxed);
+        self.drain(sink);
+        self.count(sink);
+        (self.paused, self.has_paused) = (paused, true);
+    }
+
+    /// Writes what is due.
+    pub fn tick(&mut self, sink: &mut Sink) {
+        self.drain(sink);
+        self.count(sink);
+        let Some(rows) = &mut self.rows else { return self.settle_ended(sink) };
+        let (now, segment) = (sink.now(), sink.segment());
+        let is_new_part = self.is_segmented && segment != self.segment.0;
+        if is_new_part {
+            self.segment = (segment, now);
+        }
+        for program in self.programs.values_mut() {
+            program.write_allocated(rows, false, sink);
+        }
+        let is_due =
+            now >= self.next_checkpoint && self.programs.values().any(|program| program.ledger.has_changed);
+        let outdated = self.ended.iter().any(|program| program.is_in_checkpoint);
+        if is_due || is_new_part || outdated {
+            let (mut written, mut errors) = (0, PeakErrors::default());
+            for program in self.programs.values_mut() {
+                written += program.write_provisional(rows, self.segment.1, &mut errors, sink);
+                program.ledger.sweep();
+                (program.ledger.has_changed, program.is_in_checkpoint) = (false, true);
+            }
+            let interval = (now / 10).clamp(*CHECKPOINT_INTERVAL.start(), *CHECKPOINT_INTERVAL.end());
+            self.next_checkpoint = now + interval.max(written * SECOND / CHECKPOINT_ROWS_A_SECOND);
+            self.end_checkpoint(sink);
+        }
+        self.settle_ended(sink);
+    }
+
+    fn end_checkpoint(&self, sink: &mut Sink) {
+        if let Some(Rows { provisional, .. }) = &self.rows {
+            sink.replace_totals(&[provisional.peak, provisional.leaked]);
+        }
+    }
+
+    fn settle_ended(&mut self, sink: &mut Sink) {
+        pool_totals(&mut self.ended);
+        for program in self.ended.drain(..) {
+            if program.has_own_malloc {
+                sink.warn(format!(
+                    "{} has a malloc of its own, so some of its memory is not seen. \
+                     Link its allocator dynamically to see it all.",
+                    program.name
+                ));
+            }
+            if let Some(rows) = &mut self.rows {
+                program.settle(rows, self.segment.1, &mut self.peak_errors, sink);
+            }
+        }
+    }
+
+    /// Programs that still run go on unrecorded.
+    pub fn finish(&mut self, sink: &mut Sink) {
+        self.shared.close();
+        self.drain(sink);
+        self.count(sink);
+        self.note_asides(sink);
+        if let threads @ 1.. = self.shared.threads_without_lane.load(Relaxed) {
+            sink.warn(format!(
+                "{threads} threads were not recorded, since {} others ran at the same time, or `ulimit -v` left no room.",
+                farprof_shm::LANES
+            ));
+        }
+        for reason in Aside::each_in(self.shared.absent.load(Relaxed).into()) {
+            sink.warn(match reason {
+                Aside::Limit => "A program ran under a `ulimit -v` of less than 80 MB, or such a `ulimit -d`, so the heap \
+                                 shim stepped aside and its calls are not seen."
+                    .to_owned(),
+                Aside::Bypassed => format!("Some of a program's calls are not seen, {}. Its leaks may be wrong.", why(reason)),
+                _ => format!("The heap shim stepped aside in a program, {}. Its calls are not seen.", why(reason)),
+            });
+        }
+        self.end_checkpoint(sink);
+        self.retire(self.programs.keys().copied().collect(), sink);
+        self.settle_ended(sink);
+    }
+}

@@ -1,0 +1,243 @@
+//! Serves a launched program that is instrumented with ITT, whatever the analysis.
+//!
+//! A thread of its own empties the lanes, so that the program never waits for the main loop.
+
+mod inbox;
+mod spans;
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::Result;
+use farprof_capture::{Moment, TaskEvent, Unwound};
+use farprof_shm::itt::{Request, VARIABLE};
+use farprof_shm::{Backoff, Shared, kernel};
+
+use farprof_wire::threading::{FRAME, TASK};
+use farprof_wire::{Frame, Metric, Note, Record, Series, SeriesId, StackEnd, UNKNOWN_CPU, Unit};
+use rustc_hash::FxHashMap;
+
+use self::inbox::Inbox;
+use crate::preloaded::{Waker, libraries, serve_segment};
+use crate::sink::{Row, Sink, TaskFinder};
+use crate::source::{Context, End, Setup, Source};
+use crate::{MILLISECOND, SECOND};
+
+const LIBRARY_VARIABLE: &str = "INTEL_LIBITTNOTIFY64";
+/// A span that has been open for this long is written in parts, so that a cut-off result has it.
+const LONG_OPEN: u64 = 5 * SECOND;
+/// How late a sample may reach its ring.
+const SAMPLE_DELAY: u64 = 2 * MILLISECOND;
+
+/// What the loop and the listening thread share.
+#[derive(Clone)]
+struct Segment {
+    shared: &'static Shared,
+    inbox: Arc<Mutex<Inbox>>,
+}
+
+pub struct Itt {
+    segment: Segment,
+    environment: Vec<(String, String)>,
+    /// Readable when the program has a request, or changes of task pile up.
+    waker: Waker,
+    /// When the pause or resumption that is under way began.
+    switched_at: u64,
+    /// The program has asked to be let go, which waits for its pause to take effect.
+    is_detaching: bool,
+    /// By their key, and whether they are of single spans. Only those in use are defined.
+    series: FxHashMap<(&'static str, bool), (SeriesId, Frame)>,
+    lost: u64,
+}
+
+impl Segment {
+    fn inbox(&self) -> MutexGuard<'_, Inbox> {
+        self.inbox.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl TaskFinder for Segment {
+    fn task_at(&self, tid: u32, time: u64) -> Option<Arc<str>> {
+        (self.shared.lanes_used() > 0).then(|| self.inbox().task_at(tid, time))?
+    }
+
+    fn task_at_own_time(&self, tid: u32, reading: u64) -> Option<Arc<str>> {
+        (self.shared.lanes_used() > 0).then(|| self.inbox().task_at_own_time(tid, reading))?
+    }
+}
+
+impl Itt {
+    /// Only a launched program can be given the library. A recording goes on without it, since few programs use ITT.
+    pub fn start(setup: &mut Setup) -> Option<Self> {
+        setup.subject.launched()?;
+        match Self::open(setup) {
+            Ok(itt) => Some(itt),
+            Err(error) => {
+                let text = format!("Any ITT calls had no effect: {error:#}.");
+                setup.sink.note(Note { limits_trust: setup.paused, text });
+                None
+            }
+        }
+    }
+
+    fn open(setup: &mut Setup) -> Result<Self> {
+        let library = libraries::ITT.install(setup.user)?;
+        let waker = Waker::new()?;
+        let (own_waker, clock, paused) = (waker.clone(), setup.sink.clock(), setup.paused);
+        let open = move |shared| Segment {
+            shared,
+            inbox: Arc::new(Mutex::new(Inbox::new(shared, own_waker, clock, paused))),
+        };
+        let listen = |segment: Segment| {
+            let mut backoff = Backoff::default();
+            loop {
+                let was_rung = segment.shared.wait_for_bell(backoff.interval(segment.shared));
+                backoff.update(was_rung);
+                segment.inbox().read();
+            }
+        };
+        let (segment, address) = serve_segment(setup.user, open, listen)?;
+        segment.shared.paused.store(paused.into(), SeqCst);
+        setup.sink.set_task_finder(segment.clone());
+        let environment =
+            vec![(LIBRARY_VARIABLE.to_owned(), library), (VARIABLE.to_string_lossy().into_owned(), address)];
+        Ok(Self {
+            segment,
+            environment,
+            waker,
+            switched_at: 0,
+            is_detaching: false,
+            series: FxHashMap::default(),
+            lost: 0,
+        })
+    }
+
+    fn detach(&self) {
+        self.segment.shared.close();
+        kernel::wake(&self.segment.shared.paused);
+    }
+
+    fn warn_of_losses(&self, sink: &mut Sink) {
+        if self.segment.shared.absent.load(Relaxed) != 0 {
+            sink.warn("The ITT calls of threads that began under a seccomp filter are not recorded.".into());
+        }
+        let lost = self.lost.saturating_add(self.segment.shared.threads_without_lane.load(Relaxed));
+        if lost > 0 {
+            sink.warn(format!(
+                "{lost} ITT calls were not recorded: there were too many at once. Mark larger pieces of work."
+            ));
+        }
+    }
+
+    fn write(&mut self, time: u64, age: u64, sink: &mut Sink) {
+        let mut inbox = self.segment.inbox();
+        inbox.settle(time, age);
+        // A name's own lane may have been read just before it was defined.
+        let rows = std::mem::take(&mut inbox.rows.rows);
+        let (thread_names, marks) =
+            (std::mem::take(&mut inbox.news.thread_names), std::mem::take(&mut inbox.news.marks));
+        inbox.read();
+        self.lost = inbox.rows.lost;
+        if inbox.news.has_foreign_threads {
+            sink.warn("The ITT tasks of processes in a pid namespace of their own are not recorded.".into());
+        }
+        for (pid, tid, name) in thread_names {
+            sink.processes().apply(&TaskEvent::Name {
+                pid,
+                tid,
+                name: inbox.name(name).as_bytes(),
+                exec: false,
+            });
+        }
+        for (time, name) in marks {
+            sink.run_record(Record::Mark { time, name: inbox.name(name).to_string() });
+        }
+        let names: Vec<_> = rows.iter().map(|row| inbox.name(row.name)).collect();
+        drop(inbox);
+
+        for (row, name) in rows.into_iter().zip(names) {
+            let key = if row.is_frame { FRAME } else { TASK };
+            let labels = sink.labels(&[(key.to_owned(), name.to_string())]);
+            let at = Moment { time: row.time, pid: row.pid, tid: row.tid, cpu: UNKNOWN_CPU };
+            let values = [row.nanoseconds, row.count];
+            if sink.is_congested() {
+                let (series, marker) = self.series(key, false, sink);
+                let length = if row.is_single { row.nanoseconds } else { 0 };
+                sink.shed(Row { length, frame: Some(marker), ..Row::new(series, at, labels, &values) });
+                continue;
+            }
+            let (series, marker) = self.series(key, row.is_single, sink);
+            let stack = Unwound { frames: vec![marker], end: StackEnd::Unstated };
+            sink.write(Row::new(series, at, labels, &values), &stack);
+        }
+    }
+
+    fn series(&mut self, key: &'static str, is_single: bool, sink: &mut Sink) -> (SeriesId, Frame) {
+        *self.series.entry((key, is_single)).or_insert_with(|| {
+            let metrics = vec![
+                Metric::new(&format!("{key}-time"), Unit::Nanoseconds),
+                Metric::new(&format!("{key}-count"), Unit::Count),
+            ];
+            let name = format!("{}{key}s", if is_single { "" } else { "short " });
+            (sink.add_series(Series { name, metrics, spans: is_single }), sink.marker(&format!("[{key}]")))
+        })
+    }
+}
+
+impl Source for Itt {
+    fn environment(&self) -> Vec<(String, String)> {
+        self.environment.clone()
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.waker.as_fd()]
+    }
+
+    fn deadline(&self) -> u64 {
+        if self.is_detaching { 0 } else { u64::MAX }
+    }
+
+    fn ready(&mut self, is_readable: bool, cx: &mut Context) {
+        if std::mem::take(&mut self.is_detaching) {
+            self.detach();
+        }
+        if !is_readable {
+            return;
+        }
+        self.waker.clear();
+        let mut inbox = self.segment.inbox();
+        inbox.forget_before(cx.perf.drained_until().saturating_sub(SAMPLE_DELAY));
+        for request in inbox.news.requests.drain(..) {
+            cx.request_pause(request != Request::Resume);
+            self.is_detaching |= request == Request::Detach;
+        }
+    }
+
+    fn prepare_pause(&mut self, _paused: bool, cx: &mut Context) {
+        self.switched_at = cx.sink.now();
+    }
+
+    /// This lets the thread that asked go on.
+    fn set_paused(&mut self, paused: bool, _cx: &mut Context) {
+        let mut inbox = self.segment.inbox();
+        inbox.settle(self.switched_at, 0);
+        inbox.rows.recording_since = (!paused).then_some(self.switched_at);
+        // It counts the changes, so that a thread cannot miss one that is soon undone.
+        self.segment.shared.paused.fetch_add(1, SeqCst);
+        kernel::wake(&self.segment.shared.paused);
+    }
+
+    fn tick(&mut self, cx: &mut Context) {
+        let now = cx.sink.now();
+        self.segment.inbox().end_dead_threads();
+        self.write(now, if cx.sink.ends_segment(now) { 0 } else { LONG_OPEN }, cx.sink);
+        self.segment.inbox().forget_before(now.saturating_sub(SECOND / 4));
+    }
+
+    fn finish(&mut self, end: End, cx: &mut Context) {
+        self.detach();
+        self.write(end.time, 0, cx.sink);
+        self.warn_of_losses(cx.sink);
+    }
+}

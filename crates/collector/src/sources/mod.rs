@@ -1,0 +1,16 @@
+//! The sources of data, one directory each. None imports another: what they share is a level up.
+
+pub mod calls;
+pub mod counters;
+pub mod cpu;
+pub mod events;
+pub mod faults;
+pub mod heap;
+pub mod itt;
+pub mod polled;
+pub mod probes;
+pub mod ptrace;
+#[cfg(feature = "replay")]
+pub mod replay;
+pub mod resident;
+pub mod switches;

@@ -1,0 +1,161 @@
+//! What the kernel can add for a user with rights: a stack at each switch, and who woke whom.
+
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+
+use farprof_capture::perf::{PerfSample, SampleScratch, fields};
+use farprof_capture::{Moment, UserStack};
+use farprof_symbols::Kallsyms;
+use farprof_sys::perf::{Event, Watch, abi};
+use farprof_sys::{procfs, tracefs};
+use farprof_unwind::{Arch, StackCopy};
+use rustc_hash::FxHashMap;
+
+use crate::perf::{PerfCapabilities, PerfEvent, counting_attr};
+use crate::sink::Sink;
+use crate::waits::cause::{Blocked, Call, Kind, Objects};
+use crate::waits::sighting::Sighting;
+
+/// The registers of a system call's first arguments, by DWARF's numbers.
+const ARGUMENTS: [u16; 3] = if cfg!(target_arch = "aarch64") { [0, 1, 2] } else { [5, 4, 1] };
+const WAKING: &str = "sched:sched_waking";
+/// In a tracepoint's third byte: in a hard or a soft interrupt.
+const IN_INTERRUPT: u8 = 0x08 | 0x10;
+const FIRST_PID_NAMESPACE: u64 = 0xefff_fffc;
+
+/// What being at one kernel address shows.
+#[derive(Clone, Copy, Default)]
+struct Meaning {
+    call: Option<Call>,
+    hint: Option<Kind>,
+    is_scheduler: bool,
+}
+
+/// Samples of threads as they leave the CPU. They lack the number of the system call, so that is
+/// told from the kernel's functions.
+pub struct SwitchStacks {
+    symbols: Kallsyms,
+    meanings: FxHashMap<u64, Meaning>,
+    scratch: SampleScratch,
+}
+
+impl SwitchStacks {
+    pub fn new(capabilities: &PerfCapabilities) -> Option<Self> {
+        let mut symbols = Kallsyms::new(File::open("/proc/kallsyms").ok().filter(|_| capabilities.kernel)?);
+        // All of it now, since a pause later would lose records.
+        symbols.prepare(&[0]);
+        (!symbols.is_hidden).then(|| Self {
+            symbols,
+            meanings: FxHashMap::default(),
+            scratch: SampleScratch::default(),
+        })
+    }
+
+    pub fn event() -> PerfEvent {
+        let mut attr = counting_attr(abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_CONTEXT_SWITCHES.into());
+        attr.sample_period = 1;
+        PerfEvent::new(attr)
+    }
+
+    pub fn sighting(
+        &mut self,
+        sample: &PerfSample,
+        at: Moment,
+        objects: &mut Objects,
+        sink: &mut Sink,
+    ) -> Sighting {
+        let mut snapshot = sample.snapshot(at, Some(Arch::NATIVE), &mut self.scratch);
+        let mut blocked = Blocked { pid: at.pid, time: at.time, call: None, arguments: [0; 3], hint: None };
+        let mut in_scheduler = 0;
+        for (depth, address) in snapshot.kernel.iter().enumerate() {
+            let meaning = *self.meanings.entry(*address).or_insert_with(|| {
+                let name = self.symbols.symbol(address.wrapping_sub(1)).and_then(|symbol| symbol.name);
+                name.map_or_else(Meaning::default, |name| Meaning {
+                    call: Call::of_kernel_function(&name),
+                    hint: Kind::of_kernel_function(&name),
+                    is_scheduler: name.contains("schedule") || name.starts_with("perf_"),
+                })
+            });
+            blocked.call = meaning.call.or(blocked.call);
+            blocked.hint = blocked.hint.or(meaning.hint);
+            in_scheduler += usize::from(meaning.is_scheduler && in_scheduler == depth);
+        }
+        let mut copy = StackCopy::default();
+        if let UserStack::Copied { registers, bytes } = snapshot.user {
+            blocked.arguments = ARGUMENTS.map(|register| registers.get(register).unwrap_or(0));
+            copy = StackCopy { start: registers.get(Arch::NATIVE.stack_pointer()).unwrap_or(0), bytes };
+        } else {
+            blocked.call = None;
+        }
+        let cause = blocked.cause(&mut copy, objects, sink.tasks());
+
+        // Kernel frames stay only where they say more than the kind does.
+        let tells_more = matches!(snapshot.user, UserStack::None)
+            || blocked.hint == Some(Kind::Disk)
+            || blocked.call.is_none() && blocked.hint == Some(Kind::Lock);
+        let first_kept = if tells_more {
+            in_scheduler.min(snapshot.kernel.len().saturating_sub(1))
+        } else {
+            snapshot.kernel.len()
+        };
+        snapshot.kernel = &snapshot.kernel[first_kept..];
+        Sighting { stack: Some(sink.unwind(&snapshot).clone()), cause, task: sink.task_at(at.tid, at.time) }
+    }
+}
+
+/// The tracepoint of a wake-up. The kernel gives it to the events of both the waker and the woken.
+pub struct Wakers {
+    id: u64,
+    woken_offset: usize,
+    /// Of threads outside the subject.
+    names: FxHashMap<u32, String>,
+}
+
+impl Wakers {
+    pub fn new(capabilities: &PerfCapabilities) -> Option<Self> {
+        // The tracepoint numbers threads as the first namespace does.
+        let namespace = std::fs::metadata("/proc/self/ns/pid").map_or(FIRST_PID_NAMESPACE, |file| file.ino());
+        let events =
+            (capabilities.kernel && namespace == FIRST_PID_NAMESPACE).then(tracefs::events_directory)??;
+        let (id, woken_offset) =
+            tracefs::event_id(events, WAKING).zip(tracefs::field_offset(events, WAKING, "pid"))?;
+        let wakers = Self { id, woken_offset, names: FxHashMap::default() };
+        let mut trial = wakers.event().attr;
+        trial.sample_type = fields::RAW;
+        trial.set_disabled(1);
+        // Closing a tracepoint's last event waits for the whole machine, so the trial stays open.
+        std::mem::forget(Event::open(&trial, Watch::ThisThread, None).ok()?);
+        Some(wakers)
+    }
+
+    pub fn event(&self) -> PerfEvent {
+        let mut attr = counting_attr(abi::PERF_TYPE_TRACEPOINT, self.id);
+        attr.sample_period = 1;
+        PerfEvent { fields: fields::RAW, stack: false, from_any_task: true, ..PerfEvent::new(attr) }
+    }
+
+    pub fn woken(&self, sample: &PerfSample) -> Option<u32> {
+        Some(u32::from_ne_bytes(*sample.raw.get(self.woken_offset..)?.first_chunk()?))
+    }
+
+    pub fn waker(&mut self, sample: &PerfSample, at: Moment, sink: &Sink) -> String {
+        if at.tid == 0 || sample.raw.get(2).is_some_and(|flags| flags & IN_INTERRUPT != 0) {
+            return "[interrupt]".to_owned();
+        }
+        // A thread wakes whoever joins it after it has lost its id.
+        if at.tid == u32::MAX {
+            return "[ending thread]".to_owned();
+        }
+        let name = sink.tasks().thread_name(at.tid).unwrap_or_else(|| {
+            self.names
+                .entry(at.tid)
+                .or_insert_with(|| procfs::thread_name(at.pid, at.tid).unwrap_or("[ended]".into()))
+        });
+        format!("{name} ({})", at.tid)
+    }
+
+    /// Ids are reused.
+    pub fn forget_names(&mut self) {
+        self.names.clear();
+    }
+}

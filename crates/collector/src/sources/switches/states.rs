@@ -1,0 +1,656 @@
+//! Follows each thread on and off the CPU. It reads no file and no clock.
+//!
+//! Invariant: every nanosecond of a thread's recorded life is in one wait, or is CPU time.
+
+use std::ops::Range;
+
+use farprof_capture::Moment;
+use farprof_wire::{StackEnd, UNKNOWN_CPU};
+use rustc_hash::FxHashMap;
+
+use super::audit::{Audit, Reading};
+use super::busy::Busy;
+use super::pool::{Pool, Witness};
+use crate::spread::evenly;
+use crate::waits::cause::Kind;
+use crate::waits::rows::{Detail, WaitRow};
+use crate::waits::sighting::{Look, Sighting};
+use crate::{MILLISECOND, SECOND};
+
+/// A woken thread's time until it runs is a wait for a CPU from this length on.
+const NOTABLE_LATENCY: u64 = 50_000;
+/// Rows that need no stack are kept to this many a second, however many threads there are.
+const BARE_ROWS_A_SECOND: u64 = 5000;
+const MIN_SLICE: u64 = 10 * MILLISECOND;
+/// How long a wait is held back for a look to reach it, when there are a great many threads.
+const PATIENCE: u64 = 10 * SECOND;
+/// How many sampling periods a thread's CPU time may run ahead of its samples.
+const SLACK_PERIODS: u64 = 5;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    Running,
+    Blocked,
+    Runnable,
+}
+
+struct Thread {
+    pid: u32,
+    state: State,
+    /// The state is from /proc, and the thread's first record may say otherwise.
+    is_guessed: bool,
+    cpu: u32,
+    /// When the state began, and how much of it has been written.
+    since: u64,
+    written_until: u64,
+    /// What the kernel took as the thread left the CPU.
+    sampled: Option<Sighting>,
+    look: Option<Look>,
+    woken: Option<(u64, String)>,
+    /// Whether it is in `States::switched`.
+    is_listed: bool,
+    /// CPU time that no sample stands for yet.
+    unsampled: i64,
+    /// From when some of that is, and when the thread's last run ended.
+    unsampled_since: u64,
+    last_ran: u64,
+    audit: Audit,
+    blocked: Pool,
+    runnable: Pool,
+}
+
+/// CPU time that no sample saw.
+pub struct UnsampledRow {
+    /// It passed between this time and `at`.
+    pub since: u64,
+    pub at: Moment,
+    pub busy: usize,
+    pub nanoseconds: u64,
+}
+
+/// What every thread adds to.
+pub struct Ledger {
+    pub waits: Vec<WaitRow>,
+    pub unsampled: Vec<UnsampledRow>,
+    /// The time between two looks at a thread.
+    pub look_interval: u64,
+    busy: Busy,
+    slack: u64,
+    /// A wait with no stack has a row of its own from this length on.
+    grain: u64,
+}
+
+pub struct States {
+    threads: FxHashMap<u32, Thread>,
+    /// The threads that have changed state since the last round of looks.
+    switched: Vec<u32>,
+    /// The pid and tid of those whose account should be read.
+    to_audit: Vec<(u32, u32)>,
+    pub ledger: Ledger,
+}
+
+impl Ledger {
+    fn add_unsampled(&mut self, since: u64, at: Moment, nanoseconds: u64) {
+        if nanoseconds > 0 {
+            let busy = self.busy.unsampled(nanoseconds);
+            self.unsampled.push(UnsampledRow { since, at, busy, nanoseconds });
+        }
+    }
+}
+
+impl Thread {
+    fn at(&self, tid: u32, time: u64) -> Moment {
+        Moment { time, pid: self.pid, tid, cpu: self.cpu }
+    }
+
+    fn has_look(&self) -> bool {
+        self.look.as_ref().is_some_and(|look| look.from >= self.since)
+    }
+
+    /// Whether the kernel's sample has all that a look could give.
+    fn is_fully_sampled(&self) -> bool {
+        let stack = self.sampled.as_ref().and_then(|sampled| sampled.stack.as_ref());
+        stack.is_some_and(|stack| !matches!(stack.end, StackEnd::CopyExhausted | StackEnd::OtherStack))
+    }
+
+    fn run_until(&mut self, tid: u32, time: u64, slack: u64, ledger: &mut Ledger) {
+        if self.state == State::Running {
+            let nanoseconds = time.saturating_sub(self.written_until);
+            self.unsampled += nanoseconds as i64;
+            self.written_until += nanoseconds;
+            self.audit.add(nanoseconds);
+        }
+        if self.unsampled > slack as i64 {
+            let (nanoseconds, until) = (std::mem::take(&mut self.unsampled) as u64, self.written_until);
+            // A sample would have ended the stretch, so what fits is from the end of the current run.
+            let this_run = if self.state == State::Running { nanoseconds.min(until - self.since) } else { 0 };
+            ledger.busy.change(time, 0);
+            let since = std::mem::replace(&mut self.unsampled_since, until).min(self.last_ran);
+            ledger.add_unsampled(since, self.at(tid, self.last_ran), nanoseconds - this_run);
+            ledger.add_unsampled(until - this_run, self.at(tid, until), this_run);
+        }
+    }
+
+    /// The best that is known of the current wait, if it lasts until `end`.
+    fn sighting(&self, end: u64) -> Option<&Sighting> {
+        let look = self
+            .look
+            .as_ref()
+            .filter(|look| self.state == State::Blocked && self.has_look() && look.until <= end);
+        let look = look.map(|look| &look.sighting);
+        let is_whole =
+            |look: &&Sighting| look.stack.as_ref().is_some_and(|stack| stack.end == StackEnd::Complete);
+        look.filter(is_whole).filter(|_| !self.is_fully_sampled()).or(self.sampled.as_ref()).or(look)
+    }
+
+    /// Writes what is left of the current wait up to `end`.
+    fn wait_until(&mut self, tid: u32, end: u64, ledger: &mut Ledger) {
+        let end = end.max(self.written_until);
+        let (at, count) = (self.at(tid, self.written_until), u64::from(self.written_until == self.since));
+        let (length, is_blocked) = (end - at.time, self.state == State::Blocked);
+        let mut detail = self.sighting(end).map(|sighting| sighting.clone().into_detail(end));
+        // A look that takes most of a wait seldom fits into one, so it counts even when it does not.
+        let look_length = self.look.as_ref().map_or(0, |look| look.until - look.from);
+        let is_fleeting = length < 2 * look_length;
+        let missed_look = self
+            .look
+            .take_if(|look| detail.is_none() && is_blocked && look.from < end && look.until > self.since);
+        self.written_until = end;
+
+        let time_for_look = if is_fleeting { length } else { length - look_length };
+        let chance_of_look =
+            if is_blocked { time_for_look as f64 / ledger.look_interval as f64 } else { 0.0 };
+        let witness = |detail, is_written| Witness { detail, time: at.time, chance_of_look, is_written };
+        let pool = if is_blocked { &mut self.blocked } else { &mut self.runnable };
+        let long = if is_blocked { ledger.grain.max(3 * ledger.look_interval) } else { ledger.grain };
+        let mut class = (count == 1 && length < long).then(|| pool.count(length, self.sampled.is_some()));
+        if let (None, Some(class)) = (&detail, &mut class) {
+            class.add_unseen(at, length, ledger.grain.max(MIN_SLICE));
+            if let Some(look) = missed_look.filter(|_| is_fleeting) {
+                class.add_witness(witness(look.sighting.without_callers().into_detail(end), false));
+            }
+            return;
+        }
+
+        let woken = self.woken.take().filter(|_| is_blocked);
+        let ready =
+            woken.as_ref().map(|woken| woken.0.max(at.time)).filter(|ready| ready + NOTABLE_LATENCY <= end);
+        let mut detail =
+            detail.take().unwrap_or(Detail::bare(if is_blocked { Kind::Unknown } else { Kind::Cpu }));
+        detail.waker = woken.map(|woken| woken.1);
+        if let Some(class) = class {
+            class.add_witness(witness(detail.clone(), true));
+        }
+        let latency = ready.map(|ready| {
+            let detail =
+                Detail { stack: detail.stack.clone(), task: detail.task.clone(), ..Detail::bare(Kind::Cpu) };
+            WaitRow {
+                at: Moment { time: ready, ..at },
+                nanoseconds: end - ready,
+                count: 0,
+                is_single: true,
+                detail,
+            }
+        });
+        let nanoseconds = ready.unwrap_or(end) - at.time;
+        ledger.waits.push(WaitRow { at, nanoseconds, count, is_single: true, detail });
+        ledger.waits.extend(latency);
+    }
+
+    fn leave_state(&mut self, tid: u32, time: u64, ledger: &mut Ledger) {
+        if self.state == State::Running {
+            self.run_until(tid, time, ledger.slack, ledger);
+            ledger.busy.change(time, -1);
+            self.last_ran = self.written_until;
+        } else {
+            self.wait_until(tid, time, ledger);
+            self.sampled = None;
+        }
+        self.woken = None;
+    }
+
+    fn enter(&mut self, state: State, ledger: &mut Ledger) {
+        (self.state, self.since) = (state, self.written_until);
+        if state == State::Running {
+            ledger.busy.change(self.since, 1);
+            if self.unsampled <= 0 {
+                self.unsampled_since = self.since;
+            }
+        }
+    }
+
+    /// A record shows that the thread was running until now, or that it was not.
+    fn correct(&mut self, was_running: bool, ledger: &mut Ledger) {
+        // With a record lost, the time is in no known state, and stays where it is.
+        if std::mem::take(&mut self.is_guessed) && was_running != (self.state == State::Running) {
+            ledger.busy.change(self.written_until, if was_running { 1 } else { -1 });
+            self.state = if was_running { State::Running } else { State::Runnable };
+        }
+    }
+
+    fn settle(&mut self, tid: u32, time: u64, slack: u64, ledger: &mut Ledger) {
+        self.run_until(tid, time, slack, ledger);
+        self.blocked.share_out(Kind::Unknown, &mut ledger.waits);
+        self.runnable.share_out(Kind::Cpu, &mut ledger.waits);
+    }
+}
+
+impl States {
+    pub fn new(cpus: usize, period: u64, look_interval: u64) -> Self {
+        let ledger = Ledger {
+            waits: Vec::new(),
+            unsampled: Vec::new(),
+            look_interval,
+            busy: Busy::new(cpus),
+            slack: SLACK_PERIODS * period,
+            grain: MILLISECOND,
+        };
+        Self { threads: FxHashMap::default(), switched: Vec::new(), to_audit: Vec::new(), ledger }
+    }
+
+    pub fn has(&self, tid: u32) -> bool {
+        self.threads.contains_key(&tid)
+    }
+
+    pub fn tids(&self) -> Vec<u32> {
+        self.threads.keys().copied().collect()
+    }
+
+    /// `is_guessed` says that the state is from /proc.
+    pub fn begin(&mut self, pid: u32, tid: u32, time: u64, state: State, is_guessed: bool) {
+        // The scheduler's account goes on across an exec.
+        let audit = self.remove(tid, time).map(|old| old.audit).unwrap_or_default();
+        let mut thread = Thread {
+            pid,
+            state,
+            is_guessed,
+            cpu: UNKNOWN_CPU,
+            since: time,
+            written_until: time,
+            sampled: None,
+            look: None,
+            woken: None,
+            is_listed: true,
+            unsampled: 0,
+            unsampled_since: time,
+            last_ran: time,
+            audit,
+            blocked: Pool::default(),
+            runnable: Pool::default(),
+        };
+        thread.enter(state, &mut self.ledger);
+        self.threads.insert(tid, thread);
+        self.switched.push(tid);
+        let grain = SECOND / BARE_ROWS_A_SECOND * self.threads.len() as u64;
+        self.ledger.grain = grain.max(MILLISECOND);
+    }
+
+    /// Gives what the scheduler's account of a thread said when it began, if that is known.
+    pub fn audit_from(&mut self, tid: u32, ran: Option<u64>) {
+        if let Some(thread) = self.threads.get_mut(&tid) {
+            thread.audit = Audit::starting_at(ran);
+        }
+    }
+
+    /// Reads the accounts that are due. `read` takes a pid and a tid.
+    pub fn audit(&mut self, mut read: impl FnMut(u32, u32) -> Option<Reading>) {
+        self.to_audit.sort_unstable();
+        self.to_audit.dedup();
+        for (pid, tid) in self.to_audit.drain(..) {
+            if let Some(thread) = self.threads.get_mut(&tid) {
+                thread.audit.reading = read(pid, tid);
+            }
+        }
+    }
+
+    fn remove(&mut self, tid: u32, time: u64) -> Option<Thread> {
+        let mut thread = self.threads.remove(&tid)?;
+        thread.leave_state(tid, time, &mut self.ledger);
+        thread.settle(tid, time, 0, &mut self.ledger);
+        Some(thread)
+    }
+
+    /// The thread has ended.
+    pub fn end(&mut self, tid: u32, time: u64) {
+        self.remove(tid, time);
+    }
+
+    /// The recording has ended at `time`, and the thread kept its state until `unchanged_until`.
+    /// So a look in between holds for its last wait.
+    pub fn cut(&mut self, tid: u32, time: u64, unchanged_until: u64) {
+        let look = self.threads.get_mut(&tid).and_then(|thread| thread.look.as_mut());
+        if let Some(look) = look.filter(|look| look.until <= unchanged_until) {
+            (look.from, look.until) = (look.from.min(time), look.until.min(time));
+        }
+        self.end(tid, time);
+    }
+
+    /// Writes all CPU time up to `time` that no sample stands for.
+    pub fn write_cpu_time(&mut self, time: u64) {
+        for (tid, thread) in &mut self.threads {
+            thread.run_until(*tid, time, 0, &mut self.ledger);
+        }
+    }
+
+    /// Records were lost from `at` on, so its thread cannot be taken to run until its next one.
+    pub fn lose_track(&mut self, at: Moment) {
+        if self.threads.get(&at.tid).is_some_and(|thread| thread.state == State::Running) {
+            self.switch(at, State::Blocked);
+        }
+    }
+
+    /// Divides the time of lost records into running and waiting, by the scheduler's accounts.
+    /// Every record up to the gap's end that was not lost must have been taken in.
+    pub fn bridge(&mut self, gap: Range<u64>, mut read: impl FnMut(u32, u32) -> Option<Reading>) {
+        for (tid, thread) in self.threads.iter_mut().filter(|(_, thread)| thread.state != State::Running) {
+            let Some(reading) = read(thread.pid, *tid) else { continue };
+            let after_gap = reading.time.saturating_sub(gap.end);
+            let begin = thread.written_until.max(gap.start);
+            // It may have run for all the time since the gap, and later records will show that.
+            let missing = thread.audit.restart(reading.ran).saturating_sub(after_gap);
+            let ran = missing.min(gap.end.saturating_sub(begin));
+            if ran < MILLISECOND {
+                continue;
+            }
+            thread.leave_state(*tid, begin, &mut self.ledger);
+            let (waited, detail) = (gap.end - begin - ran, Detail::bare(Kind::Unknown));
+            for (time, nanoseconds) in evenly(begin..gap.end, waited, MILLISECOND, MIN_SLICE) {
+                let (at, detail) = (thread.at(*tid, time), detail.clone());
+                self.ledger.waits.push(WaitRow { at, nanoseconds, count: 0, is_single: false, detail });
+            }
+            (thread.unsampled_since, thread.last_ran, thread.written_until) = (begin, gap.end, gap.end);
+            (thread.unsampled, thread.is_guessed) = (thread.unsampled + ran as i64, true);
+            thread.enter(State::Blocked, &mut self.ledger);
+            thread.run_until(*tid, gap.end, 0, &mut self.ledger);
+        }
+    }
+
+    pub fn switch(&mut self, at: Moment, state: State) {
+        // A record from before the thread was taken on is told by /proc already.
+        let Some(thread) = self.threads.get_mut(&at.tid).filter(|thread| at.time >= thread.since) else {
+            return;
+        };
+        thread.correct(state != State::Running, &mut self.ledger);
+        if let Some(reading) = thread.audit.reading.take_if(|reading| reading.time <= at.time) {
+            let is_running = thread.state == State::Running;
+            let unadded = if is_running { reading.time.saturating_sub(thread.written_until) } else { 0 };
+            thread.audit.compare(reading, unadded);
+        }
+        let mut time = at.time;
+        if state == State::Running && thread.state != State::Running {
+            time -= thread.audit.lead_after(time.saturating_sub(thread.written_until));
+            if thread.audit.has_become_due() {
+                self.to_audit.push((thread.pid, at.tid));
+            }
+        }
+        thread.leave_state(at.tid, time, &mut self.ledger);
+        thread.enter(state, &mut self.ledger);
+        thread.cpu = at.cpu;
+        match (state, &mut thread.sampled) {
+            (State::Running, sampled) => *sampled = None,
+            (State::Runnable, Some(sampled)) => sampled.cause = Detail::bare(Kind::Cpu).cause.into(),
+            _ => {}
+        }
+        if !std::mem::replace(&mut thread.is_listed, true) {
+            self.switched.push(at.tid);
+        }
+    }
+
+    /// The kernel's sample of a thread that is about to leave the CPU.
+    pub fn leaving(&mut self, tid: u32, sighting: Sighting) {
+        if let Some(thread) = self.threads.get_mut(&tid) {
+            thread.correct(true, &mut self.ledger);
+            thread.sampled = Some(sighting).filter(|_| thread.state == State::Running);
+        }
+    }
+
+    pub fn woken(&mut self, tid: u32, time: u64, waker: impl FnOnce() -> String) {
+        if let Some(thread) = self.threads.get_mut(&tid).filter(|thread| thread.state == State::Blocked) {
+            thread.woken.get_or_insert_with(|| (time, waker()));
+        }
+    }
+
+    /// As a thread that is running sees it.
+    pub fn busy_cpus(&self) -> usize {
+        self.ledger.busy.level()
+    }
+
+    /// How far apart samples of CPU time are meant to be.
+    pub fn set_period(&mut self, period: u64) {
+        self.ledger.slack = SLACK_PERIODS * period;
+    }
+
+    /// The most CPU time that can be waiting for samples to stand for it.
+    pub fn most_unwritten(&self) -> u64 {
+        self.ledger.slack * self.threads.len() as u64
+    }
+
+    /// The CPU time up to `at` that no sample stands for yet.
+    pub fn unsampled(&self, at: Moment) -> u64 {
+        let thread = self.threads.get(&at.tid).filter(|thread| thread.state == State::Running);
+        thread.map_or(0, |thread| {
+            at.time.saturating_sub(thread.written_until).saturating_add_signed(thread.unsampled)
+        })
+    }
+
+    pub fn cpu_sample(&mut self, at: Moment, nanoseconds: u64) {
+        if let Some(thread) = self.threads.get_mut(&at.tid) {
+            thread.correct(true, &mut self.ledger);
+            self.ledger.busy.sample(nanoseconds);
+            thread.unsampled -= nanoseconds as i64;
+            thread.run_until(at.tid, at.time, self.ledger.slack, &mut self.ledger);
+        }
+    }
+
+    /// The threads that may have begun a wait since the last call.
+    pub fn take_switched(&mut self) -> Vec<u32> {
+        let mut switched = std::mem::take(&mut self.switched);
+        switched.retain(|tid| {
+            self.threads.get_mut(tid).is_some_and(|thread| std::mem::take(&mut thread.is_listed))
+        });
+        switched
+    }
+
+    /// The thread's pid, unless a look could add nothing. One that ran a moment ago may be in a
+    /// short wait by now, and passing it over would leave those out.
+    pub fn wants_look(&self, tid: u32, even_if_running: bool) -> Option<u32> {
+        let thread = self.threads.get(&tid)?;
+        let wanted = match thread.state {
+            State::Blocked => !thread.has_look() && !thread.is_fully_sampled(),
+            State::Running | State::Runnable => even_if_running,
+        };
+        wanted.then_some(thread.pid)
+    }
+
+    pub fn looked(&mut self, tid: u32, look: Look) {
+        if let Some(thread) = self.threads.get_mut(&tid) {
+            thread.look = Some(look);
+        }
+    }
+
+    /// Shares out the short waits, and writes the part so far of waits that have lasted `age`.
+    /// Every record up to `time` must have been taken in.
+    pub fn settle(&mut self, time: u64, age: u64) {
+        for (tid, thread) in &mut self.threads {
+            let is_known = thread.state == State::Runnable || thread.sighting(time).is_some();
+            let age = if is_known { age } else { age.max(PATIENCE) };
+            if thread.state != State::Running && thread.written_until + age < time && thread.woken.is_none() {
+                thread.wait_until(*tid, time, &mut self.ledger);
+            }
+            thread.settle(*tid, time, self.ledger.slack, &mut self.ledger);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use farprof_capture::Unwound;
+    use farprof_wire::{Frame, ModuleId};
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn at(time: u64) -> Moment {
+        Moment { time, pid: 1, tid: 1, cpu: 0 }
+    }
+
+    fn sighting(kind: Kind) -> Sighting {
+        let frames = [1, 2].map(|address| Frame { module: ModuleId(0), address }).to_vec();
+        Sighting {
+            stack: Some(Unwound { frames, end: StackEnd::Complete }),
+            cause: Detail::bare(kind).cause.into(),
+            task: None,
+        }
+    }
+
+    fn waits(states: &States) -> Vec<(Kind, u64, u64, usize)> {
+        let depth = |row: &WaitRow| row.detail.stack.as_ref().map_or(0, |stack| stack.frames.len());
+        states
+            .ledger
+            .waits
+            .iter()
+            .map(|row| (row.detail.cause.kind, row.nanoseconds, row.count, depth(row)))
+            .collect()
+    }
+
+    fn one_thread(state: State, is_guessed: bool) -> States {
+        let mut states = States::new(2, MILLISECOND, MILLISECOND);
+        states.begin(1, 1, 0, state, is_guessed);
+        states
+    }
+
+    #[test]
+    fn a_look_that_outlasts_its_wait_gives_no_callers() {
+        for (until, depth) in [(900, 2), (1100, 1)] {
+            let mut states = one_thread(State::Blocked, false);
+            states.looked(1, Look { from: 500, until, sighting: sighting(Kind::Lock) });
+            states.switch(at(1000), State::Running);
+            states.end(1, 1000);
+            assert_eq!(waits(&states), [(Kind::Lock, 1000, 1, depth)]);
+        }
+    }
+
+    #[test]
+    fn a_look_that_just_misses_a_longer_wait_leaves_it_to_those_that_did_not() {
+        let mut states = one_thread(State::Blocked, false);
+        for (began, from) in [(0, 100), (1000, 1950)] {
+            states.looked(1, Look { from, until: from + 100, sighting: sighting(Kind::Lock) });
+            states.switch(at(began + 1000), State::Running);
+            states.switch(at(began + 1000), State::Blocked);
+        }
+        states.settle(2000, SECOND);
+        assert_eq!(waits(&states), [(Kind::Lock, 1000, 1, 2); 2]);
+    }
+
+    #[test]
+    fn a_look_is_not_used_for_the_next_wait() {
+        let mut states = one_thread(State::Blocked, false);
+        states.looked(1, Look { from: 1, until: 2, sighting: sighting(Kind::Lock) });
+        states.switch(at(SECOND), State::Running);
+        states.switch(at(SECOND), State::Blocked);
+        states.end(1, 3 * SECOND);
+        assert_eq!(waits(&states), [(Kind::Lock, SECOND, 1, 2), (Kind::Unknown, 2 * SECOND, 1, 0)]);
+    }
+
+    #[test]
+    fn a_long_wait_is_written_in_parts_and_counted_once() {
+        let mut states = one_thread(State::Running, false);
+        states.leaving(1, sighting(Kind::Sleep));
+        states.switch(at(0), State::Blocked);
+        states.settle(2 * SECOND, SECOND);
+        states.woken(1, 3 * SECOND, String::new);
+        states.switch(at(4 * SECOND), State::Running);
+        assert_eq!(
+            waits(&states),
+            [(Kind::Sleep, 2 * SECOND, 1, 2), (Kind::Sleep, SECOND, 0, 2), (Kind::Cpu, SECOND, 0, 2)]
+        );
+    }
+
+    #[test]
+    fn the_first_record_overrules_a_guess() {
+        let mut states = one_thread(State::Running, true);
+        states.switch(at(SECOND), State::Running);
+        assert_eq!(waits(&states), [(Kind::Cpu, SECOND, 1, 0)]);
+    }
+
+    fn cpu_time(states: &States) -> u64 {
+        states.ledger.unsampled.iter().map(|row| row.nanoseconds).sum()
+    }
+
+    #[test]
+    fn the_cost_of_switching_is_cpu_time_as_the_scheduler_has_it() {
+        // Of each 10 µs, the records show 3 µs as running and the scheduler charges 4 µs.
+        let mut states = one_thread(State::Blocked, false);
+        states.audit_from(1, Some(0));
+        for round in 0..100_000 {
+            states.switch(at(round * 10_000 + 7000), State::Running);
+            states.switch(at(round * 10_000 + 10_000), State::Blocked);
+            if round % 200 == 199 {
+                states.audit(|_, _| Some(Reading { time: (round + 1) * 10_000, ran: (round + 1) * 4000 }));
+            }
+        }
+        states.end(1, SECOND);
+        let waited: u64 = states.ledger.waits.iter().map(|row| row.nanoseconds).sum();
+        assert!(
+            (399 * MILLISECOND..=400 * MILLISECOND).contains(&cpu_time(&states)),
+            "{}",
+            cpu_time(&states)
+        );
+        assert_eq!(cpu_time(&states) + waited, SECOND);
+    }
+
+    #[test]
+    fn the_time_of_lost_records_is_divided_as_the_scheduler_has_it() {
+        let mut states = one_thread(State::Running, false);
+        states.audit_from(1, Some(0));
+        states.lose_track(at(SECOND));
+        states.bridge(SECOND..5 * SECOND, |_, _| Some(Reading { time: 5 * SECOND, ran: 2 * SECOND }));
+        states.end(1, 5 * SECOND);
+        let waited: u64 = states.ledger.waits.iter().map(|row| row.nanoseconds).sum();
+        assert_eq!((cpu_time(&states), waited), (2 * SECOND, 3 * SECOND));
+    }
+
+    #[test]
+    fn a_look_after_the_end_holds_if_the_thread_had_not_moved() {
+        for (unchanged_until, kind) in [(3 * SECOND, Kind::Lock), (2 * SECOND, Kind::Unknown)] {
+            let mut states = one_thread(State::Blocked, false);
+            states
+                .looked(1, Look { from: 2 * SECOND, until: 2 * SECOND + 1, sighting: sighting(Kind::Lock) });
+            states.cut(1, SECOND, unchanged_until);
+            assert_eq!(
+                waits(&states).iter().map(|wait| (wait.0, wait.1)).collect::<Vec<_>>(),
+                [(kind, SECOND)]
+            );
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+        #[test]
+        fn running_and_waiting_add_up_to_the_lifetime(
+            steps in prop::collection::vec((0..11u8, 0..24u32, 0..1000u64), 0..300),
+            is_guessed: bool,
+        ) {
+            let (mut states, mut time) = (one_thread(State::Blocked, is_guessed), 0);
+            for (step, scale, length) in steps {
+                time += (length << scale) / 1000;
+                match step {
+                    0 | 1 => states.switch(at(time), State::Running),
+                    2 => states.switch(at(time), State::Blocked),
+                    3 => states.switch(at(time), State::Runnable),
+                    4 => states.leaving(1, sighting(Kind::Lock)),
+                    5 => states.looked(1, Look { from: time, until: time + length, sighting: sighting(Kind::Pipe) }),
+                    6 => states.woken(1, time, String::new),
+                    7 => states.lose_track(at(time)),
+                    8 => states.bridge(time / 2..time, |_, _| Some(Reading { time, ran: length << scale })),
+                    9 => states.threads.get_mut(&1).unwrap().audit.reading = Some(Reading { time, ran: time }),
+                    _ => states.settle(time, MILLISECOND),
+                }
+            }
+            states.end(1, time);
+            let waited: u64 = states.ledger.waits.iter().map(|row| row.nanoseconds).sum();
+            prop_assert_eq!(waited + cpu_time(&states), time);
+            prop_assert!(states.ledger.unsampled.iter().all(|row| row.since <= row.at.time && row.at.time <= time));
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! What a process's descriptors refer to, and since when that is known.
+
+use std::fs;
+
+use rustc_hash::FxHashMap;
+use rustix::fs::{AtFlags, CWD, FileType, StatxFlags};
+
+use super::cause::Kind;
+use farprof_sys::clock::RunClock;
+
+const KEPT: usize = 4096;
+
+#[derive(Clone)]
+pub struct Opened {
+    pub kind: Kind,
+    pub name: String,
+    pub first_seen: u64,
+    last_seen: u64,
+}
+
+pub struct Descriptors {
+    clock: RunClock,
+    known: FxHashMap<(u32, i32), Opened>,
+}
+
+impl Descriptors {
+    pub fn new(clock: RunClock) -> Self {
+        Self { clock, known: FxHashMap::default() }
+    }
+
+    /// The descriptor as it was at `time` or later.
+    pub fn find(&mut self, pid: u32, number: i32, time: u64) -> Option<Opened> {
+        if self.known.len() > KEPT {
+            self.known.clear();
+        }
+        let known = self.known.get(&(pid, number));
+        if let Some(known) = known.filter(|known| known.last_seen >= time) {
+            return Some(known.clone());
+        }
+        let link = format!("/proc/{pid}/fd/{number}");
+        let name = fs::read_link(&link).ok()?.to_string_lossy().into_owned();
+        let now = self.clock.now();
+        let opened = match known.filter(|known| known.name == name) {
+            Some(known) => Opened { last_seen: now, ..known.clone() },
+            None => Opened { kind: kind_of(&name, &link), name, first_seen: now, last_seen: now },
+        };
+        self.known.insert((pid, number), opened.clone());
+        Some(opened)
+    }
+}
+
+fn kind_of(name: &str, link: &str) -> Kind {
+    const PREFIXES: [(&str, Kind); 8] = [
+        ("socket:", Kind::Network),
+        ("pipe:", Kind::Pipe),
+        ("anon_inode:[timerfd", Kind::Sleep),
+        ("anon_inode:[signalfd", Kind::Signal),
+        ("anon_inode:", Kind::Poll),
+        ("/dev/pts/", Kind::Terminal),
+        ("/dev/ptmx", Kind::Terminal),
+        ("/dev/tty", Kind::Terminal),
+    ];
+    if let Some((_, kind)) = PREFIXES.iter().find(|(prefix, _)| name.starts_with(prefix)) {
+        return *kind;
+    }
+    // A plain `stat` would ask the file's server, which may be what the thread is waiting for.
+    let status = rustix::fs::statx(CWD, link, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE);
+    match status.map_or(FileType::RegularFile, |status| FileType::from_raw_mode(status.stx_mode.into())) {
+        FileType::Fifo => Kind::Pipe,
+        FileType::CharacterDevice => Kind::Other,
+        _ => Kind::Disk,
+    }
+}

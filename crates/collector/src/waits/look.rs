@@ -1,0 +1,175 @@
+//! Looks at blocked threads from outside, which does not wake them.
+
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+
+use farprof_sys::{clock, procfs};
+use farprof_unwind::{Arch, Memory, Registers, StackCopy};
+
+use super::cause::{Blocked, Call, Kind, Objects};
+use super::sighting::{Look, Sighting};
+use crate::MILLISECOND;
+use crate::budget::overhead::Chore;
+use crate::processes::live_stacks::ThreadMemory;
+use crate::sink::Sink;
+
+/// The mean time between rounds of looks, unless they take too much of our time.
+pub const LOOK_INTERVAL: u64 = 2 * MILLISECOND;
+/// The rings must be read between batches.
+const BATCH: usize = 16;
+
+/// More than this is the one-off cost of indexing a module, which must not put off the next look.
+const USUAL_LOOK_COST: u64 = 100_000;
+
+/// Paces the looks. Each round has one for every thread that needs it.
+#[derive(Default)]
+pub struct Rounds {
+    queue: Vec<u32>,
+    began: u64,
+    /// A running mean of the time between rounds.
+    interval: u64,
+    pub next: u64,
+}
+
+impl Rounds {
+    pub fn interval(&self) -> u64 {
+        self.interval.max(LOOK_INTERVAL)
+    }
+
+    /// Starts a round with the threads that `list` gives, if one is due.
+    pub fn start_if_due(&mut self, now: u64, list: impl FnOnce() -> Vec<u32>) {
+        if now >= self.next && self.queue.is_empty() {
+            let gap = now - std::mem::replace(&mut self.began, now);
+            self.interval = (3 * self.interval() + gap.min(4 * self.interval())) / 4;
+            self.queue = list();
+        }
+    }
+
+    /// Does a batch of the round, if one is due. `look` says whether the thread took any work.
+    pub fn work(&mut self, now: u64, mut look: impl FnMut(u32) -> bool) {
+        if now < self.next {
+            return;
+        }
+        let before = clock::own_thread_cpu();
+        let looks = std::iter::from_fn(|| self.queue.pop()).filter(|tid| look(*tid)).take(BATCH).count();
+        let cost = (clock::own_thread_cpu() - before).min(USUAL_LOOK_COST * looks as u64);
+        self.next = now + Chore::LOOKS.interval_after(cost);
+        if self.queue.is_empty() {
+            // Jittered, so as not to keep step with the program's own timers.
+            self.next = self.next.max(self.began + fastrand::u64(LOOK_INTERVAL / 2..LOOK_INTERVAL * 3 / 2));
+        }
+    }
+
+    /// What is left of the round.
+    pub fn take_queue(&mut self) -> Vec<u32> {
+        std::mem::take(&mut self.queue)
+    }
+}
+
+/// The letter of a thread's state, such as `R`.
+pub fn state_letter(pid: u32, tid: u32) -> Option<u8> {
+    let stat = std::fs::read(format!("/proc/{pid}/task/{tid}/stat")).ok()?;
+    procfs::stat_fields(&stat).next()?.first().copied()
+}
+
+fn kernel_hint(pid: u32, tid: u32) -> Option<Kind> {
+    let function = procfs::read_text(format!("/proc/{pid}/task/{tid}/wchan")).unwrap_or_default();
+    Kind::of_kernel_function(&function).or_else(|| match state_letter(pid, tid)? {
+        b'D' => Some(Kind::Disk),
+        b'T' | b't' => Some(Kind::Stopped),
+        _ => None,
+    })
+}
+
+/// A blocked thread's `syscall` file. Outside a call it has -1 and no arguments.
+#[derive(Debug, PartialEq, Eq)]
+struct Position {
+    number: libc::c_long,
+    arguments: [u64; 3],
+    sp: u64,
+    pc: u64,
+}
+
+impl Position {
+    fn parse(text: &str) -> Option<Self> {
+        let mut words = text.split_ascii_whitespace();
+        let number = words.next()?.parse().ok()?;
+        let values = words.map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
+        let values: Vec<u64> = values.collect::<Option<_>>()?;
+        let (arguments, &[sp, pc]) = values.split_last_chunk()?;
+        Some(Self { number, arguments: arguments.first_chunk().copied().unwrap_or_default(), sp, pc })
+    }
+}
+
+/// `None` if the thread is runnable or gone.
+pub fn look_at(pid: u32, tid: u32, objects: &mut Objects, sink: &mut Sink) -> Option<Look> {
+    let file = File::open(format!("/proc/{pid}/task/{tid}/syscall"));
+    let (mut memory, mut text) = (ThreadMemory::new(tid), [0; 256]);
+    let from = sink.now();
+    let mut blocked = Blocked { pid, time: from, call: None, arguments: [0; 3], hint: None };
+    let position = match file.and_then(|mut file| file.read(&mut text)) {
+        Ok(length) => Position::parse(str::from_utf8(&text[..length]).ok()?)?,
+        Err(error) if error.kind() == ErrorKind::PermissionDenied && state_letter(pid, tid)? != b'R' => {
+            // The same error comes from a process that is ending, which has no memory left.
+            if std::fs::read(format!("/proc/{pid}/task/{tid}/cmdline")).is_ok_and(|line| !line.is_empty()) {
+                sink.warn(
+                    "Some waits have no stack: this user may not read the blocked threads, as under \
+                     kernel.yama.ptrace_scope. Add --sudo, or have farprof launch the program."
+                        .into(),
+                );
+            }
+            blocked.hint = kernel_hint(pid, tid).or(Some(Kind::Unknown));
+            let cause = blocked.cause(&mut StackCopy::default(), objects, sink.tasks());
+            return Some(Look {
+                from,
+                until: sink.now(),
+                sighting: Sighting { stack: None, cause, task: None },
+            });
+        }
+        Err(_) => return None,
+    };
+
+    // A 32-bit process numbers its calls differently, and a kernel thread has zeros.
+    let is_native = (position.sp | position.pc) >> 32 != 0;
+    let mut registers = Registers::default();
+    registers.set(Arch::NATIVE.stack_pointer(), Some(position.sp));
+    registers.set(Arch::NATIVE.program_counter(), Some(position.pc));
+    // At once, since the wait may soon be over. Most stacks need no other read.
+    memory.word(position.sp);
+    let stack = (position.pc != 0).then(|| sink.unwind_still(pid, tid, &registers, &mut memory).clone());
+
+    (blocked.call, blocked.arguments) =
+        (Call::numbered(position.number).filter(|_| is_native), position.arguments);
+    // An interpreter's frames are read from elsewhere in memory.
+    let is_plain = !sink.has_runtime_frames();
+    let mut until = if is_plain { sink.clock().time_of(memory.read_at) } else { sink.now() };
+    if blocked.call.is_none() {
+        blocked.hint = kernel_hint(pid, tid);
+        until = sink.now();
+    } else if state_letter(pid, tid) == Some(b'T') {
+        // A stopped thread still shows the call that the signal took it out of.
+        blocked.hint = Some(Kind::Stopped);
+    }
+    let cause = blocked.cause(&mut memory, objects, sink.tasks());
+    let sighting = Sighting { stack, cause, task: sink.task_at(tid, from) };
+    Some(Look { from, until, sighting: if is_native { sighting } else { sighting.without_callers() } })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_may_be_in_a_call_in_a_fault_or_running() {
+        let in_call = Position::parse("202 0x10 0x80 0x2 0x0 0x0 0x0 0x7ffc0 0x7f001\n");
+        assert_eq!(
+            in_call,
+            Some(Position { number: 202, arguments: [16, 128, 2], sp: 0x7ffc0, pc: 0x7f001 })
+        );
+        assert_eq!(
+            Position::parse("-1 0x8 0x9\n"),
+            Some(Position { number: -1, arguments: [0; 3], sp: 8, pc: 9 })
+        );
+        assert_eq!(Position::parse("running\n"), None);
+    }
+}
