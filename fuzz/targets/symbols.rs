@@ -14,7 +14,7 @@ libfuzzer_sys::fuzz_target!(init: sow(seeds), |bytes: &[u8]| {
     let Ok(elf) = Elf::from_bytes(bytes.to_vec()) else { return };
     let addresses: Vec<_> = (0x600..0xc00).step_by(23).collect();
     let places = Places::on_target(&Default::default(), 64 << 20);
-    let mut symbolizer = Symbolizer::of_file(elf, "/nowhere/app", &places, Depth::Lines);
+    let mut symbolizer = ModuleSymbols::of_file(elf, "/nowhere/app", &places, Depth::Lines);
     let mut names = SegmentNames::new(1, 0);
     names.name(Default::default(), &mut symbolizer, &addresses);
     for &address in addresses.iter().step_by(8) {

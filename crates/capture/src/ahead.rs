@@ -59,7 +59,7 @@ impl Share {
         let parts = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
         for part in parts.take_while(|part| *part < batch.parts()) {
             batch.each_sample(part, |at, sample| {
-                let user = sample.snapshot(at, Some(unwinder.walker.arch), &mut scratch).user;
+                let user = sample.stack_sample(at, Some(unwinder.walker.arch), &mut scratch).user;
                 let UserStack::Copied { registers, bytes } = user else { return };
                 if frames.len() >= MAX_FRAMES_A_THREAD {
                     return;

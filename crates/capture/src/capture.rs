@@ -1,4 +1,4 @@
-//! Unwinds snapshots of threads, and writes them as samples.
+//! Unwinds threads' sampled stacks, and writes them to the result.
 
 use std::cell::RefCell;
 use std::rc::Rc;
@@ -33,7 +33,7 @@ pub struct Moment {
     pub cpu: u32,
 }
 
-pub struct Snapshot<'a> {
+pub struct StackSample<'a> {
     pub at: Moment,
     /// The kernel's program counter, then its return addresses.
     pub kernel: &'a [u64],
@@ -126,10 +126,10 @@ impl Capture {
         self.ahead.forget();
     }
 
-    /// Unwinds a snapshot and writes it, at once unless its stack is deeper than its copy.
-    pub fn sample(&mut self, snapshot: &Snapshot, series: SeriesId, labels: LabelsId, values: &[u64]) {
-        let at = snapshot.at;
-        let missed = self.unwind_snapshot(snapshot);
+    /// Unwinds a sample and writes it, at once unless its stack is deeper than its copy.
+    pub fn sample(&mut self, stack_sample: &StackSample, series: SeriesId, labels: LabelsId, values: &[u64]) {
+        let at = stack_sample.at;
+        let missed = self.unwind_sample(stack_sample);
         let thread = self.tasks.thread_id(at.pid, at.tid, &mut self.writer);
         if let (Some(deep), Some(leaf)) = (&mut self.deep, self.cursors.first()) {
             let anchor = missed.and_then(|missed| anchor_of(&self.cursors, missed));
@@ -158,9 +158,9 @@ impl Capture {
         self.writer.sample(series, sample_at(at, thread, stack, labels), values);
     }
 
-    /// Unwinds a snapshot without writing it.
-    pub fn unwind(&mut self, snapshot: &Snapshot) -> &Unwound {
-        self.unwind_snapshot(snapshot);
+    /// Unwinds a sample without writing it.
+    pub fn unwind(&mut self, stack_sample: &StackSample) -> &Unwound {
+        self.unwind_sample(stack_sample);
         &self.unwound
     }
 
@@ -204,16 +204,16 @@ impl Capture {
     }
 
     /// Gives the address of the word that the copy lacked, if that is why the stack ended.
-    fn unwind_snapshot(&mut self, snapshot: &Snapshot) -> Option<u64> {
+    fn unwind_sample(&mut self, stack_sample: &StackSample) -> Option<u64> {
         self.cursors.clear();
         self.unwound.frames.clear();
-        self.unwound
-            .frames
-            .extend(lookup_addresses(snapshot.kernel).map(|address| Frame { module: self.kernel, address }));
-        match snapshot.user {
+        self.unwound.frames.extend(
+            lookup_addresses(stack_sample.kernel).map(|address| Frame { module: self.kernel, address }),
+        );
+        match stack_sample.user {
             UserStack::None => self.unwound.end = StackEnd::Complete,
             UserStack::Chain(addresses, end) => {
-                let space = self.tasks.space(snapshot.at.pid);
+                let space = self.tasks.space(stack_sample.at.pid);
                 self.unwound.frames.extend(lookup_addresses(addresses).map(|address| {
                     let found = space.and_then(|space| space.find(ProcessAddr(address)));
                     found.map_or(self.unwinder.unknown, |(module, address)| Frame {
@@ -225,11 +225,12 @@ impl Capture {
             }
             UserStack::Copied { registers, bytes } => {
                 let mut copy = self.unwinder.copy_of(registers, bytes);
-                let CopyEnd { end, missed } = self.walk_copy(snapshot.at, registers, copy);
+                let CopyEnd { end, missed } = self.walk_copy(stack_sample.at, registers, copy);
                 self.unwound.end = end;
                 self.ensure_frame();
                 // Callers that are read later would not be rewritten to match.
-                let is_native = !self.rewrite(snapshot.at, false, registers, snapshot.user_chain, &mut copy);
+                let is_native =
+                    !self.rewrite(stack_sample.at, false, registers, stack_sample.user_chain, &mut copy);
                 return missed.filter(|_| is_native);
             }
         }

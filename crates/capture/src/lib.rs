@@ -15,7 +15,7 @@ mod tasks;
 mod unwinder;
 
 pub use ahead::Batch;
-pub use capture::{Capture, Moment, Snapshot, Unwound, UserStack};
+pub use capture::{Capture, Moment, StackSample, Unwound, UserStack};
 pub use deep::LiveStacks;
 pub use module::{FileIdentity, LoadedModule, Loader, MappedFile};
 pub use rewriter::{Rewriter, Walked};

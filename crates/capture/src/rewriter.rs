@@ -14,7 +14,7 @@ pub struct Walked<'a> {
     pub is_still: bool,
     pub end: &'a mut StackEnd,
     pub registers: &'a Registers,
-    /// As for [`crate::Snapshot::user_chain`].
+    /// As for [`crate::StackSample::user_chain`].
     pub chain: &'a [u64],
     /// One for each of the last frames, which are the user's.
     pub cursors: &'a mut Vec<Cursor>,

@@ -98,8 +98,9 @@ fn stacks(batches: &[Vec<Step>], threads: Option<usize>) -> Vec<Unwound> {
                 }
                 Step::Sample { .. } => {
                     with_sample(time, step, |at, sample| {
-                        let stack =
-                            capture.unwind(&sample.snapshot(at, Some(Arch::X86_64), &mut scratch)).clone();
+                        let stack = capture
+                            .unwind(&sample.stack_sample(at, Some(Arch::X86_64), &mut scratch))
+                            .clone();
                         stacks.push(stack);
                     });
                     continue;

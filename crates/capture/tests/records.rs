@@ -43,9 +43,9 @@ fn a_kernel_sample_gives_both_stacks_and_leaves_out_stale_bytes() {
     assert_eq!(at, Moment { time: 900, pid: 41, tid: 42, cpu: 3 });
 
     let mut scratch = SampleScratch::default();
-    let snapshot = sample.snapshot(at, Some(Arch::X86_64), &mut scratch);
-    assert_eq!(snapshot.kernel, [0xff10, 0xff20]);
-    let UserStack::Copied { registers, bytes } = snapshot.user else { panic!("no stack copy") };
+    let stack_sample = sample.stack_sample(at, Some(Arch::X86_64), &mut scratch);
+    assert_eq!(stack_sample.kernel, [0xff10, 0xff20]);
+    let UserStack::Copied { registers, bytes } = stack_sample.user else { panic!("no stack copy") };
     assert_eq!(
         [6, 7, 16, 3].map(|number| registers.get(number)),
         [Some(0x7010), Some(0x7000), Some(0x4000), None]
@@ -72,13 +72,13 @@ fn a_sample_that_skids_into_the_kernel_has_only_its_user_stack() {
         let Some(Record { at, body: Body::Sample(sample), .. }) = Record::parse(&layout, &bytes) else {
             panic!("no sample")
         };
-        let snapshot = sample.snapshot(at, Some(Arch::X86_64), &mut scratch);
-        let found = match snapshot.user {
+        let stack_sample = sample.stack_sample(at, Some(Arch::X86_64), &mut scratch);
+        let found = match stack_sample.user {
             UserStack::Copied { registers, .. } => registers.get(16),
             UserStack::Chain(chain, _) => chain.first().copied(),
             UserStack::None => None,
         };
-        assert_eq!((snapshot.kernel, found), (&[][..], Some(leaf)));
+        assert_eq!((stack_sample.kernel, found), (&[][..], Some(leaf)));
     }
 }
 
@@ -128,7 +128,7 @@ proptest! {
         if let Some(parsed) = Record::parse(&layout, &bytes) {
             prop_assert_eq!(Record::time(&layout, &bytes).unwrap_or(0), parsed.at.time);
             if let Body::Sample(sample) = parsed.body {
-                let kernel_frames = sample.snapshot(parsed.at, Some(Arch::X86_64), &mut SampleScratch::default()).kernel.len();
+                let kernel_frames = sample.stack_sample(parsed.at, Some(Arch::X86_64), &mut SampleScratch::default()).kernel.len();
                 prop_assert!(kernel_frames <= words.len() + 1);
             }
         }

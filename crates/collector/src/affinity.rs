@@ -15,7 +15,7 @@ const CHECK_INTERVAL_A_THREAD: u64 = MILLISECOND;
 /// How long a CPU counts as busy after a pinned thread was seen running there.
 const BUSY_FOR: u64 = 3 * SECOND;
 
-/// From the best place for the agent to the worst.
+/// How the subject uses a CPU, ordered from the best place for the agent to the worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Use {
     Free,
@@ -30,8 +30,8 @@ struct Cpu {
     busy_until: u64,
 }
 
-pub struct Placement {
-    /// Those that the agent was started on. It never takes another.
+pub struct Affinity {
+    /// The CPUs that the agent was allowed at its start. It never moves to any other.
     cpus: Vec<Cpu>,
     current: CpuSet,
     next_check: u64,
@@ -50,7 +50,7 @@ pub fn threads_of(pids: &[u32]) -> impl Iterator<Item = (u32, u32)> {
     pids.iter().flat_map(|&pid| procfs::threads(pid).into_iter().map(move |tid| (pid, tid)))
 }
 
-impl Placement {
+impl Affinity {
     pub fn new() -> Self {
         let (current, isolated) = (sched_getaffinity(None).unwrap_or_default(), isolated_cpus());
         let cpu = |number| Cpu { number, isolated: isolated.contains(&(number as u32)), busy_until: 0 };
@@ -70,7 +70,7 @@ impl Placement {
             if self.cpus.iter().all(|cpu| cpu.isolated || allowed.is_set(cpu.number)) {
                 continue;
             }
-            let runs = procfs::stat_field::<char>(format!("/proc/{pid}/task/{tid}/stat"), 3) == Some('R');
+            let runs = procfs::thread_state(pid, tid) == Some(b'R');
             for cpu in self.cpus.iter_mut().filter(|cpu| allowed.is_set(cpu.number)) {
                 pinned.set(cpu.number);
                 if runs {
@@ -87,7 +87,9 @@ impl Placement {
             false => Use::Free,
         };
         let (best, mut chosen) = (self.cpus.iter().map(use_of).min(), CpuSet::new());
-        self.cpus.iter().filter(|cpu| Some(use_of(cpu)) == best).for_each(|cpu| chosen.set(cpu.number));
+        for cpu in self.cpus.iter().filter(|cpu| Some(use_of(cpu)) == best) {
+            chosen.set(cpu.number);
+        }
         if std::mem::replace(&mut self.current, chosen) != chosen {
             for (_, tid) in threads_of(&agent_processes()) {
                 let _ = sched_setaffinity(Pid::from_raw(tid as i32), &chosen);
@@ -99,7 +101,7 @@ impl Placement {
 /// The collector, the symbolizer and the supervisor, but not the launcher: the program would inherit its CPUs.
 fn agent_processes() -> Vec<u32> {
     let own = std::process::id();
-    let parent = |pid: &u32| procfs::stat_field::<u32>(format!("/proc/{pid}/stat"), 4);
+    let parent = |pid: &u32| procfs::parent_of(*pid);
     let children = procfs::pids().into_iter().filter(|pid| parent(pid) == Some(own) && is_agent(*pid));
     // sudo puts up to two processes between us and the supervisor.
     let above = std::iter::successors(parent(&own), parent).take(3).find(|pid| is_agent(*pid));

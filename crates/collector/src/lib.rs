@@ -92,7 +92,7 @@ fn collect(
 ) -> Result<()> {
     let members = Members::find(subject, output)?;
     // Before any thread or process of ours starts, since they inherit it.
-    let mut placement = affinity::Placement::new();
+    let mut placement = affinity::Affinity::new();
     placement.update(affinity::threads_of(&members.pids()), 0);
 
     let names = output.clone();

@@ -14,18 +14,18 @@ const MAX_OF_A_KIND: usize = 32;
 const MAX_REMEMBERED: usize = 1 << 16;
 
 #[derive(Default)]
-struct Kind {
+struct CallSite {
     shown: usize,
     left_out: u64,
-    /// How many of those have been announced.
+    /// How many of the notes that were left out have been reported so far.
     announced: u64,
-    /// One that was left out. It limits trust if any of them does.
+    /// An example of the notes that were left out. It is a warning if any of them is.
     example: Option<Note>,
 }
 
 #[derive(Default)]
 pub struct Notes {
-    kinds: BTreeMap<&'static Location<'static>, Kind>,
+    kinds: BTreeMap<&'static Location<'static>, CallSite>,
     /// Hashes of the texts.
     seen: HashSet<u64>,
     unsent: Vec<Note>,

@@ -11,7 +11,7 @@ use farprof_wire::link;
 
 /// Past this, samples are shed. Definitions and names follow samples, so they stop growing too.
 const CONGESTED_BYTES: usize = 2 << 20;
-/// A second of ordinary data, from a busy machine, is less.
+/// A backlog up to this size is normal: a busy machine produces less in a second.
 const USUAL_BYTES: usize = 512 << 10;
 
 #[derive(Clone)]

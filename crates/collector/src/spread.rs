@@ -190,7 +190,9 @@ mod tests {
     use crate::SECOND;
 
     fn sample(load: &mut Load, pid: u32, milliseconds: Range<u64>) {
-        milliseconds.for_each(|time| load.add(pid, time * MILLISECOND, MILLISECOND));
+        for time in milliseconds {
+            load.add(pid, time * MILLISECOND, MILLISECOND);
+        }
     }
 
     #[test]
@@ -209,7 +211,9 @@ mod tests {
     #[test]
     fn it_does_not_go_where_others_had_every_cpu() {
         let mut load = Load::new(2, MILLISECOND);
-        [2, 3].into_iter().for_each(|pid| sample(&mut load, pid, 200..1000));
+        for pid in [2, 3] {
+            sample(&mut load, pid, 200..1000);
+        }
         let parts = load.place(1, 0..SECOND, 150 * MILLISECOND, SECOND);
         assert!(parts.len() == 150 && parts.iter().all(|part| part.0 < 200 * MILLISECOND), "{parts:?}");
     }
@@ -218,7 +222,9 @@ mod tests {
     fn time_of_unknown_processes_does_not_go_where_nothing_ran() {
         let mut load = Load::new(2, MILLISECOND);
         sample(&mut load, 1, 0..500);
-        (1..=60).for_each(|seconds| load.advance(seconds * SECOND));
+        for seconds in 1..=60 {
+            load.advance(seconds * SECOND);
+        }
         let (parts, left) = load.place_beside_others(100 * MILLISECOND, 60 * SECOND);
         assert!(left == 0 && parts.iter().all(|part| part.0 < 600 * MILLISECOND), "{parts:?}");
     }
@@ -234,14 +240,14 @@ mod tests {
             let (mut load, mut windows) = (Load::new(4, MILLISECOND), vec![0; phases.len()]);
             let (window, mut unseen) = (20 * MILLISECOND, odd_nanoseconds);
             for (index, (user, kernel)) in (0..).zip(&phases) {
-                (0..*user).for_each(|_| sample(&mut load, 1, 20 * index..20 * index + 20));
+                for _ in 0..*user { sample(&mut load, 1, 20 * index..20 * index + 20); }
                 windows[index as usize] = user * window;
                 unseen += kernel * window;
             }
             let end = window * phases.len() as u64;
             let parts = load.place(1, 0..end, unseen, end);
             prop_assert_eq!(parts.iter().map(|part| part.1).sum::<u64>(), unseen);
-            parts.iter().for_each(|(time, size)| windows[(time / window) as usize] += size);
+            for (time, size) in &parts { windows[(time / window) as usize] += size; }
             prop_assert!(windows.iter().all(|sum| *sum <= 4 * window + 4 * CPU_PART), "{:?}", windows);
         }
     }

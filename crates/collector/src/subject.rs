@@ -115,16 +115,13 @@ fn listing(pids: &BTreeSet<u32>) -> String {
 
 /// A zombie has no threads left but its first.
 pub fn is_running(pid: u32) -> bool {
-    let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
-    procfs::stat_fields(&stat)
-        .next()
-        .is_some_and(|state| !matches!(state, b"" | b"Z" | b"X") || procfs::threads(pid).len() > 1)
+    procfs::thread_state(pid, pid)
+        .is_some_and(|state| !matches!(state, b'Z' | b'X') || procfs::threads(pid).len() > 1)
 }
 
 /// A thread's id stands for its process.
 fn process_of(id: u32) -> Result<u32> {
-    let status = procfs::read_text(format!("/proc/{id}/status")).unwrap_or_default();
-    match procfs::field(&status, "Tgid").and_then(|pid| pid.parse().ok()) {
+    match procfs::process_of(id) {
         Some(pid) if is_running(pid) => Ok(pid),
         _ => bail!(
             "no process has pid {id} on the target\nCheck the pid there, or name the program with --process."

@@ -11,7 +11,7 @@ use farprof_symbols::*;
 use farprof_wire::*;
 use rustc_hash::FxHashMap;
 
-use crate::sink::Sink;
+use crate::output::Output;
 use crate::{Import, Origin, Stamp};
 
 pub const KERNEL: &str = "[kernel.kallsyms]";
@@ -114,7 +114,7 @@ impl<'a> Binaries<'a> {
             let (module, kernel) =
                 (self.by_id.get(&id), self.kernel.as_ref().filter(|kernel| kernel.0 == id));
             if let Some((module, elf)) = module.and_then(|module| Some((&module.definition, module.elf()?))) {
-                let open = || Symbolizer::of_file(elf.clone(), &module.path, &self.places, Depth::Lines);
+                let open = || ModuleSymbols::of_file(elf.clone(), &module.path, &self.places, Depth::Lines);
                 self.lookups.entry(id).or_insert_with(|| Box::new(open()));
             }
             let Some(lookup) = self.lookups.get_mut(&id).map(Box::as_mut) else {
@@ -150,9 +150,9 @@ impl<'a> Binaries<'a> {
     }
 
     /// Says which sampled modules have no names, and why.
-    pub fn explain(&mut self, sink: &mut Sink) {
+    pub fn explain(&mut self, output: &mut Output) {
         if self.missing.remove(KERNEL) {
-            sink.explain(
+            output.explain(
                 "Kernel frames have no names: this machine does not run the recorded kernel at the recorded \
                  addresses, or hides them. Import the file where it was recorded, before a restart, as root.",
             );
@@ -162,7 +162,7 @@ impl<'a> Binaries<'a> {
             listed += &format!(" and {others} more");
         }
         if !listed.is_empty() {
-            sink.explain(format!(
+            output.explain(format!(
                 "No file was shown to be the recorded build of {listed}, so their frames are file offsets. \
                  Import again with --search-dir DIR or --sysroot DIR. That needs their build-ids, which \
                  `perf record --buildid-all` or `--buildid-mmap` keeps."

@@ -8,7 +8,7 @@ use farprof_wire::*;
 use rustc_hash::FxHashMap;
 
 use crate::named::NamedFrames;
-use crate::sink::Sink;
+use crate::output::Output;
 use crate::{Error, Import, Imported, Input, Result};
 
 /// The binary formats have control bytes among their first few.
@@ -68,7 +68,7 @@ pub fn import(import: Import, input: &Input, out: &mut dyn Write) -> Result<Impo
     }
 
     let metric = import.folded_metric.clone().unwrap_or_else(|| Metric::new(metrics::SAMPLES, Unit::Count));
-    let (mut sink, mut writer) = (Sink::start(&import, "", out)?, ResultWriter::default());
+    let (mut output, mut writer) = (Output::start(&import, "", out)?, ResultWriter::default());
     let series =
         writer.add_series(Series { name: "folded".into(), metrics: vec![metric.clone()], spans: false });
     let process = writer.add_process(Process { pid: 0, name: NO_PROCESS.into() });
@@ -87,7 +87,7 @@ pub fn import(import: Import, input: &Input, out: &mut dyn Write) -> Result<Impo
             if !is_last || !may_be_cut || known.is_empty() || is_bad_weight && !input.is_cut {
                 return Err(bad_line(number, line));
             }
-            sink.cut_off(&format!("in line {number}"));
+            output.cut_off(&format!("in line {number}"));
             break;
         };
         frames.clear();
@@ -99,7 +99,7 @@ pub fn import(import: Import, input: &Input, out: &mut dyn Write) -> Result<Impo
         let stack = writer.stack(StackEnd::Unstated, &frames);
         writer.sample(series, Sample { thread, stack, cpu: UNKNOWN_CPU, ..Sample::default() }, &[weight]);
         if writer.is_full() {
-            end_segment(&mut writer, &named, &mut sink)?;
+            end_segment(&mut writer, &named, &mut output)?;
         }
     }
     if known.is_empty() {
@@ -107,9 +107,9 @@ pub fn import(import: Import, input: &Input, out: &mut dyn Write) -> Result<Impo
             "it has no stacks\nFolded text has lines like `main;parse;scan 42`.".into(),
         ));
     }
-    end_segment(&mut writer, &named, &mut sink)?;
+    end_segment(&mut writer, &named, &mut output)?;
     let description = "imported from folded text, which has no times".into();
-    sink.finish(Method { name: "folded".into(), description, default_metric: metric.name }, 0)
+    output.finish(Method { name: "folded".into(), description, default_metric: metric.name }, 0)
 }
 
 /// A frame's name can start with `#` too.
@@ -117,8 +117,8 @@ fn is_comment(line: &str) -> bool {
     line.starts_with("# ") || line.starts_with('#') && split(line).is_none()
 }
 
-fn end_segment(writer: &mut ResultWriter, named: &NamedFrames, sink: &mut Sink) -> Result<()> {
+fn end_segment(writer: &mut ResultWriter, named: &NamedFrames, output: &mut Output) -> Result<()> {
     let flushed = writer.finish_segment();
     let names = named.name(&flushed);
-    Ok(sink.write(flushed.chunks.into_iter().chain(names))?)
+    Ok(output.write(flushed.chunks.into_iter().chain(names))?)
 }

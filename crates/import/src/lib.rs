@@ -9,9 +9,9 @@ mod format;
 mod input;
 mod named;
 mod origin;
+mod output;
 mod perf;
 mod pprof;
-mod sink;
 
 use std::io::{self, Write};
 use std::time::SystemTime;

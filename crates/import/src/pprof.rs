@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::binaries::Binaries;
 use crate::named::NamedFrames;
-use crate::sink::Sink;
+use crate::output::Output;
 use crate::{Error, Import, Imported, Input, Result};
 
 /// Each of pprof's units, with how many of ours it is.
@@ -168,7 +168,7 @@ pub fn import(import: Import, input: &Input, out: &mut dyn Write) -> Result<Impo
         |kind: &proto::ValueType| strings.get(kind.name) == strings.get(profile.default_sample_type);
     let default = profile.sample_type.iter().position(is_default).unwrap_or(metrics.len() - 1);
 
-    let (mut sink, mut writer) = (Sink::start(&import, "", out)?, ResultWriter::default());
+    let (mut output, mut writer) = (Output::start(&import, "", out)?, ResultWriter::default());
     let series = metrics
         .chunks(MAX_SERIES_METRICS)
         .map(|some| writer.add_series(Series { name: "pprof".into(), metrics: some.to_vec(), spans: false }));
@@ -231,17 +231,17 @@ pub fn import(import: Import, input: &Input, out: &mut dyn Write) -> Result<Impo
         if writer.is_full() || index + 1 == profile.sample.len() {
             let flushed = writer.finish_segment();
             let names = [named.name(&flushed), binaries.name(&flushed)];
-            sink.write(flushed.chunks.into_iter().chain(names.into_iter().flatten()))?;
+            output.write(flushed.chunks.into_iter().chain(names.into_iter().flatten()))?;
         }
     }
     if is_incomplete {
-        sink.cut_off("before all of its samples and names");
+        output.cut_off("before all of its samples and names");
     }
     if let Ok(unix_ns @ 1..) = profile.time_nanos.try_into() {
-        sink.record(Record::Started { unix_ns });
+        output.record(Record::Started { unix_ns });
     }
-    binaries.explain(&mut sink);
+    binaries.explain(&mut output);
     let (name, description) = ("pprof".into(), "imported from pprof, which has no times".into());
     let method = Method { name, description, default_metric: metrics[default].name.clone() };
-    sink.finish(method, profile.duration_nanos.try_into().unwrap_or(0))
+    output.finish(method, profile.duration_nanos.try_into().unwrap_or(0))
 }

@@ -24,7 +24,7 @@ struct Excerpt<'a> {
     processes: FxHashMap<ProcessId, ProcessId>,
     threads: FxHashMap<ThreadId, ThreadId>,
     /// Those of `series` whose samples are a snapshot.
-    snapshots: Vec<SeriesId>,
+    level_snapshots: Vec<SeriesId>,
     /// By an index into [`Profile::modules`].
     modules: FxHashMap<Option<usize>, ModuleId>,
     /// For each new module, an index into [`Profile::modules`].
@@ -78,8 +78,8 @@ impl<'a> Excerpt<'a> {
             self.series.push(own);
             self.writer.add_series(own.clone())
         });
-        if part.snapshots.contains_key(&batch.series_id()) && !self.snapshots.contains(&series) {
-            self.snapshots.push(series);
+        if part.level_snapshots.contains_key(&batch.series_id()) && !self.level_snapshots.contains(&series) {
+            self.level_snapshots.push(series);
         }
         let fields = [Field::Time, Field::Thread, Field::Cpu, Field::Labels, Field::InferredFrames];
         let fields = fields.into_iter().chain((0..own.metrics.len()).map(Field::Value));
@@ -207,7 +207,7 @@ impl Profile {
         let mut in_order: Vec<&Segment> = self.segments.iter().collect();
         in_order.sort_by_key(|segment| (segment.source, self.parts[segment.part].window.begin));
         for (number, segments) in (0..).zip(in_order.chunk_by(|a, b| a.source == b.source)) {
-            let (writer, series, snapshots, processes, threads, modules, origins, stacks) =
+            let (writer, series, level_snapshots, processes, threads, modules, origins, stacks) =
                 Default::default();
             let source = &self.sources[segments[0].source];
             let mut copy = Excerpt {
@@ -215,7 +215,7 @@ impl Profile {
                 source,
                 writer,
                 series,
-                snapshots,
+                level_snapshots,
                 has_gauges: false,
                 processes,
                 threads,
@@ -244,7 +244,7 @@ impl Profile {
             if !copy.threads.is_empty() || copy.has_gauges || !query.is_filtered() || self.sources.len() == 1
             {
                 write(waiting)?;
-                copy.writer.end_snapshot(&copy.snapshots);
+                copy.writer.end_level_snapshot(&copy.level_snapshots);
                 write(copy.writer.flush().chunks)?;
             }
         }

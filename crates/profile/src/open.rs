@@ -32,8 +32,8 @@ impl Profile {
         profile.join_parts();
         for segment in &mut profile.segments {
             let part = &profile.parts[segment.part];
-            if !part.snapshots.is_empty() {
-                segment.drop_replaced(&profile.files[part.file], &part.snapshots);
+            if !part.level_snapshots.is_empty() {
+                segment.drop_replaced(&profile.files[part.file], &part.level_snapshots);
             }
         }
         for source in &mut profile.sources {
@@ -77,7 +77,8 @@ impl Profile {
             for (index, (records, names)) in decoded.into_iter().flatten() {
                 for (chunk, record) in records {
                     if let Record::Snapshot(series) = record {
-                        let last = self.parts[self.segments[index].part].snapshots.entry(series).or_default();
+                        let last =
+                            self.parts[self.segments[index].part].level_snapshots.entry(series).or_default();
                         *last = last.end..chunk;
                     }
                     self.add_record(index, record, &mut modules)?;

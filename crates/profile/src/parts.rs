@@ -25,7 +25,7 @@ pub struct Part {
     /// Indices into [`Profile::modules`].
     pub(crate) modules: FxHashMap<ModuleId, usize>,
     /// For each series that comes as snapshots, the chunks that hold the one that counts.
-    pub(crate) snapshots: FxHashMap<SeriesId, Range<usize>>,
+    pub(crate) level_snapshots: FxHashMap<SeriesId, Range<usize>>,
     /// Added to the ids of its threads, where another part has given them to other threads.
     pub(crate) first_thread: u32,
 }
@@ -122,7 +122,7 @@ impl Profile {
             }
             let newest = parts.iter().rposition(|part| self.parts[*part].has_levels()).unwrap_or(0);
             for &part in &parts[..newest] {
-                self.parts[part].snapshots.values_mut().for_each(|chunks| *chunks = 0..0);
+                self.parts[part].level_snapshots.values_mut().for_each(|chunks| *chunks = 0..0);
             }
             for &part in &parts {
                 self.parts[part].source = self.sources.len();

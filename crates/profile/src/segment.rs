@@ -75,12 +75,12 @@ impl Segment {
         Ok((records, names))
     }
 
-    /// Keeps, of each series in `snapshots`, only the blocks in its range of chunks.
-    pub fn drop_replaced(&mut self, file: &ResultFile, snapshots: &FxHashMap<SeriesId, Range<usize>>) {
+    /// Keeps, of each series in `level_snapshots`, only the blocks in its range of chunks.
+    pub fn drop_replaced(&mut self, file: &ResultFile, level_snapshots: &FxHashMap<SeriesId, Range<usize>>) {
         self.blocks.retain(|block| {
             let packed = SampleBlock::parse(file.chunk(block.chunk).unchecked_payload()).ok();
             packed
-                .and_then(|packed| snapshots.get(&packed.series))
+                .and_then(|packed| level_snapshots.get(&packed.series))
                 .is_none_or(|last| last.contains(&block.chunk))
         });
     }

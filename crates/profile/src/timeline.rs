@@ -215,13 +215,15 @@ impl Profile {
     }
 
     /// Whether some levels are those of a moment when their process still ran.
-    pub fn ends_with_snapshot(&self) -> bool {
+    pub fn ends_with_level_snapshot(&self) -> bool {
         self.segments.iter().any(|segment| {
-            let snapshots = &self.parts[segment.part].snapshots;
-            let is_snapshot = |block| {
-                segment.open(self, block).is_ok_and(|block| snapshots.contains_key(&block.packed.series))
+            let level_snapshots = &self.parts[segment.part].level_snapshots;
+            let is_level_snapshot = |block| {
+                segment
+                    .open(self, block)
+                    .is_ok_and(|block| level_snapshots.contains_key(&block.packed.series))
             };
-            !snapshots.is_empty() && segment.blocks.iter().any(is_snapshot)
+            !level_snapshots.is_empty() && segment.blocks.iter().any(is_level_snapshot)
         })
     }
 }

@@ -88,7 +88,7 @@ impl<'a> Memory<'a> {
         let caveats = [
             (has_peak && summary.processes > 1, "peak-bytes adds up each process's own peak."),
             (
-                has_peak && profile.ends_with_snapshot(),
+                has_peak && profile.ends_with_level_snapshot(),
                 "peak-bytes and leaked-bytes are from the last snapshot: what was live then need not be a leak.",
             ),
             (misses_peak, "The peak is outside the time filter. The levels below are those within it."),

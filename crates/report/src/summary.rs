@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::cells::marked;
 use crate::counted::Extras;
 use crate::memory::Memory;
-use crate::snapshot;
+use crate::performance_snapshot;
 use crate::text::{Grid, file_name, quoted, shorten};
 use crate::threading::{self, Threading};
 use crate::units::{count, counted, percent, quantity};
@@ -38,8 +38,8 @@ pub fn write_summary(profile: &Profile, query: &Query, output: &mut Output) -> R
     if let Some(memory) = Memory::of(profile, query, &summary)? {
         facts["memory"] = json!(memory);
     }
-    if let Some(advice) = snapshot::advice(summary.sources) {
-        return Ok(snapshot::write_rows(output, facts, summary.sources, &advice)?);
+    if let Some(advice) = performance_snapshot::advice(summary.sources) {
+        return Ok(performance_snapshot::write_rows(output, facts, summary.sources, &advice)?);
     }
     let columns = Columns::default().plain(["function", "module", "source-file", "source-line"]);
     let functions =
@@ -79,7 +79,7 @@ fn agreed(sources: &[Source], values: impl Fn(&Source) -> Vec<String>) -> Vec<St
 }
 
 fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut Output) -> Result<()> {
-    let advice = snapshot::advice(summary.sources);
+    let advice = performance_snapshot::advice(summary.sources);
     let sources = summary.sources;
     let run = sources.first().map(|source| source.run.clone()).unwrap_or_default();
     let hosts = profile.host_count() as u64;
@@ -97,7 +97,7 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     }
     output.paragraph("Stacks", &describe_stacks(&summary.stacks))?;
     output.paragraph("Lost", &describe_losses(profile, summary))?;
-    snapshot::write_counters(output, sources)?;
+    performance_snapshot::write_counters(output, sources)?;
     let memory = Memory::of(profile, query, summary)?;
     memory.iter().try_for_each(|memory| memory.write(output))?;
     if advice.is_none() && memory.is_none_or(|memory| !memory.has_sites()) {

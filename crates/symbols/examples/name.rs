@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io::{self, BufWriter, Write};
 
 use farprof_elf::Elf;
-use farprof_symbols::{Depth, Lookup, Places, Symbolizer};
+use farprof_symbols::{Depth, Lookup, ModuleSymbols, Places};
 
 fn main() -> Result<(), Box<dyn Error>> {
     let path = std::env::args().nth(1).ok_or("usage: name FILE < ADDRESSES")?;
@@ -18,7 +18,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     addresses.dedup();
 
     let places = Places::on_target(&Default::default(), u64::MAX);
-    let mut symbolizer = Symbolizer::of_file(Elf::open(&File::open(&path)?)?, &path, &places, Depth::Lines);
+    let mut symbolizer =
+        ModuleSymbols::of_file(Elf::open(&File::open(&path)?)?, &path, &places, Depth::Lines);
     let mut lines = symbolizer.lines(&addresses).into_iter().peekable();
     let mut out = BufWriter::new(io::stdout().lock());
     for address in addresses {

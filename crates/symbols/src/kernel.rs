@@ -13,12 +13,12 @@ use rustc_hash::FxHashMap;
 
 use crate::kallsyms::Kallsyms;
 use crate::places::file_name;
-use crate::{Depth, Lookup, Places, Symbolizer};
+use crate::{Depth, Lookup, ModuleSymbols, Places};
 
 pub const HIDDEN_KERNEL_ADDRESSES: &str = "The kernel hides its addresses, so its functions have no names. \
     Add --sudo; if they stay hidden, run `sudo sysctl kernel.kptr_restrict=1` on the target.";
 
-enum Names {
+enum SymbolSource {
     Running(Kallsyms),
     /// The symbols in a result, by their start.
     Recorded(BTreeMap<u64, Symbol>),
@@ -27,7 +27,7 @@ enum Names {
 /// The kernel's image, or one loadable module.
 struct Part {
     identity: Identity,
-    files: Option<Symbolizer>,
+    files: Option<ModuleSymbols>,
     /// Where the functions of each name lie in the file.
     starts: FxHashMap<Arc<str>, Vec<u64>>,
     /// From running addresses to the file's, for each section that has been met.
@@ -35,7 +35,7 @@ struct Part {
 }
 
 pub struct KernelSymbols {
-    names: Names,
+    names: SymbolSource,
     release: String,
     places: Places,
     depth: Depth,
@@ -47,7 +47,7 @@ impl KernelSymbols {
     pub fn running(kallsyms: File, places: &Places, depth: Depth) -> Self {
         let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default().trim().to_owned();
         Self {
-            names: Names::Running(Kallsyms::new(kallsyms)),
+            names: SymbolSource::Running(Kallsyms::new(kallsyms)),
             release,
             places: places.clone(),
             depth,
@@ -57,7 +57,7 @@ impl KernelSymbols {
 
     /// The kernel that a result describes. It knows only the symbols that it is told to remember.
     pub(crate) fn recorded(identities: Vec<Identity>, release: &str, places: &Places) -> Self {
-        let (names, release) = (Names::Recorded(BTreeMap::new()), release.to_owned());
+        let (names, release) = (SymbolSource::Recorded(BTreeMap::new()), release.to_owned());
         let mut this =
             Self { names, release, places: places.clone(), depth: Depth::Lines, parts: BTreeMap::new() };
         identities.into_iter().for_each(|identity| this.open_part(identity));
@@ -65,20 +65,20 @@ impl KernelSymbols {
     }
 
     pub(crate) fn remember(&mut self, symbols: Vec<Symbol>) {
-        if let Names::Recorded(known) = &mut self.names {
+        if let SymbolSource::Recorded(known) = &mut self.names {
             *known = symbols.into_iter().map(|symbol| (symbol.start, symbol)).collect();
         }
     }
 
     fn open_part(&mut self, identity: Identity) {
         let files = (self.depth == Depth::Lines && !identity.build_id.is_empty()).then(|| {
-            Symbolizer::of_build(identity.clone(), &self.paths(module_name(&identity)), &self.places)
+            ModuleSymbols::of_build(identity.clone(), &self.paths(module_name(&identity)), &self.places)
         });
         let mut starts = FxHashMap::<_, Vec<_>>::default();
         for (name, start) in files
             .iter()
             .filter(|files| files.status().level == SymbolLevel::Lines)
-            .flat_map(Symbolizer::all_symbols)
+            .flat_map(ModuleSymbols::all_symbols)
         {
             starts.entry(name).or_default().push(start);
         }
@@ -144,15 +144,15 @@ impl Part {
 
 impl Lookup for KernelSymbols {
     fn prepare(&mut self, addresses: &[u64]) {
-        if let Names::Running(kallsyms) = &mut self.names {
+        if let SymbolSource::Running(kallsyms) = &mut self.names {
             kallsyms.prepare(addresses);
         }
     }
 
     fn function(&self, address: u64) -> Option<Range<u64>> {
         match &self.names {
-            Names::Running(kallsyms) => kallsyms.function(address),
-            Names::Recorded(_) => {
+            SymbolSource::Running(kallsyms) => kallsyms.function(address),
+            SymbolSource::Recorded(_) => {
                 self.symbol(address).map(|symbol| symbol.start..symbol.start.saturating_add(symbol.size))
             }
         }
@@ -160,8 +160,8 @@ impl Lookup for KernelSymbols {
 
     fn symbol(&self, address: u64) -> Option<Symbol> {
         match &self.names {
-            Names::Running(kallsyms) => kallsyms.symbol(address),
-            Names::Recorded(symbols) => {
+            SymbolSource::Running(kallsyms) => kallsyms.symbol(address),
+            SymbolSource::Recorded(symbols) => {
                 let (_, symbol) = symbols.range(..=address).next_back()?;
                 (address - symbol.start < symbol.size).then(|| symbol.clone())
             }
@@ -178,7 +178,7 @@ impl Lookup for KernelSymbols {
             let inside;
             (inside, addresses) = addresses.split_at(count);
             let Some(symbol) = symbol else { continue };
-            if !self.parts.contains_key(&symbol.owner) && matches!(self.names, Names::Running(_)) {
+            if !self.parts.contains_key(&symbol.owner) && matches!(self.names, SymbolSource::Running(_)) {
                 let mut identity =
                     Identity { owner: symbol.owner.as_deref().map(str::to_owned), ..Identity::default() };
                 identity.build_id = running_build_id(module_name(&identity)).unwrap_or_default();
@@ -211,7 +211,7 @@ impl Lookup for KernelSymbols {
     }
 
     fn release_pages(&self) {
-        self.parts.values().flat_map(|part| &part.files).for_each(Symbolizer::release_pages);
+        self.parts.values().flat_map(|part| &part.files).for_each(ModuleSymbols::release_pages);
     }
 
     fn identities(&self) -> Vec<Identity> {
@@ -225,17 +225,17 @@ impl Lookup for KernelSymbols {
     fn status(&self) -> SymbolStatus {
         let mut status = SymbolStatus { level: SymbolLevel::Symbols, ..SymbolStatus::default() };
         match &self.names {
-            Names::Running(kallsyms) if kallsyms.is_hidden => {
+            SymbolSource::Running(kallsyms) if kallsyms.is_hidden => {
                 return SymbolStatus {
                     advice: Some(HIDDEN_KERNEL_ADDRESSES.to_owned()),
                     ..SymbolStatus::default()
                 };
             }
-            Names::Running(_) => status.found.push(format!("{}/proc/kallsyms", self.places.side)),
-            Names::Recorded(_) => status.level = SymbolLevel::None,
+            SymbolSource::Running(_) => status.found.push(format!("{}/proc/kallsyms", self.places.side)),
+            SymbolSource::Recorded(_) => status.level = SymbolLevel::None,
         }
         for (owner, part) in &self.parts {
-            let Some(own) = part.files.as_ref().map(Symbolizer::status) else { continue };
+            let Some(own) = part.files.as_ref().map(ModuleSymbols::status) else { continue };
             if own.level == SymbolLevel::Lines {
                 status.level = own.level;
                 status.found.extend(own.found);

@@ -10,6 +10,7 @@ mod intervals;
 mod kallsyms;
 mod kernel;
 mod lookup;
+mod module;
 mod places;
 mod plt;
 mod relocate;
@@ -17,7 +18,6 @@ mod renamer;
 mod segment;
 mod source;
 mod spelling;
-mod symbolizer;
 mod table;
 mod unwind_tables;
 
@@ -25,10 +25,10 @@ pub use find::{binary, identify};
 pub use kallsyms::Kallsyms;
 pub use kernel::{HIDDEN_KERNEL_ADDRESSES, KernelSymbols, running_build_id};
 pub use lookup::{Depth, Lookup};
+pub use module::ModuleSymbols;
 pub use places::{Fetch, Places, Root, seconds};
 pub use renamer::{Answer, Renamer, Sampled, Task};
 pub use segment::{SegmentNames, SourceLog, source_of};
-pub use symbolizer::Symbolizer;
 pub use unwind_tables::debug_frame;
 
 /// Lower-case hexadecimal, as build-ids are written.

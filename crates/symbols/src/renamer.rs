@@ -6,7 +6,7 @@ use farprof_wire::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{KernelSymbols, Lookup, Places, SegmentNames, SourceLog, Symbolizer, source_of};
+use crate::{KernelSymbols, Lookup, ModuleSymbols, Places, SegmentNames, SourceLog, source_of};
 
 /// The symbolizer's own table in a segment is zero.
 const NAMES_TABLE: u8 = 1;
@@ -47,7 +47,7 @@ pub struct Answer {
 }
 
 enum Opened {
-    Elf(Box<Symbolizer>),
+    Elf(Box<ModuleSymbols>),
     Kernel(Box<KernelSymbols>),
 }
 
@@ -96,7 +96,7 @@ impl Renamer {
         }
         let identity =
             identities.pop().unwrap_or(Identity { build_id: module.build_id, ..Identity::default() });
-        Opened::Elf(Box::new(Symbolizer::of_build(identity, &[module.path], &self.places)))
+        Opened::Elf(Box::new(ModuleSymbols::of_build(identity, &[module.path], &self.places)))
     }
 
     fn name(&mut self, id: ModuleId, segment: u32, mut sampled: Sampled) -> Vec<SealedChunk> {

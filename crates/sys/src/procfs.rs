@@ -49,6 +49,25 @@ pub fn stat_fields(stat: &[u8]) -> impl Iterator<Item = &[u8]> {
     after_name.unwrap_or_default().split(|byte| *byte == b' ')
 }
 
+/// The letter of a thread's state, such as `R`.
+pub fn thread_state(pid: u32, tid: u32) -> Option<u8> {
+    stat_fields(&fs::read(format!("/proc/{pid}/task/{tid}/stat")).ok()?).next()?.first().copied()
+}
+
+pub fn parent_of(pid: u32) -> Option<u32> {
+    stat_field(format!("/proc/{pid}/stat"), 4)
+}
+
+/// The `status` file of a process or a thread, for [`field`]. Empty if the task has gone.
+pub fn status(id: u32) -> String {
+    read_text(format!("/proc/{id}/status")).unwrap_or_default()
+}
+
+/// The process that a thread belongs to.
+pub fn process_of(tid: u32) -> Option<u32> {
+    field(&status(tid), "Tgid")?.parse().ok()
+}
+
 /// One field of a `stat` file, from the third on, as proc(5) numbers them.
 pub fn stat_field<T: std::str::FromStr>(path: impl AsRef<Path>, number: usize) -> Option<T> {
     str::from_utf8(stat_fields(&fs::read(path).ok()?).nth(number.checked_sub(3)?)?).ok()?.parse().ok()

@@ -168,7 +168,7 @@ impl ResultWriter {
     }
 
     /// Makes the new samples of these series replace their earlier ones: see [`Record::Snapshot`].
-    pub fn end_snapshot(&mut self, series: &[SeriesId]) {
+    pub fn end_level_snapshot(&mut self, series: &[SeriesId]) {
         self.seal_pending();
         self.records.extend(series.iter().map(|series| Record::Snapshot(*series)));
     }

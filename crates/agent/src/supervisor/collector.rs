@@ -35,7 +35,7 @@ pub enum CollectorEvent {
     NotStored(io::Error),
 }
 
-pub type Sink = Box<dyn FnMut(SealedChunk) -> io::Result<()> + Send>;
+pub type ChunkHandler = Box<dyn FnMut(SealedChunk) -> io::Result<()> + Send>;
 
 pub struct Collector {
     pub pid: u32,
@@ -73,10 +73,10 @@ pub fn spawn(sudo: bool) -> anyhow::Result<Spawned> {
 }
 
 impl Collector {
-    /// Its chunks go to `sink`, which may block.
+    /// Its chunks go to `on_chunk`, which may block.
     pub fn watch(
         Spawned { pid, stdin, stdout, stderr }: Spawned,
-        sink: Sink,
+        on_chunk: ChunkHandler,
         events: &Sender<Event>,
     ) -> Self {
         let clock_ahead_ns = Arc::<AtomicI64>::default();
@@ -84,7 +84,7 @@ impl Collector {
         let (events, stderr_events, ahead) = (events.clone(), events.clone(), clock_ahead_ns.clone());
         thread::spawn(move || last_words_sender.send(watch_stderr(stderr, &stderr_events)));
         thread::spawn(move || {
-            events.send(Event::Collector(relay(stdout, sink, &ahead, &last_words, &events)))
+            events.send(Event::Collector(relay(stdout, on_chunk, &ahead, &last_words, &events)))
         });
         Self { pid, stdin, clock_ahead_ns }
     }
@@ -122,7 +122,7 @@ fn watch_stderr(mut stderr: PipeReader, events: &Sender<Event>) -> String {
 /// Passes on all that the collector says, and returns its last event.
 fn relay(
     stdout: PipeReader,
-    mut sink: Sink,
+    mut on_chunk: ChunkHandler,
     clock_ahead_ns: &AtomicI64,
     last_words: &Receiver<String>,
     events: &Sender<Event>,
@@ -133,7 +133,8 @@ fn relay(
         let event = match receive(&mut stdout) {
             Ok(FromCollector::Chunk(_)) if !storing => continue,
             Ok(FromCollector::Chunk(chunk)) => {
-                let stored = on_hosts_clock(chunk, clock_ahead_ns.load(Ordering::SeqCst)).and_then(&mut sink);
+                let stored =
+                    on_hosts_clock(chunk, clock_ahead_ns.load(Ordering::SeqCst)).and_then(&mut on_chunk);
                 let Err(error) = stored else { continue };
                 storing = false;
                 CollectorEvent::NotStored(error)

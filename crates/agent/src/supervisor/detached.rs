@@ -23,7 +23,7 @@ use farprof_wire::link::{receive, send};
 use farprof_wire::session::{Collect, Control, FromSupervisor, Outcome};
 use serde::{Deserialize, Serialize};
 
-use super::collector::Sink;
+use super::collector::ChunkHandler;
 use super::session::Event;
 use super::{HostLink, directory, recordings};
 
@@ -125,7 +125,7 @@ impl Recorder {
         Ok(Self { shared, about, size_limit, attached: Some((tether, made)) })
     }
 
-    pub fn sink(&self) -> Sink {
+    pub fn chunk_handler(&self) -> ChunkHandler {
         let (shared, size_limit) = (self.shared.clone(), self.size_limit);
         Box::new(move |chunk| {
             let mut result = lock(&shared.result);

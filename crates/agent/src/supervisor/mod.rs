@@ -4,7 +4,6 @@ mod ancestry;
 mod collector;
 mod detached;
 mod directory;
-mod family;
 mod launcher;
 mod missing_library;
 mod places;
@@ -12,6 +11,7 @@ mod program;
 mod recordings;
 mod session;
 mod streams;
+mod tree;
 
 use std::fs::File;
 use std::os::fd::AsFd;
@@ -22,10 +22,10 @@ use farprof_wire::fence::Fenced;
 use farprof_wire::session::{FromSupervisor, Request, ToSupervisor};
 
 pub use collector::announce_collector;
-pub use family::GRACE;
 pub use launcher::launch;
 pub use missing_library::loader_of;
 pub use recordings::freeze;
+pub use tree::GRACE;
 
 use crate::doctor;
 

@@ -21,10 +21,10 @@ use farprof_wire::session::*;
 use farprof_wire::{Note, ProgramEnd};
 use rustix::process::{Pid, Signal};
 
-use super::collector::{self, Collector, CollectorEvent, Sink, Spawned};
+use super::collector::{self, ChunkHandler, Collector, CollectorEvent, Spawned};
 use super::detached::{self, Recorder};
-use super::family::{Family, GRACE};
 use super::program::{self, Held};
+use super::tree::{GRACE, ProcessTree};
 use super::{HostLink, Pipes, ancestry, directory, missing_library, streams};
 
 pub enum Event {
@@ -69,7 +69,7 @@ struct Session {
     phase: Phase,
     collector: Option<Collector>,
     collector_runs: bool,
-    family: Family,
+    tree: ProcessTree,
     launched: Launched,
     paused: bool,
     interrupted: bool,
@@ -111,7 +111,7 @@ pub fn run(request: Collect, pipes: Pipes) -> anyhow::Result<()> {
         phase: Phase::default(),
         collector: None,
         collector_runs: false,
-        family: Family::new(terminal_group),
+        tree: ProcessTree::new(terminal_group),
         launched: Launched::default(),
         interrupted: false,
         stop_at: None,
@@ -175,9 +175,9 @@ impl Session {
             }
             None => children::hide_all_from_children().context("cannot read /proc; mount it")?,
         }
-        let sink: Sink = match tether {
+        let on_chunk: ChunkHandler = match tether {
             Some(tether) => {
-                self.recorder.insert(Recorder::create(&self.request, tether, &self.events)?).sink()
+                self.recorder.insert(Recorder::create(&self.request, tether, &self.events)?).chunk_handler()
             }
             None => {
                 let mut profile = link.writer(Stream::Profile);
@@ -185,8 +185,8 @@ impl Session {
             }
         };
         let spawned = parent.map_or_else(|| collector::spawn(self.request.sudo), Ok)?;
-        self.family.collector = Some(spawned.pid);
-        self.collector = Some(Collector::watch(spawned, sink, &self.events));
+        self.tree.collector = Some(spawned.pid);
+        self.collector = Some(Collector::watch(spawned, on_chunk, &self.events));
         match &mut self.request.work {
             Work::Launch(Launch { pushed_bytes: Some(bytes), command, .. }) => {
                 let name = command.first_mut().context("no program was given")?;
@@ -219,20 +219,20 @@ impl Session {
             (self.launched.forwarding, self.launched.open_outputs) = (Some(forwarding), 2);
             streams
         };
-        self.family.pid = Some(program::start(launch, streams, self.events.clone())?);
+        self.tree.pid = Some(program::start(launch, streams, self.events.clone())?);
         Ok(())
     }
 
     fn serve(&mut self, inbox: &Receiver<Event>) {
         loop {
-            if self.phase == Phase::Ending && self.family.is_gone() {
+            if self.phase == Phase::Ending && self.tree.is_gone() {
                 self.launched.forwarding = None;
                 if self.launched.open_outputs == 0 && self.collector.is_none() {
                     return;
                 }
             }
             let deadlines =
-                [self.stop_at, self.resume_at, self.abandon_at, self.family.deadline(), self.link_dead_at()];
+                [self.stop_at, self.resume_at, self.abandon_at, self.tree.deadline(), self.link_dead_at()];
             let wait =
                 deadlines.into_iter().flatten().min().map(|at| at.saturating_duration_since(Instant::now()));
             if let Ok(event) = inbox.recv_timeout(wait.unwrap_or(Duration::MAX))
@@ -267,7 +267,7 @@ impl Session {
         {
             let _ = rustix::process::kill_process_group(group, Signal::KILL);
         }
-        self.outcome.notes.extend(self.family.meet_deadline());
+        self.outcome.notes.extend(self.tree.meet_deadline());
     }
 
     fn handle(&mut self, event: Event) -> anyhow::Result<()> {
@@ -277,7 +277,7 @@ impl Session {
             Event::Host(Err(_)) => self.lose_host(),
             Event::Control(control) => self.obey(control),
             Event::Signal(libc::SIGCHLD) => {
-                return self.family.reap().map_or(Ok(()), |status| self.program_ended(status));
+                return self.tree.reap().map_or(Ok(()), |status| self.program_ended(status));
             }
             Event::Signal(_) => self.stop(Signal::TERM),
             Event::Pushed(_) | Event::Held(_) if self.phase == Phase::Ending => {}
@@ -317,8 +317,8 @@ impl Session {
                 self.obey(control);
                 self.tell(FromSupervisor::Obeyed { paused: self.paused });
             }
-            (ToSupervisor::Interrupt, _) if self.family.deadline().is_some() && self.interrupted => {
-                self.family.end(Signal::KILL);
+            (ToSupervisor::Interrupt, _) if self.tree.deadline().is_some() && self.interrupted => {
+                self.tree.end(Signal::KILL);
             }
             (ToSupervisor::Interrupt, _) => {
                 self.interrupted = true;
@@ -346,7 +346,9 @@ impl Session {
 
     fn note_paused(&mut self, paused: bool) {
         self.paused = paused;
-        self.recorder.iter().for_each(|recorder| recorder.set_paused(paused));
+        if let Some(recorder) = &self.recorder {
+            recorder.set_paused(paused);
+        }
     }
 
     fn hear_collector(&mut self, event: CollectorEvent) -> anyhow::Result<()> {
@@ -395,7 +397,7 @@ impl Session {
     }
 
     fn arm_when_ready(&mut self) {
-        let subject = match (&self.request.work, self.family.pid) {
+        let subject = match (&self.request.work, self.tree.pid) {
             _ if self.phase > Phase::AwaitingGo || !self.collector_runs => return,
             (Work::Attach(subject), _) => subject.clone(),
             (Work::Launch(_), Some(pid)) if self.launched.held.is_some() => Subject::Launched { pid },
@@ -451,14 +453,14 @@ impl Session {
         }
         let ending = program::ending(status);
         if matches!(ending, ProgramEnd::Signalled(libc::SIGINT) | ProgramEnd::Exited(130))
-            && self.family.had_ctrl_c()
+            && self.tree.had_ctrl_c()
         {
             self.stop(Signal::INT);
             return Ok(());
         }
         self.outcome.program = Some(ending);
-        self.end_recording(Some(self.family.usage.since(self.launched.launchers_usage)));
-        if let Some(survivors) = self.family.survivors() {
+        self.end_recording(Some(self.tree.usage.since(self.launched.launchers_usage)));
+        if let Some(survivors) = self.tree.survivors() {
             let text = format!(
                 "The program left {survivors} running. Recording ended with the program: \
                  to see the rest, make it wait, or attach with --pid."
@@ -488,9 +490,9 @@ impl Session {
             (None, _) | (_, Phase::Ending) => {}
             (Some(_), Phase::Recording) => {
                 self.outcome.program = Some(ProgramEnd::Stopped);
-                self.family.end(signal);
+                self.tree.end(signal);
             }
-            (Some(_), _) => self.family.end(Signal::KILL),
+            (Some(_), _) => self.tree.end(Signal::KILL),
         }
     }
 
@@ -500,7 +502,9 @@ impl Session {
     }
 
     fn lose_host(&mut self) {
-        self.link.take().iter().for_each(HostLink::abandon);
+        if let Some(link) = self.link.take() {
+            link.abandon();
+        }
         self.abandon_at = Some(Instant::now() + GRACE);
         self.stop(Signal::TERM);
     }

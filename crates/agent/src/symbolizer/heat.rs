@@ -83,7 +83,9 @@ mod tests {
     fn hot_functions_go_early_and_cool_ones_share_a_budget() {
         let mut heat = Heat::default();
         let function = |index: u64| index << 20..(index << 20) + (10 << 10);
-        (1..=100).for_each(|index| heat.add(ModuleId(0), function(index), index));
+        for index in 1..=100 {
+            heat.add(ModuleId(0), function(index), index);
+        }
         heat.add(ModuleId(0), function(0), 100_000);
         assert_eq!(heat.take(false), [(ModuleId(0), function(0))]);
         assert_eq!(heat.take(true), [100, 99, 98].map(|index| (ModuleId(0), function(index))));

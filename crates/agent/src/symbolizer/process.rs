@@ -93,7 +93,7 @@ impl Added {
             )));
         }
         let elf = Elf::open(file).map_err(|error| format!("Its file cannot be read: {error}."))?;
-        Ok(Box::new(Symbolizer::of_file(elf, &self.module.path, &self.places, depth)))
+        Ok(Box::new(ModuleSymbols::of_file(elf, &self.module.path, &self.places, depth)))
     }
 }
 
@@ -142,8 +142,12 @@ pub fn run() -> anyhow::Result<()> {
                 worker.embed(true)?;
                 worker.answer()?;
                 (worker.names, worker.heat) = (None, Heat::default());
-                forgotten.iter().for_each(|id| drop(worker.modules.remove(id)));
-                worker.modules.values_mut().for_each(Added::end_segment);
+                for id in &forgotten {
+                    worker.modules.remove(id);
+                }
+                for added in worker.modules.values_mut() {
+                    added.end_segment();
+                }
             }
         }
     }
@@ -238,11 +242,9 @@ impl Worker {
             .ok()
             .and_then(|sizes| sizes.split(' ').nth(1)?.parse::<u64>().ok());
         if pages.is_some_and(|pages| pages * rustix::param::page_size() as u64 > MAX_MEMORY / 2) {
-            self.modules
-                .values()
-                .flat_map(|added| &added.lookup)
-                .flatten()
-                .for_each(|lookup| lookup.release_pages());
+            for lookup in self.modules.values().flat_map(|added| &added.lookup).flatten() {
+                lookup.release_pages();
+            }
         }
     }
 

@@ -1,10 +1,10 @@
-//! A sample record, and its stacks as a [`Snapshot`].
+//! A sample record, and its stacks as a [`StackSample`].
 
 use farprof_unwind::{Arch, Registers};
 use farprof_wire::{StackEnd, UNKNOWN_CPU};
 
 use super::{Body, Fields, Layout, Record, fields, read_fields};
-use crate::{Moment, Snapshot, UserStack};
+use crate::{Moment, StackSample, UserStack};
 
 const MODE_MASK: u16 = 7;
 const MODE_KERNEL: u16 = 1;
@@ -51,7 +51,7 @@ pub struct PerfSample<'a> {
     stack: Option<&'a [u8]>,
 }
 
-/// What a [`Snapshot`] borrows, kept between samples.
+/// What a [`StackSample`] borrows, kept between samples.
 #[derive(Default)]
 pub struct SampleScratch {
     kernel: Vec<u64>,
@@ -109,7 +109,12 @@ impl<'a> PerfSample<'a> {
     }
 
     /// `arch` is `None` for an architecture that cannot be unwound.
-    pub fn snapshot<'s>(&self, at: Moment, arch: Option<Arch>, scratch: &'s mut SampleScratch) -> Snapshot<'s>
+    pub fn stack_sample<'s>(
+        &self,
+        at: Moment,
+        arch: Option<Arch>,
+        scratch: &'s mut SampleScratch,
+    ) -> StackSample<'s>
     where
         'a: 's,
     {
@@ -154,7 +159,7 @@ impl<'a> PerfSample<'a> {
             _ if self.call_chain.is_empty() => UserStack::Chain(user, StackEnd::NotUnwound),
             _ => UserStack::Chain(user, StackEnd::Unstated),
         };
-        Snapshot { at, kernel, user: stack, user_chain: user }
+        StackSample { at, kernel, user: stack, user_chain: user }
     }
 
     /// The user registers, which hold the arguments when the sample is at a system call.

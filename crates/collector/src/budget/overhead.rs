@@ -14,11 +14,11 @@ pub struct Chore(u64);
 
 impl Chore {
     /// Reading blocked threads' stacks.
-    pub const LOOKS: Self = Self(10);
+    pub const INSPECT_WAITS: Self = Self(10);
     /// Finding new threads and processes in /proc.
     pub const SCAN: Self = Self(5);
     /// Reading a process's mappings, or its threads' states, before a ptrace stop.
-    pub const INSPECT: Self = Self(5);
+    pub const BEFORE_STOP: Self = Self(5);
     /// Turning perf events off and on.
     pub const TOGGLE: Self = Self(2);
     pub const RESIDENT_SIZE: Self = Self(2);
@@ -34,9 +34,9 @@ impl Chore {
 }
 
 const _: () = assert!(
-    Chore::LOOKS.0
+    Chore::INSPECT_WAITS.0
         + Chore::SCAN.0
-        + Chore::INSPECT.0
+        + Chore::BEFORE_STOP.0
         + Chore::TOGGLE.0
         + Chore::RESIDENT_SIZE.0
         + Chore::CENSUS.0

@@ -1,10 +1,11 @@
 //! Compares the CPU time that samples saw with the kernel's own account, and writes the
 //! difference as `[unsampled]`, spread over the time in which it accrued.
 //!
-//! Samples miss kernel time where we lack the rights, tasks that live less than a period, and
-//! whatever was lost. Each process's share comes from its CPU clock while it lives, and from its
-//! threads' final counts. One task has no final count, since the kernel has handed it the events
-//! that we opened. What is left at the end goes to its process, or else to the launched one.
+//! Samples miss kernel time where we lack the rights, tasks that live less than a period, and whatever was
+//! lost. A live process's total comes from its CPU clock, and an ended one's from the counts that the
+//! kernel reports as each thread exits. One task gets no such report, because it ends up owning the events
+//! that we opened. So the time left over at the end goes to that task's process, or else to the launched
+//! one.
 
 use std::ops::Range;
 
@@ -19,7 +20,7 @@ use crate::sink::Sink;
 use crate::spread::{CPU_PART, Load, evenly};
 use crate::unsampled::Unsampled;
 
-/// The clocks tell when unsampled time passed only as finely as they are read.
+/// How often the CPU clocks are read. Unsampled time is placed on the timeline no more finely than this.
 const READING_INTERVAL: u64 = 100 * MILLISECOND;
 /// Reading one takes a few microseconds, so with many processes they are read less often.
 const READING_INTERVAL_A_PROCESS: u64 = 5 * MILLISECOND;
@@ -28,7 +29,8 @@ const READING_INTERVAL_A_PROCESS: u64 = 5 * MILLISECOND;
 struct Account {
     /// CPU time that is in the result, or that was spent while we were not recording.
     settled: u64,
-    /// When nothing was last missing, and what was missing at the last reading of the clock.
+    /// The last time that the samples explained all of the CPU clock, and how much they left unexplained at
+    /// its last reading.
     since: u64,
     was_missing: u64,
     /// A reading from before the last samples were taken in.
@@ -73,7 +75,7 @@ impl Accounts {
         }
     }
 
-    /// Without them, only the events' own counts are used.
+    /// Without the processes' CPU clocks, only the events' own counts are used.
     pub fn use_clocks(&mut self, use_clocks: bool) {
         self.use_clocks = use_clocks;
     }
@@ -114,18 +116,21 @@ impl Accounts {
         self.mark_busy(at, cpu_ns);
     }
 
-    /// Half of [`Self::add_sample`]: a process's time that the caller answers for.
+    /// Marks CPU time of a process as accounted for. The caller writes its rows. [`Self::add_sample`] does
+    /// this too.
     pub fn add_cpu_time(&mut self, pid: u32, cpu_ns: u64) {
         self.account(pid).settled += cpu_ns;
         self.sampled += cpu_ns;
     }
 
-    /// The other half: where a sample is on the timeline.
+    /// Records when a sample's CPU time passed, so that unsampled time is placed around it.
+    /// [`Self::add_sample`] does this too.
     pub fn mark_busy(&mut self, at: Moment, cpu_ns: u64) {
         self.load.add(at.pid, at.time, cpu_ns);
     }
 
-    /// Writes a thread's own part of what [`Self::add_cpu_time`] was given, which no sample saw after all.
+    /// Writes as `[unsampled]` some of a thread's CPU time that [`Self::add_cpu_time`] has already
+    /// accounted for.
     pub fn write_missed(&mut self, pid: u32, tid: u32, cpu_ns: u64, sink: &mut Sink) {
         if cpu_ns > 0 {
             let thread = sink.thread(pid, tid);

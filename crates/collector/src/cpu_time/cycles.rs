@@ -19,9 +19,10 @@ use crate::perf::{PerfCapabilities, PerfEvent};
 
 const TRIAL_NS: u64 = 2 * MILLISECOND;
 const TRIAL_PERIOD: u64 = 30_000;
-/// Sixteen samples, which have only their headers.
+/// The size of sixteen samples in the trial of the counter, each of which is only a header.
 const TRIAL_BYTES: u64 = 16 * 8;
-/// Those samples span half of this on a core of 1 GHz. An emulator's take longer than all of it.
+/// The trial's samples take half of this time on a 1 GHz core. If they take longer than all of it, the
+/// counter is emulated.
 const SLOW_TRIAL_NS: u64 = MILLISECOND;
 const FIRST_SAMPLE_NS: u64 = 30 * MILLISECOND;
 
@@ -35,7 +36,7 @@ const MAX_THREADS: usize = 1 << 16;
 pub struct Counter {
     /// One for each kind of core.
     pub parts: Vec<PerfEvent>,
-    /// As it was in the trial. It sets the rate of samples, and not their weight.
+    /// The length of a cycle in the trial. It sets the rate of samples, and not their weight.
     pub cycle_ns: f64,
     /// Its interrupts are costly or late, as an emulator's are. At the usual rate the kernel would
     /// throttle it, and lower the whole machine's limit.
@@ -87,7 +88,9 @@ fn measure(trial: Attr, cpu: u32) -> Result<(f64, bool)> {
 fn spin(limit_ns: u64, done: impl Fn() -> bool) {
     let end = clock::own_thread_cpu() + limit_ns;
     while clock::own_thread_cpu() < end && !done() {
-        (0..20_000u32).for_each(|step| _ = black_box(step));
+        for step in 0..20_000u32 {
+            let _ = black_box(step);
+        }
     }
 }
 

@@ -89,7 +89,10 @@ impl Allocator {
         });
         let libraries = libraries.iter().map(|map| format!("{task}/map_files/{:x}-{:x}", map.start, map.end));
         [format!("{task}/exe")].into_iter().chain(libraries).find_map(|path| {
-            let file = std::fs::metadata(&path).ok()?.is_file().then(|| File::open(&path).ok())??;
+            if !Path::new(&path).is_file() {
+                return None;
+            }
+            let file = File::open(&path).ok()?;
             let elf = Elf::open(&file).ok().filter(is_native)?;
             Self::in_file(file, &elf)
         })

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use crate::sink::Sink;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Kind {
+pub enum BlockKind {
     Heap,
     Mapped,
 }
@@ -31,7 +31,7 @@ pub struct Labels {
     task_names: Vec<Arc<str>>,
     /// The ids are those of this segment.
     segment: u32,
-    ids: FxHashMap<(Kind, u8, Task), LabelsId>,
+    ids: FxHashMap<(BlockKind, u8, Task), LabelsId>,
 }
 
 impl Labels {
@@ -44,14 +44,14 @@ impl Labels {
     }
 
     /// The block's size is at most two to the power of `size_class`.
-    pub fn id(&mut self, kind: Kind, size_class: u8, task: Task, sink: &mut Sink) -> LabelsId {
+    pub fn id(&mut self, kind: BlockKind, size_class: u8, task: Task, sink: &mut Sink) -> LabelsId {
         if std::mem::replace(&mut self.segment, sink.segment()) != sink.segment() {
             self.ids.clear();
         }
         *self.ids.entry((kind, size_class, task)).or_insert_with(|| {
             let unit = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][usize::from(size_class / 10)];
             let mut labels = vec![
-                (names::KIND.to_owned(), if kind == Kind::Heap { "heap" } else { "mmap" }.to_owned()),
+                (names::KIND.to_owned(), if kind == BlockKind::Heap { "heap" } else { "mmap" }.to_owned()),
                 (names::SIZE.to_owned(), format!("up to {} {unit}", 1 << (size_class % 10))),
             ];
             let task = task.0.checked_sub(1).map(|index| self.task_names[index as usize].to_string());

@@ -1,4 +1,5 @@
-//! What the four rungs of `memory-consumption` share. They meet only through the [`Ladder`].
+//! What the four sources of `memory-consumption` share. They are the rungs of a ladder of fallbacks (heap
+//! shim, uprobes, page faults, resident size), and communicate only through the [`Ladder`].
 //!
 //! A launched program gets the heap shim. Where that cannot work, uprobes count the allocator's
 //! calls and page faults show who touches memory. Resident size is always read: a process whose
@@ -32,7 +33,8 @@ pub struct Ladder {
     pub is_blind: bool,
     /// Whether to sample a launched program's page faults from its start.
     pub samples_faults_at_launch: bool,
-    /// From the resident sizes, until the shim has held them against the heap that it saw.
+    /// Each process's growth in resident size. It waits here until the heap source compares it with the
+    /// heap that the shim saw.
     pub growth: Option<Vec<Growth>>,
     /// Running processes whose page faults are to be sampled from now on.
     pub wants_faults: Vec<u32>,

@@ -36,7 +36,7 @@ impl Decoder<'_> {
     }
 }
 
-/// The samples that wait in the rings and are to be kept, with each CPU's as a part.
+/// The samples that wait in the rings and that thinning will keep, as a batch with one part for each CPU.
 pub struct Waiting<'a> {
     pub cpus: &'a [CpuRings],
     pub decoder: &'a Decoder<'a>,

@@ -24,9 +24,9 @@ const SPARE_DESCRIPTORS: u64 = 300;
 const RESCANS: usize = 3;
 
 /// The events on one thread, or on everything.
-struct Watched {
+struct OpenEvents {
     tasks: Vec<Event>,
-    /// Each with the number of its attributes.
+    /// Each open event, with its index in the plan's list of events.
     sampling: Vec<(usize, Event)>,
     _apart: Option<Event>,
 }
@@ -41,8 +41,8 @@ pub struct Followed {
     muted: Vec<bool>,
     /// Threads that there were no descriptors for.
     pub left_out: FxHashSet<u32>,
-    threads: FxHashMap<u32, Watched>,
-    whole_cpus: Option<Watched>,
+    threads: FxHashMap<u32, OpenEvents>,
+    whole_cpus: Option<OpenEvents>,
     /// Each open event's place in `events`, by the kernel's id for it.
     pub numbers_by_id: FxHashMap<u64, usize>,
     /// The totals of closed events, by number.
@@ -51,9 +51,10 @@ pub struct Followed {
     pub may_overlap: bool,
 }
 
-/// Hold this beside the inherited events of a thread. Without an event that is not inherited, the
-/// kernel takes a child's events for a copy of the thread's. At a switch between the two it then
-/// swaps the counts of `inherit_stat` events by their place in lists that differ in order.
+/// Opens a dummy event that is not inherited. Keep it open for as long as the thread's inherited events. If
+/// all of a thread's events are inherited, the kernel treats each child's as a clone of them. At a switch
+/// between the two it then swaps the counts of `inherit_stat` events by position, although the two lists
+/// are ordered differently.
 pub fn keep_apart(tid: u32) -> io::Result<Event> {
     let mut attr = idle_attr();
     attr.set_disabled(1);
@@ -85,7 +86,7 @@ impl Followed {
         self.whole_cpus.is_some()
     }
 
-    /// The number of the attributes of the sampling event with this id.
+    /// The index in the plan of the sampling event with this kernel id.
     pub fn number_of(&self, event_id: u64) -> Option<usize> {
         self.numbers_by_id.get(&event_id).copied()
     }
@@ -94,7 +95,7 @@ impl Followed {
         &self.events[number]
     }
 
-    fn open(&mut self, watch: Watch, at_exec: bool, rings: &Rings) -> io::Result<Watched> {
+    fn open(&mut self, watch: Watch, at_exec: bool, rings: &Rings) -> io::Result<OpenEvents> {
         let open = |attr: &Attr, enabled: bool, cpu, ring| {
             let mut attr = *attr;
             attr.set_inherit((watch != Watch::Everything).into());
@@ -114,7 +115,7 @@ impl Followed {
             Watch::Thread(tid) if is_mixed && self.task_attr.inherit_stat() == 1 => Some(keep_apart(tid)?),
             _ => None,
         };
-        let mut watched = Watched { tasks: Vec::new(), sampling: Vec::new(), _apart };
+        let mut watched = OpenEvents { tasks: Vec::new(), sampling: Vec::new(), _apart };
         for rings in &rings.cpus {
             watched.tasks.push(open(&self.task_attr, true, rings.cpu, &rings.rings[TASK_RING])?);
             if !self.sampled_cpus.contains(&rings.cpu) {
@@ -227,7 +228,7 @@ impl Followed {
         }
     }
 
-    /// The totals of all the sampling events with these attributes.
+    /// The totals of one of the plan's events, over all its threads and CPUs.
     pub fn counts(&self, number: usize) -> Counts {
         let events = self.sampling().filter(|(own, _)| *own == number);
         events.fold(self.closed[number], |sum, (_, event)| add(sum, event))

@@ -103,7 +103,8 @@ impl Rings {
                 "the target has too little free memory\nFree some, or raise the memory limit of the login's control group."
             } else {
                 let rings = cpus.iter().map(|&cpu| {
-                    // Three quarters of a batched ring are our time to answer.
+                    // Waking at a quarter leaves the other three quarters of the ring to fill while we get
+                    // to it.
                     let wake_bytes = |place, size| if place == TASK_RING { 1 } else { size / 4 };
                     let rings = sizes
                         .iter()

@@ -25,9 +25,10 @@ use farprof_sys::ring::Ring;
 /// Task records come in bursts. After one has woken us, the next waits this long.
 const TASK_WAKE_INTERVAL: u64 = MILLISECOND;
 const TRAILER_FIELDS: u64 = fields::TID | fields::TIME | fields::ID | fields::CPU;
-/// With many CPUs some ring is always due, and each turn looks at all. So turns are this far apart for each.
+/// The least time between two drains, for each CPU. With many CPUs some ring is always ready, and every
+/// drain visits them all.
 const TURN_INTERVAL_A_CPU: u64 = 16_000;
-/// Another thread unwinds for each so many samples that wait, and for each so many CPUs.
+/// One more thread unwinds for every so many waiting samples, and for every so many CPUs.
 const SAMPLES_A_THREAD: usize = 512;
 const CPUS_A_THREAD: usize = 16;
 const MAX_THREADS: usize = 8;
@@ -133,7 +134,9 @@ impl PerfStream {
                     let obstacle = crate::obstacles::to_perf(&error, 0);
                     bail!("may not sample the whole system: {}\n{}", obstacle.text, obstacle.remedy);
                 }
-                procfs::pids().into_iter().for_each(|pid| sink.processes().adopt(pid));
+                for pid in procfs::pids() {
+                    sink.processes().adopt(pid);
+                }
             }
             _ => {}
         }
@@ -164,7 +167,9 @@ impl PerfStream {
         if !pids.is_empty() {
             self.followed.attach(pids, &self.rings, sink)?;
             // Mappings made from now on have records, so none can fall in between.
-            pids.iter().for_each(|pid| sink.processes().adopt(*pid));
+            for pid in pids {
+                sink.processes().adopt(*pid);
+            }
         }
         Ok(())
     }
@@ -183,7 +188,8 @@ impl PerfStream {
         rests.fold(self.next_live_read.min(sink.next_prompt_wake(self.period)), u64::min)
     }
 
-    /// Gives a rest to each group of rings that woke the loop.
+    /// Keeps each group of rings that woke the loop from waking it again for a short while, so that records
+    /// are read in batches.
     pub fn woken(&mut self, [by_tasks, by_samples]: [bool; 2], now: u64) {
         if by_tasks {
             self.next_task_wake = now + TASK_WAKE_INTERVAL;
@@ -283,7 +289,9 @@ impl PerfStream {
         sink.end_batch();
         if lost_task_records {
             let pids: Vec<u32> = sink.tasks().live_processes().collect();
-            pids.into_iter().for_each(|pid| sink.processes().reread_maps(pid));
+            for pid in pids {
+                sink.processes().reread_maps(pid);
+            }
             sink.warn("Some records of new processes and mappings were lost, so some frames may be missing or misplaced.".into());
         }
     }

@@ -26,10 +26,9 @@ impl UnmarkedExecs {
                 let Some(mut records) = self.0.remove(&pid) else { return };
                 records.push(bytes.to_vec());
                 if mapped.path == b"[vdso]" {
-                    records
-                        .iter()
-                        .filter_map(|bytes| Record::parse(layout, bytes))
-                        .for_each(|record| replay(record, sink));
+                    for record in records.iter().filter_map(|bytes| Record::parse(layout, bytes)) {
+                        replay(record, sink);
+                    }
                 } else if records.len() < MAX_RECORDS {
                     self.0.insert(pid, records);
                 }

@@ -37,9 +37,10 @@ impl DebugTables {
         module.on_missing_rule(move || {
             let own = root.as_ref().map(|root| Root::system(format!("/proc/self/fd/{}", root.as_raw_fd())));
             let places = own.map_or(places.clone(), |own| places.inside(own));
-            elf.section(".debug_frame")
-                .is_none()
-                .then(|| debug_frame(&identify(&elf, false), &path, &places))?
+            if elf.section(".debug_frame").is_some() {
+                return None;
+            }
+            debug_frame(&identify(&elf, false), &path, &places)
         });
     }
 }

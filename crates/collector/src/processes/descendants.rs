@@ -20,19 +20,14 @@ pub struct Descendants {
     /// A task shows in /proc a little after it has got its id, so each change takes two scans.
     scan_again: bool,
     scanned_at: u64,
-    /// How long the last scan puts off the next.
+    /// The least time until the next scan, which follows from the cost of the last.
     interval: u64,
-}
-
-fn parent_of(pid: u32) -> Option<u32> {
-    let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-    str::from_utf8(procfs::stat_fields(&stat).nth(1)?).ok()?.parse().ok()
 }
 
 impl Descendants {
     pub fn launch(&mut self, pid: u32) {
         self.attach(pid);
-        self.reaper = parent_of(pid);
+        self.reaper = procfs::parent_of(pid);
     }
 
     /// Takes in a running process, but not the children that it has already.
@@ -67,7 +62,7 @@ impl Descendants {
         self.members.retain(|pid| pids.contains(pid));
         self.strangers.retain(|pid| pids.contains(pid));
         let unknown = pids.iter().filter(|pid| !self.contains(**pid) && !self.strangers.contains(pid));
-        let mut unknown: Vec<_> = unknown.filter_map(|pid| Some((*pid, parent_of(*pid)?))).collect();
+        let mut unknown: Vec<_> = unknown.filter_map(|pid| Some((*pid, procfs::parent_of(*pid)?))).collect();
         let mut new = Vec::new();
         // A child may be listed before its parent.
         while let Some(index) = unknown.iter().position(|(pid, parent)| self.is_member(*pid, *parent)) {

@@ -24,8 +24,8 @@ use crate::symbolizer::{Stamp, SymbolizerHandle};
 const KEPT_FILES: usize = 256;
 const KEPT_ROOTS: usize = 16;
 const MAX_IMAGE_BYTES: u64 = 16 << 20;
-/// `cp` overwrites a file in place, which an open descriptor does not survive. That befalls files
-/// that are being worked on, so the small ones written this recently are copied into memory.
+/// `cp` overwrites a file in place, which changes what an open descriptor reads. That mostly happens to
+/// files under development, so small files written this recently are copied into memory.
 const FRESH_AGE: Duration = Duration::from_secs(24 * 3600);
 const MAX_COPY_BYTES: usize = 6 << 20;
 const MAX_COPIED_BYTES: usize = 12 << 20;
@@ -59,8 +59,8 @@ struct Found {
 pub struct Files {
     loaded: HashMap<(Vec<u8>, Version), Arc<LoadedModule>>,
     unnamed: FxHashMap<ModuleId, Unnamed>,
-    /// Each by its mount namespace and inode, the latest first. A process that has ended before
-    /// we look most likely had one of these.
+    /// The root directories of the subject's processes, by mount namespace and inode, the latest first.
+    /// They are tried for a process that has ended before we open its files.
     roots: Vec<([u64; 3], Arc<File>)>,
     debug_tables: DebugTables,
     copied_bytes: usize,

@@ -18,7 +18,7 @@ use farprof_wire::collector::{FromCollector, Plan, Subject, ToCollector, Usage};
 use farprof_wire::{Method, Record, link};
 use rustix::event::{PollFd, PollFlags};
 
-use crate::affinity::Placement;
+use crate::affinity::Affinity;
 use crate::machine;
 use crate::source::{End, Sources};
 use crate::subject::Members;
@@ -37,7 +37,7 @@ pub enum Ending {
 pub struct Run {
     sources: Sources,
     members: Members,
-    placement: Placement,
+    placement: Affinity,
     /// Unbuffered, so that `poll` sees every message.
     control: File,
     poll: fn(&mut [PollFd], RunClock, u64) -> io::Result<()>,
@@ -67,7 +67,7 @@ fn poll_until(descriptors: &mut [PollFd], clock: RunClock, deadline: u64) -> io:
 }
 
 impl Run {
-    pub fn new(sources: Sources, members: Members, placement: Placement, control: File) -> Self {
+    pub fn new(sources: Sources, members: Members, placement: Affinity, control: File) -> Self {
         let (paused, reports_pauses, method) = (false, false, None);
         Self { sources, members, placement, control, poll: poll_until, paused, reports_pauses, method }
     }

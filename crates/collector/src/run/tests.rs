@@ -127,7 +127,7 @@ fn run(subject: Subject, script: Vec<(u64, Act)>, fakes: Vec<Fake>) -> Outcome {
         Sources { list, sink, perf: Perf::new(Err(refused), Vec::new(), false), pause_requests: Vec::new() };
     let members = Members::find(&subject, &Output::start(io::sink()).unwrap().0).unwrap();
 
-    let mut run = Run::new(sources, members, Placement::new(), OwnedFd::from(reader).into());
+    let mut run = Run::new(sources, members, Affinity::new(), OwnedFd::from(reader).into());
     run.poll = poll_or_skip;
     run.begin(&plan, &subject).unwrap();
     let (ending, end) = run.record().unwrap();

@@ -56,7 +56,7 @@ impl Coarse {
         (self.open.len() as u64 * SECOND / ROWS_A_SECOND).max(MILLISECOND)
     }
 
-    /// Adds a row that no later one will stand for.
+    /// Adds a shed row for good. Unlike a thinned sample's, its weight cannot pass to a later sample.
     pub fn add(&mut self, key: Key, frame: Frame, during: Range<u64>, values: &[u64]) {
         let longest = ROWS_A_TOTAL * self.spacing();
         if let Entry::Occupied(total) = self.open.entry(key)

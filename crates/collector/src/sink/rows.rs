@@ -73,7 +73,7 @@ impl Sink {
 
     /// Makes the totals of these series since the last call replace all their earlier ones.
     pub fn replace_totals(&mut self, series: &[SeriesId]) {
-        self.capture.writer.end_snapshot(series);
+        self.capture.writer.end_level_snapshot(series);
     }
 
     /// Whether the link is too slow for stacks, so that rows are being shed.
@@ -118,8 +118,8 @@ impl Sink {
     }
 
     fn unwind_and_write(&mut self, row: Row, sample: &PerfSample) {
-        let snapshot = sample.snapshot(row.at, Some(Arch::NATIVE), &mut self.scratch);
-        self.capture.sample(&snapshot, row.series, row.labels, row.values);
+        let stack_sample = sample.stack_sample(row.at, Some(Arch::NATIVE), &mut self.scratch);
+        self.capture.sample(&stack_sample, row.series, row.labels, row.values);
     }
 
     fn coarse_key(&mut self, Row { series, at, labels, .. }: Row) -> Key {

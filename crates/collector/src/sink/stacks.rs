@@ -2,15 +2,15 @@
 
 use std::cell::RefMut;
 
-use farprof_capture::{Batch, LiveStacks, Snapshot, Unwound};
+use farprof_capture::{Batch, LiveStacks, StackSample, Unwound};
 use farprof_unwind::{Memory, Registers};
 
 use super::Sink;
 use crate::runtimes::Runtimes;
 
 impl Sink {
-    pub fn unwind(&mut self, snapshot: &Snapshot) -> &Unwound {
-        self.capture.unwind(snapshot)
+    pub fn unwind(&mut self, stack_sample: &StackSample) -> &Unwound {
+        self.capture.unwind(stack_sample)
     }
 
     /// Unwinds a thread that is stopped or blocked, so that its memory holds still.

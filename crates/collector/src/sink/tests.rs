@@ -16,12 +16,12 @@ thread_local!(pub static NOW: Cell<u64> = const { Cell::new(0) });
 pub struct FakeLink {
     output: Output,
     pipe: PipeReader,
-    seen: Seen,
+    seen: Received,
     decoders: BTreeMap<u32, SegmentDecoder>,
 }
 
 #[derive(Default)]
-pub struct Seen {
+pub struct Received {
     pub records: Vec<Record>,
     pub messages: Vec<FromCollector>,
     /// The sum of each row's first value.
@@ -32,7 +32,7 @@ pub fn fake_sink(plan: &Plan) -> (Sink, FakeLink) {
     let (pipe, writer) = std::io::pipe().unwrap();
     let (output, _) = Output::start(writer).unwrap();
     let sink = Sink::new(plan, RunClock::driven_by(|| NOW.get()), SymbolizerHandle::idle(), output.clone());
-    (sink, FakeLink { output, pipe, seen: Seen::default(), decoders: BTreeMap::new() })
+    (sink, FakeLink { output, pipe, seen: Received::default(), decoders: BTreeMap::new() })
 }
 
 impl FakeLink {
@@ -42,7 +42,7 @@ impl FakeLink {
     }
 
     /// Reads all that has been sent.
-    pub fn catch_up(&mut self) -> &Seen {
+    pub fn catch_up(&mut self) -> &Received {
         self.output.send(FromCollector::Notice("caught up".into()));
         loop {
             match link::receive(&self.pipe).unwrap() {
@@ -67,7 +67,7 @@ impl FakeLink {
     }
 }
 
-impl Seen {
+impl Received {
     fn shed(&self) -> u64 {
         let count = |record: &Record| {
             if let Record::Loss { kind: LossKind::Shed, count, .. } = *record { count } else { 0 }

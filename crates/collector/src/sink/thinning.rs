@@ -15,7 +15,8 @@ const LIGHT: f64 = 0.5;
 /// Beyond this, a timeline would be too lumpy, and the shed samples cost more than the kept ones.
 const MAX_ONE_IN: u64 = 64;
 
-/// Picks one sample in so many by a hash of its moment, so that each thread of ours picks the same.
+/// Keeps one sample in N, by a hash of its thread and time, so that all the threads that unwind agree on
+/// which.
 #[derive(Clone, Copy)]
 pub struct Keep(u64);
 

@@ -22,18 +22,18 @@ use super::protocol::{Batch, Death, Reply, Request, Stamp, send_file};
 /// A symbolizer that spends this long on one module, even on a busy machine, is stuck.
 const PATIENCE: Duration = Duration::from_secs(120);
 
-struct Source {
+struct ModuleFile {
     module: Module,
     file: Option<Arc<File>>,
     root: Option<Arc<File>>,
     depth: Depth,
-    /// What ended the last symbolizer that read it.
+    /// Why the symbolizer died, the last time that it read this module.
     death: Option<Death>,
     stamp: Option<Stamp>,
 }
 
 enum Job {
-    Add(ModuleId, Source),
+    Add(ModuleId, ModuleFile),
     Retire(ModuleId),
     Name { segment: u32, new_frames: Vec<Frame>, leaves: Vec<Frame>, sources: Vec<(ModuleId, SourceSpan)> },
 }
@@ -45,24 +45,24 @@ pub struct SymbolizerHandle {
 }
 
 impl SymbolizerHandle {
-    /// `sink` takes the chunks of names, on another thread, and may block.
+    /// `deliver` takes the chunks of names, on another thread, and may block.
     pub fn spawn(
         naming: &Naming,
         user: LoginUser,
-        sink: impl Fn(SealedChunk) + Send + 'static,
+        deliver: impl Fn(SealedChunk) + Send + 'static,
     ) -> io::Result<Self> {
         let process = Some(Process::start(naming, user)?);
-        let keeper = Keeper {
+        let feeder = Feeder {
             naming: naming.clone(),
             user,
-            sink,
+            deliver,
             process,
             sources: FxHashMap::default(),
             retired: FxHashMap::default(),
             segment: None,
         };
         let (jobs, queue) = mpsc::channel();
-        let thread = thread::Builder::new().name("symbolizer".to_owned()).spawn(|| keeper.run(queue))?;
+        let thread = thread::Builder::new().name("symbolizer".to_owned()).spawn(|| feeder.run(queue))?;
         Ok(Self { jobs, thread })
     }
 
@@ -88,7 +88,7 @@ impl SymbolizerHandle {
         };
         let _ = self.jobs.send(Job::Add(
             id,
-            Source { module: module.clone(), file, root, depth: Depth::Lines, death: None, stamp },
+            ModuleFile { module: module.clone(), file, root, depth: Depth::Lines, death: None, stamp },
         ));
     }
 
@@ -156,18 +156,18 @@ impl Drop for Process {
     }
 }
 
-struct Keeper<Sink> {
+struct Feeder<Deliver> {
     naming: Naming,
     user: LoginUser,
-    sink: Sink,
+    deliver: Deliver,
     process: Option<Process>,
-    sources: FxHashMap<ModuleId, Source>,
+    sources: FxHashMap<ModuleId, ModuleFile>,
     /// Modules that nothing maps, each with whether it may have frames in this segment.
     retired: FxHashMap<ModuleId, bool>,
     segment: Option<u32>,
 }
 
-impl<Sink: Fn(SealedChunk)> Keeper<Sink> {
+impl<Deliver: Fn(SealedChunk)> Feeder<Deliver> {
     fn run(mut self, queue: mpsc::Receiver<Job>) {
         for job in queue {
             match job {
@@ -188,9 +188,13 @@ impl<Sink: Fn(SealedChunk)> Keeper<Sink> {
     fn end_segment(&mut self) {
         let unused = self.retired.extract_if(|_, is_used| !std::mem::take(is_used));
         let forgotten: Vec<_> = unused.map(|(id, _)| id).collect();
-        forgotten.iter().for_each(|id| drop(self.sources.remove(id)));
+        for id in &forgotten {
+            self.sources.remove(id);
+        }
         if let (Some(_), Some(process)) = (self.segment, &mut self.process) {
-            forgotten.iter().for_each(|id| _ = process.added.remove(id));
+            for id in &forgotten {
+                process.added.remove(id);
+            }
             let _ = self.ask(&Request::EndSegment { forgotten });
         }
     }
@@ -203,11 +207,15 @@ impl<Sink: Fn(SealedChunk)> Keeper<Sink> {
         sources: Vec<(ModuleId, SourceSpan)>,
     ) {
         let mut batches = BTreeMap::<_, Batch>::new();
-        new_frames
-            .iter()
-            .for_each(|frame| batches.entry(frame.module).or_default().new_addresses.push(frame.address));
-        leaves.iter().for_each(|frame| batches.entry(frame.module).or_default().leaves.push(frame.address));
-        sources.into_iter().for_each(|(module, span)| batches.entry(module).or_default().sources.push(span));
+        for frame in new_frames {
+            batches.entry(frame.module).or_default().new_addresses.push(frame.address);
+        }
+        for frame in leaves {
+            batches.entry(frame.module).or_default().leaves.push(frame.address);
+        }
+        for (module, span) in sources {
+            batches.entry(module).or_default().sources.push(span);
+        }
         for module in batches.keys() {
             self.retired.entry(*module).and_modify(|is_used| *is_used = true);
         }
@@ -228,7 +236,7 @@ impl<Sink: Fn(SealedChunk)> Keeper<Sink> {
                                 Run `farprof finalize` with --target or --search-dir.";
                     let note = Record::Note(Note { limits_trust: true, text: text.to_owned() });
                     self.sources.clear();
-                    return (self.sink)(Record::seal(RUN_SEGMENT, &[note]));
+                    return (self.deliver)(Record::seal(RUN_SEGMENT, &[note]));
                 }
             }
         }
@@ -258,7 +266,7 @@ impl<Sink: Fn(SealedChunk)> Keeper<Sink> {
                     death.explanation("file")
                 ));
                 let status = SymbolStatus { advice, ..SymbolStatus::default() };
-                (self.sink)(Record::seal(segment, &[Record::SymbolStatus(id, status)]));
+                (self.deliver)(Record::seal(segment, &[Record::SymbolStatus(id, status)]));
             }
         }
         Err(reading)
@@ -271,7 +279,7 @@ impl<Sink: Fn(SealedChunk)> Keeper<Sink> {
         };
         if let Request::Name { modules, .. } = request {
             for id in modules.iter().map(|batch| batch.module).filter(|id| process.added.insert(*id)) {
-                let Source { module, file, root, depth, death, stamp } = &self.sources[&id];
+                let ModuleFile { module, file, root, depth, death, stamp } = &self.sources[&id];
                 link::send(
                     &process.socket,
                     &Request::Add { id, module: module.clone(), depth: *depth, death: *death, stamp: *stamp },
@@ -284,7 +292,7 @@ impl<Sink: Fn(SealedChunk)> Keeper<Sink> {
         loop {
             match link::receive(&process.socket)? {
                 Reply::Reading(id) => *reading = Some(id),
-                Reply::Chunk(chunk) => (self.sink)(chunk),
+                Reply::Chunk(chunk) => (self.deliver)(chunk),
                 Reply::Done => return Ok(()),
             }
         }

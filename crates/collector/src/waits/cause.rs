@@ -13,7 +13,7 @@ use farprof_sys::clock::RunClock;
 const MAX_POLLED: u64 = 8;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum WaitKind {
     /// A mutex, condition, semaphore or file lock.
     Lock,
     Sleep,
@@ -32,7 +32,7 @@ pub enum Kind {
     Unknown,
 }
 
-impl Kind {
+impl WaitKind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Lock => "lock",
@@ -53,20 +53,23 @@ impl Kind {
 
     /// What being in this kernel function shows.
     pub fn of_kernel_function(name: &str) -> Option<Self> {
-        const PREFIXES: [(Kind, &[&str]); 7] = [
+        const PREFIXES: [(WaitKind, &[&str]); 7] = [
             (
-                Kind::Disk,
+                WaitKind::Disk,
                 &["io_schedule", "folio_wait", "wait_on_page", "jbd2_log_wait", "balance_dirty", "rpc_wait"],
             ),
             (
-                Kind::Pipe,
+                WaitKind::Pipe,
                 &["pipe_read", "pipe_write", "pipe_wait", "anon_pipe_", "fifo_open", "wait_for_partner"],
             ),
-            (Kind::Network, &["sk_wait", "sk_stream_wait", "inet_", "unix_", "tcp_", "__skb_wait", "sock_"]),
-            (Kind::Terminal, &["n_tty_"]),
-            (Kind::Lock, &["futex_wait", "rwsem_down", "__mutex_lock", "locks_lock", "fcntl_setlk"]),
-            (Kind::Sleep, &["hrtimer_nanosleep"]),
-            (Kind::Stopped, &["do_signal_stop", "ptrace_stop", "__refrigerator", "do_freezer_trap"]),
+            (
+                WaitKind::Network,
+                &["sk_wait", "sk_stream_wait", "inet_", "unix_", "tcp_", "__skb_wait", "sock_"],
+            ),
+            (WaitKind::Terminal, &["n_tty_"]),
+            (WaitKind::Lock, &["futex_wait", "rwsem_down", "__mutex_lock", "locks_lock", "fcntl_setlk"]),
+            (WaitKind::Sleep, &["hrtimer_nanosleep"]),
+            (WaitKind::Stopped, &["do_signal_stop", "ptrace_stop", "__refrigerator", "do_freezer_trap"]),
         ];
         let found =
             PREFIXES.iter().find(|(_, prefixes)| prefixes.iter().any(|prefix| name.starts_with(prefix)));
@@ -76,26 +79,26 @@ impl Kind {
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Cause {
-    pub kind: Kind,
+    pub kind: WaitKind,
     pub object: Option<String>,
 }
 
-impl From<Kind> for Cause {
-    fn from(kind: Kind) -> Self {
+impl From<WaitKind> for Cause {
+    fn from(kind: WaitKind) -> Self {
         Self { kind, object: None }
     }
 }
 
 /// A system call that can block, by what its arguments mean.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Call {
+pub enum BlockingCall {
     Futex,
     /// The first argument is a descriptor.
     OnDescriptor,
     Poll,
     Select,
     Epoll,
-    Plain(Kind),
+    Plain(WaitKind),
 }
 
 macro_rules! calls {
@@ -104,23 +107,23 @@ macro_rules! calls {
     };
 }
 
-const CALLS: &[(libc::c_long, &str, Call)] = calls! {
-    Call::Futex => SYS_futex;
-    Call::OnDescriptor => SYS_read SYS_write SYS_readv SYS_writev SYS_pread64 SYS_pwrite64 SYS_preadv SYS_pwritev
+const CALLS: &[(libc::c_long, &str, BlockingCall)] = calls! {
+    BlockingCall::Futex => SYS_futex;
+    BlockingCall::OnDescriptor => SYS_read SYS_write SYS_readv SYS_writev SYS_pread64 SYS_pwrite64 SYS_preadv SYS_pwritev
         SYS_preadv2 SYS_pwritev2 SYS_fsync SYS_fdatasync SYS_fallocate SYS_ftruncate SYS_getdents64 SYS_accept
         SYS_accept4 SYS_connect SYS_recvfrom SYS_recvmsg SYS_recvmmsg SYS_sendto SYS_sendmsg SYS_sendmmsg;
-    Call::Poll => SYS_ppoll #[cfg(target_arch = "x86_64")] SYS_poll;
-    Call::Select => SYS_pselect6 #[cfg(target_arch = "x86_64")] SYS_select;
-    Call::Epoll => SYS_epoll_pwait SYS_epoll_pwait2 SYS_io_uring_enter #[cfg(target_arch = "x86_64")] SYS_epoll_wait;
-    Call::Plain(Kind::Sleep) => SYS_nanosleep SYS_clock_nanosleep;
-    Call::Plain(Kind::Lock) => SYS_futex_waitv SYS_semop SYS_semtimedop SYS_flock SYS_fcntl;
-    Call::Plain(Kind::Disk) => SYS_sync SYS_syncfs SYS_msync SYS_io_getevents;
-    Call::Plain(Kind::Pipe) => SYS_msgrcv SYS_msgsnd SYS_mq_timedreceive SYS_mq_timedsend;
-    Call::Plain(Kind::Join) => SYS_wait4 SYS_waitid SYS_clone SYS_clone3 #[cfg(target_arch = "x86_64")] SYS_vfork;
-    Call::Plain(Kind::Signal) => SYS_rt_sigsuspend SYS_rt_sigtimedwait #[cfg(target_arch = "x86_64")] SYS_pause;
+    BlockingCall::Poll => SYS_ppoll #[cfg(target_arch = "x86_64")] SYS_poll;
+    BlockingCall::Select => SYS_pselect6 #[cfg(target_arch = "x86_64")] SYS_select;
+    BlockingCall::Epoll => SYS_epoll_pwait SYS_epoll_pwait2 SYS_io_uring_enter #[cfg(target_arch = "x86_64")] SYS_epoll_wait;
+    BlockingCall::Plain(WaitKind::Sleep) => SYS_nanosleep SYS_clock_nanosleep;
+    BlockingCall::Plain(WaitKind::Lock) => SYS_futex_waitv SYS_semop SYS_semtimedop SYS_flock SYS_fcntl;
+    BlockingCall::Plain(WaitKind::Disk) => SYS_sync SYS_syncfs SYS_msync SYS_io_getevents;
+    BlockingCall::Plain(WaitKind::Pipe) => SYS_msgrcv SYS_msgsnd SYS_mq_timedreceive SYS_mq_timedsend;
+    BlockingCall::Plain(WaitKind::Join) => SYS_wait4 SYS_waitid SYS_clone SYS_clone3 #[cfg(target_arch = "x86_64")] SYS_vfork;
+    BlockingCall::Plain(WaitKind::Signal) => SYS_rt_sigsuspend SYS_rt_sigtimedwait #[cfg(target_arch = "x86_64")] SYS_pause;
 };
 
-impl Call {
+impl BlockingCall {
     pub fn numbered(number: libc::c_long) -> Option<Self> {
         CALLS.iter().find(|call| call.0 == number).map(|call| call.2)
     }
@@ -149,10 +152,10 @@ impl Call {
 pub struct Blocked {
     pub pid: u32,
     pub time: u64,
-    pub call: Option<Call>,
+    pub call: Option<BlockingCall>,
     pub arguments: [u64; 3],
     /// What the kernel's side shows.
-    pub hint: Option<Kind>,
+    pub hint: Option<WaitKind>,
 }
 
 /// A cause that was looked up after the thread blocked.
@@ -198,30 +201,30 @@ impl Blocked {
             tasks.thread_name(tid).is_some() || Path::new(&format!("/proc/{}/task/{tid}", self.pid)).exists()
         };
         let cause = match self.call {
-            _ if self.hint == Some(Kind::Stopped) => Kind::Stopped.into(),
+            _ if self.hint == Some(WaitKind::Stopped) => WaitKind::Stopped.into(),
             // The C library joins a thread by waiting for the kernel to clear its id.
-            Some(Call::Futex)
+            Some(BlockingCall::Futex)
                 if second & FUTEX_PRIVATE == 0 && third as u32 > 2 && is_thread(third as u32) =>
             {
-                named(Kind::Join, format!("thread {}", third as u32))
+                named(WaitKind::Join, format!("thread {}", third as u32))
             }
-            Some(Call::Futex) => {
+            Some(BlockingCall::Futex) => {
                 let futex = format!("futex {first:#x} in pid {}", self.pid);
                 let variable = tasks.space(self.pid).and_then(|space| variables.name(space, first));
-                named(Kind::Lock, variable.map(|name| format!("{name} ({futex})")).unwrap_or(futex))
+                named(WaitKind::Lock, variable.map(|name| format!("{name} ({futex})")).unwrap_or(futex))
             }
-            Some(Call::OnDescriptor) => {
-                let sure = named(self.hint.unwrap_or(Kind::Other), self.descriptor_name(first as i32));
+            Some(BlockingCall::OnDescriptor) => {
+                let sure = named(self.hint.unwrap_or(WaitKind::Other), self.descriptor_name(first as i32));
                 return self.of_descriptors(&[first as i32], sure, descriptors);
             }
-            Some(Call::Poll) if second as u32 == 0 => Kind::Sleep.into(),
-            Some(Call::Select) if first as u32 == 0 => Kind::Sleep.into(),
-            Some(Call::Poll) if second <= MAX_POLLED => {
+            Some(BlockingCall::Poll) if second as u32 == 0 => WaitKind::Sleep.into(),
+            Some(BlockingCall::Select) if first as u32 == 0 => WaitKind::Sleep.into(),
+            Some(BlockingCall::Poll) if second <= MAX_POLLED => {
                 let entries =
                     (0..second).map(|index| Some(memory.word(first.checked_add(8 * index)?)? as i32));
                 return self.of_polled(&entries.collect::<Option<Vec<_>>>().unwrap_or_default(), descriptors);
             }
-            Some(Call::Select) if first as u32 <= u64::BITS => {
+            Some(BlockingCall::Select) if first as u32 <= u64::BITS => {
                 let mut sets =
                     [second, third].into_iter().filter(|set| *set != 0).map(|set| memory.word(set));
                 let bits = sets.try_fold(0, |all, set| Some(all | set?)).unwrap_or(0);
@@ -229,10 +232,10 @@ impl Blocked {
                 return self
                     .of_polled(if polled.len() as u64 <= MAX_POLLED { &polled } else { &[] }, descriptors);
             }
-            Some(Call::Poll | Call::Select) => Kind::Poll.into(),
-            Some(Call::Epoll) => named(Kind::Poll, self.descriptor_name(first as i32)),
-            Some(Call::Plain(kind)) => kind.into(),
-            None => self.hint.unwrap_or(Kind::Other).into(),
+            Some(BlockingCall::Poll | BlockingCall::Select) => WaitKind::Poll.into(),
+            Some(BlockingCall::Epoll) => named(WaitKind::Poll, self.descriptor_name(first as i32)),
+            Some(BlockingCall::Plain(kind)) => kind.into(),
+            None => self.hint.unwrap_or(WaitKind::Other).into(),
         };
         cause.into()
     }
@@ -242,10 +245,10 @@ impl Blocked {
     }
 
     fn of_polled(&self, numbers: &[i32], descriptors: &mut Descriptors) -> LateCause {
-        let mut late = self.of_descriptors(numbers, Kind::Poll.into(), descriptors);
+        let mut late = self.of_descriptors(numbers, WaitKind::Poll.into(), descriptors);
         // Files are always ready, so it is something else that holds the thread.
-        if matches!(late.cause.kind, Kind::Disk | Kind::Other) {
-            late.cause.kind = Kind::Poll;
+        if matches!(late.cause.kind, WaitKind::Disk | WaitKind::Other) {
+            late.cause.kind = WaitKind::Poll;
         }
         late
     }
@@ -281,7 +284,7 @@ mod tests {
 
     use super::*;
 
-    fn cause_of(call: Call, arguments: [u64; 3], bytes: &[u8]) -> LateCause {
+    fn cause_of(call: BlockingCall, arguments: [u64; 3], bytes: &[u8]) -> LateCause {
         let blocked = Blocked { pid: std::process::id(), time: 0, call: Some(call), arguments, hint: None };
         let mut tasks = Tasks::default();
         tasks.thread_id(77, 77, &mut Default::default());
@@ -292,18 +295,18 @@ mod tests {
 
     #[test]
     fn a_call_is_known_by_its_number_its_entry_or_its_helper() {
-        assert_eq!(Call::numbered(libc::SYS_futex), Some(Call::Futex));
-        assert_eq!(Call::of_kernel_function("__arm64_sys_ppoll"), Some(Call::Poll));
-        assert_eq!(Call::of_kernel_function("ksys_read"), Some(Call::OnDescriptor));
-        assert_eq!(Call::of_kernel_function("do_syscall_64"), None);
+        assert_eq!(BlockingCall::numbered(libc::SYS_futex), Some(BlockingCall::Futex));
+        assert_eq!(BlockingCall::of_kernel_function("__arm64_sys_ppoll"), Some(BlockingCall::Poll));
+        assert_eq!(BlockingCall::of_kernel_function("ksys_read"), Some(BlockingCall::OnDescriptor));
+        assert_eq!(BlockingCall::of_kernel_function("do_syscall_64"), None);
     }
 
     #[test]
     fn a_descriptor_is_named_only_if_the_wait_outlasted_the_look_up() {
         let (reader, _writer) = std::io::pipe().unwrap();
-        let late = cause_of(Call::OnDescriptor, [reader.as_raw_fd() as u64, 0, 0], &[]);
+        let late = cause_of(BlockingCall::OnDescriptor, [reader.as_raw_fd() as u64, 0, 0], &[]);
         let (long, short) = (late.clone().for_wait_until(u64::MAX), late.for_wait_until(1));
-        assert_eq!((long.kind, short.kind), (Kind::Pipe, Kind::Other));
+        assert_eq!((long.kind, short.kind), (WaitKind::Pipe, WaitKind::Other));
         assert!(long.object.unwrap().starts_with("pipe:[") && short.object.unwrap().starts_with("fd "));
     }
 
@@ -311,15 +314,21 @@ mod tests {
     fn poll_and_select_take_the_kind_that_their_descriptors_share() {
         let ((near, far), (reader, _writer)) = (UnixStream::pair().unwrap(), std::io::pipe().unwrap());
         let entries = [near.as_raw_fd(), 1, far.as_raw_fd(), 1, reader.as_raw_fd(), 1].map(i32::to_le_bytes);
-        let kind = |count| cause_of(Call::Poll, [0x100, count, 0], entries.as_flattened()).cause.kind;
-        assert_eq!([0, 2, 3, 4].map(kind), [Kind::Sleep, Kind::Network, Kind::Poll, Kind::Poll]);
+        let kind = |count| cause_of(BlockingCall::Poll, [0x100, count, 0], entries.as_flattened()).cause.kind;
+        assert_eq!(
+            [0, 2, 3, 4].map(kind),
+            [WaitKind::Sleep, WaitKind::Network, WaitKind::Poll, WaitKind::Poll]
+        );
         let set = (1_u64 << near.as_raw_fd()).to_le_bytes();
-        assert_eq!(cause_of(Call::Select, [64, 0x100, 0], &set).cause.kind, Kind::Network);
+        assert_eq!(cause_of(BlockingCall::Select, [64, 0x100, 0], &set).cause.kind, WaitKind::Network);
     }
 
     #[test]
     fn a_shared_futex_that_holds_a_thread_id_is_a_join() {
-        let kind = |operation, value| cause_of(Call::Futex, [8, operation, value], &[]).cause.kind;
-        assert_eq!([kind(9, 77), kind(137, 77), kind(9, 78)], [Kind::Join, Kind::Lock, Kind::Lock]);
+        let kind = |operation, value| cause_of(BlockingCall::Futex, [8, operation, value], &[]).cause.kind;
+        assert_eq!(
+            [kind(9, 77), kind(137, 77), kind(9, 78)],
+            [WaitKind::Join, WaitKind::Lock, WaitKind::Lock]
+        );
     }
 }

@@ -5,14 +5,14 @@ use std::fs;
 use rustc_hash::FxHashMap;
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags};
 
-use super::cause::Kind;
+use super::cause::WaitKind;
 use farprof_sys::clock::RunClock;
 
 const KEPT: usize = 4096;
 
 #[derive(Clone)]
 pub struct Opened {
-    pub kind: Kind,
+    pub kind: WaitKind,
     pub name: String,
     pub first_seen: u64,
     last_seen: u64,
@@ -49,16 +49,16 @@ impl Descriptors {
     }
 }
 
-fn kind_of(name: &str, link: &str) -> Kind {
-    const PREFIXES: [(&str, Kind); 8] = [
-        ("socket:", Kind::Network),
-        ("pipe:", Kind::Pipe),
-        ("anon_inode:[timerfd", Kind::Sleep),
-        ("anon_inode:[signalfd", Kind::Signal),
-        ("anon_inode:", Kind::Poll),
-        ("/dev/pts/", Kind::Terminal),
-        ("/dev/ptmx", Kind::Terminal),
-        ("/dev/tty", Kind::Terminal),
+fn kind_of(name: &str, link: &str) -> WaitKind {
+    const PREFIXES: [(&str, WaitKind); 8] = [
+        ("socket:", WaitKind::Network),
+        ("pipe:", WaitKind::Pipe),
+        ("anon_inode:[timerfd", WaitKind::Sleep),
+        ("anon_inode:[signalfd", WaitKind::Signal),
+        ("anon_inode:", WaitKind::Poll),
+        ("/dev/pts/", WaitKind::Terminal),
+        ("/dev/ptmx", WaitKind::Terminal),
+        ("/dev/tty", WaitKind::Terminal),
     ];
     if let Some((_, kind)) = PREFIXES.iter().find(|(prefix, _)| name.starts_with(prefix)) {
         return *kind;
@@ -66,8 +66,8 @@ fn kind_of(name: &str, link: &str) -> Kind {
     // A plain `stat` would ask the file's server, which may be what the thread is waiting for.
     let status = rustix::fs::statx(CWD, link, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE);
     match status.map_or(FileType::RegularFile, |status| FileType::from_raw_mode(status.stx_mode.into())) {
-        FileType::Fifo => Kind::Pipe,
-        FileType::CharacterDevice => Kind::Other,
-        _ => Kind::Disk,
+        FileType::Fifo => WaitKind::Pipe,
+        FileType::CharacterDevice => WaitKind::Other,
+        _ => WaitKind::Disk,
     }
 }

@@ -1,9 +1,9 @@
-//! What the sources of waits share: looking at a blocked thread, finding the cause, and writing the wait.
+//! What the sources of waits share: inspecting a blocked thread, finding the cause, and writing the wait.
 
 pub mod cause;
 mod descriptors;
-pub mod look;
+pub mod inspection;
 pub mod rows;
 pub mod schedstat;
-pub mod sighting;
+pub mod site;
 mod variables;

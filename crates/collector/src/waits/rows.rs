@@ -6,7 +6,7 @@ use farprof_capture::{Moment, Unwound};
 use farprof_wire::threading::*;
 use farprof_wire::{Frame, LabelsId, Metric, Series, SeriesId, StackEnd, Unit};
 
-use super::cause::{Cause, Kind};
+use super::cause::{Cause, WaitKind};
 use crate::sink::{Row, Sink};
 
 /// All that is known of a wait but its times.
@@ -19,7 +19,7 @@ pub struct Detail {
 }
 
 impl Detail {
-    pub fn bare(kind: Kind) -> Self {
+    pub fn bare(kind: WaitKind) -> Self {
         Self { stack: None, cause: kind.into(), waker: None, task: None }
     }
 }
@@ -62,7 +62,7 @@ impl WaitWriter {
         // A thread's task stays the same while it waits, and is soon forgotten afterwards.
         let during = row.at.time + if row.is_single { row.nanoseconds } else { 0 };
         let task = if stack.is_some() { task } else { sink.task_at(row.at.tid, during) };
-        let marker = if cause.kind == Kind::Cpu { self.no_stack_for_cpu } else { self.no_stack };
+        let marker = if cause.kind == WaitKind::Cpu { self.no_stack_for_cpu } else { self.no_stack };
         let (kind, task) = (Some(cause.kind.name().to_owned()), task.as_deref().map(str::to_owned));
         let values = [row.nanoseconds, row.count];
         if sink.is_congested() {

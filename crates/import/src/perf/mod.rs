@@ -14,7 +14,7 @@ use self::container::Container;
 use crate::binaries::{Binaries, KERNEL};
 use crate::input::spool;
 use crate::origin::ThisMachine;
-use crate::sink::Sink;
+use crate::output::Output;
 use crate::{Error, Import, Imported, Input, Origin, Result};
 
 const MAGIC: &[u8] = b"PERFILE2";
@@ -95,12 +95,12 @@ pub fn import(mut import: Import, input: &Input, out: &mut dyn Write) -> Result<
         let names = events.list.iter_mut().zip(&features.event_names).filter(|(_, name)| !name.is_empty());
         names.for_each(|(event, name)| event.name.clone_from(name));
     }
-    let mut sink = Sink::start(&import, &features.machine.hostname, out)?;
+    let mut output = Output::start(&import, &features.machine.hostname, out)?;
     if let Some(place) = cut.or((!is_whole).then(|| "before its end".into())) {
-        sink.cut_off(&place);
+        output.cut_off(&place);
     }
     if has_hardware_trace {
-        sink.warn(
+        output.warn(
             "Its hardware trace was left out. To turn that into samples, run `perf inject --itrace` first.",
         );
     }
@@ -112,5 +112,5 @@ pub fn import(mut import: Import, input: &Input, out: &mut dyn Write) -> Result<
     };
     let mut binaries = Binaries::new(&import, origin);
     binaries.build_ids.extend(&features.build_ids);
-    replay::replay(&entries, &events, &features, binaries, sink)
+    replay::replay(&entries, &events, &features, binaries, output)
 }

@@ -1,7 +1,7 @@
 //! Feeds ordered records to a [`Capture`], as a collector does with live ones.
 
 use farprof_capture::perf::{Body, PerfSample, Record, SampleScratch, fields, register_mask};
-use farprof_capture::{Capture, FileIdentity, MappedFile, Moment, Snapshot, TaskEvent, UserStack};
+use farprof_capture::{Capture, FileIdentity, MappedFile, Moment, StackSample, TaskEvent, UserStack};
 use farprof_unwind::{Arch, Walker};
 use farprof_wire::{self as wire, *};
 
@@ -9,7 +9,7 @@ use super::events::{Event, Events};
 use super::features::Features;
 use super::{Entry, u32_at};
 use crate::binaries::{Binaries, KERNEL};
-use crate::sink::Sink;
+use crate::output::Output;
 use crate::{Imported, Result, Stamp};
 
 const LOST_SAMPLES: u32 = 13;
@@ -30,7 +30,7 @@ struct Replay<'a> {
     arch: Option<Arch>,
     capture: Capture,
     binaries: Binaries<'a>,
-    sink: Sink<'a>,
+    output: Output<'a>,
     scratch: SampleScratch,
     calls: Vec<u64>,
     /// The first sample's time on the records' clock, and the last one's since then.
@@ -83,7 +83,7 @@ pub fn replay<'a>(
     events: &'a Events,
     features: &Features,
     binaries: Binaries<'a>,
-    sink: Sink<'a>,
+    output: Output<'a>,
 ) -> Result<Imported> {
     let arch = architecture(features, events);
     let mut walker = Walker::new(arch.unwrap_or(Arch::X86_64), MAX_STACK_FRAMES);
@@ -103,7 +103,7 @@ pub fn replay<'a>(
         arch,
         capture: Capture::new(walker, kernel, false),
         binaries,
-        sink,
+        output,
         scratch: SampleScratch::default(),
         calls: Vec::new(),
         start: None,
@@ -144,7 +144,7 @@ pub fn replay<'a>(
     }
     if unreadable > 0 {
         replay
-            .sink
+            .output
             .warn(format!("{unreadable} records are malformed or of no listed event, and were left out."));
     }
     replay.finish(features)
@@ -184,8 +184,8 @@ impl<'a> Replay<'a> {
             1 => LabelsId(0),
             _ => writer.labels(&[("event".to_owned(), event.name.clone())]),
         };
-        let snapshot = sample.snapshot(Moment { time: self.end, ..at }, self.arch, &mut self.scratch);
-        let user = match snapshot.user {
+        let stack_sample = sample.stack_sample(Moment { time: self.end, ..at }, self.arch, &mut self.scratch);
+        let user = match stack_sample.user {
             UserStack::Chain(&[leaf, ..], _) if event.has_branch_calls() => {
                 // A call's own address stands where a return address would.
                 let calls =
@@ -207,12 +207,12 @@ impl<'a> Replay<'a> {
             }
             user => user,
         };
-        if !snapshot.kernel.is_empty() && !std::mem::replace(&mut self.has_kernel_frames, true) {
+        if !stack_sample.kernel.is_empty() && !std::mem::replace(&mut self.has_kernel_frames, true) {
             self.binaries.add_kernel(self.capture.kernel, self.anchor);
         }
         let values = [weight.unwrap_or(0), 1];
         self.capture.sample(
-            &Snapshot { user, ..snapshot },
+            &StackSample { user, ..stack_sample },
             series,
             labels,
             &values[usize::from(weight.is_none())..],
@@ -227,36 +227,37 @@ impl<'a> Replay<'a> {
     fn end_segment(&mut self) -> Result<()> {
         let flushed = self.capture.flush(true);
         let names = self.binaries.name(&flushed);
-        Ok(self.sink.write(flushed.chunks.into_iter().chain(names))?)
+        Ok(self.output.write(flushed.chunks.into_iter().chain(names))?)
     }
 
     fn finish(mut self, features: &Features) -> Result<Imported> {
         self.end_segment()?;
-        self.binaries.explain(&mut self.sink);
+        self.binaries.explain(&mut self.output);
         let sampled = || (0..self.series.len()).filter(|index| self.series[*index].is_some());
         let events: Vec<&Event> = sampled().map(|index| &self.events.list[index]).collect();
         if events
             .iter()
             .any(|event| !event.has(fields::CALLCHAIN | fields::STACK_USER) && !event.has_branch_calls())
         {
-            self.sink.explain(
+            self.output.explain(
                 "It was recorded without callers. For those, give perf `-g` or `--call-graph dwarf`.",
             );
         }
         if self.arch.is_none() && events.iter().any(|event| event.has(fields::STACK_USER)) {
-            self.sink.warn(
+            self.output.warn(
                 "Its stack copies cannot be unwound on this architecture. Record with `--call-graph fp`.",
             );
         }
         if events.iter().any(|event| event.has(fields::READ)) {
-            self.sink
+            self.output
                 .warn("The counts that each sample read of its group were left out. Record without `:S`.");
         }
         if features.machine != Machine::default() {
-            self.sink.record(wire::Record::Machine(features.machine.clone()));
+            self.output.record(wire::Record::Machine(features.machine.clone()));
         }
         if let Some(((wall, clock), start)) = features.clock.zip(self.start) {
-            self.sink.record(wire::Record::Started { unix_ns: wall.wrapping_add(start).wrapping_sub(clock) });
+            self.output
+                .record(wire::Record::Started { unix_ns: wall.wrapping_add(start).wrapping_sub(clock) });
         }
         let weighed = sampled().find(|index| self.events.list[*index].weight(0).is_some());
         let default_metric =
@@ -265,7 +266,7 @@ impl<'a> Replay<'a> {
         let description =
             format!("recorded by perf: {}", if events.is_empty() { "no samples" } else { &described });
         let method = Method { name: format!("perf {default_metric}"), description, default_metric };
-        self.sink.finish(method, self.end.saturating_add(TIME_STEP_NS))
+        self.output.finish(method, self.end.saturating_add(TIME_STEP_NS))
     }
 }
 

@@ -44,7 +44,7 @@ fn rotate(host: &str, heaps: &[Vec<u64>]) -> Vec<Vec<u8>> {
             writer.sample(series[0], sample, &[*heap[..=second].iter().max().unwrap()]);
             writer.sample(series[1], sample, &[live]);
         }
-        writer.end_snapshot(&[peak_so_far, leaked_so_far]);
+        writer.end_level_snapshot(&[peak_so_far, leaked_so_far]);
         let chunks = writer.finish_segment().chunks.into_iter().flat_map(|chunk| chunk.0);
         files.push(file_header().into_iter().chain(chunks).collect());
     }

@@ -18,7 +18,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::functions::Call;
 use self::lines::{Checksums, LineTable};
-use self::naming::{Home, SymbolizerHandle};
+use self::naming::{FunctionNamer, Home};
 use self::sections::Sections;
 use crate::Places;
 use crate::find::{self, Found};
@@ -52,7 +52,7 @@ struct UnitIndex<'a> {
 struct Reader<'a> {
     files: &'a Files,
     dwarf: Rc<Dwarf<Slice<'a>>>,
-    symbolizer: SymbolizerHandle<'a>,
+    namer: FunctionNamer<'a>,
     /// The offsets of the units in `by_address`.
     offsets: Vec<usize>,
     by_address: Intervals,
@@ -144,7 +144,7 @@ impl<'a> Reader<'a> {
         let dwarf = Rc::new(dwarf);
         Self {
             files,
-            symbolizer: SymbolizerHandle::new(files, dwarf.clone()),
+            namer: FunctionNamer::new(files, dwarf.clone()),
             dwarf,
             offsets,
             by_address: Intervals::new(ranges),
@@ -280,10 +280,7 @@ impl<'a> Reader<'a> {
                 members.into_iter().zip(functions::chains(unit, UnitOffset(function), &inside)?)
             {
                 let name = |Call { entry, site }| {
-                    (
-                        names.entry(entry).or_insert_with(|| self.symbolizer.name(home, unit, entry)).clone(),
-                        site,
-                    )
+                    (names.entry(entry).or_insert_with(|| self.namer.name(home, unit, entry)).clone(), site)
                 };
                 named[member] = chain.into_iter().map(name).collect();
             }

@@ -21,7 +21,7 @@ pub enum Home {
     Split,
 }
 
-pub struct SymbolizerHandle<'a> {
+pub struct FunctionNamer<'a> {
     files: &'a Files,
     dwarf: Rc<Dwarf<Slice<'a>>>,
     units: FxHashMap<(Home, usize), Rc<Unit<Slice<'a>>>>,
@@ -29,7 +29,7 @@ pub struct SymbolizerHandle<'a> {
     names: FxHashMap<Box<[u8]>, Arc<str>>,
 }
 
-impl<'a> SymbolizerHandle<'a> {
+impl<'a> FunctionNamer<'a> {
     pub fn new(files: &'a Files, dwarf: Rc<Dwarf<Slice<'a>>>) -> Self {
         Self { files, dwarf, units: FxHashMap::default(), names: FxHashMap::default() }
     }

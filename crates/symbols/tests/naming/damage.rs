@@ -19,7 +19,7 @@ fn damaged_files_never_panic() {
                 bytes[at..at + length].fill([0, 0xff, random.u8(..)][random.usize(..3)]);
             }
             let Ok(elf) = Elf::from_bytes(bytes) else { continue };
-            let mut symbolizer = Symbolizer::of_file(elf, "/app", &places, Depth::Lines);
+            let mut symbolizer = ModuleSymbols::of_file(elf, "/app", &places, Depth::Lines);
             let addresses: Vec<_> = (0x1000..0x1200).step_by(13).collect();
             let mut names = SegmentNames::new(1, 0);
             names.name(Default::default(), &mut symbolizer, &addresses);

@@ -72,8 +72,9 @@ fn a_sysroot_is_checked_by_a_hash_of_the_code() {
     bench.sh("mkdir -p image/bin; cp app image/bin; strip app");
     let identity = identify(&bench.elf("app"), true);
     let places = Places::on_host(vec![Root::sysroot(&bench.path("image"))], Vec::new(), Vec::new());
-    let named =
-        |path: &str| chain(&mut Symbolizer::of_build(identity.clone(), &[path.to_owned()], &places), probe);
+    let named = |path: &str| {
+        chain(&mut ModuleSymbols::of_build(identity.clone(), &[path.to_owned()], &places), probe)
+    };
     assert_eq!(named("/bin/app"), CHAIN);
     bench.sh("mv image/bin/app outside");
     assert_eq!(named("/bin/../../outside"), "?");

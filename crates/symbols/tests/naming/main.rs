@@ -66,8 +66,8 @@ impl Bench {
         Places::on_host(Vec::new(), vec![self.path(name)], Vec::new())
     }
 
-    fn open(&self, name: &str, places: &Places) -> Symbolizer {
-        Symbolizer::of_file(self.elf(name), &format!("/{name}"), places, Depth::Lines)
+    fn open(&self, name: &str, places: &Places) -> ModuleSymbols {
+        ModuleSymbols::of_file(self.elf(name), &format!("/{name}"), places, Depth::Lines)
     }
 }
 

@@ -68,6 +68,6 @@ fn record(bench: &Bench, minutes: u64, rest_seconds: u64) -> Result<()> {
         rows.push([format!("{} to {}", row * step, (row + 1) * step), a, b, c, d, e]);
     }
     ensure!(farprof.wait()?.success(), "farprof failed");
-    print_table(["Minutes", "Host", "Supervisor", "Collector", "SymbolizerHandle", "Result"], &rows);
+    print_table(["Minutes", "Host", "Supervisor", "Collector", "Symbolizer", "Result"], &rows);
     Ok(())
 }

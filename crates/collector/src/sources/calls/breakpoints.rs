@@ -16,7 +16,8 @@ pub fn breakpoint(address: ProcessAddr) -> Attr {
     probe::breakpoint(counting_attr(0, 0), address.0)
 }
 
-/// Whether the function at `start` jumps to its own first instruction, so that turns would pass for calls.
+/// Whether the function at `start` loops back to its own first instruction. A breakpoint there would count
+/// each iteration as a call.
 pub fn starts_with_loop(module: &LoadedModule, start: ElfAddr) -> bool {
     let loops = || {
         let (elf, bounds) = (module.elf()?, module.tables()?.function_bounds(start)?);
@@ -50,7 +51,9 @@ impl Breakpoints {
         events.truncate(1);
         let mut rounds = [0; 5].map(|_| {
             let start = clock::own_thread_cpu();
-            (0..CALLS).for_each(|_| call());
+            for _ in 0..CALLS {
+                call();
+            }
             clock::own_thread_cpu() - start
         });
         rounds.sort_unstable();

@@ -9,19 +9,19 @@ use farprof_wire::Frame;
 use rustc_hash::FxHashMap;
 
 use super::breakpoints::{Breakpoints, breakpoint, starts_with_loop};
-use super::ledger::Ledger;
 use super::range_of;
+use super::writer::CountWriter;
 use crate::budget::overhead::Allowance;
 use crate::sink::Sink;
 
 /// A function is hot once a thread has this many samples in it between two ticks.
 const HOT_SAMPLES: u32 = 5;
-/// Each is read at every poll.
+/// The most breakpoints to keep, since each is read at every poll.
 const MAX_WATCHED: usize = 256;
 /// On an AMD EPYC, code in the same line as a breakpoint runs at as little as half speed, with no hit.
 const LINE_BYTES: u64 = 64;
 
-struct Watched {
+struct Breakpoint {
     at: Moment,
     address: ProcessAddr,
     frame: Frame,
@@ -37,19 +37,19 @@ pub struct Hottest {
     breakpoints: Breakpoints,
     /// Since the last tick, by thread and function.
     samples: FxHashMap<(u32, Frame), u32>,
-    watched: Vec<Watched>,
+    watched: Vec<Breakpoint>,
 }
 
-impl Watched {
+impl Breakpoint {
     fn charge(&mut self, cost_ns: u64, now: u64) {
         self.allowance.earn(now);
         self.allowance.spend(cost_ns);
     }
 
-    fn write(&mut self, ledger: &mut Ledger, sink: &mut Sink) {
+    fn write(&mut self, writer: &mut CountWriter, sink: &mut Sink) {
         let calls = self.event.counts().unwrap_or_default().value.saturating_sub(self.written);
         self.written += calls;
-        ledger.write(sink.any_thread(self.at.pid), self.frame, calls, true, sink);
+        writer.write(sink.any_thread(self.at.pid), self.frame, calls, true, sink);
     }
 }
 
@@ -90,7 +90,7 @@ impl Hottest {
         let address = ProcessAddr(address.0 - (within.0 - start.0));
         // It fails when the thread has no breakpoint left.
         let event = Event::open(&breakpoint(address), Watch::Thread(at.tid), None).ok()?;
-        self.watched.push(Watched {
+        self.watched.push(Breakpoint {
             at,
             address,
             frame,
@@ -104,14 +104,14 @@ impl Hottest {
     }
 
     /// An address means nothing once other code is there.
-    pub fn take(&mut self, event: &TaskEvent, ledger: &mut Ledger, sink: &mut Sink) {
+    pub fn take(&mut self, event: &TaskEvent, writer: &mut CountWriter, sink: &mut Sink) {
         match *event {
-            TaskEvent::Exit { tid, .. } => self.stop(|(at, _)| at.tid == tid, ledger, sink),
-            TaskEvent::Name { pid, exec: true, .. } => self.stop(|(at, _)| at.pid == pid, ledger, sink),
+            TaskEvent::Exit { tid, .. } => self.stop(|(at, _)| at.tid == tid, writer, sink),
+            TaskEvent::Name { pid, exec: true, .. } => self.stop(|(at, _)| at.pid == pid, writer, sink),
             TaskEvent::Map { pid, mapped } => {
                 self.stop(
                     |(at, address)| at.pid == pid && range_of(&mapped).contains(&address),
-                    ledger,
+                    writer,
                     sink,
                 );
             }
@@ -123,13 +123,13 @@ impl Hottest {
         !self.watched.is_empty()
     }
 
-    pub fn limit_cost(&mut self, now: u64, ledger: &mut Ledger) {
+    pub fn limit_cost(&mut self, now: u64, writer: &mut CountWriter) {
         for watched in &mut self.watched {
             if watched.is_on {
                 let hits = watched.event.counts().unwrap_or_default().value.saturating_sub(watched.charged);
                 watched.charged += hits;
                 watched.charge(hits * self.breakpoints.hit_ns, now);
-                ledger.cost_ns += hits * self.breakpoints.hit_ns;
+                writer.cost_ns += hits * self.breakpoints.hit_ns;
             }
             watched.allowance.earn(now);
             let is_affordable = watched.allowance.has(0);
@@ -143,18 +143,18 @@ impl Hottest {
     pub fn stop(
         &mut self,
         is_done: impl Fn((Moment, ProcessAddr)) -> bool,
-        ledger: &mut Ledger,
+        writer: &mut CountWriter,
         sink: &mut Sink,
     ) {
         for mut watched in self.watched.extract_if(.., |watched| is_done((watched.at, watched.address))) {
-            watched.write(ledger, sink);
+            watched.write(writer, sink);
         }
     }
 
     /// A function that has cooled gives up its breakpoint.
-    pub fn tick(&mut self, ledger: &mut Ledger, sink: &mut Sink) {
+    pub fn tick(&mut self, writer: &mut CountWriter, sink: &mut Sink) {
         for watched in &mut self.watched {
-            watched.write(ledger, sink);
+            watched.write(writer, sink);
             sink.explain(
                 "Code that was already running, or could not be patched, has only lower bounds for its hottest \
                  functions' calls. Name a function with -k count-functions to count it exactly."
@@ -162,7 +162,7 @@ impl Hottest {
             );
         }
         let samples = std::mem::take(&mut self.samples);
-        let is_hot = |watched: &Watched| {
+        let is_hot = |watched: &Breakpoint| {
             samples.get(&(watched.at.tid, watched.frame)).is_some_and(|count| *count >= HOT_SAMPLES)
         };
         self.watched.retain(is_hot);

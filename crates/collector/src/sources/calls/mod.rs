@@ -4,11 +4,11 @@
 
 mod breakpoints;
 mod hottest;
-mod ledger;
 mod names;
 mod patched;
 mod patcher;
 mod traps;
+mod writer;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -20,10 +20,10 @@ use farprof_wire::collector::Subject;
 
 use self::breakpoints::Breakpoints;
 use self::hottest::Hottest;
-use self::ledger::Ledger;
-use self::names::Names;
+use self::names::NamedFunctions;
 use self::patched::Patched;
 use self::traps::Traps;
+use self::writer::CountWriter;
 use crate::MILLISECOND;
 use crate::obstacles;
 use crate::perf::EventId;
@@ -36,7 +36,7 @@ const EVERYWHERE: Range<ProcessAddr> = ProcessAddr(0)..ProcessAddr(u64::MAX);
 const POLL_INTERVAL: u64 = 10 * MILLISECOND;
 
 pub struct Calls {
-    ledger: Ledger,
+    writer: CountWriter,
     /// `None` on attach, and where ptrace is refused.
     patched: Option<Patched>,
     traps: Traps,
@@ -55,12 +55,12 @@ impl Calls {
             "calls are counted by process, on all CPUs\nName a program, --pid or --process, without --system or --cpu."
         );
         ensure!(
-            plan.intrusive || matches!(subject, Subject::Launched { .. }),
+            plan.intrusive || subject.launched().is_some(),
             "counting calls traps the threads of the process, which may be serving traffic\nAdd --intrusive to allow it."
         );
-        let names = Arc::new(Names::of(plan));
+        let names = Arc::new(NamedFunctions::of(plan));
         let mut patched = None;
-        if let Subject::Launched { pid } = *subject {
+        if let Some(pid) = subject.launched() {
             match Patched::start(pid, names.clone(), plan.knobs.call_counts, paused) {
                 Ok(started) => patched = Some(started),
                 Err(error) => sink.explain(format!(
@@ -86,7 +86,7 @@ impl Calls {
             }
         }
         Ok(Self {
-            ledger: Ledger::new(names.clone(), sink),
+            writer: CountWriter::new(names.clone(), sink),
             patched,
             traps: Traps::new(names, breakpoints, paused),
             hottest: breakpoints.filter(|_| plan.knobs.call_counts).map(Hottest::new),
@@ -100,7 +100,7 @@ impl Calls {
     fn sample(&mut self, at: Moment, address: ProcessAddr, cpu_ns: u64, sink: &Sink) {
         let Some(space) = sink.tasks().space(at.pid).filter(|_| !self.paused) else { return };
         if space.is_trampoline(address) {
-            self.ledger.cost_ns += cpu_ns;
+            self.writer.cost_ns += cpu_ns;
         } else if let Some(hottest) = &mut self.hottest
             && self.patched.as_ref().is_none_or(|patched| patched.has_passed_over(at.pid))
         {
@@ -109,14 +109,14 @@ impl Calls {
     }
 
     fn take(&mut self, event: &TaskEvent, sink: &mut Sink) {
-        self.traps.take(event, &mut self.ledger, sink);
+        self.traps.take(event, &mut self.writer, sink);
         if let Some(hottest) = &mut self.hottest {
-            hottest.take(event, &mut self.ledger, sink);
+            hottest.take(event, &mut self.writer, sink);
         }
         match (&mut self.patched, *event) {
-            (Some(patched), _) => patched.take(event, &mut self.ledger, sink),
+            (Some(patched), _) => patched.take(event, &mut self.writer, sink),
             (None, TaskEvent::Map { pid, mapped }) => {
-                self.traps.arm(pid, range_of(&mapped), !self.paused, &mut self.ledger, sink);
+                self.traps.arm(pid, range_of(&mapped), !self.paused, &mut self.writer, sink);
             }
             _ => {}
         }
@@ -126,7 +126,7 @@ impl Calls {
 impl Source for Calls {
     fn attach(&mut self, pids: &[u32], cx: &mut Context) -> Result<()> {
         for pid in pids {
-            self.traps.arm(*pid, EVERYWHERE, false, &mut self.ledger, cx.sink);
+            self.traps.arm(*pid, EVERYWHERE, false, &mut self.writer, cx.sink);
         }
         Ok(())
     }
@@ -155,13 +155,13 @@ impl Source for Calls {
         }
         self.next_poll = now + POLL_INTERVAL;
         if let Some(patched) = &mut self.patched {
-            for code in patched.poll(&mut self.ledger, sink) {
+            for code in patched.poll(&mut self.writer, sink) {
                 let is_late = code.held.is_none() && !self.paused;
-                self.traps.arm(code.pid, code.range, is_late, &mut self.ledger, sink);
+                self.traps.arm(code.pid, code.range, is_late, &mut self.writer, sink);
             }
         }
         if let Some(hottest) = &mut self.hottest {
-            hottest.limit_cost(now, &mut self.ledger);
+            hottest.limit_cost(now, &mut self.writer);
         }
     }
 
@@ -169,31 +169,31 @@ impl Source for Calls {
         self.paused = paused;
         self.traps.set_paused(paused);
         if let Some(patched) = &mut self.patched {
-            patched.set_paused(paused, &mut self.ledger, sink);
+            patched.set_paused(paused, &mut self.writer, sink);
         }
         if let Some(hottest) = &mut self.hottest {
-            hottest.stop(|_| true, &mut self.ledger, sink);
+            hottest.stop(|_| true, &mut self.writer, sink);
         }
     }
 
     fn tick(&mut self, Context { sink, .. }: &mut Context) {
-        self.traps.write(&mut self.ledger, sink);
+        self.traps.write(&mut self.writer, sink);
         if let Some(patched) = &mut self.patched {
-            patched.write(&mut self.ledger, sink);
+            patched.write(&mut self.writer, sink);
         }
         if let Some(hottest) = &mut self.hottest {
-            hottest.tick(&mut self.ledger, sink);
+            hottest.tick(&mut self.writer, sink);
         }
     }
 
     fn finish(&mut self, _end: End, cx: &mut Context) {
         self.set_paused(true, cx);
         let sink = &mut *cx.sink;
-        self.traps.finish(&mut self.ledger, sink);
+        self.traps.finish(&mut self.writer, sink);
         if let Some(patched) = self.patched.take() {
-            patched.finish(&mut self.ledger, sink);
+            patched.finish(&mut self.writer, sink);
         }
-        self.ledger.finish(sink);
+        self.writer.finish(sink);
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use farprof_demangle::{function_name, pattern};
 use farprof_elf::{Elf, ElfAddr};
-use farprof_symbols::{Depth, Places, Root, Symbolizer};
+use farprof_symbols::{Depth, ModuleSymbols, Places, Root};
 use farprof_sys::procfs;
 use farprof_wire::collector::Plan;
 use rustc_hash::FxHashSet;
@@ -14,8 +14,8 @@ use rustc_hash::FxHashSet;
 /// For symbol tables that are stored compressed.
 const SYMBOL_MEMORY: u64 = 256 << 20;
 
-pub struct Names {
-    /// Each with whether any module has had it.
+pub struct NamedFunctions {
+    /// Each name that the user gave, and whether any module has had it.
     asked: Vec<(String, AtomicBool)>,
     places: Places,
 }
@@ -23,12 +23,12 @@ pub struct Names {
 #[derive(Clone)]
 pub struct Named {
     pub entry: ElfAddr,
-    /// The place of the name that picked it.
+    /// The index of the name that matched it.
     pub asked: usize,
     pub name: String,
 }
 
-impl Names {
+impl NamedFunctions {
     pub fn of(plan: &Plan) -> Self {
         let asked =
             plan.knobs.count_functions.iter().map(|name| (name.clone(), AtomicBool::new(false))).collect();
@@ -49,13 +49,13 @@ impl Names {
     }
 
     /// The symbols of a file that process `pid` has at `path`, with those of its debug file.
-    pub fn symbols(&self, pid: u32, elf: &Arc<Elf>, path: &str) -> Symbolizer {
+    pub fn symbols(&self, pid: u32, elf: &Arc<Elf>, path: &str) -> ModuleSymbols {
         let places = self.places.inside(Root::system(format!("{}/root", procfs::live_directory(pid))));
-        Symbolizer::of_file(elf.clone(), path, &places, Depth::Symbols)
+        ModuleSymbols::of_file(elf.clone(), path, &places, Depth::Symbols)
     }
 
     /// Sorted by entry. An indirect function has too many variants for each to get a breakpoint.
-    pub fn find(&self, symbols: &Symbolizer, with_variants: bool) -> Vec<Named> {
+    pub fn find(&self, symbols: &ModuleSymbols, with_variants: bool) -> Vec<Named> {
         let mut found = Vec::new();
         for (asked, (typed, is_found)) in self.asked.iter().enumerate() {
             let mut entries = entries_called(typed, symbols);
@@ -73,7 +73,7 @@ impl Names {
 }
 
 /// glibc's `memcmp` only picks a variant, such as `__memcmp_avx2`, and the calls go straight there.
-fn variants_of(typed: &str, symbols: &Symbolizer) -> Vec<(String, u64)> {
+fn variants_of(typed: &str, symbols: &ModuleSymbols) -> Vec<(String, u64)> {
     let prefix = format!("__{typed}_");
     let variants =
         symbols.entries(|symbol| symbol.strip_prefix(&prefix).is_some_and(|rest| !rest.starts_with("chk")));
@@ -82,7 +82,7 @@ fn variants_of(typed: &str, symbols: &Symbolizer) -> Vec<(String, u64)> {
 }
 
 /// The functions that `typed` picks, as it would in a report, with their addresses.
-fn entries_called(typed: &str, symbols: &Symbolizer) -> Vec<(String, u64)> {
+fn entries_called(typed: &str, symbols: &ModuleSymbols) -> Vec<(String, u64)> {
     // Every mangling keeps an identifier as it is, which spares demangling nearly all symbols.
     let word = pattern::last_identifier(typed.split('<').next().unwrap_or_default());
     let word =

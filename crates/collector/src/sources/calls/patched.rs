@@ -1,7 +1,7 @@
 //! Reads the counters that the patcher has put in processes, and finds the code that it missed.
 //!
 //! Invariant: every mapping of a binary is either followed by that of its trampolines, or goes to
-//! [`Ledger::miss`]. Both are task events, so they arrive in order with forks and exits.
+//! [`CountWriter::miss`]. Both are task events, so they arrive in order with forks and exits.
 
 use std::io;
 use std::ops::Range;
@@ -13,10 +13,10 @@ use farprof_elf::ProcessAddr;
 use farprof_wire::{Frame, ModuleId, ThreadId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::ledger::Ledger;
-use super::names::Names;
+use super::names::NamedFunctions;
 use super::patcher::{Doorbell, Mapped, Message, Patcher, Region, Unpatched};
 use super::range_of;
+use super::writer::CountWriter;
 use crate::sink::Sink;
 
 /// How the paths of regions and doorbells start.
@@ -26,7 +26,7 @@ const OWN_FILES: &[u8] = b"/memfd:farprof-";
 struct Counted {
     region: Arc<Region>,
     module: ModuleId,
-    /// The first is charged with the calls.
+    /// The processes that map the region. The calls go to the first.
     holders: Vec<u32>,
     /// That process as it was last seen. After an exec its pid names another program.
     thread: ThreadId,
@@ -46,8 +46,9 @@ struct Pending {
 pub struct Patched {
     patcher: Arc<Patcher>,
     messages: Receiver<Message>,
-    /// With the process and address, until the task event comes. The patcher may be several loads
-    /// ahead of those, and one address is used again and again, so their order matters.
+    /// Regions that the patcher has reported, each with its process and address, until the task event for
+    /// the mapping comes. The patcher may be several loads ahead of the task events, and an address can be
+    /// reused, so the order matters.
     announced: Vec<(u32, ProcessAddr, Mapped)>,
     counted: Vec<Counted>,
     doorbells: FxHashMap<u32, Arc<Doorbell>>,
@@ -61,21 +62,21 @@ pub struct Patched {
 
 impl Counted {
     /// Writes the calls since the last time, unless they came during a pause.
-    fn write(&mut self, paused: bool, ledger: &mut Ledger, sink: &mut Sink) {
+    fn write(&mut self, paused: bool, writer: &mut CountWriter, sink: &mut Sink) {
         let Region { binary, .. } = &*self.region;
         for ((entry, total), last) in self.region.totals().zip(&mut self.totals) {
             let calls = total.saturating_sub(std::mem::replace(last, total));
             if calls > 0 && !paused && binary.is_reported(entry) {
                 let frame = Frame { module: self.module, address: entry.0 };
                 let is_lower_bound = binary.has_uncounted_namesake(entry);
-                ledger.write(self.thread, frame, calls, is_lower_bound, sink);
+                writer.write(self.thread, frame, calls, is_lower_bound, sink);
             }
         }
     }
 }
 
 impl Patched {
-    pub fn start(pid: u32, names: Arc<Names>, counts_all: bool, paused: bool) -> io::Result<Self> {
+    pub fn start(pid: u32, names: Arc<NamedFunctions>, counts_all: bool, paused: bool) -> io::Result<Self> {
         let (patcher, messages) = Patcher::start(pid, names, counts_all)?;
         let (announced, counted, doorbells, pending, unpatched, passed_over) = Default::default();
         Ok(Self { patcher, messages, announced, counted, doorbells, pending, unpatched, passed_over, paused })
@@ -95,9 +96,9 @@ impl Patched {
         }
     }
 
-    pub fn take(&mut self, event: &TaskEvent, ledger: &mut Ledger, sink: &mut Sink) {
+    pub fn take(&mut self, event: &TaskEvent, writer: &mut CountWriter, sink: &mut Sink) {
         match *event {
-            TaskEvent::Map { pid, mapped } => self.take_mapping(pid, &mapped, ledger, sink),
+            TaskEvent::Map { pid, mapped } => self.take_mapping(pid, &mapped, writer, sink),
             TaskEvent::Fork { pid, parent_pid, .. } if pid != parent_pid => {
                 for counted in self.counted.iter_mut().filter(|counted| counted.holders.contains(&parent_pid))
                 {
@@ -116,15 +117,15 @@ impl Patched {
                     counted.thread = sink.any_thread(pid);
                 }
             }
-            TaskEvent::Name { pid, exec: true, .. } => self.end_program(pid, ledger, sink),
+            TaskEvent::Name { pid, exec: true, .. } => self.end_program(pid, writer, sink),
             TaskEvent::Exit { pid, .. } if !sink.tasks().is_alive(pid) => {
-                self.end_program(pid, ledger, sink);
+                self.end_program(pid, writer, sink);
             }
             _ => {}
         }
     }
 
-    fn take_mapping(&mut self, pid: u32, mapped: &MappedFile, ledger: &mut Ledger, sink: &mut Sink) {
+    fn take_mapping(&mut self, pid: u32, mapped: &MappedFile, writer: &mut CountWriter, sink: &mut Sink) {
         self.receive(sink);
         let Some(space) = sink.tasks().space(pid) else { return };
         let place =
@@ -143,9 +144,9 @@ impl Patched {
                 };
                 self.pending.retain(|pending| (pending.pid, pending.module.id) != (pid, module.id));
                 // A library that is loaded again has been unloaded.
-                self.release(pid, |counted| counted.module == module.id, ledger, sink);
+                self.release(pid, |counted| counted.module == module.id, writer, sink);
                 for named in region.binary.named.iter().filter(|named| region.binary.counts(named.entry)) {
-                    ledger.expect(Frame { module: module.id, address: named.entry.0 }, named.asked);
+                    writer.expect(Frame { module: module.id, address: named.entry.0 }, named.asked);
                 }
                 sink.processes().map_trampolines(pid, mapped, &module, region.origin());
                 let (totals, thread) = (vec![0; region.totals().len()], sink.any_thread(pid));
@@ -170,14 +171,14 @@ impl Patched {
         &mut self,
         pid: u32,
         is_gone: impl Fn(&Counted) -> bool,
-        ledger: &mut Ledger,
+        writer: &mut CountWriter,
         sink: &mut Sink,
     ) {
         for counted in self.counted.iter_mut().filter(|counted| is_gone(counted)) {
             let was_charged = counted.holders[0] == pid;
             counted.holders.retain(|holder| *holder != pid);
             if was_charged {
-                counted.write(self.paused, ledger, sink);
+                counted.write(self.paused, writer, sink);
                 if let Some(heir) = counted.holders.first() {
                     counted.thread = sink.any_thread(*heir);
                 }
@@ -186,10 +187,10 @@ impl Patched {
         self.counted.retain(|counted| !counted.holders.is_empty());
     }
 
-    fn end_program(&mut self, pid: u32, ledger: &mut Ledger, sink: &mut Sink) {
-        self.release(pid, |_| true, ledger, sink);
+    fn end_program(&mut self, pid: u32, writer: &mut CountWriter, sink: &mut Sink) {
+        self.release(pid, |_| true, writer, sink);
         for pending in self.pending.extract_if(.., |pending| pending.pid == pid) {
-            ledger.miss(pid, &pending.module, sink);
+            writer.miss(pid, &pending.module, sink);
         }
         self.passed_over.remove(&pid);
         if let Some(doorbell) = self.doorbells.remove(&pid)
@@ -209,7 +210,7 @@ impl Patched {
     }
 
     /// Gives the code that is now known to stay unpatched.
-    pub fn poll(&mut self, ledger: &mut Ledger, sink: &mut Sink) -> Vec<Unpatched> {
+    pub fn poll(&mut self, writer: &mut CountWriter, sink: &mut Sink) -> Vec<Unpatched> {
         let mut unpatched = std::mem::take(&mut self.unpatched);
         self.receive(sink);
         for mut pending in std::mem::take(&mut self.pending) {
@@ -226,7 +227,7 @@ impl Patched {
                 continue;
             }
             if pending.was_left {
-                ledger.miss(pid, &pending.module, sink);
+                writer.miss(pid, &pending.module, sink);
                 if !self.doorbells.contains_key(&pid) {
                     self.passed_over.insert(pid);
                 }
@@ -237,7 +238,8 @@ impl Patched {
                     unpatched.push(Unpatched { pid, range: pending.range, held: None });
                 }
             } else {
-                // In this order, since the patcher starts work only for a process that can ring.
+                // The order of these reads matters: the patcher starts work only for a process whose
+                // doorbell is open.
                 pending.was_left = !self.can_ring(pid) && !self.patcher.is_at_work_on(pid);
                 self.pending.push(pending);
             }
@@ -245,24 +247,24 @@ impl Patched {
         unpatched
     }
 
-    pub fn write(&mut self, ledger: &mut Ledger, sink: &mut Sink) {
+    pub fn write(&mut self, writer: &mut CountWriter, sink: &mut Sink) {
         self.receive(sink);
         for counted in &mut self.counted {
-            counted.write(self.paused, ledger, sink);
+            counted.write(self.paused, writer, sink);
         }
     }
 
     /// The counters never stop, so what they gain during a pause is dropped.
-    pub fn set_paused(&mut self, paused: bool, ledger: &mut Ledger, sink: &mut Sink) {
-        self.write(ledger, sink);
+    pub fn set_paused(&mut self, paused: bool, writer: &mut CountWriter, sink: &mut Sink) {
+        self.write(writer, sink);
         self.paused = paused;
     }
 
     /// A program that goes on keeps its trampolines, but no longer waits for the patcher.
-    pub fn finish(self, ledger: &mut Ledger, sink: &mut Sink) {
+    pub fn finish(self, writer: &mut CountWriter, sink: &mut Sink) {
         self.patcher.stop();
         for pending in self.pending {
-            ledger.miss(pending.pid, &pending.module, sink);
+            writer.miss(pending.pid, &pending.module, sink);
         }
     }
 }

@@ -13,16 +13,16 @@ use farprof_wire::{Frame, ModuleId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::breakpoints::{Breakpoints, breakpoint, starts_with_loop};
-use super::ledger::Ledger;
-use super::names::{Named, Names};
+use super::names::{Named, NamedFunctions};
+use super::writer::CountWriter;
 use crate::perf::{counting_attr, keep_apart};
 use crate::sink::Sink;
 
-/// In one process. Each takes a descriptor for each thread, and a uprobe is slow to remove.
+/// The most traps in one process. Each takes a descriptor for each thread, and a uprobe is slow to remove.
 const MAX_TRAPS: usize = 64;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Kind {
+enum TrapKind {
     /// New threads and children have it from their first instruction, until they exec.
     InheritedBreakpoint,
     /// Kernels before 5.13 cannot end an inherited event at an exec.
@@ -36,7 +36,7 @@ struct Trap {
     name: String,
     pid: u32,
     address: ProcessAddr,
-    kind: Kind,
+    kind: TrapKind,
     /// Each with the process that it was opened in.
     events: Vec<(u32, Event)>,
     apart: Vec<Event>,
@@ -50,7 +50,7 @@ struct Trap {
 }
 
 pub struct Traps {
-    names: Arc<Names>,
+    names: Arc<NamedFunctions>,
     breakpoints: Option<Breakpoints>,
     by_module: FxHashMap<ModuleId, Vec<Named>>,
     traps: Vec<Trap>,
@@ -59,13 +59,18 @@ pub struct Traps {
 
 impl Trap {
     fn open(&mut self, pid: u32, tid: u32, paused: bool) -> io::Result<()> {
-        let mut attr = if self.kind == Kind::Uprobe { counting_attr(0, 0) } else { breakpoint(self.address) };
-        attr.set_inherit((self.kind == Kind::InheritedBreakpoint).into());
+        let mut attr =
+            if self.kind == TrapKind::Uprobe { counting_attr(0, 0) } else { breakpoint(self.address) };
+        attr.set_inherit((self.kind == TrapKind::InheritedBreakpoint).into());
         attr.set_remove_on_exec(attr.inherit());
         attr.set_disabled(paused.into());
-        self.apart.extend((self.kind == Kind::InheritedBreakpoint).then(|| keep_apart(tid)).transpose()?);
+        if self.kind == TrapKind::InheritedBreakpoint {
+            self.apart.push(keep_apart(tid)?);
+        }
         let event = match self.kind {
-            Kind::Uprobe => Uprobe::in_process(pid, self.address.0)?.open(attr, Watch::Thread(tid), None)?,
+            TrapKind::Uprobe => {
+                Uprobe::in_process(pid, self.address.0)?.open(attr, Watch::Thread(tid), None)?
+            }
             _ => Event::open(&attr, Watch::Thread(tid), None)?,
         };
         self.events.push((pid, event));
@@ -73,7 +78,7 @@ impl Trap {
     }
 
     /// Opens the first kind of event that all of the process's threads take.
-    fn arm(&mut self, kinds: &[Kind], paused: bool) -> io::Result<()> {
+    fn arm(&mut self, kinds: &[TrapKind], paused: bool) -> io::Result<()> {
         let (threads, mut outcome) = (procfs::threads(self.pid), Ok(()));
         for kind in kinds {
             self.kind = *kind;
@@ -94,14 +99,16 @@ impl Trap {
     fn close(&mut self, is_done: impl Fn(u32) -> bool) {
         let events: Vec<_> = self.events.extract_if(.., |(pid, _)| is_done(*pid)).collect();
         self.closed += events.iter().map(|(_, event)| event.counts().unwrap_or_default().value).sum::<u64>();
-        if self.kind == Kind::Uprobe && !events.is_empty() {
+        if self.kind == TrapKind::Uprobe && !events.is_empty() {
             // The rings would overflow while we waited.
             let _ = std::thread::Builder::new().spawn(move || drop(events));
         }
     }
 
     fn release(&mut self, pid: u32) {
-        if self.holders.remove(&pid) && (self.holders.is_empty() || self.kind != Kind::InheritedBreakpoint) {
+        if self.holders.remove(&pid)
+            && (self.holders.is_empty() || self.kind != TrapKind::InheritedBreakpoint)
+        {
             let is_last = self.holders.is_empty();
             self.close(|own| is_last || own == pid);
         }
@@ -109,7 +116,7 @@ impl Trap {
 }
 
 impl Traps {
-    pub fn new(names: Arc<Names>, breakpoints: Option<Breakpoints>, paused: bool) -> Self {
+    pub fn new(names: Arc<NamedFunctions>, breakpoints: Option<Breakpoints>, paused: bool) -> Self {
         Self { names, breakpoints, by_module: FxHashMap::default(), traps: Vec::new(), paused }
     }
 
@@ -117,13 +124,13 @@ impl Traps {
         self.traps.iter().any(|trap| trap.frame == frame)
     }
 
-    pub fn take(&mut self, event: &TaskEvent, ledger: &mut Ledger, sink: &mut Sink) {
+    pub fn take(&mut self, event: &TaskEvent, writer: &mut CountWriter, sink: &mut Sink) {
         match *event {
             TaskEvent::Map { pid, mapped } => self.release_replaced(pid, super::range_of(&mapped), sink),
             TaskEvent::Fork { pid, tid, parent_pid, .. } => {
                 for trap in self.traps.iter_mut().filter(|trap| trap.holders.contains(&parent_pid)) {
                     trap.holders.insert(pid);
-                    if trap.kind != Kind::InheritedBreakpoint {
+                    if trap.kind != TrapKind::InheritedBreakpoint {
                         // If it has ended already, its calls are among those that were missed.
                         let _ = trap.open(pid, tid, self.paused);
                         trap.is_late |= !self.paused;
@@ -131,15 +138,19 @@ impl Traps {
                 }
             }
             TaskEvent::Name { pid, exec: true, .. } => {
-                self.traps.iter_mut().for_each(|trap| trap.release(pid))
+                for trap in &mut self.traps {
+                    trap.release(pid);
+                }
             }
             TaskEvent::Exit { pid, .. } if !sink.tasks().is_alive(pid) => {
-                self.traps.iter_mut().for_each(|trap| trap.release(pid))
+                for trap in &mut self.traps {
+                    trap.release(pid);
+                }
             }
             _ => {}
         }
         if self.traps.iter().any(|trap| trap.holders.is_empty()) {
-            self.write(ledger, sink);
+            self.write(writer, sink);
         }
     }
 
@@ -163,13 +174,13 @@ impl Traps {
         pid: u32,
         range: Range<ProcessAddr>,
         is_late: bool,
-        ledger: &mut Ledger,
+        writer: &mut CountWriter,
         sink: &mut Sink,
     ) {
         let Some(space) = sink.tasks().space(pid).filter(|_| !self.names.is_empty()).cloned() else {
             return;
         };
-        let all_kinds = [Kind::InheritedBreakpoint, Kind::Breakpoint, Kind::Uprobe];
+        let all_kinds = [TrapKind::InheritedBreakpoint, TrapKind::Breakpoint, TrapKind::Uprobe];
         let kinds = if self.breakpoints.is_some() { &all_kinds } else { &all_kinds[2..] };
         for (start, module, first) in space.modules().filter(|piece| piece.0 < range.end) {
             for Named { entry, asked, name } in self.functions_in(pid, module, sink) {
@@ -182,7 +193,7 @@ impl Traps {
                 }
                 if self.traps.iter().filter(|trap| trap.holders.contains(&pid)).count() >= MAX_TRAPS {
                     sink.warn(format!("Only {MAX_TRAPS} of the named functions were counted. Name fewer."));
-                    return ledger.miss(pid, module, sink);
+                    return writer.miss(pid, module, sink);
                 }
                 let (holders, events) = ([pid].into_iter().collect(), Vec::new());
                 let mut trap = Trap {
@@ -206,10 +217,12 @@ impl Traps {
                         trap.name
                     ));
                     // Its other copies then give only a part of its calls.
-                    self.traps.iter_mut().for_each(|other| other.is_late |= other.name == trap.name);
+                    for other in &mut self.traps {
+                        other.is_late |= other.name == trap.name;
+                    }
                     continue;
                 }
-                ledger.expect(frame, asked);
+                writer.expect(frame, asked);
                 self.traps.push(trap);
             }
         }
@@ -232,19 +245,21 @@ impl Traps {
 
     pub fn set_paused(&mut self, paused: bool) {
         self.paused = paused;
-        self.traps.iter().flat_map(|trap| &trap.events).for_each(|(_, event)| _ = event.set_enabled(!paused));
+        for (_, event) in self.traps.iter().flat_map(|trap| &trap.events) {
+            let _ = event.set_enabled(!paused);
+        }
     }
 
-    pub fn write(&mut self, ledger: &mut Ledger, sink: &mut Sink) {
+    pub fn write(&mut self, writer: &mut CountWriter, sink: &mut Sink) {
         for trap in &mut self.traps {
             let open = trap.events.iter().map(|(_, event)| event.counts().unwrap_or_default().value);
             let calls = (trap.closed + open.sum::<u64>()).saturating_sub(trap.written);
             trap.written += calls;
-            if trap.kind != Kind::Uprobe {
-                ledger.cost_ns += calls * self.breakpoints.map_or(0, |breakpoints| breakpoints.hit_ns);
+            if trap.kind != TrapKind::Uprobe {
+                writer.cost_ns += calls * self.breakpoints.map_or(0, |breakpoints| breakpoints.hit_ns);
             }
             let pid = trap.holders.get(&trap.pid).or(trap.holders.iter().next()).unwrap_or(&trap.pid);
-            ledger.write(sink.any_thread(*pid), trap.frame, calls, trap.is_late, sink);
+            writer.write(sink.any_thread(*pid), trap.frame, calls, trap.is_late, sink);
             if trap.is_late {
                 sink.explain(format!(
                     "The calls of {} are a lower bound: some may have come before its trap was set in a new thread, \
@@ -256,9 +271,11 @@ impl Traps {
         self.traps.retain(|trap| !trap.holders.is_empty());
     }
 
-    pub fn finish(&mut self, ledger: &mut Ledger, sink: &mut Sink) {
-        self.write(ledger, sink);
-        self.traps.iter_mut().for_each(|trap| trap.close(|_| true));
+    pub fn finish(&mut self, writer: &mut CountWriter, sink: &mut Sink) {
+        self.write(writer, sink);
+        for trap in &mut self.traps {
+            trap.close(|_| true);
+        }
     }
 }
 

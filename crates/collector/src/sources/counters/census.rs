@@ -14,8 +14,8 @@ pub struct Totals {
     /// How long threads were ready to run, but had no CPU. `None` if the kernel keeps no such account.
     pub cpu_wait_ns: Option<u64>,
     pub io_wait_ns: u64,
-    /// How often the subject was looked at.
-    pub looks: u32,
+    /// How often the subject was scanned.
+    pub scans: u32,
 }
 
 #[derive(Default)]
@@ -27,17 +27,17 @@ pub struct Census {
     strangers: FxHashSet<u32>,
     /// Each running sum's last reading, by its task and its name.
     readings: FxHashMap<(u32, &'static str), u64>,
-    last_look: u64,
+    last_scan: u64,
 }
 
-/// One look's readings, against the last look's.
-struct Look<'a> {
+/// One scan's readings, against the last scan's.
+struct Scan<'a> {
     last: &'a FxHashMap<(u32, &'static str), u64>,
     readings: FxHashMap<(u32, &'static str), u64>,
     counts: bool,
 }
 
-impl Look<'_> {
+impl Scan<'_> {
     fn rise(&mut self, task: u32, name: &'static str, reading: Option<u64>) -> u64 {
         let last = self.last.get(&(task, name)).copied().unwrap_or(0);
         let reading = reading.unwrap_or(last);
@@ -62,8 +62,7 @@ fn tick_ns() -> u64 {
 impl Census {
     /// Whether it is followed already, or will be as a new child of one that is.
     pub fn follows(&self, pid: u32) -> bool {
-        let status = read_text(format!("/proc/{pid}/status")).unwrap_or_default();
-        let parent = number_after(&status, "PPid").unwrap_or(0) as u32;
+        let parent = procfs::parent_of(pid).unwrap_or(0);
         self.processes.contains(&pid) || self.processes.contains(&parent) && !self.strangers.contains(&pid)
     }
 
@@ -71,22 +70,22 @@ impl Census {
     pub fn add(&mut self, pid: u32) {
         self.strangers.extend(procfs::threads(pid).into_iter().flat_map(|tid| children(pid, tid)));
         self.processes.insert(pid);
-        let mut look = Look { last: &self.readings, readings: FxHashMap::default(), counts: false };
-        look_at_process(pid, 0, &mut look, &mut Totals::default());
-        self.readings.extend(look.readings);
+        let mut scan = Scan { last: &self.readings, readings: FxHashMap::default(), counts: false };
+        scan_process(pid, 0, &mut scan, &mut Totals::default());
+        self.readings.extend(scan.readings);
     }
 
-    /// With `counts` false, what has happened since the last look is left out.
-    pub fn look(&mut self, now: u64, whole_system: bool, counts: bool) {
-        let mut look = Look { last: &self.readings, readings: FxHashMap::default(), counts };
-        let passed = if counts { now - self.last_look } else { 0 };
+    /// With `counts` false, what has happened since the last scan is left out.
+    pub fn scan(&mut self, now: u64, whole_system: bool, counts: bool) {
+        let mut scan = Scan { last: &self.readings, readings: FxHashMap::default(), counts };
+        let passed = if counts { now - self.last_scan } else { 0 };
         let mut resident = 0;
         if whole_system {
-            resident = look_at_system(&mut look, &mut self.totals);
+            resident = scan_system(&mut scan, &mut self.totals);
         }
         let mut waiting: Vec<u32> = self.processes.iter().copied().collect();
         while let Some(pid) = waiting.pop() {
-            let Some(found) = look_at_process(pid, passed, &mut look, &mut self.totals) else {
+            let Some(found) = scan_process(pid, passed, &mut scan, &mut self.totals) else {
                 self.processes.remove(&pid);
                 continue;
             };
@@ -96,9 +95,9 @@ impl Census {
         }
         if counts {
             self.totals.usage.peak_bytes = self.totals.usage.peak_bytes.max(resident);
-            self.totals.looks += 1;
+            self.totals.scans += 1;
         }
-        (self.readings, self.last_look) = (look.readings, now);
+        (self.readings, self.last_scan) = (scan.readings, now);
     }
 }
 
@@ -107,12 +106,12 @@ struct Process {
     children: Vec<u32>,
 }
 
-fn look_at_process(pid: u32, passed: u64, look: &mut Look, totals: &mut Totals) -> Option<Process> {
+fn scan_process(pid: u32, passed: u64, scan: &mut Scan, totals: &mut Totals) -> Option<Process> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let stat: Vec<Option<u64>> =
         procfs::stat_fields(&stat).map(|field| str::from_utf8(field).ok()?.parse().ok()).collect();
     // proc(5) counts these fields from the pid.
-    let mut rise = |name, place: usize| look.rise(pid, name, stat.get(place - 3).copied().flatten());
+    let mut rise = |name, place: usize| scan.rise(pid, name, stat.get(place - 3).copied().flatten());
     let usage = &mut totals.usage;
     usage.minor_faults += rise("minflt", 10);
     usage.major_faults += rise("majflt", 12);
@@ -123,9 +122,9 @@ fn look_at_process(pid: u32, passed: u64, look: &mut Look, totals: &mut Totals) 
     for tid in procfs::threads(pid) {
         let read = |file| read_text(format!("/proc/{pid}/task/{tid}/{file}")).unwrap_or_default();
         let (status, schedstat) = (read("status"), read("schedstat"));
-        let mut rise = |key| look.rise(tid, key, number_after(&status, key));
+        let mut rise = |key| scan.rise(tid, key, number_after(&status, key));
         usage.switches += rise("voluntary_ctxt_switches") + rise("nonvoluntary_ctxt_switches");
-        // A new high-water mark was set since the last look, however briefly it was held.
+        // A new high-water mark was set since the last scan, however briefly it was held.
         if rise("VmHWM") > 0 {
             usage.peak_bytes = usage.peak_bytes.max(number_after(&status, "VmHWM").unwrap_or(0) << 10);
         }
@@ -136,7 +135,7 @@ fn look_at_process(pid: u32, passed: u64, look: &mut Look, totals: &mut Totals) 
         }
         // Without the kernel's scheduler statistics, all three numbers are zero.
         if let Some(waited) = schedstat.split(' ').nth(1).filter(|_| schedstat != "0 0 0") {
-            *totals.cpu_wait_ns.get_or_insert(0) += look.rise(tid, "run_delay", waited.parse().ok());
+            *totals.cpu_wait_ns.get_or_insert(0) += scan.rise(tid, "run_delay", waited.parse().ok());
         }
         process.children.extend(children(pid, tid));
     }
@@ -144,13 +143,13 @@ fn look_at_process(pid: u32, passed: u64, look: &mut Look, totals: &mut Totals) 
 }
 
 /// Gives the memory in use.
-fn look_at_system(look: &mut Look, totals: &mut Totals) -> u64 {
+fn scan_system(scan: &mut Scan, totals: &mut Totals) -> u64 {
     let [stat, vmstat, memory] =
         ["stat", "vmstat", "meminfo"].map(|file| read_text(format!("/proc/{file}")).unwrap_or_default());
     let mut rise = |text: &str, key: &'static str, columns: &[usize], name| {
         let line = text.lines().find(|line| line.split(' ').next() == Some(key)).unwrap_or_default();
         let numbers = columns.iter().map(|column| line.split_whitespace().nth(*column)?.parse::<u64>().ok());
-        look.rise(0, name, numbers.sum())
+        scan.rise(0, name, numbers.sum())
     };
     let usage = &mut totals.usage;
     usage.user_ns += rise(&stat, "cpu", &[1, 2], "user") * tick_ns();

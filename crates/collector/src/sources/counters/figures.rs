@@ -1,4 +1,5 @@
-//! Works out a snapshot's figures. One that cannot be had gives the reason, and never a zero.
+//! Works out the figures of `performance-snapshot`. One that cannot be had gives the reason, and never a
+//! zero.
 
 use farprof_wire::collector::Usage;
 use farprof_wire::metrics;
@@ -7,8 +8,8 @@ use farprof_wire::{Counter, measures};
 use super::census::Totals;
 use super::groups::{ENERGY, SLOT_EVENTS, TOP_DOWN};
 
-/// With fewer looks than this, threads' states say little.
-const MIN_LOOKS: u32 = 5;
+/// With fewer scans than this, threads' states say little.
+const MIN_SCANS: u32 = 5;
 
 pub type Figure = Result<f64, String>;
 
@@ -38,7 +39,7 @@ impl Evidence<'_> {
         (self.count)(name).unwrap_or_else(|| Err(self.no_hardware.unwrap_or(unlisted).to_owned()))
     }
 
-    /// The best of three sources: /proc misses what ends between two looks.
+    /// The best of three sources: /proc misses what ends between two scans.
     fn software(&self, event: &str, of: fn(&Usage) -> u64) -> f64 {
         let counted = || (self.count)(event)?.ok().filter(|_| !self.whole_system);
         self.reaped.map(|usage| of(&usage) as f64).or_else(counted).unwrap_or(of(&self.census.usage) as f64)
@@ -81,8 +82,8 @@ impl Evidence<'_> {
         let (cycles, instructions) = (generic("cycles"), generic("instructions"));
         let top_down = self.top_down();
         let share = |place: usize| top_down.clone().map(|shares| shares[place]);
-        let watched = |figure: Figure| match self.census.looks {
-            ..MIN_LOOKS if !self.whole_system => Err("the run was too short to watch its threads".to_owned()),
+        let watched = |figure: Figure| match self.census.scans {
+            ..MIN_SCANS if !self.whole_system => Err("the run was too short to watch its threads".to_owned()),
             _ => figure,
         };
         let cpu_wait = self.census.cpu_wait_ns.map(|time| time as f64);

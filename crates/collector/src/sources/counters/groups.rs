@@ -44,8 +44,8 @@ impl Counter {
     }
 }
 
-/// Each kind of core's top-down events as one group, so that they count over the same time.
-/// One kind alone would pass for the whole.
+/// Groups each kind of core's top-down events, so that they count over the same time. Every kind of core
+/// must have them, since figures from only one would be mistaken for the whole machine's.
 fn top_down(pmus: &Pmus) -> Vec<Counter> {
     let group = |pmu: &Pmu| {
         let newer = ["slots"].into_iter().filter(|leader| pmu.has(leader)).chain(TOP_DOWN).collect();
@@ -140,7 +140,9 @@ impl Counters {
         for group in self.of_subject.chunk_by_mut(|_, next| next.follows) {
             if cpu.zip(group[0].cpus.as_ref()).is_none_or(|(cpu, own)| own.contains(&cpu)) {
                 let events = open_group(group, watch, cpu, enabled, at_exec)?;
-                group.iter_mut().zip(events).for_each(|(counter, event)| counter.events.push(event));
+                for (counter, event) in group.iter_mut().zip(events) {
+                    counter.events.push(event);
+                }
             }
         }
         Ok(())

@@ -26,7 +26,7 @@ use crate::sink::Sink;
 use crate::source::{Context, End, MethodPart, Rank, Setup, Source};
 use crate::subject::is_agent;
 
-const LOOK_INTERVAL: u64 = 20 * MILLISECOND;
+const SCAN_INTERVAL: u64 = 20 * MILLISECOND;
 
 pub struct Counting {
     counters: Counters,
@@ -41,7 +41,7 @@ pub struct Counting {
     since: Option<u64>,
     elapsed_ns: u64,
     ever_paused: bool,
-    next_look: u64,
+    next_scan: u64,
     /// Each with how much of it is written.
     metrics: FxHashMap<&'static str, (Unsampled, u64)>,
     written_until: u64,
@@ -77,21 +77,21 @@ impl Counting {
             since: enabled.then(|| sink.now()),
             elapsed_ns: 0,
             ever_paused: !enabled,
-            next_look: 0,
+            next_scan: 0,
             metrics: FxHashMap::default(),
             written_until: 0,
             thread: None,
         };
-        if let Subject::Launched { pid } = *subject {
+        if let Some(pid) = subject.launched() {
             counting.main_process = Some((pid, format!("[pid {pid}]")));
             counting.census.add(pid);
             counting.watch(Watch::Thread(pid), None, true);
         } else if counting.whole_system {
-            procfs::online_cpus()
-                .into_iter()
-                .for_each(|cpu| counting.watch(Watch::Everything, Some(cpu), false));
+            for cpu in procfs::online_cpus() {
+                counting.watch(Watch::Everything, Some(cpu), false);
+            }
         }
-        counting.census.look(sink.now(), counting.whole_system, false);
+        counting.census.scan(sink.now(), counting.whole_system, false);
         Ok(counting)
     }
 
@@ -107,9 +107,9 @@ impl Counting {
         }
     }
 
-    fn look(&mut self, sink: &Sink) {
+    fn scan(&mut self, sink: &Sink) {
         let now = sink.now();
-        self.census.look(now, self.whole_system, self.since.is_some());
+        self.census.scan(now, self.whole_system, self.since.is_some());
         if let Some((pid, name)) =
             self.main_process.as_mut().filter(|(pid, _)| self.thread.is_none() && !is_agent(*pid))
         {
@@ -118,9 +118,9 @@ impl Counting {
         if let Some(since) = &mut self.since {
             self.elapsed_ns += now - std::mem::replace(since, now);
         }
-        // At random, so that looks do not keep step with the program.
-        let mean = LOOK_INTERVAL.max(Chore::CENSUS.interval_after(sink.now() - now));
-        self.next_look = now + fastrand::u64(mean / 2..mean * 3 / 2);
+        // At random, so that scans do not keep step with the program.
+        let mean = SCAN_INTERVAL.max(Chore::CENSUS.interval_after(sink.now() - now));
+        self.next_scan = now + fastrand::u64(mean / 2..mean * 3 / 2);
     }
 
     fn with_evidence<T>(&self, use_it: impl FnOnce(Evidence) -> T) -> T {
@@ -182,24 +182,26 @@ impl Source for Counting {
         let new: Vec<u32> = pids.iter().copied().filter(|pid| !self.census.follows(*pid)).collect();
         for pid in new {
             self.census.add(pid);
-            procfs::threads(pid).into_iter().for_each(|tid| self.watch(Watch::Thread(tid), None, false));
+            for tid in procfs::threads(pid) {
+                self.watch(Watch::Thread(tid), None, false);
+            }
         }
         Ok(())
     }
 
     fn deadline(&self) -> u64 {
-        self.next_look
+        self.next_scan
     }
 
     fn ready(&mut self, _is_readable: bool, Context { sink, .. }: &mut Context) {
-        if sink.now() >= self.next_look {
-            self.look(sink);
+        if sink.now() >= self.next_scan {
+            self.scan(sink);
         }
     }
 
     fn set_paused(&mut self, paused: bool, Context { sink, .. }: &mut Context) {
         self.counters.set_enabled(!paused);
-        self.look(sink);
+        self.scan(sink);
         self.write_metrics(sink);
         self.since = (!paused).then(|| sink.now());
         self.ever_paused = true;
@@ -212,7 +214,7 @@ impl Source for Counting {
     fn finish(&mut self, end: End, Context { sink, .. }: &mut Context) {
         self.reaped = end.usage;
         self.counters.set_enabled(false);
-        self.look(sink);
+        self.scan(sink);
         self.write_metrics(sink);
         for figure in self.with_evidence(|evidence| evidence.figures()) {
             sink.run_record(Record::Counter(figure));

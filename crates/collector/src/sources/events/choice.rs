@@ -21,9 +21,10 @@ const DEFAULT_TOTAL_RATE: u32 = 3000;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Weighing {
     Fixed(u64),
-    /// It states the period that it ends on Arm, and the one that it begins on most x86 kernels.
+    /// The sample's period field is for the period that just ended on Arm, and for the next one on most x86
+    /// kernels.
     Either,
-    /// It states the period that it begins, as the kernel's software counters do.
+    /// The sample's period field is for the next period, as with the kernel's software counters.
     Announced,
     /// There are no samples: it happens in the kernel, which we may not sample. Switch records count it.
     Switches,

@@ -1,4 +1,4 @@
-//! Finds the processes of which the shim sees too little, by holding their heap against their resident size.
+//! Finds the processes of which the shim sees too little, by comparing their heap with their resident size.
 
 use farprof_shm::status;
 use farprof_sys::procfs;
@@ -12,9 +12,9 @@ const USUAL_EXTRA_BYTES: u64 = 8 << 20;
 /// The same for a thread, with what the shim keeps for it.
 const THREAD_BYTES: u64 = 64 << 10;
 
-/// What the shim has seen of a process, to hold against its resident size.
+/// The memory of a process that the shim has tracked, to compare with its resident size.
 #[derive(Clone, Copy, Default)]
-pub struct Seen {
+pub struct Tracked {
     pub heap: u64,
     pub mapped: u64,
     /// How many have run at one time.
@@ -25,7 +25,7 @@ pub struct Seen {
 struct Process {
     name: String,
     growth: u64,
-    seen: Seen,
+    tracked: Tracked,
     is_running: bool,
     is_reported: bool,
     /// Whether it is known if its latest program has the shim.
@@ -41,20 +41,20 @@ pub struct Coverage {
 
 impl Process {
     fn is_unexplained(&self) -> bool {
-        let Seen { heap, threads, .. } = self.seen;
+        let Tracked { heap, threads, .. } = self.tracked;
         self.growth > heap + heap / 3 + USUAL_EXTRA_BYTES + threads * THREAD_BYTES
     }
 }
 
 impl Coverage {
     /// Takes in what the shim has seen so far.
-    pub fn add_seen(&mut self, seen: FxHashMap<u32, Seen>) {
-        for (pid, seen) in seen {
-            let known = &mut self.processes.entry(pid).or_default().seen;
-            *known = Seen {
-                heap: known.heap.max(seen.heap),
-                mapped: known.mapped.max(seen.mapped),
-                threads: known.threads.max(seen.threads),
+    pub fn add_tracked(&mut self, tracked: FxHashMap<u32, Tracked>) {
+        for (pid, tracked) in tracked {
+            let known = &mut self.processes.entry(pid).or_default().tracked;
+            *known = Tracked {
+                heap: known.heap.max(tracked.heap),
+                mapped: known.mapped.max(tracked.mapped),
+                threads: known.threads.max(tracked.threads),
             };
         }
     }
@@ -104,7 +104,7 @@ impl Coverage {
     }
 
     pub fn is_mostly_unseen(&self) -> bool {
-        self.worst().is_some_and(|process| process.seen.heap + process.seen.mapped < process.growth / 4)
+        self.worst().is_some_and(|process| process.tracked.heap + process.tracked.mapped < process.growth / 4)
     }
 
     /// For the summary, about the process with the most growth that its heap does not account for.
@@ -115,12 +115,12 @@ impl Coverage {
 
 fn worst_of<'a>(processes: impl IntoIterator<Item = &'a Process>) -> Option<&'a Process> {
     let unexplained = processes.into_iter().filter(|process| process.is_unexplained());
-    unexplained.max_by_key(|process| process.growth - process.seen.heap)
+    unexplained.max_by_key(|process| process.growth - process.tracked.heap)
 }
 
 /// Whether the process has more seccomp filters than we have.
 pub fn has_own_filter(pid: u32) -> bool {
-    let status = procfs::read_text(format!("/proc/{pid}/status")).unwrap_or_default();
+    let status = procfs::status(pid);
     let number = |key| procfs::field(&status, key)?.parse::<u32>().ok();
     let filters = number("Seccomp_filters").or(number("Seccomp").map(|mode| mode.min(1)));
     filters.is_some_and(|filters| filters > status::seccomp_filters())
@@ -129,7 +129,7 @@ pub fn has_own_filter(pid: u32) -> bool {
 /// `None` while it is too early to tell: the kernel maps the vdso last, and a loader maps what
 /// it preloads before the C library.
 fn has_shim(pid: u32) -> Option<bool> {
-    let look = || {
+    let read_once = || {
         let maps = String::from_utf8_lossy(&procfs::read_maps(pid).ok()?).into_owned();
         let has_shim = maps.contains(&libraries::HEAP.prefix());
         // One that starts under a filter never joins the segment.
@@ -142,18 +142,18 @@ fn has_shim(pid: u32) -> Option<bool> {
         (has_shim || has_libc && maps.contains("[vdso]")).then_some(has_shim)
     };
     // The file is read in pieces, so one look can mix two moments.
-    Some(look()? || look()?)
+    Some(read_once()? || read_once()?)
 }
 
 fn mebibytes(bytes: u64) -> String {
     format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20))
 }
 
-fn explain(&Process { ref name, growth, seen, .. }: &Process) -> String {
-    let cause = if seen.heap + seen.mapped >= growth / 2 && seen.mapped >= growth / 8 {
+fn explain(&Process { ref name, growth, tracked, .. }: &Process) -> String {
+    let cause = if tracked.heap + tracked.mapped >= growth / 2 && tracked.mapped >= growth / 8 {
         format!(
             "It mapped {} for itself (--filter kind=mmap): if an allocator of its own divides that up, those blocks are not seen.",
-            mebibytes(seen.mapped)
+            mebibytes(tracked.mapped)
         )
     } else {
         "The rest is not seen: it may be a built-in allocator, static data, stacks or fragmentation."
@@ -162,6 +162,6 @@ fn explain(&Process { ref name, growth, seen, .. }: &Process) -> String {
     format!(
         "The resident size of {name} grew by {}, but the heap that was seen explains only {}. {cause}",
         mebibytes(growth),
-        mebibytes(seen.heap)
+        mebibytes(tracked.heap)
     )
 }

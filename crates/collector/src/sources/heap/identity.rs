@@ -13,8 +13,7 @@ pub enum Identity {
 
 /// A process's pid in its own namespace.
 fn inner_pid(pid: u32) -> Option<u32> {
-    let status = procfs::read_text(format!("/proc/{pid}/status"))?;
-    procfs::field(&status, "NStgid")?.split_whitespace().last()?.parse().ok()
+    procfs::field(&procfs::status(pid), "NStgid")?.split_whitespace().last()?.parse().ok()
 }
 
 impl Identity {

@@ -14,18 +14,18 @@ use rustc_hash::FxHashMap;
 use super::peak_error::Bounds;
 use super::stacks::Node;
 use crate::MILLISECOND;
-use crate::memory::labels::{Kind, Task};
+use crate::memory::labels::{BlockKind, Task};
 
 /// What an allocator typically adds to a block, in its header and by rounding.
 const BLOCK_OVERHEAD: u64 = 24;
 
-/// What a block's figures are filed under.
+/// The key that a block's figures are added up by.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Origin {
     pub stack: Node,
     pub thread: ThreadId,
     pub task: Task,
-    pub kind: Kind,
+    pub kind: BlockKind,
     /// The size is at most two to this power.
     pub size_class: u8,
 }
@@ -86,11 +86,10 @@ impl Row {
     #[inline]
     fn add(&mut self, amounts: [u64; 3], size: u64, interval: u32) {
         if interval == 0 {
-            return self
-                .certain
-                .iter_mut()
-                .zip(amounts)
-                .for_each(|(sum, amount)| *sum = sum.wrapping_add(amount));
+            for (sum, amount) in self.certain.iter_mut().zip(amounts) {
+                *sum = sum.wrapping_add(amount);
+            }
+            return;
         }
         let weight = stands_for(size, interval);
         for (index, amount) in amounts.into_iter().map(|amount| amount as f64).enumerate() {
@@ -143,7 +142,7 @@ impl Hasher for NearHasher {
     }
 }
 
-/// Enough to bring a block back.
+/// A block that was just freed, kept so that a failed `realloc` can restore it.
 pub struct Freed(Origin, Block);
 
 /// A level, with the highest that it has been since that was last asked.
@@ -353,7 +352,7 @@ impl Ledger {
         }
         site.live.change(amount, operation);
         site.blocks = operation(site.blocks, 1);
-        let level = if site.origin.kind == Kind::Heap {
+        let level = if site.origin.kind == BlockKind::Heap {
             let blocks = if block.interval == 0 { 1 } else { amount.bytes / block.size.max(1) };
             self.footprint = operation(self.footprint, amount.bytes.wrapping_add(BLOCK_OVERHEAD * blocks));
             &mut self.heap
@@ -412,13 +411,15 @@ mod tests {
     use super::super::peak_error::PeakError;
     use super::*;
 
-    fn origin(site: u32, kind: Kind) -> Origin {
+    fn origin(site: u32, kind: BlockKind) -> Origin {
         Origin { stack: Node::default(), thread: ThreadId(site), task: Task::default(), kind, size_class: 4 }
     }
 
     fn by_site(amounts: impl Iterator<Item = (Origin, Amount)>) -> [u64; 4] {
         let mut sums = [0; 4];
-        amounts.for_each(|(origin, amount)| sums[origin.thread.0 as usize] += amount.bytes);
+        for (origin, amount) in amounts {
+            sums[origin.thread.0 as usize] += amount.bytes;
+        }
         sums
     }
 
@@ -435,12 +436,12 @@ mod tests {
                 let range = address..address + size;
                 match action {
                     0 => {
-                        ledger.allocate(address, origin(site, Kind::Heap), size, 0);
+                        ledger.allocate(address, origin(site, BlockKind::Heap), size, 0);
                         blocks.insert(address, (site, size));
                     }
                     1 => prop_assert_eq!(ledger.free(address, false).is_some(), blocks.remove(&address).is_some()),
                     2 => {
-                        ledger.map(address, origin(site, Kind::Mapped), size, true);
+                        ledger.map(address, origin(site, BlockKind::Mapped), size, true);
                         bytes.extend(range.map(|byte| (byte, (site, 1))));
                     }
                     3 => {
@@ -450,7 +451,7 @@ mod tests {
                     _ => ledger.sweep(),
                 }
                 live = [0; 4];
-                blocks.values().chain(bytes.values()).for_each(|(site, size)| live[*site as usize] += size);
+                for (site, size) in blocks.values().chain(bytes.values()) { live[*site as usize] += size; }
                 if live.iter().sum::<u64>() > peak.iter().sum() {
                     peak = live;
                 }
@@ -467,15 +468,23 @@ mod tests {
         let mut ledger = Ledger::default();
         let mut allocate = |ledger: &mut Ledger, address: u64| {
             if random.f64() * stands_for(SIZE, interval) < 1.0 {
-                ledger.allocate(address, origin(0, Kind::Heap), SIZE, interval);
+                ledger.allocate(address, origin(0, BlockKind::Heap), SIZE, interval);
             }
         };
-        (0..held).for_each(|address| allocate(&mut ledger, address));
-        for _ in 0..3000_u64.checked_div(churned).unwrap_or(0) {
-            (held..held + churned).for_each(|address| allocate(&mut ledger, address));
-            (held..held + churned).for_each(|address| _ = ledger.free(address, churned == 1));
+        for address in 0..held {
+            allocate(&mut ledger, address);
         }
-        (0..held).for_each(|address| _ = ledger.free(address, false));
+        for _ in 0..3000_u64.checked_div(churned).unwrap_or(0) {
+            for address in held..held + churned {
+                allocate(&mut ledger, address);
+            }
+            for address in held..held + churned {
+                let _ = ledger.free(address, churned == 1);
+            }
+        }
+        for address in 0..held {
+            let _ = ledger.free(address, false);
+        }
         ((held + churned) * SIZE, ledger)
     }
 
@@ -513,7 +522,7 @@ mod tests {
         let mut ledger = Ledger::default();
         for call in 0..3000 {
             (ledger.now, ledger.interval_start) = (call, call / 1000 * 1000);
-            ledger.allocate(8, origin(call as u32 % 2, Kind::Heap), 10, 0);
+            ledger.allocate(8, origin(call as u32 % 2, BlockKind::Heap), 10, 0);
             ledger.free(8, true);
         }
         assert_eq!(ledger.rows.iter().map(|row| row.certain).collect::<Vec<_>>(), [[5000, 500, 500]; 6]);

@@ -95,7 +95,7 @@ impl Heap {
     fn compare_growth(&mut self) -> bool {
         let Some(growth) = self.ladder.borrow_mut().growth.take() else { return false };
         self.coverage.add_growth(growth);
-        self.coverage.add_seen(self.shim.seen());
+        self.coverage.add_tracked(self.shim.tracked());
         true
     }
 
@@ -190,7 +190,7 @@ impl Source for Heap {
     }
 
     fn tick(&mut self, cx: &mut Context) {
-        self.coverage.add_seen(self.shim.seen());
+        self.coverage.add_tracked(self.shim.tracked());
         self.shim.tick(cx.sink);
         self.update_ladder();
     }

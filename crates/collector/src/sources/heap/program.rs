@@ -16,7 +16,7 @@ use super::python::{Python, PythonThread};
 use super::rows::{LiveSeries, Rows, Tables, apportion, calibrate};
 use super::stacks::Node;
 use crate::SECOND;
-use crate::memory::labels::{Kind, Task, size_class};
+use crate::memory::labels::{BlockKind, Task, size_class};
 use crate::memory::series::Reading;
 use crate::runtimes::ReportedPython;
 use crate::sink::Sink;
@@ -47,7 +47,7 @@ pub struct Writing {
 }
 
 pub struct Program {
-    /// Ours for it, or else its own.
+    /// Its pid in our pid namespace if that is known, or else in its own.
     pid: u32,
     pub identity: Identity,
     pub name: String,
@@ -69,7 +69,8 @@ pub struct Program {
     unknown: Frame,
     shim: Option<ModuleId>,
     allocator: Option<ModuleId>,
-    /// The exact bytes and calls that no row has yet: of those left to chance, and of those lost.
+    /// The exact bytes and calls that no row has yet: of the calls that were subject to sampling, and of
+    /// those whose records were lost.
     pub counted: [u64; 2],
     pub lost: [u64; 2],
     last_levels: [Reading; 2],
@@ -83,7 +84,8 @@ fn name_at(record: Record, first: usize) -> String {
     String::from_utf8_lossy(&text(record.words_from(first).take(2)).collect::<Vec<_>>()).into_owned()
 }
 
-/// Repeats with too few samples to be scaled alone share the exact totals of their name, by their estimates.
+/// Programs that run many times under one name may each have too few samples to scale. Their exact totals
+/// are pooled, and shared out in proportion to their estimates.
 pub fn pool_totals(programs: &mut [Program]) {
     let mut pools = FxHashMap::<&str, Vec<_>>::default();
     for Program { name, is_repeat, ledger, counted, lost, .. } in programs {
@@ -149,7 +151,7 @@ impl Program {
         let (address, size) = (record.word(0), record.word(1).min(MAX_SIZE));
         match record.kind {
             kind::ALLOCATE => {
-                let origin = self.origin(record, lane, Kind::Heap, size);
+                let origin = self.origin(record, lane, BlockKind::Heap, size);
                 self.ledger.allocate(address, origin, size, record.word(2) as u32);
             }
             kind::FREE | kind::FREE_AT_ONCE => {
@@ -178,7 +180,7 @@ impl Program {
 
     /// For a record that has a stack.
     #[inline(always)]
-    fn origin(&mut self, record: Record, lane: &Writing, kind: Kind, size: u64) -> Origin {
+    fn origin(&mut self, record: Record, lane: &Writing, kind: BlockKind, size: u64) -> Origin {
         let numbered = lane.numbered.get(record.word(record.words.saturating_sub(1)) as usize);
         let mut stack = numbered.copied().unwrap_or(Node::root(StackEnd::NotUnwound));
         if let Some(python) = &mut self.python {
@@ -231,11 +233,13 @@ impl Program {
             }
             kind::KEEP => {
                 let freed = lane.freed.take().filter(|(freed, _)| *freed == address);
-                freed.into_iter().for_each(|(_, block)| self.ledger.restore(address, block));
+                if let Some((_, block)) = freed {
+                    self.ledger.restore(address, block);
+                }
             }
             kind::MAP => {
                 // An allocator's background threads map memory too.
-                let origin = self.origin(record, lane, Kind::Mapped, length);
+                let origin = self.origin(record, lane, BlockKind::Mapped, length);
                 if self
                     .tables
                     .stacks
@@ -252,7 +256,7 @@ impl Program {
                     self.ledger.map(start, origin, old_length, false)
                 }
                 Some(_) => {
-                    let origin = self.origin(record, lane, Kind::Mapped, length);
+                    let origin = self.origin(record, lane, BlockKind::Mapped, length);
                     self.ledger.map(address, origin, length, true);
                 }
                 None => {}
@@ -382,7 +386,9 @@ impl Program {
         self.write_peak(rows, series, earliest, errors, sink);
         let amounts = self.ledger.live_by_birth().filter(|_| self.aside.is_none());
         rows.write_live(series.leaked, amounts, &mut self.tables, sink);
-        self.threads.into_values().for_each(|thread| sink.forget_thread(thread));
+        for thread in self.threads.into_values() {
+            sink.forget_thread(thread);
+        }
         sink.forget_process(self.id);
     }
 }

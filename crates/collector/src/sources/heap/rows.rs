@@ -22,7 +22,8 @@ pub struct LiveSeries {
 
 pub struct Rows {
     allocated: SeriesId,
-    /// Of programs that have ended, and of the others. The latter come as snapshots.
+    /// The series for programs that have ended, and for those still running. Each new set of rows of the
+    /// second replaces the last.
     pub settled: LiveSeries,
     pub provisional: LiveSeries,
     unsampled: Frame,
@@ -85,8 +86,9 @@ fn allocated_values(rows: &[Row], counted: [u64; 2]) -> (Vec<[u64; 6]>, [u64; 2]
     (values.collect(), [counted[0] - bytes.iter().sum::<u64>(), counted[1] - calls.iter().sum::<u64>()])
 }
 
-/// A site that got few samples by chance also gets too small a variance, so its error would fall short.
-/// Each innermost frame gets that of two more samples, once in the run, as in Agresti and Coull's interval.
+/// A site that got few samples by chance also gets too small a variance, so its error would be understated.
+/// To make up for that, each innermost frame gets the variance of two more samples, once in the run, as in
+/// Agresti and Coull's interval.
 #[derive(Default)]
 struct Widening(FxHashMap<(ModuleId, u64, &'static str), f64>);
 
@@ -218,7 +220,7 @@ mod tests {
 
     use super::super::ledger::Ledger;
     use super::*;
-    use crate::memory::labels::Kind;
+    use crate::memory::labels::BlockKind;
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
@@ -232,7 +234,7 @@ mod tests {
             let last = calls.len().saturating_sub(1);
             for (index, (site, size, choice, is_lost, pause)) in calls.into_iter().enumerate() {
                 let (stack, task) = Default::default();
-                let origin = Origin { stack, thread: ThreadId(site), task, kind: Kind::Heap, size_class: 4 };
+                let origin = Origin { stack, thread: ThreadId(site), task, kind: BlockKind::Heap, size_class: 4 };
                 add(&mut truth, [size, 1]);
                 match choice {
                     0 if is_lost => add(&mut written, [size, 1]),
@@ -244,7 +246,7 @@ mod tests {
                 }
                 if pause == 0 || index == last {
                     let (values, left) = allocated_values(&std::mem::take(&mut ledger.rows), counted);
-                    values.iter().for_each(|values| add(&mut written, [values[0], values[1]]));
+                    for values in values.iter() { add(&mut written, [values[0], values[1]]); }
                     add(&mut written, left);
                     counted = [0; 2];
                 }

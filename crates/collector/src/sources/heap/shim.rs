@@ -10,7 +10,7 @@ use farprof_wire::collector::Plan;
 use farprof_wire::{Frame, LossKind};
 use rustc_hash::FxHashMap;
 
-use super::coverage::{Seen, has_own_filter};
+use super::coverage::{Tracked, has_own_filter};
 use super::identity::Identity;
 use super::program::{PeakErrors, Program, Writing, pool_totals};
 use super::rows::Rows;
@@ -50,7 +50,8 @@ pub struct Shim {
     programs: FxHashMap<u64, Program>,
     /// Programs that are gone, and are written out at the next tick.
     ended: Vec<Program>,
-    /// A blind shim defines no metrics until it has data, since their zeros would mislead.
+    /// If the shim is known to miss the allocator, its metrics are defined only once it has data, since
+    /// their zeros would mislead.
     rows: Option<Rows>,
     unknown: Frame,
     /// The time that new records get.
@@ -62,7 +63,7 @@ pub struct Shim {
     is_segmented: bool,
     segment: (u32, u64),
     next_checkpoint: u64,
-    /// Whether any call has been reported, and whether any was left to chance.
+    /// Whether any call has been reported, and whether any was subject to sampling.
     pub has_data: bool,
     pub has_sampled: bool,
     pub has_paused: bool,
@@ -113,18 +114,18 @@ impl Shim {
         }
     }
 
-    pub fn seen(&self) -> FxHashMap<u32, Seen> {
-        let mut seen = FxHashMap::<u32, Seen>::default();
+    pub fn tracked(&self) -> FxHashMap<u32, Tracked> {
+        let mut tracked = FxHashMap::<u32, Tracked>::default();
         for program in self.programs.values().chain(&self.ended) {
             let Some(pid) = program.identity.pid() else { continue };
-            let seen = seen.entry(pid).or_default();
-            seen.heap = seen.heap.max(program.ledger.largest_footprint);
-            seen.mapped = seen.mapped.max(program.ledger.most_mapped);
+            let tracked = tracked.entry(pid).or_default();
+            tracked.heap = tracked.heap.max(program.ledger.largest_footprint);
+            tracked.mapped = tracked.mapped.max(program.ledger.most_mapped);
         }
         for pid in self.lanes.iter().filter_map(|lane| self.programs.get(&lane.owner)?.identity.pid()) {
-            seen.entry(pid).or_default().threads += 1;
+            tracked.entry(pid).or_default().threads += 1;
         }
-        seen
+        tracked
     }
 
     pub fn turn(&mut self, interval_start: u64, sink: &mut Sink) {
@@ -253,7 +254,9 @@ impl Shim {
                 }
             }
         }
-        self.lanes.iter().for_each(|lane| lane.reader.release());
+        for lane in &self.lanes {
+            lane.reader.release();
+        }
     }
 
     /// Takes in what each lane's totals have grown by.
@@ -268,7 +271,9 @@ impl Shim {
             lane.totals = new;
             if !self.paused {
                 let sums = program.counted.iter_mut().chain(&mut program.lost);
-                sums.zip(growth).for_each(|(sum, growth)| *sum = sum.saturating_add(growth));
+                for (sum, growth) in sums.zip(growth) {
+                    *sum = sum.saturating_add(growth);
+                }
                 self.has_sampled |= growth[1] > 0;
             }
             self.has_data |= !program.ledger.rows.is_empty();

@@ -21,7 +21,7 @@ const MAX_CHANGES: usize = 1 << 22;
 
 struct Lane {
     reader: Reader,
-    /// `None` until it says who it is, and if its ids mean nothing here.
+    /// `None` until the lane's thread has sent its ids, and for a thread of another pid namespace.
     thread: Option<ThreadSpans>,
     /// How far its thread's monotonic clock is ahead of the kernel's.
     clock_offset: u64,
@@ -39,7 +39,7 @@ struct StrayEnd {
     was_tried: bool,
 }
 
-/// What the program has said besides its spans.
+/// The program's records other than spans.
 #[derive(Default)]
 pub struct News {
     pub requests: Vec<Request>,
@@ -52,7 +52,7 @@ pub struct News {
     names: FxHashMap<u32, Arc<str>>,
     name_bytes: usize,
     stray_ends: Vec<StrayEnd>,
-    /// Each thread that has said who it is, with its lane.
+    /// The lane of each thread that has sent its ids.
     arrivals: Vec<(u32, usize)>,
 }
 
@@ -111,7 +111,9 @@ impl Inbox {
                 lost: 0,
             });
         }
-        (0..self.lanes.len()).for_each(|number| self.read_lane(number));
+        for number in 0..self.lanes.len() {
+            self.read_lane(number);
+        }
 
         for (tid, number) in std::mem::take(&mut self.news.arrivals) {
             // After an exec, or when an id is reused.
@@ -153,7 +155,9 @@ impl Inbox {
                     _ = thread.end(Pairing::Depth(detail.min(MAX_DEPTH)), time, rows)
                 }
                 (kind::BEGIN, Some(thread)) => {
-                    keyed().into_iter().for_each(|pairing| thread.begin(pairing, name, time, rows))
+                    if let Some(pairing) = keyed() {
+                        thread.begin(pairing, name, time, rows);
+                    }
                 }
                 (kind::END, Some(thread)) => {
                     let stray = keyed()
@@ -189,7 +193,9 @@ impl Inbox {
             }
         }
         lane.reader.release();
-        lane.thread.iter_mut().for_each(|thread| thread.forget_before(0, MAX_CHANGES));
+        if let Some(thread) = &mut lane.thread {
+            thread.forget_before(0, MAX_CHANGES);
+        }
         let lost = lane.reader.totals().lost_records.load(Relaxed);
         rows.lost = rows.lost.saturating_add(lost.saturating_sub(std::mem::replace(&mut lane.lost, lost)));
     }
@@ -237,7 +243,9 @@ impl Inbox {
     /// No sample from before `time` is still to come.
     pub fn forget_before(&mut self, time: u64) {
         for (number, lane) in self.lanes.iter_mut().enumerate() {
-            lane.thread.iter_mut().for_each(|thread| thread.forget_before(time, MAX_CHANGES));
+            if let Some(thread) = &mut lane.thread {
+                thread.forget_before(time, MAX_CHANGES);
+            }
             if lane.ended.take_if(|ended| *ended < time).is_some() {
                 if let Some(thread) =
                     lane.thread.take().filter(|thread| self.lanes_by_tid.get(&thread.tid) == Some(&number))
@@ -255,7 +263,9 @@ impl Lane {
     /// Without a time, it ends when it was last seen alive.
     fn end(&mut self, time: Option<u64>, rows: &mut Rows) {
         let time = *self.ended.get_or_insert(time.unwrap_or(self.last_alive));
-        self.thread.iter_mut().for_each(|thread| thread.close(time, rows));
+        if let Some(thread) = &mut self.thread {
+            thread.close(time, rows);
+        }
     }
 }
 

@@ -59,11 +59,11 @@ impl Segment {
 
 impl TaskFinder for Segment {
     fn task_at(&self, tid: u32, time: u64) -> Option<Arc<str>> {
-        (self.shared.lanes_used() > 0).then(|| self.inbox().task_at(tid, time))?
+        if self.shared.lanes_used() == 0 { None } else { self.inbox().task_at(tid, time) }
     }
 
     fn task_at_own_time(&self, tid: u32, reading: u64) -> Option<Arc<str>> {
-        (self.shared.lanes_used() > 0).then(|| self.inbox().task_at_own_time(tid, reading))?
+        if self.shared.lanes_used() == 0 { None } else { self.inbox().task_at_own_time(tid, reading) }
     }
 }
 

@@ -249,7 +249,7 @@ mod tests {
                     2 | 3 if open.pop().is_some() => _ = thread.end(Pairing::Depth(open.len() as u32), time, &mut rows),
                     _ => thread.settle(time, MILLISECOND, &mut rows),
                 }
-                open.iter().for_each(|name| expected[*name as usize].0 += length);
+                for name in &open { expected[*name as usize].0 += length; }
                 prop_assert_eq!(thread.task_at(time), open.last().copied());
                 time += length;
             }

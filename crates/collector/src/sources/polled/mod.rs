@@ -1,7 +1,7 @@
 //! Finds waits without switch records, by polling.
 //!
 //! The scheduler's own account of a thread says how long it ran and how long it waited for a CPU.
-//! The rest of its life it was blocked, and looks say where.
+//! The rest of its life it was blocked, and inspections say where.
 
 use std::collections::hash_map::Entry;
 
@@ -14,11 +14,11 @@ use crate::MILLISECOND;
 use crate::sink::Sink;
 use crate::source::{Context, MethodPart, Rank, Setup, Source};
 use crate::unsampled::Unsampled;
-use crate::waits::cause::{Kind, Objects};
-use crate::waits::look::{Rounds, look_at};
+use crate::waits::cause::{Objects, WaitKind};
+use crate::waits::inspection::{Rounds, inspect};
 use crate::waits::rows::{Detail, WaitRow, WaitWriter};
 use crate::waits::schedstat::Schedstat;
-use crate::waits::sighting::Look;
+use crate::waits::site::Inspection;
 use farprof_wire::threading::WAIT_TIME;
 
 /// Time with no stack is written once there is this much.
@@ -35,7 +35,8 @@ struct Thread {
     waited_for_cpu: u64,
     /// Where its CPU time goes, and how much of its account has gone there.
     cpu_time: Option<(Unsampled, u64)>,
-    /// The wait that the last poll found, up to that poll. It is single once a second poll finds it.
+    /// The wait that the last poll found, up to the time of that poll. If a second poll finds it too, it is
+    /// written as one wait and not as an estimate.
     wait: Option<WaitRow>,
 }
 
@@ -77,7 +78,7 @@ impl Thread {
         let for_cpu =
             if self.waited_for_cpu as i64 >= least { std::mem::take(&mut self.waited_for_cpu) } else { 0 };
         for (kind, nanoseconds) in
-            [(Kind::Unknown, blocked), (Kind::Cpu, for_cpu)].into_iter().filter(|part| part.1 > 0)
+            [(WaitKind::Unknown, blocked), (WaitKind::Cpu, for_cpu)].into_iter().filter(|part| part.1 > 0)
         {
             // In pieces, so that a timeline has it about where it passed.
             let piece = (GRAIN as u64).max(nanoseconds / MAX_PIECES);
@@ -93,7 +94,7 @@ impl Thread {
     fn poll(
         &mut self,
         tid: u32,
-        look: impl FnOnce(u32, &mut Context) -> Option<Look>,
+        inspect: impl FnOnce(u32, &mut Context) -> Option<Inspection>,
         waits: &WaitWriter,
         cx: &mut Context,
     ) -> Option<()> {
@@ -109,21 +110,21 @@ impl Thread {
         self.waited_for_cpu += for_cpu;
         self.blocked += gap as i64 - (account.ran.saturating_sub(before.ran) + for_cpu) as i64;
 
-        let look = look(self.pid, cx);
+        let inspection = inspect(self.pid, cx);
         let sink = &mut *cx.sink;
         if let Some(mut wait) = self.wait.take() {
             // Its last polls may have found it woken already, and waiting for a CPU.
             let excess = self.blocked.min(0).unsigned_abs().min(for_cpu).min(wait.nanoseconds);
             self.blocked += excess as i64;
             wait.nanoseconds =
-                wait.nanoseconds - excess + self.take_blocked(gap / if look.is_some() { 2 } else { 1 });
+                wait.nanoseconds - excess + self.take_blocked(gap / if inspection.is_some() { 2 } else { 1 });
             waits.write(wait, sink);
         }
-        if let Some(look) = look {
+        if let Some(inspection) = inspection {
             let held_still = Schedstat::read(&self.path) == Some(account);
             let detail = match held_still {
-                true => look.sighting.into_detail(u64::MAX),
-                false => look.sighting.without_callers().into_detail(0),
+                true => inspection.site.into_detail(u64::MAX),
+                false => inspection.site.without_callers().into_detail(0),
             };
             let nanoseconds = self.take_blocked(gap);
             self.wait = Some(WaitRow {
@@ -247,11 +248,12 @@ impl Source for Polled {
         let now = cx.sink.now();
         rounds.start_if_due(now, || threads.keys().copied().collect());
         rounds.work(now, |tid| {
-            let look = |pid, cx: &mut Context| {
-                cx.refresh_thread(tid).then(|| look_at(pid, tid, objects, cx.sink))?
+            let inspect_thread = |pid, cx: &mut Context| {
+                if cx.refresh_thread(tid) { inspect(pid, tid, objects, cx.sink) } else { None }
             };
-            let has_gone =
-                threads.get_mut(&tid).is_some_and(|thread| thread.poll(tid, look, waits, cx).is_none());
+            let has_gone = threads
+                .get_mut(&tid)
+                .is_some_and(|thread| thread.poll(tid, inspect_thread, waits, cx).is_none());
             if has_gone && let Some(thread) = threads.remove(&tid) {
                 thread.close(tid, waits, cx.sink);
             }

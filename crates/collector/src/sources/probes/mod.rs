@@ -14,7 +14,7 @@ use farprof_wire::{Metric, Series, SeriesId, Unit};
 
 use self::window::Process;
 use crate::memory::allocator::{Allocator, Size};
-use crate::memory::labels::{Kind, Labels, size_class};
+use crate::memory::labels::{BlockKind, Labels, size_class};
 use crate::memory::{Blind, SharedLadder};
 use crate::perf::{EventId, PerfEvent, counting_attr};
 use crate::sink::{Row, Sink};
@@ -49,7 +49,8 @@ impl Probes {
     pub fn start(ladder: &SharedLadder, blind: Option<Blind>, setup: &mut Setup) -> Option<Self> {
         let pending = match setup.subject.launched() {
             Some(pid) => vec![(pid, blind?.allocator?)],
-            None => setup.plan.intrusive.then(Vec::new)?,
+            None if setup.plan.intrusive => Vec::new(),
+            None => return None,
         };
         let mut attr = counting_attr(0, 0);
         attr.sample_period = 1;
@@ -152,7 +153,8 @@ fn requested_bytes(sample: &PerfSample, size: Size) -> Option<u64> {
         Size::Second => second,
         Size::Third => third,
         Size::Product => first.checked_mul(second)?,
-        Size::Resize => (first != 0).then_some(second)?,
+        Size::Resize if first == 0 => return None,
+        Size::Resize => second,
         Size::Go => go,
     };
     (bytes < 1 << 48).then_some(bytes)
@@ -200,11 +202,12 @@ impl Source for Probes {
         let size = self.processes.iter().find_map(|process| process.size_for(record.event_id));
         let Some(bytes) = size.and_then(|size| requested_bytes(sample, size)) else { return };
         let mut stack =
-            sink.unwind(&sample.snapshot(record.at, Some(Arch::NATIVE), &mut self.scratch)).clone();
+            sink.unwind(&sample.stack_sample(record.at, Some(Arch::NATIVE), &mut self.scratch)).clone();
         // As with the shim, the allocator's caller is the innermost frame.
         stack.frames.drain(..usize::from(stack.frames.len() > 1));
         let task = self.labels.task(sink.task_at(record.at.tid, record.at.time));
-        let (series, labels) = (self.series(sink), self.labels.id(Kind::Heap, size_class(bytes), task, sink));
+        let (series, labels) =
+            (self.series(sink), self.labels.id(BlockKind::Heap, size_class(bytes), task, sink));
         sink.write(Row::new(series, record.at, labels, &[bytes, 1, 1, 1]), &stack);
     }
 

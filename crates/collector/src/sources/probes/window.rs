@@ -101,7 +101,8 @@ impl Process {
         }
     }
 
-    /// Pays for the `elapsed` time, and opens or closes the window. It fails if one could not be opened.
+    /// Charges the traps of the `elapsed` time to the allowance, and opens or closes the window. It fails
+    /// if a window could not be opened.
     pub fn turn(&mut self, now: u64, elapsed: u64, paused: bool, stream: &mut PerfStream) -> io::Result<()> {
         self.allowance.earn(now);
         match std::mem::replace(&mut self.window, Window::Closed) {
@@ -138,10 +139,7 @@ impl Process {
         let first = self.windows.checked_rem(tids.len()).ok_or(io::ErrorKind::NotFound)?;
         self.windows += 1;
         tids.rotate_left(first);
-        tids.sort_by_cached_key(|tid| {
-            let stat = std::fs::read(format!("/proc/{}/task/{tid}/stat", self.pid)).unwrap_or_default();
-            procfs::stat_fields(&stat).next() != Some(b"R")
-        });
+        tids.sort_by_cached_key(|tid| procfs::thread_state(self.pid, *tid) != Some(b'R'));
         let mut threads = Vec::new();
         for tid in tids.into_iter().take(if is_partial { 1 } else { THREADS_A_WINDOW }) {
             match self.probe(tid, stream) {
@@ -203,7 +201,9 @@ fn close(threads: Vec<Probed>, stream: &mut PerfStream) -> Window {
         rings.truncate(1);
         let trapped = clock::monotonic() - start;
         drop(rings);
-        others.into_iter().flat_map(|events| events.into_iter().rev()).for_each(drop);
+        for event in others.into_iter().flat_map(|events| events.into_iter().rev()) {
+            drop(event);
+        }
         trapped
     }))
 }

@@ -3,16 +3,16 @@
 //! A thread is traced only during its sample, and until the end of a call that the stop cut short.
 //! So the program's signals, forks and execs never wait for us, and a sleeping thread is never touched.
 
-mod family;
 mod hazards;
 mod stop;
+mod tasks;
 mod thread;
 mod transfer;
 
 use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Result, bail};
-use farprof_capture::{Moment, Snapshot, Unwound, UserStack};
+use farprof_capture::{Moment, StackSample, Unwound, UserStack};
 use farprof_elf::ProcessAddr;
 use farprof_sys::procfs;
 use farprof_sys::ptrace::{self, Progress, StopSignal};
@@ -22,8 +22,8 @@ use farprof_wire::metrics::CPU_TIME;
 use farprof_wire::{SeriesId, StackEnd};
 use rustc_hash::FxHashMap;
 
-use self::family::Family;
 use self::stop::Stop;
+use self::tasks::PolledTasks;
 use self::thread::MAX_CREDIT_PERIODS;
 use self::transfer::Transfer;
 use crate::cpu_time::accounts::Accounts;
@@ -36,13 +36,13 @@ use crate::{MILLISECOND, SECOND};
 
 const DEFAULT_FREQUENCY: u32 = 299;
 const MAX_FREQUENCY: u32 = 5000;
-/// A thread that has not run for this long is looked at less often, when there are many.
+/// A thread that has not run for this long is scanned less often, when there are many.
 const IDLE_AFTER: u64 = 250 * MILLISECOND;
-const IDLE_THREADS_A_LOOK: usize = 32;
+const IDLE_THREADS_A_SCAN: usize = 32;
 /// A thread on another CPU stops sooner than we would wake up to its signal.
 const SPIN: u64 = 60_000;
 /// How many of the usual gaps one sample may stand for, after we were kept from looking.
-const MAX_GAPS_A_LOOK: u64 = 4;
+const MAX_GAPS_A_SCAN: u64 = 4;
 /// A new process is not stopped until it has run this long. One that is to be traced asks for that
 /// at once, and a setuid program would lose its rights if it were traced during its exec.
 const START_UP: u64 = MILLISECOND;
@@ -66,7 +66,7 @@ struct Finishing {
 }
 
 pub struct PtraceSampler {
-    family: Family,
+    tasks: PolledTasks,
     interrupted: FxHashMap<u32, Interrupted>,
     finishing: FxHashMap<u32, Finishing>,
     stop_signal: StopSignal,
@@ -75,11 +75,11 @@ pub struct PtraceSampler {
     frequency: u32,
     cpus: Vec<u32>,
     paused: bool,
-    looks: usize,
-    last_look: u64,
-    /// Between looks. It exceeds the period on a slow or overloaded machine.
+    scans: usize,
+    last_scan: u64,
+    /// Between scans. It exceeds the period on a slow or overloaded machine.
     usual_gap: u64,
-    next_look: u64,
+    next_scan: u64,
 }
 
 impl PtraceSampler {
@@ -115,7 +115,7 @@ impl PtraceSampler {
 
         let period = SECOND / u64::from(frequency);
         let mut sampler = Self {
-            family: Family::default(),
+            tasks: PolledTasks::default(),
             interrupted: FxHashMap::default(),
             finishing: FxHashMap::default(),
             stop_signal: StopSignal::open()?,
@@ -124,16 +124,16 @@ impl PtraceSampler {
             frequency,
             cpus: plan.cpus.clone(),
             paused,
-            looks: 0,
-            last_look: sink.now(),
+            scans: 0,
+            last_scan: sink.now(),
             usual_gap: period,
-            next_look: 0,
+            next_scan: 0,
         };
         sampler.accounts.slack *= MAX_CREDIT_PERIODS;
         sampler.accounts.use_clocks(plan.cpus.is_empty());
         if let Some(pid) = launched {
             obstacles::check_traceable(pid)?;
-            sampler.family.launch(pid, sink);
+            sampler.tasks.launch(pid, sink);
             sampler.accounts.open(pid);
         }
         Ok(sampler)
@@ -144,41 +144,41 @@ impl PtraceSampler {
     }
 
     fn settle_threads(&mut self, kept: u64, sink: &mut Sink) {
-        for (tid, thread) in self.family.threads.iter_mut().filter(|_| !self.paused) {
+        for (tid, thread) in self.tasks.threads.iter_mut().filter(|_| !self.paused) {
             thread.settle(*tid, kept, &mut self.accounts, sink);
         }
     }
 
     /// Interrupts each thread that runs now.
-    fn look(&mut self, sink: &mut Sink) {
+    fn scan(&mut self, sink: &mut Sink) {
         let (now, period) = (sink.now(), self.period());
         let elapsed =
-            (now - std::mem::replace(&mut self.last_look, now)).min(MAX_GAPS_A_LOOK * self.usual_gap);
+            (now - std::mem::replace(&mut self.last_scan, now)).min(MAX_GAPS_A_SCAN * self.usual_gap);
         self.usual_gap = ((self.usual_gap * 7 + elapsed) / 8).max(period);
-        self.family.scan(sink);
-        self.looks += 1;
-        let rounds = self.family.threads.len().div_ceil(IDLE_THREADS_A_LOOK);
-        let due = self.family.threads.iter().enumerate().filter(|(place, (_, thread))| {
-            now < thread.last_active + IDLE_AFTER || (place + self.looks).is_multiple_of(rounds)
+        self.tasks.find_new(sink);
+        self.scans += 1;
+        let rounds = self.tasks.threads.len().div_ceil(IDLE_THREADS_A_SCAN);
+        let due = self.tasks.threads.iter().enumerate().filter(|(place, (_, thread))| {
+            now < thread.last_active + IDLE_AFTER || (place + self.scans).is_multiple_of(rounds)
         });
         for tid in due.map(|(_, (tid, _))| *tid).collect::<Vec<_>>() {
             match self.interrupted.get_mut(&tid) {
                 Some(waiting) => waiting.elapsed += elapsed,
-                None => self.look_at(tid, elapsed, sink),
+                None => self.scan_thread(tid, elapsed, sink),
             }
         }
-        for (pid, started) in std::mem::take(&mut self.family.changes) {
+        for (pid, started) in std::mem::take(&mut self.tasks.changes) {
             let now = sink.now();
             if started { self.accounts.forked(pid, now, sink) } else { self.accounts.exited(pid, now, sink) }
         }
-        // The jitter keeps the looks out of step with the program's own rhythm.
+        // The jitter keeps the scans out of step with the program's own rhythm.
         let next = now + fastrand::u64(period * 3 / 4..=period * 5 / 4);
-        self.next_look = next.max(sink.now() + period / 4);
+        self.next_scan = next.max(sink.now() + period / 4);
     }
 
-    fn look_at(&mut self, tid: u32, elapsed: u64, sink: &mut Sink) {
+    fn scan_thread(&mut self, tid: u32, elapsed: u64, sink: &mut Sink) {
         let period = self.period();
-        let Some(thread) = self.family.threads.get_mut(&tid) else { return };
+        let Some(thread) = self.tasks.threads.get_mut(&tid) else { return };
         let usage = thread.read_usage();
         // It still sleeps, or has not had a CPU since its last stop: another would starve it.
         let is_unchanged = usage == Some(thread.usage) && thread.usage.turns.is_some();
@@ -191,11 +191,11 @@ impl PtraceSampler {
                 thread.usage = usage.unwrap_or(thread.usage);
             }
             thread.settle(tid, 0, &mut self.accounts, sink);
-            return self.family.remove_thread(tid, sink);
+            return self.tasks.remove_thread(tid, sink);
         };
         let (pid, runs) = (thread.pid, stat.state == b'R');
         if std::mem::replace(&mut thread.usage, usage) != usage || runs {
-            thread.last_active = self.last_look;
+            thread.last_active = self.last_scan;
         }
         // A thread that hardly runs is mostly found just as it wakes.
         let worth_a_stop = std::mem::replace(&mut thread.was_runnable, runs) || thread.credit() >= period / 4;
@@ -203,11 +203,11 @@ impl PtraceSampler {
             return thread.forget_credit();
         }
         let (is_behind, stops) = (thread.credit() > (MAX_CREDIT_PERIODS + 2) * period, runs && worth_a_stop);
-        if !(is_behind || stops) || !self.family.update(tid, &stat, sink) {
+        if !(is_behind || stops) || !self.tasks.update(tid, &stat, sink) {
             return;
         }
         // Now rather than at the next flush, so that the time is near where it was spent.
-        if let Some(thread) = self.family.threads.get_mut(&tid).filter(|_| is_behind) {
+        if let Some(thread) = self.tasks.threads.get_mut(&tid).filter(|_| is_behind) {
             thread.settle(tid, MAX_CREDIT_PERIODS * period, &mut self.accounts, sink);
         }
         if !stops || tid == pid && usage.cpu_ns < START_UP {
@@ -221,11 +221,11 @@ impl PtraceSampler {
             }
             return;
         }
-        if !self.family.prepare_stop(pid, tid, &stat, sink) {
+        if !self.tasks.prepare_stop(pid, tid, &stat, sink) {
             return;
         }
         // Opening its files may have taken long enough for it to fall asleep.
-        if sink.now() > self.last_look + period / 8
+        if sink.now() > self.last_scan + period / 8
             && thread::Stat::of(tid).is_none_or(|stat| stat.state != b'R')
         {
             return;
@@ -276,7 +276,7 @@ impl PtraceSampler {
             None => drop(stop),
             Some(transfer) => match transfer.resume(stop.thread) {
                 Some(transfer) => {
-                    let cpu_ns = self.family.threads.get(&tid).map_or(0, |thread| thread.usage.cpu_ns);
+                    let cpu_ns = self.tasks.threads.get(&tid).map_or(0, |thread| thread.usage.cpu_ns);
                     self.finishing.insert(tid, Finishing { transfer, stack: stack.clone(), cpu_ns });
                 }
                 None => self.spare(tid, sink),
@@ -292,7 +292,7 @@ impl PtraceSampler {
         // Its process may simply have been killed.
         let is_alive =
             |thread: &&mut thread::Thread| thread.stat().is_some_and(|stat| !stat.image.contains(&0));
-        if let Some(thread) = self.family.threads.get_mut(&tid).filter(is_alive) {
+        if let Some(thread) = self.tasks.threads.get_mut(&tid).filter(is_alive) {
             thread.is_spared = true;
             sink.warn(format!(
                 "A sample made a read or write of thread {} return a short count, which cannot be made up for on \
@@ -304,7 +304,7 @@ impl PtraceSampler {
 
     fn counts_as_sample(&mut self, stop: &Stop) -> bool {
         let tid = stop.thread.tid;
-        let Some(thread) = self.family.threads.get_mut(&tid) else { return false };
+        let Some(thread) = self.tasks.threads.get_mut(&tid) else { return false };
         let Some(usage) = thread.read_usage() else { return false };
         thread.note_stop(usage);
         let waited_for_cpu = std::mem::replace(&mut thread.usage, usage).turns != usage.turns;
@@ -315,18 +315,20 @@ impl PtraceSampler {
 
     fn stack_of(&mut self, stop: &Stop, at: Moment, sink: &mut Sink) -> Option<Unwound> {
         let Moment { pid, tid, .. } = at;
-        let stat = self.family.threads.get(&tid)?.stat()?;
-        self.family.update(tid, &stat, sink).then_some(())?;
+        let stat = self.tasks.threads.get(&tid)?.stat()?;
+        if !self.tasks.update(tid, &stat, sink) {
+            return None;
+        }
         let space = sink.tasks().space(pid)?;
         if space.find(ProcessAddr(stop.program_counter())).is_none() {
-            self.family.read_maps(pid, true, sink);
+            self.tasks.read_maps(pid, true, sink);
         }
         Some(unwind(stop, at, sink))
     }
 
     fn write(&mut self, at: Moment, stack: &Unwound, elapsed: u64, sink: &mut Sink) {
         let period = self.period();
-        let cpu_ns = self.family.threads.get_mut(&at.tid).map_or(0, |thread| thread.charge(elapsed, period));
+        let cpu_ns = self.tasks.threads.get_mut(&at.tid).map_or(0, |thread| thread.charge(elapsed, period));
         if cpu_ns > 0 {
             let labels = sink.labels_at(at, None);
             self.accounts.mark_busy(at, cpu_ns);
@@ -347,15 +349,14 @@ fn unwind(stop: &Stop, at: Moment, sink: &mut Sink) -> Unwound {
         }
         None => {
             let user = UserStack::Chain(&[stop.program_counter()], StackEnd::NotUnwound);
-            sink.unwind(&Snapshot { at, kernel: &[], user, user_chain: &[] }).clone()
+            sink.unwind(&StackSample { at, kernel: &[], user, user_chain: &[] }).clone()
         }
     }
 }
 
 fn explain_refusal(pid: u32, tid: u32, sink: &mut Sink) {
     // A thread that is ending refuses too, and has no memory left.
-    let status = procfs::read_text(format!("/proc/{tid}/status")).unwrap_or_default();
-    if procfs::field(&status, "VmSize").is_some()
+    if procfs::field(&procfs::status(tid), "VmSize").is_some()
         && let Err(error) = obstacles::check_traceable(pid)
     {
         warn_untraced(&error, sink);
@@ -383,7 +384,7 @@ impl Source for PtraceSampler {
         for &pid in pids {
             match obstacles::check_traceable(pid) {
                 Ok(()) => {
-                    self.family.attach(pid, sink);
+                    self.tasks.attach(pid, sink);
                     self.accounts.open(pid);
                 }
                 Err(error) => refusals.push(error),
@@ -403,39 +404,41 @@ impl Source for PtraceSampler {
     }
 
     fn deadline(&self) -> u64 {
-        self.next_look
+        self.next_scan
     }
 
     fn ready(&mut self, _is_readable: bool, Context { sink, .. }: &mut Context) {
-        if sink.now() >= self.next_look {
+        if sink.now() >= self.next_scan {
             self.take_stops(sink);
-            self.look(sink);
+            self.scan(sink);
         }
         self.stop_signal.clear();
         self.take_stops(sink);
     }
 
-    /// No new stops are asked for at the end of the run. During a pause, looks go on following the threads.
+    /// No new stops are asked for at the end of the run. During a pause, scans go on following the threads.
     fn prepare_pause(&mut self, _paused: bool, _cx: &mut Context) {
-        self.next_look = u64::MAX;
+        self.next_scan = u64::MAX;
     }
 
     fn set_paused(&mut self, paused: bool, Context { sink, .. }: &mut Context) {
-        self.next_look = 0;
+        self.next_scan = 0;
         self.settle_threads(0, sink);
         self.paused = paused;
-        self.family.threads.values_mut().for_each(thread::Thread::forget_credit);
+        for thread in self.tasks.threads.values_mut() {
+            thread.forget_credit();
+        }
         self.accounts.set_paused(paused, sink);
     }
 
     fn refresh_thread(&mut self, tid: u32, sink: &mut Sink) -> bool {
-        let Some((pid, Some(stat))) = self.family.threads.get(&tid).map(|thread| (thread.pid, thread.stat()))
+        let Some((pid, Some(stat))) = self.tasks.threads.get(&tid).map(|thread| (thread.pid, thread.stat()))
         else {
             return false;
         };
-        let is_subject = self.family.update(tid, &stat, sink);
+        let is_subject = self.tasks.update(tid, &stat, sink);
         if is_subject {
-            self.family.read_maps(pid, false, sink);
+            self.tasks.read_maps(pid, false, sink);
         }
         is_subject
     }

@@ -36,7 +36,7 @@ const PLACES: Places = match Arch::NATIVE {
 
 /// A 64-bit thread's system call.
 #[derive(Clone, Copy)]
-pub struct Call {
+pub struct SystemCall {
     pub number: i64,
     pub arguments: [u64; 5],
     pub result: i64,
@@ -44,7 +44,7 @@ pub struct Call {
     pub sp: u64,
 }
 
-impl Call {
+impl SystemCall {
     /// `set`, changed so that the thread makes this call if `pc` holds a system call instruction.
     pub fn about_to_be_made(&self, mut set: RegisterSet) -> RegisterSet {
         for (place, argument) in PLACES.arguments.into_iter().zip(self.arguments) {
@@ -137,24 +137,26 @@ impl Stop {
     /// Here the kernel has decided on a restart before the stop, so the call is made anew.
     fn restart_aarch64_call(&self) -> Option<()> {
         let call = self.finished_call(|call| call.result == EINTR && call.number != libc::SYS_close)?;
-        (!has_signal_to_take(&self.thread)?).then_some(())?;
+        if has_signal_to_take(&self.thread)? {
+            return None;
+        }
         self.thread.restore_signal_mask().ok()?;
-        self.thread.set_registers(Call { pc: call.pc - 4, ..call }.about_to_be_made(self.set)).ok()
+        self.thread.set_registers(SystemCall { pc: call.pc - 4, ..call }.about_to_be_made(self.set)).ok()
     }
 
     /// The call that the thread is returning from, if it is `wanted`, which is not told the first argument.
-    pub fn finished_call(&self, wanted: impl Fn(&Call) -> bool) -> Option<Call> {
+    pub fn finished_call(&self, wanted: impl Fn(&SystemCall) -> bool) -> Option<SystemCall> {
         if self.set.is_32_bit() {
             return None;
         }
-        let ((result, sp), pc) = (Call::result_and_sp(&self.set), self.program_counter());
+        let ((result, sp), pc) = (SystemCall::result_and_sp(&self.set), self.program_counter());
         let arguments = PLACES.arguments.map(|place| self.set.get(place));
         if Arch::NATIVE == Arch::X86_64 {
             let number = self.set.signed(self.x86_call().0);
-            return Some(Call { number, arguments, result, pc, sp })
+            return Some(SystemCall { number, arguments, result, pc, sp })
                 .filter(|call| number >= 0 && wanted(call));
         }
-        let mut call = Call { number: self.set.signed(PLACES.number), arguments, result, pc, sp };
+        let mut call = SystemCall { number: self.set.signed(PLACES.number), arguments, result, pc, sp };
         if !wanted(&call) || !self.is_svc(pc.wrapping_sub(4)) || self.may_be_leaving_handler(sp) {
             return None;
         }
@@ -177,7 +179,7 @@ impl Stop {
 
 /// The signals that a thread is about to take, and those that its process ignores.
 fn pending_and_ignored(thread: &Stopped) -> Option<(u64, u64)> {
-    let status = procfs::read_text(format!("/proc/{}/status", thread.tid))?;
+    let status = procfs::status(thread.tid);
     let mask = |key| u64::from_str_radix(procfs::field(&status, key)?, 16).ok();
     let taken = if thread.has_signal() { signal_bit(thread.signal) } else { 0 };
     let pending = taken | (mask("SigPnd")? | mask("ShdPnd")?) & !mask("SigBlk")?;

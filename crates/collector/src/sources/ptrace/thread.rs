@@ -13,12 +13,12 @@ use crate::sink::Sink;
 pub const MAX_CREDIT_PERIODS: u64 = 16;
 
 /// A file that is read again and again. It stays open where descriptors are to spare.
-enum Polled {
+enum ProcFile {
     Open(File),
     Closed(String),
 }
 
-impl Polled {
+impl ProcFile {
     fn new(path: String, keep_open: bool) -> Self {
         keep_open.then(|| File::open(&path).ok()).flatten().map_or(Self::Closed(path), Self::Open)
     }
@@ -37,12 +37,12 @@ fn number(field: &[u8]) -> Option<u64> {
 }
 
 /// Where a program's code and stack lie. An exec changes it.
-pub type Image = [u64; 3];
+pub type AddressLayout = [u64; 3];
 
 pub struct Stat {
     pub name: Vec<u8>,
     pub state: u8,
-    pub image: Image,
+    pub image: AddressLayout,
     pub cpu: u32,
     pub parent: u32,
     pub threads: u64,
@@ -93,8 +93,8 @@ pub struct Usage {
 pub struct Thread {
     pub pid: u32,
     pub name: Vec<u8>,
-    stat: Polled,
-    schedstat: Polled,
+    stat: ProcFile,
+    schedstat: ProcFile,
     pub usage: Usage,
     pub usage_at_stop: Usage,
     /// The CPU time that no later sample may stand for, and the part of that which is in no row yet.
@@ -116,7 +116,7 @@ pub struct Thread {
 impl Thread {
     /// `is_new` if all its CPU time falls within the recording.
     pub fn new(pid: u32, tid: u32, is_new: bool, keep_open: bool, now: u64) -> Self {
-        let file = |name| Polled::new(format!("/proc/{pid}/task/{tid}/{name}"), keep_open);
+        let file = |name| ProcFile::new(format!("/proc/{pid}/task/{tid}/{name}"), keep_open);
         let mut thread = Self {
             pid,
             name: Vec::new(),
@@ -180,9 +180,9 @@ impl Thread {
         accounts.write_missed(self.pid, tid, std::mem::take(&mut self.missed), sink);
     }
 
-    /// A sample's weight: the time since the last look, as far as the thread has really run.
+    /// A sample's weight: the time since the last scan, as far as the thread has really run.
     ///
-    /// All the time since its last sample would be wrong: work in short bursts, which most looks
+    /// All the time since its last sample would be wrong: work in short bursts, which most scans
     /// miss, would go to whatever is sampled next.
     pub fn charge(&mut self, elapsed: u64, period: u64) -> u64 {
         let weight = self.credit().min(elapsed);
@@ -199,7 +199,7 @@ impl Thread {
     /// Whether it has a child, or had one in the last second and so may be about to start another.
     pub fn runs_children(&mut self, tid: u32, stat: &Stat, now: u64) -> bool {
         let children = procfs::read_text(format!("/proc/{}/task/{tid}/children", self.pid));
-        // A brief child may come and go between looks, and some kernels have no list of children.
+        // A brief child may come and go between scans, and some kernels have no list of children.
         let has_reaped =
             self.children_faults.replace(stat.children_faults).is_some_and(|old| old != stat.children_faults);
         if has_reaped || children.is_some_and(|children| !children.is_empty()) {

@@ -14,7 +14,7 @@ use farprof_sys::ptrace::{self, RESUME_FRAME_BYTES, RegisterSet, Stopped};
 use farprof_sys::{memory, procfs};
 use object::read::elf::FileHeader;
 
-use super::stop::{Call, Stop, has_pending_signal, has_signal_to_take};
+use super::stop::{Stop, SystemCall, has_pending_signal, has_signal_to_take};
 
 /// The kernel's `MAX_RW_COUNT` with its largest page size. No call moves much more.
 const MAX_BYTES: u64 = 0x7fff_0000;
@@ -47,7 +47,7 @@ enum Direction {
 }
 
 /// `None` for a call that no signal shortens, or that may return short in any case.
-fn classify(call: &Call) -> Option<(Shape, Direction)> {
+fn classify(call: &SystemCall) -> Option<(Shape, Direction)> {
     let flags = |index: usize| call.arguments[index] as i32;
     let sends = |index| (flags(index) & libc::MSG_DONTWAIT == 0).then_some(Direction::Write);
     let receives = |index| {
@@ -110,12 +110,14 @@ fn is_stream_socket(tid: u32, path: &str, inode: u64) -> Option<bool> {
 
 fn read_words(tid: u32, address: u64, count: usize) -> Option<Vec<u64>> {
     let mut bytes = vec![0; 8 * count];
-    (memory::read_process(tid, address, &mut bytes).ok()? == bytes.len()).then_some(())?;
+    if memory::read_process(tid, address, &mut bytes).ok()? != bytes.len() {
+        return None;
+    }
     Some(bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect())
 }
 
 /// The address and length of each of a call's buffers.
-fn buffers(tid: u32, call: &Call, shape: Shape) -> Option<Vec<[u64; 2]>> {
+fn buffers(tid: u32, call: &SystemCall, shape: Shape) -> Option<Vec<[u64; 2]>> {
     let (array, count) = match shape {
         Shape::Buffer(index) => return Some(vec![[call.arguments[index], call.arguments[index + 1]]]),
         Shape::Length(index) => return Some(vec![[0, call.arguments[index]]]),
@@ -149,7 +151,9 @@ fn place_stub(tid: u32, process: &File) -> Option<u64> {
     process.read_exact_at(&mut found, address - last_header.len() as u64).ok()?;
     let padding = found.strip_prefix(last_header)?;
     if padding != stub {
-        padding.iter().all(|byte| *byte == 0).then_some(())?;
+        if padding.iter().any(|byte| *byte != 0) {
+            return None;
+        }
         process.write_all_at(stub, address).ok()?;
     }
     Some(address)
@@ -157,7 +161,7 @@ fn place_stub(tid: u32, process: &File) -> Option<u64> {
 
 /// A call that has moved only some of its bytes.
 pub struct Transfer {
-    call: Call,
+    call: SystemCall,
     shape: Shape,
     buffers: Vec<[u64; 2]>,
     done: u64,
@@ -226,7 +230,7 @@ impl Transfer {
         let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
         process.write_all_at(&bytes, self.frame()).ok()?;
 
-        let mut repeat = Call { pc: stub, sp: self.frame(), ..self.call };
+        let mut repeat = SystemCall { pc: stub, sp: self.frame(), ..self.call };
         match self.shape {
             Shape::Buffer(index) => repeat.arguments[index..][..2].copy_from_slice(&[address, length]),
             Shape::Vector => repeat.arguments[1..3].copy_from_slice(&[iovec, 1]),
@@ -238,9 +242,11 @@ impl Transfer {
 
     /// Takes the thread's next stop. `None` once the thread has been let go.
     pub fn advance(mut self, thread: Stopped) -> Option<Self> {
-        let (result, sp) = Call::result_and_sp(&thread.registers().ok()?);
+        let (result, sp) = SystemCall::result_and_sp(&thread.registers().ok()?);
         // An exec by another thread can have given this id to that one.
-        (sp == self.frame()).then_some(())?;
+        if sp != self.frame() {
+            return None;
+        }
         if thread.at_system_call && self.has_entered {
             return self.add(result, thread);
         }
@@ -267,7 +273,7 @@ impl Transfer {
     }
 
     fn returning(&self) -> RegisterSet {
-        Call::with_result(self.registers, self.done)
+        SystemCall::with_result(self.registers, self.done)
     }
 
     fn finish(&self, thread: Stopped) {

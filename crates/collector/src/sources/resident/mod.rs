@@ -21,7 +21,7 @@ const METRIC: &str = names::PEAK_RESIDENT;
 const READ_INTERVAL: std::ops::RangeInclusive<u64> = MILLISECOND..=SECOND / 10;
 
 #[derive(Default)]
-struct Watched {
+struct ResidentSize {
     name: String,
     has_ended: bool,
     /// The least anonymous memory that it has had, and the most that it has then gained.
@@ -40,7 +40,7 @@ struct Watched {
 pub struct Resident {
     ladder: SharedLadder,
     family: Descendants,
-    watched: FxHashMap<u32, Watched>,
+    watched: FxHashMap<u32, ResidentSize>,
     /// The launched process, while it is still the agent's launcher.
     launcher: Option<u32>,
     /// The last reading at which the subject still ran.
@@ -56,7 +56,9 @@ impl Resident {
         if let Some(pid) = setup.subject.launched() {
             resident.family.launch(pid);
             resident.launcher = Some(pid);
-            resident.watched.insert(pid, Watched { least_anonymous: Some(0), ..Watched::default() });
+            resident
+                .watched
+                .insert(pid, ResidentSize { least_anonymous: Some(0), ..ResidentSize::default() });
         } else if *setup.subject == Subject::System {
             resident.watch(&procfs::pids());
         }
@@ -79,7 +81,7 @@ impl Resident {
             self.interval_start = interval_start;
         }
         let new = self.family.scan().into_iter().flatten();
-        self.watched.extend(new.map(|pid| (pid, Watched::default())));
+        self.watched.extend(new.map(|pid| (pid, ResidentSize::default())));
         self.launcher = self.launcher.filter(|pid| is_agent(*pid));
         let page = rustix::param::page_size() as u64;
         for (&pid, watched) in self

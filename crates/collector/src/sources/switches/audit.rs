@@ -1,4 +1,4 @@
-//! Holds one thread's running time to the scheduler's own account.
+//! Corrects one thread's running time, as its switch records give it, against the scheduler's `schedstat`.
 //!
 //! The scheduler charges a thread from the moment that it is picked, and its switch record comes
 //! a few microseconds later. A thread that switches fast spends a quarter of its time in that gap.

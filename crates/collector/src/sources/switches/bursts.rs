@@ -9,7 +9,7 @@ const BURST: std::ops::Range<u64> = 40..120;
 
 pub struct Bursts {
     allowance: Allowance,
-    /// While off: the savings and the time from which to go on again.
+    /// While the samples are off: the allowance to wait for, and the earliest time to turn them on again.
     off_until: Option<(u64, u64)>,
     toggle_cost: u64,
     last_off: Option<u64>,

@@ -3,7 +3,8 @@
 pub struct Busy {
     running: usize,
     since: u64,
-    /// For each level from one up to the number of CPUs. Samples can run ahead, so it has a sign.
+    /// The CPU time with no row yet, for each number of running threads from one up to the number of CPUs.
+    /// It is negative where samples have run ahead.
     unwritten: Vec<i64>,
 }
 

@@ -36,7 +36,7 @@ impl DutyCycle {
         if self.is_fast { FACTOR } else { 1 }
     }
 
-    /// From when the CPU time is that a sample at `time` stands for.
+    /// The start of the CPU time that a sample at `time` stands for.
     pub fn rest_began(&self, time: u64) -> u64 {
         self.last_off.max(time.saturating_sub(FACTOR * WINDOW / 2))
     }
@@ -68,7 +68,9 @@ mod tests {
     fn milliseconds_on(switches_a_millisecond: u64) -> u64 {
         let (mut duty_cycle, mut muted, mut on) = (DutyCycle::default(), false, 0);
         for now in (1..=8000).map(|step| step * MILLISECOND) {
-            (0..switches_a_millisecond).for_each(|_| duty_cycle.count_switch());
+            for _ in 0..switches_a_millisecond {
+                duty_cycle.count_switch();
+            }
             on += u64::from(!muted);
             duty_cycle.update(now, |mute| {
                 muted = mute;

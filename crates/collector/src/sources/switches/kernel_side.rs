@@ -13,8 +13,8 @@ use rustc_hash::FxHashMap;
 
 use crate::perf::{PerfCapabilities, PerfEvent, counting_attr};
 use crate::sink::Sink;
-use crate::waits::cause::{Blocked, Call, Kind, Objects};
-use crate::waits::sighting::Sighting;
+use crate::waits::cause::{Blocked, BlockingCall, Objects, WaitKind};
+use crate::waits::site::WaitSite;
 
 /// The registers of a system call's first arguments, by DWARF's numbers.
 const ARGUMENTS: [u16; 3] = if cfg!(target_arch = "aarch64") { [0, 1, 2] } else { [5, 4, 1] };
@@ -26,8 +26,8 @@ const FIRST_PID_NAMESPACE: u64 = 0xefff_fffc;
 /// What being at one kernel address shows.
 #[derive(Clone, Copy, Default)]
 struct Meaning {
-    call: Option<Call>,
-    hint: Option<Kind>,
+    call: Option<BlockingCall>,
+    hint: Option<WaitKind>,
     is_scheduler: bool,
 }
 
@@ -57,22 +57,22 @@ impl SwitchStacks {
         PerfEvent::new(attr)
     }
 
-    pub fn sighting(
+    pub fn site(
         &mut self,
         sample: &PerfSample,
         at: Moment,
         objects: &mut Objects,
         sink: &mut Sink,
-    ) -> Sighting {
-        let mut snapshot = sample.snapshot(at, Some(Arch::NATIVE), &mut self.scratch);
+    ) -> WaitSite {
+        let mut stack_sample = sample.stack_sample(at, Some(Arch::NATIVE), &mut self.scratch);
         let mut blocked = Blocked { pid: at.pid, time: at.time, call: None, arguments: [0; 3], hint: None };
         let mut in_scheduler = 0;
-        for (depth, address) in snapshot.kernel.iter().enumerate() {
+        for (depth, address) in stack_sample.kernel.iter().enumerate() {
             let meaning = *self.meanings.entry(*address).or_insert_with(|| {
                 let name = self.symbols.symbol(address.wrapping_sub(1)).and_then(|symbol| symbol.name);
                 name.map_or_else(Meaning::default, |name| Meaning {
-                    call: Call::of_kernel_function(&name),
-                    hint: Kind::of_kernel_function(&name),
+                    call: BlockingCall::of_kernel_function(&name),
+                    hint: WaitKind::of_kernel_function(&name),
                     is_scheduler: name.contains("schedule") || name.starts_with("perf_"),
                 })
             });
@@ -81,7 +81,7 @@ impl SwitchStacks {
             in_scheduler += usize::from(meaning.is_scheduler && in_scheduler == depth);
         }
         let mut copy = StackCopy::default();
-        if let UserStack::Copied { registers, bytes } = snapshot.user {
+        if let UserStack::Copied { registers, bytes } = stack_sample.user {
             blocked.arguments = ARGUMENTS.map(|register| registers.get(register).unwrap_or(0));
             copy = StackCopy { start: registers.get(Arch::NATIVE.stack_pointer()).unwrap_or(0), bytes };
         } else {
@@ -90,33 +90,39 @@ impl SwitchStacks {
         let cause = blocked.cause(&mut copy, objects, sink.tasks());
 
         // Kernel frames stay only where they say more than the kind does.
-        let tells_more = matches!(snapshot.user, UserStack::None)
-            || blocked.hint == Some(Kind::Disk)
-            || blocked.call.is_none() && blocked.hint == Some(Kind::Lock);
+        let tells_more = matches!(stack_sample.user, UserStack::None)
+            || blocked.hint == Some(WaitKind::Disk)
+            || blocked.call.is_none() && blocked.hint == Some(WaitKind::Lock);
         let first_kept = if tells_more {
-            in_scheduler.min(snapshot.kernel.len().saturating_sub(1))
+            in_scheduler.min(stack_sample.kernel.len().saturating_sub(1))
         } else {
-            snapshot.kernel.len()
+            stack_sample.kernel.len()
         };
-        snapshot.kernel = &snapshot.kernel[first_kept..];
-        Sighting { stack: Some(sink.unwind(&snapshot).clone()), cause, task: sink.task_at(at.tid, at.time) }
+        stack_sample.kernel = &stack_sample.kernel[first_kept..];
+        WaitSite {
+            stack: Some(sink.unwind(&stack_sample).clone()),
+            cause,
+            task: sink.task_at(at.tid, at.time),
+        }
     }
 }
 
 /// The tracepoint of a wake-up. The kernel gives it to the events of both the waker and the woken.
-pub struct Wakers {
+pub struct WakeUps {
     id: u64,
     woken_offset: usize,
     /// Of threads outside the subject.
     names: FxHashMap<u32, String>,
 }
 
-impl Wakers {
+impl WakeUps {
     pub fn new(capabilities: &PerfCapabilities) -> Option<Self> {
         // The tracepoint numbers threads as the first namespace does.
         let namespace = std::fs::metadata("/proc/self/ns/pid").map_or(FIRST_PID_NAMESPACE, |file| file.ino());
-        let events =
-            (capabilities.kernel && namespace == FIRST_PID_NAMESPACE).then(tracefs::events_directory)??;
+        if !capabilities.kernel || namespace != FIRST_PID_NAMESPACE {
+            return None;
+        }
+        let events = tracefs::events_directory()?;
         let (id, woken_offset) =
             tracefs::event_id(events, WAKING).zip(tracefs::field_offset(events, WAKING, "pid"))?;
         let wakers = Self { id, woken_offset, names: FxHashMap::default() };

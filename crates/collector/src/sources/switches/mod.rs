@@ -23,7 +23,7 @@ use rustc_hash::FxHashSet;
 use self::audit::Reading;
 use self::bursts::Bursts;
 use self::duty_cycle::DutyCycle;
-use self::kernel_side::{SwitchStacks, Wakers};
+use self::kernel_side::{SwitchStacks, WakeUps};
 use self::states::{State, States};
 use crate::cpu_time::accounts::Accounts;
 use crate::cpu_time::cpu_clock::{CpuClock, Weighed};
@@ -32,7 +32,7 @@ use crate::sink::{Row, Sink};
 use crate::source::{Context, End, MethodPart, Rank, Setup, Source};
 use crate::spread::{CPU_PART, evenly};
 use crate::waits::cause::Objects;
-use crate::waits::look::{LOOK_INTERVAL, Rounds, look_at, state_letter};
+use crate::waits::inspection::{INSPECTION_INTERVAL, Rounds, inspect};
 use crate::waits::rows::WaitWriter;
 use crate::waits::schedstat::scheduled_time;
 use crate::{MILLISECOND, SECOND};
@@ -44,7 +44,7 @@ const DETAIL_RING: SideRing = SideRing { bytes: 16 << 20, reports_losses: false 
 /// A wait's waker is known only at its end, so its first part is held back this long.
 const HOLD_FOR_WAKER: u64 = 5 * SECOND;
 /// The longest that the end of a recording waits for the stacks that are still missing.
-const LAST_LOOKS: u64 = SECOND / 2;
+const LAST_INSPECTIONS: u64 = SECOND / 2;
 /// The scheduler's accounts of threads that switch fast are read this often.
 const AUDIT_INTERVAL: u64 = 10 * MILLISECOND;
 
@@ -55,7 +55,7 @@ pub struct Switches {
     stacks: Option<(EventId, SwitchStacks)>,
     /// Of CPU time while the timer rested, under the stacks of the samples that followed.
     rested: SeriesId,
-    wakers: Option<(EventId, Wakers)>,
+    wakers: Option<(EventId, WakeUps)>,
     bursts: Bursts,
     duty_cycle: DutyCycle,
     objects: Objects,
@@ -91,7 +91,7 @@ impl Switches {
         let Ok(capabilities) = setup.perf.capabilities() else { return Ok(None) };
         let Some(switch_attr) = switch_attr(&capabilities) else { return Ok(None) };
         let stacks = SwitchStacks::new(&capabilities);
-        let wakers = stacks.as_ref().and_then(|_| Wakers::new(&capabilities));
+        let wakers = stacks.as_ref().and_then(|_| WakeUps::new(&capabilities));
         if wakers.is_none() {
             let remedy = if capabilities.kernel {
                 "It takes root outside any container."
@@ -121,7 +121,7 @@ impl Switches {
         let metrics = vec![Metric::new(CPU_TIME, Unit::Nanoseconds), Metric::new(SAMPLES, Unit::Count)];
         let rested = Series { name: "cpu between samples".to_owned(), metrics, spans: false };
         Ok(Some(Self {
-            states: States::new(procfs::online_cpus().len(), clock.period_ns(), LOOK_INTERVAL),
+            states: States::new(procfs::online_cpus().len(), clock.period_ns(), INSPECTION_INTERVAL),
             clock,
             stacks,
             wakers,
@@ -141,11 +141,11 @@ impl Switches {
     }
 
     fn write(&mut self, sink: &mut Sink) {
-        let ledger = &mut self.states.ledger;
-        for row in ledger.waits.drain(..) {
+        let totals = &mut self.states.totals;
+        for row in totals.waits.drain(..) {
             self.waits.write(row, sink);
         }
-        for row in ledger.unsampled.drain(..) {
+        for row in totals.unsampled.drain(..) {
             let labels = sink.labels_at(row.at, Some((BUSY_CPUS, row.busy.to_string())));
             self.accounts.write_known(row.since, row.at, labels, row.nanoseconds, sink);
         }
@@ -178,11 +178,11 @@ impl Switches {
     }
 
     /// Returns whether it took any work.
-    fn look(&mut self, tid: u32, sink: &mut Sink) -> bool {
+    fn inspect(&mut self, tid: u32, sink: &mut Sink) -> bool {
         let even_if_running = self.stacks.is_none() || self.bursts.is_short(sink.now());
-        let Some(pid) = self.states.wants_look(tid, even_if_running) else { return false };
-        if let Some(look) = look_at(pid, tid, &mut self.objects, sink) {
-            self.states.looked(tid, look);
+        let Some(pid) = self.states.wants_inspection(tid, even_if_running) else { return false };
+        if let Some(inspection) = inspect(pid, tid, &mut self.objects, sink) {
+            self.states.inspected(tid, inspection);
         }
         true
     }
@@ -208,7 +208,7 @@ impl Switches {
         }
         for (pid, tid) in followed {
             let time = cx.sink.now();
-            let state = match (!states.has(tid)).then(|| state_letter(pid, tid)).flatten() {
+            let state = match (!states.has(tid)).then(|| procfs::thread_state(pid, tid)).flatten() {
                 None | Some(b'Z' | b'X') => continue,
                 Some(b'R') => State::Running,
                 Some(_) => State::Blocked,
@@ -228,10 +228,10 @@ impl Switches {
         self.end = Some(end);
         self.drain(cx);
         self.states.write_cpu_time(end);
-        let give_up = cx.sink.now() + LAST_LOOKS;
+        let give_up = cx.sink.now() + LAST_INSPECTIONS;
         for tid in [self.rounds.take_queue(), self.states.take_switched()].concat() {
             if cx.sink.now() < give_up {
-                self.look(tid, cx.sink);
+                self.inspect(tid, cx.sink);
             }
         }
         let unchanged_until = self.drain(cx);
@@ -300,7 +300,7 @@ impl Source for Switches {
             (Body::Sample(sample), Some(event)) => {
                 if let Some((_, stacks)) = self.stacks.as_mut().filter(|(own, _)| *own == event) {
                     self.bursts.spend(self.duty_cycle.is_fast);
-                    states.leaving(at.tid, stacks.sighting(sample, at, &mut self.objects, sink));
+                    states.leaving(at.tid, stacks.site(sample, at, &mut self.objects, sink));
                 } else if let Some((_, wakers)) = self.wakers.as_mut().filter(|(own, _)| *own == event)
                     && let Some(woken) = wakers.woken(sample)
                 {
@@ -344,12 +344,12 @@ impl Source for Switches {
         }
         let mut rounds = std::mem::take(&mut self.rounds);
         rounds.start_if_due(now, || self.states.take_switched());
-        self.states.ledger.look_interval = rounds.interval();
-        rounds.work(now, |tid| self.look(tid, cx.sink));
+        self.states.totals.inspection_interval = rounds.interval();
+        rounds.work(now, |tid| self.inspect(tid, cx.sink));
         self.rounds = rounds;
     }
 
-    /// The last looks are checked against later switch records, so they come before the events stop.
+    /// The last inspections are checked against later switch records, so they come before the events stop.
     fn prepare_pause(&mut self, paused: bool, cx: &mut Context) {
         self.accounts.read_clocks();
         if paused {

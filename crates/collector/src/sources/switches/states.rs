@@ -10,11 +10,11 @@ use rustc_hash::FxHashMap;
 
 use super::audit::{Audit, Reading};
 use super::busy::Busy;
-use super::pool::{Pool, Witness};
+use super::pool::{Pool, SeenWait};
 use crate::spread::evenly;
-use crate::waits::cause::Kind;
+use crate::waits::cause::WaitKind;
 use crate::waits::rows::{Detail, WaitRow};
-use crate::waits::sighting::{Look, Sighting};
+use crate::waits::site::{Inspection, WaitSite};
 use crate::{MILLISECOND, SECOND};
 
 /// A woken thread's time until it runs is a wait for a CPU from this length on.
@@ -22,7 +22,7 @@ const NOTABLE_LATENCY: u64 = 50_000;
 /// Rows that need no stack are kept to this many a second, however many threads there are.
 const BARE_ROWS_A_SECOND: u64 = 5000;
 const MIN_SLICE: u64 = 10 * MILLISECOND;
-/// How long a wait is held back for a look to reach it, when there are a great many threads.
+/// How long a wait is held back for an inspection to reach it, when there are a great many threads.
 const PATIENCE: u64 = 10 * SECOND;
 /// How many sampling periods a thread's CPU time may run ahead of its samples.
 const SLACK_PERIODS: u64 = 5;
@@ -44,8 +44,8 @@ struct Thread {
     since: u64,
     written_until: u64,
     /// What the kernel took as the thread left the CPU.
-    sampled: Option<Sighting>,
-    look: Option<Look>,
+    sampled: Option<WaitSite>,
+    inspection: Option<Inspection>,
     woken: Option<(u64, String)>,
     /// Whether it is in `States::switched`.
     is_listed: bool,
@@ -68,12 +68,12 @@ pub struct UnsampledRow {
     pub nanoseconds: u64,
 }
 
-/// What every thread adds to.
-pub struct Ledger {
+/// The rows that wait to be written, and the settings that all threads share.
+pub struct Totals {
     pub waits: Vec<WaitRow>,
     pub unsampled: Vec<UnsampledRow>,
     /// The time between two looks at a thread.
-    pub look_interval: u64,
+    pub inspection_interval: u64,
     busy: Busy,
     slack: u64,
     /// A wait with no stack has a row of its own from this length on.
@@ -82,14 +82,14 @@ pub struct Ledger {
 
 pub struct States {
     threads: FxHashMap<u32, Thread>,
-    /// The threads that have changed state since the last round of looks.
+    /// The threads that have changed state since the last round of inspections.
     switched: Vec<u32>,
     /// The pid and tid of those whose account should be read.
     to_audit: Vec<(u32, u32)>,
-    pub ledger: Ledger,
+    pub totals: Totals,
 }
 
-impl Ledger {
+impl Totals {
     fn add_unsampled(&mut self, since: u64, at: Moment, nanoseconds: u64) {
         if nanoseconds > 0 {
             let busy = self.busy.unsampled(nanoseconds);
@@ -103,17 +103,17 @@ impl Thread {
         Moment { time, pid: self.pid, tid, cpu: self.cpu }
     }
 
-    fn has_look(&self) -> bool {
-        self.look.as_ref().is_some_and(|look| look.from >= self.since)
+    fn has_inspection(&self) -> bool {
+        self.inspection.as_ref().is_some_and(|inspection| inspection.from >= self.since)
     }
 
-    /// Whether the kernel's sample has all that a look could give.
+    /// Whether the kernel's sample has all that an inspection could give.
     fn is_fully_sampled(&self) -> bool {
         let stack = self.sampled.as_ref().and_then(|sampled| sampled.stack.as_ref());
         stack.is_some_and(|stack| !matches!(stack.end, StackEnd::CopyExhausted | StackEnd::OtherStack))
     }
 
-    fn run_until(&mut self, tid: u32, time: u64, slack: u64, ledger: &mut Ledger) {
+    fn run_until(&mut self, tid: u32, time: u64, slack: u64, totals: &mut Totals) {
         if self.state == State::Running {
             let nanoseconds = time.saturating_sub(self.written_until);
             self.unsampled += nanoseconds as i64;
@@ -122,52 +122,60 @@ impl Thread {
         }
         if self.unsampled > slack as i64 {
             let (nanoseconds, until) = (std::mem::take(&mut self.unsampled) as u64, self.written_until);
-            // A sample would have ended the stretch, so what fits is from the end of the current run.
+            // No sample came in this stretch of CPU time, so the part that one can still stand for is the
+            // end of the current run.
             let this_run = if self.state == State::Running { nanoseconds.min(until - self.since) } else { 0 };
-            ledger.busy.change(time, 0);
+            totals.busy.change(time, 0);
             let since = std::mem::replace(&mut self.unsampled_since, until).min(self.last_ran);
-            ledger.add_unsampled(since, self.at(tid, self.last_ran), nanoseconds - this_run);
-            ledger.add_unsampled(until - this_run, self.at(tid, until), this_run);
+            totals.add_unsampled(since, self.at(tid, self.last_ran), nanoseconds - this_run);
+            totals.add_unsampled(until - this_run, self.at(tid, until), this_run);
         }
     }
 
     /// The best that is known of the current wait, if it lasts until `end`.
-    fn sighting(&self, end: u64) -> Option<&Sighting> {
-        let look = self
-            .look
-            .as_ref()
-            .filter(|look| self.state == State::Blocked && self.has_look() && look.until <= end);
-        let look = look.map(|look| &look.sighting);
-        let is_whole =
-            |look: &&Sighting| look.stack.as_ref().is_some_and(|stack| stack.end == StackEnd::Complete);
-        look.filter(is_whole).filter(|_| !self.is_fully_sampled()).or(self.sampled.as_ref()).or(look)
+    fn site(&self, end: u64) -> Option<&WaitSite> {
+        let inspection = self.inspection.as_ref().filter(|inspection| {
+            self.state == State::Blocked && self.has_inspection() && inspection.until <= end
+        });
+        let inspection = inspection.map(|inspection| &inspection.site);
+        let is_whole = |inspection: &&WaitSite| {
+            inspection.stack.as_ref().is_some_and(|stack| stack.end == StackEnd::Complete)
+        };
+        inspection
+            .filter(is_whole)
+            .filter(|_| !self.is_fully_sampled())
+            .or(self.sampled.as_ref())
+            .or(inspection)
     }
 
     /// Writes what is left of the current wait up to `end`.
-    fn wait_until(&mut self, tid: u32, end: u64, ledger: &mut Ledger) {
+    fn wait_until(&mut self, tid: u32, end: u64, totals: &mut Totals) {
         let end = end.max(self.written_until);
         let (at, count) = (self.at(tid, self.written_until), u64::from(self.written_until == self.since));
         let (length, is_blocked) = (end - at.time, self.state == State::Blocked);
-        let mut detail = self.sighting(end).map(|sighting| sighting.clone().into_detail(end));
-        // A look that takes most of a wait seldom fits into one, so it counts even when it does not.
-        let look_length = self.look.as_ref().map_or(0, |look| look.until - look.from);
-        let is_fleeting = length < 2 * look_length;
-        let missed_look = self
-            .look
-            .take_if(|look| detail.is_none() && is_blocked && look.from < end && look.until > self.since);
+        let mut detail = self.site(end).map(|site| site.clone().into_detail(end));
+        // An inspection that takes almost as long as a wait seldom ends before the wait does. So for such
+        // short waits it counts even if it overran.
+        let inspection_length =
+            self.inspection.as_ref().map_or(0, |inspection| inspection.until - inspection.from);
+        let is_fleeting = length < 2 * inspection_length;
+        let missed_inspection = self.inspection.take_if(|inspection| {
+            detail.is_none() && is_blocked && inspection.from < end && inspection.until > self.since
+        });
         self.written_until = end;
 
-        let time_for_look = if is_fleeting { length } else { length - look_length };
-        let chance_of_look =
-            if is_blocked { time_for_look as f64 / ledger.look_interval as f64 } else { 0.0 };
-        let witness = |detail, is_written| Witness { detail, time: at.time, chance_of_look, is_written };
+        let time_for_inspection = if is_fleeting { length } else { length - inspection_length };
+        let chance_of_inspection =
+            if is_blocked { time_for_inspection as f64 / totals.inspection_interval as f64 } else { 0.0 };
+        let seen_wait =
+            |detail, is_written| SeenWait { detail, time: at.time, chance_of_inspection, is_written };
         let pool = if is_blocked { &mut self.blocked } else { &mut self.runnable };
-        let long = if is_blocked { ledger.grain.max(3 * ledger.look_interval) } else { ledger.grain };
+        let long = if is_blocked { totals.grain.max(3 * totals.inspection_interval) } else { totals.grain };
         let mut class = (count == 1 && length < long).then(|| pool.count(length, self.sampled.is_some()));
         if let (None, Some(class)) = (&detail, &mut class) {
-            class.add_unseen(at, length, ledger.grain.max(MIN_SLICE));
-            if let Some(look) = missed_look.filter(|_| is_fleeting) {
-                class.add_witness(witness(look.sighting.without_callers().into_detail(end), false));
+            class.add_unseen(at, length, totals.grain.max(MIN_SLICE));
+            if let Some(inspection) = missed_inspection.filter(|_| is_fleeting) {
+                class.add_seen_wait(seen_wait(inspection.site.without_callers().into_detail(end), false));
             }
             return;
         }
@@ -176,14 +184,17 @@ impl Thread {
         let ready =
             woken.as_ref().map(|woken| woken.0.max(at.time)).filter(|ready| ready + NOTABLE_LATENCY <= end);
         let mut detail =
-            detail.take().unwrap_or(Detail::bare(if is_blocked { Kind::Unknown } else { Kind::Cpu }));
+            detail.take().unwrap_or(Detail::bare(if is_blocked { WaitKind::Unknown } else { WaitKind::Cpu }));
         detail.waker = woken.map(|woken| woken.1);
         if let Some(class) = class {
-            class.add_witness(witness(detail.clone(), true));
+            class.add_seen_wait(seen_wait(detail.clone(), true));
         }
         let latency = ready.map(|ready| {
-            let detail =
-                Detail { stack: detail.stack.clone(), task: detail.task.clone(), ..Detail::bare(Kind::Cpu) };
+            let detail = Detail {
+                stack: detail.stack.clone(),
+                task: detail.task.clone(),
+                ..Detail::bare(WaitKind::Cpu)
+            };
             WaitRow {
                 at: Moment { time: ready, ..at },
                 nanoseconds: end - ready,
@@ -193,26 +204,26 @@ impl Thread {
             }
         });
         let nanoseconds = ready.unwrap_or(end) - at.time;
-        ledger.waits.push(WaitRow { at, nanoseconds, count, is_single: true, detail });
-        ledger.waits.extend(latency);
+        totals.waits.push(WaitRow { at, nanoseconds, count, is_single: true, detail });
+        totals.waits.extend(latency);
     }
 
-    fn leave_state(&mut self, tid: u32, time: u64, ledger: &mut Ledger) {
+    fn leave_state(&mut self, tid: u32, time: u64, totals: &mut Totals) {
         if self.state == State::Running {
-            self.run_until(tid, time, ledger.slack, ledger);
-            ledger.busy.change(time, -1);
+            self.run_until(tid, time, totals.slack, totals);
+            totals.busy.change(time, -1);
             self.last_ran = self.written_until;
         } else {
-            self.wait_until(tid, time, ledger);
+            self.wait_until(tid, time, totals);
             self.sampled = None;
         }
         self.woken = None;
     }
 
-    fn enter(&mut self, state: State, ledger: &mut Ledger) {
+    fn enter(&mut self, state: State, totals: &mut Totals) {
         (self.state, self.since) = (state, self.written_until);
         if state == State::Running {
-            ledger.busy.change(self.since, 1);
+            totals.busy.change(self.since, 1);
             if self.unsampled <= 0 {
                 self.unsampled_since = self.since;
             }
@@ -220,32 +231,32 @@ impl Thread {
     }
 
     /// A record shows that the thread was running until now, or that it was not.
-    fn correct(&mut self, was_running: bool, ledger: &mut Ledger) {
+    fn correct(&mut self, was_running: bool, totals: &mut Totals) {
         // With a record lost, the time is in no known state, and stays where it is.
         if std::mem::take(&mut self.is_guessed) && was_running != (self.state == State::Running) {
-            ledger.busy.change(self.written_until, if was_running { 1 } else { -1 });
+            totals.busy.change(self.written_until, if was_running { 1 } else { -1 });
             self.state = if was_running { State::Running } else { State::Runnable };
         }
     }
 
-    fn settle(&mut self, tid: u32, time: u64, slack: u64, ledger: &mut Ledger) {
-        self.run_until(tid, time, slack, ledger);
-        self.blocked.share_out(Kind::Unknown, &mut ledger.waits);
-        self.runnable.share_out(Kind::Cpu, &mut ledger.waits);
+    fn settle(&mut self, tid: u32, time: u64, slack: u64, totals: &mut Totals) {
+        self.run_until(tid, time, slack, totals);
+        self.blocked.share_out(WaitKind::Unknown, &mut totals.waits);
+        self.runnable.share_out(WaitKind::Cpu, &mut totals.waits);
     }
 }
 
 impl States {
-    pub fn new(cpus: usize, period: u64, look_interval: u64) -> Self {
-        let ledger = Ledger {
+    pub fn new(cpus: usize, period: u64, inspection_interval: u64) -> Self {
+        let totals = Totals {
             waits: Vec::new(),
             unsampled: Vec::new(),
-            look_interval,
+            inspection_interval,
             busy: Busy::new(cpus),
             slack: SLACK_PERIODS * period,
             grain: MILLISECOND,
         };
-        Self { threads: FxHashMap::default(), switched: Vec::new(), to_audit: Vec::new(), ledger }
+        Self { threads: FxHashMap::default(), switched: Vec::new(), to_audit: Vec::new(), totals }
     }
 
     pub fn has(&self, tid: u32) -> bool {
@@ -268,7 +279,7 @@ impl States {
             since: time,
             written_until: time,
             sampled: None,
-            look: None,
+            inspection: None,
             woken: None,
             is_listed: true,
             unsampled: 0,
@@ -278,11 +289,11 @@ impl States {
             blocked: Pool::default(),
             runnable: Pool::default(),
         };
-        thread.enter(state, &mut self.ledger);
+        thread.enter(state, &mut self.totals);
         self.threads.insert(tid, thread);
         self.switched.push(tid);
         let grain = SECOND / BARE_ROWS_A_SECOND * self.threads.len() as u64;
-        self.ledger.grain = grain.max(MILLISECOND);
+        self.totals.grain = grain.max(MILLISECOND);
     }
 
     /// Gives what the scheduler's account of a thread said when it began, if that is known.
@@ -305,8 +316,8 @@ impl States {
 
     fn remove(&mut self, tid: u32, time: u64) -> Option<Thread> {
         let mut thread = self.threads.remove(&tid)?;
-        thread.leave_state(tid, time, &mut self.ledger);
-        thread.settle(tid, time, 0, &mut self.ledger);
+        thread.leave_state(tid, time, &mut self.totals);
+        thread.settle(tid, time, 0, &mut self.totals);
         Some(thread)
     }
 
@@ -316,11 +327,11 @@ impl States {
     }
 
     /// The recording has ended at `time`, and the thread kept its state until `unchanged_until`.
-    /// So a look in between holds for its last wait.
+    /// So an inspection in between holds for its last wait.
     pub fn cut(&mut self, tid: u32, time: u64, unchanged_until: u64) {
-        let look = self.threads.get_mut(&tid).and_then(|thread| thread.look.as_mut());
-        if let Some(look) = look.filter(|look| look.until <= unchanged_until) {
-            (look.from, look.until) = (look.from.min(time), look.until.min(time));
+        let inspection = self.threads.get_mut(&tid).and_then(|thread| thread.inspection.as_mut());
+        if let Some(inspection) = inspection.filter(|inspection| inspection.until <= unchanged_until) {
+            (inspection.from, inspection.until) = (inspection.from.min(time), inspection.until.min(time));
         }
         self.end(tid, time);
     }
@@ -328,7 +339,7 @@ impl States {
     /// Writes all CPU time up to `time` that no sample stands for.
     pub fn write_cpu_time(&mut self, time: u64) {
         for (tid, thread) in &mut self.threads {
-            thread.run_until(*tid, time, 0, &mut self.ledger);
+            thread.run_until(*tid, time, 0, &mut self.totals);
         }
     }
 
@@ -352,25 +363,25 @@ impl States {
             if ran < MILLISECOND {
                 continue;
             }
-            thread.leave_state(*tid, begin, &mut self.ledger);
-            let (waited, detail) = (gap.end - begin - ran, Detail::bare(Kind::Unknown));
+            thread.leave_state(*tid, begin, &mut self.totals);
+            let (waited, detail) = (gap.end - begin - ran, Detail::bare(WaitKind::Unknown));
             for (time, nanoseconds) in evenly(begin..gap.end, waited, MILLISECOND, MIN_SLICE) {
                 let (at, detail) = (thread.at(*tid, time), detail.clone());
-                self.ledger.waits.push(WaitRow { at, nanoseconds, count: 0, is_single: false, detail });
+                self.totals.waits.push(WaitRow { at, nanoseconds, count: 0, is_single: false, detail });
             }
             (thread.unsampled_since, thread.last_ran, thread.written_until) = (begin, gap.end, gap.end);
             (thread.unsampled, thread.is_guessed) = (thread.unsampled + ran as i64, true);
-            thread.enter(State::Blocked, &mut self.ledger);
-            thread.run_until(*tid, gap.end, 0, &mut self.ledger);
+            thread.enter(State::Blocked, &mut self.totals);
+            thread.run_until(*tid, gap.end, 0, &mut self.totals);
         }
     }
 
     pub fn switch(&mut self, at: Moment, state: State) {
-        // A record from before the thread was taken on is told by /proc already.
+        // /proc already showed the effect of a record from before the thread was added.
         let Some(thread) = self.threads.get_mut(&at.tid).filter(|thread| at.time >= thread.since) else {
             return;
         };
-        thread.correct(state != State::Running, &mut self.ledger);
+        thread.correct(state != State::Running, &mut self.totals);
         if let Some(reading) = thread.audit.reading.take_if(|reading| reading.time <= at.time) {
             let is_running = thread.state == State::Running;
             let unadded = if is_running { reading.time.saturating_sub(thread.written_until) } else { 0 };
@@ -383,12 +394,12 @@ impl States {
                 self.to_audit.push((thread.pid, at.tid));
             }
         }
-        thread.leave_state(at.tid, time, &mut self.ledger);
-        thread.enter(state, &mut self.ledger);
+        thread.leave_state(at.tid, time, &mut self.totals);
+        thread.enter(state, &mut self.totals);
         thread.cpu = at.cpu;
         match (state, &mut thread.sampled) {
             (State::Running, sampled) => *sampled = None,
-            (State::Runnable, Some(sampled)) => sampled.cause = Detail::bare(Kind::Cpu).cause.into(),
+            (State::Runnable, Some(sampled)) => sampled.cause = Detail::bare(WaitKind::Cpu).cause.into(),
             _ => {}
         }
         if !std::mem::replace(&mut thread.is_listed, true) {
@@ -397,10 +408,10 @@ impl States {
     }
 
     /// The kernel's sample of a thread that is about to leave the CPU.
-    pub fn leaving(&mut self, tid: u32, sighting: Sighting) {
+    pub fn leaving(&mut self, tid: u32, site: WaitSite) {
         if let Some(thread) = self.threads.get_mut(&tid) {
-            thread.correct(true, &mut self.ledger);
-            thread.sampled = Some(sighting).filter(|_| thread.state == State::Running);
+            thread.correct(true, &mut self.totals);
+            thread.sampled = Some(site).filter(|_| thread.state == State::Running);
         }
     }
 
@@ -410,19 +421,19 @@ impl States {
         }
     }
 
-    /// As a thread that is running sees it.
+    /// How many threads are running, counting the one that was sampled.
     pub fn busy_cpus(&self) -> usize {
-        self.ledger.busy.level()
+        self.totals.busy.level()
     }
 
     /// How far apart samples of CPU time are meant to be.
     pub fn set_period(&mut self, period: u64) {
-        self.ledger.slack = SLACK_PERIODS * period;
+        self.totals.slack = SLACK_PERIODS * period;
     }
 
     /// The most CPU time that can be waiting for samples to stand for it.
     pub fn most_unwritten(&self) -> u64 {
-        self.ledger.slack * self.threads.len() as u64
+        self.totals.slack * self.threads.len() as u64
     }
 
     /// The CPU time up to `at` that no sample stands for yet.
@@ -435,10 +446,10 @@ impl States {
 
     pub fn cpu_sample(&mut self, at: Moment, nanoseconds: u64) {
         if let Some(thread) = self.threads.get_mut(&at.tid) {
-            thread.correct(true, &mut self.ledger);
-            self.ledger.busy.sample(nanoseconds);
+            thread.correct(true, &mut self.totals);
+            self.totals.busy.sample(nanoseconds);
             thread.unsampled -= nanoseconds as i64;
-            thread.run_until(at.tid, at.time, self.ledger.slack, &mut self.ledger);
+            thread.run_until(at.tid, at.time, self.totals.slack, &mut self.totals);
         }
     }
 
@@ -451,20 +462,20 @@ impl States {
         switched
     }
 
-    /// The thread's pid, unless a look could add nothing. One that ran a moment ago may be in a
+    /// The thread's pid, unless an inspection could add nothing. One that ran a moment ago may be in a
     /// short wait by now, and passing it over would leave those out.
-    pub fn wants_look(&self, tid: u32, even_if_running: bool) -> Option<u32> {
+    pub fn wants_inspection(&self, tid: u32, even_if_running: bool) -> Option<u32> {
         let thread = self.threads.get(&tid)?;
         let wanted = match thread.state {
-            State::Blocked => !thread.has_look() && !thread.is_fully_sampled(),
+            State::Blocked => !thread.has_inspection() && !thread.is_fully_sampled(),
             State::Running | State::Runnable => even_if_running,
         };
         wanted.then_some(thread.pid)
     }
 
-    pub fn looked(&mut self, tid: u32, look: Look) {
+    pub fn inspected(&mut self, tid: u32, inspection: Inspection) {
         if let Some(thread) = self.threads.get_mut(&tid) {
-            thread.look = Some(look);
+            thread.inspection = Some(inspection);
         }
     }
 
@@ -472,12 +483,12 @@ impl States {
     /// Every record up to `time` must have been taken in.
     pub fn settle(&mut self, time: u64, age: u64) {
         for (tid, thread) in &mut self.threads {
-            let is_known = thread.state == State::Runnable || thread.sighting(time).is_some();
+            let is_known = thread.state == State::Runnable || thread.site(time).is_some();
             let age = if is_known { age } else { age.max(PATIENCE) };
             if thread.state != State::Running && thread.written_until + age < time && thread.woken.is_none() {
-                thread.wait_until(*tid, time, &mut self.ledger);
+                thread.wait_until(*tid, time, &mut self.totals);
             }
-            thread.settle(*tid, time, self.ledger.slack, &mut self.ledger);
+            thread.settle(*tid, time, self.totals.slack, &mut self.totals);
         }
     }
 }
@@ -494,19 +505,19 @@ mod tests {
         Moment { time, pid: 1, tid: 1, cpu: 0 }
     }
 
-    fn sighting(kind: Kind) -> Sighting {
+    fn site(kind: WaitKind) -> WaitSite {
         let frames = [1, 2].map(|address| Frame { module: ModuleId(0), address }).to_vec();
-        Sighting {
+        WaitSite {
             stack: Some(Unwound { frames, end: StackEnd::Complete }),
             cause: Detail::bare(kind).cause.into(),
             task: None,
         }
     }
 
-    fn waits(states: &States) -> Vec<(Kind, u64, u64, usize)> {
+    fn waits(states: &States) -> Vec<(WaitKind, u64, u64, usize)> {
         let depth = |row: &WaitRow| row.detail.stack.as_ref().map_or(0, |stack| stack.frames.len());
         states
-            .ledger
+            .totals
             .waits
             .iter()
             .map(|row| (row.detail.cause.kind, row.nanoseconds, row.count, depth(row)))
@@ -520,49 +531,53 @@ mod tests {
     }
 
     #[test]
-    fn a_look_that_outlasts_its_wait_gives_no_callers() {
+    fn an_inspection_that_outlasts_its_wait_gives_no_callers() {
         for (until, depth) in [(900, 2), (1100, 1)] {
             let mut states = one_thread(State::Blocked, false);
-            states.looked(1, Look { from: 500, until, sighting: sighting(Kind::Lock) });
+            states.inspected(1, Inspection { from: 500, until, site: site(WaitKind::Lock) });
             states.switch(at(1000), State::Running);
             states.end(1, 1000);
-            assert_eq!(waits(&states), [(Kind::Lock, 1000, 1, depth)]);
+            assert_eq!(waits(&states), [(WaitKind::Lock, 1000, 1, depth)]);
         }
     }
 
     #[test]
-    fn a_look_that_just_misses_a_longer_wait_leaves_it_to_those_that_did_not() {
+    fn an_inspection_that_just_misses_a_longer_wait_leaves_it_to_those_that_did_not() {
         let mut states = one_thread(State::Blocked, false);
         for (began, from) in [(0, 100), (1000, 1950)] {
-            states.looked(1, Look { from, until: from + 100, sighting: sighting(Kind::Lock) });
+            states.inspected(1, Inspection { from, until: from + 100, site: site(WaitKind::Lock) });
             states.switch(at(began + 1000), State::Running);
             states.switch(at(began + 1000), State::Blocked);
         }
         states.settle(2000, SECOND);
-        assert_eq!(waits(&states), [(Kind::Lock, 1000, 1, 2); 2]);
+        assert_eq!(waits(&states), [(WaitKind::Lock, 1000, 1, 2); 2]);
     }
 
     #[test]
-    fn a_look_is_not_used_for_the_next_wait() {
+    fn an_inspection_is_not_used_for_the_next_wait() {
         let mut states = one_thread(State::Blocked, false);
-        states.looked(1, Look { from: 1, until: 2, sighting: sighting(Kind::Lock) });
+        states.inspected(1, Inspection { from: 1, until: 2, site: site(WaitKind::Lock) });
         states.switch(at(SECOND), State::Running);
         states.switch(at(SECOND), State::Blocked);
         states.end(1, 3 * SECOND);
-        assert_eq!(waits(&states), [(Kind::Lock, SECOND, 1, 2), (Kind::Unknown, 2 * SECOND, 1, 0)]);
+        assert_eq!(waits(&states), [(WaitKind::Lock, SECOND, 1, 2), (WaitKind::Unknown, 2 * SECOND, 1, 0)]);
     }
 
     #[test]
     fn a_long_wait_is_written_in_parts_and_counted_once() {
         let mut states = one_thread(State::Running, false);
-        states.leaving(1, sighting(Kind::Sleep));
+        states.leaving(1, site(WaitKind::Sleep));
         states.switch(at(0), State::Blocked);
         states.settle(2 * SECOND, SECOND);
         states.woken(1, 3 * SECOND, String::new);
         states.switch(at(4 * SECOND), State::Running);
         assert_eq!(
             waits(&states),
-            [(Kind::Sleep, 2 * SECOND, 1, 2), (Kind::Sleep, SECOND, 0, 2), (Kind::Cpu, SECOND, 0, 2)]
+            [
+                (WaitKind::Sleep, 2 * SECOND, 1, 2),
+                (WaitKind::Sleep, SECOND, 0, 2),
+                (WaitKind::Cpu, SECOND, 0, 2)
+            ]
         );
     }
 
@@ -570,11 +585,11 @@ mod tests {
     fn the_first_record_overrules_a_guess() {
         let mut states = one_thread(State::Running, true);
         states.switch(at(SECOND), State::Running);
-        assert_eq!(waits(&states), [(Kind::Cpu, SECOND, 1, 0)]);
+        assert_eq!(waits(&states), [(WaitKind::Cpu, SECOND, 1, 0)]);
     }
 
     fn cpu_time(states: &States) -> u64 {
-        states.ledger.unsampled.iter().map(|row| row.nanoseconds).sum()
+        states.totals.unsampled.iter().map(|row| row.nanoseconds).sum()
     }
 
     #[test]
@@ -590,7 +605,7 @@ mod tests {
             }
         }
         states.end(1, SECOND);
-        let waited: u64 = states.ledger.waits.iter().map(|row| row.nanoseconds).sum();
+        let waited: u64 = states.totals.waits.iter().map(|row| row.nanoseconds).sum();
         assert!(
             (399 * MILLISECOND..=400 * MILLISECOND).contains(&cpu_time(&states)),
             "{}",
@@ -606,16 +621,18 @@ mod tests {
         states.lose_track(at(SECOND));
         states.bridge(SECOND..5 * SECOND, |_, _| Some(Reading { time: 5 * SECOND, ran: 2 * SECOND }));
         states.end(1, 5 * SECOND);
-        let waited: u64 = states.ledger.waits.iter().map(|row| row.nanoseconds).sum();
+        let waited: u64 = states.totals.waits.iter().map(|row| row.nanoseconds).sum();
         assert_eq!((cpu_time(&states), waited), (2 * SECOND, 3 * SECOND));
     }
 
     #[test]
-    fn a_look_after_the_end_holds_if_the_thread_had_not_moved() {
-        for (unchanged_until, kind) in [(3 * SECOND, Kind::Lock), (2 * SECOND, Kind::Unknown)] {
+    fn an_inspection_after_the_end_holds_if_the_thread_had_not_moved() {
+        for (unchanged_until, kind) in [(3 * SECOND, WaitKind::Lock), (2 * SECOND, WaitKind::Unknown)] {
             let mut states = one_thread(State::Blocked, false);
-            states
-                .looked(1, Look { from: 2 * SECOND, until: 2 * SECOND + 1, sighting: sighting(Kind::Lock) });
+            states.inspected(
+                1,
+                Inspection { from: 2 * SECOND, until: 2 * SECOND + 1, site: site(WaitKind::Lock) },
+            );
             states.cut(1, SECOND, unchanged_until);
             assert_eq!(
                 waits(&states).iter().map(|wait| (wait.0, wait.1)).collect::<Vec<_>>(),
@@ -638,8 +655,8 @@ mod tests {
                     0 | 1 => states.switch(at(time), State::Running),
                     2 => states.switch(at(time), State::Blocked),
                     3 => states.switch(at(time), State::Runnable),
-                    4 => states.leaving(1, sighting(Kind::Lock)),
-                    5 => states.looked(1, Look { from: time, until: time + length, sighting: sighting(Kind::Pipe) }),
+                    4 => states.leaving(1, site(WaitKind::Lock)),
+                    5 => states.inspected(1, Inspection { from: time, until: time + length, site: site(WaitKind::Pipe) }),
                     6 => states.woken(1, time, String::new),
                     7 => states.lose_track(at(time)),
                     8 => states.bridge(time / 2..time, |_, _| Some(Reading { time, ran: length << scale })),
@@ -648,9 +665,9 @@ mod tests {
                 }
             }
             states.end(1, time);
-            let waited: u64 = states.ledger.waits.iter().map(|row| row.nanoseconds).sum();
+            let waited: u64 = states.totals.waits.iter().map(|row| row.nanoseconds).sum();
             prop_assert_eq!(waited + cpu_time(&states), time);
-            prop_assert!(states.ledger.unsampled.iter().all(|row| row.since <= row.at.time && row.at.time <= time));
+            prop_assert!(states.totals.unsampled.iter().all(|row| row.since <= row.at.time && row.at.time <= time));
         }
     }
 }

@@ -13,7 +13,7 @@ use farprof_patch::{Hook, Plan, Symbols, Wanted};
 use farprof_unwind::ElfTables;
 use object::LittleEndian;
 
-use super::super::names::{Named, Names};
+use super::super::names::{Named, NamedFunctions};
 use super::lock;
 
 /// Past this many files, those that no process uses are forgotten.
@@ -24,7 +24,8 @@ const HOOKS: [(&str, Hook); 4] = [
     ("prctl", Hook::Prctl),
     ("syscall", Hook::Syscall),
 ];
-/// Each lays out the address space to suit itself, and some rewrite the code that they intercept.
+/// Runtimes that rule out patching. Each lays out the address space to suit itself, and some rewrite the
+/// code that they intercept.
 const SANITIZERS: [&str; 6] =
     ["__asan_init", "__hwasan_init", "__lsan_init", "__msan_init", "__tsan_init", "__dfsan_unimplemented"];
 /// Texts in the FIPS builds of BoringSSL, AWS-LC, OpenSSL 1 and wolfSSL, which hash their code in memory.
@@ -36,7 +37,7 @@ const SELF_CHECKS: [&str; 4] = [
 ];
 
 #[derive(Debug, Clone, Copy)]
-pub enum Obstacle {
+pub enum Refusal {
     ToProcess(&'static str),
     ToBinary(&'static str),
 }
@@ -45,7 +46,7 @@ pub struct Binary {
     pub path: String,
     pub elf: Arc<Elf>,
     /// `None` if nothing in it is to be counted.
-    pub plan: Result<Option<Plan>, Obstacle>,
+    pub plan: Result<Option<Plan>, Refusal>,
     pub named: Vec<Named>,
     /// False if it has a way to set a seccomp filter that could not be hooked.
     pub is_guarded: bool,
@@ -64,7 +65,13 @@ pub struct Binaries(Mutex<HashMap<[u64; 5], Prepared>>);
 
 impl Binaries {
     /// The file may have been replaced since it was mapped, so its bytes are checked as it is patched.
-    pub fn open(&self, tid: u32, path: &[u8], names: &Names, counts_all: bool) -> Option<Arc<Binary>> {
+    pub fn open(
+        &self,
+        tid: u32,
+        path: &[u8],
+        names: &NamedFunctions,
+        counts_all: bool,
+    ) -> Option<Arc<Binary>> {
         let within_root = [format!("/proc/{tid}/root").as_bytes(), path].concat();
         let (found, about) = [&within_root[..], path]
             .into_iter()
@@ -97,27 +104,27 @@ fn dynamic_names(elf: &Elf) -> HashSet<&[u8]> {
     symbols.iter().filter_map(|symbol| name_at(symbol.st_name.get(LittleEndian))).collect()
 }
 
-fn obstacle(tables: &ElfTables, mentions: impl Fn(&str) -> bool) -> Option<Obstacle> {
+fn obstacle(tables: &ElfTables, mentions: impl Fn(&str) -> bool) -> Option<Refusal> {
     let elf = tables.elf();
     let checks_itself = |segment: &farprof_elf::Segment| {
         let bytes = elf.bytes_from(segment.address).unwrap_or_default();
         SELF_CHECKS.iter().any(|text| memchr::memmem::find(bytes, text.as_bytes()).is_some())
     };
     if tables.go().is_some() {
-        Some(Obstacle::ToProcess("Go's runtime must know every address that its threads run at"))
+        Some(Refusal::ToProcess("Go's runtime must know every address that its threads run at"))
     } else if SANITIZERS.into_iter().any(mentions) {
-        Some(Obstacle::ToProcess("it runs under a sanitizer"))
+        Some(Refusal::ToProcess("it runs under a sanitizer"))
     } else if elf.has_text_relocations() {
-        Some(Obstacle::ToBinary("the loader writes to its code"))
+        Some(Refusal::ToBinary("the loader writes to its code"))
     } else if elf.segments.iter().any(checks_itself) {
-        Some(Obstacle::ToBinary("it checks its own code, for FIPS"))
+        Some(Refusal::ToBinary("it checks its own code, for FIPS"))
     } else {
         None
     }
 }
 
 impl Binary {
-    fn prepare(tid: u32, elf: Arc<Elf>, path: &str, names: &Names, counts_all: bool) -> Self {
+    fn prepare(tid: u32, elf: Arc<Elf>, path: &str, names: &NamedFunctions, counts_all: bool) -> Self {
         let symbolizer = names.symbols(tid, &elf, path);
         let (named, mut symbols) = (names.find(&symbolizer, true), symbolizer.entries(|_| true));
         symbols.sort_by_key(|symbol| symbol.1);

@@ -18,7 +18,7 @@ use rustix::thread::futex::{self, Flags, Timespec};
 
 use super::lock;
 use super::maps::{Loaded, Maps};
-use super::tracee::{Shared, Tracee};
+use super::tracee::{SharedMemory, Tracee};
 
 /// The code's size. It ends with its page, and the next page starts with the request and the closed flag.
 const CODE_BYTES: usize = 512;
@@ -27,7 +27,8 @@ const ENTRY_BYTES: u64 = 32;
 const GADGET: u64 = 4 * ENTRY_BYTES;
 /// Set in a request, beside the thread's id.
 const EXEC: u32 = 1 << 30;
-/// A wait that times out uses up `TIMEOUT_COST` of a thread's patience, and one that is cut short, 1.
+/// A thread gives up on an answer once its waits have cost `PATIENCE`. A wait that times out costs
+/// `TIMEOUT_COST`, and one that a signal interrupts costs 1.
 const TIMEOUT_NS: i64 = 100_000_000;
 const TIMEOUT_COST: u32 = 200;
 const PATIENCE: u32 = 20 * TIMEOUT_COST;
@@ -149,9 +150,9 @@ unsafe extern "C" {
 }
 
 #[derive(Clone, Copy)]
-pub struct Ring(u32);
+pub struct Request(u32);
 
-impl Ring {
+impl Request {
     pub fn tid(self) -> u32 {
         self.0 & !EXEC
     }
@@ -169,7 +170,7 @@ enum LoaderState {
 }
 
 pub struct Doorbell {
-    memory: Shared,
+    memory: SharedMemory,
     loader: Option<LoaderState>,
     pub max_region_bytes: u64,
     /// What has been handed over for traps, by process and address.
@@ -253,11 +254,11 @@ impl Doorbell {
     }
 
     /// `None` once it is closed, which the program does without waking us.
-    pub fn next_ring(&self) -> Option<Ring> {
+    pub fn next_ring(&self) -> Option<Request> {
         let request = &self.words()[0];
         while !self.is_closed() {
             if let rung @ 1.. = request.load(SeqCst) {
-                return Some(Ring(rung));
+                return Some(Request(rung));
             }
             let _ = futex::wait(request, Flags::empty(), 0, Some(&Timespec { tv_sec: 1, tv_nsec: 0 }));
         }

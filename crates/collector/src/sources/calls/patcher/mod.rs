@@ -26,14 +26,14 @@ use anyhow::{Result, bail, ensure};
 use farprof_elf::ProcessAddr;
 use farprof_sys::procfs;
 
-use self::binary::{Binaries, Obstacle};
+use self::binary::{Binaries, Refusal};
 pub use self::doorbell::Doorbell;
-use self::doorbell::Ring;
+use self::doorbell::Request;
 use self::maps::{Loaded, Maps};
 pub use self::region::Region;
 use self::tracee::Tracee;
 use super::EVERYWHERE;
-use super::names::Names;
+use super::names::NamedFunctions;
 
 /// How long a program is held for the collector to set traps in it.
 const TRAP_PATIENCE: Duration = Duration::from_secs(5);
@@ -59,7 +59,7 @@ pub struct Unpatched {
 }
 
 pub struct Patcher {
-    pub names: Arc<Names>,
+    pub names: Arc<NamedFunctions>,
     pub counts_all: bool,
     binaries: Binaries,
     messages: Sender<Message>,
@@ -75,15 +75,14 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 fn seccomp_state(tid: u32) -> String {
-    let status = procfs::read_text(format!("/proc/{tid}/status")).unwrap_or_default();
-    status.lines().filter(|line| line.starts_with("Seccomp")).collect()
+    procfs::status(tid).lines().filter(|line| line.starts_with("Seccomp")).collect()
 }
 
 impl Patcher {
     /// `pid` is the launcher, which has yet to exec the program.
     pub fn start(
         pid: u32,
-        names: Arc<Names>,
+        names: Arc<NamedFunctions>,
         counts_all: bool,
     ) -> io::Result<(Arc<Self>, Receiver<Message>)> {
         let (messages, received) = mpsc::channel();
@@ -148,7 +147,7 @@ impl Patcher {
     }
 
     /// Drops `unanswered` once the ring is answered, or the doorbell closed.
-    fn answer(self: Arc<Self>, doorbell: &Doorbell, ring: Ring, unanswered: Sender<()>) {
+    fn answer(self: Arc<Self>, doorbell: &Doorbell, ring: Request, unanswered: Sender<()>) {
         // In another pid namespace, the thread's id names some other thread, or none.
         let is_ours = Maps::read(ring.tid()).is_ok_and(|maps| doorbell.is_in(&maps));
         let Some(mut tracee) = is_ours.then(|| Tracee::seize(ring.tid()).ok()).flatten() else {
@@ -243,7 +242,7 @@ impl Patcher {
             maps.binaries(|path| self.binaries.open(tracee.tid, path, &self.names, self.counts_all));
         loaded.retain(|loaded| is_new(loaded.bias));
         for Loaded { binary, .. } in &loaded {
-            if let Err(Obstacle::ToProcess(reason)) = binary.plan {
+            if let Err(Refusal::ToProcess(reason)) = binary.plan {
                 bail!(reason);
             }
         }

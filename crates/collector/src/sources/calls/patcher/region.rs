@@ -11,10 +11,10 @@ use farprof_elf::{ElfAddr, ProcessAddr};
 use farprof_patch::{Edit, Layout, Placement, Plan, Sharding};
 use farprof_sys::procfs;
 
-use super::binary::{Binary, Obstacle};
+use super::binary::{Binary, Refusal};
 use super::doorbell::Doorbell;
 use super::maps::{Loaded, Maps, region_name};
-use super::tracee::{Shared, Tracee};
+use super::tracee::{SharedMemory, Tracee};
 
 /// Edits this close together are written at once, up to a bound on the copy.
 const NEAR_BYTES: u64 = 4096;
@@ -24,7 +24,7 @@ pub struct Region {
     pub binary: Arc<Binary>,
     bias: u64,
     layout: Layout,
-    memory: Shared,
+    memory: SharedMemory,
 }
 
 fn sharding() -> Sharding {
@@ -78,7 +78,7 @@ impl Region {
         let plan = match &binary.plan {
             Ok(Some(plan)) => plan,
             Ok(None) => return Ok(None),
-            Err(Obstacle::ToBinary(reason) | Obstacle::ToProcess(reason)) => return Ok(Some(reason)),
+            Err(Refusal::ToBinary(reason) | Refusal::ToProcess(reason)) => return Ok(Some(reason)),
         };
         let page = rustix::param::page_size();
         let mut layouts = [procfs::online_cpus().len().max(1), 1]

@@ -64,14 +64,14 @@ pub struct Tracee {
 }
 
 /// Memory that both we and a process have mapped.
-pub struct Shared {
+pub struct SharedMemory {
     /// In the process.
     pub start: u64,
     pub inode: u64,
     map: MmapRaw,
 }
 
-impl Shared {
+impl SharedMemory {
     pub fn words(&self) -> &[AtomicU64] {
         // SAFETY: the mapping is aligned, lives as long as `self`, and we reach it only by atomics.
         unsafe { std::slice::from_raw_parts(self.map.as_ptr().cast(), self.map.len() / 8) }
@@ -81,9 +81,7 @@ impl Shared {
 impl Tracee {
     /// Asks the thread to stop. It must be used and dropped on this thread.
     pub fn seize(tid: u32) -> io::Result<Self> {
-        let status = procfs::read_text(format!("/proc/{tid}/status")).unwrap_or_default();
-        let pid =
-            procfs::field(&status, "Tgid").and_then(|pid| pid.parse().ok()).ok_or(io::ErrorKind::NotFound)?;
+        let pid = procfs::process_of(tid).ok_or(io::ErrorKind::NotFound)?;
         ptrace::interrupt(tid)?;
         Ok(Self { pid, tid, stopped: None, memory: None, gadget: 0 })
     }
@@ -248,7 +246,7 @@ impl Tracee {
     }
 
     /// Maps a new file in memory, for reading and writing, at `hint` if that is free.
-    pub fn share(&mut self, name: &str, bytes: usize, hint: u64) -> Result<Shared> {
+    pub fn share(&mut self, name: &str, bytes: usize, hint: u64) -> Result<SharedMemory> {
         let scratch = self.registers()?.get(machine::SP) - SCRATCH_DEPTH;
         self.begin_call(libc::SYS_memfd_create, &[scratch, libc::MFD_CLOEXEC.into()])?;
         // Until now, a signal's frame could have overwritten it.
@@ -263,7 +261,7 @@ impl Tracee {
             let (map, inode) = (MmapRaw::map_raw(&file)?, rustix::fs::fstat(&file)?.st_ino);
             let (access, flags) = ((libc::PROT_READ | libc::PROT_WRITE) as u64, libc::MAP_SHARED as u64);
             let start = self.call(libc::SYS_mmap, &[hint, bytes as u64, access, flags, descriptor, 0])?;
-            Ok(Shared { start, inode, map })
+            Ok(SharedMemory { start, inode, map })
         };
         let shared = map();
         self.call(libc::SYS_close, &[descriptor])?;

@@ -7,13 +7,13 @@ use farprof_wire::{Method, Note, RUN_SEGMENT, Record, SealedChunk, file_header};
 
 use crate::{Import, Imported, Result};
 
-pub struct Sink<'a> {
+pub struct Output<'a> {
     out: &'a mut dyn Write,
     records: Vec<Record>,
     is_cut: bool,
 }
 
-impl<'a> Sink<'a> {
+impl<'a> Output<'a> {
     /// `host` is the one that the input names.
     pub fn start(import: &Import, host: &str, out: &'a mut dyn Write) -> io::Result<Self> {
         out.write_all(&file_header())?;
@@ -23,12 +23,12 @@ impl<'a> Sink<'a> {
         }
         let started = import.started.and_then(|started| started.duration_since(UNIX_EPOCH).ok());
         let started = started.map(|since| Record::Started { unix_ns: since.as_nanos() as u64 });
-        let mut sink = Self { out, records: import.records.clone(), is_cut: false };
-        sink.write([Record::seal(
+        let mut output = Self { out, records: import.records.clone(), is_cut: false };
+        output.write([Record::seal(
             RUN_SEGMENT,
             &Vec::from_iter([Record::Run(run)].into_iter().chain(started)),
         )])?;
-        Ok(sink)
+        Ok(output)
     }
 
     pub fn write(&mut self, chunks: impl IntoIterator<Item = SealedChunk>) -> io::Result<()> {

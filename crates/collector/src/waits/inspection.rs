@@ -1,4 +1,5 @@
-//! Looks at blocked threads from outside, which does not wake them.
+//! Inspects blocked threads: reads their system call from /proc and their stack from memory, which does not
+//! wake them.
 
 use std::fs::File;
 use std::io::{ErrorKind, Read};
@@ -6,22 +7,22 @@ use std::io::{ErrorKind, Read};
 use farprof_sys::{clock, procfs};
 use farprof_unwind::{Arch, Memory, Registers, StackCopy};
 
-use super::cause::{Blocked, Call, Kind, Objects};
-use super::sighting::{Look, Sighting};
+use super::cause::{Blocked, BlockingCall, Objects, WaitKind};
+use super::site::{Inspection, WaitSite};
 use crate::MILLISECOND;
 use crate::budget::overhead::Chore;
 use crate::processes::live_stacks::ThreadMemory;
 use crate::sink::Sink;
 
-/// The mean time between rounds of looks, unless they take too much of our time.
-pub const LOOK_INTERVAL: u64 = 2 * MILLISECOND;
+/// The mean time between rounds of inspections, unless they take too much of our time.
+pub const INSPECTION_INTERVAL: u64 = 2 * MILLISECOND;
 /// The rings must be read between batches.
 const BATCH: usize = 16;
 
-/// More than this is the one-off cost of indexing a module, which must not put off the next look.
-const USUAL_LOOK_COST: u64 = 100_000;
+/// More than this is the one-off cost of indexing a module, which must not put off the next inspection.
+const USUAL_INSPECTION_COST: u64 = 100_000;
 
-/// Paces the looks. Each round has one for every thread that needs it.
+/// Paces the inspections. Each round has one for every thread that needs it.
 #[derive(Default)]
 pub struct Rounds {
     queue: Vec<u32>,
@@ -33,7 +34,7 @@ pub struct Rounds {
 
 impl Rounds {
     pub fn interval(&self) -> u64 {
-        self.interval.max(LOOK_INTERVAL)
+        self.interval.max(INSPECTION_INTERVAL)
     }
 
     /// Starts a round with the threads that `list` gives, if one is due.
@@ -45,18 +46,21 @@ impl Rounds {
         }
     }
 
-    /// Does a batch of the round, if one is due. `look` says whether the thread took any work.
-    pub fn work(&mut self, now: u64, mut look: impl FnMut(u32) -> bool) {
+    /// Does a batch of the round, if one is due. `inspect` returns whether the thread needed an inspection.
+    pub fn work(&mut self, now: u64, mut inspect: impl FnMut(u32) -> bool) {
         if now < self.next {
             return;
         }
         let before = clock::own_thread_cpu();
-        let looks = std::iter::from_fn(|| self.queue.pop()).filter(|tid| look(*tid)).take(BATCH).count();
-        let cost = (clock::own_thread_cpu() - before).min(USUAL_LOOK_COST * looks as u64);
-        self.next = now + Chore::LOOKS.interval_after(cost);
+        let inspections =
+            std::iter::from_fn(|| self.queue.pop()).filter(|tid| inspect(*tid)).take(BATCH).count();
+        let cost = (clock::own_thread_cpu() - before).min(USUAL_INSPECTION_COST * inspections as u64);
+        self.next = now + Chore::INSPECT_WAITS.interval_after(cost);
         if self.queue.is_empty() {
             // Jittered, so as not to keep step with the program's own timers.
-            self.next = self.next.max(self.began + fastrand::u64(LOOK_INTERVAL / 2..LOOK_INTERVAL * 3 / 2));
+            self.next = self
+                .next
+                .max(self.began + fastrand::u64(INSPECTION_INTERVAL / 2..INSPECTION_INTERVAL * 3 / 2));
         }
     }
 
@@ -66,17 +70,11 @@ impl Rounds {
     }
 }
 
-/// The letter of a thread's state, such as `R`.
-pub fn state_letter(pid: u32, tid: u32) -> Option<u8> {
-    let stat = std::fs::read(format!("/proc/{pid}/task/{tid}/stat")).ok()?;
-    procfs::stat_fields(&stat).next()?.first().copied()
-}
-
-fn kernel_hint(pid: u32, tid: u32) -> Option<Kind> {
+fn kernel_hint(pid: u32, tid: u32) -> Option<WaitKind> {
     let function = procfs::read_text(format!("/proc/{pid}/task/{tid}/wchan")).unwrap_or_default();
-    Kind::of_kernel_function(&function).or_else(|| match state_letter(pid, tid)? {
-        b'D' => Some(Kind::Disk),
-        b'T' | b't' => Some(Kind::Stopped),
+    WaitKind::of_kernel_function(&function).or_else(|| match procfs::thread_state(pid, tid)? {
+        b'D' => Some(WaitKind::Disk),
+        b'T' | b't' => Some(WaitKind::Stopped),
         _ => None,
     })
 }
@@ -102,14 +100,16 @@ impl Position {
 }
 
 /// `None` if the thread is runnable or gone.
-pub fn look_at(pid: u32, tid: u32, objects: &mut Objects, sink: &mut Sink) -> Option<Look> {
+pub fn inspect(pid: u32, tid: u32, objects: &mut Objects, sink: &mut Sink) -> Option<Inspection> {
     let file = File::open(format!("/proc/{pid}/task/{tid}/syscall"));
     let (mut memory, mut text) = (ThreadMemory::new(tid), [0; 256]);
     let from = sink.now();
     let mut blocked = Blocked { pid, time: from, call: None, arguments: [0; 3], hint: None };
     let position = match file.and_then(|mut file| file.read(&mut text)) {
         Ok(length) => Position::parse(str::from_utf8(&text[..length]).ok()?)?,
-        Err(error) if error.kind() == ErrorKind::PermissionDenied && state_letter(pid, tid)? != b'R' => {
+        Err(error)
+            if error.kind() == ErrorKind::PermissionDenied && procfs::thread_state(pid, tid)? != b'R' =>
+        {
             // The same error comes from a process that is ending, which has no memory left.
             if std::fs::read(format!("/proc/{pid}/task/{tid}/cmdline")).is_ok_and(|line| !line.is_empty()) {
                 sink.warn(
@@ -118,12 +118,12 @@ pub fn look_at(pid: u32, tid: u32, objects: &mut Objects, sink: &mut Sink) -> Op
                         .into(),
                 );
             }
-            blocked.hint = kernel_hint(pid, tid).or(Some(Kind::Unknown));
+            blocked.hint = kernel_hint(pid, tid).or(Some(WaitKind::Unknown));
             let cause = blocked.cause(&mut StackCopy::default(), objects, sink.tasks());
-            return Some(Look {
+            return Some(Inspection {
                 from,
                 until: sink.now(),
-                sighting: Sighting { stack: None, cause, task: None },
+                site: WaitSite { stack: None, cause, task: None },
             });
         }
         Err(_) => return None,
@@ -139,20 +139,20 @@ pub fn look_at(pid: u32, tid: u32, objects: &mut Objects, sink: &mut Sink) -> Op
     let stack = (position.pc != 0).then(|| sink.unwind_still(pid, tid, &registers, &mut memory).clone());
 
     (blocked.call, blocked.arguments) =
-        (Call::numbered(position.number).filter(|_| is_native), position.arguments);
+        (BlockingCall::numbered(position.number).filter(|_| is_native), position.arguments);
     // An interpreter's frames are read from elsewhere in memory.
     let is_plain = !sink.has_runtime_frames();
     let mut until = if is_plain { sink.clock().time_of(memory.read_at) } else { sink.now() };
     if blocked.call.is_none() {
         blocked.hint = kernel_hint(pid, tid);
         until = sink.now();
-    } else if state_letter(pid, tid) == Some(b'T') {
+    } else if procfs::thread_state(pid, tid) == Some(b'T') {
         // A stopped thread still shows the call that the signal took it out of.
-        blocked.hint = Some(Kind::Stopped);
+        blocked.hint = Some(WaitKind::Stopped);
     }
     let cause = blocked.cause(&mut memory, objects, sink.tasks());
-    let sighting = Sighting { stack, cause, task: sink.task_at(tid, from) };
-    Some(Look { from, until, sighting: if is_native { sighting } else { sighting.without_callers() } })
+    let site = WaitSite { stack, cause, task: sink.task_at(tid, from) };
+    Some(Inspection { from, until, site: if is_native { site } else { site.without_callers() } })
 }
 
 #[cfg(test)]

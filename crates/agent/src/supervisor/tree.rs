@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal};
 pub const GRACE: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
-pub struct Family {
+pub struct ProcessTree {
     /// The program, until it is reaped.
     pub pid: Option<u32>,
     /// The supervisor's other child, which is no member.
@@ -26,7 +26,7 @@ pub struct Family {
     killed: bool,
 }
 
-impl Family {
+impl ProcessTree {
     pub fn new(terminal_group: Option<u32>) -> Self {
         Self { terminal_group, ..Self::default() }
     }

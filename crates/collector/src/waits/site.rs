@@ -1,4 +1,4 @@
-//! What was seen of a thread that left the CPU, by the kernel or from outside.
+//! The stack and the cause of a wait, from a sample by the kernel or from an inspection through /proc.
 
 use std::sync::Arc;
 
@@ -10,26 +10,27 @@ use super::rows::Detail;
 
 /// Where a thread blocked, and on what.
 #[derive(Debug, Clone)]
-pub struct Sighting {
+pub struct WaitSite {
     pub stack: Option<Unwound>,
     pub cause: LateCause,
     pub task: Option<Arc<str>>,
 }
 
-/// A sighting from outside, which holds only if one wait lasted from `from` to `until`.
+/// A site that was read through /proc. It is valid only if one wait lasted from `from` to `until`.
 #[derive(Debug, Clone)]
-pub struct Look {
+pub struct Inspection {
     pub from: u64,
     pub until: u64,
-    pub sighting: Sighting,
+    pub site: WaitSite,
 }
 
-impl Sighting {
+impl WaitSite {
     pub fn into_detail(self, end: u64) -> Detail {
         Detail { stack: self.stack, cause: self.cause.for_wait_until(end), waker: None, task: self.task }
     }
 
-    /// For a thread that may have moved while its stack was read. The kernel's own part is sure.
+    /// For a thread that may have run while its stack was read. Only the innermost frame is kept, since the
+    /// kernel reported that one.
     pub fn without_callers(mut self) -> Self {
         if let Some(stack) = &mut self.stack {
             stack.frames.truncate(1);

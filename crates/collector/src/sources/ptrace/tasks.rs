@@ -5,19 +5,19 @@ use farprof_sys::{clock, procfs};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::hazards::{self, COMMONLY_IGNORED, Tracer, Tracers, signal_bit};
-use super::thread::{Image, Stat, Thread};
+use super::thread::{AddressLayout, Stat, Thread};
 use crate::budget::overhead::Chore;
 use crate::processes::descendants::Descendants;
 use crate::sink::Sink;
 
-/// Each of these has two files open.
+/// The most threads whose /proc files stay open. Each has two.
 const THREADS_WITH_OPEN_FILES: usize = 200;
 /// So many threads are cheap enough to look at before each stop.
 const FEW_THREADS: u64 = 8;
 
 #[derive(Default)]
 struct Process {
-    image: Image,
+    image: AddressLayout,
     /// The executable mappings, as last read.
     code: FxHashSet<(u64, u64, u64, u64)>,
     maps_read_at: u64,
@@ -26,22 +26,22 @@ struct Process {
     has_tracer: bool,
     /// The signals that could wake one of its threads from a call that the kernel does not restart.
     disturbing: u64,
-    next_look_for_waits: u64,
+    next_scan_for_waits: u64,
 }
 
 #[derive(Default)]
-pub struct Family {
+pub struct PolledTasks {
     pub threads: FxHashMap<u32, Thread>,
     processes: FxHashMap<u32, Process>,
     descendants: Descendants,
     tracers: Tracers,
     /// The launched process, while it is still the agent's launcher.
-    launcher: Option<(u32, Image)>,
+    launcher: Option<(u32, AddressLayout)>,
     /// Processes that have started or ended, with whether they run, for the accounts.
     pub changes: Vec<(u32, bool)>,
 }
 
-impl Family {
+impl PolledTasks {
     pub fn launch(&mut self, pid: u32, sink: &mut Sink) {
         self.attach(pid, sink);
         self.descendants.launch(pid);
@@ -76,7 +76,7 @@ impl Family {
     }
 
     /// Looks for new threads and processes, if there can be any.
-    pub fn scan(&mut self, sink: &mut Sink) {
+    pub fn find_new(&mut self, sink: &mut Sink) {
         let Some(new) = self.descendants.scan() else { return };
         self.processes.retain(|pid, _| self.descendants.contains(*pid));
         for pid in self.processes.keys().copied().collect::<Vec<_>>() {
@@ -128,7 +128,7 @@ impl Family {
     pub fn read_maps(&mut self, pid: u32, urgent: bool, sink: &mut Sink) {
         let start = sink.now();
         let Some(process) = self.processes.get_mut(&pid) else { return };
-        if !urgent && start < process.maps_read_at + Chore::INSPECT.interval_after(process.maps_cost) {
+        if !urgent && start < process.maps_read_at + Chore::BEFORE_STOP.interval_after(process.maps_cost) {
             return;
         }
         let maps = procfs::read_maps(pid).unwrap_or_default();
@@ -167,7 +167,7 @@ impl Family {
 
     /// Whether a stop would leave the program unharmed. If so, its mappings are up to date.
     pub fn prepare_stop(&mut self, pid: u32, tid: u32, stat: &Stat, sink: &mut Sink) -> bool {
-        let has_tracer = |family: &Self| family.processes.get(&pid).is_none_or(|process| process.has_tracer);
+        let has_tracer = |tasks: &Self| tasks.processes.get(&pid).is_none_or(|process| process.has_tracer);
         if has_tracer(self) || self.threads.get(&tid).is_none_or(|thread| thread.is_spared) {
             return false;
         }
@@ -198,7 +198,7 @@ impl Family {
             expected |= CHILD;
         }
         let process = self.processes.get_mut(&pid)?;
-        if expected != 0 && expected & process.disturbing == 0 && now >= process.next_look_for_waits {
+        if expected != 0 && expected & process.disturbing == 0 && now >= process.next_scan_for_waits {
             let start = clock::monotonic();
             for other in procfs::threads(pid) {
                 if other != tid && hazards::waits_without_restart(pid, other) {
@@ -206,7 +206,8 @@ impl Family {
                 }
             }
             if stat.threads > FEW_THREADS {
-                process.next_look_for_waits = now + Chore::INSPECT.interval_after(clock::monotonic() - start);
+                process.next_scan_for_waits =
+                    now + Chore::BEFORE_STOP.interval_after(clock::monotonic() - start);
             }
         }
         Some(expected & process.disturbing != 0)

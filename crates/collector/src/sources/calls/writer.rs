@@ -8,13 +8,13 @@ use farprof_wire::{
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::names::Names;
+use super::names::NamedFunctions;
 use crate::MILLISECOND;
 use crate::sink::Sink;
 
-pub struct Ledger {
+pub struct CountWriter {
     series: SeriesId,
-    names: Arc<Names>,
+    names: Arc<NamedFunctions>,
     /// The counted functions that were asked for, each with its name's place.
     named: FxHashMap<Frame, usize>,
     /// The functions that have a count or a lower bound.
@@ -25,8 +25,8 @@ pub struct Ledger {
     pub cost_ns: u64,
 }
 
-impl Ledger {
-    pub fn new(names: Arc<Names>, sink: &mut Sink) -> Self {
+impl CountWriter {
+    pub fn new(names: Arc<NamedFunctions>, sink: &mut Sink) -> Self {
         let calls = Metric { role: Role::Sparse, ..Metric::new(metrics::CALLS, Unit::Count) };
         let series =
             Series { name: "calls".to_owned(), metrics: vec![calls.clone(), calls.floor()], spans: false };

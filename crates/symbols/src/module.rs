@@ -17,7 +17,7 @@ use crate::plt::{Callee, Plt};
 use crate::table::{Entry, SymbolTable};
 use crate::{Depth, Lookup, Places, identify};
 
-pub struct Symbolizer {
+pub struct ModuleSymbols {
     identity: Identity,
     machine: Machine,
     /// A file with the module's code, which a debug file lacks.
@@ -41,7 +41,7 @@ enum Function<'a> {
     Unwound(Range<u64>, Option<Entry<'a>>),
 }
 
-impl Symbolizer {
+impl ModuleSymbols {
     /// Names a module whose file is at hand. `path` is where the process saw it.
     pub fn of_file(binary: impl Into<Arc<Elf>>, path: &str, places: &Places, depth: Depth) -> Self {
         let binary = binary.into();
@@ -263,7 +263,7 @@ fn advice(path: &str, level: SymbolLevel, is_damaged: bool, other_build: Option<
     }
 }
 
-impl Lookup for Symbolizer {
+impl Lookup for ModuleSymbols {
     fn function(&self, address: u64) -> Option<Range<u64>> {
         let (Function::Go(GoFunction { range, .. })
         | Function::Listed(Entry { range, .. })
