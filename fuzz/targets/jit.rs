@@ -1,18 +1,12 @@
 //! A perf map and a jitdump, each read while it grows and after it is written anew.
 #![no_main]
 
-// The agent has no library, so its reader is compiled here again.
-#[allow(dead_code, reason = "only the agent looks at what was read")]
-#[path = "../../crates/collector/src/runtimes/jit/log.rs"]
-mod log;
-
 use std::fs;
 use std::os::unix::fs::FileExt;
 use std::process::Command;
 
 use farprof_fuzz::{SCRATCH, fixture, sow};
-
-use self::log::{Dump, Format, Log};
+use farprof_runtimes::jit::symbol_file::{Dump, Format, SymbolFile};
 
 const SEED_BYTES: usize = 12 << 10;
 
@@ -36,11 +30,11 @@ fn seeds() -> Vec<Vec<u8>> {
 libfuzzer_sys::fuzz_target!(init: sow(seeds), |bytes: &[u8]| {
     let file = tempfile::tempfile().unwrap();
     for format in [Format::Map, Format::Dump(Dump::default())] {
-        let mut log = Log::new(file.try_clone().unwrap(), format);
+        let mut symbols = SymbolFile::new(file.try_clone().unwrap(), format);
         for contents in [&bytes[..bytes.len() / 2], bytes, &bytes[bytes.len() / 2..]] {
             file.write_all_at(contents, 0).and_then(|()| file.set_len(contents.len() as u64)).unwrap();
-            assert!(log.read().iter().all(|load| load.range.start <= load.range.end));
-            log.unended_line();
+            assert!(symbols.read().iter().all(|load| load.range.start <= load.range.end));
+            symbols.unterminated_line();
         }
     }
 });

@@ -24,7 +24,6 @@ mod perf;
 mod preloaded;
 mod processes;
 mod run;
-mod runtimes;
 mod sink;
 mod source;
 mod sources;

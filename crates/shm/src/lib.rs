@@ -13,7 +13,6 @@
 pub mod heap;
 pub mod itt;
 pub mod kernel;
-pub mod python;
 mod reader;
 mod ring;
 pub mod status;

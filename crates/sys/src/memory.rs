@@ -4,6 +4,12 @@ use std::ffi::c_void;
 use std::io;
 use std::os::unix::fs::FileExt;
 
+use farprof_unwind::{Memory, StackCopy};
+
+use crate::clock;
+
+const WINDOW_BYTES: usize = 16 << 10;
+
 /// Reads another process's memory without stopping it, and gives the number of bytes read. The
 /// read is short where the mapping ends.
 pub fn read_process(tid: u32, address: u64, into: &mut [u8]) -> io::Result<usize> {
@@ -30,6 +36,38 @@ pub fn read_process_parts(tid: u32, parts: &[(u64, usize)], into: &mut [u8]) -> 
     let read =
         unsafe { libc::process_vm_readv(tid as i32, &local, 1, remote.as_ptr(), remote.len() as _, 0) };
     read.try_into().unwrap_or(0)
+}
+
+/// A thread's memory, read a window at a time.
+pub struct ThreadMemory {
+    tid: u32,
+    /// The monotonic clock after the last read.
+    pub read_at: u64,
+    start: u64,
+    length: usize,
+    window: Box<[u8; WINDOW_BYTES]>,
+}
+
+impl ThreadMemory {
+    pub fn new(tid: u32) -> Self {
+        Self { tid, read_at: 0, start: 0, length: 0, window: Box::new([0; WINDOW_BYTES]) }
+    }
+
+    fn in_window(&self, address: u64) -> Option<u64> {
+        StackCopy { start: self.start, bytes: &self.window[..self.length] }.word(address)
+    }
+}
+
+impl Memory for ThreadMemory {
+    fn word(&mut self, address: u64) -> Option<u64> {
+        self.in_window(address).or_else(|| {
+            // Saved registers lie just below the return address, which is asked for first.
+            self.start = address.saturating_sub(128).max(address & !0xfff);
+            self.length = read_process(self.tid, self.start, &mut *self.window).unwrap_or(0);
+            self.read_at = clock::monotonic();
+            self.in_window(address)
+        })
+    }
 }
 
 /// This process's vdso, which every 64-bit process on this kernel shares.

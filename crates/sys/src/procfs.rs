@@ -35,6 +35,15 @@ pub fn pids() -> Vec<u32> {
     numbered_entries("/proc")
 }
 
+/// When a process started, in seconds since 1970.
+pub fn start_time(pid: u32) -> Option<f64> {
+    let ticks: u64 = stat_field(format!("/proc/{pid}/stat"), 22)?;
+    let uptime = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+    let age = uptime.tv_sec as f64 + uptime.tv_nsec as f64 / 1e9
+        - ticks as f64 / rustix::param::clock_ticks_per_second() as f64;
+    Some(crate::clock::unix() as f64 / 1e9 - age)
+}
+
 pub fn threads(pid: u32) -> Vec<u32> {
     numbered_entries(&format!("/proc/{pid}/task"))
 }

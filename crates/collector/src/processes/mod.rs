@@ -14,12 +14,12 @@ use farprof_capture::{
     AddressSpace, Capture, FileIdentity, LoadedModule, Loader, MappedFile, Origin, TaskEvent,
 };
 use farprof_elf::{FileOffset, ProcessAddr};
+use farprof_runtimes::Runtimes;
 use farprof_sys::procfs;
 use farprof_wire::{ModuleId, Note};
 
 use self::files::Files;
 use crate::notes::Notes;
-use crate::runtimes::Runtimes;
 
 /// Changes what the sink knows of the subject's processes. Get one from `Sink::processes`.
 pub struct Processes<'a> {

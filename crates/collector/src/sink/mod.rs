@@ -21,6 +21,7 @@ use std::rc::Rc;
 
 use farprof_capture::perf::SampleScratch;
 use farprof_capture::{Capture, Tasks};
+use farprof_runtimes::Runtimes;
 use farprof_sys::clock::{self, RunClock, SECOND};
 use farprof_sys::procfs;
 use farprof_unwind::{Arch, Walker};
@@ -40,7 +41,6 @@ use crate::output::Output;
 use crate::processes::Processes;
 use crate::processes::debug_tables::DebugTables;
 use crate::processes::files::Files;
-use crate::runtimes::Runtimes;
 use crate::symbolizer::SymbolizerHandle;
 
 /// A cut link loses at most this much, and the names of as much again.

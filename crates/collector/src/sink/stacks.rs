@@ -3,10 +3,10 @@
 use std::cell::RefMut;
 
 use farprof_capture::{Batch, LiveStacks, StackSample, Unwound};
+use farprof_runtimes::Runtimes;
 use farprof_unwind::{Memory, Registers};
 
 use super::Sink;
-use crate::runtimes::Runtimes;
 
 impl Sink {
     pub fn unwind(&mut self, stack_sample: &StackSample) -> &Unwound {

@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io::{ErrorKind, Read};
 
+use farprof_sys::memory::ThreadMemory;
 use farprof_sys::{clock, procfs};
 use farprof_unwind::{Arch, Memory, Registers, StackCopy};
 
@@ -11,7 +12,6 @@ use super::cause::{Blocked, BlockingCall, Objects, WaitKind};
 use super::site::{Inspection, WaitSite};
 use crate::MILLISECOND;
 use crate::budget::overhead::Chore;
-use crate::processes::live_stacks::ThreadMemory;
 use crate::sink::Sink;
 
 /// The mean time between rounds of inspections, unless they take too much of our time.

@@ -54,7 +54,7 @@ fn lines_of(host: &Host) -> String {
 
 #[test]
 fn the_layouts_are_those_of_the_real_headers() {
-    let (host, table) = (host(), include_str!("../../../shm/src/python_layouts.txt"));
+    let (host, table) = (host(), include_str!("../../../cpython/src/layouts.txt"));
     let row = |minor| {
         let headers = format!("-w -I{}/include/python3.{minor}", python_prefix(minor).display());
         output(&mut Command::new(

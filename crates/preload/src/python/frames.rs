@@ -2,8 +2,8 @@
 
 use core::sync::atomic::Ordering::Relaxed;
 
+use farprof_cpython::Role;
 use farprof_shm::heap::{MAX_FRAMES, kind};
-use farprof_shm::python::Role;
 use farprof_shm::{Patience, Shared, Writer};
 
 use super::{IS_FOUND, Interpreter, UNMAPPINGS};

@@ -10,8 +10,8 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU32};
 use core::time::Duration;
 
+use farprof_cpython::Layout;
 use farprof_shm::kernel;
-use farprof_shm::python::Layout;
 
 pub use self::frames::Frames;
 use crate::code::Mapping;

@@ -2,6 +2,7 @@
 
 use farprof_capture::AddressSpace;
 use farprof_elf::ProcessAddr;
+use farprof_runtimes::python::ReportedPython;
 use farprof_shm::Record;
 use farprof_shm::heap::{Aside, MAX_FRAMES, NUMBERED_STACKS, kind};
 use farprof_sys::procfs;
@@ -18,7 +19,6 @@ use super::stacks::Node;
 use crate::SECOND;
 use crate::memory::labels::{BlockKind, Task, size_class};
 use crate::memory::series::Reading;
-use crate::runtimes::ReportedPython;
 use crate::sink::Sink;
 
 /// Scaling fewer samples than this to the exact totals would bias them, so their rows wait for more.
@@ -289,7 +289,7 @@ impl Program {
         for map in procfs::parse_maps(line).filter(|map| map.start < map.end) {
             let module = sink.processes().map_into(&mut self.space, pid, &map);
             if self.python.is_none() {
-                let found = ReportedPython::recognise(&module, &self.space, sink.runtimes().python_names());
+                let found = ReportedPython::recognise(&module, &self.space, &mut sink.runtimes());
                 self.python =
                     found.and_then(|found| found.map_err(|why| sink.explain(why)).ok()).map(Python::new);
             }

@@ -1,12 +1,12 @@
 //! Puts the Python frames that the shim reports into its native stacks.
 
+use farprof_runtimes::python::{ReportedFrame, ReportedPython};
 use farprof_shm::Record;
 use farprof_shm::heap::MAX_FRAMES;
 use farprof_wire::StackEnd;
 use rustc_hash::FxHashMap;
 
 use super::stacks::{Node, Stacks};
-use crate::runtimes::{ReportedFrame, ReportedPython};
 use crate::sink::Sink;
 
 /// Stands for a list of Python frames. Zero is the empty one.
@@ -37,7 +37,7 @@ impl Python {
         thread.chains.truncate(kept);
         for first in (1..record.words).step_by(3) {
             let words = [record.word(first), record.word(first + 1), record.word(first + 2)];
-            let frame = self.interpreter.frame(pid, words, runtimes.python_names());
+            let frame = self.interpreter.frame(pid, words, &mut runtimes);
             let (callers, new) = (thread.chains.last().copied().unwrap_or(0), self.chains.len() as Chain + 1);
             thread.frames.push(frame);
             thread.chains.push(*self.chains.entry((callers, frame)).or_insert(new));

@@ -2,34 +2,34 @@
 //!
 //! Invariant: a Python frame is shown only if the sample points to it or to a frame that it called.
 
+mod activation;
 mod callers;
 mod chain;
 mod code;
-mod codes;
-mod evidence;
+mod code_cache;
 mod history;
 mod interpreter;
+mod known_chains;
 mod lines;
 mod memory;
 mod process;
 mod reported;
 mod search;
-mod sighted;
 mod thread;
 
-use farprof_capture::{LoadedModule, Tasks, Walked};
+use farprof_capture::{LoadedModule, TaskEvent, Tasks, Walked};
 use farprof_elf::ProcessAddr;
-use farprof_wire::{Frame, ModuleId, ModuleKind, Note, ResultWriter, SourceSpan, StackEnd};
+use farprof_sys::procfs;
+use farprof_wire::{Frame, ModuleId, ModuleKind, Note, SourceSpan, StackEnd};
 use rustc_hash::FxHashMap;
 
-pub use self::code::Names;
-use self::evidence::{Rankings, Recovery};
+use self::activation::{Rankings, RegisterRecovery};
+use self::code::Interner;
 use self::interpreter::Interpreter;
-use self::process::{Process, Sampled};
+use self::process::{Process, Sample};
 pub use self::reported::{ReportedFrame, ReportedPython};
-use super::names::NameBook;
-use super::pace::Pace;
-use super::{PYTHON_NAMES, start_time};
+use crate::names::FrameNames;
+use crate::{Context, Rewritten, Runtime, Setup};
 
 const UNKNOWN: &str = "[unknown Python]";
 /// The share of stacks with unknown frames from which the summary explains them.
@@ -43,15 +43,14 @@ struct Binary {
     rankings: Rankings,
 }
 
-pub struct Python {
-    pub names: Names,
-    pub sources: Vec<(ModuleId, SourceSpan)>,
+pub(crate) struct Python {
+    interner: Interner,
     keeps_interpreter: bool,
     /// Every module that has been looked at.
     modules: FxHashMap<ModuleId, Option<Box<Binary>>>,
     /// Each with its interpreter. The rest is made at its first sample, which tells where that is loaded.
     processes: FxHashMap<u32, (ModuleId, Option<Process>)>,
-    recovery: Recovery,
+    recovery: RegisterRecovery,
     stacks: u64,
     unknown_stacks: u64,
     /// Whether any thread's frames could be read.
@@ -59,26 +58,21 @@ pub struct Python {
 }
 
 impl Python {
-    pub fn new(keeps_interpreter: bool, writer: &mut ResultWriter) -> Self {
-        let book = NameBook::new(ModuleKind::Named, "[python]", UNKNOWN, PYTHON_NAMES, writer);
+    pub fn new(setup: &mut Setup) -> Self {
+        let names = FrameNames::new(ModuleKind::Named, "[python]", UNKNOWN, setup);
         Self {
-            names: Names { book, frames: FxHashMap::default() },
-            sources: Vec::new(),
-            keeps_interpreter,
+            interner: Interner { names, frames: FxHashMap::default() },
+            keeps_interpreter: setup.keeps_interpreter,
             modules: FxHashMap::default(),
             processes: FxHashMap::default(),
-            recovery: Recovery::default(),
+            recovery: RegisterRecovery::default(),
             stacks: 0,
             unknown_stacks: 0,
             has_read: false,
         }
     }
 
-    pub fn is_in_use(&self) -> bool {
-        !self.processes.is_empty()
-    }
-
-    pub fn mapped(&mut self, pid: u32, module: &LoadedModule, notes: &mut Vec<Note>) {
+    fn mapped(&mut self, pid: u32, module: &LoadedModule, notes: &mut Vec<Note>) {
         let known = self.modules.entry(module.id).or_insert_with(|| {
             let recognised = Interpreter::recognise(module)?;
             let interpreter =
@@ -89,30 +83,54 @@ impl Python {
             self.processes.entry(pid).or_insert((module.id, None));
         }
     }
+}
 
-    pub fn forked(&mut self, pid: u32, parent_pid: u32) {
-        match self.processes.get(&parent_pid) {
-            Some(&(interpreter, _)) => drop(self.processes.insert(pid, (interpreter, None))),
-            None => self.end_process(pid),
+impl Runtime for Python {
+    fn observe(&mut self, event: &TaskEvent, module: Option<&LoadedModule>, context: &mut Context) {
+        match (*event, module) {
+            (TaskEvent::Map { pid, .. }, Some(module)) => self.mapped(pid, module, &mut context.notes),
+            (TaskEvent::Fork { pid, parent_pid, .. }, _) if pid != parent_pid => {
+                self.processes.remove(&pid);
+                if let Some(&(interpreter, _)) = self.processes.get(&parent_pid) {
+                    self.processes.insert(pid, (interpreter, None));
+                }
+            }
+            (TaskEvent::Name { pid, exec: true, .. }, _) => {
+                self.processes.remove(&pid);
+            }
+            (TaskEvent::Exit { pid, tid }, _) => {
+                if let Some((_, Some(process))) = self.processes.get_mut(&pid) {
+                    process.end_thread(tid);
+                }
+            }
+            _ => {}
+        }
+        // A process that loads code or starts a thread is about to be sampled.
+        if let TaskEvent::Map { pid, .. } | TaskEvent::Fork { pid, .. } = *event
+            && self.processes.contains_key(&pid)
+        {
+            context.schedule.expect();
         }
     }
 
-    pub fn end_process(&mut self, pid: u32) {
-        self.processes.remove(&pid);
+    fn is_in_use(&self) -> bool {
+        !self.processes.is_empty()
     }
 
-    pub fn end_thread(&mut self, pid: u32, tid: u32) {
-        if let Some((_, Some(process))) = self.processes.get_mut(&pid) {
-            process.end_thread(tid);
-        }
+    fn polls_when_idle(&self) -> bool {
+        self.is_in_use()
     }
 
-    /// Whether a process has this pid.
-    pub fn runs_in(&self, pid: u32) -> bool {
-        self.processes.contains_key(&pid)
+    fn names(&mut self) -> Option<&mut FrameNames> {
+        Some(&mut self.interner.names)
     }
 
-    pub fn tick(&mut self, tasks: &Tasks, is_last: bool, notes: &mut Vec<Note>) {
+    fn forget_old_frames(&mut self) {
+        let Interner { names, frames } = &mut self.interner;
+        frames.retain(|_, frame| names.holds(*frame));
+    }
+
+    fn tick(&mut self, tasks: &Tasks, is_last: bool, context: &mut Context) {
         self.processes.retain(|pid, _| tasks.is_alive(*pid));
         let share = self.unknown_stacks as f64 / self.stacks as f64;
         if is_last && share >= NOTABLE_UNKNOWN {
@@ -122,26 +140,30 @@ impl Python {
                 "the process had ended, or this user may not read its memory. Add --sudo, or have farprof launch it"
             };
             let percent = (share * 100.0).round() as u32;
-            notes.push(Note {
+            context.notes.push(Note {
                 limits_trust: !self.has_read,
                 text: format!("{percent}% of Python stacks have {UNKNOWN} frames: {why}."),
             });
         }
     }
 
-    pub fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>, pace: &mut Pace) -> bool {
+    fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>, context: &mut Context) -> Rewritten {
         let at = walked.at;
-        let Some(&mut (module, ref mut process)) = self.processes.get_mut(&at.pid) else { return false };
-        let Some(Some(known)) = self.modules.get_mut(&module) else { return false };
+        let Some(&mut (module, ref mut process)) = self.processes.get_mut(&at.pid) else {
+            return Rewritten::No;
+        };
+        let Some(Some(known)) = self.modules.get_mut(&module) else { return Rewritten::No };
         let Binary { interpreter, rankings } = &mut **known;
-        let now = pace.now();
+        let now = context.schedule.now();
         let first_user = frames.len() - walked.cursors.len();
         let activations = self.recovery.activations(walked, &frames[first_user..], module, interpreter);
         if !walked.is_still {
             // Up to 3.10 a sample holds all its frames, and only their names must be read.
-            pace.sampled(at, interpreter.layout.is_inlined() && !activations.is_empty());
+            context.schedule.sampled(at, interpreter.layout.is_inlined() && !activations.is_empty());
         }
-        let Some(outermost) = activations.last().map(|activation| activation.index) else { return false };
+        let Some(outermost) = activations.last().map(|activation| activation.index) else {
+            return Rewritten::No;
+        };
         let native = frames.split_off(first_user);
         let process = process.get_or_insert_with(|| {
             let bias = walked.cursors[outermost].address().wrapping_sub(native[outermost].address);
@@ -149,7 +171,7 @@ impl Python {
         });
         let is_complete = *walked.end == StackEnd::Complete;
         let time = (!walked.is_still).then_some(at.time);
-        let sample = Sampled { tid: at.tid, time, activations: &activations, is_complete };
+        let sample = Sample { tid: at.tid, time, activations: &activations, is_complete };
         let groups = process.frames(&sample, now, rankings);
         self.stacks += 1;
         self.unknown_stacks += u64::from(groups.iter().flatten().any(Option::is_none));
@@ -157,16 +179,16 @@ impl Python {
         if let Some(leaf) = groups.iter().flatten().flatten().next()
             && let Some(span) = leaf.code.count(HOT_SAMPLES.max(self.stacks / HOT_SHARE))
         {
-            let built = start_time(at.pid).map(|seconds| seconds as u64 + 1);
-            self.sources.push((module, SourceSpan { built, ..span }));
+            let built = procfs::start_time(at.pid).map(|seconds| seconds as u64 + 1);
+            context.sources.push((module, SourceSpan { built, ..span }));
         }
 
         let (mut groups, mut places) =
             (groups.into_iter(), activations.iter().map(|activation| activation.index).peekable());
         let mut add_next_group = |frames: &mut Vec<Frame>| {
             frames.extend(groups.next().into_iter().flatten().filter_map(|frame| match frame {
-                Some(frame) => frame.code.frame(frame.offset, &mut self.names),
-                None => Some(self.names.book.unknown()),
+                Some(frame) => frame.code.frame(frame.offset, &mut self.interner),
+                None => Some(self.interner.names.unknown()),
             }))
         };
         let mut is_after_group = false;
@@ -188,6 +210,6 @@ impl Python {
             }
         }
         add_next_group(frames);
-        true
+        Rewritten::Restructured
     }
 }

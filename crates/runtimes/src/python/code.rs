@@ -4,13 +4,13 @@ use std::cell::{Cell, OnceCell};
 use std::ops::Range;
 use std::sync::Arc;
 
-use farprof_shm::python::{LENGTH, Layout};
+use farprof_cpython::{LENGTH, Layout};
 use farprof_wire::{Frame, SourceSpan};
 use rustc_hash::FxHashMap;
 
 use super::lines;
 use super::memory::{MAX_BYTES, read, read_vec, read_word, word_at};
-use crate::runtimes::names::{Name, NameBook};
+use crate::names::{FrameNames, Name};
 
 // In `bytes`, `str` and `tuple`. From 3.14 on, a tuple's first item is a word later.
 const BYTES_DATA: u64 = 32;
@@ -31,18 +31,9 @@ pub const NO_LINE: u32 = u32::MAX;
 pub type Header = [u8; 144];
 
 /// Gives equal places one frame, whatever process or code object they are in.
-pub struct Names {
-    pub book: NameBook,
+pub struct Interner {
+    pub names: FrameNames,
     pub frames: FxHashMap<Name, Frame>,
-}
-
-impl Names {
-    /// Call it after the book is sealed.
-    pub fn make_room(&mut self) {
-        if self.book.make_room() {
-            self.frames.retain(|_, frame| self.book.holds(*frame));
-        }
-    }
 }
 
 pub struct Code {
@@ -177,14 +168,14 @@ impl Code {
     }
 
     /// `None` for the interpreter's own stubs, which have no source.
-    pub fn frame(&self, offset: u32, names: &mut Names) -> Option<Frame> {
+    pub fn frame(&self, offset: u32, interner: &mut Interner) -> Option<Frame> {
         let run = self.lines.partition_point(|line| line.end <= offset);
         let Line { number, frame: known, .. } =
             self.lines.get(run).or(self.lines.last()).filter(|_| self.name.line > 0)?;
-        if known.get().is_none_or(|frame| !names.book.holds(frame)) {
+        if known.get().is_none_or(|frame| !interner.names.holds(frame)) {
             let name = Name { line: *number, ..self.name.clone() };
             let frame =
-                names.frames.entry(name).or_insert_with_key(|name| names.book.add(Some(name.clone())));
+                interner.frames.entry(name).or_insert_with_key(|name| interner.names.add(Some(name.clone())));
             known.set(Some(*frame));
         }
         known.get()

@@ -3,9 +3,10 @@
 use farprof_capture::{AddressSpace, LoadedModule};
 use farprof_wire::{Frame, ModuleId};
 
-use super::code::Names;
-use super::codes::Codes;
+use super::Python;
+use super::code_cache::CodeCache;
 use super::interpreter::Interpreter;
+use crate::Runtimes;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct ReportedFrame {
@@ -18,7 +19,7 @@ pub struct ReportedFrame {
 pub struct ReportedPython {
     module: ModuleId,
     interpreter: Interpreter,
-    codes: Codes,
+    codes: CodeCache,
     unknown: Frame,
 }
 
@@ -27,15 +28,16 @@ impl ReportedPython {
     pub fn recognise(
         module: &LoadedModule,
         space: &AddressSpace,
-        names: &Names,
+        runtimes: &mut Runtimes,
     ) -> Option<Result<Self, String>> {
         let interpreter = Interpreter::recognise(module)?;
         let (start, _, address) = space.modules().find(|(_, own, _)| own.id == module.id)?;
+        let unknown = runtimes.get::<Python>()?.interner.names.unknown();
         Some(interpreter.map(|interpreter| Self {
             module: module.id,
             codes: interpreter.codes(start.0.wrapping_sub(address.0)),
             interpreter,
-            unknown: names.book.unknown(),
+            unknown,
         }))
     }
 
@@ -44,11 +46,17 @@ impl ReportedPython {
         &mut self,
         pid: u32,
         [code, instruction, fingerprint]: [u64; 3],
-        names: &mut Names,
+        runtimes: &mut Runtimes,
     ) -> ReportedFrame {
         let found = self.codes.with_fingerprint(pid, code & !1, fingerprint);
-        let position = found.and_then(|code| Some((code.offset_of(instruction, &self.codes.layout)?, code)));
-        let frame = position.map_or(Some(self.unknown), |(offset, code)| code.frame(offset, names));
+        let frame = if let Some(found) = found
+            && let Some(offset) = found.offset_of(instruction, &self.codes.layout)
+            && let Some(python) = runtimes.get::<Python>()
+        {
+            found.frame(offset, &mut python.interner)
+        } else {
+            Some(self.unknown)
+        };
         ReportedFrame { frame, is_entry: code & 1 != 0 }
     }
 

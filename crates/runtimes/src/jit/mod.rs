@@ -1,28 +1,26 @@
 //! Names generated code from the perf map or jitdump of its process.
 //!
-//! Invariant: a file is read only if the process could have written it: it has its owner, and is no older.
+//! Invariant: a file is read only if the process could have written it: it has its info, and is no older.
 
 mod code;
-mod log;
 mod rules;
+pub mod symbol_file;
 
 use std::fs::File;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 
-use farprof_capture::{LoadedModule, MappedFile, Tasks, Walked};
-use farprof_sys::{clock, procfs};
-use farprof_wire::{Frame, ModuleId, ModuleKind, Note, ResultWriter};
+use farprof_capture::{LoadedModule, MappedFile, TaskEvent, Tasks, Walked};
+use farprof_sys::clock::{self, RunClock, SECOND};
+use farprof_sys::procfs;
+use farprof_wire::{Frame, ModuleId, ModuleKind, Note};
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::fs::{Mode, OFlags};
 
 use self::code::GeneratedCode;
-use self::log::{Format, Log};
-use super::names::NameBook;
-use super::pace::Pace;
-use super::{JIT_NAMES, start_time};
-use crate::SECOND;
-use farprof_sys::clock::RunClock;
+use self::symbol_file::{Format, SymbolFile};
+use crate::names::FrameNames;
+use crate::{Context, Rewritten, Runtime, Setup};
 
 const UNNAMED: &str = "[unnamed JIT code]";
 /// Many programs run a few generated stubs, and have no names to give them.
@@ -33,7 +31,7 @@ const CHURN_NS: u64 = 2 * SECOND;
 const CLOCK_SLACK_SECONDS: f64 = 0.05;
 
 /// What to know of a process's files once it has ended, as a JVM has when its map is whole.
-struct Owner {
+struct ProcessInfo {
     /// In its own namespace.
     pid: u32,
     /// Its own /tmp.
@@ -49,15 +47,15 @@ struct Owner {
 
 #[derive(Default)]
 struct Process {
-    owner: Option<Owner>,
-    log: Option<Log>,
+    info: Option<ProcessInfo>,
+    file: Option<SymbolFile>,
     read_at: Option<u64>,
     code: GeneratedCode,
     samples: u64,
 }
 
-pub struct Jit {
-    pub book: NameBook,
+pub(crate) struct Jit {
+    names: FrameNames,
     clock: RunClock,
     /// Executable memory that is no file's.
     generated: FxHashSet<ModuleId>,
@@ -70,14 +68,14 @@ const NODE_ADVICE: &str = "JavaScript functions have no names. Run node with `--
                            --interpreted-frames-native-stack`, which NODE_OPTIONS can hold.";
 const JVM_ADVICE: &str = "Java methods have no names. Run java with `-XX:+PreserveFramePointer \
                           -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit`, or run `jcmd PID \
-                          Compiler.perfmap` during the sink.";
+                          Compiler.perfmap` during the recording.";
 const JVM_CALLERS: &str =
     "Java stacks may be cut or lack callers. Run java with `-XX:+PreserveFramePointer`.";
 const DOTNET_ADVICE: &str = ".NET methods have no names. Set DOTNET_PerfMapEnabled=1.";
 const TOO_MANY_FUNCTIONS: &str =
     "Some generated code has no names: its process described over 1,048,576 functions at one time.";
 
-impl Owner {
+impl ProcessInfo {
     fn of(pid: u32) -> Option<Self> {
         let task = procfs::live_directory(pid);
         let status = procfs::read_text(format!("{task}/status"))?;
@@ -100,14 +98,14 @@ impl Owner {
             pid: last_number("NStgid").unwrap_or(pid),
             temporary: rustix::fs::open(format!("{task}/root/tmp"), flags, Mode::empty()).ok(),
             uid: last_number("Uid")?,
-            started: start_time(pid)?,
+            started: procfs::start_time(pid)?,
             clock_offset: clock::offset_of(pid),
             advice,
         })
     }
 
     /// `path` is absolute, or in the process's /tmp.
-    fn open(&self, path: &[u8], format: Format) -> Option<Log> {
+    fn open(&self, path: &[u8], format: Format) -> Option<SymbolFile> {
         // Opening a device or a pipe could block, or set something off.
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let found =
@@ -116,39 +114,39 @@ impl Owner {
         let written = about.mtime() as f64 + about.mtime_nsec() as f64 / 1e9;
         let is_own = [self.uid, 0].contains(&about.uid()) && written + CLOCK_SLACK_SECONDS >= self.started;
         let path = format!("/proc/self/fd/{}", found.as_raw_fd());
-        Some(Log::new((about.is_file() && is_own).then(|| File::open(path))?.ok()?, format))
+        Some(SymbolFile::new((about.is_file() && is_own).then(|| File::open(path))?.ok()?, format))
     }
 }
 
 impl Process {
     /// `since` is the time of the first sample that needs names. Times are the monotonic clock's.
     fn read(&mut self, since: u64) {
-        if let (None, Some(owner)) = (&self.log, &self.owner) {
-            self.log = owner.open(format!("perf-{}.map", owner.pid).as_bytes(), Format::Map);
+        if let (None, Some(info)) = (&self.file, &self.info) {
+            self.file = info.open(format!("perf-{}.map", info.pid).as_bytes(), Format::Map);
         }
         let before = self.read_at.replace(clock::monotonic());
-        let loads = self.log.as_mut().map(Log::read).unwrap_or_default();
+        let loads = self.file.as_mut().map(SymbolFile::read).unwrap_or_default();
         let written = (before.unwrap_or(since), clock::monotonic());
-        let offset = self.owner.as_ref().map_or(0, |owner| owner.clock_offset);
+        let offset = self.info.as_ref().map_or(0, |info| info.clock_offset);
         for mut load in loads {
             load.time = load.time.map(|time| time.wrapping_sub(offset));
             self.code.add(load, written);
         }
     }
 
-    fn finish(mut self, book: &mut NameBook, notes: &mut Vec<Note>) {
+    fn finish(mut self, names: &mut FrameNames, notes: &mut Vec<Note>) {
         if self.samples == 0 {
             return;
         }
         self.read(0);
-        if let Some(load) = self.log.as_mut().and_then(Log::unended_line) {
+        if let Some(load) = self.file.as_mut().and_then(SymbolFile::unterminated_line) {
             self.code.add(load, (self.read_at.unwrap_or(0), clock::monotonic()));
         }
-        self.code.advance(u64::MAX, book);
-        let (names, callers) = self.owner.map_or((OTHER_ADVICE, None), |owner| owner.advice);
+        self.code.advance(u64::MAX, names);
+        let (no_names, callers) = self.info.map_or((OTHER_ADVICE, None), |info| info.advice);
         let note = |text: &str, limits_trust| Note { limits_trust, text: text.to_owned() };
         if self.samples >= NOTABLE_SAMPLES {
-            notes.extend((!self.code.has_names()).then(|| note(names, false)));
+            notes.extend((!self.code.has_names()).then(|| note(no_names, false)));
             notes.extend(self.code.has_too_many_functions.then(|| note(TOO_MANY_FUNCTIONS, true)));
             notes.extend(callers.map(|text| note(text, true)));
         }
@@ -156,28 +154,24 @@ impl Process {
 }
 
 impl Jit {
-    pub fn new(clock: RunClock, writer: &mut ResultWriter) -> Self {
-        let book = NameBook::new(ModuleKind::Jit, "[jit]", UNNAMED, JIT_NAMES, writer);
-        Self { book, clock, generated: FxHashSet::default(), processes: FxHashMap::default() }
+    pub fn new(setup: &mut Setup) -> Self {
+        let names = FrameNames::new(ModuleKind::Jit, "[jit]", UNNAMED, setup);
+        Self { names, clock: setup.clock, generated: FxHashSet::default(), processes: FxHashMap::default() }
     }
 
-    pub fn is_in_use(&self) -> bool {
-        !self.generated.is_empty()
-    }
-
-    pub fn mapped(&mut self, pid: u32, mapped: &MappedFile, module: &LoadedModule) {
+    fn mapped(&mut self, pid: u32, mapped: &MappedFile, module: &LoadedModule) {
         let file_name = module.definition.path.rsplit('/').next().unwrap_or_default();
         if file_name.starts_with("jit-") && file_name.ends_with(".dump") {
             let process = self.processes.entry(pid).or_default();
             // Mappings may be learnt more than once.
-            if process.log.as_ref().is_some_and(Log::is_dump) {
+            if process.file.as_ref().is_some_and(SymbolFile::is_dump) {
                 return;
             }
-            process.owner = Owner::of(pid);
+            process.info = ProcessInfo::of(pid);
             let path = [format!("/proc/{pid}/root").as_bytes(), mapped.path].concat();
             let dump =
-                process.owner.as_ref().and_then(|owner| owner.open(&path, Format::Dump(Default::default())));
-            process.log = dump.or(process.log.take());
+                process.info.as_ref().and_then(|info| info.open(&path, Format::Dump(Default::default())));
+            process.file = dump.or(process.file.take());
         } else if module.elf().is_none()
             && (mapped.is_anonymous()
                 || file_name.starts_with("memfd:") && !file_name.starts_with("memfd:farprof-"))
@@ -186,54 +180,75 @@ impl Jit {
             // A brief process may have ended by the time that its samples are taken in.
             self.processes
                 .entry(pid)
-                .or_insert_with(|| Process { owner: Owner::of(pid), ..Process::default() });
+                .or_insert_with(|| Process { info: ProcessInfo::of(pid), ..Process::default() });
         }
     }
 
-    pub fn end_process(&mut self, pid: u32, notes: &mut Vec<Note>) {
-        self.processes.remove(&pid).into_iter().for_each(|process| process.finish(&mut self.book, notes));
+    fn end_process(&mut self, pid: u32, notes: &mut Vec<Note>) {
+        if let Some(process) = self.processes.remove(&pid) {
+            process.finish(&mut self.names, notes);
+        }
+    }
+}
+
+impl Runtime for Jit {
+    fn observe(&mut self, event: &TaskEvent, module: Option<&LoadedModule>, context: &mut Context) {
+        match (*event, module) {
+            (TaskEvent::Map { pid, mapped }, Some(module)) => self.mapped(pid, &mapped, module),
+            // The pid may be that of an earlier process.
+            (TaskEvent::Fork { pid, parent_pid, .. }, _) if pid != parent_pid => {
+                self.end_process(pid, &mut context.notes)
+            }
+            (TaskEvent::Name { pid, exec: true, .. }, _) => self.end_process(pid, &mut context.notes),
+            _ => {}
+        }
     }
 
-    pub fn tick(&mut self, tasks: &Tasks, is_last: bool, notes: &mut Vec<Note>) {
+    fn is_in_use(&self) -> bool {
+        !self.generated.is_empty()
+    }
+
+    fn tick(&mut self, tasks: &Tasks, is_last: bool, context: &mut Context) {
         for (_, ended) in self.processes.extract_if(|pid, _| is_last || !tasks.is_alive(*pid)) {
-            ended.finish(&mut self.book, notes);
+            ended.finish(&mut self.names, &mut context.notes);
         }
         // A map that was written on request names what was sampled before it.
         for process in self.processes.values_mut() {
             if let Some(time) = process.read_at {
                 process.read(time);
-                process.code.advance(time, &mut self.book);
+                process.code.advance(time, &mut self.names);
             }
         }
     }
 
-    /// Call it after the book is sealed.
-    pub fn make_room(&mut self) {
-        if self.book.make_room() {
-            for process in self.processes.values_mut() {
-                process.code.forget_sites(&mut self.book);
-            }
+    fn names(&mut self) -> Option<&mut FrameNames> {
+        Some(&mut self.names)
+    }
+
+    fn forget_old_frames(&mut self) {
+        for process in self.processes.values_mut() {
+            process.code.forget_sites(&mut self.names);
         }
     }
 
-    pub fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>, pace: &mut Pace) -> bool {
+    fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>, context: &mut Context) -> Rewritten {
         let is_generated = |frame: &Frame| self.generated.contains(&frame.module);
         if !self.is_in_use() || !frames.iter().any(is_generated) {
-            return false;
+            return Rewritten::No;
         }
         let time = if walked.is_still { clock::monotonic() } else { self.clock.monotonic_at(walked.at.time) };
         let pid = walked.at.pid;
         let process = self
             .processes
             .entry(pid)
-            .or_insert_with(|| Process { owner: Owner::of(pid), ..Process::default() });
+            .or_insert_with(|| Process { info: ProcessInfo::of(pid), ..Process::default() });
         if process.read_at.is_none_or(|read_at| read_at < time) {
             process.read(time);
         }
-        process.code.advance(time, &mut self.book);
+        process.code.advance(time, &mut self.names);
         process.samples += 1;
         if !walked.is_still && process.code.last_unsure.is_some_and(|last| time < last + CHURN_NS) {
-            pace.sampled(walked.at, false);
+            context.schedule.sampled(walked.at, false);
         }
 
         let is_in_generated = frames
@@ -248,9 +263,9 @@ impl Jit {
         }
         for (frame, cursor) in frames.iter_mut().rev().zip(walked.cursors.iter().rev()) {
             if is_generated(frame) {
-                *frame = process.code.frame(cursor.address(), time, &mut self.book);
+                *frame = process.code.frame(cursor.address(), time, &mut self.names);
             }
         }
-        true
+        Rewritten::InPlace
     }
 }

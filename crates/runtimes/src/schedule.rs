@@ -4,11 +4,9 @@
 //! program would have to pay for.
 
 use farprof_capture::Moment;
+use farprof_sys::clock::{MILLISECOND, RunClock, SECOND};
 use farprof_sys::wakeups;
 use rustc_hash::FxHashMap;
-
-use crate::{MILLISECOND, SECOND};
-use farprof_sys::clock::RunClock;
 
 /// A read this soon after a sample still shows all but its brief calls.
 pub const PROMPT_NS: u64 = 300_000;
@@ -20,7 +18,7 @@ const UNHURRIED_INTERVAL: u64 = 4 * MILLISECOND;
 const IDLE_AFTER: u64 = 2 * SECOND;
 const IDLE_INTERVAL: u64 = 20 * MILLISECOND;
 
-pub struct Pace {
+pub struct WakeSchedule {
     clock: RunClock,
     /// The time of each CPU's last urgent sample.
     last_samples: FxHashMap<u32, u64>,
@@ -28,7 +26,7 @@ pub struct Pace {
     last_active: Option<(u64, bool)>,
 }
 
-impl Pace {
+impl WakeSchedule {
     pub fn new(clock: RunClock) -> Self {
         Self { clock, last_samples: FxHashMap::default(), last_active: None }
     }
@@ -55,15 +53,15 @@ impl Pace {
         }
     }
 
-    /// `is_watching` says that samples of such a runtime can still come.
-    pub fn next_wake(&mut self, now: u64, period: u64, is_watching: bool) -> u64 {
+    /// `period` is the time between samples. See [`crate::Runtime::polls_when_idle`].
+    pub fn next_wake(&mut self, now: u64, period: u64, polls_when_idle: impl Fn() -> bool) -> u64 {
         let Some((active, is_urgent)) = self.last_active else { return u64::MAX };
         let next_look =
             |last: u64| LOOKS_NS.into_iter().map(move |delay| last + period + delay).find(|look| *look > now);
         self.last_samples.retain(|_, last| next_look(*last).is_some());
         let due = self.last_samples.values().filter_map(|last| next_look(*last));
         due.min().unwrap_or(match now.saturating_sub(active) {
-            IDLE_AFTER.. if is_watching => now + IDLE_INTERVAL,
+            IDLE_AFTER.. if polls_when_idle() => now + IDLE_INTERVAL,
             IDLE_AFTER.. => u64::MAX,
             _ if is_urgent => now + period.min(OUT_OF_STEP_INTERVAL),
             _ => now + UNHURRIED_INTERVAL,

@@ -2,18 +2,18 @@
 
 use rustc_hash::FxHashMap;
 
+use super::activation::{Activation, Rankings};
 use super::callers::{Callers, Group, Leaf};
 use super::chain::{LiveFrame, group_start, groups};
-use super::codes::Codes;
-use super::evidence::{Activation, Rankings};
+use super::code_cache::CodeCache;
 use super::history::History;
 use super::thread::Thread;
-use crate::runtimes::pace::PROMPT_NS;
+use crate::schedule::PROMPT_NS;
 
 /// A sampled frame this near above a live one is on their thread's stack of frames.
 const NEAR_BYTES: u64 = 2 << 10;
 
-pub struct Sampled<'a> {
+pub struct Sample<'a> {
     pub tid: u32,
     /// When it was taken. `None` for a thread that holds still.
     pub time: Option<u64>,
@@ -24,13 +24,13 @@ pub struct Sampled<'a> {
 }
 
 pub struct Process {
-    codes: Codes,
+    codes: CodeCache,
     history: History,
     threads: FxHashMap<u32, Thread>,
 }
 
 impl Process {
-    pub fn new(codes: Codes) -> Self {
+    pub fn new(codes: CodeCache) -> Self {
         Self { codes, history: History::default(), threads: FxHashMap::default() }
     }
 
@@ -39,9 +39,9 @@ impl Process {
     }
 
     /// The frames of each activation, innermost first. One more group may follow, for those that were cut off.
-    pub fn frames(&mut self, sample: &Sampled, now: u64, rankings: &mut Rankings) -> Vec<Group> {
+    pub fn frames(&mut self, sample: &Sample, now: u64, rankings: &mut Rankings) -> Vec<Group> {
         let Self { codes, history, threads } = self;
-        let Sampled { tid, activations, .. } = *sample;
+        let Sample { tid, activations, .. } = *sample;
         let thread = threads.entry(tid).or_insert_with(|| Thread::new(tid));
         let time = sample.time.unwrap_or(now);
         if thread.read_at <= time {
@@ -107,7 +107,7 @@ fn running(
     activation: &Activation,
     address: u64,
     rankings: &Rankings,
-    codes: &mut Codes,
+    codes: &mut CodeCache,
 ) -> Option<LiveFrame> {
     let (tid, words) = (thread.tid, &activation.words);
     // A brief function may have ended before every read so far.

@@ -60,14 +60,14 @@ pub struct Dump {
     eh_frame: Vec<u8>,
 }
 
-pub struct Log {
+pub struct SymbolFile {
     file: File,
     format: Format,
     position: u64,
     tail: Vec<u8>,
 }
 
-impl Log {
+impl SymbolFile {
     pub fn new(file: File, format: Format) -> Self {
         Self { file, format, position: 0, tail: Vec::new() }
     }
@@ -103,7 +103,7 @@ impl Log {
     }
 
     /// A map's last line, if it lacks a line end. Call it after the last [`Self::read`].
-    pub fn unended_line(&mut self) -> Option<Load> {
+    pub fn unterminated_line(&mut self) -> Option<Load> {
         let mut line = Vec::new();
         self.file.seek(SeekFrom::Start(self.position)).ok().filter(|_| !self.is_dump())?;
         let size = self.position + (&self.file).take(READ_BYTES).read_to_end(&mut line).ok()? as u64;
@@ -229,28 +229,28 @@ mod tests {
 
     use super::*;
 
-    fn names(log: &mut Log) -> Vec<(Range<u64>, String)> {
+    fn names(symbols: &mut SymbolFile) -> Vec<(Range<u64>, String)> {
         let name = |load: Load| match load.origin {
             Origin::New(function) => (load.range, function.name.to_string()),
             Origin::MovedFrom(_) => unreachable!("a map has no moves"),
         };
-        log.read().into_iter().map(name).collect()
+        symbols.read().into_iter().map(name).collect()
     }
 
     #[test]
     fn a_map_may_be_untidy_half_written_or_written_anew() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let mut log = Log::new(file.reopen().unwrap(), Format::Map);
+        let mut symbols = SymbolFile::new(file.reopen().unwrap(), Format::Map);
         let first = "\u{feff}0x10 0X0A void a; b()\r\n\nnonsense\n20 1 hal";
         std::fs::write(&file, first).unwrap();
-        assert_eq!(names(&mut log), [(16..26, "void a; b()".into())]);
-        assert_eq!(log.unended_line().unwrap().range, 32..33);
+        assert_eq!(names(&mut symbols), [(16..26, "void a; b()".into())]);
+        assert_eq!(symbols.unterminated_line().unwrap().range, 32..33);
         std::fs::write(&file, first.to_owned() + &"l".repeat(4096 - first.len())).unwrap();
-        assert_eq!(log.unended_line(), None);
+        assert_eq!(symbols.unterminated_line(), None);
         std::fs::write(&file, format!("{first}f\r")).unwrap();
-        assert_eq!(names(&mut log), [(32..33, "half".into())]);
+        assert_eq!(names(&mut symbols), [(32..33, "half".into())]);
         std::fs::write(&file, format!("30 1 {}\n", "n".repeat(99))).unwrap();
-        assert_eq!(names(&mut log), [(48..49, "n".repeat(99))]);
+        assert_eq!(names(&mut symbols), [(48..49, "n".repeat(99))]);
     }
 
     #[test]

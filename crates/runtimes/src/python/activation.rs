@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 
 use super::chain::LiveFrame;
 use super::code::Code;
-use super::codes::Codes;
+use super::code_cache::CodeCache;
 use super::interpreter::Interpreter;
 
 const REGISTERS: usize = 32;
@@ -40,9 +40,9 @@ pub struct Activation {
 
 /// Follows the registers that calls preserve from a stack's innermost frame outwards.
 #[derive(Default)]
-pub struct Recovery(FxHashMap<Frame, Option<SavedRegisters>>);
+pub struct RegisterRecovery(FxHashMap<Frame, Option<SavedRegisters>>);
 
-impl Recovery {
+impl RegisterRecovery {
     /// Innermost first.
     pub fn activations(
         &mut self,
@@ -152,7 +152,7 @@ pub struct Rankings {
 }
 
 impl Rankings {
-    pub fn learn(&mut self, activation: &Activation, codes: &Codes, live: &[LiveFrame]) {
+    pub fn learn(&mut self, activation: &Activation, codes: &CodeCache, live: &[LiveFrame]) {
         let (kind, words) = (usize::from(activation.interrupted), &activation.words);
         self.samples[kind] += 1;
         if self.samples[kind] > EAGER_SAMPLES && !self.samples[kind].is_multiple_of(LEARNING_INTERVAL) {
@@ -180,7 +180,7 @@ impl Rankings {
     }
 
     /// The code that it was running, with the offset of its instruction.
-    pub fn position(&self, activation: &Activation, codes: &Codes) -> Option<(Rc<Code>, u32)> {
+    pub fn position(&self, activation: &Activation, codes: &CodeCache) -> Option<(Rc<Code>, u32)> {
         let (ranking, words) = (&self.instructions[usize::from(activation.interrupted)], &activation.words);
         let mut best = None;
         // A register is far less often stale than a slot.

@@ -5,14 +5,14 @@
 
 use std::rc::Rc;
 
-use farprof_shm::python::Role;
+use farprof_cpython::Role;
 
 use super::callers::Group;
 use super::chain::{LiveFrame, group_start, is_same_path, stack_top};
 use super::code::{Code, NO_LINE};
-use super::codes::Codes;
+use super::code_cache::CodeCache;
 use super::history::History;
-use super::sighted::Sighted;
+use super::known_chains::KnownChains;
 use super::thread::Thread;
 
 const SEARCH_STEPS: u32 = 200;
@@ -47,7 +47,7 @@ impl Base {
 pub struct Search<'a> {
     pub thread: &'a mut Thread,
     pub history: &'a History,
-    pub codes: &'a mut Codes,
+    pub codes: &'a mut CodeCache,
     pub base: &'a Base,
     /// The activation's part of the native stack.
     pub native_frame: std::ops::Range<u64>,
@@ -85,7 +85,7 @@ impl Search<'_> {
     }
 
     fn sighted(&self, frame: &LiveFrame, fits: impl Fn(&[LiveFrame]) -> bool) -> Option<Vec<LiveFrame>> {
-        let sighted = Sighted { thread: self.thread, history: self.history, is_prompt: self.is_prompt };
+        let sighted = KnownChains { thread: self.thread, history: self.history, is_prompt: self.is_prompt };
         Some(callers_in(&sighted.chain_to(frame, fits, group_start)?).collect())
     }
 

@@ -7,13 +7,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::rc::Rc;
 
+use farprof_sys::clock::SECOND;
 use farprof_unwind::Rule;
 use farprof_wire::Frame;
 
-use super::log::{Function, Load, Origin};
 use super::rules::{rule_in_table, rule_in_trampoline};
-use crate::SECOND;
-use crate::runtimes::names::{Name, NameBook};
+use super::symbol_file::{Function, Load, Origin};
+use crate::names::{FrameNames, Name};
 
 /// An address that goes unsampled for this long gets a new frame, in case it turns out to have been reused.
 const REUSE_GAP: u64 = SECOND;
@@ -67,9 +67,9 @@ impl GeneratedCode {
     }
 
     /// Applies what may have happened by `time`.
-    pub fn advance(&mut self, time: u64, book: &mut NameBook) {
+    pub fn advance(&mut self, time: u64, names: &mut FrameNames) {
         while let Some(change) = self.later.pop_front_if(|change| change.times.0 <= time) {
-            self.apply(change, book);
+            self.apply(change, names);
         }
     }
 
@@ -86,7 +86,7 @@ impl GeneratedCode {
         }
     }
 
-    fn apply(&mut self, Change { times: (earliest, latest), range, origin }: Change, book: &mut NameBook) {
+    fn apply(&mut self, Change { times: (earliest, latest), range, origin }: Change, names: &mut FrameNames) {
         let function = match origin {
             Origin::New(function) => Some(Rc::new(function)),
             Origin::MovedFrom(start) => self.functions.remove(&start).map(|(_, function)| function),
@@ -106,13 +106,13 @@ impl GeneratedCode {
             sites.retain_mut(|site| {
                 // With no time to go by, the first name for an address holds for all its samples.
                 if site.times.0 >= latest || !site.is_named && (!is_timed || site.times.1 >= earliest) {
-                    book.rename(site.frame, name_at(&function, address - range.start));
+                    names.rename(site.frame, name_at(&function, address - range.start));
                     site.is_named = true;
                     site.guessed_at = (site.times.0 < latest && !is_timed).then_some(latest);
                     return true;
                 }
                 if site.times.1 > earliest || site.guessed_at == Some(latest) {
-                    book.rename(site.frame, Name::plain(REPLACED));
+                    names.rename(site.frame, Name::plain(REPLACED));
                 }
                 false
             });
@@ -132,7 +132,7 @@ impl GeneratedCode {
         }
     }
 
-    pub fn frame(&mut self, address: u64, time: u64, book: &mut NameBook) -> Frame {
+    pub fn frame(&mut self, address: u64, time: u64, names: &mut FrameNames) -> Frame {
         let last = self.sites.get_mut(&address).and_then(|sites| sites.last_mut());
         if let Some(site) = last.filter(|site| site.is_named || time.saturating_sub(site.times.1) < REUSE_GAP)
         {
@@ -141,18 +141,18 @@ impl GeneratedCode {
         }
         let name = self.function_at(address).map(|(start, function)| name_at(function, address - start));
         let site =
-            Site { is_named: name.is_some(), guessed_at: None, frame: book.add(name), times: (time, time) };
+            Site { is_named: name.is_some(), guessed_at: None, frame: names.add(name), times: (time, time) };
         let frame = site.frame;
         self.sites.entry(address).or_default().push(site);
         frame
     }
 
-    /// Drops the sites whose frames `book` has forgotten.
-    pub fn forget_sites(&mut self, book: &mut NameBook) {
+    /// Drops the sites whose frames `names` has forgotten.
+    pub fn forget_sites(&mut self, names: &mut FrameNames) {
         self.sites.retain(|_, sites| {
-            for site in sites.extract_if(.., |site| !book.holds(site.frame)).collect::<Vec<_>>() {
+            for site in sites.extract_if(.., |site| !names.holds(site.frame)).collect::<Vec<_>>() {
                 // Its name may have been still to come.
-                book.has_lost_names |= !site.is_named;
+                names.has_lost_names |= !site.is_named;
             }
             !sites.is_empty()
         });

@@ -7,10 +7,14 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use farprof_wire::{
-    AddressLines, Flushed, Frame, Module, ModuleId, ModuleKind, ModuleNames, NamesEncoder, ResultWriter,
-    SealedChunk, SourceFrame, Symbol,
+    AddressLines, Flushed, Frame, Module, ModuleId, ModuleKind, ModuleNames, NamesEncoder, Note, SealedChunk,
+    SourceFrame, Symbol,
 };
 
+use crate::Setup;
+
+/// As for [`NamesEncoder::new`]. The symbolizer and `finalize` have the lower numbers.
+const FIRST_TABLE: u8 = 8;
 /// About 30 MB. Past it, the older half is forgotten at the next flush.
 const MAX_FRAMES: usize = 1 << 19;
 const CHUNK_NAMES: usize = 16 << 10;
@@ -30,7 +34,7 @@ impl Name {
     }
 }
 
-pub struct NameBook {
+pub struct FrameNames {
     module: ModuleId,
     table: u8,
     /// The name of frame 0, and of those that are forgotten.
@@ -44,10 +48,12 @@ pub struct NameBook {
     encoder: Option<(u32, NamesEncoder)>,
 }
 
-impl NameBook {
-    /// `table` is as for [`NamesEncoder::new`].
-    pub fn new(kind: ModuleKind, path: &str, unknown: &str, table: u8, writer: &mut ResultWriter) -> Self {
-        let module = writer.add_module(Module { kind, path: path.to_owned(), build_id: Vec::new() });
+impl FrameNames {
+    /// Adds a module with this `kind` and `path`. Frames with no name are shown as `unknown`.
+    pub fn new(kind: ModuleKind, path: &str, unknown: &str, setup: &mut Setup) -> Self {
+        let table = FIRST_TABLE + setup.name_tables;
+        setup.name_tables += 1;
+        let module = setup.writer.add_module(Module { kind, path: path.to_owned(), build_id: Vec::new() });
         Self {
             module,
             table,
@@ -94,6 +100,12 @@ impl NameBook {
             self.first += self.names.drain(..self.names.len() - MAX_FRAMES / 2).len() as u64;
         }
         is_full
+    }
+
+    pub fn loss_note(&self) -> Option<Note> {
+        let text = "Some frames of Python or of generated code have no names: over 500,000 places in that code \
+                    were sampled, and the oldest were forgotten.";
+        self.has_lost_names.then(|| Note { limits_trust: true, text: text.to_owned() })
     }
 
     /// The names that `flushed` needs, and those that have changed in its segment.

@@ -6,14 +6,15 @@
 
 use std::iter::successors;
 
-use farprof_capture::{LoadedModule, Walked};
+use farprof_capture::{LoadedModule, TaskEvent, Walked};
 use farprof_elf::{ElfAddr, ProcessAddr};
+use farprof_sys::memory::ThreadMemory;
 use farprof_unwind::{Arch, Cursor, ElfTables, Memory, Rule};
 use farprof_wire::{Frame, MAX_STACK_FRAMES, ModuleId, StackEnd};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::pace::{PROMPT_NS, Pace};
-use crate::processes::live_stacks::ThreadMemory;
+use crate::schedule::{PROMPT_NS, WakeSchedule};
+use crate::{Context, Rewritten, Runtime};
 
 const MAX_CACHED: usize = 1 << 17;
 /// How far above its call the runtime keeps the address of a C function.
@@ -105,32 +106,22 @@ fn sampled_callers<'a>(walked: &mut Walked<'a>, at: &Cursor) -> &'a [u64] {
         .map_or(&[], |last| &chain[last + 1..])
 }
 
-impl Go {
-    pub fn is_in_use(&self) -> bool {
-        !self.modules.is_empty()
-    }
-
-    pub fn mapped(&mut self, module: &LoadedModule) {
-        if module.elf().is_some_and(|elf| elf.is_go()) {
+impl Runtime for Go {
+    fn observe(&mut self, _: &TaskEvent, module: Option<&LoadedModule>, _: &mut Context) {
+        if let Some(module) = module
+            && module.elf().is_some_and(|elf| elf.is_go())
+        {
             self.modules.insert(module.id);
         }
     }
 
-    fn kind(&mut self, frame: Frame, tables: &ElfTables) -> Option<Kind> {
-        *self.kinds.entry(frame).or_insert_with(|| {
-            let function = tables.go()?.function(frame.address)?;
-            Some(match tables.rule(ElfAddr(frame.address)) {
-                _ if function.precedes_switch_stub(frame.address) => Kind::BeforeStub,
-                Rule::Root => Kind::Root,
-                Rule::Missing if function.switches_stacks() => Kind::Switch(ElfAddr(function.range.start)),
-                _ => Kind::Plain,
-            })
-        })
+    fn is_in_use(&self) -> bool {
+        !self.modules.is_empty()
     }
 
-    pub fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>, pace: &mut Pace) -> bool {
+    fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>, context: &mut Context) -> Rewritten {
         if !self.is_in_use() {
-            return false;
+            return Rewritten::No;
         }
         if self.kinds.len().max(self.reads.len()).max(self.switch_calls.len()) > MAX_CACHED {
             (self.kinds, self.switch_calls, self.reads) = Default::default();
@@ -150,12 +141,14 @@ impl Go {
                 _ => {}
             }
         }
-        let Some((index, at, binary)) = switch else { return false };
+        let Some((index, at, binary)) = switch else { return Rewritten::No };
         frames.truncate(first_user + index + 1);
 
         let sampled = sampled_callers(walked, &at);
         let (mut callers, mut is_whole) = self.go_frames(binary, sampled.iter().copied());
-        if !is_whole && let Some(live) = self.live_callers(walked, index, binary, &callers, pace) {
+        if !is_whole
+            && let Some(live) = self.live_callers(walked, index, binary, &callers, &mut context.schedule)
+        {
             (callers, is_whole) = live;
         }
         for caller in callers {
@@ -175,7 +168,21 @@ impl Go {
             frames.push(caller);
         }
         *walked.end = if is_whole { StackEnd::Complete } else { StackEnd::OtherStack };
-        true
+        Rewritten::Restructured
+    }
+}
+
+impl Go {
+    fn kind(&mut self, frame: Frame, tables: &ElfTables) -> Option<Kind> {
+        *self.kinds.entry(frame).or_insert_with(|| {
+            let function = tables.go()?.function(frame.address)?;
+            Some(match tables.rule(ElfAddr(frame.address)) {
+                _ if function.precedes_switch_stub(frame.address) => Kind::BeforeStub,
+                Rule::Root => Kind::Root,
+                Rule::Missing if function.switches_stacks() => Kind::Switch(ElfAddr(function.range.start)),
+                _ => Kind::Plain,
+            })
+        })
     }
 
     /// The frames of return addresses as far as they are Go's, and whether they reach the root.
@@ -199,7 +206,7 @@ impl Go {
         index: usize,
         binary: Binary,
         sampled: &[Frame],
-        pace: &mut Pace,
+        schedule: &mut WakeSchedule,
     ) -> Option<(Vec<Frame>, bool)> {
         let (fp, mut memory) = (walked.cursors[index].fp?, ThreadMemory::new(walked.at.tid));
         let mut record = fp;
@@ -212,7 +219,7 @@ impl Go {
         if walked.is_still {
             return is_whole.then_some((callers, true));
         }
-        pace.sampled(walked.at, true);
+        schedule.sampled(walked.at, true);
         let callee = walked.cursors[..index].last()?.address();
         let fits = if sampled.is_empty() {
             binary.calls_c(fp, callee, &mut memory)
@@ -227,7 +234,7 @@ impl Go {
             callers.clone()
         });
         common.truncate(common.iter().zip(&callers).take_while(|(one, other)| one == other).count());
-        if pace.now().saturating_sub(walked.at.time) < PROMPT_NS {
+        if schedule.now().saturating_sub(walked.at.time) < PROMPT_NS {
             return Some((callers, true));
         }
         (!is_first && common.len() > sampled.len()).then(|| (common.clone(), *common == callers))

@@ -4,13 +4,13 @@ use super::chain::{LiveFrame, is_same_path};
 use super::history::History;
 use super::thread::Thread;
 
-pub struct Sighted<'a> {
+pub struct KnownChains<'a> {
     pub thread: &'a Thread,
     pub history: &'a History,
     pub is_prompt: bool,
 }
 
-impl Sighted<'_> {
+impl KnownChains<'_> {
     /// A chain that ends with the frame's code at its address, and `fits`. It is given from `start` on.
     ///
     /// That is the read which followed the sample, or else the latest that was not under a call which had

@@ -4,9 +4,9 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
+use super::activation::Activation;
 use super::chain::{LiveFrame, is_thread_state, read_chain, shared};
-use super::codes::Codes;
-use super::evidence::Activation;
+use super::code_cache::CodeCache;
 use super::history::History;
 use super::memory::FrameMemory;
 
@@ -51,7 +51,7 @@ impl Thread {
         now: u64,
         is_still: bool,
         activations: &[Activation],
-        codes: &mut Codes,
+        codes: &mut CodeCache,
         history: &mut History,
     ) {
         let mut chain = self.find_chain(activations, codes).unwrap_or_default();
@@ -71,13 +71,13 @@ impl Thread {
         self.live = chain.into();
     }
 
-    fn read_from(&mut self, state: u64, codes: &mut Codes) -> Option<Vec<LiveFrame>> {
+    fn read_from(&mut self, state: u64, codes: &mut CodeCache) -> Option<Vec<LiveFrame>> {
         self.memory.refresh(self.tid);
         read_chain(self.tid, state, &mut self.memory, codes, &self.live)
     }
 
     /// A thread can give up its state, and another take its place.
-    fn find_chain(&mut self, activations: &[Activation], codes: &mut Codes) -> Option<Vec<LiveFrame>> {
+    fn find_chain(&mut self, activations: &[Activation], codes: &mut CodeCache) -> Option<Vec<LiveFrame>> {
         let holds = |address| activations.iter().any(|activation| activation.words.contains(&address));
         let fits = |chain: &Vec<LiveFrame>| chain.iter().any(|frame| holds(frame.address));
         let chain = self.state.and_then(|state| {
@@ -98,7 +98,7 @@ impl Thread {
     }
 
     /// Cuts the chain at the first doubted call that a second read does not show.
-    fn confirm(&mut self, chain: &mut Vec<LiveFrame>, codes: &mut Codes, history: &History) {
+    fn confirm(&mut self, chain: &mut Vec<LiveFrame>, codes: &mut CodeCache, history: &History) {
         let doubted = doubted_calls(self.tid, chain, shared(&self.live, chain), history);
         let watched = chain.iter().enumerate().rev().take(WATCHED_FRAMES);
         if !self.reads.is_multiple_of(WATCH_INTERVAL)
@@ -122,7 +122,7 @@ impl Thread {
     }
 
     /// Reads the thread a few more times, only to learn of its calls. Gives whether it was moving.
-    pub fn explore(&mut self, codes: &mut Codes, history: &mut History) -> bool {
+    pub fn explore(&mut self, codes: &mut CodeCache, history: &mut History) -> bool {
         let Some(state) = self.state.filter(|_| self.explored != self.reads) else { return false };
         self.explored = self.reads;
         for read in 0..EXPLORING_READS {
@@ -196,7 +196,7 @@ fn frequent_words(activations: &[Activation]) -> impl Iterator<Item = u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::runtimes::python::code::Code;
+    use crate::python::code::Code;
 
     #[test]
     fn a_call_that_may_have_begun_after_a_sample_is_not_shown_above_it() {

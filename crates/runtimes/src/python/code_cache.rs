@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use farprof_shm::python::Layout;
+use farprof_cpython::Layout;
 use rustc_hash::FxHashMap;
 
 use super::code::{Code, Header};
@@ -15,7 +15,7 @@ use super::memory::{PAGE, read, read_vec, word_at};
 const TYPE: usize = 8;
 const MAX_CODES: usize = 1 << 16;
 
-pub struct Codes {
+pub struct CodeCache {
     pub layout: Layout,
     code_type: u64,
     /// Each with the round in which it was last found there.
@@ -25,7 +25,7 @@ pub struct Codes {
     next_id: u64,
 }
 
-impl Codes {
+impl CodeCache {
     pub fn new(layout: Layout, code_type: u64) -> Self {
         let (by_address, by_bytecode) = Default::default();
         Self { layout, code_type, by_address, by_bytecode, round: 0, next_id: 1 }

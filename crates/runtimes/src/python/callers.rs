@@ -4,12 +4,12 @@
 //! end and each code has a fixed frame size, so few chains of callers can put a leaf there. As many
 //! activations as can be get theirs from one chain that a read has shown. The rest are searched for.
 
+use super::activation::Activation;
 use super::chain::{LiveFrame, groups};
-use super::codes::Codes;
-use super::evidence::Activation;
+use super::code_cache::CodeCache;
 use super::history::History;
+use super::known_chains::KnownChains;
 use super::search::{Base, Search};
-use super::sighted::Sighted;
 use super::thread::Thread;
 
 /// An activation's frames, innermost first. `None` stands for any number of unknown ones.
@@ -33,7 +33,7 @@ impl Leaf<'_> {
 pub struct Callers<'a> {
     pub thread: &'a mut Thread,
     pub history: &'a mut History,
-    pub codes: &'a mut Codes,
+    pub codes: &'a mut CodeCache,
     /// Whether the thread was read just after the sample.
     pub is_prompt: bool,
     /// Whether the sample has all its activations.
@@ -70,7 +70,7 @@ impl Callers<'_> {
             leaves.iter().rev().all(|leaf| ends.next().is_some_and(|end| leaf.could_be(end)))
                 && (!self.is_complete || ends.next().is_none())
         };
-        let sighted = Sighted { thread: self.thread, history: self.history, is_prompt: self.is_prompt };
+        let sighted = KnownChains { thread: self.thread, history: self.history, is_prompt: self.is_prompt };
         let chain = sighted.chain_to(leaves.last()?.frame.as_ref()?, fits, |_| 0)?;
         let own = groups(&chain).skip(groups(&chain).count() - leaves.len());
         let group = |(frames, leaf): (&[LiveFrame], &Leaf)| {

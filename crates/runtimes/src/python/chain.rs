@@ -2,10 +2,10 @@
 
 use std::rc::Rc;
 
-use farprof_shm::python::Role;
+use farprof_cpython::Role;
 
 use super::code::Code;
-use super::codes::Codes;
+use super::code_cache::CodeCache;
 use super::memory::{FrameMemory, PAGE, read, read_word, word_at};
 
 const MAX_FRAMES: usize = 4096;
@@ -85,7 +85,7 @@ pub fn read_chain(
     tid: u32,
     state: u64,
     memory: &mut FrameMemory,
-    codes: &mut Codes,
+    codes: &mut CodeCache,
     earlier: &[LiveFrame],
 ) -> Option<Vec<LiveFrame>> {
     let layout = codes.layout;

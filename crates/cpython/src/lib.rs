@@ -1,4 +1,5 @@
 //! CPython's structures, as the heap shim reads them from inside and the collector from outside.
+#![no_std]
 
 use core::ffi::CStr;
 
@@ -109,7 +110,7 @@ impl Layout {
                 frame_header: next()?,
             })
         };
-        include_str!("python_layouts.txt").lines().find_map(row)
+        include_str!("layouts.txt").lines().find_map(row)
     }
 
     /// Since 3.11 a code object holds its bytecode, and one native call runs many frames.

@@ -4,12 +4,12 @@ use std::ffi::CStr;
 use std::ops::Range;
 
 use farprof_capture::LoadedModule;
+use farprof_cpython::{Layout, UnknownBuild};
 use farprof_elf::{Elf, ElfAddr, Machine};
-use farprof_shm::python::{Layout, UnknownBuild};
 use farprof_unwind::ElfTables;
 use rustc_hash::FxHashMap;
 
-use super::codes::Codes;
+use super::code_cache::CodeCache;
 
 pub struct Interpreter {
     pub layout: Layout,
@@ -52,8 +52,8 @@ impl Interpreter {
     }
 
     /// For a process that has it loaded `bias` above its own addresses.
-    pub fn codes(&self, bias: u64) -> Codes {
-        Codes::new(self.layout, self.code_type.0.wrapping_add(bias))
+    pub fn codes(&self, bias: u64) -> CodeCache {
+        CodeCache::new(self.layout, self.code_type.0.wrapping_add(bias))
     }
 
     pub fn evaluates(&self, address: u64) -> bool {
