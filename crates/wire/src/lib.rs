@@ -1,4 +1,4 @@
-//! Messages between farprof's processes, and the result format (docs/result-format.md).
+//! Messages between farprof's processes, and the result format (docs/internals/result-format.md).
 //!
 //! Everything read here may come from a hostile target or a damaged file, so each size is
 //! bounded before anything is allocated for it. The crate has no I/O policy of its own.

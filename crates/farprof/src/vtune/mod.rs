@@ -1,4 +1,4 @@
-//! VTune's command line, translated into farprof's own (docs/vtune.md).
+//! VTune's command line, translated into farprof's own (docs/guide/vtune.md).
 //!
 //! Invariant: no figure is printed that farprof did not measure. What cannot be honoured is
 //! refused, with the nearest alternative.

@@ -242,7 +242,8 @@ fn the_manuals_queries_run_on_a_partitioned_data_set() {
     }
     assert!(host.directory().join("fleet/host=user%40box/date=2023-11-14").is_dir());
 
-    let manual = include_str!("../../../../docs/exports.md").replace("2026-03-01 12:00", "2023-11-15 12:00");
+    let manual =
+        include_str!("../../../../docs/reference/exports.md").replace("2026-03-01 12:00", "2023-11-15 12:00");
     let queries =
         Vec::from_iter(manual.split("```sql").skip(1).map(|rest| rest.split("```").next().unwrap()));
     let answer = |query: &str| sql(&host, &format!("{}{query}", queries[0]));

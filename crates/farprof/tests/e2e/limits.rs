@@ -1,4 +1,4 @@
-//! Past each limit of docs/limits.md comes one clear refusal, within a cap on memory and CPU time.
+//! Past each limit of docs/reference/limits.md comes one clear refusal, within a cap on memory and CPU time.
 
 use std::fs;
 use std::io::Write;

@@ -21,9 +21,17 @@ fn names_in(directory: &str) -> impl Iterator<Item = String> {
 
 /// Each page's text, by its path in the project.
 fn pages() -> BTreeMap<String, String> {
-    let manual = names_in("docs").filter(|name| name.ends_with(".md")).map(|name| format!("docs/{name}"));
-    let paths = manual.chain(["README.md", "CHANGELOG.md"].map(String::from));
-    paths.map(|path| (path.clone(), fs::read_to_string(in_project(&path)).unwrap())).collect()
+    let mut pages = BTreeMap::new();
+    let mut paths = ["README.md", "CHANGELOG.md", "docs"].map(String::from).to_vec();
+    while let Some(path) = paths.pop() {
+        let file = in_project(&path);
+        if file.is_dir() {
+            paths.extend(names_in(&path).map(|name| format!("{path}/{name}")));
+        } else if path.ends_with(".md") {
+            pages.insert(path, fs::read_to_string(file).unwrap());
+        }
+    }
+    pages
 }
 
 /// The parts of `text` between pairs of `mark`.
@@ -62,8 +70,9 @@ fn every_link_leads_somewhere() {
 #[test]
 fn every_page_and_crate_is_listed() {
     let pages = pages();
-    for path in pages.keys().filter(|path| path.starts_with("docs/")) {
-        assert!(pages["README.md"].contains(&format!("]({path})")), "README.md lacks {path}");
+    for page in pages.keys().filter_map(|path| path.strip_prefix("docs/")) {
+        let is_listed = page == "README.md" || pages["docs/README.md"].contains(&format!("]({page})"));
+        assert!(is_listed, "docs/README.md lacks {page}");
     }
     for name in names_in("crates") {
         assert!(pages["docs/architecture.md"].contains(&format!("`{name}`")), "architecture.md lacks {name}");
@@ -98,8 +107,18 @@ fn every_command_shown_has_its_options() {
 }
 
 #[test]
+fn every_page_that_the_code_names_exists() {
+    let pages = pages();
+    let mut search = Command::new("grep");
+    search.args(["-rohE", "--include=*.rs", r"\bdocs/[a-z/-]+\.md", "crates"]).current_dir(in_project(""));
+    for path in Outcome::of(&mut search).success().stdout.lines() {
+        assert!(pages.contains_key(path), "the code names {path}");
+    }
+}
+
+#[test]
 fn the_first_profile_goes_as_it_is_told() {
-    let (host, target, page) = (host(), SshTarget::start(), &pages()["docs/first-profile.md"]);
+    let (host, target, page) = (host(), SshTarget::start(), &pages()["docs/guide/first-profile.md"]);
     let code = |language| between(page, "```").filter_map(move |block| block.strip_prefix(language));
     fs::write(host.directory().join("primes.c"), String::from_iter(code("c\n"))).unwrap();
     let script = String::from_iter(code("sh\n")).replace("user@host", SshTarget::HOST);

@@ -1,5 +1,5 @@
 //! Thousands of addresses in C, C++ and Rust programs are named as llvm-symbolizer names them.
-//! docs/symbols.md explains the differences that are allowed for here.
+//! docs/internals/testing.md explains the differences that are allowed for here.
 
 use std::collections::HashMap;
 use std::fmt::Write;
