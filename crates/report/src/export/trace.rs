@@ -13,6 +13,9 @@ use crate::{Error, Result};
 const NOMINAL_NS: u64 = 1_000_000;
 /// Linux's own ids are below this.
 const FIRST_SPARE_ID: u32 = 1 << 22;
+/// An eighth of a microsecond. Viewers add a slice's start and length as floats, which is exact for
+/// multiples of this. With a rounding error, a slice overlaps the next one, and the viewer drops that.
+const GRAIN_NS: u64 = 125;
 const MAX_SLICES: usize = 30_000_000;
 
 /// A stretch during which a frame stayed on the stack.
@@ -23,7 +26,7 @@ struct Slice {
     value: u64,
 }
 
-/// Callers come before their callees. With a metric of time, a slice is exactly as long as its weight.
+/// Callers come before their callees. With a metric of time, a slice is as long as its weight.
 fn slices(tracks: &Tracks, ticks: &[Tick]) -> Result<Vec<Slice>> {
     let (mut slices, mut open, mut stack, mut end) =
         (Vec::<Slice>::new(), Vec::<usize>::new(), Vec::new(), 0);
@@ -96,6 +99,7 @@ pub fn write_trace(profile: &Profile, query: &Query, out: &mut dyn Write) -> Res
             ))?;
         }
         for Slice { node, begin, end, value } in slices(&tracks, &track.ticks)? {
+            let [begin, end] = [begin, end].map(|time| time / GRAIN_NS * GRAIN_NS);
             let (name, begin, length) =
                 (&names[tracks.node(node).frame as usize], microseconds(begin), microseconds(end - begin));
             event(format_args!(
