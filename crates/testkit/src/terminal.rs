@@ -80,6 +80,16 @@ impl Terminal {
         self
     }
 
+    /// Waits until the program in the foreground is blocked. OpenSSH misses a Ctrl-C that comes between
+    /// its prompt and its read, which only a test is quick enough to type.
+    pub fn wait_for_reader(&mut self) -> &mut Self {
+        crate::wait_until("a read of the terminal", || {
+            let reader = rustix::termios::tcgetpgrp(&self.keyboard).unwrap().as_raw_pid();
+            std::fs::read_to_string(format!("/proc/{reader}/stat")).unwrap().contains(") S ")
+        });
+        self
+    }
+
     /// Types. Ctrl-C is `"\x03"`.
     pub fn send(&mut self, keys: &str) -> &mut Self {
         self.keyboard.write_all(keys.as_bytes()).unwrap();

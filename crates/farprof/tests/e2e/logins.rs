@@ -121,7 +121,7 @@ fn ctrl_c_at_a_password_prompt_ends_the_run() {
         SshTarget::builder().sshd_config("PubkeyAuthentication no\nPasswordAuthentication yes").start();
     let host = host();
     let mut terminal = Terminal::spawn(host.collect_command(&target, &GREET));
-    terminal.expect("password:").send("\x03").finish().failure(1, &["interrupted"]);
+    terminal.expect("password:").wait_for_reader().send("\x03").finish().failure(1, &["interrupted"]);
     assert_eq!(fs::read_dir(host.directory()).unwrap().count(), 0);
 }
 
