@@ -37,6 +37,17 @@ fn ptrace_gives_the_same_split_and_blames_the_filter() {
 }
 
 #[test]
+fn ptrace_counts_the_time_of_zombies_and_of_a_thread_that_execs_once() {
+    let (host, target) = (host(), without_perf().start());
+    let app = fixture("hotspots/zombies.c").flags("-pthread").build_on(&target);
+    for command in [&["--", &app][..], &["--", &app, "stay"]] {
+        let truth: f64 = host.collect(&target, command).success().stdout.trim().parse().unwrap();
+        let folded = host.folded(&[]);
+        assert!((folded.total() as f64 / truth - 1.0).abs() < 0.1, "{truth}: {folded:#?}");
+    }
+}
+
+#[test]
 fn ptrace_wakes_no_sleeper_loses_no_signal_and_keeps_job_control() {
     let (host, target) = (host(), without_perf().start());
     let app = fixture("hotspots/delicate.c").build_on(&target);

@@ -180,12 +180,15 @@ impl PtraceSampler {
         let period = self.period();
         let Some(thread) = self.tasks.threads.get_mut(&tid) else { return };
         let usage = thread.read_usage();
+        if let Some(usage) = usage.filter(|_| tid == thread.pid) {
+            thread.skip_time_brought_by_exec(usage, self.last_scan..sink.now());
+        }
         // It still sleeps, or has not had a CPU since its last stop: another would starve it.
         let is_unchanged = usage == Some(thread.usage) && thread.usage.turns.is_some();
         if is_unchanged && (!thread.was_runnable || thread.usage == thread.usage_at_stop) {
             return;
         }
-        let stat = thread.stat().filter(|stat| !matches!(stat.state, b'Z' | b'X'));
+        let stat = thread.stat().filter(|stat| !stat.has_ended());
         let (Some(usage), Some(stat)) = (usage, stat) else {
             if !self.paused {
                 thread.usage = usage.unwrap_or(thread.usage);

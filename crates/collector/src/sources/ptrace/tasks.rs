@@ -27,6 +27,8 @@ struct Process {
     /// The signals that could wake one of its threads from a call that the kernel does not restart.
     disturbing: u64,
     next_scan_for_waits: u64,
+    /// Threads whose time is settled. /proc lists them until they are reaped.
+    ended: FxHashSet<u32>,
 }
 
 #[derive(Default)]
@@ -64,13 +66,20 @@ impl PolledTasks {
     }
 
     fn add_threads(&mut self, pid: u32, is_new: bool, sink: &mut Sink) {
-        for tid in procfs::threads(pid) {
+        let (listed, Some(process)) = (procfs::threads(pid), self.processes.get_mut(&pid)) else { return };
+        process.ended.retain(|tid| listed.contains(tid));
+        for tid in listed {
+            if process.ended.contains(&tid) && Stat::of(tid).is_none_or(|stat| stat.has_ended()) {
+                continue;
+            }
+            // A thread that calls exec takes the first thread's id, and brings time that is counted already.
+            let took_over = process.ended.remove(&tid) && tid == pid;
             let keep_open = self.threads.len() < THREADS_WITH_OPEN_FILES;
             self.threads.entry(tid).or_insert_with(|| {
                 if tid != pid {
                     sink.processes().apply(&TaskEvent::Fork { pid, tid, parent_pid: pid, parent_tid: pid });
                 }
-                Thread::new(pid, tid, is_new, keep_open, sink.now())
+                Thread::new(pid, tid, is_new && !took_over, keep_open, sink.now())
             });
         }
     }
@@ -93,6 +102,9 @@ impl PolledTasks {
         if let Some(Thread { pid, .. }) = self.threads.remove(&tid) {
             sink.processes().apply(&TaskEvent::Exit { pid, tid });
             self.changes.push((pid, false));
+            if let Some(process) = self.processes.get_mut(&pid) {
+                process.ended.insert(tid);
+            }
         }
     }
 

@@ -1,6 +1,7 @@
 //! What /proc says of one thread, and how much of its CPU time a sample may stand for.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use farprof_sys::procfs;
@@ -11,6 +12,8 @@ use crate::sink::Sink;
 
 /// How many periods of CPU time a thread can save up for later samples.
 pub const MAX_CREDIT_PERIODS: u64 = 16;
+/// Two ticks of the slowest timer, by which the scheduler's account can be behind.
+const ACCOUNT_LAG: u64 = SECOND / 50;
 
 /// A file that is read again and again. It stays open where descriptors are to spare.
 enum ProcFile {
@@ -60,6 +63,10 @@ impl Stat {
         Self::parse(&std::fs::read(format!("/proc/{tid}/task/{tid}/stat")).ok()?)
     }
 
+    pub fn has_ended(&self) -> bool {
+        matches!(self.state, b'Z' | b'X')
+    }
+
     fn parse(stat: &[u8]) -> Option<Self> {
         let fields: Vec<&[u8]> = procfs::stat_fields(stat).collect();
         // Numbered as in proc(5).
@@ -105,6 +112,7 @@ pub struct Thread {
     pub was_runnable: bool,
     /// When it was last seen to run.
     pub last_active: u64,
+    scanned_at: u64,
     /// Our stops count as voluntary switches too.
     expected_switches: u64,
     children_faults: Option<u64>,
@@ -129,6 +137,7 @@ impl Thread {
             reported: 0,
             was_runnable: true,
             last_active: now,
+            scanned_at: now,
             expected_switches: 0,
             children_faults: None,
             had_child_at: None,
@@ -163,6 +172,15 @@ impl Thread {
         self.usage = self.read_usage().unwrap_or(self.usage);
         self.reported += self.credit();
         self.charged = self.usage.cpu_ns;
+    }
+
+    /// A thread that calls exec takes the first thread's id, and brings time that is counted already.
+    /// That shows as more CPU time than has passed. `usage` was read within `scan`.
+    pub fn skip_time_brought_by_exec(&mut self, usage: Usage, scan: Range<u64>) {
+        let passed = scan.end.saturating_sub(std::mem::replace(&mut self.scanned_at, scan.start));
+        if self.usage != Usage::default() && usage.cpu_ns > self.usage.cpu_ns + passed + ACCOUNT_LAG {
+            self.forget_credit();
+        }
     }
 
     fn limit_credit(&mut self, most: u64) {
