@@ -35,6 +35,9 @@ const SELF_CHECKS: [&str; 4] = [
     "FIPS_check_incore_fingerprint",
     "In Core Integrity check",
 ];
+/// A text in each of Valgrind's tools. They run some of their functions as the program's, which may
+/// then jump only to code that Valgrind has mapped.
+const VALGRIND: &str = "Valgrind's memory management";
 
 #[derive(Debug, Clone, Copy)]
 pub enum Refusal {
@@ -106,17 +109,19 @@ fn dynamic_names(elf: &Elf) -> HashSet<&[u8]> {
 
 fn obstacle(tables: &ElfTables, mentions: impl Fn(&str) -> bool) -> Option<Refusal> {
     let elf = tables.elf();
-    let checks_itself = |segment: &farprof_elf::Segment| {
-        let bytes = elf.bytes_from(segment.address).unwrap_or_default();
-        SELF_CHECKS.iter().any(|text| memchr::memmem::find(bytes, text.as_bytes()).is_some())
+    let contains = |text: &str| {
+        let mut segments = elf.segments.iter().filter_map(|segment| elf.bytes_from(segment.address));
+        segments.any(|bytes| memchr::memmem::find(bytes, text.as_bytes()).is_some())
     };
     if tables.go().is_some() {
         Some(Refusal::ToProcess("Go's runtime must know every address that its threads run at"))
     } else if SANITIZERS.into_iter().any(mentions) {
         Some(Refusal::ToProcess("it runs under a sanitizer"))
+    } else if contains(VALGRIND) {
+        Some(Refusal::ToProcess("it runs under Valgrind"))
     } else if elf.has_text_relocations() {
         Some(Refusal::ToBinary("the loader writes to its code"))
-    } else if elf.segments.iter().any(checks_itself) {
+    } else if SELF_CHECKS.into_iter().any(contains) {
         Some(Refusal::ToBinary("it checks its own code, for FIPS"))
     } else {
         None
