@@ -193,6 +193,22 @@ pub struct Method {
     pub default_metric: String,
 }
 
+impl Method {
+    /// In the description of a method that does not see the kernel.
+    pub const USER_MODE_ONLY: &str = "user mode only";
+    /// Begins the description's last part, where only some CPUs were sampled.
+    pub const ONLY_CPUS: &str = "only CPUs";
+
+    pub fn is_user_mode_only(&self) -> bool {
+        self.description.contains(Self::USER_MODE_ONLY)
+    }
+
+    /// The CPUs that were sampled, unless all were.
+    pub fn cpus(&self) -> Option<&str> {
+        Some(self.description.split_once(Self::ONLY_CPUS)?.1.trim())
+    }
+}
+
 /// Something that the summary must say.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Note {

@@ -6,7 +6,7 @@ use farprof_capture::perf::PerfSample;
 use farprof_sys::perf::abi;
 
 use farprof_wire::metrics::{CPU_TIME, SAMPLES};
-use farprof_wire::{LabelsId, Metric, Series, SeriesId, Unit};
+use farprof_wire::{LabelsId, Method, Metric, Series, SeriesId, Unit};
 
 use super::cycles::{Counter, Weights};
 use crate::SECOND;
@@ -99,7 +99,7 @@ impl CpuClock {
 
     pub fn method(&self) -> MethodPart {
         let name = if self.cycles.is_some() { "cycles" } else { "cpu-clock" };
-        let modes = if self.sees_kernel { "user and kernel mode" } else { "user mode only" };
+        let modes = if self.sees_kernel { "user and kernel mode" } else { Method::USER_MODE_ONLY };
         MethodPart {
             name,
             description: format!("{name} at about {} Hz, {modes}", self.frequency),

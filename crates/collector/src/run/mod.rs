@@ -7,6 +7,7 @@
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -45,6 +46,8 @@ pub struct Run {
     /// Once the program pauses by itself, the supervisor no longer knows the state unless we tell it.
     reports_pauses: bool,
     method: Option<Method>,
+    /// Those of `--cpu`.
+    cpus: BTreeSet<u32>,
 }
 
 /// What was readable after a wait.
@@ -68,8 +71,8 @@ fn poll_until(descriptors: &mut [PollFd], clock: RunClock, deadline: u64) -> io:
 
 impl Run {
     pub fn new(sources: Sources, members: Members, placement: Affinity, control: File) -> Self {
-        let (paused, reports_pauses, method) = (false, false, None);
-        Self { sources, members, placement, control, poll: poll_until, paused, reports_pauses, method }
+        let (paused, reports_pauses, method, cpus) = Default::default();
+        Self { sources, members, placement, control, poll: poll_until, paused, reports_pauses, method, cpus }
     }
 
     /// Ends set-up: opens the perf events, starts the clock, and lets a launched program go.
@@ -82,6 +85,7 @@ impl Run {
             self.switch(false);
         }
         self.paused = plan.start_paused;
+        self.cpus.extend(&plan.cpus);
 
         let environment = self.sources.list.iter().flat_map(|source| source.environment()).collect();
         let sink = &mut self.sources.sink;
@@ -258,7 +262,11 @@ impl Run {
     fn state_method(&mut self) {
         let parts: Vec<_> = self.sources.list.iter().filter_map(|source| source.method()).collect();
         let Some(first) = parts.first() else { return };
-        let descriptions: Vec<_> = parts.iter().map(|part| part.description.as_str()).collect();
+        let mut descriptions: Vec<_> = parts.iter().map(|part| part.description.clone()).collect();
+        if !self.cpus.is_empty() {
+            let cpus: Vec<_> = self.cpus.iter().map(u32::to_string).collect();
+            descriptions.push(format!("{} {}", Method::ONLY_CPUS, cpus.join(",")));
+        }
         let best = parts.iter().filter_map(|part| part.metric.as_ref()).max_by_key(|(rank, _)| *rank);
         let method = Method {
             name: first.name.to_owned(),

@@ -162,6 +162,24 @@ fn a_sanitized_program_is_not_patched_but_its_named_functions_are_trapped() {
     assert_eq!(calls(&host, "step"), Some(Exactly(200)));
 }
 
+#[test]
+fn the_gate_refuses_runs_of_which_one_counts_calls_or_samples_some_cpus() {
+    let host = host();
+    for options in ["-r plain", "-r counted -k call-counts=true", "-r narrow --cpu 0"] {
+        let command = format!("collect {options} -- taskset -c 0 md5sum /bin/bash");
+        host.run(&Vec::from_iter(command.split(' '))).success();
+    }
+    host.run(&["diff", "counted", "plain", "--fail-above", "5%"]).failure(1, &["with call counts"]);
+    host.run(&["diff", "plain", "narrow", "--fail-above", "5%"]).failure(1, &["on CPUs 0"]);
+}
+
+#[test]
+fn valgrind_is_not_patched() {
+    let (host, target) = (host(), SshTarget::start());
+    let app = fixture("calls/steps.c").build_on(&target);
+    assert!(count(&host, &target, "valgrind", &format!("-q {app} call 7")).contains("Valgrind"));
+}
+
 /// Starts `steps` locally under `options`, and waits for its first wait.
 fn start_steps(host: &Host, options: &str, words: &str) -> Running {
     let app = fixture("calls/steps.c").build_in(host.directory());

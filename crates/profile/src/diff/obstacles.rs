@@ -2,10 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use farprof_wire::ProgramEnd;
+use farprof_wire::metrics::CALLS;
+use farprof_wire::{ProgramEnd, Unit};
 
-use super::{Comparison, name_of};
-use crate::{Result, Source, Trust, Weight};
+use super::noise::depends_on_speed;
+use super::{Comparison, Side, name_of};
+use crate::{Profile, Result, Source, Trust, Weight, Window};
 
 /// Recordings that were stopped by the clock compare only when their lengths are this close.
 const LENGTH_TOLERANCE: f64 = 0.1;
@@ -19,6 +21,28 @@ fn is_imported(source: &Source) -> bool {
 }
 
 impl Comparison<'_> {
+    /// How a source was recorded, in every respect that changes the total that is compared.
+    fn way_of(&self, run: &Profile, source: &Source, window: Window) -> Option<String> {
+        let method = source.method.as_ref()?;
+        let mut way = format!("{} by {}", source.run.analysis.name(), method.name);
+        // Unseen kernel time is `[unsampled]`, which only a whole total of time includes.
+        let selects = |side: &Side| side.query.function.is_some() || !side.query.filters.is_empty();
+        let is_whole_time = self.metric.unit == Unit::Nanoseconds && !self.sides.iter().any(selects);
+        if method.is_user_mode_only() && !is_whole_time {
+            way += " without the kernel";
+        }
+        if let Some(cpus) = method.cpus() {
+            way += &format!(" on CPUs {cpus}");
+        }
+        if depends_on_speed(&self.metric) && run.metrics.iter().any(|metric| metric.name == CALLS) {
+            way += " with call counts";
+        }
+        if source.paused_time(window) > 0 {
+            way += " with pauses";
+        }
+        Some(way)
+    }
+
     pub(super) fn find_obstacles(&self) -> Result<Vec<String>> {
         let (mut obstacles, mut methods, mut lengths) = (Vec::new(), BTreeSet::new(), Vec::new());
         let (mut ran_to_end, mut stopped) = (false, false);
@@ -26,6 +50,7 @@ impl Comparison<'_> {
         for (side, scales) in self.sides.iter().zip(&self.scales) {
             for ((run, scale), total) in side.runs.iter().zip(scales).zip(&mut totals) {
                 obstacles.extend(run.warnings());
+                let window = run.window(&side.query)?;
                 let lost: f64 = run
                     .sources
                     .iter()
@@ -42,12 +67,7 @@ impl Comparison<'_> {
                 }
                 let path = |source: &Source| run.files[source.file].path.display();
                 for source in &run.sources {
-                    methods.extend(
-                        source
-                            .method
-                            .iter()
-                            .map(|method| format!("{} by {}", source.run.analysis.name(), method.name)),
-                    );
+                    methods.extend(self.way_of(run, source, window));
                     let doubts = source.notes.iter().filter(|note| note.limits_trust);
                     obstacles.extend(doubts.map(|note| format!("{}: {}", path(source), note.text)));
                     let has_ended = source.program_end == Some(ProgramEnd::Exited(0));
@@ -78,9 +98,9 @@ impl Comparison<'_> {
                 if total.trust == Trust::LowerBound {
                     obstacles.push(format!("Part of {} is only a lower bound.", self.metric.name));
                 }
-                let window = run.window(&side.query)?;
                 window_is_cut |= window.end == run.extent.end;
-                lengths.push(window.length() as f64 / 1e9);
+                let paused = run.sources.iter().map(|source| source.paused_time(window)).max().unwrap_or(0);
+                lengths.push(window.length().saturating_sub(paused) as f64 / 1e9);
             }
         }
         let (before, after) = self.totals.split_at(self.scales[0].len());
@@ -92,7 +112,7 @@ impl Comparison<'_> {
         }
         if methods.len() > 1 {
             obstacles
-                .push(format!("They were taken in different ways: {}.", Vec::from_iter(methods).join(", ")));
+                .push(format!("They were taken in different ways: {}.", Vec::from_iter(methods).join("; ")));
         }
         let has_windows = self.sides.iter().all(|side| side.query.time_filter.is_some());
         let (shortest, longest) = lengths

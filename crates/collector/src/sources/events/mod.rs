@@ -5,6 +5,7 @@ mod tally;
 
 use anyhow::Result;
 use farprof_capture::perf::Record;
+use farprof_wire::Method;
 
 use self::choice::{Planned, Weighing};
 use self::tally::{Part, Tally};
@@ -85,7 +86,7 @@ fn describe(events: &[Planned], frequency: u32, capabilities: &PerfCapabilities)
     let names = events.iter().map(described).collect::<Vec<_>>().join(", ");
     let has_own_periods = events.iter().all(|event| event.name.contains("period="));
     let rate = if has_own_periods { String::new() } else { format!(" at up to about {frequency} Hz") };
-    let modes = if capabilities.kernel { "user and kernel mode" } else { "user mode only" };
+    let modes = if capabilities.kernel { "user and kernel mode" } else { Method::USER_MODE_ONLY };
     format!("{names}{rate}, {modes}")
 }
 
