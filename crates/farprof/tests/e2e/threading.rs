@@ -263,6 +263,16 @@ fn cpu_time_stands_in_for_the_default_metric_where_wait_time_cannot_serve() {
 }
 
 #[test]
+fn a_thread_that_execs_stops_running_under_its_old_id() {
+    let (host, target) = (host(), SshTarget::start());
+    let app = fixture("hotspots/zombies.c").flags("-pthread").build_on(&target);
+    let outcome = host.collect(&target, &["threading", "--", &app, "stay"]).success();
+    let truth: f64 = outcome.stdout.trim().parse().unwrap();
+    let folded = host.folded(&["--metric", "cpu-time"]);
+    assert!((folded.total() as f64 / truth - 1.0).abs() < 0.1, "{truth}: {folded:#?}");
+}
+
+#[test]
 fn a_result_without_waits_says_how_to_get_them() {
     let host = host();
     host.run(&["collect", "--", "true"]).success();

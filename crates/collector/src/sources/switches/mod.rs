@@ -312,6 +312,10 @@ impl Source for Switches {
                 states.audit_from(tid, Some(0));
             }
             (&Body::Task(TaskEvent::Name { pid, tid, exec: true, .. }), _) => {
+                // Another thread has taken the id of the first, and no record ends its old one.
+                if !states.has(tid) {
+                    states.end_process(pid, at.time);
+                }
                 states.begin(pid, tid, at.time, State::Running, false);
                 if let Some(ran) = self.launcher_ran.take() {
                     states.audit_from(tid, Some(ran));

@@ -326,6 +326,14 @@ impl States {
         self.remove(tid, time);
     }
 
+    pub fn end_process(&mut self, pid: u32, time: u64) {
+        for tid in self.tids() {
+            if self.threads[&tid].pid == pid {
+                self.end(tid, time);
+            }
+        }
+    }
+
     /// The recording has ended at `time`, and the thread kept its state until `unchanged_until`.
     /// So an inspection in between holds for its last wait.
     pub fn cut(&mut self, tid: u32, time: u64, unchanged_until: u64) {
