@@ -3,6 +3,7 @@
 //! A thread that polls a network card on its own core must not share it with us. Where no CPU is
 //! free, the agent takes those whose pinned threads are not running.
 
+use farprof_log::Logged;
 use farprof_sys::procfs;
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
@@ -92,7 +93,8 @@ impl Affinity {
         }
         if std::mem::replace(&mut self.current, chosen) != chosen {
             for (_, tid) in threads_of(&agent_processes()) {
-                let _ = sched_setaffinity(Pid::from_raw(tid as i32), &chosen);
+                sched_setaffinity(Pid::from_raw(tid as i32), &chosen)
+                    .ok_or_log(format_args!("move our thread {tid} to other CPUs"));
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Each analysis as a list of sources. Where it has a ladder of methods, the best that works is taken.
 
 use anyhow::{Context, Result, ensure};
+use farprof_log::Logged;
 use farprof_wire::Analysis;
 
 use crate::memory::Ladder;
@@ -31,7 +32,7 @@ fn boxed(source: impl Source + 'static) -> Box<dyn Source> {
 }
 
 fn cpu_time(setup: &mut Setup) -> Result<Box<dyn Source>> {
-    Ok(match setup.perf.capabilities() {
+    Ok(match setup.perf.capabilities().logged("sample with perf events, so ptrace is next") {
         Ok(_) => boxed(cpu::CpuSamples::start(setup)?),
         Err(refused) => boxed(ptrace::PtraceSampler::start(&refused.0, setup)?),
     })

@@ -36,6 +36,7 @@ mod waits;
 use std::fs::File;
 
 use anyhow::{Context, Result, bail};
+use farprof_log::{Process, info};
 use farprof_sys::clock::{MILLISECOND, RunClock, SECOND};
 use farprof_wire::collector::{FromCollector, LoginUser, Plan, Subject, ToCollector};
 use farprof_wire::link;
@@ -66,7 +67,18 @@ pub fn serve(control: File, replies: File, end_program: fn(u32)) -> Result<()> {
         bail!("the collector's first message was not Start");
     };
     let (output, writer) = Output::start(replies)?;
-    match collect(&plan, &subject, user, control, &output, end_program) {
+    if plan.debug_log {
+        farprof_log::start(Process::Collector, output.clone());
+        let (uid, files) = (rustix::process::geteuid().as_raw(), getrlimit(Resource::Nofile).current);
+        info!(
+            "recording {} of {subject:?} as uid {uid}, with at most {} open files",
+            plan.analysis.name(),
+            files.unwrap_or(u64::MAX)
+        );
+    }
+    let outcome = collect(&plan, &subject, user, control, &output, end_program);
+    farprof_log::flush();
+    match outcome {
         Ok(()) => output.send(FromCollector::Done),
         Err(error) => output.send(FromCollector::Failed(format!("{error:#}"))),
     }

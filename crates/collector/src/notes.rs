@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::hash::BuildHasher;
 use std::panic::Location;
 
+use farprof_log::info;
 use farprof_wire::Note;
 use rustc_hash::FxBuildHasher;
 
@@ -53,6 +54,7 @@ impl Notes {
             self.seen.insert(hash);
         }
         if kind.shown < MAX_OF_A_KIND {
+            info!("note: {}", note.text);
             kind.shown += 1;
             return Some(note);
         }

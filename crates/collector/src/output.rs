@@ -6,6 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
 use anyhow::{Result, anyhow};
+use farprof_log::{Line, MAX_QUEUED_LINES, Outlet};
 use farprof_wire::collector::FromCollector;
 use farprof_wire::link;
 
@@ -18,6 +19,8 @@ const USUAL_BYTES: usize = 512 << 10;
 pub struct Output {
     queue: mpsc::Sender<FromCollector>,
     queued_bytes: Arc<AtomicUsize>,
+    /// The debug log has a limit of its own, so that it never causes samples to be shed.
+    queued_lines: Arc<AtomicUsize>,
 }
 
 pub struct Writer(JoinHandle<std::io::Result<()>>);
@@ -29,12 +32,15 @@ fn size_of(message: &FromCollector) -> usize {
 impl Output {
     pub fn start(mut pipe: impl Write + Send + 'static) -> Result<(Self, Writer)> {
         let (queue, queued) = mpsc::channel();
-        let output = Self { queue, queued_bytes: Arc::default() };
-        let queued_bytes = output.queued_bytes.clone();
+        let output = Self { queue, queued_bytes: Arc::default(), queued_lines: Arc::default() };
+        let (queued_bytes, queued_lines) = (output.queued_bytes.clone(), output.queued_lines.clone());
         let writer = std::thread::Builder::new().spawn(move || {
             for message in queued {
                 link::send(&mut pipe, &message)?;
                 queued_bytes.fetch_sub(size_of(&message), Ordering::Relaxed);
+                if let FromCollector::Log(_) = message {
+                    queued_lines.fetch_sub(1, Ordering::Relaxed);
+                }
                 if matches!(message, FromCollector::Done | FromCollector::Failed(_)) {
                     break;
                 }
@@ -60,9 +66,46 @@ impl Output {
     }
 }
 
+impl Outlet for Output {
+    fn has_room(&self) -> bool {
+        self.queued_lines.load(Ordering::Relaxed) < MAX_QUEUED_LINES
+    }
+
+    fn send(&self, line: Line) {
+        self.queued_lines.fetch_add(1, Ordering::Relaxed);
+        Output::send(self, FromCollector::Log(line));
+    }
+}
+
 impl Writer {
     /// Waits until `Done` or `Failed` is written.
     pub fn wait(self) -> Result<()> {
         Ok(self.0.join().map_err(|_| anyhow!("the collector's writer failed"))??)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use farprof_log::{MAX_LINE_BYTES, Process};
+
+    use super::*;
+
+    #[test]
+    fn a_stalled_link_holds_few_lines_and_sheds_no_samples_for_them() {
+        let (mut stalled, pipe) = std::io::pipe().unwrap();
+        let (output, writer) = Output::start(pipe).unwrap();
+        let mut sent = 0;
+        while output.has_room() {
+            Outlet::send(&output, farprof_log::line(Process::Collector, "x".repeat(MAX_LINE_BYTES)));
+            sent += 1;
+            assert!(sent < 4 * MAX_QUEUED_LINES);
+        }
+        assert_eq!(output.backlog(), 0);
+        output.send(FromCollector::Done);
+        while link::receive::<FromCollector>(&mut stalled).unwrap() != FromCollector::Done {
+            sent -= 1;
+        }
+        writer.wait().unwrap();
+        assert!(sent == 0 && output.has_room());
     }
 }

@@ -10,6 +10,7 @@ use farprof_remote::{Client, Progress, Target};
 use farprof_session::{Link, lock};
 use farprof_wire::session::{FromSupervisor, Outcome, Request, ToSupervisor};
 
+use crate::debug_log::TargetLog;
 use crate::progress::while_slow;
 use crate::targets::{self, TargetOptions};
 use crate::terminal::say;
@@ -32,8 +33,8 @@ impl Conversation {
             })
         })?;
         let (sender, inbox) = std::sync::mpsc::sync_channel(4);
-        let link =
-            Link::open(connection.reader, connection.writer, move |message| drop(sender.send(message)));
+        let deliver = TargetLog::new(target).intercept(move |message| drop(sender.send(message)));
+        let link = Link::open(connection.reader, connection.writer, deliver);
         Ok(Self { link, client: connection.client, inbox: inbox.into() })
     }
 

@@ -5,6 +5,7 @@
 mod collect;
 mod control;
 mod conversation;
+mod debug_log;
 mod doctor;
 mod embedded;
 mod finalize;
@@ -70,7 +71,23 @@ enum Command {
 #[error("{0}")]
 pub struct UsageError(pub String);
 
+fn start_debug_log(command: &Command) -> anyhow::Result<()> {
+    let (name, targets, settings) = match command {
+        Command::Collect(options) => ("collect", &options.targets, &options.launch.env[..]),
+        Command::Control(options) => ("control", &options.targets, &[][..]),
+        Command::Doctor(options) => ("doctor", &options.targets, &[][..]),
+        Command::Finalize(options) => ("finalize", &options.targets, &[][..]),
+        _ => return Ok(()),
+    };
+    if let Some(path) = &targets.debug_log {
+        debug_log::start(path, debug_log::Redactor::new(settings))?;
+        farprof_log::info!("running `farprof {name}` on {}", std::env::consts::OS);
+    }
+    Ok(())
+}
+
 fn run(command: Command) -> anyhow::Result<ExitCode> {
+    start_debug_log(&command)?;
     match command {
         Command::Collect(options) => collect::run(&options),
         Command::Control(options) => control::run(&options),
@@ -92,7 +109,7 @@ fn main() -> ExitCode {
     let outcome = truncation::guard(|| {
         if vtune::is_meant(&arguments) { vtune::run(&arguments) } else { run(Cli::parse().command) }
     });
-    outcome.unwrap_or_else(|error| {
+    let status = outcome.unwrap_or_else(|error| {
         // A reader such as `head` has all that it wants.
         let closed = |error: &std::io::Error| error.kind() == std::io::ErrorKind::BrokenPipe;
         if error.downcast_ref().is_some_and(closed) {
@@ -100,5 +117,11 @@ fn main() -> ExitCode {
         }
         terminal::say(format_args!("error: {error:#}"));
         ExitCode::from(if error.is::<UsageError>() { 2 } else { 1 })
-    })
+    });
+    debug_log::finish(if status == ExitCode::SUCCESS {
+        "ended with success"
+    } else {
+        "ended with a failure"
+    });
+    status
 }

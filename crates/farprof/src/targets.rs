@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Context;
+use farprof_log::Logged;
 use farprof_remote::{ConnectOptions, Connection, Progress, Target};
 use farprof_wire::session::Request;
 
-use crate::UsageError;
+use crate::{UsageError, debug_log};
 
 /// Each takes a client process and a few threads.
 const MAX_TARGETS: usize = 1000;
@@ -34,6 +35,9 @@ pub struct TargetOptions {
     /// Use this agent, which is installed on the target
     #[arg(long, value_name = "PATH")]
     pub agent: Option<String>,
+    /// Write what farprof did, and each error that it went on without, here and on the target
+    #[arg(long, value_name = "FILE")]
+    pub debug_log: Option<PathBuf>,
 }
 
 impl TargetOptions {
@@ -50,6 +54,9 @@ impl TargetOptions {
         let mut seen = HashSet::new();
         if let Some(repeated) = targets.iter().find(|target| !seen.insert(target.to_string())) {
             return Err(UsageError(format!("the target {repeated} is named twice\nName each target once.")));
+        }
+        if targets.len() > 1 {
+            debug_log::name_targets();
         }
         #[cfg(unix)]
         make_room_for(targets.len());
@@ -84,7 +91,7 @@ fn make_room_for(targets: usize) {
     if limit.current.is_some_and(|current| current < needed) {
         let current = Some(needed.min(limit.maximum.unwrap_or(needed)));
         // A target that then finds no descriptor is reported.
-        let _ = setrlimit(Resource::Nofile, Rlimit { current, ..limit });
+        setrlimit(Resource::Nofile, Rlimit { current, ..limit }).ok_or_log("raise the limit on open files");
     }
 }
 
@@ -95,8 +102,11 @@ pub fn ask(
     request: &Request,
     mut progress: impl FnMut(Progress),
 ) -> anyhow::Result<Connection> {
+    let _about = debug_log::about(target);
     let mut connection = farprof_remote::connect(target, options, &mut progress)?;
-    farprof_wire::link::send(&mut connection.writer, request).ok().with_context(|| {
+    let mut requests = farprof_log::is_on().then_some(&Request::Log).into_iter().chain([request]);
+    let sent = requests.try_for_each(|request| farprof_wire::link::send(&mut connection.writer, request));
+    sent.ok_or_log("send the request").with_context(|| {
         format!("the agent on {target} did not start: {}", connection.client.last_words())
     })?;
     Ok(connection)

@@ -5,6 +5,7 @@ use std::io::Write;
 
 /// Prints one message. It may quote a target or a file, so it cannot steer the terminal.
 pub fn say(message: impl Display) {
+    farprof_log::info!("told the user: {message}");
     let line = format!("farprof: {}\n", printable(message.to_string().trim_end()));
     // With stderr gone there is nobody left to tell.
     let _ = std::io::stderr().write_all(line.as_bytes());

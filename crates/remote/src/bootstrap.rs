@@ -10,6 +10,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use farprof_log::{Logged, info};
 use farprof_wire::fence::Unfenced;
 
 use crate::replies::{self, Reply};
@@ -117,7 +118,9 @@ impl Login {
         loop {
             let mut login = Self::spawn(&transport, &line, &marker)?;
             match login.await_hello(&transport, &line, &options.abandon, progress) {
-                Err(Problem::Refused { printed, .. }) if transport.drop_unknown_option(&printed) => {}
+                Err(Problem::Refused { printed, .. }) if transport.drop_unknown_option(&printed) => {
+                    info!("trying again without an option that the client does not know: {printed}");
+                }
                 outcome => return outcome.map(|()| login),
             }
         }
@@ -125,6 +128,7 @@ impl Login {
 
     fn spawn(transport: &Transport, line: &str, marker: &str) -> Result<Self, Problem> {
         let command = transport.command(line);
+        info!("running {}", transport::describe(&command, line));
         let program = command.get_program().to_string_lossy().into_owned();
         let (client, writer, stdout) =
             Client::spawn(command).map_err(|cause| Problem::NoClient { program, cause })?;
@@ -164,13 +168,14 @@ impl Login {
     ) -> Result<(), Problem> {
         // A failed write shows as the end of the replies, where the client says why.
         if transport.starts_bare_shell() {
-            let _ = self.writer.write_all(format!("{line}\n").as_bytes());
+            self.writer.write_all(format!("{line}\n").as_bytes()).ok_or_log("write to the shell");
         }
         let transcript = &self.client.transcript;
         let (mut since, mut logged_in, mut loan) = (Instant::now(), false, None);
         loop {
             match self.replies.recv_timeout(POLL) {
                 Ok(Reply::Hello { system, architecture }) if system == "Linux" => {
+                    info!("logged in to Linux on {architecture}");
                     self.architecture = architecture;
                     return Ok(());
                 }
@@ -198,6 +203,7 @@ impl Login {
             }
             if wants_terminal {
                 if loan.is_none() {
+                    info!("the client has the terminal, for a prompt");
                     progress(Progress::Prompting);
                     transcript.begin_prompting();
                     loan = Loan::to(&self.client.child());
@@ -207,7 +213,8 @@ impl Login {
             }
             if logged_in && is_slow && !transport.starts_bare_shell() && !self.repeated_line {
                 // A start-up file may have started another shell, which waits for commands on stdin.
-                let _ = self.writer.write_all(format!("{line}\n").as_bytes());
+                info!("the login is slow, so the script is also sent on its input");
+                self.writer.write_all(format!("{line}\n").as_bytes()).ok_or_log("write to the login");
                 self.repeated_line = true;
             }
             let limit =
@@ -265,6 +272,11 @@ impl Login {
                 (Reply::Send(packing), Some(agent)) if uploaded < MAX_DIRECTORIES => {
                     uploaded += 1;
                     let bytes = agent.packed(packing).map_err(Problem::DamagedAgent)?;
+                    info!(
+                        "uploading agent-{:016x}, which the target lacks: {} bytes",
+                        agent.hash,
+                        bytes.len()
+                    );
                     let _ = answers.send(format!("\n{}\n{}\n", self.marker, bytes.len()).into_bytes().into());
                     let _ = answers.send(bytes);
                     progress(Progress::Uploading { done: 0, total: agent.size });
@@ -274,6 +286,7 @@ impl Login {
                     progress(Progress::Uploading { done, total: agent.size });
                 }
                 (Reply::Skipped(reason), _) if skipped.len() < MAX_DIRECTORIES => {
+                    info!("cannot keep the agent in {reason}");
                     if skipped.is_empty() && options.install_dir.is_some() {
                         progress(Progress::Notice(format!("cannot keep the agent in {reason}")));
                     }
@@ -293,6 +306,7 @@ impl Login {
             }
             deadline = Instant::now() + DEAD_LINK;
         }
+        info!("the target is ready, after {uploaded} uploads");
         let _ = answers.send(format!("\n{}\n", self.marker).into_bytes().into());
         drop(answers);
         let (Ok(Ok(writer)), Ok(reader)) = (uploader.join(), self.reply_reader.join()) else {

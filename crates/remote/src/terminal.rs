@@ -13,6 +13,7 @@ mod platform {
     use std::process::{Child, Command, ExitStatus};
     use std::sync::{Mutex, MutexGuard, PoisonError};
 
+    use farprof_log::Logged;
     use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, killpg, signal};
     use nix::sys::termios::{SetArg, Termios, tcgetattr, tcsetattr};
     use nix::unistd::{Pid, getpgrp, tcsetpgrp};
@@ -67,8 +68,8 @@ mod platform {
         /// In a background job, the kernel stops us here until the user brings the job forward.
         pub fn to(child: &Child) -> Option<Self> {
             let turn = TERMINAL.lock().unwrap_or_else(PoisonError::into_inner);
-            let terminal = File::open("/dev/tty").ok()?;
-            tcsetpgrp(&terminal, group(child)).ok()?;
+            let terminal = File::open("/dev/tty").ok_or_log("open /dev/tty for the client")?;
+            tcsetpgrp(&terminal, group(child)).ok_or_log("lend the terminal to the client")?;
             Some(Self { settings: tcgetattr(&terminal).ok()?, terminal, _turn: turn })
         }
     }
@@ -77,7 +78,7 @@ mod platform {
         fn drop(&mut self) {
             // We are in the background now, where only a blocked SIGTTOU lets this call through.
             if let Ok(mask) = SigSet::from(Signal::SIGTTOU).thread_swap_mask(SigmaskHow::SIG_BLOCK) {
-                let _ = tcsetpgrp(&self.terminal, getpgrp());
+                tcsetpgrp(&self.terminal, getpgrp()).ok_or_log("take the terminal back");
                 let _ = tcsetattr(&self.terminal, SetArg::TCSANOW, &self.settings);
                 let _ = mask.thread_set_mask();
             }

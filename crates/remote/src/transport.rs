@@ -103,3 +103,13 @@ impl<'a> Transport<'a> {
         stems.any(|stem| stem.eq_ignore_ascii_case(name))
     }
 }
+
+/// `command` as one would type it, with a word in place of the long script `line`.
+pub fn describe(command: &Command, line: &str) -> String {
+    let mut words = Vec::new();
+    for word in [command.get_program()].into_iter().chain(command.get_args()) {
+        let word = if word == line { "SCRIPT".into() } else { word.to_string_lossy() };
+        words.push(if word.contains(' ') { format!("'{word}'") } else { word.into_owned() });
+    }
+    words.join(" ")
+}

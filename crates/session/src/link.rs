@@ -10,6 +10,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use farprof_log::Logged;
 use farprof_wire::link::{receive, send};
 use farprof_wire::session::{Packet, Stream};
 use serde::Serialize;
@@ -164,7 +165,7 @@ impl<M: Serialize> Link<M> {
         let (sender, receiver) = (shared.clone(), shared.clone());
         thread::spawn(move || {
             // The receiving thread reports a broken link, after the messages that came before it.
-            let _ = sender.send_all(to);
+            sender.send_all(to).ok_or_log("write to the link");
             sender.end(|state| state.sending_over = true);
         });
         thread::spawn(move || {
@@ -183,6 +184,11 @@ impl<M: Serialize> Link<M> {
 
     pub fn send(&self, message: M) {
         self.shared.queue(&mut lock(&self.shared.state), &Packet::Message(message));
+    }
+
+    /// How many messages wait for the pipe.
+    pub fn backlog(&self) -> usize {
+        lock(&self.shared.state).urgent.len()
     }
 
     /// The one writer of `stream`. Dropping it ends the stream.

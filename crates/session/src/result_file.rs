@@ -8,6 +8,7 @@ use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use farprof_log::Logged;
 use farprof_wire::session::Keep;
 use farprof_wire::{
     Chunk, ChunkKind, Decoded, FILE_HEADER_BYTES, FormatError, Note, RUN_SEGMENT, Record, SealedChunk,
@@ -49,7 +50,7 @@ pub fn run_chunk(source: u16, records: &[Record]) -> io::Result<SealedChunk> {
 /// locks, and on Windows one would keep readers out.
 fn mark_as_growing(file: &File) {
     if cfg!(unix) {
-        let _ = file.lock();
+        file.lock().ok_or_log("lock the result");
     }
 }
 

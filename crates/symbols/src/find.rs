@@ -4,6 +4,7 @@ use std::io::{self, Read};
 use std::sync::Arc;
 
 use farprof_elf::{Elf, ElfError};
+use farprof_log::{Logged, info};
 use farprof_wire::Identity;
 use object::{Object, ObjectSection, SectionKind};
 
@@ -26,10 +27,14 @@ impl Found {
         let elf = match place.file.extension().and_then(|extension| extension.to_str()) {
             Some("xz") => unpack_xz(io::BufReader::new(file), limit),
             Some("gz") => unpack(flate2::read::GzDecoder::new(file), limit),
-            Some("zst") => unpack(ruzstd::decoding::StreamingDecoder::new(file).ok()?, limit),
+            Some("zst") => unpack(
+                ruzstd::decoding::StreamingDecoder::new(file)
+                    .ok_or_log(format_args!("unpack {}", place.shown))?,
+                limit,
+            ),
             _ => Elf::open(&file),
         };
-        Some(Self { elf: Arc::new(elf.ok()?), place })
+        Some(Self { elf: Arc::new(elf.ok_or_log(format_args!("read {} as ELF", place.shown))?), place })
     }
 
     pub fn has_dwarf(&self) -> bool {
@@ -58,7 +63,9 @@ fn unpack_xz(from: impl Read, limit: u64) -> Result<Elf, ElfError> {
 /// The symbols that Fedora and its kin leave in a stripped file.
 pub fn mini_debug_info(elf: &Elf, places: &Places) -> Option<Arc<Elf>> {
     let packed = &elf.bytes()[elf.section(".gnu_debugdata")?.stored];
-    unpack_xz(packed, unpacked_limit(packed.len() as u64, places)).ok().map(Arc::new)
+    unpack_xz(packed, unpacked_limit(packed.len() as u64, places))
+        .ok_or_log("unpack .gnu_debugdata")
+        .map(Arc::new)
 }
 
 /// What other files must agree with, to be taken for the same build as `elf`.
@@ -216,6 +223,7 @@ impl<'a> Search<'a> {
     fn consider(&mut self, place: Located) -> bool {
         let shown = format!("{}{}", self.places.side, place.shown);
         if self.take(place) == Some(false) {
+            info!("{shown} is of another build");
             self.other_build = Some(shown);
         }
         self.is_done()

@@ -8,6 +8,7 @@ use std::fs::{self, File};
 use std::ops::Range;
 use std::sync::Arc;
 
+use farprof_log::Logged;
 use farprof_wire::{AddressLines, Identity, SourceSpan, Symbol, SymbolLevel, SymbolStatus};
 use rustc_hash::FxHashMap;
 
@@ -121,7 +122,7 @@ pub fn running_build_id(module: Option<&str>) -> Option<Vec<u8>> {
     let path = module.map_or("/sys/kernel/notes".to_owned(), |module| {
         format!("/sys/module/{module}/notes/.note.gnu.build-id")
     });
-    let notes = fs::read(path).ok()?;
+    let notes = fs::read(&path).ok_or_log(format_args!("read the build-id in {path:?}"))?;
     // A note is the lengths of its name and its value, its type, its name and its value.
     let at = (8..notes.len()).step_by(4).find(|at| notes[*at..].starts_with(GNU_BUILD_ID))?;
     notes[at + GNU_BUILD_ID.len()..].get(..notes[at - 4].into()).map(<[u8]>::to_vec)

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use farprof_elf::{Elf, ElfAddr, ElfError, GoFrame, GoFunction, GoTable, Machine};
+use farprof_log::info;
 use farprof_unwind::ElfTables;
 use farprof_wire::{AddressLines, Identity, SourceFrame, SourceSpan, Symbol, SymbolLevel, SymbolStatus};
 use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
@@ -102,6 +103,11 @@ impl ModuleSymbols {
             }
             _ => {}
         }
+        if !searched.is_empty() {
+            info!("{path}: looked for debug data in {}", searched.join(", "));
+        }
+        let SymbolStatus { level, found, advice, .. } = &this.status;
+        info!("{path}: names at level {level:?} from {found:?}. {}", advice.as_deref().unwrap_or_default());
         if this.status.level < SymbolLevel::Lines {
             this.status.searched = searched;
         }

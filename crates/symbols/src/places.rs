@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use farprof_elf::Elf;
+use farprof_log::Logged;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub const DEBUG_DIRECTORY: &str = "/usr/lib/debug";
@@ -125,7 +126,7 @@ impl Located {
     /// Opening a pipe can block, opening a device can act, and files in /proc claim no size.
     pub fn open(&self) -> Option<File> {
         fs::metadata(&self.file).ok().filter(|about| about.is_file() && about.len() > 0)?;
-        File::open(&self.file).ok()
+        File::open(&self.file).ok_or_log(format_args!("open {}", self.shown))
     }
 }
 
@@ -190,8 +191,8 @@ impl Directories {
                     files.entry(name).or_default().push(path);
                 } else if !path.ends_with(".git") && path.canonicalize().is_ok_and(|real| seen.insert(real)) {
                     let first = pending.len();
-                    pending
-                        .extend(fs::read_dir(path).into_iter().flatten().flatten().map(|entry| entry.path()));
+                    let entries = fs::read_dir(&path).logged(format_args!("list {}", path.display()));
+                    pending.extend(entries.into_iter().flatten().flatten().map(|entry| entry.path()));
                     pending[first..].sort_unstable_by(|a, b| b.cmp(a));
                 }
             }

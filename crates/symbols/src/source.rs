@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::path::Path;
 
+use farprof_log::{Logged, info};
 use farprof_wire::{AddressLines, SourceSpan, SourceText};
 
 use crate::Places;
@@ -74,17 +75,25 @@ impl SourceFile {
         let mut best: Option<Self> = None;
         for (place, is_only) in exact.chain(similar) {
             let Some(file) = Self::read(&place, is_only, span, places) else { continue };
+            info!("source {} is {}. {}", span.path, place.shown, file.doubt.as_deref().unwrap_or_default());
             if file.doubt.is_none() {
                 return Some(file);
             }
             best.get_or_insert(file);
+        }
+        if best.is_none() {
+            info!("source {} was not found", span.path);
         }
         best
     }
 
     fn read(place: &Located, is_only: bool, span: &SourceSpan, places: &Places) -> Option<Self> {
         let mut bytes = Vec::new();
-        place.open()?.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok()?;
+        place
+            .open()?
+            .take(MAX_FILE_BYTES)
+            .read_to_end(&mut bytes)
+            .ok_or_log(format_args!("read {}", place.shown))?;
         if bytes.contains(&0) {
             return None;
         }

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use farprof_elf::Elf;
+use farprof_log::Logged;
 use object::read::elf::{ElfFile, FileHeader, SectionHeader, Sym};
 use object::{Endianness, Object, ObjectSymbol, elf};
 
@@ -72,7 +73,7 @@ impl SymbolTable {
         kind: elf::SectionType,
     ) -> Option<Self> {
         let (endian, sections) = (file.endian(), file.elf_section_table());
-        let table = sections.symbols(endian, elf.bytes(), kind).ok()?;
+        let table = sections.symbols(endian, elf.bytes(), kind).ok_or_log("read a symbol table")?;
         let (start, size) = sections.section(table.string_section()).ok()?.file_range(endian)?;
         let names = start as usize..start.checked_add(size)? as usize;
         let strings = elf.bytes().get(names.clone())?;

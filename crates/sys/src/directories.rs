@@ -4,6 +4,8 @@ use std::fs::DirBuilder;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use farprof_log::info;
+
 /// The agent's own directory comes first. An agent that an administrator installed cannot write there.
 fn candidates() -> impl Iterator<Item = PathBuf> {
     let agents = std::env::current_exe().ok().and_then(|agent| Some(agent.parent()?.to_owned()));
@@ -29,7 +31,11 @@ pub fn existing() -> Vec<PathBuf> {
 /// Each private directory that there is or can be, the best first. It is made when it is reached.
 pub fn private() -> impl Iterator<Item = PathBuf> {
     candidates().filter(|base| {
-        let _ = DirBuilder::new().mode(0o700).create(base);
-        is_private(base)
+        let made = DirBuilder::new().mode(0o700).create(base);
+        let is_usable = is_private(base);
+        if let (false, Err(error)) = (is_usable, made) {
+            info!("{} is no private directory of ours, and cannot be made: {error}", base.display());
+        }
+        is_usable
     })
 }

@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::io;
 use std::os::unix::fs::FileExt;
 
+use farprof_log::Logged;
 use farprof_unwind::{Memory, StackCopy};
 
 use crate::clock;
@@ -20,9 +21,12 @@ pub fn read_process(tid: u32, address: u64, into: &mut [u8]) -> io::Result<usize
     match usize::try_from(read).map_err(|_| io::Error::last_os_error()) {
         // Docker's filter long refused this call to those whom it let read the file.
         Err(error) if matches!(error.raw_os_error(), Some(libc::EPERM | libc::ENOSYS)) => {
-            std::fs::File::open(format!("/proc/{tid}/mem"))?.read_at(into, address)
+            let path = format!("/proc/{tid}/mem");
+            std::fs::File::open(&path).logged(format_args!("open {path}"))?.read_at(into, address)
         }
-        result => result,
+        // Callers try addresses that may not be mapped, so that is not worth logging.
+        Err(error) if error.raw_os_error() == Some(libc::EFAULT) => Err(error),
+        result => result.logged(format_args!("read the memory of thread {tid}")),
     }
 }
 

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
 
+use farprof_log::Logged;
 pub use perf_event_open_sys::bindings::{self as abi, perf_event_attr as Attr};
 use perf_event_open_sys::ioctls;
 
@@ -84,8 +85,12 @@ impl Event {
             Watch::Everything => -1,
         };
         let cpu = cpu.map_or(-1, |cpu| cpu as i32);
+        let (kind, config) = (attr.type_, attr.config);
         // SAFETY: `attr` is a whole structure of the size that it states.
-        let fd = checked(unsafe { perf_event_open_sys::perf_event_open(&mut attr, pid, cpu, leader, 0) })?;
+        let fd = checked(unsafe { perf_event_open_sys::perf_event_open(&mut attr, pid, cpu, leader, 0) })
+            .logged(format_args!(
+                "open perf event type {kind}, config {config:#x} on pid {pid}, CPU {cpu}"
+            ))?;
         // SAFETY: the descriptor is new, and nothing else owns it.
         let file = unsafe { File::from_raw_fd(fd) };
         // Kernels before 3.14 lack the flag that does this.
@@ -97,7 +102,7 @@ impl Event {
     pub fn set_enabled(&self, enabled: bool) -> io::Result<()> {
         let request = if enabled { ioctls::ENABLE } else { ioctls::DISABLE };
         // SAFETY: neither request takes a pointer.
-        checked(unsafe { request(self.file.as_raw_fd(), 0) }).map(drop)
+        checked(unsafe { request(self.file.as_raw_fd(), 0) }).map(drop).logged("switch a perf event")
     }
 
     /// Sends this event's records to a ring on the same CPU, with the same clock.
@@ -117,7 +122,7 @@ impl Event {
 
     fn read(&self) -> io::Result<(Counts, u64)> {
         let mut bytes = [0; 40];
-        let length = (&self.file).read(&mut bytes)?;
+        let length = (&self.file).read(&mut bytes).logged("read a perf event")?;
         let mut words = bytes[..length].as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word));
         let value = words.next().unwrap_or(0);
         let mut field =

@@ -4,9 +4,13 @@ use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use farprof_log::Logged;
+
 /// A small file's text, trimmed.
+#[track_caller]
 pub fn read_text(path: impl AsRef<Path>) -> Option<String> {
-    fs::read(path).ok().map(|bytes| String::from_utf8_lossy(&bytes).trim().to_owned())
+    let bytes = fs::read(&path).ok_or_log(format_args!("read {}", path.as_ref().display()))?;
+    Some(String::from_utf8_lossy(&bytes).trim().to_owned())
 }
 
 /// The value on the first line of the form `key: value` or `key=value`.
@@ -27,7 +31,8 @@ pub fn name_of(path: &Path) -> String {
 }
 
 fn numbered_entries(directory: &str) -> Vec<u32> {
-    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let entries =
+        fs::read_dir(directory).logged(format_args!("list {directory}")).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 
@@ -123,7 +128,7 @@ pub fn live_directory(pid: u32) -> String {
 }
 
 pub fn read_maps(pid: u32) -> io::Result<Vec<u8>> {
-    fs::read(format!("{}/maps", live_directory(pid)))
+    fs::read(format!("{}/maps", live_directory(pid))).logged(format_args!("read the mappings of pid {pid}"))
 }
 
 pub fn parse_maps(maps: &[u8]) -> impl Iterator<Item = Mapping<'_>> {

@@ -6,6 +6,8 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 
+use farprof_log::Logged;
+
 /// The largest set of general registers: aarch64's 34 words.
 const REGISTER_BYTES: usize = 34 * 8;
 
@@ -14,7 +16,13 @@ const REGISTER_BYTES: usize = 34 * 8;
 unsafe fn request(request: libc::c_uint, tid: u32, address: usize, data: usize) -> io::Result<()> {
     // SAFETY: the caller vouches for `data`, and no request here takes `address` as a pointer.
     let status = unsafe { libc::syscall(libc::SYS_ptrace, request, tid, address, data) };
-    if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    let outcome = if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) };
+    // `probe` expects its request, on no thread, to fail.
+    if tid == 0 {
+        outcome
+    } else {
+        outcome.logged(format_args!("make ptrace request {request:#x} of thread {tid}"))
+    }
 }
 
 fn plain_request(kind: libc::c_uint, tid: u32, number: usize) -> io::Result<()> {
@@ -25,7 +33,7 @@ fn plain_request(kind: libc::c_uint, tid: u32, number: usize) -> io::Result<()> 
 /// Fails if the system call is filtered out or absent. It touches no process.
 pub fn probe() -> io::Result<()> {
     match plain_request(libc::PTRACE_SEIZE as _, 0, 0) {
-        Err(error) if error.raw_os_error() != Some(libc::ESRCH) => Err(error),
+        Err(error) if error.raw_os_error() != Some(libc::ESRCH) => Err(error).logged("use ptrace"),
         _ => Ok(()),
     }
 }

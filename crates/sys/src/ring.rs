@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use farprof_log::Logged;
 use rustix::mm::{MapFlags, ProtFlags};
 
 use crate::perf::{Event, abi};
@@ -34,8 +35,9 @@ impl Ring {
         let protection = ProtFlags::READ | ProtFlags::WRITE;
         // SAFETY: the kernel picks the address, so no other mapping is replaced.
         let base = unsafe {
-            rustix::mm::mmap(ptr::null_mut(), page + size, protection, MapFlags::SHARED, &owner, 0)?
+            rustix::mm::mmap(ptr::null_mut(), page + size, protection, MapFlags::SHARED, &owner, 0)
         };
+        let base = base.logged(format_args!("map a ring of {size} bytes"))?;
         let control = NonNull::new(base.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
         Ok(Self { owner, control, page, size, tail: 0 })
     }

@@ -5,6 +5,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
+use farprof_log::Logged;
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
 
 use crate::procfs::read_text;
@@ -17,9 +18,10 @@ pub fn events_directory() -> Option<&'static Path> {
 
 /// For a target that has not mounted tracefs. It is attached nowhere, and ends with this process.
 static OWN_MOUNT: LazyLock<Option<(PathBuf, OwnedFd)>> = LazyLock::new(|| {
-    let context = fsopen("tracefs", FsOpenFlags::FSOPEN_CLOEXEC).ok()?;
-    fsconfig_create(&context).ok()?;
-    let mount = fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_RDONLY).ok()?;
+    let context = fsopen("tracefs", FsOpenFlags::FSOPEN_CLOEXEC).ok_or_log("open tracefs")?;
+    fsconfig_create(&context).ok_or_log("create tracefs")?;
+    let mount = fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::MOUNT_ATTR_RDONLY)
+        .ok_or_log("mount tracefs")?;
     Some((format!("/proc/self/fd/{}/events", mount.as_raw_fd()).into(), mount))
 });
 

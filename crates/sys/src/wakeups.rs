@@ -2,6 +2,8 @@
 
 use std::num::NonZeroU64;
 
+use farprof_log::Logged;
+
 /// The default is 50 µs.
 const TIMER_SLACK_NS: u64 = 5_000;
 /// The least that the kernel allows.
@@ -10,7 +12,7 @@ const SLICE_NS: u64 = 100_000;
 /// Asks for exact timers and, from Linux 6.12 on, for short turns that come sooner. It needs no right,
 /// and gives no larger share of the CPU. If it is refused, wake-ups are only later.
 pub fn hasten() {
-    let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(TIMER_SLACK_NS));
+    rustix::thread::set_current_timer_slack(NonZeroU64::new(TIMER_SLACK_NS)).ok_or_log("set the timer slack");
     let size = size_of::<libc::sched_attr>() as u32;
     // SAFETY: a zeroed `sched_attr` is valid, and each call uses at most `size` bytes of it.
     unsafe {

@@ -21,6 +21,8 @@ pub struct Plan {
     pub naming: Naming,
     /// The file that a launched program starts from. The supervisor fills it in.
     pub program: Vec<u8>,
+    /// Whether to send [`FromCollector::Log`]. The supervisor fills it in.
+    pub debug_log: bool,
 }
 
 /// The settings of `--knob`. Each analysis reads its own.
@@ -176,6 +178,7 @@ pub enum FromCollector {
     Chunk(SealedChunk),
     /// The state after each request, once the program has begun to pause and resume by itself.
     Paused(bool),
+    Log(crate::log::Line),
     /// Every attached process has ended. The collector finishes by itself.
     SubjectEnded,
     /// The cause and the next step. Nothing follows.

@@ -11,6 +11,7 @@ pub mod doctor;
 pub mod fence;
 pub mod format1;
 pub mod link;
+pub mod log;
 pub mod measures;
 pub mod memory;
 pub mod metrics;

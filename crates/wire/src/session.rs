@@ -30,6 +30,8 @@ pub enum Request {
     Processes,
     /// Names more of an existing result. Tasks and their answers follow in turn, in place of packets.
     Rename(crate::collector::Naming),
+    /// Turns the debug log on. The request itself follows.
+    Log,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -186,6 +188,8 @@ pub enum FromSupervisor {
     Results(Vec<u64>),
     Findings(Box<crate::doctor::Findings>),
     Processes(Vec<crate::doctor::RunningProcess>),
+    /// Only after [`Request::Log`].
+    Log(crate::log::Line),
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

@@ -8,6 +8,7 @@ use std::sync::mpsc::channel;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use farprof_log::info;
 use farprof_session::Link;
 use farprof_wire::collector::Plan;
 use farprof_wire::doctor::Trial;
@@ -41,8 +42,10 @@ impl<'a> Sudo<'a> {
 
 pub fn run(analysis: Analysis, sudo: Option<&mut Sudo>) -> Trial {
     let mut trial = Trial { analysis: analysis.name().to_owned(), ..Trial::default() };
+    info!("trying {} under a supervisor of its own", trial.analysis);
     let attempt = collect(analysis, sudo).and_then(|chunks| judge(&chunks, &mut trial));
     trial.failure = attempt.err().map(|error| format!("{error:#}"));
+    info!("{}: {}", trial.analysis, trial.failure.as_deref().unwrap_or("ready"));
     trial.ready = trial.failure.is_none();
     trial
 }
@@ -67,6 +70,9 @@ fn collect(analysis: Analysis, mut sudo: Option<&mut Sudo>) -> Result<Vec<Sealed
     let mut supervisor = supervisor.arg("supervise").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     let (mut to_supervisor, from_supervisor) =
         supervisor.stdin.take().zip(supervisor.stdout.take()).context("the supervisor has no pipes")?;
+    if farprof_log::is_on() {
+        farprof_wire::link::send(&mut to_supervisor, &Request::Log)?;
+    }
     farprof_wire::link::send(&mut to_supervisor, &request)?;
     let from_supervisor = Unfenced::new(io::BufReader::new(from_supervisor));
     let (sender, inbox) = channel::<io::Result<FromSupervisor>>();
@@ -91,6 +97,7 @@ fn collect(analysis: Analysis, mut sudo: Option<&mut Sudo>) -> Result<Vec<Sealed
                     None => break None,
                 }
             }
+            Ok(Ok(FromSupervisor::Log(line))) => farprof_log::forward(line),
             Ok(Ok(_)) => {}
             _ => break None,
         }

@@ -10,6 +10,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::anyhow;
+use farprof_log::{Logged, info};
 use farprof_session::{invalid, records_of};
 use farprof_wire::collector::{FromCollector, ToCollector};
 use farprof_wire::link::{receive, send};
@@ -69,6 +70,7 @@ pub fn spawn(sudo: bool) -> anyhow::Result<Spawned> {
             true => anyhow!("cannot run sudo: {error}\nLog in as root, or leave out --sudo."),
             false => anyhow!("cannot start the collector: {error}"),
         })?;
+    info!("spawned {} as pid {}", if sudo { "sudo for the collector" } else { "the collector" }, child.id());
     Ok(Spawned { pid: child.id(), stdin, stdout, stderr })
 }
 
@@ -91,11 +93,11 @@ impl Collector {
 
     /// A collector that has gone is noticed by its stdout.
     pub fn send(&mut self, message: &ToCollector) {
-        let _ = send(&self.stdin, message);
+        send(&self.stdin, message).ok_or_log("write to the collector");
     }
 
     pub fn give_password(&mut self, password: &str) {
-        let _ = self.stdin.write_all(format!("{password}\n").as_bytes());
+        self.stdin.write_all(format!("{password}\n").as_bytes()).ok_or_log("answer sudo");
     }
 
     pub fn correct_clock(&self, ahead_ns: i64) {
@@ -139,10 +141,15 @@ fn relay(
                 storing = false;
                 CollectorEvent::NotStored(error)
             }
+            Ok(FromCollector::Log(line)) => {
+                farprof_log::forward(line);
+                continue;
+            }
             Ok(last @ (FromCollector::Done | FromCollector::Failed(_))) => return CollectorEvent::Said(last),
             Ok(message) => CollectorEvent::Said(message),
             // The symbolizer may hold stderr open a little longer.
-            Err(_) => {
+            Err(error) => {
+                info!("the collector has gone without a last message: {error}");
                 return CollectorEvent::Vanished(
                     last_words.recv_timeout(Duration::from_secs(2)).unwrap_or_default(),
                 );

@@ -17,6 +17,7 @@ use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::Context;
+use farprof_log::{Logged, info};
 use farprof_session::{ResultFile, SNAPSHOT_DELAY, invalid, lock};
 use farprof_wire::Record;
 use farprof_wire::link::{receive, send};
@@ -149,6 +150,8 @@ impl Recorder {
         let described = File::create(directory.join(ABOUT)).and_then(|file| send(file, &self.about));
         let described = described.and_then(|()| recordings::describe(directory));
         if let Some(link) = link {
+            info!("detaching to record in {}, which ends this log", directory.display());
+            farprof_log::flush();
             link.send(match &described {
                 Ok(recording) => FromSupervisor::Detached(recording.clone()),
                 Err(error) => FromSupervisor::Finished(Outcome {
@@ -170,8 +173,8 @@ impl Recorder {
     /// Errors have nobody to go to. The result is valid as it stands, and reads as cut off.
     pub fn finish(self, outcome: &Outcome) {
         let mut result = lock(&self.shared.result);
-        let _ = result.append_records(0, &outcome.records());
-        let _ = result.remove_dropped();
+        result.append_records(0, &outcome.records()).ok_or_log("write the recording's outcome");
+        result.remove_dropped().ok_or_log("trim the recording");
         // The connection must last until the outcome is sent, and our exit ends it.
         std::mem::forget(self.attached.map(|(tether, _removed)| tether));
     }

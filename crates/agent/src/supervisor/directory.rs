@@ -4,6 +4,7 @@ use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
 
 use anyhow::Context;
+use farprof_log::Logged;
 
 /// A new private directory, which is removed with all in it unless it is kept.
 pub fn create(parent: &str, prefix: &str) -> anyhow::Result<tempfile::TempDir> {
@@ -12,6 +13,7 @@ pub fn create(parent: &str, prefix: &str) -> anyhow::Result<tempfile::TempDir> {
         let parent = base.join(parent);
         let made = DirBuilder::new().mode(0o700).recursive(true).create(&parent);
         made.and_then(|()| tempfile::Builder::new().prefix(prefix).tempdir_in(parent))
+            .logged(format_args!("make a directory in {}", base.display()))
             .map_err(|error| refusals.push(error.to_string()))
             .ok()
     });

@@ -175,7 +175,10 @@ fn find(program: &Path, search_path: Option<&OsStr>) -> anyhow::Result<PathBuf> 
                 true => format!("It is in {}: write ./{name}", here.display()),
                 false => "Give its path, or set PATH with --login, --setup or --env.".to_owned(),
             };
-            format!("cannot run {name}: it was not found on the PATH ({})\n{step}", search_path.display())
+            format!(
+                "cannot run {name}: it was not found on the PATH (PATH={})\n{step}",
+                search_path.display()
+            )
         });
     }
     match program.metadata() {

@@ -6,6 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use farprof_log::Logged;
+
 use super::launcher::Resolved;
 
 /// The status with which the loaders of glibc and musl give up.
@@ -48,7 +50,7 @@ pub fn ask_loader(program: &Resolved) -> Option<String> {
         .current_dir(directory)
         .stdin(Stdio::null())
         .output();
-    advice(&listed.ok()?.stderr)
+    advice(&listed.ok_or_log("ask the loader for missing libraries")?.stderr)
 }
 
 /// What to tell the user, if `stderr` holds a loader's complaint.

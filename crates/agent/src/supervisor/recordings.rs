@@ -10,6 +10,7 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, anyhow, bail, ensure};
+use farprof_log::Logged;
 use farprof_sys::procfs::{entries, name_of};
 use farprof_wire::FILE_HEADER_BYTES;
 use farprof_wire::link::{receive, send};
@@ -28,6 +29,7 @@ pub fn serve(pipes: Pipes) -> anyhow::Result<()> {
     link.send(FromSupervisor::Recordings(list()));
     if let Some(ToSupervisor::Recording { id, control }) = next_message(&link, &inbox) {
         let failure = obey(&link, &inbox, &id, &control).err().map(|error| format!("{error:#}"));
+        farprof_log::flush();
         link.send(FromSupervisor::Finished(Outcome { failure, ..Outcome::default() }));
     }
     link.close();
@@ -35,7 +37,11 @@ pub fn serve(pipes: Pipes) -> anyhow::Result<()> {
 }
 
 pub fn list() -> Vec<Recording> {
-    directories().filter_map(|directory| describe(&directory).ok()).collect()
+    directories()
+        .filter_map(|directory| {
+            describe(&directory).ok_or_log(format_args!("read the recording in {}", directory.display()))
+        })
+        .collect()
 }
 
 pub fn next_message(link: &HostLink, inbox: &Inbox) -> Option<ToSupervisor> {
@@ -57,10 +63,11 @@ fn frozen(directory: &Path) -> Vec<PathBuf> {
 
 /// `None` when the recording has ended.
 fn ask(directory: &Path, control: &Control) -> Option<Answer> {
-    let socket = detached::with_socket_path(directory, UnixStream::connect).ok()?;
+    let socket = detached::with_socket_path(directory, UnixStream::connect)
+        .ok_or_log(format_args!("reach a recorder in {}", directory.display()))?;
     // One recorder that is stopped must not hang the listing.
     socket.set_read_timeout((*control == Control::Status).then_some(Duration::from_secs(5))).ok()?;
-    send(&socket, control).and_then(|()| receive(&socket)).ok()
+    send(&socket, control).and_then(|()| receive(&socket)).ok_or_log("get an answer from the recorder")
 }
 
 pub fn describe(directory: &Path) -> io::Result<Recording> {

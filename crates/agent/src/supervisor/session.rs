@@ -15,6 +15,7 @@ use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, anyhow};
+use farprof_log::{Logged, info};
 use farprof_sys::{children, signals};
 use farprof_wire::collector::{FromCollector, LoginUser, Subject, ToCollector, Usage};
 use farprof_wire::session::*;
@@ -102,6 +103,9 @@ pub fn run(request: Collect, pipes: Pipes) -> anyhow::Result<()> {
     watch_signals(events.clone());
     let from_host = events.clone();
     let link = pipes.open(move |message| drop(from_host.send(Event::Host(message))));
+    if parent.is_some() {
+        info!("Yama's ptrace_scope is 1, so the collector was made the supervisor's parent");
+    }
     let mut session = Session {
         paused: request.plan.start_paused,
         request,
@@ -219,7 +223,9 @@ impl Session {
             (self.launched.forwarding, self.launched.open_outputs) = (Some(forwarding), 2);
             streams
         };
-        self.tree.pid = Some(program::start(launch, streams, self.events.clone())?);
+        let pid = program::start(launch, streams, self.events.clone())?;
+        info!("spawned the launcher as pid {pid}");
+        self.tree.pid = Some(pid);
         Ok(())
     }
 
@@ -253,19 +259,21 @@ impl Session {
         let now = Instant::now();
         let due = |at: &mut Option<Instant>| at.take_if(|at| *at <= now).is_some();
         if due(&mut self.link_dead_at()) {
+            info!("the host has fallen silent");
             self.lose_host();
         }
         if due(&mut self.resume_at) {
             self.obey(Control::Resume);
         }
         if due(&mut self.stop_at) {
+            info!("stopping: the duration is over");
             self.stop(Signal::TERM);
         }
         if due(&mut self.abandon_at)
             && let Some(group) =
                 self.collector.take().and_then(|collector| Pid::from_raw(collector.pid as i32))
         {
-            let _ = rustix::process::kill_process_group(group, Signal::KILL);
+            rustix::process::kill_process_group(group, Signal::KILL).ok_or_log("kill the collector");
         }
         self.outcome.notes.extend(self.tree.meet_deadline());
     }
@@ -279,7 +287,10 @@ impl Session {
             Event::Signal(libc::SIGCHLD) => {
                 return self.tree.reap().map_or(Ok(()), |status| self.program_ended(status));
             }
-            Event::Signal(_) => self.stop(Signal::TERM),
+            Event::Signal(signal) => {
+                info!("stopping: signal {signal} has arrived");
+                self.stop(Signal::TERM);
+            }
             Event::Pushed(_) | Event::Held(_) if self.phase == Phase::Ending => {}
             Event::Pushed(stored) => return stored.and_then(|()| self.start_launcher()),
             Event::Held(held) => self.launched.held = Some(held?),
@@ -321,6 +332,7 @@ impl Session {
                 self.tree.end(Signal::KILL);
             }
             (ToSupervisor::Interrupt, _) => {
+                info!("stopping: the user has interrupted");
                 self.interrupted = true;
                 self.stop(Signal::INT);
             }
@@ -330,7 +342,10 @@ impl Session {
 
     fn obey(&mut self, control: Control) {
         match control {
-            Control::Stop => self.stop(Signal::TERM),
+            Control::Stop => {
+                info!("stopping: the host has asked for it");
+                self.stop(Signal::TERM);
+            }
             _ if self.phase != Phase::Recording => {}
             Control::Pause | Control::Resume => {
                 // The user's word replaces --resume-after.
@@ -386,6 +401,7 @@ impl Session {
                 return Ok(());
             }
         };
+        info!("recording has failed: {failure}");
         self.collector = None;
         if self.phase != Phase::Recording || self.launch().is_none() {
             return Err(anyhow!(failure));
@@ -411,6 +427,7 @@ impl Session {
             let mut plan = Box::new(self.request.plan.clone());
             plan.program =
                 self.launched.held.as_ref().map(|held| held.resolved.full_path()).unwrap_or_default();
+            plan.debug_log = farprof_log::is_on();
             self.tell_collector(ToCollector::Start { plan, subject, user });
             self.phase = Phase::Arming;
         } else if std::mem::replace(&mut self.phase, Phase::AwaitingGo) == Phase::Preparing {
@@ -421,6 +438,10 @@ impl Session {
     fn begin(&mut self, variables: &[(String, String)]) -> anyhow::Result<()> {
         if let Some(held) = &self.launched.held {
             self.launched.launchers_usage = held.release(variables)?;
+            info!("the program runs: {}", String::from_utf8_lossy(&held.resolved.full_path()));
+            for (name, _) in variables {
+                info!("added {name} to the program's environment");
+            }
         }
         self.phase = Phase::Recording;
         self.stop_at = self.request.duration.map(|duration| Instant::now() + duration);
@@ -433,6 +454,7 @@ impl Session {
     }
 
     fn program_ended(&mut self, status: ExitStatus) -> anyhow::Result<()> {
+        info!("the program has ended with {status}");
         match self.phase {
             Phase::Ending => return Ok(()),
             Phase::Recording => {}
@@ -497,6 +519,7 @@ impl Session {
     }
 
     fn fail(&mut self, error: anyhow::Error) {
+        info!("stopping: {error:#}");
         self.outcome.failure.get_or_insert(format!("{error:#}"));
         self.stop(Signal::TERM);
     }
@@ -532,6 +555,8 @@ impl Session {
             recorder.finish(&self.outcome);
         }
         if let Some(link) = self.link {
+            info!("finished");
+            farprof_log::flush();
             link.send(FromSupervisor::Finished(self.outcome));
             link.close();
         }

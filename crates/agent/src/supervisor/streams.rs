@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::mpsc::Sender;
 use std::thread;
 
+use farprof_log::Logged;
 use farprof_session::StreamWriter;
 use farprof_wire::session::Stream;
 use rustix::event::{PollFd, PollFlags, poll};
@@ -39,7 +40,7 @@ pub fn forward(link: &HostLink, events: &Sender<Event>) -> io::Result<([OwnedFd;
         thread::spawn(move || {
             let mut tail = Vec::new();
             // An error closes the pipe, so the program learns that nobody reads it.
-            let _ = pump(from, to, &finished, &mut tail);
+            pump(from, to, &finished, &mut tail).ok_or_log("forward the program's output");
             events.send(Event::OutputEnded(stream, tail))
         });
         Ok(programs_end.into())

@@ -3,6 +3,7 @@
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
+use farprof_log::{Logged, info};
 use farprof_sys::{children, signals};
 use farprof_wire::Note;
 use farprof_wire::collector::Usage;
@@ -63,6 +64,7 @@ impl ProcessTree {
 
     /// Asks every member to end. Those that stay are killed at the deadline.
     pub fn end(&mut self, signal: Signal) {
+        info!("sending signal {} to the program and its descendants", signal.as_raw());
         self.kill_at = self.signal_all(Some(signal)).then(|| Instant::now() + GRACE);
         self.killed = signal == Signal::KILL;
     }
@@ -94,7 +96,10 @@ impl ProcessTree {
         for process in found.iter().filter(|process| Some(process.group) != spared) {
             if let Some((pid, signal)) = Pid::from_raw(process.pid as i32).zip(signal) {
                 // A stopped process would not act on the signal.
-                let _ = [signal, Signal::CONT].map(|signal| rustix::process::kill_process(pid, signal));
+                for signal in [signal, Signal::CONT] {
+                    rustix::process::kill_process(pid, signal)
+                        .ok_or_log(format_args!("signal pid {}", process.pid));
+                }
             }
         }
         !found.is_empty()

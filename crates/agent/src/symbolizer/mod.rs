@@ -6,4 +6,4 @@ mod process;
 mod rename;
 
 pub use process::run;
-pub use rename::rename;
+pub use rename::{log_between_answers, rename};

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 
 use farprof_elf::Elf;
+use farprof_log::{Logged, info};
 use farprof_symbols::*;
 use farprof_wire::collector::Naming;
 use farprof_wire::{Module, ModuleId, ModuleKind, SymbolStatus, link};
@@ -23,17 +24,18 @@ const MIN_MEMORY: u64 = 16 << 20;
 
 /// Lowers this process's priority and limits its memory. Gives what may go to decompression.
 pub fn restrain() -> u64 {
-    let _ = rustix::process::nice(NICENESS);
+    rustix::process::nice(NICENESS).ok_or_log("lower our priority");
     // If memory runs out, the kernel should end this process before any other.
-    let _ = fs::write("/proc/self/oom_score_adj", "1000");
+    fs::write("/proc/self/oom_score_adj", "1000").ok_or_log("write /proc/self/oom_score_adj");
     let memory =
         farprof_sys::free_memory().map_or(MAX_MEMORY, |free| (free / 4).clamp(MIN_MEMORY, MAX_MEMORY));
     let files = getrlimit(Resource::Nofile).maximum;
     for (resource, limit) in
         [(Resource::Data, Some(memory)), (Resource::Core, Some(0)), (Resource::Nofile, files)]
     {
-        let _ = setrlimit(resource, Rlimit { current: limit, maximum: limit });
+        setrlimit(resource, Rlimit { current: limit, maximum: limit }).ok_or_log("set a resource limit");
     }
+    info!("naming as uid {} with at most {} MB", rustix::process::geteuid().as_raw(), memory >> 20);
     memory / 4 * 3
 }
 
@@ -63,6 +65,7 @@ impl Added {
             Elf::open(file).is_ok_and(|elf| !elf.build_id.is_empty() && elf.build_id == self.module.build_id);
         self.lookup = None;
         if !is_same_build {
+            info!("{} was overwritten with another build", self.module.path);
             let why =
                 "It was overwritten during the run. Give a copy of the build that ran with --search-dir.";
             (self.file, self.lookup) = (None, Some(Err(why.to_owned())));
@@ -109,6 +112,7 @@ struct Worker {
 
 /// Serves the socket on stdin until it closes.
 pub fn run() -> anyhow::Result<()> {
+    farprof_collector::symbolizer::start_log_if_asked();
     let memory = restrain();
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let Request::Start(naming) = link::receive(&socket)? else {
@@ -140,6 +144,7 @@ pub fn run() -> anyhow::Result<()> {
             }
             Request::EndSegment { forgotten } => {
                 worker.embed(true)?;
+                farprof_log::flush();
                 worker.answer()?;
                 (worker.names, worker.heat) = (None, Heat::default());
                 for id in &forgotten {
@@ -192,7 +197,10 @@ impl Worker {
         link::send(&self.socket, &Reply::Reading(id))?;
         let names = self.names.get_or_insert_with(|| SegmentNames::new(segment, 0));
         added.check_unchanged();
-        let lookup = added.lookup.take().unwrap_or_else(|| added.open(&self.naming));
+        let lookup = added
+            .lookup
+            .take()
+            .unwrap_or_else(|| added.open(&self.naming).logged(format_args!("name {}", added.module.path)));
         let lookup = match added.lookup.insert(lookup) {
             Ok(lookup) => lookup,
             Err(why) => {

@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use farprof_elf::{Elf, ElfAddr, Machine};
+use farprof_log::Logged;
 use farprof_sys::procfs;
 use farprof_unwind::Arch;
 use object::{Object, ObjectSymbol, SymbolKind};
@@ -92,7 +93,7 @@ impl Allocator {
             if !Path::new(&path).is_file() {
                 return None;
             }
-            let file = File::open(&path).ok()?;
+            let file = File::open(&path).ok_or_log(format_args!("look for an allocator in {path}"))?;
             let elf = Elf::open(&file).ok().filter(is_native)?;
             Self::in_file(file, &elf)
         })
@@ -132,7 +133,8 @@ impl Blindness {
         {
             return Some((Self::SetId, None));
         }
-        let file = File::open(path).ok()?;
+        let file =
+            File::open(path).ok_or_log(format_args!("see whether the shim suits {}", path.display()))?;
         let elf = Elf::open(&file).ok()?;
         if !is_native(&elf) {
             return Some((Self::Foreign, None));

@@ -3,6 +3,7 @@
 
 use anyhow::{Result, bail};
 use farprof_capture::perf::{fields, register_mask};
+use farprof_log::info;
 use farprof_sys::perf::{Attr, Event, Watch, abi};
 use farprof_sys::procfs;
 use farprof_unwind::Arch;
@@ -50,6 +51,7 @@ impl PerfCapabilities {
             // Nothing can be unwound without these, and some kernels that have perf events lack them.
             attr.sample_type = fields::REGS_USER | fields::STACK_USER;
             (attr.sample_regs_user, attr.sample_stack_user) = (register_mask(Arch::NATIVE), 8);
+            info!("trying perf events with {found:?}");
             let Err(error) = Event::open(&attr, Watch::ThisThread, None) else { return Ok(found) };
             let candidates = match error.raw_os_error() {
                 Some(libc::EACCES | libc::EPERM) => vec![&mut found.kernel],

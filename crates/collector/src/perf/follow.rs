@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::AsFd;
 
 use anyhow::{Result, bail};
+use farprof_log::Logged;
 use farprof_sys::perf::{Attr, Counts, Event, Watch};
 use farprof_sys::procfs;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -176,7 +177,7 @@ impl Followed {
             self.may_overlap |= scan > 0;
             let room = most_threads.saturating_sub(self.threads.len());
             if new.len() > room {
-                if self.watch_whole_cpus(rings).is_ok() {
+                if self.watch_whole_cpus(rings).logged("watch whole CPUs in place of many threads").is_ok() {
                     break;
                 }
                 sort_busiest_first(&mut new);

@@ -9,6 +9,7 @@ use std::io;
 
 use anyhow::{Result, bail};
 use farprof_capture::perf::{Layout, Record};
+use farprof_log::info;
 use farprof_sys::perf::{Event, Watch};
 use farprof_sys::ring::Ring;
 
@@ -99,6 +100,7 @@ impl Rings {
             let for_tasks = (batched[0] / 8).clamp(page, MAX_TASK_RING_BYTES.max(page));
             let sizes = [&[for_tasks], &batched[..]].concat();
             let pinned = pinned::pinned(&sizes, page);
+            info!("trying rings of {sizes:?} bytes on each of {} CPUs, within {limit} each", cpus.len());
             let problem = if pinned > limit {
                 "the target has too little free memory\nFree some, or raise the memory limit of the login's control group."
             } else {
@@ -122,6 +124,7 @@ impl Rings {
                     }
                 }
             };
+            info!("those rings are too large: {problem}");
             if !pinned::shrink(&mut batched, page) || batched[0] < 4 * page {
                 bail!("cannot map the sample buffers: {problem}");
             }

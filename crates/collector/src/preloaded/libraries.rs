@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use farprof_log::{Logged, info};
 use farprof_wire::collector::LoginUser;
 use rustix::fs::StatVfsMountFlags;
 use rustix::process::Uid;
@@ -33,7 +34,8 @@ impl Library {
             rustix::thread::set_thread_res_uid(None, Uid::from_raw(user.uid), None)?;
             let mut failure = anyhow!("the target has no private directory");
             for directory in farprof_sys::directories::private() {
-                match self.install_in(&directory) {
+                info!("installing the {} library in {}", self.name, directory.display());
+                match self.install_in(&directory).logged("install it there") {
                     Ok(path) => return Ok(path),
                     Err(error) => failure = error.context(format!("cannot use {}", directory.display())),
                 }

@@ -4,14 +4,18 @@
 //! look, its path may hold another build.
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use farprof_capture::{FileIdentity, LoadedModule, Loader, MappedFile};
 use farprof_elf::Elf;
+use farprof_log::{Logged, info};
 use farprof_sys::{memory, procfs};
 use farprof_wire::{Frame, Module, ModuleId, ResultWriter};
 use rustc_hash::FxHashMap;
@@ -100,7 +104,7 @@ impl Files {
     /// Puts the root of the task with this /proc directory first.
     fn note_root(&mut self, task: &str) -> Option<()> {
         let path = format!("{task}/root");
-        let directory = rustix::fs::stat(&path).ok()?;
+        let directory = rustix::fs::stat(&path).ok_or_log(format_args!("reach {path}"))?;
         let namespace = rustix::fs::stat(format!("{task}/ns/mnt")).map_or(0, |stat| stat.st_ino);
         let key = [namespace, directory.st_dev, directory.st_ino];
         let root = match self.roots.iter().position(|(known, _)| *known == key) {
@@ -130,8 +134,13 @@ impl Files {
             .filter(|_| mapped.identity != FileIdentity::Unknown)
             .map(|link| (CWD, link.as_bytes()));
         for (directory, path) in by_path.chain(by_link) {
+            let shown = Path::new(OsStr::from_bytes(path)).display();
             // Opening a device or a pipe could block, or set something off.
-            let Ok(stat) = rustix::fs::statat(directory, path, AtFlags::empty()) else { continue };
+            let Ok(stat) = rustix::fs::statat(directory, path, AtFlags::empty())
+                .logged(format_args!("find {shown} for {task}"))
+            else {
+                continue;
+            };
             let other_inode = matches!(mapped.identity, FileIdentity::Inode(inode) if inode != stat.st_ino);
             if other_inode || FileType::from_raw_mode(stat.st_mode) != FileType::RegularFile {
                 continue;
@@ -142,11 +151,18 @@ impl Files {
                 return Err(module);
             }
             let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
-            let Ok(file) = rustix::fs::openat(directory, path, flags, Mode::empty()).map(File::from) else {
+            let Ok(file) = rustix::fs::openat(directory, path, flags, Mode::empty())
+                .map(File::from)
+                .logged(format_args!("open {shown} for {task}"))
+            else {
                 continue;
             };
             let stamp = Stamp::of(&file);
-            let (Ok(opened), Ok(elf)) = (rustix::fs::fstat(&file), Elf::open(&file)) else { continue };
+            let (Ok(opened), Ok(elf)) =
+                (rustix::fs::fstat(&file), Elf::open(&file).logged(format_args!("read {shown} as ELF")))
+            else {
+                continue;
+            };
             let version = match mapped.identity {
                 FileIdentity::BuildId(id) if id == elf.build_id => Version::BuildId(id.to_vec()),
                 FileIdentity::BuildId(_) => continue,
@@ -226,6 +242,11 @@ impl Loader for Files {
             },
         };
         let module = LoadedModule::new(mapped, elf, writer);
+        info!(
+            "pid {pid} maps {}: {}",
+            module.definition.path,
+            if module.elf().is_some() { "read" } else { "no ELF file" }
+        );
         if module.elf().is_some() {
             let root = self.roots.first().map(|(_, root)| root.clone());
             self.debug_tables.offer(&module, root.clone());
@@ -267,6 +288,7 @@ fn image_in_memory(pid: u32, mapped: &MappedFile) -> Option<Vec<u8>> {
     })?;
     let mut parts: Vec<_> =
         procfs::parse_maps(&maps).filter(|map| map.inode == own.inode && map.path == own.path).collect();
+    info!("rebuilding {} from the mappings of pid {pid}", String::from_utf8_lossy(own.path));
     // Data comes last, and may share a page with what must not be overwritten.
     parts.reverse();
     let size = parts.iter().map(|map| map.offset.saturating_add(map.end - map.start)).max()?;
@@ -286,8 +308,10 @@ fn image_in_memory(pid: u32, mapped: &MappedFile) -> Option<Vec<u8>> {
 }
 
 fn memory_file(bytes: &[u8]) -> Option<File> {
-    let file = rustix::fs::memfd_create("farprof", MemfdFlags::CLOEXEC).map(File::from).ok();
-    file.filter(|mut file| file.write_all(bytes).is_ok())
+    let file = rustix::fs::memfd_create("farprof", MemfdFlags::CLOEXEC)
+        .map(File::from)
+        .ok_or_log("make a file in memory");
+    file.filter(|mut file| file.write_all(bytes).logged("fill a file in memory").is_ok())
 }
 
 fn in_memory(image: Vec<u8>, version: Version) -> Option<Found> {

@@ -14,6 +14,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use farprof_log::info;
 use farprof_sys::clock::{RunClock, SECOND};
 use farprof_wire::collector::{FromCollector, Plan, Subject, ToCollector, Usage};
 use farprof_wire::{Method, Record, link};
@@ -106,6 +107,7 @@ impl Run {
                 break ending;
             }
         };
+        info!("the recording ends: {ending:?}");
         let usage = if let Ending::Stopped(usage) = ending { usage } else { None };
         let end = End { time: self.sources.sink.now(), usage };
         self.switch_perf(true);
@@ -213,6 +215,7 @@ impl Run {
 
     fn set_paused(&mut self, paused: bool) {
         if self.paused != paused {
+            info!("{}", if paused { "paused" } else { "resumed" });
             self.paused = paused;
             let time = self.sources.sink.now();
             self.switch(paused);
@@ -248,6 +251,9 @@ impl Run {
     }
 
     fn attach(&mut self, pids: &[u32]) -> Result<()> {
+        if !pids.is_empty() {
+            info!("attaching to the running processes {pids:?}");
+        }
         self.sources.perf.attach_planned(pids, &mut self.sources.sink)?;
         let mut outcome = Ok(());
         self.sources.each(|_, source, cx| {
@@ -274,6 +280,7 @@ impl Run {
             default_metric: best.map(|(_, metric)| metric.clone()).unwrap_or_default(),
         };
         if self.method.as_ref() != Some(&method) {
+            info!("method {}: {}", method.name, method.description);
             self.method = Some(method.clone());
             self.sources.sink.run_record(Record::Method(method));
         }

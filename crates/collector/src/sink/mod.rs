@@ -21,6 +21,7 @@ use std::rc::Rc;
 
 use farprof_capture::perf::SampleScratch;
 use farprof_capture::{Capture, Tasks};
+use farprof_log::info;
 use farprof_runtimes::Runtimes;
 use farprof_sys::clock::{self, RunClock, SECOND};
 use farprof_sys::procfs;
@@ -217,6 +218,7 @@ impl Sink {
             self.capture.writer.run_record(record);
         }
         for (kind, count) in std::mem::take(&mut self.losses).into_iter().filter(|(_, count)| *count > 0) {
+            info!("lost {count}: {kind:?}");
             self.capture.writer.record(Record::Loss { time, kind, count });
         }
         let mut flushed = self.capture.flush(end_segment);

@@ -12,11 +12,13 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use farprof_log::{Logged, info};
 use farprof_symbols::Depth;
 use farprof_wire::collector::{LoginUser, Naming};
 use farprof_wire::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::log;
 use super::protocol::{Batch, Death, Reply, Request, Stamp, send_file};
 
 /// A symbolizer that spends this long on one module, even on a busy machine, is stuck.
@@ -83,7 +85,7 @@ impl SymbolizerHandle {
         root: Option<Arc<File>>,
     ) {
         let file = match module.kind {
-            ModuleKind::Kernel => File::open("/proc/kallsyms").ok().map(Arc::new),
+            ModuleKind::Kernel => File::open("/proc/kallsyms").ok_or_log("open /proc/kallsyms").map(Arc::new),
             _ => elf,
         };
         let _ = self.jobs.send(Job::Add(
@@ -114,6 +116,7 @@ struct Process {
     child: Child,
     socket: UnixStream,
     added: FxHashSet<ModuleId>,
+    log: Option<JoinHandle<()>>,
 }
 
 impl Process {
@@ -130,7 +133,9 @@ impl Process {
         if rustix::process::geteuid().as_raw() != user.uid {
             command.uid(user.uid).gid(user.gid);
         }
-        let process = Self { child: command.spawn()?, socket, added: FxHashSet::default() };
+        log::ask(&mut command);
+        let mut child = command.spawn()?;
+        let process = Self { log: log::forward(&mut child), child, socket, added: FxHashSet::default() };
         link::send(&process.socket, &Request::Start(naming.clone()))?;
         Ok(process)
     }
@@ -142,7 +147,8 @@ impl Process {
         }
         // One that is still alive ends when its socket closes. A kill of ours would hide the cause.
         let _ = self.socket.shutdown(Shutdown::Both);
-        match self.child.wait().ok().and_then(|status| status.signal()) {
+        let status = self.child.wait().ok().inspect(|status| info!("the symbolizer has ended with {status}"));
+        match status.and_then(|status| status.signal()) {
             Some(libc::SIGKILL | libc::SIGTERM) => Death::Killed,
             _ => Death::Crashed,
         }
@@ -153,6 +159,9 @@ impl Drop for Process {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();
+        if let Some(log) = self.log.take() {
+            let _ = log.join();
+        }
     }
 }
 
@@ -249,6 +258,9 @@ impl<Deliver: Fn(SealedChunk)> Feeder<Deliver> {
         }
         let mut reading = None;
         let Err(error) = self.exchange(request, &mut reading) else { return Ok(()) };
+        let path =
+            reading.and_then(|id| self.sources.get(&id)).map_or("no module", |source| &source.module.path);
+        info!("the symbolizer failed while it read {path}, and is restarted when needed: {error}");
         let death = self.process.take().map_or(Death::Crashed, |process| process.death(&error));
         let (Some(id), Some(segment)) = (reading, self.segment) else { return Err(None) };
         let earlier = self.sources.get_mut(&id).and_then(|source| source.death.replace(death));
@@ -308,7 +320,7 @@ mod tests {
         let death = |script, kind: io::ErrorKind| {
             let child = Command::new("sh").args(["-c", script]).spawn().unwrap();
             let socket = UnixStream::pair().unwrap().0;
-            Process { child, socket, added: FxHashSet::default() }.death(&kind.into())
+            Process { child, socket, added: FxHashSet::default(), log: None }.death(&kind.into())
         };
         assert!(matches!(death("kill -KILL $$", io::ErrorKind::UnexpectedEof), Death::Killed));
         assert!(matches!(death("ulimit -c 0; kill -ABRT $$", io::ErrorKind::UnexpectedEof), Death::Crashed));

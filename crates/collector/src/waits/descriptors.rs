@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use farprof_log::Logged;
 use rustc_hash::FxHashMap;
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags};
 
@@ -38,7 +39,8 @@ impl Descriptors {
             return Some(known.clone());
         }
         let link = format!("/proc/{pid}/fd/{number}");
-        let name = fs::read_link(&link).ok()?.to_string_lossy().into_owned();
+        let name =
+            fs::read_link(&link).ok_or_log(format_args!("read {link}"))?.to_string_lossy().into_owned();
         let now = self.clock.now();
         let opened = match known.filter(|known| known.name == name) {
             Some(known) => Opened { last_seen: now, ..known.clone() },

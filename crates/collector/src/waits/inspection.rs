@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io::{ErrorKind, Read};
 
+use farprof_log::info;
 use farprof_sys::memory::ThreadMemory;
 use farprof_sys::{clock, procfs};
 use farprof_unwind::{Arch, Memory, Registers, StackCopy};
@@ -126,7 +127,10 @@ pub fn inspect(pid: u32, tid: u32, objects: &mut Objects, sink: &mut Sink) -> Op
                 site: WaitSite { stack: None, cause, task: None },
             });
         }
-        Err(_) => return None,
+        Err(error) => {
+            info!("cannot see where thread {tid} waits: {error}");
+            return None;
+        }
     };
 
     // A 32-bit process numbers its calls differently, and a kernel thread has zeros.

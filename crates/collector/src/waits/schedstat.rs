@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
+use farprof_log::Logged;
+
 /// A thread's `schedstat` file.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Schedstat {
@@ -14,7 +16,7 @@ pub struct Schedstat {
 impl Schedstat {
     pub fn read(path: &str) -> Option<Self> {
         let mut text = [0; 64];
-        let length = File::open(path).ok()?.read_at(&mut text, 0).ok()?;
+        let length = File::open(path).ok_or_log(format_args!("open {path}"))?.read_at(&mut text, 0).ok()?;
         let mut numbers = str::from_utf8(&text[..length]).ok()?.split_ascii_whitespace().flat_map(str::parse);
         Some(Self { ran: numbers.next()?, waited_for_cpu: numbers.next()?, turns: numbers.next()? })
     }

@@ -9,6 +9,7 @@ use std::sync::mpsc::SyncSender;
 use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
+use farprof_log::{Logged, info};
 use farprof_remote::{Client, ConnectOptions, Connection, Progress, Target};
 use farprof_session::{Link, SILENCE_LIMIT, StreamReader};
 use farprof_wire::SealedChunk;
@@ -16,6 +17,7 @@ use farprof_wire::session::*;
 
 use super::session::Event;
 use super::{store, streams};
+use crate::debug_log::{self, TargetLog};
 
 /// The quickest of this many exchanges sets a target's clock.
 const CLOCK_READINGS: u32 = 3;
@@ -127,13 +129,14 @@ impl Member {
     /// Starts the link and its streams. `pushed` is the program, if it is on the host.
     pub fn open(&mut self, connection: Connection, pushed: Option<&Path>, one_of_several: bool) {
         let (report, client) = (self.reporter(), connection.client.clone());
-        let link = Link::open(connection.reader, connection.writer, move |message| match message {
+        let deliver = TargetLog::new(&self.host).intercept(move |message| match message {
             Ok(message) => report(MemberEvent::Said(message, SystemTime::now())),
             Err(error) if error.kind() == io::ErrorKind::InvalidData => {
                 report(MemberEvent::Closed(error.to_string()))
             }
             Err(_) => report(MemberEvent::Closed(client.last_words())),
         });
+        let link = Link::open(connection.reader, connection.writer, deliver);
         let (report, source) = (self.reporter(), self.source);
         self.read_stream(&link, Stream::Profile, move |from| {
             let mut from = BufReader::new(from);
@@ -201,13 +204,15 @@ impl Member {
             .clock
             .best
             .filter(|(round_trip, ahead)| u128::from(ahead.unsigned_abs()) > round_trip.as_nanos() / 2);
-        self.send(ToSupervisor::Go { late, clock_ahead_ns: certain.map_or(0, |(_, ahead)| ahead) });
+        let (_about, clock_ahead_ns) = (debug_log::about(&self.host), certain.map_or(0, |(_, ahead)| ahead));
+        info!("starting {late:?} after the first target; its clock is {clock_ahead_ns} ns ahead");
+        self.send(ToSupervisor::Go { late, clock_ahead_ns });
         self.stage = Stage::Starting;
     }
 
     pub fn stream_ended(&mut self, stream: Stream, result: io::Result<()>) {
         self.open_streams -= 1;
-        let failure = match (stream, result) {
+        let failure = match (stream, result.logged(format_args!("copy the {stream:?} stream to its end"))) {
             (Stream::Profile, Err(error)) if error.kind() == io::ErrorKind::InvalidData => {
                 return self.give_up(format!(
                     "the agent sent damaged data: {error}\nCheck the link, and try again."
@@ -252,6 +257,8 @@ impl Member {
 
     /// Drops the link, or the attempt to make it. What has arrived is still stored.
     pub fn give_up(&mut self, reason: String) {
+        let _about = debug_log::about(&self.host);
+        info!("giving the target up: {reason}");
         self.outcome.get_or_insert_default().failure.get_or_insert(reason);
         self.abandon.store(true, Ordering::SeqCst);
         self.link.iter().for_each(Link::abandon);

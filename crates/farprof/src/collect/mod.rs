@@ -17,6 +17,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Result, anyhow};
+use farprof_log::info;
 use farprof_wire::{ProgramEnd, Record, Run};
 
 use self::member::Member;
@@ -29,6 +30,7 @@ use crate::terminal::say;
 pub fn run(options: &Options) -> Result<ExitCode> {
     let targets = options.targets.list()?;
     let request = request::build(options, targets.len() > 1)?;
+    info!("plan: {:?}, sudo: {}, duration: {:?}", request.plan, request.sudo, request.duration);
     let rank = paths::mpi_rank();
     let (events, inbox) = session::channel();
     interrupt::watch(events.clone())?;
@@ -131,6 +133,7 @@ fn conclude(session: &mut Session, options: &Options, rank: Option<u32>) -> Resu
     match session.store.take() {
         Some(store) if members.iter().any(Member::recorded) => {
             let path = store.finish()?;
+            info!("wrote the result {}", path.display());
             if session.store_error.is_none() {
                 complete(&path, options);
                 if options.long_run.rotate.is_none() {

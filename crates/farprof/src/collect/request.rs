@@ -35,6 +35,7 @@ pub fn build(options: &Options, several_targets: bool) -> Result<Collect> {
     });
     let plan = Plan {
         program: Vec::new(),
+        debug_log: false,
         analysis: options.analysis,
         frequency: options.frequency,
         knobs: knobs::parse(options.analysis, &options.knob)?,

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::mpsc::{Receiver, Sender, SyncSender};
 use std::time::{Duration, Instant, SystemTime};
 
+use farprof_log::info;
 use farprof_remote::{ConnectError, Problem, Progress};
 use farprof_session::SNAPSHOT_DELAY;
 use farprof_wire::session::*;
@@ -15,6 +16,7 @@ use super::options::Options;
 use super::store::Store;
 use super::{password, streams};
 use crate::control::Reply;
+use crate::debug_log;
 use crate::progress::{self, SlowSteps};
 use crate::terminal::say;
 
@@ -100,6 +102,7 @@ impl<'a> Session<'a> {
                         self.stop(ToSupervisor::Control(Control::Stop));
                     }
                     Event::Control(control, reply) => {
+                        info!("`farprof control` asks for {control:?}");
                         self.pending.push(Pending { control, reply, due: None })
                     }
                     #[cfg(unix)]
@@ -124,6 +127,7 @@ impl<'a> Session<'a> {
     }
 
     fn stop(&mut self, message: ToSupervisor) {
+        info!("stopping every target with {message:?}");
         self.stopping = true;
         for member in &mut self.members {
             match member.stage {
@@ -155,6 +159,7 @@ impl<'a> Session<'a> {
     fn hear(&mut self, index: usize, event: MemberEvent) {
         let several = self.several();
         let member = &mut self.members[index];
+        let _about = debug_log::about(&member.host);
         match event {
             _ if member.stage == Stage::Over => {}
             MemberEvent::Progress(Progress::Notice(text)) => self.notice(index, &text),
@@ -186,6 +191,7 @@ impl<'a> Session<'a> {
             _ if member.outcome.is_some() => {}
             // A target may not ask for a password that the user never meant to give.
             FromSupervisor::NeedPassword if self.options.sudo && member.stage == Stage::Preparing => {
+                info!("sudo wants a password");
                 match password::ask(&member.host, member.password_tries) {
                     Ok(password) => member.send(ToSupervisor::Password(password)),
                     Err(error) => member.give_up(error.to_string()),
@@ -201,6 +207,7 @@ impl<'a> Session<'a> {
                 }
             }
             FromSupervisor::Began => {
+                info!("recording has begun");
                 (member.stage, member.began) = (Stage::Recording, Some(Instant::now()));
                 self.started.get_or_insert_with(Instant::now);
                 if self.members.iter().filter(|member| member.began.is_some()).count() == 1 {
@@ -273,6 +280,8 @@ impl<'a> Session<'a> {
         if member.began.is_none() && member.detached.is_none() {
             outcome.failure.get_or_insert("it was stopped before recording began".to_owned());
         }
+        let _about = debug_log::about(&member.host);
+        info!("the target is done: {outcome:?}");
         let (records, failure) = (outcome.records(), outcome.failure.clone());
         self.with_store(|store| store.append_records(source, &records));
         self.store.iter_mut().for_each(|store| store.source_ended(source));

@@ -38,7 +38,7 @@ pub struct Options {
     #[arg(long, conflicts_with = "sudo")]
     processes: bool,
     #[command(flatten)]
-    targets: TargetOptions,
+    pub targets: TargetOptions,
 }
 
 #[derive(Serialize)]

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use farprof_elf::Elf;
+use farprof_log::{Logged, info};
 use farprof_symbols::{Fetch, hex};
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 
@@ -166,6 +167,7 @@ impl Client {
             && age(&miss).is_some_and(|age| age < MISS_LIFETIME)
             && fs::read(&miss).is_ok_and(|text| text == asked.as_bytes())
         {
+            info!("debuginfod is not asked for {id}, which it lacked a short while ago");
             return None;
         }
         let (mut found, mut all_lack_it) = (false, !servers.is_empty());
@@ -179,7 +181,7 @@ impl Client {
             all_lack_it &= matches!(answer, Ok(Answer::Missing));
             match answer {
                 Ok(Answer::Found) => found = true,
-                Ok(Answer::Missing) => {}
+                Ok(Answer::Missing) => info!("a debuginfod server lacks {id}"),
                 Ok(Answer::Refused(status)) => {
                     say(format_args!(
                         "debuginfod server {name} gave HTTP status {status} for debug file {id}"
@@ -198,7 +200,9 @@ impl Client {
             true
         });
         if all_lack_it {
-            let _ = fs::create_dir_all(&directory).and_then(|()| fs::write(miss, asked));
+            fs::create_dir_all(&directory)
+                .and_then(|()| fs::write(miss, asked))
+                .ok_or_log("write to the debuginfod cache");
         }
         found.then(|| directory.join("debuginfo"))
     }

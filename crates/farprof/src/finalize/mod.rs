@@ -12,11 +12,13 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
+use farprof_log::Logged;
 use farprof_profile::{Flaw, ResultFile};
 use farprof_remote::Target;
 use farprof_report::text::file_name;
 use farprof_report::units::counted;
 use farprof_symbols::Renamer;
+use farprof_wire::log::AnswerOrLine;
 use farprof_wire::session::Request;
 use farprof_wire::{Module, ModuleKind, file_header, link};
 
@@ -25,6 +27,7 @@ pub use self::options::{PlaceOptions, SymbolOptions};
 pub use self::share::share_builds;
 pub use self::unwind_tables::TableSender;
 use crate::UsageError;
+use crate::debug_log::TargetLog;
 use crate::progress::only_notices;
 use crate::read::ResultOptions;
 use crate::targets::{self, TargetOptions};
@@ -38,7 +41,7 @@ pub struct Options {
     #[command(flatten)]
     places: PlaceOptions,
     #[command(flatten)]
-    targets: TargetOptions,
+    pub targets: TargetOptions,
 }
 
 /// A result is only ever appended to, so a failure here leaves it as good as it was.
@@ -89,10 +92,23 @@ fn search_host(
 fn search_target(needs: &mut Needs, file: &ResultFile, target: &Target, options: &Options) -> Result<()> {
     let request = Request::Rename(options.places.naming());
     let mut connection = targets::ask(target, &options.targets.connect_options(), &request, only_notices)?;
+    let mut log = TargetLog::new(target);
+    // The supervisor's start, which would go unread if there is no task for it.
+    if farprof_log::is_on()
+        && let Ok(AnswerOrLine::<()>::Line(line)) = link::receive(&mut connection.reader)
+    {
+        log.write(line);
+    }
     let perform = &mut |task| {
-        let answer =
-            link::send(&mut connection.writer, &task).and_then(|()| link::receive(&mut connection.reader));
-        answer.ok().with_context(|| {
+        let answer = link::send(&mut connection.writer, &task).and_then(|()| {
+            loop {
+                match link::receive(&mut connection.reader)? {
+                    AnswerOrLine::Answer(answer) => break Ok(answer),
+                    AnswerOrLine::Line(line) => log.write(line),
+                }
+            }
+        });
+        answer.ok_or_log(format_args!("get names from {target}")).with_context(|| {
             format!(
                 "the agent on {target} stopped while it read debug data: {}\n\
                  The result is unchanged. Copy the debug files here, and use --search-dir.",

@@ -63,6 +63,7 @@ pub const OFF: &str = "false";
 
 const ANY: &[Action] = &[];
 const COLLECT: &[Action] = &[Action::Collect, Action::CollectWith];
+const REACHING: &[Action] = &[Action::Collect, Action::CollectWith, Action::Finalize, Action::Command];
 const REPORT: &[Action] = &[Action::Report];
 const NAMING: &[Action] =
     &[Action::Collect, Action::CollectWith, Action::Finalize, Action::Import, Action::Report];
@@ -88,6 +89,7 @@ pub const SPECS: &[Spec] = &[
     valued("option-file", "", ANY, Read),
     switch("quiet", "q", ANY, Read),
     switch("verbose", "v", ANY, Moot("farprof always says all that it knows")),
+    valued("debug-log", "", REACHING, Same("debug-log")),
     valued("search-dir", "", NAMING, Same("search-dir")),
     valued("source-search-dir", "", NAMING, Same("source-dir")),
     valued("finalization-mode", "", NAMING, NAMED_LIVE),

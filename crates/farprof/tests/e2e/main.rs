@@ -8,6 +8,7 @@ mod broken_links;
 mod calls;
 mod conservation;
 mod control;
+mod debug_log;
 mod deployment;
 mod doctor;
 mod emulated;

@@ -11,6 +11,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 
 use farprof_capture::{LoadedModule, MappedFile, TaskEvent, Tasks, Walked};
+use farprof_log::{Logged, info};
 use farprof_sys::clock::{self, RunClock, SECOND};
 use farprof_sys::procfs;
 use farprof_wire::{Frame, ModuleId, ModuleKind, Note};
@@ -96,7 +97,8 @@ impl ProcessInfo {
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         Some(Self {
             pid: last_number("NStgid").unwrap_or(pid),
-            temporary: rustix::fs::open(format!("{task}/root/tmp"), flags, Mode::empty()).ok(),
+            temporary: rustix::fs::open(format!("{task}/root/tmp"), flags, Mode::empty())
+                .ok_or_log(format_args!("open {task}/root/tmp")),
             uid: last_number("Uid")?,
             started: procfs::start_time(pid)?,
             clock_offset: clock::offset_of(pid),
@@ -108,13 +110,18 @@ impl ProcessInfo {
     fn open(&self, path: &[u8], format: Format) -> Option<SymbolFile> {
         // Opening a device or a pipe could block, or set something off.
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-        let found =
-            File::from(rustix::fs::openat(self.temporary.as_ref()?, path, flags, Mode::empty()).ok()?);
+        let name = String::from_utf8_lossy(path);
+        let found = rustix::fs::openat(self.temporary.as_ref()?, path, flags, Mode::empty());
+        let found = File::from(found.ok_or_log(format_args!("find the JIT's {name}"))?);
         let about = found.metadata().ok()?;
         let written = about.mtime() as f64 + about.mtime_nsec() as f64 / 1e9;
         let is_own = [self.uid, 0].contains(&about.uid()) && written + CLOCK_SLACK_SECONDS >= self.started;
-        let path = format!("/proc/self/fd/{}", found.as_raw_fd());
-        Some(SymbolFile::new((about.is_file() && is_own).then(|| File::open(path))?.ok()?, format))
+        if !about.is_file() || !is_own {
+            info!("ignoring {name}: it is no plain file, is another user's, or is older than its process");
+            return None;
+        }
+        let file = File::open(format!("/proc/self/fd/{}", found.as_raw_fd()));
+        Some(SymbolFile::new(file.ok_or_log(format_args!("open the JIT's {name}"))?, format))
     }
 }
 

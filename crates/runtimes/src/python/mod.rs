@@ -19,6 +19,7 @@ mod thread;
 
 use farprof_capture::{LoadedModule, TaskEvent, Tasks, Walked};
 use farprof_elf::ProcessAddr;
+use farprof_log::info;
 use farprof_sys::procfs;
 use farprof_wire::{Frame, ModuleId, ModuleKind, Note, SourceSpan, StackEnd};
 use rustc_hash::FxHashMap;
@@ -80,6 +81,7 @@ impl Python {
             Some(Box::new(Binary { interpreter, rankings: Default::default() }))
         });
         if known.is_some() {
+            info!("pid {pid} runs Python, from {}", module.definition.path);
             self.processes.entry(pid).or_insert((module.id, None));
         }
     }

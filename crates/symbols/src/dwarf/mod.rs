@@ -12,6 +12,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use farprof_elf::ElfError;
+use farprof_log::Logged;
 use farprof_wire::{AddressLines, SourceFrame};
 use gimli::{Dwarf, DwoId, Unit, UnitOffset, UnitRef};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -134,7 +135,9 @@ impl<'a> Reader<'a> {
         }
         let (mut offsets, mut ranges) = (Vec::new(), Vec::new());
         let mut headers = dwarf.debug_aranges.headers();
-        while let Ok(Some(header)) = headers.next() {
+        while let Ok(Some(header)) =
+            headers.next().logged(format_args!("read .debug_aranges of {}", files.path))
+        {
             let mut entries = header.entries();
             while let Ok(Some(entry)) = entries.next() {
                 ranges.extend(Interval::new(entry.range().begin..entry.range().end, offsets.len()));
@@ -296,7 +299,10 @@ impl<'a> Reader<'a> {
         read: impl FnOnce(&mut Self, UnitRef<'_, Slice<'_>>) -> T,
     ) -> Option<T> {
         let Files { debug, packages, path, places, .. } = self.files;
-        let open = |found: Found| Sections::open(&found.elf, true, places).ok();
+        let open = |found: Found| {
+            Sections::open(&found.elf, true, places)
+                .ok_or_log(format_args!("read the DWARF in {}", found.place.shown))
+        };
         for package in packages
             .get_or_init(|| find::packages(path, debug, places).into_iter().filter_map(open).collect())
         {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use farprof_capture::{AddressSpace, LoadedModule, TaskEvent};
 use farprof_elf::ProcessAddr;
+use farprof_log::Logged;
 use farprof_sys::perf::{Event, Watch};
 use farprof_sys::probe::Uprobe;
 use farprof_sys::procfs;
@@ -132,7 +133,8 @@ impl Traps {
                     trap.holders.insert(pid);
                     if trap.kind != TrapKind::InheritedBreakpoint {
                         // If it has ended already, its calls are among those that were missed.
-                        let _ = trap.open(pid, tid, self.paused);
+                        trap.open(pid, tid, self.paused)
+                            .ok_or_log(format_args!("count calls in thread {tid}"));
                         trap.is_late |= !self.paused;
                     }
                 }

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use farprof_log::Logged;
 use farprof_sys::perf::{Attr, Counts, Event, Watch};
 
 use crate::perf::PerfEvent;
@@ -39,7 +40,10 @@ pub struct Counter {
 
 impl Counter {
     fn of_alias(pmu: &Pmu, name: &'static str, follows: bool) -> Option<Self> {
-        let (attr, cpus) = (pmu.encode(&[name]).ok()?, pmu.cpus.clone().or(pmu.packages.clone()));
+        let (attr, cpus) = (
+            pmu.encode(&[name]).ok_or_log(format_args!("encode the event {name}"))?,
+            pmu.cpus.clone().or(pmu.packages.clone()),
+        );
         Some(Self { name, attr, cpus, scale: pmu.scale(name), follows, events: Vec::new() })
     }
 }

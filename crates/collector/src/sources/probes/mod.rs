@@ -8,6 +8,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use farprof_capture::perf::{Body, PerfSample, Record, SampleScratch};
+use farprof_log::Logged;
 use farprof_unwind::{Arch, Registers};
 use farprof_wire::memory as names;
 use farprof_wire::{Metric, Series, SeriesId, Unit};
@@ -86,7 +87,7 @@ impl Probes {
                 (!self.is_launched).then_some(now),
             );
             let opened = if self.processes.len() < MAX_PROCESSES {
-                process.open(now, stream)
+                process.open(now, stream).logged(format_args!("probe the allocator of pid {pid}"))
             } else {
                 Err(io::Error::other(format!("at most {MAX_PROCESSES} processes are probed")))
             };

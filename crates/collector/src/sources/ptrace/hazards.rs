@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use farprof_elf::Elf;
+use farprof_log::Logged;
 use farprof_sys::procfs::{self, Mapping};
 use object::{Object, ObjectSymbol};
 use rustc_hash::FxHashMap;
@@ -39,7 +40,8 @@ impl Tracer {
     }
 
     fn in_file(path: &Path, is_program: bool) -> Option<Self> {
-        let elf = Elf::open(&File::open(path).ok()?).ok()?;
+        let elf =
+            Elf::open(&File::open(path).ok_or_log("open a module to see whether ptrace harms it")?).ok()?;
         let object = elf.object().ok()?;
         let is_static = object.dynamic_symbols().next().is_none();
         let mut imports = object.dynamic_symbols().filter(ObjectSymbol::is_undefined);

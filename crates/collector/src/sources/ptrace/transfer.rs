@@ -10,6 +10,7 @@ use std::fs::File;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::sync::LazyLock;
 
+use farprof_log::Logged;
 use farprof_sys::ptrace::{self, RESUME_FRAME_BYTES, RegisterSet, Stopped};
 use farprof_sys::{memory, procfs};
 use object::read::elf::FileHeader;
@@ -154,7 +155,7 @@ fn place_stub(tid: u32, process: &File) -> Option<u64> {
         if padding.iter().any(|byte| *byte != 0) {
             return None;
         }
-        process.write_all_at(stub, address).ok()?;
+        process.write_all_at(stub, address).ok_or_log(format_args!("write to the vdso of thread {tid}"))?;
     }
     Some(address)
 }
@@ -213,8 +214,11 @@ impl Transfer {
     }
 
     fn prepare(&self, thread: &Stopped) -> Option<()> {
-        let process =
-            File::options().read(true).write(true).open(format!("/proc/{}/mem", thread.tid)).ok()?;
+        let process = File::options()
+            .read(true)
+            .write(true)
+            .open(format!("/proc/{}/mem", thread.tid))
+            .ok_or_log(format_args!("open /proc/{}/mem", thread.tid))?;
         let (stub, [address, length]) = (place_stub(thread.tid, &process)?, self.rest()?);
         // The thread goes back to its own code first, since a repeat's frame is about to be replaced.
         thread.set_registers(self.returning()).ok()?;

@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 
 use farprof_capture::perf::{PerfSample, SampleScratch, fields};
 use farprof_capture::{Moment, UserStack};
+use farprof_log::Logged;
 use farprof_symbols::Kallsyms;
 use farprof_sys::perf::{Event, Watch, abi};
 use farprof_sys::{procfs, tracefs};
@@ -41,7 +42,9 @@ pub struct SwitchStacks {
 
 impl SwitchStacks {
     pub fn new(capabilities: &PerfCapabilities) -> Option<Self> {
-        let mut symbols = Kallsyms::new(File::open("/proc/kallsyms").ok().filter(|_| capabilities.kernel)?);
+        let mut symbols = Kallsyms::new(
+            File::open("/proc/kallsyms").ok_or_log("open /proc/kallsyms").filter(|_| capabilities.kernel)?,
+        );
         // All of it now, since a pause later would lose records.
         symbols.prepare(&[0]);
         (!symbols.is_hidden).then(|| Self {
@@ -130,7 +133,7 @@ impl WakeUps {
         trial.sample_type = fields::RAW;
         trial.set_disabled(1);
         // Closing a tracepoint's last event waits for the whole machine, so the trial stays open.
-        std::mem::forget(Event::open(&trial, Watch::ThisThread, None).ok()?);
+        std::mem::forget(Event::open(&trial, Watch::ThisThread, None).ok_or_log("trace wake-ups")?);
         Some(wakers)
     }
 

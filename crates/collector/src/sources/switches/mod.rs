@@ -12,6 +12,7 @@ mod states;
 use anyhow::Result;
 use farprof_capture::perf::{Body, Record};
 use farprof_capture::{Moment, TaskEvent};
+use farprof_log::Logged;
 use farprof_sys::perf::{Attr, Event, Watch, abi};
 use farprof_sys::procfs;
 
@@ -78,7 +79,9 @@ fn switch_attr(capabilities: &PerfCapabilities) -> Option<Attr> {
     let mut attr = counting_attr(abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_DUMMY.into());
     attr.set_context_switch(1);
     capabilities.limit(&mut attr);
-    Event::open(&attr, Watch::ThisThread, None).ok().map(|_| attr)
+    Event::open(&attr, Watch::ThisThread, None)
+        .ok_or_log("get switch records, so threads are polled")
+        .map(|_| attr)
 }
 
 fn read_account(pid: u32, tid: u32, sink: &Sink) -> Option<Reading> {

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use farprof_demangle::function_name;
 use farprof_elf::{Elf, ElfAddr};
+use farprof_log::Logged;
 use farprof_patch::{Hook, Plan, Symbols, Wanted};
 use farprof_unwind::ElfTables;
 use object::LittleEndian;
@@ -92,7 +93,10 @@ impl Binaries {
         let prepared = all.entry(key).or_default().clone();
         drop(all);
         let prepare = || {
-            let elf = Arc::new(Elf::open(&File::open(found).ok()?).ok()?);
+            let elf = Arc::new(
+                Elf::open(&File::open(found).ok_or_log(format_args!("open {found:?} to patch"))?)
+                    .ok_or_log(format_args!("read {found:?} to patch"))?,
+            );
             Some(Arc::new(Binary::prepare(tid, elf, &String::from_utf8_lossy(path), names, counts_all)))
         };
         prepared.get_or_init(prepare).clone()

@@ -24,6 +24,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use farprof_elf::ProcessAddr;
+use farprof_log::Logged;
 use farprof_sys::procfs;
 
 use self::binary::{Binaries, Refusal};
@@ -139,7 +140,11 @@ impl Patcher {
             let (patcher, rung) = (self.clone(), doorbell.clone());
             let (unanswered, answered) = mpsc::channel();
             // A thread is traced by the thread that seized it, and others may ring meanwhile.
-            if thread::Builder::new().spawn(move || patcher.answer(&rung, ring, unanswered)).is_err() {
+            if thread::Builder::new()
+                .spawn(move || patcher.answer(&rung, ring, unanswered))
+                .logged("start a thread to patch")
+                .is_err()
+            {
                 doorbell.close();
             }
             let _ = answered.recv();
@@ -155,7 +160,10 @@ impl Patcher {
         };
         lock(&self.at_work_on).push(tracee.pid);
         let mut next = None;
-        if doorbell.receive(&mut tracee, || drop(unanswered)).is_err()
+        if doorbell
+            .receive(&mut tracee, || drop(unanswered))
+            .logged(format_args!("take over thread {} to patch", ring.tid()))
+            .is_err()
             || seccomp_state(tracee.tid) != self.filters
         {
             doorbell.close();
