@@ -4,8 +4,8 @@
 
 use std::sync::Arc;
 
-use farprof_elf::{ElfAddr, Machine, ProcessAddr};
-use farprof_unwind::{Binary, Code, Rule};
+use farprof_elf::{ElfAddr, ProcessAddr};
+use farprof_unwind::{Arch, Binary, Code, Rule};
 use farprof_wire::Frame;
 
 use crate::rules::Rules;
@@ -116,8 +116,8 @@ impl AddressSpace {
             .map(|mapping| (mapping.start, &mapping.module, mapping.address_of(mapping.start.0)))
     }
 
-    pub(crate) fn code<'a>(&'a self, rules: &'a mut Rules) -> SpaceCode<'a> {
-        SpaceCode { mappings: &self.0, last: None, rules }
+    pub(crate) fn code<'a>(&'a self, arch: Arch, rules: &'a mut Rules) -> SpaceCode<'a> {
+        SpaceCode { arch, mappings: &self.0, last: None, rules }
     }
 }
 
@@ -152,6 +152,7 @@ impl Mapping {
 
 /// An address space as the unwinder sees it.
 pub(crate) struct SpaceCode<'a> {
+    arch: Arch,
     mappings: &'a [Mapping],
     /// A caller is usually in its callee's module.
     last: Option<&'a Mapping>,
@@ -168,14 +169,6 @@ impl<'a> SpaceCode<'a> {
     }
 }
 
-#[cold]
-fn entry_rule(module: &LoadedModule, pushed: u32) -> Rule {
-    let is_x86 = module.elf().is_none_or(|elf| elf.machine != Machine::Aarch64);
-    let return_slot = if is_x86 { -8 } else { 0 };
-    let cfa_offset = pushed as i32 - return_slot;
-    Rule::Simple { from_frame_pointer: false, cfa_offset, return_slot, frame_pointer_slot: 0 }
-}
-
 impl Code for SpaceCode<'_> {
     type Place = Frame;
 
@@ -187,7 +180,7 @@ impl Code for SpaceCode<'_> {
             *cfa_offset = cfa_offset.wrapping_add_unsigned(pushed);
         } else if pushed != 0 && rule == Rule::Missing {
             // It was called, and has done nothing but push.
-            rule = entry_rule(module, pushed);
+            rule = self.arch.entry_rule(pushed as i32);
         }
         Some((Frame { module: module.id, address: address.0 }, rule))
     }

@@ -113,7 +113,7 @@ impl Unwinder {
     ) -> StackEnd {
         let first = cursors.len();
         let end = space.map_or(End::Unmapped, |space| {
-            let code = &mut space.code(&mut self.rules);
+            let code = &mut space.code(self.walker.arch, &mut self.rules);
             let end = self.walker.walk(registers, code, memory, |frame, cursor| {
                 frames.push(frame);
                 cursors.push(*cursor);
@@ -137,7 +137,7 @@ impl Unwinder {
         Trail { frames, cursors }: Trail,
         rule_at: &dyn Fn(u64) -> Option<Rule>,
     ) -> StackEnd {
-        let code = &mut WithRules { code: space.code(&mut self.rules), rule_at };
+        let code = &mut WithRules { code: space.code(self.walker.arch, &mut self.rules), rule_at };
         stack_end(self.walker.walk(registers, code, memory, |frame, cursor| {
             frames.push(frame);
             cursors.push(*cursor);
@@ -151,7 +151,7 @@ impl Unwinder {
         space: &AddressSpace,
         memory: &mut impl Memory,
     ) -> Option<Vec<Frame>> {
-        let (mut frames, code) = (Vec::new(), &mut space.code(&mut self.rules));
+        let (mut frames, code) = (Vec::new(), &mut space.code(self.walker.arch, &mut self.rules));
         let end = self.walker.resume(anchor, code, memory, |frame, _| frames.push(frame));
         // Memory that a returned frame left behind often holds a zero, which would pass for the root.
         (end == End::Complete && frames.len() > 1).then(|| frames.split_off(1))

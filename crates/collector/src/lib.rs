@@ -9,10 +9,12 @@
 //! | `perf` | The one stream of perf records |
 //! | `processes` | Tasks, mappings and files |
 //! | `budget` | The limits on overhead and on pinned memory |
+//! | `arch` | What differs between architectures |
 //! | `cpu_time`, `waits`, `memory`, `preloaded` | What several sources share |
 
 mod affinity;
 mod analyses;
+mod arch;
 mod budget;
 mod cpu_time;
 mod machine;

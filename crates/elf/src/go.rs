@@ -172,7 +172,11 @@ impl<'a> GoFunction<'a> {
     /// of that "call" is the last of whatever comes before.
     pub fn precedes_switch_stub(&self, address: u64) -> bool {
         let next = || self.table.function(self.range.end)?.name();
-        self.table.elf.machine == Machine::X86_64
+        let is_affected = match self.table.elf.machine {
+            Machine::X86_64 => true,
+            Machine::Aarch64 | Machine::Other => false,
+        };
+        is_affected
             && address.wrapping_add(1) == self.range.end
             && next() == Some(b"runtime.systemstack_switch")
     }
@@ -195,7 +199,11 @@ impl<'a> GoFunction<'a> {
     /// Looks in the table whose offset is at `field`. It holds steps of the value and of the address.
     fn value(&self, field: usize, address: u64) -> Option<u32> {
         let mut steps = self.table.part(VALUES, u32_at(self.record, field).filter(|offset| *offset != 0)?)?;
-        let unit = if self.table.elf.machine == Machine::Aarch64 { 4 } else { 1 };
+        let unit = match self.table.elf.machine {
+            Machine::X86_64 => 1,
+            Machine::Aarch64 => 4,
+            Machine::Other => return None,
+        };
         let (mut value, mut end) = (-1i32, self.range.start);
         while end <= address {
             let step = take_varint(&mut steps).filter(|step| *step != 0 || end == self.range.start)?;

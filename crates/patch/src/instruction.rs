@@ -2,7 +2,7 @@
 
 use farprof_elf::Machine;
 
-use crate::{aarch64, x86};
+use crate::arch::decode;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Flow {
@@ -52,16 +52,6 @@ impl Instruction {
 
     pub(crate) fn falls_through(&self) -> bool {
         !matches!(self.flow, Flow::Jump(_) | Flow::IndirectJump | Flow::End)
-    }
-}
-
-/// The instruction at the start of `code`, which lies at `address`.
-#[inline]
-pub fn decode(machine: Machine, code: &[u8], address: u64) -> Option<Instruction> {
-    match machine {
-        Machine::X86_64 => x86::decode(code, address),
-        Machine::Aarch64 => Some(aarch64::decode(u32::from_le_bytes(*code.first_chunk()?), address)),
-        _ => None,
     }
 }
 

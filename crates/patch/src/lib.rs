@@ -6,14 +6,14 @@
 //! Invariant: a trampoline leaves every register, the flags and the red zone as it found them, and
 //! no return address points into it while the function runs.
 
-mod aarch64;
+mod arch;
 mod instruction;
 mod plan;
 mod survey;
 mod trampoline;
-mod x86;
 
-pub use instruction::{Flow, Instruction, Operand, decode, jumps_to_start};
+pub use arch::decode;
+pub use instruction::{Flow, Instruction, Operand, jumps_to_start};
 pub use plan::{Edit, Plan, Wanted};
 pub use survey::{Symbols, starts_without_frame};
 pub use trampoline::{Hook, Layout, Placement, Sharding};

@@ -5,10 +5,10 @@ use std::ops::Range;
 use farprof_elf::{ElfAddr, Machine};
 use farprof_unwind::ElfTables;
 
-use crate::instruction::{Flow, Operand, decode};
+use crate::arch::{Encoder, decode};
+use crate::instruction::{Flow, Operand};
 use crate::survey::{Survey, Symbols, code_in};
 use crate::trampoline::Hook;
-use crate::{aarch64, x86};
 
 /// A write to another process can be cut short only between pages, so no patch spans two.
 const PAGE: u64 = 4096;
@@ -48,6 +48,7 @@ pub struct Edit {
 
 pub struct Plan {
     pub(crate) machine: Machine,
+    pub(crate) encoder: &'static Encoder,
     /// Sorted. Each has a counter, in this order.
     pub(crate) sites: Vec<Site>,
     /// The wanted functions that have no site: no jump fits, or their first instruction is the top of a loop.
@@ -59,6 +60,7 @@ pub struct Plan {
 struct Planner<'a> {
     survey: Survey<'a>,
     tables: &'a ElfTables,
+    encoder: &'static Encoder,
     wanted: &'a Wanted<'a>,
     reached: Range<u64>,
 }
@@ -97,8 +99,8 @@ impl Planner<'_> {
             if let Flow::Call(to) | Flow::Jump(to) | Flow::Branch(to) = instruction.flow {
                 self.reached = self.reached.start.min(to)..self.reached.end.max(to);
             }
-            if let (Operand::Address(to) | Operand::Memory(to), Machine::X86_64) =
-                (instruction.operand, elf.machine)
+            if let Operand::Address(to) | Operand::Memory(to) = instruction.operand
+                && self.encoder.must_reach_data
             {
                 self.reached = self.reached.start.min(to)..self.reached.end.max(to);
             }
@@ -121,8 +123,7 @@ impl Planner<'_> {
     }
 
     fn long_site(&mut self, index: usize, moves_calls: bool) -> Option<Site> {
-        let is_x86 = self.tables.elf().machine == Machine::X86_64;
-        let jump_bytes = if is_x86 { x86::JUMP_BYTES } else { aarch64::JUMP_BYTES };
+        let jump_bytes = self.encoder.jump_bytes;
         let site = self.site(index, jump_bytes, moves_calls)?;
         self.take(site.start, jump_bytes);
         Some(site)
@@ -130,11 +131,9 @@ impl Planner<'_> {
 
     /// For a function that is jumped into, as glibc's `memmove` is three bytes from its start.
     fn short_site(&mut self, index: usize) -> Option<Site> {
-        if self.tables.elf().machine != Machine::X86_64 {
-            return None;
-        }
-        let site = self.site(index, x86::SHORT_JUMP_BYTES, false)?;
-        self.take(site.start, x86::SHORT_JUMP_BYTES);
+        let ((_, short_bytes), jump_bytes) = (self.encoder.short_jump?, self.encoder.jump_bytes);
+        let site = self.site(index, short_bytes, false)?;
+        self.take(site.start, short_bytes);
         let (Survey { pieces, targets, reserved, .. }, page) = (&self.survey, site.start / PAGE * PAGE);
         let reach =
             site.start.saturating_sub(SHORT_REACH).max(page)..(site.start + SHORT_REACH).min(page + PAGE);
@@ -145,14 +144,14 @@ impl Planner<'_> {
         let island = nearby
             .flat_map(|piece| {
                 let end = piece.padding.end.min(reach.end);
-                piece.padding.start.max(reach.start)..(end + 1).saturating_sub(x86::JUMP_BYTES as u64)
+                piece.padding.start.max(reach.start)..(end + 1).saturating_sub(jump_bytes as u64)
             })
-            .find(|island| !reserved.any_in(*island..island + x86::JUMP_BYTES as u64));
+            .find(|island| !reserved.any_in(*island..island + jump_bytes as u64));
         let Some(island) = island else {
-            self.survey.reserved.remove(site.start..site.start + x86::SHORT_JUMP_BYTES as u64);
+            self.survey.reserved.remove(site.start..site.start + short_bytes as u64);
             return None;
         };
-        self.take(island, x86::JUMP_BYTES);
+        self.take(island, jump_bytes);
         Some(Site { island: Some(island), ..site })
     }
 }
@@ -160,9 +159,9 @@ impl Planner<'_> {
 impl Plan {
     /// `None` for a binary in which no function can be found.
     pub fn new(tables: &ElfTables, symbols: Symbols, wanted: &Wanted) -> Option<Self> {
-        let survey = Survey::of(tables, symbols)?;
+        let (encoder, survey) = (Encoder::of(tables.elf().machine)?, Survey::of(tables, symbols)?);
         let reached = survey.pieces.first()?.range.start..survey.pieces.last()?.range.end;
-        let mut planner = Planner { survey, tables, wanted, reached };
+        let mut planner = Planner { survey, tables, encoder, wanted, reached };
         let (mut sites, mut refused, mut awkward) = (Vec::new(), Vec::new(), Vec::new());
         for index in 0..planner.survey.pieces.len() {
             let piece = &planner.survey.pieces[index];
@@ -188,7 +187,7 @@ impl Plan {
             }
         }
         sites.sort_by_key(|site| site.entry);
-        Some(Self { machine: tables.elf().machine, sites, refused, reached: planner.reached })
+        Some(Self { machine: tables.elf().machine, encoder, sites, refused, reached: planner.reached })
     }
 
     /// The functions that are counted, sorted, which is the order of their counters.

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
-use farprof_elf::{Elf, ElfAddr, Machine};
+use farprof_elf::{Elf, ElfAddr};
 use farprof_unwind::{Binary, ElfTables, Rule};
 
 use crate::instruction::{Flow, Operand, sweep};
@@ -96,7 +96,7 @@ pub(crate) struct Survey<'a> {
 
 /// Whether the stack at `address` is as a call leaves it. A function's cold part starts within a frame.
 pub fn starts_without_frame(tables: &ElfTables, address: ElfAddr) -> bool {
-    let return_address_bytes = if tables.elf().machine == Machine::X86_64 { 8 } else { 0 };
+    let return_address_bytes = tables.tables().arch.return_address_bytes();
     matches!(
         tables.rule(address),
         Rule::Simple { from_frame_pointer: false, cfa_offset, .. } if cfa_offset == return_address_bytes

@@ -3,11 +3,10 @@
 
 use std::ops::Range;
 
-use farprof_elf::{ElfAddr, Machine};
+use farprof_elf::ElfAddr;
 
 use crate::instruction::{Flow, sweep};
 use crate::plan::{Edit, Plan, Site};
-use crate::{aarch64, x86};
 
 /// Code of the caller's that a trampoline also calls. It must keep all registers and the flags.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -108,13 +107,9 @@ impl Emitter {
 }
 
 impl Plan {
-    fn jump(&self, from: u64, to: u64) -> Vec<u8> {
-        if self.machine == Machine::X86_64 { x86::jump(from, to) } else { aarch64::jump(from, to) }
-    }
-
     /// Its length depends on neither the placement nor the number of shards.
     fn emit(&self, index: usize, layout: &Layout, out: &mut Emitter) {
-        let (site, is_x86) = (&self.sites[index], self.machine == Machine::X86_64);
+        let site = &self.sites[index];
         out.offset = layout.offsets[index].into();
         out.code.clear();
         out.origins.clear();
@@ -126,7 +121,7 @@ impl Plan {
             hook: site.hook,
         };
         out.stands_for(site.start);
-        (if is_x86 { x86::count } else { aarch64::count })(out, counter);
+        (self.encoder.count)(out, counter);
         let (mut end, mut goes_on) = (site.start, true);
         for (address, instruction) in sweep(self.machine, &site.code[..site.moved.into()], site.start) {
             let Some(instruction) = instruction else { break };
@@ -134,11 +129,11 @@ impl Plan {
             end = address + instruction.length as u64;
             goes_on = instruction.falls_through() && !matches!(instruction.flow, Flow::Call(_));
             out.stands_for(address);
-            (if is_x86 { x86::relocate } else { aarch64::relocate })(out, &instruction, bytes, end);
+            (self.encoder.relocate)(out, &instruction, bytes, end);
         }
         if goes_on {
             out.stands_for(end);
-            out.put(&self.jump(out.here(), end));
+            out.put(&(self.encoder.jump)(out.here(), end));
         }
     }
 
@@ -164,7 +159,7 @@ impl Plan {
 
     /// The process addresses that all of the region must lie within, for its jumps to reach.
     pub fn reach(&self, bias: u64) -> Range<u64> {
-        let reach = if self.machine == Machine::X86_64 { (1 << 31) - 64 } else { (1 << 27) - 64 };
+        let reach = self.encoder.reach;
         let (low, high) = (self.reached.start.saturating_add(bias), self.reached.end.saturating_add(bias));
         high.saturating_sub(reach)..low.saturating_add(reach)
     }
@@ -187,12 +182,16 @@ impl Plan {
         let mut edits = Vec::with_capacity(self.sites.len());
         for (Site { start, code, moved, island, .. }, offset) in self.sites.iter().zip(&layout.offsets) {
             let trampoline = (placement.region + u64::from(*offset)).wrapping_sub(placement.bias);
-            let bytes = match *island {
-                Some(address) => {
-                    edits.push(Edit { address, bytes: self.jump(address, trampoline), expected: Vec::new() });
-                    x86::short_jump(*start, address)
+            let bytes = match island.zip(self.encoder.short_jump) {
+                Some((address, (short_jump, _))) => {
+                    edits.push(Edit {
+                        address,
+                        bytes: (self.encoder.jump)(address, trampoline),
+                        expected: Vec::new(),
+                    });
+                    short_jump(*start, address)
                 }
-                None => self.jump(*start, trampoline),
+                None => (self.encoder.jump)(*start, trampoline),
             };
             let expected = code[..bytes.len().max((*moved).into())].to_vec();
             edits.push(Edit { address: *start, bytes, expected });

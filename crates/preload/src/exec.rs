@@ -4,7 +4,6 @@
 //! That would happen after a change of user or root directory, and in a 32-bit program. A program
 //! with too little address space to record, or with a seccomp filter, is spared the shim too.
 
-use core::arch::naked_asm;
 use core::ffi::{CStr, c_char, c_int, c_void};
 use core::ptr::null_mut;
 use core::sync::atomic::AtomicPtr;
@@ -42,9 +41,9 @@ pub fn start() {
 
 /// Whether the file is a program of another word size or architecture.
 fn is_foreign_file(file: &File) -> bool {
-    const MACHINE: u8 = if cfg!(target_arch = "aarch64") { 183 } else { 62 };
-    file.read_at::<20>(0)
-        .is_some_and(|header| header.starts_with(b"\x7fELF") && (header[4], header[18]) != (2, MACHINE))
+    file.read_at::<20>(0).is_some_and(|header| {
+        header.starts_with(b"\x7fELF") && (header[4], header[18]) != (2, crate::arch::ELF_MACHINE)
+    })
 }
 
 fn is_foreign_descriptor(descriptor: c_int) -> bool {
@@ -232,28 +231,13 @@ unsafe extern "C" fn execv_with_variables(path: Text, arguments: List) -> c_int 
     unsafe { execve(path, arguments, *arguments.add(strings(arguments).count() + 1).cast()) }
 }
 
-/// Exports functions that take any number of arguments, which stable Rust cannot define. Each stores
-/// the registers just below the arguments on the stack, and so makes one list of them.
+/// Exports functions that take any number of arguments, which stable Rust cannot define.
 macro_rules! listing_starters {
     ($($name:ident = $with_list:ident,)*) => {$(
         #[unsafe(no_mangle)]
         #[unsafe(naked)]
         unsafe extern "C" fn $name() {
-            #[cfg(target_arch = "x86_64")]
-            naked_asm!(
-                "pop r11", "push r9", "push r8", "push rcx", "push rdx", "push rsi", "mov rsi, rsp", "push r11",
-                "call {}",
-                "pop r11", "add rsp, 40", "push r11", "ret",
-                sym $with_list,
-            );
-            #[cfg(target_arch = "aarch64")]
-            naked_asm!(
-                "stp x29, x30, [sp, #-80]!", "str x1, [sp, #24]", "stp x2, x3, [sp, #32]",
-                "stp x4, x5, [sp, #48]", "stp x6, x7, [sp, #64]", "add x1, sp, #24",
-                "bl {}",
-                "ldp x29, x30, [sp], #80", "ret",
-                sym $with_list,
-            );
+            crate::arch::call_with_argument_list!($with_list)
         }
     )*};
 }

@@ -7,10 +7,10 @@ use core::sync::atomic::{AtomicBool, AtomicUsize};
 use farprof_shm::{Shared, kernel, status};
 use linux_raw_sys::general::{__NR_mremap, __NR_munlock, MREMAP_MAYMOVE};
 
+use crate::arch::LARGEST_PAGE;
 use crate::{marks, os};
 
 const PAGE: usize = os::PAGE as usize;
-const LARGEST_PAGE: usize = if cfg!(target_arch = "aarch64") { 64 << 10 } else { PAGE };
 /// Enough for two thousand threads. Later mappings are not listed.
 const MAX_MAPPINGS: usize = 4096;
 const LENGTH_BITS: u32 = 22;

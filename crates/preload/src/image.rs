@@ -23,17 +23,7 @@ macro_rules! weak_symbol {
         // SAFETY: it reads the symbol's entry in the global offset table.
         #[allow(unused_unsafe)]
         unsafe {
-            #[cfg(target_arch = "x86_64")]
-            core::arch::asm!(
-                concat!(".weak ", $name), concat!("mov {0}, qword ptr [rip + ", $name, "@GOTPCREL]"),
-                out(reg) address, options(nostack, pure, nomem),
-            );
-            #[cfg(target_arch = "aarch64")]
-            core::arch::asm!(
-                concat!(".weak ", $name), concat!("adrp {0}, :got:", $name),
-                concat!("ldr {0}, [{0}, :got_lo12:", $name, "]"),
-                out(reg) address, options(nostack, pure, nomem),
-            );
+            crate::arch::load_weak_symbol!($name, address);
         }
         address
     }};

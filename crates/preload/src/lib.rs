@@ -8,6 +8,7 @@
 #![cfg_attr(panic = "abort", no_std)]
 
 mod allocate;
+mod arch;
 mod aside;
 mod code;
 mod environment;

@@ -5,7 +5,6 @@
 //! the caller of `new` is the innermost frame. Where the program has replaced any, it passes every
 //! call on, and sees the `malloc` calls that follow.
 
-use core::arch::naked_asm;
 use core::ptr::null_mut;
 use core::sync::atomic::AtomicBool;
 use core::sync::atomic::Ordering::Relaxed;
@@ -92,34 +91,7 @@ macro_rules! operators {
                 #[unsafe(no_mangle)]
                 #[unsafe(naked)]
                 unsafe extern "C" fn $new() {
-                    #[cfg(target_arch = "x86_64")]
-                    naked_asm!(
-                        ".cfi_startproc",
-                        "push rdi", ".cfi_adjust_cfa_offset 8",
-                        "push rsi", ".cfi_adjust_cfa_offset 8",
-                        "push rdx", ".cfi_adjust_cfa_offset 8",
-                        "call {}",
-                        "mov rcx, rdx",
-                        "pop rdx", ".cfi_adjust_cfa_offset -8",
-                        "pop rsi", ".cfi_adjust_cfa_offset -8",
-                        "pop rdi", ".cfi_adjust_cfa_offset -8",
-                        "test rcx, rcx", "jnz 2f", "ret", "2: jmp rcx",
-                        ".cfi_endproc",
-                        sym attempt,
-                    );
-                    #[cfg(target_arch = "aarch64")]
-                    naked_asm!(
-                        ".cfi_startproc",
-                        "stp x0, x30, [sp, #-32]!", ".cfi_def_cfa_offset 32", ".cfi_offset x30, -24",
-                        "stp x1, x2, [sp, #16]",
-                        "bl {}",
-                        "mov x16, x1",
-                        "ldp x1, x2, [sp, #16]",
-                        "ldp x3, x30, [sp], #32", ".cfi_def_cfa_offset 0", ".cfi_restore x30",
-                        "cbnz x16, 2f", "ret", "2: mov x0, x3", "br x16",
-                        ".cfi_endproc",
-                        sym attempt,
-                    );
+                    crate::arch::call_then_return_or_jump!(attempt)
                 }
             }
         )*

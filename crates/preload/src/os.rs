@@ -1,6 +1,5 @@
 //! The few services that the shim needs from the kernel.
 
-use core::arch::naked_asm;
 use core::ffi::{CStr, c_char, c_int};
 use core::mem::ManuallyDrop;
 use core::ops::Range;
@@ -234,7 +233,7 @@ impl Workroom {
                     kernel::wait(&self.lock, 2, Duration::from_secs(1));
                 }
             }
-            call_on(&mut work, enter, stack + Self::STACK_BYTES);
+            crate::arch::call_on(&mut work, enter, stack + Self::STACK_BYTES);
             if self.lock.swap(0, Release) == 2 {
                 kernel::wake(&self.lock);
             }
@@ -248,25 +247,4 @@ impl Workroom {
     pub fn break_in(&self) -> bool {
         self.lock.swap(0, Acquire) != 0
     }
-}
-
-/// Calls `function(argument)` with the stack pointer at `top`.
-#[unsafe(naked)]
-unsafe extern "C" fn call_on(
-    argument: &mut &mut dyn FnMut(),
-    function: extern "C" fn(&mut &mut dyn FnMut()),
-    top: usize,
-) {
-    #[cfg(target_arch = "x86_64")]
-    naked_asm!("push rbp", "mov rbp, rsp", "mov rsp, rdx", "call rsi", "leave", "ret");
-    #[cfg(target_arch = "aarch64")]
-    naked_asm!(
-        "stp x29, x30, [sp, #-16]!",
-        "mov x29, sp",
-        "mov sp, x2",
-        "blr x1",
-        "mov sp, x29",
-        "ldp x29, x30, [sp], #16",
-        "ret"
-    );
 }

@@ -5,7 +5,6 @@
 //! point at the shim. And an operator that no library had at the start is taken out of the shim's
 //! symbols, so that a C program's plug-in gets its own `operator new`.
 
-use core::arch::naked_asm;
 use core::sync::atomic::Ordering::SeqCst;
 use core::sync::atomic::{AtomicBool, AtomicU8};
 
@@ -79,18 +78,7 @@ macro_rules! openers {
         #[unsafe(no_mangle)]
         #[unsafe(naked)]
         unsafe extern "C" fn $name() {
-            #[cfg(target_arch = "x86_64")]
-            naked_asm!(
-                "push rdi", "push rsi", "push rdx", "call {}", "pop rdx", "pop rsi", "pop rdi", "jmp rax",
-                sym $before,
-            );
-            #[cfg(target_arch = "aarch64")]
-            naked_asm!(
-                "stp x0, x30, [sp, #-32]!", "stp x1, x2, [sp, #16]",
-                "bl {}",
-                "mov x16, x0", "ldp x1, x2, [sp, #16]", "ldp x0, x30, [sp], #32", "br x16",
-                sym $before,
-            );
+            crate::arch::call_then_jump!($before)
         }
     )*};
 }

@@ -4,13 +4,14 @@
 //! word points at its [`Thread`], except while it is inside the shim or the allocator. So what an
 //! allocator does for itself, such as `mmap` or a nested `malloc`, is never counted.
 
-use core::arch::{asm, global_asm};
+use core::arch::global_asm;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
 
 use farprof_shm::heap::{Sampling, Totals, kind};
 use farprof_shm::{Patience, Shared, Writer};
 
+use crate::arch::thread_word;
 use crate::footprint::{self, Use};
 use crate::next::Next;
 use crate::process::{self, Joined, Process, patience};
@@ -41,31 +42,11 @@ global_asm!(
 );
 
 #[inline(always)]
-fn word() -> *mut usize {
-    let address;
-    // SAFETY: this is the initial-exec way to find thread-local data, which a preloaded library may use.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        asm!(
-            "mov {0}, qword ptr fs:[0]", "add {0}, qword ptr [rip + farprof_thread@GOTTPOFF]",
-            out(reg) address, options(nostack, pure, nomem),
-        );
-        #[cfg(target_arch = "aarch64")]
-        asm!(
-            "adrp {0}, :gottprel:farprof_thread", "ldr {0}, [{0}, :gottprel_lo12:farprof_thread]",
-            "mrs {1}, tpidr_el0", "add {0}, {0}, {1}",
-            out(reg) address, out(reg) _, options(nostack, pure, nomem),
-        );
-    }
-    address
-}
-
-#[inline(always)]
 fn replace_word(new: usize) -> usize {
     // SAFETY: the word is this thread's. The accesses are volatile for the sake of signal handlers.
     unsafe {
-        let old = word().read_volatile();
-        word().write_volatile(new);
+        let old = thread_word().read_volatile();
+        thread_word().write_volatile(new);
         old
     }
 }
@@ -261,7 +242,7 @@ impl Thread {
             // SAFETY: these fields are meant for other threads.
             let (owner, address) = unsafe { (&(*other).tid, &(*other).word) };
             owner.compare_exchange(old, tid, AcqRel, Relaxed).ok()?;
-            address.store(word() as usize, Release);
+            address.store(thread_word() as usize, Release);
             Some(other)
         };
         if records().nth(FEW_RECORDS).is_none() {
@@ -269,7 +250,7 @@ impl Thread {
             return records().find_map(|other| {
                 // SAFETY: as above.
                 let (old, address) = unsafe { ((*other).tid.load(Acquire), (*other).word.load(Acquire)) };
-                (address == word() as usize && records().nth(FEW_RECORDS).is_none())
+                (address == thread_word() as usize && records().nth(FEW_RECORDS).is_none())
                     .then(|| claim(other, old))?
             });
         }
@@ -309,7 +290,7 @@ impl Thread {
             (&raw mut (*thread).process).write(process);
             (&raw mut (*thread).gate.sampler).write(Sampler::new(sampling, seed, process));
             (*thread).tid = AtomicU32::new(tid);
-            (*thread).word = AtomicUsize::new(word() as usize);
+            (*thread).word = AtomicUsize::new(thread_word() as usize);
             let _ = process.threads.fetch_update(SeqCst, Relaxed, |first| {
                 (*thread).next = first;
                 Some(thread)

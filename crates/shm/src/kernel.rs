@@ -9,6 +9,9 @@ use core::time::Duration;
 use linux_raw_sys::errno::ESRCH;
 use linux_raw_sys::general::*;
 
+#[cfg(not(any(target_arch = "aarch64", target_arch = "x86_64")))]
+compile_error!("`call_ungated` needs this architecture's system call instruction");
+
 /// Makes or refuses a system call. Its contract is that of [`call`].
 pub type Gate = unsafe fn(u32, [usize; 6]) -> Result<usize, u32>;
 

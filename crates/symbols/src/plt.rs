@@ -50,10 +50,17 @@ impl Plt {
     /// The bounds of the stub that holds `address`.
     pub fn stub(&self, address: u64) -> Option<Range<u64>> {
         let (section, size) = self.sections.iter().find(|(section, _)| section.contains(&address))?;
-        if self.elf.machine != Machine::Aarch64 {
-            let start = address - (address - section.start) % size;
-            return Some(start..start.saturating_add(*size).min(section.end));
+        match self.elf.machine {
+            // Other machines' stubs are divided evenly too, but get no names: `targets` cannot decode them.
+            Machine::X86_64 | Machine::Other => {
+                let start = address - (address - section.start) % size;
+                Some(start..start.saturating_add(*size).min(section.end))
+            }
+            Machine::Aarch64 => Some(self.aarch64_stub(section, address)),
         }
+    }
+
+    fn aarch64_stub(&self, section: &Range<u64>, address: u64) -> Range<u64> {
         // Stubs are longer with BTI or signed pointers, but each starts with `adrp` or `bti c`.
         const BTI: [u8; 4] = [0x5f, 0x24, 0x03, 0xd5];
         let is_bti = |at: u64| self.elf.bytes_from(ElfAddr(at)).is_some_and(|code| code.starts_with(&BTI));
@@ -65,7 +72,7 @@ impl Plt {
         let end = (1..=8)
             .map(|on| word.saturating_add(on * 4).min(section.end))
             .find(|at| *at == section.end || starts(at));
-        Some(start.unwrap_or(word)..end.unwrap_or(word.saturating_add(4)))
+        start.unwrap_or(word)..end.unwrap_or(word.saturating_add(4))
     }
 
     /// The slot that the code in `stub` jumps through.

@@ -1,4 +1,5 @@
 //! The Linux interfaces that the agent uses.
+pub mod arch;
 pub mod children;
 pub mod clock;
 pub mod directories;
@@ -12,6 +13,7 @@ pub mod ring;
 mod run_clock;
 pub mod shared;
 pub mod signals;
+pub mod stop;
 pub mod tracefs;
 pub mod wakeups;
 

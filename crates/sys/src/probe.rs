@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use crate::perf::{Attr, Event, Watch, abi};
-use crate::procfs;
+use crate::{arch, procfs};
 
 const UPROBE_PMU: &str = "/sys/bus/event_source/devices/uprobe";
 
@@ -14,7 +14,7 @@ const UPROBE_PMU: &str = "/sys/bus/event_source/devices/uprobe";
 /// only a few, and one more gives `ENOSPC`. The address means nothing after an exec.
 pub fn breakpoint(mut attr: Attr, address: u64) -> Attr {
     (attr.type_, attr.config, attr.bp_type) = (abi::PERF_TYPE_BREAKPOINT, 0, abi::HW_BREAKPOINT_X);
-    (attr.bp_addr, attr.bp_len) = (address, if cfg!(target_arch = "x86_64") { 8 } else { 4 });
+    (attr.bp_addr, attr.bp_len) = (address, arch::BREAKPOINT_BYTES);
     attr.set_exclude_kernel(1);
     attr.set_exclude_hv(1);
     attr

@@ -160,7 +160,7 @@ impl Stopped {
     }
 
     /// Reads or writes a set of registers, and gives its length.
-    fn transfer(&self, kind: libc::c_uint, set: i32, bytes: &mut [u8]) -> io::Result<usize> {
+    pub(crate) fn transfer(&self, kind: libc::c_uint, set: i32, bytes: &mut [u8]) -> io::Result<usize> {
         let mut vector = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
         // SAFETY: GETREGSET and SETREGSET take an `iovec`, and this one describes `bytes`.
         unsafe { request(kind, self.tid, set as usize, &raw mut vector as usize) }?;
@@ -175,12 +175,6 @@ impl Stopped {
 
     pub fn set_registers(&self, mut set: RegisterSet) -> io::Result<()> {
         self.transfer(libc::PTRACE_SETREGSET as _, libc::NT_PRSTATUS, &mut set.bytes[..set.length]).map(drop)
-    }
-
-    /// On aarch64, sets which system call the kernel takes the thread to be in. -1 is none.
-    pub fn set_system_call(&self, number: i32) -> io::Result<()> {
-        const NT_ARM_SYSTEM_CALL: i32 = 0x404;
-        self.transfer(libc::PTRACE_SETREGSET as _, NT_ARM_SYSTEM_CALL, &mut number.to_le_bytes()).map(drop)
     }
 
     /// Puts back the signal mask that a call such as `epoll_pwait` has replaced for its duration.
@@ -211,41 +205,6 @@ impl Drop for Stopped {
 /// How far below the program's stack pointer the frame of [`resume_stub`] lies. It leaves room for 17
 /// words, and for x86-64's red zone.
 pub const RESUME_FRAME_BYTES: u64 = 272;
-
-#[cfg(target_arch = "x86_64")]
-std::arch::global_asm!(
-    ".pushsection .rodata",
-    ".globl farprof_resume_stub, farprof_resume_stub_end",
-    "farprof_resume_stub:",
-    "syscall",
-    "test rax, rax; jns 2f; xor eax, eax; 2:",
-    "pop rcx; add rax, rcx",
-    // A system call overwrites rcx in any case.
-    "pop rcx; pop rdi; pop rsi; pop rdx; pop r10; pop r8; pop rsp",
-    "jmp rcx",
-    "farprof_resume_stub_end:",
-    ".popsection",
-);
-
-#[cfg(target_arch = "aarch64")]
-std::arch::global_asm!(
-    ".pushsection .rodata",
-    ".balign 4",
-    ".globl farprof_resume_stub, farprof_resume_stub_end",
-    "farprof_resume_stub:",
-    "svc #0",
-    "bic x0, x0, x0, asr #63",
-    // The jump needs a register. x17 is the linker's scratch register, so C libraries keep nothing in it.
-    "ldp x1, x17, [sp]",
-    "add x0, x0, x1",
-    "ldp x1, x2, [sp, #24]",
-    "ldp x3, x4, [sp, #40]",
-    "add sp, sp, #{frame}",
-    "ret x17",
-    "farprof_resume_stub_end:",
-    ".popsection",
-    frame = const RESUME_FRAME_BYTES,
-);
 
 /// Machine code that makes a system call, and adds what that moves to an earlier count.
 ///

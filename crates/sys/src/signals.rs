@@ -4,6 +4,10 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::ptr::{null, null_mut};
 
+pub const fn signal_bit(signal: i32) -> u64 {
+    1 << (signal - 1)
+}
+
 fn set_of(signals: &[i32]) -> libc::sigset_t {
     // SAFETY: all zeros is the empty set on Linux, and `sigaddset` writes only to the set.
     unsafe {

@@ -4,10 +4,10 @@ use std::borrow::Cow;
 use std::ops::Range;
 use std::sync::Arc;
 
-use farprof_elf::{Elf, ElfAddr, GoTable, Machine};
+use farprof_elf::{Elf, ElfAddr, GoTable};
 use gimli::{BaseAddresses, UnwindSection};
 
-use crate::guess::{Call, call_before, is_stub};
+use crate::arch::Call;
 use crate::tables::{Bytes, each_function};
 use crate::{Arch, Binary, IndexEntry, Placed, Rule, Tables};
 
@@ -27,11 +27,7 @@ impl ElfTables {
     /// Cheap for a file with `.eh_frame_hdr` and no `.debug_frame`, as nearly all are. `None`
     /// for an architecture that cannot be unwound.
     pub fn new(elf: Arc<Elf>) -> Option<Self> {
-        let arch = match elf.machine {
-            Machine::X86_64 => Arch::X86_64,
-            Machine::Aarch64 => Arch::Aarch64,
-            Machine::Other => return None,
-        };
+        let arch = Arch::of(elf.machine)?;
         let place = |address: u64| Some((address, elf.range_from(ElfAddr(address))?));
         let eh_frame_hdr = elf.eh_frame_hdr.and_then(|address| place(address.0)).unwrap_or_default();
         let header = Placed { address: eh_frame_hdr.0, bytes: &elf.bytes()[eh_frame_hdr.1.clone()] };
@@ -80,26 +76,19 @@ impl ElfTables {
 
     /// What the instruction that ends at `end` calls, if that is a fixed address.
     pub fn direct_callee(&self, end: ElfAddr) -> Option<ElfAddr> {
-        let Call::Direct(distance) = call_before(self.arch, self.code_before(end)?)? else { return None };
+        let Call::Direct(distance) = self.arch.call_before(self.code_before(end)?)? else { return None };
         Some(ElfAddr(end.0.wrapping_add_signed(distance)))
     }
 
     /// Where the instruction that ends at `end` always jumps, if that is a fixed address.
     pub fn direct_jump(&self, end: ElfAddr) -> Option<ElfAddr> {
-        let distance = match (self.arch, *self.code_before(end)?) {
-            (Arch::X86_64, [.., 0xe9, a, b, c, d]) => i32::from_le_bytes([a, b, c, d]),
-            (Arch::X86_64, [.., 0xeb, near]) => (near as i8).into(),
-            (Arch::Aarch64, [.., a, b, c, d @ 0x14..=0x17]) => {
-                (i32::from_le_bytes([a, b, c, d]) << 6 >> 4) - 4
-            }
-            _ => return None,
-        };
+        let distance = self.arch.jump_before(self.code_before(end)?)?;
         Some(ElfAddr(end.0.wrapping_add_signed(distance.into())))
     }
 
     /// Whether `address` is in a stub that leads to another file.
     pub fn is_stub(&self, address: ElfAddr) -> bool {
-        self.bytes_from(address.0).is_some_and(|code| is_stub(self.arch, code))
+        self.bytes_from(address.0).is_some_and(|code| self.arch.is_stub(code))
     }
 
     pub fn function_bounds(&self, address: ElfAddr) -> Option<Range<ElfAddr>> {
@@ -112,14 +101,8 @@ impl ElfTables {
             return Rule::at(self, address.0);
         };
         let size = function.frame_size(address.0).filter(|size| *size < 1 << 30).map(|size| size as i32);
-        let simple = |cfa_offset, return_slot, frame_pointer_slot| Rule::Simple {
-            from_frame_pointer: false,
-            cfa_offset,
-            return_slot,
-            frame_pointer_slot,
-        };
-        match (size, self.arch) {
-            _ if function.precedes_switch_stub(address.0) => simple(8, -8, 0),
+        match size {
+            _ if function.precedes_switch_stub(address.0) => self.arch.entry_rule(0),
             _ if function.is_outermost() => Rule::Root,
             // These two leave a goroutine for the scheduler's own stack, and never return.
             _ if matches!(function.name(), Some(b"runtime.mcall" | b"runtime.morestack")) => Rule::Root,
@@ -127,9 +110,8 @@ impl ElfTables {
             _ if function.switches_stacks() && function.name() != Some(b"runtime.cgocallback") => {
                 Rule::Missing
             }
-            (None, _) => Rule::Missing,
-            (Some(size), Arch::X86_64) => simple(size + 8, -8, if size > 0 { -16 } else { 0 }),
-            (Some(size), Arch::Aarch64) => simple(size, -size, 0),
+            None => Rule::Missing,
+            Some(size) => self.arch.go_rule(size),
         }
     }
 

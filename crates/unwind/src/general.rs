@@ -42,7 +42,7 @@ impl<M: Memory> Frame<'_, '_, M> {
             }
             CfaRule::Expression(expression) => self.evaluate(expression, None)?,
         };
-        let mut caller = self.registers.keeping(self.arch.callee_saved());
+        let mut caller = self.registers.keeping(self.arch.abi().callee_saved);
         caller.set(self.arch.stack_pointer(), Some(cfa));
         for (register, rule) in row.registers() {
             caller.set(register.0, self.restore(register.0, rule, cfa).ok());
@@ -50,7 +50,7 @@ impl<M: Memory> Frame<'_, '_, M> {
         let column = self.function.return_address_column();
         let return_address = match row.register(column) {
             Some(rule) => self.restore(column.0, &rule, cfa)?,
-            None if self.arch == Arch::Aarch64 => self.register(column.0)?,
+            None if self.arch.has_link_register() => self.register(column.0)?,
             None => return Err(End::BadUnwindInfo),
         };
         caller.set(self.arch.program_counter(), Some(return_address));

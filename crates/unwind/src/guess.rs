@@ -5,13 +5,11 @@
 //! some outer function's frame, and the top of the stack may hold a stale return address. So
 //! each candidate is checked against the call instruction that it claims to return to.
 
+use crate::arch::{Call, Shape};
 use crate::{Arch, Binary, Code, Cursor, End, Memory, Rule, Walker};
 
 /// No function is taken to be longer than this.
 const FUNCTION_BYTES: u64 = 16 << 10;
-const PUSH_RBP: u8 = 0x55;
-pub(crate) const MOV_RBP_RSP: [u8; 3] = [0x48, 0x89, 0xe5];
-const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 
 /// What the instruction before a return address says of the frame that we are in.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,9 +40,9 @@ pub(crate) fn step(
     let record = at.fp.filter(|fp| *fp >= at.sp && fp.is_multiple_of(8));
     let framed = record.and_then(|fp| {
         let sp = fp.checked_add(16)?;
-        // On aarch64 the record may lie anywhere in its frame.
+
         Some(Cursor {
-            sp_is_exact: arch == Arch::X86_64,
+            sp_is_exact: arch.abi().record_tops_frame,
             ..caller(memory.word(fp + 8)?, sp, memory.word(fp))
         })
     });
@@ -52,13 +50,16 @@ pub(crate) fn step(
 
     let mut leaf_at =
         |pushed: u64| Some(caller(memory.word(at.sp.checked_add(pushed)?)?, at.sp + pushed + 8, at.fp));
-    let (leaf, pushed_one) = match arch {
-        _ if !at.interrupted => (None, None),
-        Arch::X86_64 => (leaf_at(0), leaf_at(8)),
-        Arch::Aarch64 => (link.map(|link| caller(link, at.sp, at.fp)), None),
+    let (leaf, pushed_one) = if !at.interrupted {
+        (None, None)
+    } else if arch.has_link_register() {
+        (link.map(|link| caller(link, at.sp, at.fp)), None)
+    } else {
+        (leaf_at(0), leaf_at(8))
     };
     // The link register keeps the return address after a prologue has stored it.
-    let leaf = leaf.filter(|leaf| arch == Arch::X86_64 || framed.is_none_or(|framed| framed.pc != leaf.pc));
+    let leaf =
+        leaf.filter(|leaf| !arch.has_link_register() || framed.is_none_or(|framed| framed.pc != leaf.pc));
     let (leaf_evidence, pushed_evidence) = (judge(leaf), judge(pushed_one));
     let leaf_caller_has_tables =
         leaf.and_then(|leaf| code.locate(leaf.address())).is_some_and(|(_, rule)| rule != Rule::Missing);
@@ -74,7 +75,7 @@ pub(crate) fn step(
             && leaf_caller_has_tables
             && (framed_evidence < Evidence::Possible
                 || shape == Some(Shape::Frameless)
-                || arch == Arch::Aarch64) =>
+                || arch.has_link_register()) =>
         {
             leaf
         }
@@ -88,18 +89,6 @@ pub(crate) fn step(
     chosen.ok_or(if past_the_copy { End::OutOfStack } else { End::NoUnwindInfo })
 }
 
-/// What the code at and before an address shows.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Shape {
-    /// In a stub, just before the frame pointer is pushed, or just after it is popped.
-    NothingPushed,
-    /// The frame pointer is pushed, but not yet set.
-    OnePushed,
-    /// A frame pointer is set somewhere since the last function that has tables.
-    Framed,
-    Frameless,
-}
-
 fn shape(arch: Arch, binary: &dyn Binary, address: u64) -> Shape {
     let tables = binary.tables();
     let covered = tables.last_start(address).and_then(|start| tables.function_bounds(start));
@@ -110,25 +99,10 @@ fn shape(arch: Arch, binary: &dyn Binary, address: u64) -> Shape {
         .find_map(|length| binary.bytes_from(address - length)?.split_at_checked(length as usize))
         .unwrap_or_default();
     // A stub may have been jumped to, so its caller's call instruction says nothing about it.
-    if is_stub(arch, here) {
+    if arch.is_stub(here) {
         return Shape::NothingPushed;
     }
-    let sets_frame_pointer = match arch {
-        Arch::X86_64 => match here.strip_prefix(&ENDBR64).unwrap_or(here) {
-            [0xc3, ..] => return Shape::NothingPushed,
-            [PUSH_RBP, rest @ ..] if rest.starts_with(&MOV_RBP_RSP) => return Shape::NothingPushed,
-            _ if here.starts_with(&MOV_RBP_RSP) && before.ends_with(&[PUSH_RBP]) => return Shape::OnePushed,
-            _ => before.windows(3).rev().any(|bytes| bytes == MOV_RBP_RSP),
-        },
-        // `add x29, sp, #n`, or Go's `sub x29, sp, #8`.
-        Arch::Aarch64 => before
-            .as_rchunks()
-            .1
-            .iter()
-            .rev()
-            .any(|word| u32::from_le_bytes(*word) & 0xbfc0_03ff == 0x9100_03fd),
-    };
-    if sets_frame_pointer { Shape::Framed } else { Shape::Frameless }
+    arch.shape(before, here)
 }
 
 pub(crate) fn evidence(arch: Arch, at: &Cursor, return_address: u64, code: &mut impl Code) -> Evidence {
@@ -143,7 +117,7 @@ pub(crate) fn evidence(arch: Arch, at: &Cursor, return_address: u64, code: &mut 
     let Some(before) = binary.bytes_from(after.wrapping_sub(8)).and_then(<[u8]>::first_chunk) else {
         return Evidence::NotACall;
     };
-    let distance = match call_before(arch, before) {
+    let distance = match arch.call_before(before) {
         None => return Evidence::NotACall,
         Some(Call::Indirect) => return Evidence::Possible,
         Some(Call::Direct(distance)) => distance,
@@ -159,67 +133,9 @@ pub(crate) fn evidence(arch: Arch, at: &Cursor, return_address: u64, code: &mut 
         && (!has_tables || at.interrupted && into_function < 96)
     {
         Evidence::CallsOurs(process_target)
-    } else if has_tables && !is_stub(arch, target_code) {
+    } else if has_tables && !arch.is_stub(target_code) {
         Evidence::CallsAnother
     } else {
         Evidence::Possible
-    }
-}
-
-pub(crate) enum Call {
-    /// With the distance from the return address to the callee.
-    Direct(i64),
-    Indirect,
-}
-
-pub(crate) fn call_before(arch: Arch, bytes: &[u8; 8]) -> Option<Call> {
-    let last_four = u32::from_le_bytes([bytes[4], bytes[5], bytes[6], bytes[7]]);
-    match arch {
-        Arch::X86_64 if bytes[3] == 0xe8 => Some(Call::Direct((last_four as i32).into())),
-        // `ff /2`, whose operand bytes give its length.
-        Arch::X86_64 => (2..=7usize)
-            .any(|length| {
-                let (opcode, operand) = (bytes[8 - length], bytes[9 - length]);
-                let has_index = operand >> 6 != 3 && operand & 7 == 4;
-                let base =
-                    if has_index { bytes.get(10 - length).map_or(0, |index| index & 7) } else { operand & 7 };
-                let displacement = [if base == 5 { 4 } else { 0 }, 1, 4, 0][usize::from(operand >> 6)];
-                opcode == 0xff && operand >> 3 & 7 == 2 && length == 2 + usize::from(has_index) + displacement
-            })
-            .then_some(Call::Indirect),
-        // `bl`, whose offset counts words from the instruction itself.
-        Arch::Aarch64 if last_four >> 26 == 0b10_0101 => {
-            Some(Call::Direct(i64::from((last_four << 6) as i32 >> 4) - 4))
-        }
-        // `blr` and its authenticating forms.
-        Arch::Aarch64 => (last_four & 0xfeff_f000 == 0xd63f_0000).then_some(Call::Indirect),
-    }
-}
-
-/// Whether `code` runs straight on to the jump that ends a PLT stub.
-pub(crate) fn is_stub(arch: Arch, code: &[u8]) -> bool {
-    match arch {
-        // mold's stubs first load their number into r11.
-        Arch::X86_64 => matches!(
-            code.strip_prefix(&ENDBR64).unwrap_or(code),
-            [0xff, 0x25, ..] | [0xf2, 0xff, 0x25, ..] | [0x41, 0xbb, _, _, _, _, 0xff, 0x25, ..]
-        ),
-        // The tail of `adrp x16; ldr x17, [x16]; add x16, x16; br x17`, as masks and values.
-        Arch::Aarch64 => {
-            let stub = [
-                (0x9f00_001f, 0x9000_0010),
-                (0xffc0_03ff, 0xf940_0211),
-                (0xffc0_03ff, 0x9100_0210),
-                (!0, 0xd61f_0220),
-            ];
-            let words = code.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word));
-            (0..stub.len()).any(|skip| {
-                let matching = stub[skip..]
-                    .iter()
-                    .zip(words.clone())
-                    .filter(|((mask, value), word)| word & mask == *value);
-                matching.count() == stub.len() - skip
-            })
-        }
     }
 }

@@ -6,6 +6,7 @@
 //! Invariant: a frame is reported only on evidence. Where there is none, the stack is cut.
 #![cfg_attr(not(feature = "elf"), no_std)]
 
+mod arch;
 #[cfg(feature = "elf")]
 mod elf_tables;
 mod general;
@@ -18,9 +19,10 @@ mod start_up;
 mod tables;
 mod walk;
 
+pub use arch::Arch;
 #[cfg(feature = "elf")]
 pub use elf_tables::ElfTables;
-pub use registers::{Arch, Registers};
+pub use registers::Registers;
 pub use rule::Rule;
 pub use saved::SavedRegisters;
 pub use tables::{Binary, IndexEntry, Placed, Tables};

@@ -27,7 +27,9 @@ impl Rule {
         // Checked only here, since reading code costs a page fault.
         if function.as_ref().is_none_or(|function| function.is_signal_trampoline()) {
             let is_trampoline = |at| {
-                binary.bytes_from(at).is_some_and(|code| code.starts_with(tables.arch.signal_return_code()))
+                binary
+                    .bytes_from(at)
+                    .is_some_and(|code| code.starts_with(tables.arch.abi().signal_return_code))
             };
             if is_trampoline(address) || is_trampoline(address.wrapping_add(1)) {
                 return Self::SignalReturn;
@@ -63,7 +65,7 @@ impl Rule {
         plain.then_some(Self::Simple {
             from_frame_pointer: base == arch.frame_pointer(),
             cfa_offset: offset.try_into().ok()?,
-            return_slot: slot(arch.return_address()).filter(|slot| *slot != 0 || arch == Arch::Aarch64)?,
+            return_slot: slot(arch.return_address()).filter(|slot| *slot != 0 || arch.has_link_register())?,
             frame_pointer_slot: slot(arch.frame_pointer())?,
         })
     }

@@ -9,7 +9,7 @@ use crate::{Arch, Binary};
 pub struct SavedRegisters([i32; 11]);
 
 fn preserved(arch: Arch) -> impl Iterator<Item = u16> {
-    (0..32).filter(move |number| arch.callee_saved() >> number & 1 != 0)
+    (0..32).filter(move |number| arch.abi().callee_saved >> number & 1 != 0)
 }
 
 impl SavedRegisters {

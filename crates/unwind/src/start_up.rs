@@ -5,8 +5,6 @@ use crate::{Arch, Binary, Code, Cursor, Memory, Rule};
 
 /// How far past a file's entry point its start-up code reaches.
 const START_UP_BYTES: u64 = 96;
-/// How musl's `clone` enters a new thread: `xor %ebp, %ebp; pop %rdi; call *%r9`.
-const MUSL_THREAD_CALL: [u8; 6] = [0x31, 0xed, 0x5f, 0x41, 0xff, 0xd1];
 /// The most that a function called by start-up code is taken to put on the stack.
 const MAX_FRAME_WORDS: u64 = 16;
 
@@ -16,10 +14,12 @@ pub(crate) fn is_root(binary: &dyn Binary, address: u64) -> bool {
     let starts_process = entry != 0
         && address.wrapping_sub(entry) < START_UP_BYTES
         && tables.last_start(address).is_none_or(|start| start <= entry);
-    let call = address.wrapping_sub(MUSL_THREAD_CALL.len() as u64 - 1);
-    starts_process
-        || tables.arch == Arch::X86_64
-            && binary.bytes_from(call).is_some_and(|code| code.starts_with(&MUSL_THREAD_CALL))
+    let ends_here = |call: &[u8]| {
+        binary
+            .bytes_from(address.wrapping_sub(call.len() as u64 - 1))
+            .is_some_and(|code| code.starts_with(call))
+    };
+    starts_process || tables.arch.abi().musl_thread_call.is_some_and(ends_here)
 }
 
 /// The caller of a frame of unknown size, if that is the thread's first frame.
@@ -33,7 +33,7 @@ pub(crate) fn root_caller(
     code: &mut impl Code,
     memory: &mut impl Memory,
 ) -> Option<Cursor> {
-    if arch != Arch::X86_64 || !at.sp_is_exact {
+    if arch.has_link_register() || !at.sp_is_exact {
         return None;
     }
     for index in 0..MAX_FRAME_WORDS {

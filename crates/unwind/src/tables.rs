@@ -4,7 +4,7 @@ use core::ops::Range;
 
 use gimli::{
     BaseAddresses, CieOrFde, DebugFrame, EhFrame, EndianSlice, FrameDescriptionEntry, LittleEndian, Register,
-    RegisterRule, UnwindContext, UnwindContextStorage, UnwindSection, UnwindTableRow, Vendor,
+    RegisterRule, UnwindContext, UnwindContextStorage, UnwindSection, UnwindTableRow,
 };
 
 use crate::Arch;
@@ -143,19 +143,15 @@ impl<'a> Tables<'a> {
         BaseAddresses::default().set_eh_frame(self.eh_frame.address)
     }
 
-    fn vendor(&self) -> Vendor {
-        if self.arch == Arch::Aarch64 { Vendor::AArch64 } else { Vendor::Default }
-    }
-
     pub(crate) fn eh_frame(&self) -> EhFrame<Bytes<'a>> {
         let mut section = EhFrame::new(self.eh_frame.bytes, LittleEndian);
-        section.set_vendor(self.vendor());
+        section.set_vendor(self.arch.abi().cfi_vendor);
         section
     }
 
     pub(crate) fn debug_frame(&self) -> DebugFrame<Bytes<'a>> {
         let mut section = DebugFrame::new(self.debug_frame, LittleEndian);
-        section.set_vendor(self.vendor());
+        section.set_vendor(self.arch.abi().cfi_vendor);
         section
     }
 }

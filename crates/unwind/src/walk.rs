@@ -107,8 +107,7 @@ struct Checkpoint {
 
 impl Walker {
     pub fn new(arch: Arch, max_frames: usize) -> Self {
-        let code_mask = if arch == Arch::Aarch64 { (1 << 48) - 1 } else { u64::MAX };
-        Self { arch, code_mask, max_frames }
+        Self { arch, code_mask: arch.abi().code_mask, max_frames }
     }
 
     /// Visits each frame of a thread that was stopped with `registers`.

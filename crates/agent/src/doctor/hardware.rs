@@ -16,7 +16,10 @@ const PCI_VENDORS: [(&str, &str); 6] = [
 #[cfg(target_arch = "x86_64")]
 fn hypervisor_signature() -> Option<String> {
     use std::arch::x86_64::__cpuid;
-    let leaf = (__cpuid(1).ecx >> 31 == 1).then(|| __cpuid(0x4000_0000))?;
+    if __cpuid(1).ecx >> 31 == 0 {
+        return None;
+    }
+    let leaf = __cpuid(0x4000_0000);
     let signature = [leaf.ebx, leaf.ecx, leaf.edx].map(u32::to_le_bytes).concat();
     let name = match String::from_utf8_lossy(&signature).trim_matches(['\0', ' ']) {
         "KVMKVMKVM" | "Linux KVM Hv" => "KVM",
@@ -31,7 +34,7 @@ fn hypervisor_signature() -> Option<String> {
 }
 
 /// Arm has no instruction that names a hypervisor, so this goes by the firmware's words.
-#[cfg(not(target_arch = "x86_64"))]
+#[cfg(target_arch = "aarch64")]
 fn hypervisor_signature() -> Option<String> {
     let files =
         ["/sys/class/dmi/id/sys_vendor", "/sys/class/dmi/id/product_name", "/proc/device-tree/compatible"];

@@ -1,11 +1,13 @@
 //! Decodes perf records in place, as `include/uapi/linux/perf_event.h` lays them out.
 //! Only little-endian records are read.
 
+mod arch;
 mod record;
 mod sample;
 
+pub use arch::register_mask;
 pub use record::{Body, Record};
-pub use sample::{PerfSample, SampleScratch, register_mask};
+pub use sample::{PerfSample, SampleScratch};
 
 /// The bits of `sample_type`.
 pub mod fields {

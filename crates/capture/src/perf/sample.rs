@@ -3,6 +3,7 @@
 use farprof_unwind::{Arch, Registers};
 use farprof_wire::{StackEnd, UNKNOWN_CPU};
 
+use super::arch::dwarf_number;
 use super::{Body, Fields, Layout, Record, fields, read_fields};
 use crate::{Moment, StackSample, UserStack};
 
@@ -15,20 +16,6 @@ const ABI_64: u64 = 2;
 const FIRST_CONTEXT: u64 = -4095i64 as u64;
 const CONTEXT_KERNEL: u64 = -128i64 as u64;
 const CONTEXT_USER: u64 = -512i64 as u64;
-
-/// DWARF's number for each of perf's x86-64 registers. aarch64 numbers them alike.
-const X86_64_REGISTERS: [u16; 24] = {
-    const NONE: u16 = u16::MAX;
-    [0, 3, 2, 1, 4, 5, 6, 7, 16, NONE, NONE, NONE, NONE, NONE, NONE, NONE, 8, 9, 10, 11, 12, 13, 14, 15]
-};
-
-/// The `sample_regs_user` that unwinding needs.
-pub fn register_mask(arch: Arch) -> u64 {
-    match arch {
-        Arch::X86_64 => 0xff_01ff,
-        Arch::Aarch64 => (1 << 33) - 1,
-    }
-}
 
 /// What the record lacks is zero or empty.
 #[derive(Debug, Clone, Copy, Default)]
@@ -169,11 +156,7 @@ impl<'a> PerfSample<'a> {
         for value in self.registers {
             let index = mask.trailing_zeros() as u16;
             mask &= mask.wrapping_sub(1);
-            let register = match arch {
-                Arch::X86_64 => X86_64_REGISTERS.get(usize::from(index)).copied().unwrap_or(u16::MAX),
-                Arch::Aarch64 => index,
-            };
-            registers.set(register, Some(u64::from_le_bytes(*value)));
+            registers.set(dwarf_number(arch, index), Some(u64::from_le_bytes(*value)));
         }
     }
 }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use farprof_elf::{Elf, ElfAddr, Machine};
+use farprof_elf::{Elf, ElfAddr};
 use farprof_log::Logged;
 use farprof_sys::procfs;
 use farprof_unwind::Arch;
@@ -101,7 +101,7 @@ impl Allocator {
 }
 
 fn is_native(elf: &Elf) -> bool {
-    elf.machine == if Arch::NATIVE == Arch::X86_64 { Machine::X86_64 } else { Machine::Aarch64 }
+    Arch::of(elf.machine) == Some(Arch::NATIVE)
 }
 
 /// Whether the program has or needs a sanitizer with an allocator of its own.

@@ -73,11 +73,8 @@ pub struct Sink {
 
 impl Sink {
     pub fn new(plan: &Plan, clock: RunClock, symbolizer: SymbolizerHandle, output: Output) -> Self {
-        let mut walker = Walker::new(Arch::NATIVE, MAX_STACK_FRAMES);
-        if Arch::NATIVE == Arch::Aarch64 {
-            // A signature takes the bits above the address space, and our stack is at its top.
-            walker.code_mask = u64::MAX >> (&raw const walker as u64).leading_zeros();
-        }
+        let walker =
+            Walker { code_mask: crate::arch::code_mask(), ..Walker::new(Arch::NATIVE, MAX_STACK_FRAMES) };
         let kernel = Module { kind: ModuleKind::Kernel, path: "[kernel]".to_owned(), build_id: Vec::new() };
         let mut capture = Capture::new(walker, kernel.clone(), true);
         let runtimes = Runtimes::new(clock, plan.knobs.interpreter_frames, &mut capture.writer);

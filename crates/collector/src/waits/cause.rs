@@ -7,6 +7,7 @@ use farprof_unwind::Memory;
 
 use super::descriptors::Descriptors;
 use super::variables::Variables;
+use crate::arch;
 use farprof_sys::clock::RunClock;
 
 /// `poll` or `select` on more than this is not looked into.
@@ -102,8 +103,8 @@ pub enum BlockingCall {
 }
 
 macro_rules! calls {
-    ($($call:expr => $($(#[$only:meta])* $number:ident)*;)*) => {
-        &[$($($(#[$only])* (libc::$number, stringify!($number), $call),)*)*]
+    ($($call:expr => $($number:ident)*;)*) => {
+        &[$($((libc::$number, stringify!($number), $call),)*)*]
     };
 }
 
@@ -112,19 +113,20 @@ const CALLS: &[(libc::c_long, &str, BlockingCall)] = calls! {
     BlockingCall::OnDescriptor => SYS_read SYS_write SYS_readv SYS_writev SYS_pread64 SYS_pwrite64 SYS_preadv SYS_pwritev
         SYS_preadv2 SYS_pwritev2 SYS_fsync SYS_fdatasync SYS_fallocate SYS_ftruncate SYS_getdents64 SYS_accept
         SYS_accept4 SYS_connect SYS_recvfrom SYS_recvmsg SYS_recvmmsg SYS_sendto SYS_sendmsg SYS_sendmmsg;
-    BlockingCall::Poll => SYS_ppoll #[cfg(target_arch = "x86_64")] SYS_poll;
-    BlockingCall::Select => SYS_pselect6 #[cfg(target_arch = "x86_64")] SYS_select;
-    BlockingCall::Epoll => SYS_epoll_pwait SYS_epoll_pwait2 SYS_io_uring_enter #[cfg(target_arch = "x86_64")] SYS_epoll_wait;
+    BlockingCall::Poll => SYS_ppoll;
+    BlockingCall::Select => SYS_pselect6;
+    BlockingCall::Epoll => SYS_epoll_pwait SYS_epoll_pwait2 SYS_io_uring_enter;
     BlockingCall::Plain(WaitKind::Sleep) => SYS_nanosleep SYS_clock_nanosleep;
     BlockingCall::Plain(WaitKind::Lock) => SYS_futex_waitv SYS_semop SYS_semtimedop SYS_flock SYS_fcntl;
     BlockingCall::Plain(WaitKind::Disk) => SYS_sync SYS_syncfs SYS_msync SYS_io_getevents;
     BlockingCall::Plain(WaitKind::Pipe) => SYS_msgrcv SYS_msgsnd SYS_mq_timedreceive SYS_mq_timedsend;
-    BlockingCall::Plain(WaitKind::Join) => SYS_wait4 SYS_waitid SYS_clone SYS_clone3 #[cfg(target_arch = "x86_64")] SYS_vfork;
-    BlockingCall::Plain(WaitKind::Signal) => SYS_rt_sigsuspend SYS_rt_sigtimedwait #[cfg(target_arch = "x86_64")] SYS_pause;
+    BlockingCall::Plain(WaitKind::Join) => SYS_wait4 SYS_waitid SYS_clone SYS_clone3;
+    BlockingCall::Plain(WaitKind::Signal) => SYS_rt_sigsuspend SYS_rt_sigtimedwait;
 };
 
 impl BlockingCall {
     pub fn numbered(number: libc::c_long) -> Option<Self> {
+        let number = arch::common_call(number);
         CALLS.iter().find(|call| call.0 == number).map(|call| call.2)
     }
 
@@ -144,6 +146,9 @@ impl BlockingCall {
             "do_",
         ];
         let name = PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix))?;
+        if let Some(legacy) = arch::LEGACY_CALLS.iter().find(|call| call.name == name) {
+            return Self::numbered(legacy.successor);
+        }
         CALLS.iter().find(|call| call.1.strip_prefix("SYS_") == Some(name)).map(|call| call.2)
     }
 }

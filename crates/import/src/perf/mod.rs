@@ -1,5 +1,6 @@
 //! perf.data. This reads the container and puts the records in order; `capture` decodes and unwinds them.
 
+mod arch;
 mod compressed;
 mod container;
 mod events;

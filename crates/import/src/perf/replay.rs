@@ -1,10 +1,11 @@
 //! Feeds ordered records to a [`Capture`], as a collector does with live ones.
 
-use farprof_capture::perf::{Body, PerfSample, Record, SampleScratch, fields, register_mask};
+use farprof_capture::perf::{Body, PerfSample, Record, SampleScratch, fields};
 use farprof_capture::{Capture, FileIdentity, MappedFile, Moment, StackSample, TaskEvent, UserStack};
-use farprof_unwind::{Arch, Walker};
+use farprof_unwind::Arch;
 use farprof_wire::{self as wire, *};
 
+use super::arch::{architecture, walker};
 use super::events::{Event, Events};
 use super::features::Features;
 use super::{Entry, u32_at};
@@ -19,8 +20,6 @@ const KERNEL_PID: u32 = u32::MAX;
 /// How many records may lie between an exec and its mapping of the loader.
 const EXEC_RECORDS: usize = 64;
 const SAMPLE: u32 = 9;
-/// The sizes of user addresses that Linux can be built for on aarch64.
-const AARCH64_ADDRESS_BITS: [u32; 6] = [36, 39, 42, 47, 48, 52];
 
 struct Replay<'a> {
     events: &'a Events,
@@ -41,20 +40,6 @@ struct Replay<'a> {
     has_kernel_frames: bool,
 }
 
-/// A file that is cut off names no architecture, but each has its own set of registers.
-fn architecture(features: &Features, events: &Events) -> Option<Arch> {
-    let takes = |arch| {
-        let mask = register_mask(arch);
-        events.list.iter().any(|event| event.layout.sample_regs_user & (mask | !0xff_ffff) == mask)
-    };
-    match features.machine.architecture.as_str() {
-        "x86_64" => Some(Arch::X86_64),
-        "aarch64" | "arm64" => Some(Arch::Aarch64),
-        "" => [Arch::X86_64, Arch::Aarch64].into_iter().find(|arch| takes(*arch)),
-        _ => None,
-    }
-}
-
 fn parse<'a>(events: &Events, entry: &Entry<'a>) -> Option<Record<'a>> {
     let layout = events.list[entry.event? as usize].layout;
     // Some records that perf makes up lack the fields at the end.
@@ -71,13 +56,6 @@ fn starts_program(events: &Events, pid: u32, following: &[Entry]) -> bool {
     })
 }
 
-/// A return address's signature takes the bits above the kernel's address size. perf does not record
-/// that size, but the vdso and libraries are mapped near the top of it.
-fn aarch64_code_mask(mapping_starts: impl Iterator<Item = u64>) -> Option<u64> {
-    let masks = AARCH64_ADDRESS_BITS.map(|bits| (1 << bits) - 1);
-    mapping_starts.filter_map(|start| masks.into_iter().find(|mask| start <= *mask)).max()
-}
-
 pub fn replay<'a>(
     entries: &[Entry<'a>],
     events: &'a Events,
@@ -86,15 +64,12 @@ pub fn replay<'a>(
     output: Output<'a>,
 ) -> Result<Imported> {
     let arch = architecture(features, events);
-    let mut walker = Walker::new(arch.unwrap_or(Arch::X86_64), MAX_STACK_FRAMES);
-    if arch == Some(Arch::Aarch64) {
-        let others = entries.iter().filter(|entry| u32_at(entry.bytes, 0) != Some(SAMPLE));
-        let starts = others.filter_map(|entry| match parse(events, entry)?.body {
-            Body::Task(TaskEvent::Map { pid, mapped }) if pid != KERNEL_PID => Some(mapped.start.0),
-            _ => None,
-        });
-        walker.code_mask = aarch64_code_mask(starts).unwrap_or(walker.code_mask);
-    }
+    let others = entries.iter().filter(|entry| u32_at(entry.bytes, 0) != Some(SAMPLE));
+    let mapping_starts = others.filter_map(|entry| match parse(events, entry)?.body {
+        Body::Task(TaskEvent::Map { pid, mapped }) if pid != KERNEL_PID => Some(mapped.start.0),
+        _ => None,
+    });
+    let walker = walker(arch, mapping_starts);
     let kernel = Module { kind: ModuleKind::Kernel, path: "[kernel]".into(), build_id: Vec::new() };
     let mut replay = Replay {
         events,
@@ -267,19 +242,5 @@ impl<'a> Replay<'a> {
             format!("recorded by perf: {}", if events.is_empty() { "no samples" } else { &described });
         let method = Method { name: format!("perf {default_metric}"), description, default_metric };
         self.output.finish(method, self.end.saturating_add(TIME_STEP_NS))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn signatures_start_above_the_highest_user_mapping() {
-        let bits = |starts: &[u64]| aarch64_code_mask(starts.iter().copied()).map(u64::count_ones);
-        assert_eq!(bits(&[0x40_0000, 0x7f_8a12_3000, 0xffff_ffc0_0800_0000]), Some(39));
-        assert_eq!(bits(&[0xaaaa_d5e0_0000, 0xffff_9c41_0000]), Some(48));
-        assert_eq!(bits(&[0xffff_9c41_0000, 0xf_ffff_9c41_0000]), Some(52));
-        assert_eq!(bits(&[]), None);
     }
 }

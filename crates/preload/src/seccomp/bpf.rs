@@ -3,7 +3,8 @@
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
-const AUDIT_ARCH: u32 = if cfg!(target_arch = "aarch64") { 0xc000_00b7 } else { 0xc000_003e };
+use crate::arch::AUDIT_ARCH;
+
 const DATA_BYTES: u32 = 64;
 
 /// A word of `seccomp_data`. `None` for the instruction pointer, which differs from call to call.

@@ -7,7 +7,6 @@ mod memo;
 mod readable;
 mod walk;
 
-use core::arch::asm;
 use core::sync::atomic::Ordering::Acquire;
 
 use farprof_shm::heap::kind;
@@ -61,19 +60,6 @@ pub struct Stack {
     walk: Walk,
 }
 
-#[inline(always)]
-fn here() -> Cursor {
-    let (pc, sp, fp);
-    // SAFETY: it only reads registers.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        asm!("mov rsi, rsp", "mov rdx, rbp", "lea rax, [rip]", out("rax") pc, out("rsi") sp, out("rdx") fp);
-        #[cfg(target_arch = "aarch64")]
-        asm!("mov x1, sp", "mov x2, x29", "adr x0, .", out("x0") pc, out("x1") sp, out("x2") fp);
-    }
-    Cursor { pc, sp, fp: Some(fp), sp_is_exact: true, interrupted: false }
-}
-
 impl Stack {
     /// For a new thread, whose stack is elsewhere, and when code has been unloaded.
     #[cold]
@@ -86,7 +72,7 @@ impl Stack {
     /// `None` if the collector could not be told. It is one function, so that all stacks start alike.
     #[inline(never)]
     pub fn number(&mut self, shared: &Shared, process: &Process, writer: &mut Writer) -> Option<usize> {
-        let at = here();
+        let at = crate::arch::here();
         if self.epoch != code::epoch() || !process.is_described.load(Acquire) {
             self.forget();
         }

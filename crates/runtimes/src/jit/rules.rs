@@ -42,11 +42,17 @@ impl Binary for Table<'_> {
     }
 }
 
-/// For x86 code that was stopped at `address`, if it has yet to set its frame pointer or has restored it.
+/// For code that was stopped at `address`, if it has yet to set its frame pointer or has restored it.
 /// The register is then its caller's, and would skip that frame.
 pub fn rule_at_edge(tid: u32, address: u64) -> Option<Rule> {
+    match Arch::NATIVE {
+        Arch::X86_64 => x86_rule_at_edge(tid, address),
+        Arch::Aarch64 => None,
+    }
+}
+
+fn x86_rule_at_edge(tid: u32, address: u64) -> Option<Rule> {
     let mut code = [0; 2 * EDGE_BYTES];
-    (Arch::NATIVE == Arch::X86_64).then_some(())?;
     read_process(tid, address.checked_sub(EDGE_BYTES as u64)?, &mut code).ok()?;
     let (before, here) = code.split_at(EDGE_BYTES);
     if let ([.., 0x48, 0x89, 0x6c, 0x24, slot, 0x48, 0x8b, 0xec], [0x48, 0x83, 0xc5, ..]) = (before, here) {
@@ -70,7 +76,7 @@ pub fn rule_in_trampoline(name: &str, size: u64, offset: u64) -> Option<Rule> {
 }
 
 fn after_pushing(bytes: i32) -> Rule {
-    Rule::Simple { from_frame_pointer: false, cfa_offset: bytes + 8, return_slot: -8, frame_pointer_slot: 0 }
+    Arch::X86_64.entry_rule(bytes)
 }
 
 /// Steps over the checks that V8 and HotSpot make outside their frames.

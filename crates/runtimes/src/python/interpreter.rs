@@ -72,7 +72,8 @@ fn entry_bytes(elf: &Elf, start: u64) -> Option<u64> {
     let mut code = elf.bytes_from(ElfAddr(start))?.windows(4).take(MOST).enumerate();
     let is_jump = |(offset, bytes): &(usize, &[u8])| match elf.machine {
         Machine::X86_64 => matches!(bytes, [0xff, 0x24 | 0xe0..=0xe7, ..]),
-        _ => offset % 4 == 0 && matches!(bytes, [_, 0..=3, 0x1f, 0xd6]),
+        Machine::Aarch64 => offset % 4 == 0 && matches!(bytes, [_, 0..=3, 0x1f, 0xd6]),
+        Machine::Other => false,
     };
     code.find(is_jump).map(|(offset, _)| offset as u64)
 }
@@ -81,7 +82,10 @@ fn entry_bytes(elf: &Elf, start: u64) -> Option<u64> {
 fn cold_part(tables: &ElfTables, hot: &Range<u64>) -> Option<Range<u64>> {
     const MIN_BRANCHES: u32 = 8;
     let elf = tables.elf();
-    let code = elf.bytes_from(ElfAddr(hot.start)).filter(|_| elf.machine == Machine::X86_64)?;
+    let code = match elf.machine {
+        Machine::X86_64 => elf.bytes_from(ElfAddr(hot.start))?,
+        Machine::Aarch64 | Machine::Other => return None,
+    };
     let mut branches = FxHashMap::<Range<u64>, u32>::default();
     for (end, bytes) in (hot.start + 6..=hot.end).zip(code.windows(6)) {
         if let &[0x0f, 0x80..=0x8f, a, b, c, d] = bytes

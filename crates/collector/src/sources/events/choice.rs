@@ -3,7 +3,7 @@
 use anyhow::{Result, anyhow, bail, ensure};
 use farprof_capture::perf::fields;
 use farprof_sys::perf::{Attr, abi};
-use farprof_unwind::Arch;
+
 use farprof_wire::collector::Plan;
 
 use crate::SECOND;
@@ -138,9 +138,8 @@ fn settle(name: &str, frequency: u32, catalog: &Catalog) -> Result<(Planned, boo
     };
     let mut planned = Planned { name, parts, weighing };
     let is_precise = planned.is_precise();
-    // Arm's driver takes the flag, and ignores it.
     ensure!(
-        !is_precise || Arch::NATIVE == Arch::X86_64,
+        !is_precise || crate::arch::HAS_PRECISE_SAMPLING,
         "the target's counters have no precise sampling\nDrop its `p`."
     );
     // A counter such as cycles is as steady as a timer, and could keep step too.

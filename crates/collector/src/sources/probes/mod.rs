@@ -143,12 +143,8 @@ impl Probes {
 fn requested_bytes(sample: &PerfSample, size: Size) -> Option<u64> {
     let mut registers = Registers::default();
     sample.read_registers(Arch::NATIVE, &mut registers);
-    // By their DWARF numbers: the C arguments, then Go's first.
-    let numbers = match Arch::NATIVE {
-        Arch::X86_64 => [5, 4, 1, 0],
-        Arch::Aarch64 => [0, 1, 2, 0],
-    };
-    let [first, second, third, go] = numbers.map(|number| registers.get(number).unwrap_or(0));
+    let value = |number| registers.get(number).unwrap_or(0);
+    let [first, second, third] = Arch::NATIVE.arguments().map(value);
     let bytes = match size {
         Size::First => first,
         Size::Second => second,
@@ -156,7 +152,7 @@ fn requested_bytes(sample: &PerfSample, size: Size) -> Option<u64> {
         Size::Product => first.checked_mul(second)?,
         Size::Resize if first == 0 => return None,
         Size::Resize => second,
-        Size::Go => go,
+        Size::Go => value(crate::arch::GO_FIRST_ARGUMENT),
     };
     (bytes < 1 << 48).then_some(bytes)
 }

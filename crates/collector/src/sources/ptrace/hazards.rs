@@ -9,6 +9,7 @@ use std::path::Path;
 use farprof_elf::Elf;
 use farprof_log::Logged;
 use farprof_sys::procfs::{self, Mapping};
+use farprof_sys::signals::signal_bit;
 use object::{Object, ObjectSymbol};
 use rustc_hash::FxHashMap;
 
@@ -100,10 +101,6 @@ fn checks_leaks(pid: u32) -> bool {
     !matches!(setting("LSAN_OPTIONS=").or(setting("ASAN_OPTIONS=")), Some("0" | "no" | "false"))
 }
 
-pub const fn signal_bit(signal: i32) -> u64 {
-    1 << (signal - 1)
-}
-
 /// Shells and `nohup` ignore these for every program, and the kernel sends the last two to the
 /// thread that caused them. So to ignore one is no sign that it will be sent to the process.
 pub const COMMONLY_IGNORED: u64 = signal_bit(libc::SIGHUP)
@@ -119,28 +116,27 @@ pub const COMMONLY_IGNORED: u64 = signal_bit(libc::SIGHUP)
 /// even though no handler runs. The kernel restarts the other calls.
 pub fn waits_without_restart(pid: u32, tid: u32) -> bool {
     let call = procfs::read_text(format!("/proc/{pid}/task/{tid}/syscall")).unwrap_or_default();
-    match call.split(' ').next().and_then(|number| number.parse().ok()) {
-        #[cfg(target_arch = "x86_64")]
-        Some(libc::SYS_epoll_wait) => true,
+    let number = call.split(' ').next().and_then(|number| number.parse().ok());
+    matches!(
+        number.map(crate::arch::common_call),
         Some(
             libc::SYS_epoll_pwait
-            | libc::SYS_epoll_pwait2
-            | libc::SYS_io_getevents
-            | libc::SYS_io_uring_enter
-            | libc::SYS_rt_sigtimedwait
-            | libc::SYS_semop
-            | libc::SYS_semtimedop
-            | libc::SYS_accept
-            | libc::SYS_accept4
-            | libc::SYS_connect
-            | libc::SYS_recvfrom
-            | libc::SYS_recvmsg
-            | libc::SYS_recvmmsg
-            | libc::SYS_sendto
-            | libc::SYS_sendmsg
-            | libc::SYS_write
-            | libc::SYS_writev,
-        ) => true,
-        _ => false,
-    }
+                | libc::SYS_epoll_pwait2
+                | libc::SYS_io_getevents
+                | libc::SYS_io_uring_enter
+                | libc::SYS_rt_sigtimedwait
+                | libc::SYS_semop
+                | libc::SYS_semtimedop
+                | libc::SYS_accept
+                | libc::SYS_accept4
+                | libc::SYS_connect
+                | libc::SYS_recvfrom
+                | libc::SYS_recvmsg
+                | libc::SYS_recvmmsg
+                | libc::SYS_sendto
+                | libc::SYS_sendmsg
+                | libc::SYS_write
+                | libc::SYS_writev
+        )
+    )
 }

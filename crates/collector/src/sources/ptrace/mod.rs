@@ -4,7 +4,6 @@
 //! So the program's signals, forks and execs never wait for us, and a sleeping thread is never touched.
 
 mod hazards;
-mod stop;
 mod tasks;
 mod thread;
 mod transfer;
@@ -17,13 +16,14 @@ use farprof_elf::ProcessAddr;
 use farprof_sys::memory::ThreadMemory;
 use farprof_sys::procfs;
 use farprof_sys::ptrace::{self, Progress, StopSignal};
+use farprof_sys::stop::Stop;
+use farprof_unwind::{Arch, Registers};
 use farprof_wire::collector::Subject;
 use farprof_wire::doctor::Obstacle;
 use farprof_wire::metrics::CPU_TIME;
 use farprof_wire::{SeriesId, StackEnd};
 use rustc_hash::FxHashMap;
 
-use self::stop::Stop;
 use self::tasks::PolledTasks;
 use self::thread::MAX_CREDIT_PERIODS;
 use self::transfer::Transfer;
@@ -346,15 +346,15 @@ impl PtraceSampler {
 }
 
 fn unwind(stop: &Stop, at: Moment, sink: &mut Sink) -> Unwound {
-    match stop.registers() {
-        Some(registers) => {
-            sink.unwind_still(at.pid, at.tid, &registers, &mut ThreadMemory::new(at.tid)).clone()
-        }
-        None => {
-            let user = UserStack::Chain(&[stop.program_counter()], StackEnd::NotUnwound);
-            sink.unwind(&StackSample { at, kernel: &[], user, user_chain: &[] }).clone()
-        }
+    if stop.set.is_32_bit() {
+        let user = UserStack::Chain(&[stop.program_counter()], StackEnd::NotUnwound);
+        return sink.unwind(&StackSample { at, kernel: &[], user, user_chain: &[] }).clone();
     }
+    let mut registers = Registers::default();
+    for number in 0..=Arch::NATIVE.program_counter() {
+        registers.set(number, Some(stop.register(number)));
+    }
+    sink.unwind_still(at.pid, at.tid, &registers, &mut ThreadMemory::new(at.tid)).clone()
 }
 
 fn explain_refusal(pid: u32, tid: u32, sink: &mut Sink) {

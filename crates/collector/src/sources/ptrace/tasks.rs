@@ -1,10 +1,11 @@
 //! Finds the subject's threads, children, execs and mappings in /proc, since no event reports them.
 
 use farprof_capture::TaskEvent;
+use farprof_sys::signals::signal_bit;
 use farprof_sys::{clock, procfs};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::hazards::{self, COMMONLY_IGNORED, Tracer, Tracers, signal_bit};
+use super::hazards::{self, COMMONLY_IGNORED, Tracer, Tracers};
 use super::thread::{AddressLayout, Stat, Thread};
 use crate::budget::overhead::Chore;
 use crate::processes::descendants::Descendants;

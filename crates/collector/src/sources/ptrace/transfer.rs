@@ -12,10 +12,9 @@ use std::sync::LazyLock;
 
 use farprof_log::Logged;
 use farprof_sys::ptrace::{self, RESUME_FRAME_BYTES, RegisterSet, Stopped};
+use farprof_sys::stop::{Stop, SystemCall, has_pending_signal, has_signal_to_take};
 use farprof_sys::{memory, procfs};
 use object::read::elf::FileHeader;
-
-use super::stop::{Stop, SystemCall, has_pending_signal, has_signal_to_take};
 
 /// The kernel's `MAX_RW_COUNT` with its largest page size. No call moves much more.
 const MAX_BYTES: u64 = 0x7fff_0000;

@@ -17,8 +17,6 @@ use crate::sink::Sink;
 use crate::waits::cause::{Blocked, BlockingCall, Objects, WaitKind};
 use crate::waits::site::WaitSite;
 
-/// The registers of a system call's first arguments, by DWARF's numbers.
-const ARGUMENTS: [u16; 3] = if cfg!(target_arch = "aarch64") { [0, 1, 2] } else { [5, 4, 1] };
 const WAKING: &str = "sched:sched_waking";
 /// In a tracepoint's third byte: in a hard or a soft interrupt.
 const IN_INTERRUPT: u8 = 0x08 | 0x10;
@@ -85,7 +83,7 @@ impl SwitchStacks {
         }
         let mut copy = StackCopy::default();
         if let UserStack::Copied { registers, bytes } = stack_sample.user {
-            blocked.arguments = ARGUMENTS.map(|register| registers.get(register).unwrap_or(0));
+            blocked.arguments = Arch::NATIVE.arguments().map(|register| registers.get(register).unwrap_or(0));
             copy = StackCopy { start: registers.get(Arch::NATIVE.stack_pointer()).unwrap_or(0), bytes };
         } else {
             blocked.call = None;

@@ -19,12 +19,10 @@ use rustix::thread::futex::{self, Flags, Timespec};
 use super::lock;
 use super::maps::{Loaded, Maps};
 use super::tracee::{SharedMemory, Tracee};
+use crate::arch::{DOORBELL_ENTRY_BYTES, DOORBELL_GADGET, doorbell_code, doorbell_pushed_at};
 
 /// The code's size. It ends with its page, and the next page starts with the request and the closed flag.
 const CODE_BYTES: usize = 512;
-/// The code starts with an entry for each hook, in their order, and then the gadget.
-const ENTRY_BYTES: u64 = 32;
-const GADGET: u64 = 4 * ENTRY_BYTES;
 /// Set in a request, beside the thread's id.
 const EXEC: u32 = 1 << 30;
 /// A thread gives up on an answer once its waits have cost `PATIENCE`. A wait that times out costs
@@ -36,89 +34,6 @@ const PATIENCE: u32 = 20 * TIMEOUT_COST;
 const LIMIT_SHARE: u64 = 12;
 const MAX_LIBRARIES: usize = 1 << 16;
 
-#[cfg(target_arch = "x86_64")]
-macro_rules! code {
-    () => {
-        "push 0; jmp 2f
-        .balign 32; push {exec}; jmp 2f
-        .balign 32; pushfq; cmp edi, {set_seccomp}; je 8f; cmp edi, {no_new_privs}; je 8f; popfq; ret
-        .balign 32; pushfq; cmp edi, {seccomp}; je 8f; cmp edi, {prctl}; je 8f; popfq; ret
-        .balign 32
-        0: syscall
-        3: pop r11; pop r10; pop r9; pop r8; pop rdi; pop rsi; pop rdx; pop rcx; pop rax
-           popfq; lea rsp, [rsp + 8]; ret
-        8: mov dword ptr [rip + 99f + 4], 1; popfq; ret
-
-        .org FARPROF_DOORBELL + 176
-        2: pushfq
-           push rax; push rcx; push rdx; push rsi; push rdi; push r8; push r9; push r10; push r11
-           lea rdi, [rip + 99f]
-           cmp dword ptr [rdi + 4], 0; jne 3b
-           mov eax, {gettid}; syscall
-           or eax, [rsp + 80]; mov r9d, eax; mov r8d, {patience}
-        4: xor eax, eax; lock cmpxchg [rdi], r9d; je 5f
-           mov edx, eax; call 7f; jg 4b; jmp 22f
-        5: mov esi, {wake}; mov edx, 0x7fffffff; mov eax, {futex}; syscall
-        6: cmp [rdi], r9d; jne 23f
-           mov edx, r9d; call 7f; jg 6b
-        22: mov dword ptr [rdi + 4], 1
-        23: mov eax, {gettid}; jmp 0b
-
-        .org FARPROF_DOORBELL + 320
-        7: xor esi, esi; lea r10, [rip + 9f]; mov eax, {futex}; syscall
-           cmp dword ptr [rdi + 4], 0; je 24f; xor r8d, r8d
-        24: cmp eax, -{timed_out}; jne 25f; sub r8d, {timeout_cost}
-        25: dec r8d; ret
-        .balign 8
-        9: .quad 0, {timeout}"
-    };
-}
-
-/// The bytes that the code has pushed, at the offsets where its system calls lie.
-fn pushed_at(offset: u64) -> Option<u32> {
-    match offset {
-        _ if !cfg!(target_arch = "x86_64") => None,
-        GADGET..=130 | 190..320 => Some(88),
-        320.. => Some(96),
-        _ => None,
-    }
-}
-
-/// The trampoline has saved x0, x1, x2 and x30, and passes the hooked function's first argument in x0.
-#[cfg(target_arch = "aarch64")]
-macro_rules! code {
-    () => {
-        "mov w1, 0; b 2f
-        .balign 32; mov w1, {exec}; b 2f
-        .balign 32; sub w1, w0, {set_seccomp}; cbz w1, 8f; sub w1, w0, {no_new_privs}; cbz w1, 8f; ret
-        .balign 32; sub w1, w0, {seccomp}; cbz w1, 8f; sub w1, w0, {prctl}; cbz w1, 8f; ret
-        .balign 32
-        0: svc 0
-        3: ldp x9, x10, [sp, 32]; ldp x5, x8, [sp, 16]; ldr x30, [sp, 48]; ldp x3, x4, [sp], 64; ret
-        8: adr x1, 99f; mov w2, 1; str w2, [x1, 4]; ret
-
-        2: stp x3, x4, [sp, -64]!; stp x5, x8, [sp, 16]; stp x9, x10, [sp, 32]; str x30, [sp, 48]
-           adr x4, 99f
-           ldr w2, [x4, 4]; cbnz w2, 3b
-           mov x8, {gettid}; svc 0
-           orr w9, w0, w1; mov w10, {patience}
-        4: ldaxr w2, [x4]; cbnz w2, 21f; stlxr w2, w9, [x4]; cbnz w2, 4b
-           mov x0, x4; mov x1, {wake}; mov x2, 0x7fffffff; mov x8, {futex}; svc 0
-        6: ldar w2, [x4]; sub w1, w2, w9; cbnz w1, 23f
-           bl 7f; tbz w10, 31, 6b; b 22f
-        21: bl 7f; tbz w10, 31, 4b
-        22: mov w2, 1; str w2, [x4, 4]
-        23: mov x8, {gettid}; b 0b
-
-        7: mov x0, x4; mov x1, 0; adr x3, 9f; mov x8, {futex}; svc 0
-           ldr w2, [x4, 4]; cbz w2, 24f; mov w10, 0
-        24: add w0, w0, {timed_out}; cbnz w0, 25f; sub w10, w10, {timeout_cost}
-        25: sub w10, w10, 1; ret
-        .balign 8
-        9: .quad 0, {timeout}"
-    };
-}
-
 // After the entries come the way out (0, 3), closing (8), ringing (2), claiming the request (4),
 // waiting for the answer (6) and one wait (7). Every thread that has rung leaves by the gadget.
 std::arch::global_asm!(
@@ -126,7 +41,7 @@ std::arch::global_asm!(
     ".balign 32",
     ".globl FARPROF_DOORBELL",
     "FARPROF_DOORBELL:",
-    code!(),
+    doorbell_code!(),
     ".org FARPROF_DOORBELL + {bytes}",
     "99:",
     ".popsection",
@@ -222,11 +137,11 @@ impl Doorbell {
     /// Lets a sample in its code be unwound.
     pub fn origin() -> Origin {
         let start = (rustix::param::page_size() - CODE_BYTES) as u64;
-        Arc::new(move |offset| Some((ElfAddr(offset), pushed_at(offset.checked_sub(start)?)?)))
+        Arc::new(move |offset| Some((ElfAddr(offset), doorbell_pushed_at(offset.checked_sub(start)?)?)))
     }
 
     pub fn hooks(&self) -> [u64; 4] {
-        [0, 1, 2, 3].map(|hook| self.code() + hook * ENTRY_BYTES)
+        [0, 1, 2, 3].map(|hook| self.code() + hook * DOORBELL_ENTRY_BYTES)
     }
 
     /// The request, and the closed flag.
@@ -276,7 +191,7 @@ impl Doorbell {
         self.words()[0].store(0, SeqCst);
         self.wake();
         answered();
-        tracee.run_through(self.code() + GADGET)?;
+        tracee.run_through(self.code() + DOORBELL_GADGET)?;
         tracee.open_memory()
     }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result, ensure};
 use farprof_capture::Origin;
 use farprof_elf::{ElfAddr, ProcessAddr};
-use farprof_patch::{Edit, Layout, Placement, Plan, Sharding};
+use farprof_patch::{Edit, Layout, Placement, Plan};
 use farprof_sys::procfs;
 
 use super::binary::{Binary, Refusal};
@@ -25,18 +25,6 @@ pub struct Region {
     bias: u64,
     layout: Layout,
     memory: SharedMemory,
-}
-
-fn sharding() -> Sharding {
-    #[cfg(target_arch = "x86_64")]
-    {
-        use std::arch::x86_64::__cpuid_count;
-        const RDPID: u32 = 1 << 22;
-        if __cpuid_count(0, 0).eax >= 7 && __cpuid_count(7, 0).ecx & RDPID != 0 {
-            return Sharding::ByCpu;
-        }
-    }
-    Sharding::ByThread
 }
 
 /// Edits that can be written together. No run ends within a page, which holds a short jump and its island.
@@ -83,7 +71,7 @@ impl Region {
         let page = rustix::param::page_size();
         let mut layouts = [procfs::online_cpus().len().max(1), 1]
             .into_iter()
-            .map(|cpus| plan.layout(sharding(), cpus, page));
+            .map(|cpus| plan.layout(crate::arch::sharding(), cpus, page));
         let Some(layout) = layouts.find(|layout| layout.bytes as u64 <= doorbell.max_region_bytes) else {
             return Ok(Some("its counters would take too much of the program's memory limit"));
         };

@@ -12,42 +12,13 @@ use std::os::unix::fs::FileExt;
 use std::sync::atomic::AtomicU64;
 
 use anyhow::{Context, Result, bail, ensure};
-use farprof_sys::procfs;
 use farprof_sys::ptrace::{self, RegisterSet, Stopped};
+use farprof_sys::{arch, procfs};
 use memmap2::MmapRaw;
 use rustix::fs::Mode;
 
 use super::maps::Loaded;
-
-/// Places in the kernel's set of registers, and the gadget for a program that has yet to start.
-#[cfg(target_arch = "x86_64")]
-mod machine {
-    pub const PC: usize = 16;
-    pub const SP: usize = 19;
-    pub const RESULT: usize = 10;
-    /// Where a system call's number goes, and where it is at the call's stops.
-    pub const NUMBER: usize = 10;
-    pub const NUMBER_AT_STOP: usize = 15;
-    pub const ARGUMENTS: [usize; 6] = [14, 13, 12, 7, 9, 8];
-    pub const CALL_BYTES: u64 = 2;
-    /// `syscall; xor %edx, %edx; jmp *%r12`. A program takes `%rdx` for a function to run at exit.
-    pub const GADGET: &[u8] = &[0x0f, 0x05, 0x31, 0xd2, 0x41, 0xff, 0xe4];
-    pub const GADGET_TARGET: usize = 3;
-}
-
-#[cfg(target_arch = "aarch64")]
-mod machine {
-    pub const PC: usize = 32;
-    pub const SP: usize = 31;
-    pub const RESULT: usize = 0;
-    pub const NUMBER: usize = 8;
-    pub const NUMBER_AT_STOP: usize = 8;
-    pub const ARGUMENTS: [usize; 6] = [0, 1, 2, 3, 4, 5];
-    pub const CALL_BYTES: u64 = 4;
-    /// `svc 0; mov x0, 0; br x17`. A program takes `x0` for a function to run at exit.
-    pub const GADGET: &[u8] = &[0x01, 0, 0, 0xd4, 0, 0, 0x80, 0xd2, 0x20, 0x02, 0x1f, 0xd6];
-    pub const GADGET_TARGET: usize = 17;
-}
+use crate::arch::{START_GADGET, START_GADGET_TARGET};
 
 /// A signal handler may run before a gadget does, and may never return.
 const MAX_STOPS: usize = 2000;
@@ -117,7 +88,7 @@ impl Tracee {
 
     fn run_to_gadget(&mut self) -> Result<()> {
         for _ in 0..MAX_STOPS {
-            if self.step()?.get(machine::PC) == self.gadget + machine::CALL_BYTES {
+            if self.step()?.get(arch::PC) == self.gadget + arch::CALL_BYTES {
                 return Ok(());
             }
         }
@@ -139,14 +110,14 @@ impl Tracee {
         }
         loop {
             let entry = self.step()?;
-            let is_exec = entry.signed(machine::NUMBER_AT_STOP) == libc::SYS_execve;
+            let is_exec = entry.signed(arch::NUMBER_AT_STOP) == libc::SYS_execve;
             if is_exec {
                 self.open_memory()?;
-                ensure!(!self.raises_rights(entry.get(machine::ARGUMENTS[0])), "it is set-user-ID");
+                ensure!(!self.raises_rights(entry.get(arch::ARGUMENTS[0])), "it is set-user-ID");
             } else if !is_launcher {
                 return Ok(false);
             }
-            if self.step()?.get(machine::RESULT) == 0 && is_exec {
+            if self.step()?.get(arch::RESULT) == 0 && is_exec {
                 return self.open_memory().map(|()| true);
             } else if !is_launcher {
                 return Ok(false);
@@ -198,7 +169,7 @@ impl Tracee {
         work: impl FnOnce(&mut Self) -> Result<T>,
     ) -> Result<T> {
         let slack = |Loaded { binary, bias, code }: &Loaded| {
-            let start = code.end.0 - machine::GADGET.len() as u64;
+            let start = code.end.0 - START_GADGET.len() as u64;
             let is_clear = |segment: &farprof_elf::Segment| {
                 let first = segment.address.0.wrapping_add(*bias);
                 first >= code.end.0 || first.saturating_add(segment.file_size) <= start
@@ -209,12 +180,12 @@ impl Tracee {
             loaded.iter().find_map(slack).context("its code could not be read, or has no spare bytes")?;
         let first = self.registers()?;
         let mut registers = first;
-        registers.set(machine::GADGET_TARGET, first.get(machine::PC));
-        self.write(self.gadget, machine::GADGET)?;
+        registers.set(START_GADGET_TARGET, first.get(arch::PC));
+        self.write(self.gadget, START_GADGET)?;
         self.stopped()?.set_registers(registers)?;
         let outcome = work(self);
         // Anywhere else it is in a signal handler, and will leave through the gadget.
-        if self.registers()?.get(machine::PC) == self.gadget + machine::CALL_BYTES {
+        if self.registers()?.get(arch::PC) == self.gadget + arch::CALL_BYTES {
             self.stopped()?.set_registers(first)?;
         }
         outcome
@@ -227,9 +198,9 @@ impl Tracee {
 
     fn begin_call(&mut self, number: libc::c_long, arguments: &[u64]) -> Result<()> {
         let mut registers = self.registers()?;
-        registers.set(machine::PC, self.gadget);
-        registers.set(machine::NUMBER, number as u64);
-        for (register, argument) in machine::ARGUMENTS.into_iter().zip(arguments) {
+        registers.set(arch::PC, self.gadget);
+        registers.set(arch::NUMBER, number as u64);
+        for (register, argument) in arch::ARGUMENTS.into_iter().zip(arguments) {
             registers.set(register, *argument);
         }
         self.stopped()?.set_registers(registers)?;
@@ -237,7 +208,7 @@ impl Tracee {
     }
 
     fn finish_call(&mut self) -> Result<u64> {
-        match self.step()?.signed(machine::RESULT) {
+        match self.step()?.signed(arch::RESULT) {
             error @ -4095..0 => {
                 Err(io::Error::from_raw_os_error(-error as i32)).context("a system call failed in it")
             }
@@ -247,7 +218,7 @@ impl Tracee {
 
     /// Maps a new file in memory, for reading and writing, at `hint` if that is free.
     pub fn share(&mut self, name: &str, bytes: usize, hint: u64) -> Result<SharedMemory> {
-        let scratch = self.registers()?.get(machine::SP) - SCRATCH_DEPTH;
+        let scratch = self.registers()?.get(arch::SP) - SCRATCH_DEPTH;
         self.begin_call(libc::SYS_memfd_create, &[scratch, libc::MFD_CLOEXEC.into()])?;
         // Until now, a signal's frame could have overwritten it.
         self.write(scratch, &[name.as_bytes(), &[0]].concat())?;

@@ -1,12 +1,23 @@
 //! Decodes and writes x86-64 code. A full decoder would make the agent a third larger, so this one
 //! finds only lengths, branches and addresses. The tests compare it with a full one.
 
+use super::Encoder;
 use crate::instruction::{Flow, Instruction, Operand};
 use crate::trampoline::{COUNTERS_SLOT, Counter, Emitter, Sharding};
 
+pub const ENCODER: Encoder = Encoder {
+    jump,
+    jump_bytes: JUMP_BYTES,
+    reach: (1 << 31) - 64,
+    short_jump: Some((short_jump, SHORT_JUMP_BYTES)),
+    must_reach_data: true,
+    count,
+    relocate,
+};
+
 const MAX_LENGTH: usize = 15;
-pub const JUMP_BYTES: usize = 5;
-pub const SHORT_JUMP_BYTES: usize = 2;
+const JUMP_BYTES: usize = 5;
+const SHORT_JUMP_BYTES: usize = 2;
 const RED_ZONE: u32 = 128;
 /// `lea -128(%rsp), %rsp` and `lea 128(%rsp), %rsp`
 const SKIP_RED_ZONE: [u8; 5] = [0x48, 0x8d, 0x64, 0x24, 0x80];
@@ -176,15 +187,15 @@ fn relative(opcode: &[u8], from: u64, to: u64) -> Vec<u8> {
     [opcode, &distance.to_le_bytes()].concat()
 }
 
-pub fn jump(from: u64, to: u64) -> Vec<u8> {
+fn jump(from: u64, to: u64) -> Vec<u8> {
     relative(&[0xe9], from, to)
 }
 
-pub fn short_jump(from: u64, to: u64) -> Vec<u8> {
+fn short_jump(from: u64, to: u64) -> Vec<u8> {
     vec![0xeb, to.wrapping_sub(from).wrapping_sub(SHORT_JUMP_BYTES as u64) as u8]
 }
 
-pub fn count(out: &mut Emitter, counter: Counter) {
+fn count(out: &mut Emitter, counter: Counter) {
     out.put(&SKIP_RED_ZONE);
     out.pushed(RED_ZONE);
     out.put(&[0x50]); // push %rax
@@ -217,7 +228,7 @@ pub fn count(out: &mut Emitter, counter: Counter) {
 }
 
 /// Writes what does the work of `instruction`, whose `bytes` ended at `end`.
-pub fn relocate(out: &mut Emitter, instruction: &Instruction, bytes: &[u8], end: u64) {
+fn relocate(out: &mut Emitter, instruction: &Instruction, bytes: &[u8], end: u64) {
     match (instruction.flow, instruction.operand) {
         (Flow::Jump(target), _) => out.put(&jump(out.here(), target)),
         (Flow::Branch(target), _) => {

@@ -1,9 +1,19 @@
 //! Decodes and writes the few aarch64 instructions that depend on where they lie.
 
+use super::Encoder;
 use crate::instruction::{Flow, Instruction, Operand};
 use crate::trampoline::{COUNTERS_SLOT, Counter, Emitter};
 
-pub const JUMP_BYTES: usize = 4;
+pub const ENCODER: Encoder = Encoder {
+    jump,
+    jump_bytes: 4,
+    reach: (1 << 27) - 64,
+    short_jump: None,
+    must_reach_data: false,
+    count,
+    relocate,
+};
+
 const LINK_REGISTER: u32 = 30;
 
 /// The signed field of `bits` bits that starts at bit `low`.
@@ -60,7 +70,7 @@ pub fn decode(word: u32, address: u64) -> Instruction {
     }
 }
 
-pub fn jump(from: u64, to: u64) -> Vec<u8> {
+fn jump(from: u64, to: u64) -> Vec<u8> {
     (0x1400_0000 | (to.wrapping_sub(from) >> 2) as u32 & 0x03ff_ffff).to_le_bytes().to_vec()
 }
 
@@ -88,7 +98,7 @@ fn load_w2(out: &mut Emitter, value: u32) {
 }
 
 /// User code cannot read its CPU's number here, so shards always go by the thread pointer.
-pub fn count(out: &mut Emitter, counter: Counter) {
+fn count(out: &mut Emitter, counter: Counter) {
     put(out, &[0xa9be_07e0]); // stp x0, x1, [sp, -32]!
     out.pushed(32);
     put(out, &[0xa901_7be2]); // stp x2, x30, [sp, 16]
@@ -111,7 +121,7 @@ pub fn count(out: &mut Emitter, counter: Counter) {
 }
 
 /// Writes what does the work of `instruction`, whose `bytes` ended at `end`.
-pub fn relocate(out: &mut Emitter, instruction: &Instruction, bytes: &[u8], end: u64) {
+fn relocate(out: &mut Emitter, instruction: &Instruction, bytes: &[u8], end: u64) {
     let word = bytes.first_chunk().map_or(0, |bytes| u32::from_le_bytes(*bytes));
     match (instruction.flow, instruction.operand) {
         (Flow::Jump(target), _) => out.put(&jump(out.here(), target)),

@@ -1,0 +1,116 @@
+//! 64-bit Arm.
+
+use core::arch::{asm, naked_asm};
+
+use farprof_unwind::Cursor;
+
+/// `e_machine` in an ELF header.
+pub const ELF_MACHINE: u8 = 183;
+/// `arch` in `seccomp_data`.
+pub const AUDIT_ARCH: u32 = 0xc000_00b7;
+/// The largest page size that a kernel can be built for.
+pub const LARGEST_PAGE: usize = 64 << 10;
+
+/// Calls `function(argument)` with the stack pointer at `top`.
+#[unsafe(naked)]
+pub unsafe extern "C" fn call_on(
+    argument: &mut &mut dyn FnMut(),
+    function: extern "C" fn(&mut &mut dyn FnMut()),
+    top: usize,
+) {
+    naked_asm!(
+        "stp x29, x30, [sp, #-16]!",
+        "mov x29, sp",
+        "mov sp, x2",
+        "blr x1",
+        "mov sp, x29",
+        "ldp x29, x30, [sp], #16",
+        "ret"
+    );
+}
+
+/// The registers with which a walk of the caller's stack starts.
+#[inline(always)]
+pub fn here() -> Cursor {
+    let (pc, sp, fp);
+    // SAFETY: it only reads registers.
+    unsafe {
+        asm!("mov x1, sp", "mov x2, x29", "adr x0, .", out("x0") pc, out("x1") sp, out("x2") fp);
+    }
+    Cursor { pc, sp, fp: Some(fp), sp_is_exact: true, interrupted: false }
+}
+
+/// The address of the shim's one word of thread-local data.
+#[inline(always)]
+pub fn thread_word() -> *mut usize {
+    let address;
+    // SAFETY: this is the initial-exec way to find thread-local data, which a preloaded library may use.
+    unsafe {
+        asm!(
+            "adrp {0}, :gottprel:farprof_thread", "ldr {0}, [{0}, :gottprel_lo12:farprof_thread]",
+            "mrs {1}, tpidr_el0", "add {0}, {0}, {1}",
+            out(reg) address, out(reg) _, options(nostack, pure, nomem),
+        );
+    }
+    address
+}
+
+/// Reads a weak symbol's entry in the global offset table into `$address`.
+macro_rules! load_weak_symbol {
+    ($name:literal, $address:ident) => {
+        core::arch::asm!(
+            concat!(".weak ", $name), concat!("adrp {0}, :got:", $name),
+            concat!("ldr {0}, [{0}, :got_lo12:", $name, "]"),
+            out(reg) $address, options(nostack, pure, nomem),
+        )
+    };
+}
+pub(crate) use load_weak_symbol;
+
+/// The body of a variadic function. It stores the argument registers after the first just below the
+/// arguments on the stack, and calls `$function(first, list)`.
+macro_rules! call_with_argument_list {
+    ($function:ident) => {
+        core::arch::naked_asm!(
+            "stp x29, x30, [sp, #-80]!", "str x1, [sp, #24]", "stp x2, x3, [sp, #32]",
+            "stp x4, x5, [sp, #48]", "stp x6, x7, [sp, #64]", "add x1, sp, #24",
+            "bl {}",
+            "ldp x29, x30, [sp], #80", "ret",
+            sym $function,
+        )
+    };
+}
+pub(crate) use call_with_argument_list;
+
+/// The body of a function with three arguments. `$function` returns a result and an address. If the
+/// address is null it returns the result, and otherwise it jumps there with its own arguments.
+macro_rules! call_then_return_or_jump {
+    ($function:ident) => {
+        core::arch::naked_asm!(
+            ".cfi_startproc",
+            "stp x0, x30, [sp, #-32]!", ".cfi_def_cfa_offset 32", ".cfi_offset x30, -24",
+            "stp x1, x2, [sp, #16]",
+            "bl {}",
+            "mov x16, x1",
+            "ldp x1, x2, [sp, #16]",
+            "ldp x3, x30, [sp], #32", ".cfi_def_cfa_offset 0", ".cfi_restore x30",
+            "cbnz x16, 2f", "ret", "2: mov x0, x3", "br x16",
+            ".cfi_endproc",
+            sym $function,
+        )
+    };
+}
+pub(crate) use call_then_return_or_jump;
+
+/// The body of a function with three arguments. It jumps with them to the address that `$function` returns.
+macro_rules! call_then_jump {
+    ($function:ident) => {
+        core::arch::naked_asm!(
+            "stp x0, x30, [sp, #-32]!", "stp x1, x2, [sp, #16]",
+            "bl {}",
+            "mov x16, x0", "ldp x1, x2, [sp, #16]", "ldp x0, x30, [sp], #32", "br x16",
+            sym $function,
+        )
+    };
+}
+pub(crate) use call_then_jump;

@@ -1,0 +1,11 @@
+//! All that depends on the architecture: where the kernel's register set holds the parts of a system
+//! call, how a call that a stop interrupted is restarted, and [`crate::ptrace::resume_stub`].
+
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+mod native;
+
+#[cfg(not(any(target_arch = "aarch64", target_arch = "x86_64")))]
+compile_error!("this architecture needs a file of its own in this directory");
+
+pub use native::*;

@@ -1,0 +1,189 @@
+//! All that unwinding knows of each architecture: its calling convention, and a few instructions.
+//!
+//! Every architecture is compiled in, since the host unwinds recordings from other machines.
+
+mod aarch64;
+mod x86_64;
+
+use gimli::Vendor;
+
+use crate::Rule;
+
+/// How far past the setting of the frame pointer a prologue reaches.
+const PROLOGUE_BYTES: usize = 64;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Arch {
+    X86_64,
+    Aarch64,
+}
+
+/// Registers are given by their DWARF numbers.
+pub(crate) struct Abi {
+    stack_pointer: u16,
+    frame_pointer: u16,
+    program_counter: u16,
+    return_address: u16,
+    arguments: [u16; 3],
+    return_address_bytes: i32,
+    /// A mask of the registers that a call leaves alone.
+    pub callee_saved: u64,
+    /// Whether the frame record (the saved frame pointer and the return address) is always at the top
+    /// of its frame, so that the caller's stack pointer follows from it.
+    pub record_tops_frame: bool,
+    /// The bits of a return address that are not its signature, in the usual size of address space.
+    pub code_mask: u64,
+    pub cfi_vendor: Vendor,
+    /// The code that makes the `rt_sigreturn` system call.
+    pub signal_return_code: &'static [u8],
+    /// Where the registers start in the kernel's signal frame, and their order there.
+    pub signal_registers_offset: u64,
+    pub signal_registers: &'static [u16],
+    /// The code with which musl's `clone` calls a new thread's function, if it is to be recognised.
+    pub musl_thread_call: Option<&'static [u8]>,
+}
+
+pub(crate) enum Call {
+    /// With the distance from the return address to the callee.
+    Direct(i64),
+    Indirect,
+}
+
+/// What the code at and before an address shows.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Shape {
+    /// In a stub, just before the frame pointer is pushed, or just after it is popped.
+    NothingPushed,
+    /// The frame pointer is pushed, but not yet set.
+    OnePushed,
+    /// A frame pointer is set somewhere since the last function that has tables.
+    Framed,
+    Frameless,
+}
+
+impl Arch {
+    pub const ALL: [Self; 2] = [Self::X86_64, Self::Aarch64];
+
+    /// The architecture that this code is built for. Only code for the target may use it.
+    #[cfg(target_arch = "x86_64")]
+    pub const NATIVE: Self = Self::X86_64;
+    /// The architecture that this code is built for. Only code for the target may use it.
+    #[cfg(target_arch = "aarch64")]
+    pub const NATIVE: Self = Self::Aarch64;
+
+    /// `None` for code that cannot be unwound.
+    #[cfg(feature = "elf")]
+    pub fn of(machine: farprof_elf::Machine) -> Option<Self> {
+        match machine {
+            farprof_elf::Machine::X86_64 => Some(Self::X86_64),
+            farprof_elf::Machine::Aarch64 => Some(Self::Aarch64),
+            farprof_elf::Machine::Other => None,
+        }
+    }
+
+    #[inline]
+    pub(crate) const fn abi(self) -> &'static Abi {
+        match self {
+            Self::X86_64 => &x86_64::ABI,
+            Self::Aarch64 => &aarch64::ABI,
+        }
+    }
+
+    #[inline]
+    pub const fn stack_pointer(self) -> u16 {
+        self.abi().stack_pointer
+    }
+
+    #[inline]
+    pub const fn frame_pointer(self) -> u16 {
+        self.abi().frame_pointer
+    }
+
+    #[inline]
+    pub const fn program_counter(self) -> u16 {
+        self.abi().program_counter
+    }
+
+    /// The column of the return address: the link register, if there is one.
+    #[inline]
+    pub const fn return_address(self) -> u16 {
+        self.abi().return_address
+    }
+
+    /// The registers of the first arguments of a C function, or of a system call.
+    pub const fn arguments(self) -> [u16; 3] {
+        self.abi().arguments
+    }
+
+    /// How much a call instruction pushes.
+    pub const fn return_address_bytes(self) -> i32 {
+        self.abi().return_address_bytes
+    }
+
+    pub(crate) const fn has_link_register(self) -> bool {
+        self.return_address_bytes() == 0
+    }
+
+    /// The rule for a function that has done nothing since its entry but push `pushed` bytes.
+    pub fn entry_rule(self, pushed: i32) -> Rule {
+        let bytes = self.return_address_bytes();
+        Rule::Simple {
+            from_frame_pointer: false,
+            cfa_offset: pushed + bytes,
+            return_slot: -bytes,
+            frame_pointer_slot: 0,
+        }
+    }
+
+    /// The rule for a Go function whose stack pointer is `size` bytes below where it was on entry.
+    #[cfg(feature = "elf")]
+    pub(crate) fn go_rule(self, size: i32) -> Rule {
+        let (cfa_offset, return_slot, frame_pointer_slot) = match self {
+            Self::X86_64 => (size + 8, -8, if size > 0 { -16 } else { 0 }),
+            Self::Aarch64 => (size, -size, 0),
+        };
+        Rule::Simple { from_frame_pointer: false, cfa_offset, return_slot, frame_pointer_slot }
+    }
+
+    /// The call instruction that `bytes` end with, if any.
+    pub(crate) fn call_before(self, bytes: &[u8; 8]) -> Option<Call> {
+        match self {
+            Self::X86_64 => x86_64::call_before(bytes),
+            Self::Aarch64 => aarch64::call_before(bytes),
+        }
+    }
+
+    /// If `bytes` end with an unconditional jump to a fixed address, how far from their end it leads.
+    #[cfg(feature = "elf")]
+    pub(crate) fn jump_before(self, bytes: &[u8; 8]) -> Option<i32> {
+        match self {
+            Self::X86_64 => x86_64::jump_before(bytes),
+            Self::Aarch64 => aarch64::jump_before(bytes),
+        }
+    }
+
+    /// Whether `code` runs straight on to the jump that ends a PLT stub.
+    pub(crate) fn is_stub(self, code: &[u8]) -> bool {
+        match self {
+            Self::X86_64 => x86_64::is_stub(code),
+            Self::Aarch64 => aarch64::is_stub(code),
+        }
+    }
+
+    /// `here` is the code from an address on, and `before` is the code that leads up to it.
+    pub(crate) fn shape(self, before: &[u8], here: &[u8]) -> Shape {
+        match self {
+            Self::X86_64 => x86_64::shape(before, here),
+            Self::Aarch64 => aarch64::shape(before, here),
+        }
+    }
+
+    /// How far the prologue of the function `body` moves the stack pointer below its frame record,
+    /// besides the registers that it pushes. `None` if the frame's size is not fixed.
+    pub(crate) fn below_record(self, body: &[u8]) -> Option<u64> {
+        match self {
+            Self::X86_64 => x86_64::below_record(body),
+            Self::Aarch64 => aarch64::below_record(body),
+        }
+    }
+}
