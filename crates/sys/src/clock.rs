@@ -1,5 +1,6 @@
 //! Clocks, in nanoseconds.
 
+use std::ops::Sub;
 use std::sync::LazyLock;
 
 use farprof_shm::kernel;
@@ -19,10 +20,25 @@ fn read(clock: ClockId) -> u64 {
     nanoseconds(time.tv_sec, time.tv_nsec)
 }
 
+/// A reading of the kernel's monotonic clock. A plain `u64` is a length of time, or a time since the
+/// recording began, which [`RunClock`] converts this to.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Monotonic(pub u64);
+
+impl Sub for Monotonic {
+    type Output = u64;
+
+    /// The time from `earlier` to this, or zero if it is later.
+    #[inline]
+    fn sub(self, earlier: Self) -> u64 {
+        self.0.saturating_sub(earlier.0)
+    }
+}
+
 /// The kernel's own monotonic clock, which perf records use whatever time namespace we are in.
-pub fn monotonic() -> u64 {
+pub fn monotonic() -> Monotonic {
     static OFFSET: LazyLock<u64> = LazyLock::new(kernel::clock_offset);
-    read(ClockId::Monotonic).wrapping_sub(*OFFSET)
+    Monotonic(read(ClockId::Monotonic).wrapping_sub(*OFFSET))
 }
 
 /// What to take off a process's readings of the monotonic clock, wrapping, to get [`monotonic`]'s.

@@ -45,8 +45,8 @@ pub fn read_process_parts(tid: u32, parts: &[(u64, usize)], into: &mut [u8]) -> 
 /// A thread's memory, read a window at a time.
 pub struct ThreadMemory {
     tid: u32,
-    /// The monotonic clock after the last read.
-    pub read_at: u64,
+    /// When the last read ended.
+    pub read_at: clock::Monotonic,
     start: u64,
     length: usize,
     window: Box<[u8; WINDOW_BYTES]>,
@@ -54,7 +54,7 @@ pub struct ThreadMemory {
 
 impl ThreadMemory {
     pub fn new(tid: u32) -> Self {
-        Self { tid, read_at: 0, start: 0, length: 0, window: Box::new([0; WINDOW_BYTES]) }
+        Self { tid, read_at: Default::default(), start: 0, length: 0, window: Box::new([0; WINDOW_BYTES]) }
     }
 
     fn in_window(&self, address: u64) -> Option<u64> {

@@ -26,7 +26,7 @@ pub fn list_processes() -> Vec<RunningProcess> {
     let before: Vec<_> = procfs::pids().into_iter().filter_map(|pid| Some((pid, reading(pid)?))).collect();
     std::thread::sleep(WATCH);
 
-    let describe = |(pid, (cpu_before, start)): (u32, (u64, u64))| {
+    let describe = |(pid, (cpu_before, start)): (u32, (u64, clock::Monotonic))| {
         let ((cpu, end), directory) = (reading(pid)?, procfs::live_directory(pid));
         let status = read_text(format!("{directory}/status")).filter(|_| !is_agent(pid))?;
         let first_word = |key| field(&status, key)?.split_whitespace().next();

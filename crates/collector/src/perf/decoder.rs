@@ -6,7 +6,7 @@ use farprof_capture::{Batch, Moment};
 use super::follow::Followed;
 use super::rings::{CpuRings, SAMPLE_RING};
 use crate::sink::Keep;
-use farprof_sys::clock::RunClock;
+use farprof_sys::clock::{Monotonic, RunClock};
 
 /// Where a sample has its event's id: after its header, address, task and time.
 const SAMPLE_ID_OFFSET: usize = 32;
@@ -31,7 +31,7 @@ impl Decoder<'_> {
         let number = sample_id.and_then(|id| self.followed.number_of(id));
         let mut record =
             Record::parse(number.map_or(self.layout, |number| &self.sample_layouts[number]), bytes)?;
-        record.at.time = self.clock.time_of(record.at.time.wrapping_add_signed(self.clock_offset));
+        record.at.time = self.clock.time_of(Monotonic(record.at.time.wrapping_add_signed(self.clock_offset)));
         Some((record, number.or_else(|| self.followed.number_of(record.event_id))))
     }
 }

@@ -108,7 +108,7 @@ impl Player {
         }
         sink.clock().skip(sink.now() - now);
         // Records are on the recording's clock, which has just moved against the monotonic one.
-        stream.clock_offset = Some(sink.clock().monotonic_at(0) as i64);
+        stream.clock_offset = Some(sink.clock().monotonic_at(0).0 as i64);
         Ok(())
     }
 

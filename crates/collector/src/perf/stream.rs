@@ -213,7 +213,7 @@ impl PerfStream {
     pub fn drain(&mut self, sink: &mut Sink, take: &mut dyn FnMut(&Record, Option<EventId>, &mut Sink)) {
         let Some((newest, samples)) = self.rings.newest(&self.layout) else { return };
         // On an old kernel's own clock, a record is never newer than now.
-        let gap = clock::monotonic().wrapping_sub(newest) as i64;
+        let gap = clock::monotonic().0.wrapping_sub(newest) as i64;
         let offset = *self.clock_offset.insert(self.clock_offset.map_or(gap, |offset| offset.min(gap)));
         let decoder = Decoder {
             layout: &self.layout,

@@ -1,5 +1,6 @@
 //! Finds the new children of some processes in /proc, for the methods that get no event for a fork.
 
+use farprof_sys::clock::Monotonic;
 use farprof_sys::{clock, procfs};
 use rustc_hash::FxHashSet;
 
@@ -19,7 +20,7 @@ pub struct Descendants {
     newest_pid: Option<String>,
     /// A task shows in /proc a little after it has got its id, so each change takes two scans.
     scan_again: bool,
-    scanned_at: u64,
+    scanned_at: Monotonic,
     /// The least time until the next scan, which follows from the cost of the last.
     interval: u64,
 }
@@ -45,7 +46,7 @@ impl Descendants {
     /// The new members, parents first. `None` if it did not look, since no task can be new or it is too soon.
     pub fn scan(&mut self) -> Option<Vec<u32>> {
         let start = clock::monotonic();
-        if start < self.scanned_at + self.interval {
+        if start - self.scanned_at < self.interval {
             return None;
         }
         let newest_pid =
@@ -53,7 +54,7 @@ impl Descendants {
         let changed = newest_pid != self.newest_pid;
         if !std::mem::replace(&mut self.scan_again, changed)
             && !changed
-            && start < self.scanned_at + SCAN_INTERVAL
+            && start - self.scanned_at < SCAN_INTERVAL
         {
             return None;
         }

@@ -99,7 +99,7 @@ impl Source for Fake {
 
 fn poll_or_skip(descriptors: &mut [PollFd], clock: RunClock, deadline: u64) -> io::Result<()> {
     if rustix::event::poll(descriptors, Some(&Timespec::default()))? == 0 {
-        NOW.set(NOW.get().max(clock.monotonic_at(deadline)));
+        NOW.set(NOW.get().max(clock.monotonic_at(deadline).0));
     }
     Ok(())
 }

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::io::PipeReader;
 
 use farprof_capture::{Moment, Unwound};
-use farprof_sys::clock::MILLISECOND;
+use farprof_sys::clock::{MILLISECOND, Monotonic};
 use farprof_wire::{Decoded, Field, LabelsId, Metric, SealedChunk, SegmentDecoder, StackEnd, Unit, link};
 use proptest::prelude::*;
 
@@ -31,7 +31,12 @@ pub struct Received {
 pub fn fake_sink(plan: &Plan) -> (Sink, FakeLink) {
     let (pipe, writer) = std::io::pipe().unwrap();
     let (output, _) = Output::start(writer).unwrap();
-    let sink = Sink::new(plan, RunClock::driven_by(|| NOW.get()), SymbolizerHandle::idle(), output.clone());
+    let sink = Sink::new(
+        plan,
+        RunClock::driven_by(|| Monotonic(NOW.get())),
+        SymbolizerHandle::idle(),
+        output.clone(),
+    );
     (sink, FakeLink { output, pipe, seen: Received::default(), decoders: BTreeMap::new() })
 }
 

@@ -131,9 +131,9 @@ impl Process {
         if let (None, Some(info)) = (&self.file, &self.info) {
             self.file = info.open(format!("perf-{}.map", info.pid).as_bytes(), Format::Map);
         }
-        let before = self.read_at.replace(clock::monotonic());
+        let before = self.read_at.replace(clock::monotonic().0);
         let loads = self.file.as_mut().map(SymbolFile::read).unwrap_or_default();
-        let written = (before.unwrap_or(since), clock::monotonic());
+        let written = (before.unwrap_or(since), clock::monotonic().0);
         let offset = self.info.as_ref().map_or(0, |info| info.clock_offset);
         for mut load in loads {
             load.time = load.time.map(|time| time.wrapping_sub(offset));
@@ -147,7 +147,7 @@ impl Process {
         }
         self.read(0);
         if let Some(load) = self.file.as_mut().and_then(SymbolFile::unterminated_line) {
-            self.code.add(load, (self.read_at.unwrap_or(0), clock::monotonic()));
+            self.code.add(load, (self.read_at.unwrap_or(0), clock::monotonic().0));
         }
         self.code.advance(u64::MAX, names);
         let (no_names, callers) = self.info.map_or((OTHER_ADVICE, None), |info| info.advice);
@@ -243,7 +243,8 @@ impl Runtime for Jit {
         if !self.is_in_use() || !frames.iter().any(is_generated) {
             return Rewritten::No;
         }
-        let time = if walked.is_still { clock::monotonic() } else { self.clock.monotonic_at(walked.at.time) };
+        let time =
+            if walked.is_still { clock::monotonic().0 } else { self.clock.monotonic_at(walked.at.time).0 };
         let pid = walked.at.pid;
         let process = self
             .processes

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::spans::{Pairing, Rows, ThreadSpans};
 use crate::budget::overhead::Allowance;
 use crate::preloaded::Waker;
-use farprof_sys::clock::RunClock;
+use farprof_sys::clock::{Monotonic, RunClock};
 
 const MAX_NAME_BYTES_IN_ALL: usize = 64 << 20;
 const MAX_MARKS: usize = 10_000;
@@ -144,8 +144,10 @@ impl Inbox {
         lane.last_alive = self.clock.now();
         while let Some(stamp) = lane.reader.peek() {
             let (record, (name, detail)) = (lane.reader.take(), parts(stamp));
-            let time =
-                self.clock.time_of(record.word(0).wrapping_sub(lane.clock_offset)).min(lane.last_alive);
+            let time = self
+                .clock
+                .time_of(Monotonic(record.word(0).wrapping_sub(lane.clock_offset)))
+                .min(lane.last_alive);
             let keyed = || Span::ALL.get(detail as usize).map(|span| Pairing::Key(*span, record.word(1)));
             match (record.kind, &mut lane.thread) {
                 (kind::BEGIN_NESTED, Some(thread)) => {
@@ -214,7 +216,7 @@ impl Inbox {
             self.read();
         }
         let offset = self.lanes[*self.lanes_by_tid.get(&tid)?].clock_offset;
-        self.task_at(tid, self.clock.time_of(reading.wrapping_sub(offset)))
+        self.task_at(tid, self.clock.time_of(Monotonic(reading.wrapping_sub(offset))))
     }
 
     /// Writes the part so far of each span that has lasted `age`.
