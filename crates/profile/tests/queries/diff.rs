@@ -2,7 +2,7 @@
 
 use farprof_profile::{Comparison, Diff, Profile, Side, Verdict};
 use farprof_testkit::{Recording, Taken};
-use farprof_wire::{LossKind, Note, Record};
+use farprof_wire::{LossKind, Method, Note, Record};
 
 use crate::{open, open_bytes, query};
 
@@ -169,6 +169,31 @@ fn losses_and_notes_that_limit_trust_are_obstacles() {
     let note = |limits_trust| Record::Note(Note { limits_trust, text: "A process is not sampled.".into() });
     assert!(obstacles(note(true)).contains("not sampled"));
     assert_eq!(obstacles(note(false)), "");
+}
+
+#[test]
+fn a_run_that_records_less_of_its_program_is_an_obstacle() {
+    let method = |description: &str| {
+        let (name, default_metric) = ("cpu-clock".into(), "cpu-time".into());
+        Record::Method(Method { name, description: description.into(), default_metric })
+    };
+    for (record, text, obstacle) in [
+        (Record::Paused { time: 1_000_000, paused: true }, "", Some("with pauses")),
+        (method("cpu-clock; only CPUs 0,2"), "", Some("on CPUs 0,2")),
+        (method("cpu-clock, user mode only"), "function=f", Some("without the kernel")),
+        (method("cpu-clock, user mode only"), "", None),
+    ] {
+        let runs = [open(Recording::on("h").samples("f", 2000).record(record))];
+        let plain = [open(Recording::on("h").samples("f", 2000))];
+        let obstacles = |before: &[Profile; 1]| {
+            let [before, after] =
+                [before, &runs].map(|runs| Side { runs: vec![&runs[0]], query: query(text) });
+            Comparison::new(before, after).unwrap().table().unwrap().obstacles.concat()
+        };
+        let found = obstacles(&plain);
+        assert!(obstacle.map_or(found.is_empty(), |obstacle| found.contains(obstacle)), "{found}");
+        assert_eq!(obstacles(&runs), "");
+    }
 }
 
 #[test]
