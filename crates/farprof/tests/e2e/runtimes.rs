@@ -152,7 +152,10 @@ fn brief_calls_have_their_own_callers() {
 fn deep_stacks_and_perf_stubs_keep_their_python_frames() {
     let (host, target) = (host(), SshTarget::builder().root().start());
     let script = install(&target, "descend.py");
-    let (_, samples) = profile(&host, &target, &[&conda_python(9), "-S", &script, "900"]);
+    // Outer frames are shown once 32 reads have had them. At the default rate, a dev build on a loaded machine
+    // falls behind such deep stacks, and makes only one read for each large batch of samples.
+    host.collect(&target, &["--frequency", "200", "--", &conda_python(9), "-S", &script, "900"]).success();
+    let samples = host.folded(&["--metric", "samples"]);
     assert!(samples.share("[cut stack];<module>;main") > 0.3, "{samples:?}");
     let (_, samples) = profile(&host, &target, &[&conda_python(12), "-S", "-X", "perf", &script, "1"]);
     assert!(samples.share("<module>;main;descend;descend;burn") > 0.6, "{samples:?}");
