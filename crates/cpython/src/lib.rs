@@ -1,9 +1,12 @@
-//! CPython's structures, as the heap shim reads them from inside and the collector from outside.
+//! The layouts of CPython's structures, for each supported version.
+//!
+//! The heap shim reads them from inside the process, and the collector from outside. So this crate is
+//! `no_std`, and its caller supplies the reads. The offsets are in `layouts.txt`.
 #![no_std]
 
 use core::ffi::CStr;
 
-/// In every object that has one.
+/// The offset of the length in `bytes`, `str`, `tuple` and, from 3.11 on, code objects.
 pub const LENGTH: usize = 16;
 
 /// Offsets in one version's structures.

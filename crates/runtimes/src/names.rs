@@ -1,7 +1,8 @@
-//! The names of frames that no file describes. Such a frame's address is its number here.
+//! Names for frames that no ELF file describes.
 //!
-//! Numbers are never reused. When there are too many, the oldest are forgotten, and a place that is
-//! sampled again gets a new one.
+//! Such a frame belongs to a made-up module, such as `[python]`, and its address is an index into this
+//! table. Indexes are never reused. When the table is full the oldest names are dropped, and code that is
+//! sampled again gets a new index.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -70,7 +71,7 @@ impl FrameNames {
         Frame { module: self.module, address: 0 }
     }
 
-    /// Whether it still has the name of a frame that [`Self::add`] gave.
+    /// Whether the name of a frame from [`Self::add`] is still in the table.
     pub fn holds(&self, frame: Frame) -> bool {
         frame.address >= self.first
     }

@@ -1,19 +1,21 @@
-//! Decides when to take in samples, for runtimes whose live memory must be read soon after them.
+//! Decides when the collector wakes to drain samples, for runtimes that read live memory after each.
 //!
-//! A busy thread's samples are a period apart, so a timer can stand in for a wake-up that every other
-//! program would have to pay for.
+//! Normally samples wait in the ring until there is a batch, but by then an interpreter's frames are
+//! gone. Having the kernel wake us for each sample would slow every other program too. A busy thread's
+//! samples are one period apart, so the collector sets a timer for just after the next one is due.
 
 use farprof_capture::Moment;
 use farprof_sys::clock::{MILLISECOND, RunClock, SECOND};
 use farprof_sys::wakeups;
 use rustc_hash::FxHashMap;
 
-/// A read this soon after a sample still shows all but its brief calls.
+/// A read is prompt if it comes this soon after its sample. Only brief calls can have ended by then.
 pub const PROMPT_NS: u64 = 300_000;
-/// When to look for a sample, after it is due. It is late by as long as its thread was kept from running.
-const LOOKS_NS: [u64; 3] = [40_000, 120_000, 250_000];
-const OUT_OF_STEP_INTERVAL: u64 = 2 * MILLISECOND;
-/// For samples that need only what lives as long as their process.
+/// How long after a sample is due to check for it. It comes late if its thread had to wait for a CPU.
+const CHECK_DELAYS_NS: [u64; 3] = [40_000, 120_000, 250_000];
+/// For urgent samples, when the time of the next one cannot be predicted.
+const URGENT_INTERVAL: u64 = 2 * MILLISECOND;
+/// For samples that only need to be handled before their process ends.
 const UNHURRIED_INTERVAL: u64 = 4 * MILLISECOND;
 const IDLE_AFTER: u64 = 2 * SECOND;
 const IDLE_INTERVAL: u64 = 20 * MILLISECOND;
@@ -36,14 +38,16 @@ impl WakeSchedule {
         self.clock.now()
     }
 
-    /// Takes note that urgent samples may be about to come.
+    /// Starts polling, since urgent samples may be about to come.
     pub fn expect(&mut self) {
         self.activate(self.now(), true);
     }
 
-    /// One that `is_urgent` must be followed by a read within microseconds.
+    /// Reports a sample. `is_urgent` says that samples like it need a read within [`PROMPT_NS`].
     pub fn sampled(&mut self, at: Moment, is_urgent: bool) {
-        self.last_samples.extend(is_urgent.then_some((at.cpu, at.time)));
+        if is_urgent {
+            self.last_samples.insert(at.cpu, at.time);
+        }
         self.activate(at.time, is_urgent);
     }
 
@@ -56,14 +60,15 @@ impl WakeSchedule {
     /// `period` is the time between samples. See [`crate::Runtime::polls_when_idle`].
     pub fn next_wake(&mut self, now: u64, period: u64, polls_when_idle: impl Fn() -> bool) -> u64 {
         let Some((active, is_urgent)) = self.last_active else { return u64::MAX };
-        let next_look =
-            |last: u64| LOOKS_NS.into_iter().map(move |delay| last + period + delay).find(|look| *look > now);
-        self.last_samples.retain(|_, last| next_look(*last).is_some());
-        let due = self.last_samples.values().filter_map(|last| next_look(*last));
+        let next_check = |last: u64| {
+            CHECK_DELAYS_NS.into_iter().map(move |delay| last + period + delay).find(|check| *check > now)
+        };
+        self.last_samples.retain(|_, last| next_check(*last).is_some());
+        let due = self.last_samples.values().filter_map(|last| next_check(*last));
         due.min().unwrap_or(match now.saturating_sub(active) {
             IDLE_AFTER.. if polls_when_idle() => now + IDLE_INTERVAL,
             IDLE_AFTER.. => u64::MAX,
-            _ if is_urgent => now + period.min(OUT_OF_STEP_INTERVAL),
+            _ if is_urgent => now + period.min(URGENT_INTERVAL),
             _ => now + UNHURRIED_INTERVAL,
         })
     }

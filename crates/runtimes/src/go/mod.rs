@@ -1,8 +1,16 @@
-//! Joins a goroutine's stack to the work that it does on its thread's: the runtime's, and calls to C.
+//! Joins a goroutine's stack to the system stack on which it runs the Go runtime's work and C calls.
 //!
-//! The sample's copy is of the thread's stack alone. But Go keeps frame pointers, which lead from one
-//! stack to the other, and the kernel follows them as it samples. Where C code has used that register
-//! for something else, the goroutine is read afterwards, and must still show a call to that code.
+//! Ordinary Go code needs nothing from here: it is unwound and named like any ELF file. But the garbage
+//! collector, parts of the allocator and C functions run on the thread's own stack, and the sample copies
+//! only that one. Unwinding then stops at the function that switched stacks, such as
+//! `runtime.systemstack`. The callers beyond the switch come from one of two places:
+//!
+//! 1. Go keeps frame pointers, which lead from one stack to the other. The kernel follows them when it
+//!    takes the sample, so its call chain has the goroutine's return addresses.
+//! 2. C code may have used the frame pointer register for something else. The goroutine's stack is then
+//!    read from live memory, and is used only if it still shows the call that was sampled.
+//!
+//! Otherwise the stack is marked as cut at the switch.
 
 use std::iter::successors;
 
@@ -23,10 +31,11 @@ const C_CALL_WORDS: u64 = 32;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Kind {
     Plain,
+    /// The outermost frame of a stack.
     Root,
-    /// It stands for the instruction after it.
+    /// It returns to the very start of `systemstack_switch`, so its address must not be moved back by one.
     BeforeStub,
-    /// With the start of its function.
+    /// It switches stacks. Holds the start of its function.
     Switch(ElfAddr),
 }
 
@@ -37,7 +46,7 @@ pub struct Go {
     kinds: FxHashMap<Frame, Option<Kind>>,
     /// Calls to a switch, by the frames on either side of them.
     switch_calls: FxHashMap<[Frame; 2], Option<Frame>>,
-    /// The inner frames that all reads have shown from a frame pointer, by the caller of its function.
+    /// The callers that every live read has agreed on, by the switch's frame pointer and its second caller.
     reads: FxHashMap<(u64, u64), Vec<Frame>>,
 }
 
@@ -58,8 +67,9 @@ impl Binary<'_> {
         self.tables.direct_callee(ElfAddr(call.address.wrapping_add(1)))
     }
 
-    /// The call to `switch` that lies between two frames, or the start of its function if that has several.
-    /// The function is the one that `outer` calls, or else the one that holds the closure of `inner`.
+    /// Recovers the frame that called `switch`, between `inner` and `outer`. Its function is the one that
+    /// `outer` calls, or else the one that defines the closure `inner`. If that function calls `switch` in
+    /// several places, the frame gets the function's start.
     fn call_between(&self, [inner, outer]: [Frame; 2], switch: ElfAddr) -> Option<Frame> {
         let go = self.tables.go()?;
         let function = match self.callee(outer) {
@@ -96,7 +106,8 @@ impl Binary<'_> {
 /// The return addresses that the kernel found beyond the frame `at`.
 fn sampled_callers<'a>(walked: &mut Walked<'a>, at: &Cursor) -> &'a [u64] {
     let (chain, first) = (walked.chain, walked.registers.get(Arch::NATIVE.frame_pointer()));
-    // Code that leaves the register alone is not in the chain, and nor is its caller.
+    // The chain skips the caller of a function that sets no frame pointer. If `at` is such a caller,
+    // it is found by its frame pointer.
     let records = successors(first, |fp| walked.memory.word(*fp));
     let by_record = || records.take(chain.len()).position(|fp| Some(fp) == at.fp);
     chain
@@ -129,8 +140,11 @@ impl Runtime for Go {
         let (space, first_user) = (walked.space, frames.len() - walked.cursors.len());
         let mut switch = None;
         for (index, (frame, at)) in frames[first_user..].iter_mut().zip(&*walked.cursors).enumerate() {
-            let module = self.modules.contains(&frame.module).then(|| space.find(ProcessAddr(at.address())));
-            let Some(tables) = module.flatten().and_then(|(module, _)| module.tables()) else { continue };
+            if !self.modules.contains(&frame.module) {
+                continue;
+            }
+            let Some((module, _)) = space.find(ProcessAddr(at.address())) else { continue };
+            let Some(tables) = module.tables() else { continue };
             match self.kind(*frame, tables) {
                 Some(Kind::BeforeStub) => frame.address += 1,
                 Some(Kind::Switch(_)) => {
@@ -145,11 +159,11 @@ impl Runtime for Go {
         frames.truncate(first_user + index + 1);
 
         let sampled = sampled_callers(walked, &at);
-        let (mut callers, mut is_whole) = self.go_frames(binary, sampled.iter().copied());
-        if !is_whole
+        let (mut callers, mut is_complete) = self.go_frames(binary, sampled.iter().copied());
+        if !is_complete
             && let Some(live) = self.live_callers(walked, index, binary, &callers, &mut context.schedule)
         {
-            (callers, is_whole) = live;
+            (callers, is_complete) = live;
         }
         for caller in callers {
             if let Some(Kind::Switch(switch)) = frames.last().and_then(|last| self.kind(*last, binary.tables))
@@ -160,14 +174,14 @@ impl Runtime for Go {
                 let Some(call) =
                     *self.switch_calls.entry(key).or_insert_with(|| binary.call_between(key, switch))
                 else {
-                    is_whole = false;
+                    is_complete = false;
                     break;
                 };
                 frames.push(call);
             }
             frames.push(caller);
         }
-        *walked.end = if is_whole { StackEnd::Complete } else { StackEnd::OtherStack };
+        *walked.end = if is_complete { StackEnd::Complete } else { StackEnd::OtherStack };
         Rewritten::Restructured
     }
 }
@@ -198,8 +212,8 @@ impl Go {
         (frames, false)
     }
 
-    /// The callers of the switch at `index` as they are now, as far as they are sure to be the sample's, and
-    /// whether they reach the root.
+    /// Reads the callers of the switch at `index` from live memory. Gives those that the sample must have
+    /// had too, and whether they reach the root.
     fn live_callers(
         &mut self,
         walked: &Walked,
@@ -215,9 +229,9 @@ impl Go {
             record = memory.word(record)?;
             Some(address)
         });
-        let (callers, is_whole) = self.go_frames(binary, addresses);
+        let (callers, is_complete) = self.go_frames(binary, addresses);
         if walked.is_still {
-            return is_whole.then_some((callers, true));
+            return is_complete.then_some((callers, true));
         }
         schedule.sampled(walked.at, true);
         let callee = walked.cursors[..index].last()?.address();
@@ -226,8 +240,10 @@ impl Go {
         } else {
             callers.starts_with(sampled)
         };
-        (is_whole && fits).then_some(())?;
-        // A late read will do as far as this place has only ever had one chain of callers.
+        if !is_complete || !fits {
+            return None;
+        }
+        // After a late read, only the callers that all reads at this frame pointer agree on are trusted.
         let mut is_first = false;
         let common = self.reads.entry((fp, callers.get(1)?.address)).or_insert_with(|| {
             is_first = true;

@@ -24,11 +24,11 @@ const REPLACED: &str = "[replaced JIT code]";
 /// The samples at one address that share a frame.
 struct Site {
     frame: Frame,
-    /// Of the first and last of them.
+    /// The times of the first and the last sample.
     times: (u64, u64),
     is_named: bool,
-    /// When the line was read that named it after its samples, if that told no time.
-    guessed_at: Option<u64>,
+    /// If it was named after its samples by a line with no time: when that line was read.
+    named_late_at: Option<u64>,
 }
 
 /// Code appeared at some time within `times`.
@@ -40,13 +40,14 @@ struct Change {
 
 #[derive(Default)]
 pub struct GeneratedCode {
-    /// By start, with the end, as they were at the last sample.
+    /// Each function and its end, by its start, as of the last sample.
     functions: BTreeMap<u64, (u64, Rc<Function>)>,
-    later: VecDeque<Change>,
+    /// Changes that have been read, but happened after the last sample.
+    pending: VecDeque<Change>,
     /// By address. The last of each is the one that new samples may join.
     sites: BTreeMap<u64, Vec<Site>>,
     /// When code last took the place of other code, at a time that is known only from when it was read.
-    pub last_unsure: Option<u64>,
+    pub last_untimed_reuse: Option<u64>,
     pub has_too_many_functions: bool,
 }
 
@@ -60,15 +61,15 @@ fn name_at(function: &Function, offset: u64) -> Name {
 }
 
 impl GeneratedCode {
-    /// `written` is when the file grew by `load`, for a load that tells no time.
+    /// `written` bounds the time at which `load` was written. It is used if `load` has no time of its own.
     pub fn add(&mut self, load: Load, written: (u64, u64)) {
         let times = load.time.map_or(written, |time| (time, time));
-        self.later.push_back(Change { times, range: load.range, origin: load.origin });
+        self.pending.push_back(Change { times, range: load.range, origin: load.origin });
     }
 
     /// Applies what may have happened by `time`.
     pub fn advance(&mut self, time: u64, names: &mut FrameNames) {
-        while let Some(change) = self.later.pop_front_if(|change| change.times.0 <= time) {
+        while let Some(change) = self.pending.pop_front_if(|change| change.times.0 <= time) {
             self.apply(change, names);
         }
     }
@@ -80,9 +81,10 @@ impl GeneratedCode {
 
     pub fn rule(&self, address: u64) -> Option<Rule> {
         let (start, function) = self.function_at(address)?;
-        match function.eh_frame.is_empty() {
-            true => rule_in_trampoline(&function.name, self.functions[&start].0 - start, address - start),
-            false => rule_in_table(&function.eh_frame, address - start),
+        if function.eh_frame.is_empty() {
+            rule_in_trampoline(&function.name, self.functions[&start].0 - start, address - start)
+        } else {
+            rule_in_table(&function.eh_frame, address - start)
         }
     }
 
@@ -96,8 +98,8 @@ impl GeneratedCode {
             return;
         }
         let mut replaces = false;
-        while let Some((&start, _)) =
-            self.functions.range(..range.end).next_back().filter(|(_, old)| old.0 > range.start)
+        while let Some((&start, &(end, _))) = self.functions.range(..range.end).next_back()
+            && end > range.start
         {
             replaces |= self.functions.remove(&start).is_some();
         }
@@ -108,23 +110,23 @@ impl GeneratedCode {
                 if site.times.0 >= latest || !site.is_named && (!is_timed || site.times.1 >= earliest) {
                     names.rename(site.frame, name_at(&function, address - range.start));
                     site.is_named = true;
-                    site.guessed_at = (site.times.0 < latest && !is_timed).then_some(latest);
+                    site.named_late_at = (site.times.0 < latest && !is_timed).then_some(latest);
                     return true;
                 }
-                if site.times.1 > earliest || site.guessed_at == Some(latest) {
+                if site.times.1 > earliest || site.named_late_at == Some(latest) {
                     names.rename(site.frame, Name::plain(REPLACED));
                 }
                 false
             });
         }
         if replaces && !is_timed {
-            self.last_unsure = Some(latest);
-            // Samples from before `latest` are still to come.
-            let unsure = Rc::new(Function { name: REPLACED.into(), ..Function::default() });
-            self.functions.insert(range.start, (range.end, unsure));
+            self.last_untimed_reuse = Some(latest);
+            // Samples from before `latest` are still to come, and could be in either function.
+            let replaced = Rc::new(Function { name: REPLACED.into(), ..Function::default() });
+            self.functions.insert(range.start, (range.end, replaced));
             let origin = Origin::New(Rc::unwrap_or_clone(function));
-            let place = self.later.partition_point(|change| change.times.0 <= latest);
-            self.later.insert(place, Change { times: (latest, latest), range, origin });
+            let place = self.pending.partition_point(|change| change.times.0 <= latest);
+            self.pending.insert(place, Change { times: (latest, latest), range, origin });
         } else if self.functions.len() < MAX_FUNCTIONS {
             self.functions.insert(range.start, (range.end, function));
         } else {
@@ -140,8 +142,12 @@ impl GeneratedCode {
             return site.frame;
         }
         let name = self.function_at(address).map(|(start, function)| name_at(function, address - start));
-        let site =
-            Site { is_named: name.is_some(), guessed_at: None, frame: names.add(name), times: (time, time) };
+        let site = Site {
+            is_named: name.is_some(),
+            named_late_at: None,
+            frame: names.add(name),
+            times: (time, time),
+        };
         let frame = site.frame;
         self.sites.entry(address).or_default().push(site);
         frame

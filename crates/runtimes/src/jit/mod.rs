@@ -1,6 +1,13 @@
-//! Names generated code from the perf map or jitdump of its process.
+//! Names JIT code from the symbol file that its runtime writes for Linux perf.
 //!
-//! Invariant: a file is read only if the process could have written it: it has its info, and is no older.
+//! Executable memory that belongs to no file is taken to be JIT code. When a stack has a frame there, the
+//! new part of the process's perf map (`/tmp/perf-PID.map`) or jitdump is read (`symbol_file`). Addresses
+//! get reused, so each sample is given the function that was at its address at its time (`code`).
+//! JIT code is unwound by frame pointers. Where those would skip a caller, the stack is unwound again
+//! with a rule from the jitdump or from the instructions (`rules`).
+//!
+//! Invariant: a file is read only if the process could have written it. It must belong to the process's
+//! user or to root, and be no older than the process.
 
 mod code;
 mod rules;
@@ -24,14 +31,16 @@ use crate::names::FrameNames;
 use crate::{Context, Rewritten, Runtime, Setup};
 
 const UNNAMED: &str = "[unnamed JIT code]";
-/// Many programs run a few generated stubs, and have no names to give them.
+/// Fewer samples than this get no note: many programs run a few generated stubs and have no names for them.
 const NOTABLE_SAMPLES: u64 = 10;
-/// A perf map is read often for this long after it has reused an address, so that its lines get finer times.
+/// A perf map's lines are dated by when they are read, so it is read often for this long after an address
+/// is reused.
 const CHURN_NS: u64 = 2 * SECOND;
 /// A file's times come from a coarser clock than the process's start.
 const CLOCK_SLACK_SECONDS: f64 = 0.05;
 
-/// What to know of a process's files once it has ended, as a JVM has when its map is whole.
+/// What is needed to find a process's symbol file. It is gathered early, since a JVM writes its map only
+/// as it exits.
 struct ProcessInfo {
     /// In its own namespace.
     pid: u32,
@@ -42,7 +51,7 @@ struct ProcessInfo {
     started: f64,
     /// How far the times in its jitdump are ahead of ours.
     clock_offset: u64,
-    /// Of a runtime that needs a flag: what to tell the user if there are no names, and in any case.
+    /// The flags to suggest: one note for when there are no names, and one for when stacks may be cut.
     advice: (&'static str, Option<&'static str>),
 }
 
@@ -58,7 +67,7 @@ struct Process {
 pub(crate) struct Jit {
     names: FrameNames,
     clock: RunClock,
-    /// Executable memory that is no file's.
+    /// The modules that stand for executable memory with no file.
     generated: FxHashSet<ModuleId>,
     processes: FxHashMap<u32, Process>,
 }
@@ -88,11 +97,13 @@ impl ProcessInfo {
         let advice = if maps.contains("/libjvm.so") {
             let keeps_frames =
                 ["cmdline", "environ"].iter().any(|file| text_of(file).contains("+PreserveFramePointer"));
-            (JVM_ADVICE, Some(JVM_CALLERS).filter(|_| !keeps_frames))
+            (JVM_ADVICE, (!keeps_frames).then_some(JVM_CALLERS))
         } else if ["/node\n", "/nodejs\n", "/libnode."].iter().any(|file| maps.contains(file)) {
             (NODE_ADVICE, None)
+        } else if maps.contains("/libcoreclr.so") {
+            (DOTNET_ADVICE, None)
         } else {
-            (if maps.contains("/libcoreclr.so") { DOTNET_ADVICE } else { OTHER_ADVICE }, None)
+            (OTHER_ADVICE, None)
         };
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         Some(Self {
@@ -108,7 +119,7 @@ impl ProcessInfo {
 
     /// `path` is absolute, or in the process's /tmp.
     fn open(&self, path: &[u8], format: Format) -> Option<SymbolFile> {
-        // Opening a device or a pipe could block, or set something off.
+        // Check what it is before opening it: a pipe could block, and a device could have side effects.
         let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
         let name = String::from_utf8_lossy(path);
         let found = rustix::fs::openat(self.temporary.as_ref()?, path, flags, Mode::empty());
@@ -126,6 +137,10 @@ impl ProcessInfo {
 }
 
 impl Process {
+    fn new(pid: u32) -> Self {
+        Self { info: ProcessInfo::of(pid), ..Self::default() }
+    }
+
     /// `since` is the time of the first sample that needs names. Times are the monotonic clock's.
     fn read(&mut self, since: u64) {
         if let (None, Some(info)) = (&self.file, &self.info) {
@@ -151,11 +166,17 @@ impl Process {
         }
         self.code.advance(u64::MAX, names);
         let (no_names, callers) = self.info.map_or((OTHER_ADVICE, None), |info| info.advice);
-        let note = |text: &str, limits_trust| Note { limits_trust, text: text.to_owned() };
+        let mut note = |text: &str, limits_trust| notes.push(Note { limits_trust, text: text.to_owned() });
         if self.samples >= NOTABLE_SAMPLES {
-            notes.extend((!self.code.has_names()).then(|| note(no_names, false)));
-            notes.extend(self.code.has_too_many_functions.then(|| note(TOO_MANY_FUNCTIONS, true)));
-            notes.extend(callers.map(|text| note(text, true)));
+            if !self.code.has_names() {
+                note(no_names, false);
+            }
+            if self.code.has_too_many_functions {
+                note(TOO_MANY_FUNCTIONS, true);
+            }
+            if let Some(text) = callers {
+                note(text, true);
+            }
         }
     }
 }
@@ -185,9 +206,7 @@ impl Jit {
         {
             self.generated.insert(module.id);
             // A brief process may have ended by the time that its samples are taken in.
-            self.processes
-                .entry(pid)
-                .or_insert_with(|| Process { info: ProcessInfo::of(pid), ..Process::default() });
+            self.processes.entry(pid).or_insert_with(|| Process::new(pid));
         }
     }
 
@@ -219,7 +238,7 @@ impl Runtime for Jit {
         for (_, ended) in self.processes.extract_if(|pid, _| is_last || !tasks.is_alive(*pid)) {
             ended.finish(&mut self.names, &mut context.notes);
         }
-        // A map that was written on request names what was sampled before it.
+        // A map that is written on request, as by `jcmd`, names samples that came before it.
         for process in self.processes.values_mut() {
             if let Some(time) = process.read_at {
                 process.read(time);
@@ -246,24 +265,19 @@ impl Runtime for Jit {
         let time =
             if walked.is_still { clock::monotonic().0 } else { self.clock.monotonic_at(walked.at.time).0 };
         let pid = walked.at.pid;
-        let process = self
-            .processes
-            .entry(pid)
-            .or_insert_with(|| Process { info: ProcessInfo::of(pid), ..Process::default() });
+        let process = self.processes.entry(pid).or_insert_with(|| Process::new(pid));
         if process.read_at.is_none_or(|read_at| read_at < time) {
             process.read(time);
         }
         process.code.advance(time, &mut self.names);
         process.samples += 1;
-        if !walked.is_still && process.code.last_unsure.is_some_and(|last| time < last + CHURN_NS) {
+        if !walked.is_still && process.code.last_untimed_reuse.is_some_and(|last| time < last + CHURN_NS) {
             context.schedule.sampled(walked.at, false);
         }
 
-        let is_in_generated = frames
-            .len()
-            .checked_sub(walked.cursors.len())
-            .is_some_and(|leaf| frames.get(leaf).is_some_and(is_generated));
-        let leaf = walked.cursors.first().filter(|_| is_in_generated).map(|leaf| leaf.pc);
+        let first_user = frames.len() - walked.cursors.len();
+        let is_in_generated = frames.get(first_user).is_some_and(is_generated);
+        let leaf = is_in_generated.then(|| walked.cursors[0].pc);
         let edge = leaf.and_then(|pc| rules::rule_at_edge(walked.at.tid, pc));
         let rule_at = |address| process.code.rule(address).or(edge.filter(|_| leaf == Some(address)));
         if walked.cursors.iter().any(|cursor| rule_at(cursor.address()).is_some()) {

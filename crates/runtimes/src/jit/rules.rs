@@ -1,4 +1,4 @@
-//! How to leave a frame of generated code whose frame pointer is not set.
+//! Unwind rules for JIT code, at the places where the frame pointer is not the function's own.
 
 use farprof_sys::memory::read_process;
 use farprof_unwind::{Arch, Binary, IndexEntry, Placed, Rule, Tables};
@@ -79,7 +79,8 @@ fn after_pushing(bytes: i32) -> Rule {
     Arch::X86_64.entry_rule(bytes)
 }
 
-/// Steps over the checks that V8 and HotSpot make outside their frames.
+/// How many bytes a function has pushed, if it is in its prologue or epilogue. `here` is the code from its
+/// next instruction on. The checks that V8 and HotSpot make outside their frames are stepped over.
 fn pushed_bytes(before: &[u8], mut here: &[u8]) -> Option<i32> {
     let sets_frame = |code: &[u8]| matches!(code, [0x48, 0x89, 0xe5, ..] | [0x48, 0x8b, 0xec, ..]);
     // HotSpot's leaves start with `sub rsp, n; mov [rsp + slot], rbp` in place of a push.

@@ -1,4 +1,7 @@
-//! Reads the two files in which a runtime describes its code: a perf map, and a jitdump.
+//! Reads the two kinds of file in which a runtime lists its JIT code, while they grow.
+//!
+//! A perf map has a line of text for each function: start, size and name. A jitdump has binary records,
+//! which add times, source lines and unwind tables. Both are read as a series of [`Load`]s.
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
@@ -7,7 +10,7 @@ use std::sync::Arc;
 
 /// No line or record is longer than this.
 const READ_BYTES: u64 = 16 << 20;
-/// How much of what was last read is read again, to tell that the file was written anew.
+/// This much of the last read is read again, to detect that the file has been rewritten.
 const TAIL_BYTES: usize = 64;
 const MAX_NAME_BYTES: usize = 1 << 10;
 
@@ -105,10 +108,16 @@ impl SymbolFile {
     /// A map's last line, if it lacks a line end. Call it after the last [`Self::read`].
     pub fn unterminated_line(&mut self) -> Option<Load> {
         let mut line = Vec::new();
-        self.file.seek(SeekFrom::Start(self.position)).ok().filter(|_| !self.is_dump())?;
+        if self.is_dump() {
+            return None;
+        }
+        self.file.seek(SeekFrom::Start(self.position)).ok()?;
         let size = self.position + (&self.file).take(READ_BYTES).read_to_end(&mut line).ok()? as u64;
         // A buffered writer that was killed has left whole blocks, and perhaps half a name.
-        (!size.is_multiple_of(1024)).then(|| map_line(String::from_utf8_lossy(&line).lines().next()?))?
+        if size.is_multiple_of(1024) {
+            return None;
+        }
+        map_line(String::from_utf8_lossy(&line).lines().next()?)
     }
 }
 
@@ -159,8 +168,9 @@ impl Dump {
     fn take(&mut self, bytes: &[u8], loads: &mut Vec<Load>) -> Option<usize> {
         if !self.has_header {
             let size = number(bytes, 8, 4)? as usize;
-            (number(bytes, 0, 4)? == DUMP_MAGIC && (DUMP_HEADER_BYTES..=bytes.len()).contains(&size))
-                .then_some(())?;
+            if number(bytes, 0, 4)? != DUMP_MAGIC || !(DUMP_HEADER_BYTES..=bytes.len()).contains(&size) {
+                return None;
+            }
             // The one flag says that times are a CPU counter's.
             (self.has_header, self.is_timed) = (true, number(bytes, 32, 8)? & 1 == 0);
             self.line_shift = if number(bytes, 16, 4)? == V8_MARK { V8_LINE_SHIFT } else { 0 };
@@ -180,7 +190,9 @@ impl Dump {
         let mut lines: Vec<(u64, u32, Arc<str>)> = Vec::new();
         for _ in 0..count {
             let (file, after) = split_text(rest.get(16..)?)?;
-            (!file.is_empty() && !file.iter().any(u8::is_ascii_control)).then_some(())?;
+            if file.is_empty() || file.iter().any(u8::is_ascii_control) {
+                return None;
+            }
             // A name of one byte with all bits set stands for the name before.
             let same =
                 lines.last().map(|last| &last.2).filter(|last| last.as_bytes() == file || file == [0xff]);

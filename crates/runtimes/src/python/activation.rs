@@ -1,8 +1,8 @@
-//! What a sample itself says of its Python frames.
+//! Finds the Python frame and instruction of each activation, in the sample's registers and stack.
 //!
-//! Each native call of the evaluator keeps the address of its frame and of its next instruction, in
-//! a register or on the stack. Where depends on the compiler, and other slots hold stale copies, so
-//! the places are ranked by how often they are seen to hold a value that fits.
+//! The evaluator keeps both addresses in registers or stack slots. Which ones depends on the compiler,
+//! and other slots hold stale copies. So the locations are ranked, for each binary, by how often they hold
+//! a plausible value.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -19,8 +19,8 @@ use super::code_cache::CodeCache;
 use super::interpreter::Interpreter;
 
 const REGISTERS: usize = 32;
-const PLACES: usize = 192;
-/// An evaluator with no more on its stack is being entered or left.
+const LOCATIONS: usize = 192;
+/// An evaluator whose native frame is no larger than this is in its prologue or epilogue.
 const BARE_FRAME_BYTES: u64 = 64;
 const MAX_CACHED_ROWS: usize = 1 << 16;
 /// After this many samples, the rankings learn from only one in `LEARNING_INTERVAL`.
@@ -29,7 +29,7 @@ const LEARNING_INTERVAL: u64 = 8;
 
 /// One native call of the evaluator.
 pub struct Activation {
-    /// Among the stack's user frames.
+    /// Its position among the stack's user frames.
     pub index: usize,
     interrupted: bool,
     /// Its part of the native stack.
@@ -38,7 +38,7 @@ pub struct Activation {
     pub words: Vec<u64>,
 }
 
-/// Follows the registers that calls preserve from a stack's innermost frame outwards.
+/// Recovers the callee-saved registers of each frame, from the innermost outwards. It caches their rules.
 #[derive(Default)]
 pub struct RegisterRecovery(FxHashMap<Frame, Option<SavedRegisters>>);
 
@@ -71,7 +71,7 @@ impl RegisterRecovery {
                     || interpreter.is_entering(frame.address));
             let mut words = Vec::new();
             if evaluates(frame) && !is_bare && end.is_some() {
-                let slots = native_frame.clone().step_by(8).take(PLACES - REGISTERS);
+                let slots = native_frame.clone().step_by(8).take(LOCATIONS - REGISTERS);
                 words.extend(registers);
                 words.extend(slots.map(|address| walked.memory.word(address).unwrap_or(0)));
             }
@@ -94,10 +94,9 @@ impl RegisterRecovery {
                     words[number] = 0;
                 }
                 // What it saved is its caller's, and says nothing of its own frame.
-                words
-                    .get_mut(REGISTERS + ((address - cursor.sp) / 8) as usize)
-                    .into_iter()
-                    .for_each(|word| *word = 0);
+                if let Some(word) = words.get_mut(REGISTERS + ((address - cursor.sp) / 8) as usize) {
+                    *word = 0;
+                }
             }
             if !words.is_empty() {
                 activations.push(Activation { index, interrupted: cursor.interrupted, native_frame, words });
@@ -107,10 +106,10 @@ impl RegisterRecovery {
     }
 }
 
-/// The places in an activation's words, the likeliest to hold some value first.
-struct Ranking(Vec<Place>);
+/// The locations in an activation's words, the likeliest to hold some value first.
+struct Ranking(Vec<Location>);
 
-struct Place {
+struct Location {
     index: usize,
     last: u64,
     score: u64,
@@ -118,19 +117,19 @@ struct Place {
 
 impl Default for Ranking {
     fn default() -> Self {
-        Self((0..PLACES).map(|index| Place { index, last: 0, score: 0 }).collect())
+        Self((0..LOCATIONS).map(|index| Location { index, last: 0, score: 0 }).collect())
     }
 }
 
 impl Ranking {
-    /// Scores the places whose words fit. If `must_change`, a place scores only with a new word.
+    /// Scores the locations whose words fit. If `must_change`, a location scores only with a new word.
     fn learn(&mut self, words: &[u64], must_change: bool, fits: impl Fn(u64) -> bool) {
-        for rank in 0..PLACES {
-            let place = &mut self.0[rank];
-            let word = words.get(place.index).copied().unwrap_or(0);
-            if word != 0 && (word != place.last || !must_change) && fits(word) {
-                (place.last, place.score) = (word, place.score + 1);
-                let score = place.score;
+        for rank in 0..LOCATIONS {
+            let location = &mut self.0[rank];
+            let word = words.get(location.index).copied().unwrap_or(0);
+            if word != 0 && (word != location.last || !must_change) && fits(word) {
+                (location.last, location.score) = (word, location.score + 1);
+                let score = location.score;
                 let ahead = self.0[..rank].partition_point(|other| other.score >= score);
                 self.0[ahead..=rank].rotate_right(1);
             }
@@ -138,8 +137,8 @@ impl Ranking {
     }
 
     fn likeliest(&self, words: &[u64]) -> Option<u64> {
-        let known = self.0.iter().take_while(|place| place.score > 0);
-        known.filter_map(|place| words.get(place.index).copied()).find(|word| *word != 0)
+        let known = self.0.iter().take_while(|location| location.score > 0);
+        known.filter_map(|location| words.get(location.index).copied()).find(|word| *word != 0)
     }
 }
 
@@ -164,7 +163,7 @@ impl Rankings {
         if let Some((code, _)) = self.position(activation, codes) {
             let calls: Vec<u64> =
                 live.iter().filter(|frame| frame.runs(&code)).map(|frame| frame.address).collect();
-            // In a recursion, a place that holds some outer call would fit every time.
+            // In a recursion, a location that holds some outer call would fit every time.
             self.frames[kind].learn(words, calls.len() > 1, |word| calls.contains(&word));
         }
     }
@@ -184,9 +183,9 @@ impl Rankings {
         let (ranking, words) = (&self.instructions[usize::from(activation.interrupted)], &activation.words);
         let mut best = None;
         // A register is far less often stale than a slot.
-        for places in [0..REGISTERS, REGISTERS..words.len()] {
-            let ranked = ranking.0.iter().filter(|place| places.contains(&place.index));
-            for word in ranked.map(|place| words[place.index]).filter(|word| *word != 0) {
+        for locations in [0..REGISTERS, REGISTERS..words.len()] {
+            let ranked = ranking.0.iter().filter(|location| locations.contains(&location.index));
+            for word in ranked.map(|location| words[location.index]).filter(|word| *word != 0) {
                 let Some(code) = codes.holding(word) else { continue };
                 // Old versions keep these addresses as well, for as long as the code runs.
                 let kept = match codes.layout.minor {
@@ -194,14 +193,14 @@ impl Rankings {
                     11 => &[code.bytecode.start],
                     _ => &[],
                 };
-                let doubt =
+                let penalty =
                     (kept.iter().filter(|kept| !words.contains(kept)).count(), word == code.bytecode.start);
                 let position = (code.clone(), (word - code.bytecode.start).saturating_sub(2) as u32);
-                if doubt == (0, false) {
+                if penalty == (0, false) {
                     return Some(position);
                 }
-                if doubt.0 < 2 && best.as_ref().is_none_or(|(least, _)| doubt < *least) {
-                    best = Some((doubt, position));
+                if penalty.0 < 2 && best.as_ref().is_none_or(|(least, _)| penalty < *least) {
+                    best = Some((penalty, position));
                 }
             }
         }

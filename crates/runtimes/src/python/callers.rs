@@ -1,8 +1,8 @@
-//! Finds the Python callers of a sample's frames, which from 3.11 on are not in the sample.
+//! Finds the Python callers of a sample's leaves, which from 3.11 on are not in the sample.
 //!
-//! The sample gives the code and address of each activation's innermost frame, its leaf. Frames lie end to
-//! end and each code has a fixed frame size, so few chains of callers can put a leaf there. As many
-//! activations as can be get theirs from one chain that a read has shown. The rest are searched for.
+//! The sample gives each leaf's code and address. Frames lie end to end and each code has a fixed frame
+//! size, so few chains of callers can put a leaf at that address. As many activations as possible take
+//! their callers from one known chain. The rest are searched for, and get a gap if that fails.
 
 use super::activation::Activation;
 use super::chain::{LiveFrame, groups};
@@ -43,20 +43,25 @@ pub struct Callers<'a> {
 impl Callers<'_> {
     /// Both the leaves and their groups are outermost first.
     pub fn of(&mut self, leaves: &[Leaf]) -> Vec<Group> {
-        if let Some(leaf) = leaves.last().and_then(|leaf| leaf.frame.as_ref()).filter(|_| self.is_prompt) {
-            leaf.code.watch(self.thread.live.iter().any(|frame| frame.is_same_call(leaf)));
+        if self.is_prompt
+            && let Some(Leaf { frame: Some(leaf), .. }) = leaves.last()
+        {
+            leaf.code.count_survival(self.thread.live.iter().any(|frame| frame.is_same_call(leaf)));
         }
-        let mut found =
-            (1..=leaves.len()).rev().find_map(|count| self.sighted(&leaves[..count])).unwrap_or_default();
+        let mut found = (1..=leaves.len())
+            .rev()
+            .find_map(|count| self.known_callers(&leaves[..count]))
+            .unwrap_or_default();
         let first = self.thread.live.first().filter(|first| self.is_complete && !first.in_generator);
         let mut base = Base { code: None, top: first.map(|first| first.address) };
         for (depth, leaf) in leaves.iter().enumerate() {
             if depth == found.len() {
-                let callers = self.searched(leaf, &base).or_else(|| {
-                    // The thread is likely to make the same calls again soon.
-                    let has_learnt = leaf.frame.is_some() && self.thread.explore(self.codes, self.history);
-                    has_learnt.then(|| self.searched(leaf, &base))?
-                });
+                let mut callers = self.searched(leaf, &base);
+                // The thread is likely to make the same calls again soon, so more reads may show them.
+                if callers.is_none() && leaf.frame.is_some() && self.thread.explore(self.codes, self.history)
+                {
+                    callers = self.searched(leaf, &base);
+                }
                 found.push(callers.unwrap_or_else(|| self.with_gap(leaf, depth)));
             }
             base.step_past(&found[depth]);
@@ -64,14 +69,15 @@ impl Callers<'_> {
         found
     }
 
-    fn sighted(&self, leaves: &[Leaf]) -> Option<Vec<Group>> {
+    /// The groups of all `leaves` from one known chain, if there is one that fits them all.
+    fn known_callers(&self, leaves: &[Leaf]) -> Option<Vec<Group>> {
         let fits = |chain: &[LiveFrame]| {
             let mut ends = groups(chain).rev().filter_map(<[_]>::last);
             leaves.iter().rev().all(|leaf| ends.next().is_some_and(|end| leaf.could_be(end)))
                 && (!self.is_complete || ends.next().is_none())
         };
-        let sighted = KnownChains { thread: self.thread, history: self.history, is_prompt: self.is_prompt };
-        let chain = sighted.chain_to(leaves.last()?.frame.as_ref()?, fits, |_| 0)?;
+        let known = KnownChains { thread: self.thread, history: self.history, is_prompt: self.is_prompt };
+        let chain = known.chain_to(leaves.last()?.frame.as_ref()?, fits, |_| 0)?;
         let own = groups(&chain).skip(groups(&chain).count() - leaves.len());
         let group = |(frames, leaf): (&[LiveFrame], &Leaf)| {
             let mut group: Group = frames.iter().rev().cloned().map(Some).collect();
@@ -89,10 +95,11 @@ impl Callers<'_> {
         Some([frame].into_iter().chain(callers).map(Some).collect())
     }
 
+    /// The leaf, then unknown frames, then the outer frames that were surely there.
     fn with_gap(&self, leaf: &Leaf, depth: usize) -> Group {
-        let around = self.thread.around(leaf.frame.as_ref(), self.history, self.is_prompt);
+        let around = self.thread.above_gap(leaf.frame.as_ref(), self.history, self.is_prompt);
         let outer = groups(around).nth(depth).filter(|_| self.is_complete);
-        // A frame that reaches the leaf's place may be one that has taken it.
+        // A frame that overlaps the leaf's address may have replaced the leaf since the sample.
         let is_outer = |frame: &&LiveFrame| {
             leaf.frame.as_ref().is_none_or(|leaf| !frame.runs(&leaf.code))
                 && !(frame.address..frame.end()).contains(&leaf.address)

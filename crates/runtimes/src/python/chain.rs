@@ -14,7 +14,7 @@ const MAX_FRAMES: usize = 4096;
 pub struct LiveFrame {
     pub address: u64,
     pub code: Rc<Code>,
-    /// Of its instruction, in bytes.
+    /// The offset of its instruction in the bytecode, in bytes.
     pub offset: u32,
     /// Whether native code called it.
     pub is_entry: bool,
@@ -56,17 +56,17 @@ pub fn is_same_path(one: &[LiveFrame], other: &[LiveFrame]) -> bool {
     one.len() == other.len() && one.iter().zip(other).all(|(one, other)| one.runs(&other.code))
 }
 
-/// The frames of each native call of the evaluator, all outermost first.
+/// The frames of each activation, all outermost first.
 pub fn groups(chain: &[LiveFrame]) -> impl DoubleEndedIterator<Item = &[LiveFrame]> {
     chain.chunk_by(|_, callee| !callee.is_entry)
 }
 
-/// Where the frames start that share a native call with the last.
+/// The index of the first frame of the chain's last activation.
 pub fn group_start(chain: &[LiveFrame]) -> usize {
     chain.iter().rposition(|frame| frame.is_entry).unwrap_or(0)
 }
 
-/// Where a frame goes that the last of `chain` calls.
+/// The address of the next frame that would be pushed on `chain`.
 pub fn stack_top(chain: &[LiveFrame]) -> Option<u64> {
     chain.iter().rfind(|frame| !frame.in_generator).map(LiveFrame::end)
 }
@@ -100,28 +100,35 @@ pub fn read_chain(
         }
         let frame = layout.frame(address, read)?;
         if frame.role == Role::Marker {
-            frames.last_mut().into_iter().for_each(|callee| callee.3 = true);
+            if let Some((.., is_entry)) = frames.last_mut() {
+                *is_entry = true;
+            }
         } else {
-            // Those returned during the read.
-            if frame.is_running && frames.last().is_some_and(|callee| !callee.3) {
+            // A frame that is running has no Python callees, so those before it returned during the read.
+            if frame.is_running && frames.last().is_some_and(|(.., is_entry)| !is_entry) {
                 frames.clear();
             }
             frames.push((address, frame.code, frame.instruction, frame.role == Role::Entry));
         }
         address = frame.previous;
     }
-    (address == 0).then_some(())?;
+    if address != 0 {
+        return None;
+    }
 
     let mut chain: Vec<LiveFrame> = Vec::with_capacity(frames.len());
     let mut is_unchanged = true;
     for (index, &(address, code, instruction, is_entry)) in frames.iter().rev().enumerate() {
         let known = earlier.get(index).filter(|known| (known.address, known.code.address) == (address, code));
         is_unchanged &= known.is_some() && index + 1 < frames.len();
-        let known = known.filter(|_| is_unchanged);
-        let Some(code) = known.map(|known| known.code.clone()).or_else(|| codes.at(tid, code)) else { break };
-        // Otherwise its place was being taken by another call.
+        let code = match known {
+            Some(known) if is_unchanged => Some(known.code.clone()),
+            _ => codes.at(tid, code),
+        };
+        let Some(code) = code else { break };
+        // An instruction outside the code means that another call was overwriting the frame.
         let Some(offset) = code.offset_of(instruction, &layout) else { break };
-        // The call that makes a generator is like any other.
+        // The call that creates a generator has an ordinary frame, on the stack of frames.
         let in_generator = code.is_generator && stack_top(&chain) != Some(address);
         chain.push(LiveFrame { address, code, offset, is_entry, in_generator });
     }

@@ -22,22 +22,23 @@ const GENERATOR_FLAGS: u64 = 0x20 | 0x80 | 0x200;
 const MAX_CHARACTERS: u64 = 4 << 10;
 const MAX_NAMES: u64 = 4 << 10;
 const MAX_SOURCE_LINES: u32 = 1000;
-/// A code's calls last if it has been watched `MIN_WATCHES` times, and fewer than one in this many ends while it is watched.
-const LASTING_WATCHES: u16 = 32;
-const MIN_WATCHES: u16 = 8;
+/// A function runs long if its calls have been checked `MIN_CHECKS` times, and at most one in this many
+/// had returned.
+const CHECKS_PER_RETURN: u16 = 32;
+const MIN_CHECKS: u16 = 8;
 /// An offset for a call whose place in its caller is not known.
 pub const NO_LINE: u32 = u32::MAX;
 
 pub type Header = [u8; 144];
 
-/// Gives equal places one frame, whatever process or code object they are in.
+/// Gives one frame to each function, file and line, whatever process or code object it is in.
 pub struct Interner {
     pub names: FrameNames,
     pub frames: FxHashMap<Name, Frame>,
 }
 
 pub struct Code {
-    /// No other of its process has had it.
+    /// Unique in its process. An address is not, since it can be reused.
     pub id: u64,
     pub address: u64,
     pub bytecode: Range<u64>,
@@ -49,8 +50,8 @@ pub struct Code {
     short_name: u64,
     names_tuple: u64,
     names: OnceCell<Vec<u8>>,
-    /// How often a call was watched for some microseconds, and how often it ended meanwhile.
-    watches: Cell<(u16, u16)>,
+    /// How often a call was checked again some microseconds later, and how often it had returned.
+    checks: Cell<(u16, u16)>,
     /// With the line of its definition.
     name: Name,
     lines: Vec<Line>,
@@ -78,11 +79,15 @@ impl Code {
         let narrow_field = |offset| field(offset) as u32;
         let data_of =
             |bytes: u64| Some((bytes.checked_add(BYTES_DATA)?, read_word(tid, bytes + LENGTH as u64)?));
-        let (start, length) = match layout.is_inlined() {
-            true => (address + layout.bytecode as u64, field(LENGTH).checked_mul(2)?),
-            false => data_of(field(layout.bytecode))?,
+        let (start, length) = if layout.is_inlined() {
+            (address + layout.bytecode as u64, field(LENGTH).checked_mul(2)?)
+        } else {
+            data_of(field(layout.bytecode))?
         };
-        let (table, table_length) = data_of(field(layout.line_table)).filter(|_| length <= MAX_BYTES)?;
+        if length > MAX_BYTES {
+            return None;
+        }
+        let (table, table_length) = data_of(field(layout.line_table))?;
         let first_line = narrow_field(layout.first_line);
         let lines = lines::decode(layout.minor, &read_vec(tid, table, table_length)?, first_line);
         let lines = lines.into_iter().chain([(NO_LINE, 0)]);
@@ -100,7 +105,7 @@ impl Code {
             short_name: field(layout.short_name),
             names_tuple: field(layout.names),
             names: OnceCell::new(),
-            watches: Cell::default(),
+            checks: Cell::default(),
             name: Name {
                 function,
                 owner: Some(module_name(&file).into()),
@@ -126,29 +131,32 @@ impl Code {
                 && other.name.file == self.name.file
     }
 
-    /// Takes note of whether a call was still there a moment after it was seen.
-    pub fn watch(&self, has_lasted: bool) {
-        let (watches, ends) = self.watches.get();
-        let halvings = u16::from(watches >= 8 * LASTING_WATCHES);
-        self.watches.set(((watches >> halvings) + 1, (ends >> halvings) + u16::from(!has_lasted)));
+    /// Counts whether a call was still running a moment after it was seen. Old counts are halved now and then.
+    pub fn count_survival(&self, has_lasted: bool) {
+        let (checks, ends) = self.checks.get();
+        let halvings = u16::from(checks >= 8 * CHECKS_PER_RETURN);
+        self.checks.set(((checks >> halvings) + 1, (ends >> halvings) + u16::from(!has_lasted)));
     }
 
-    pub fn is_well_watched(&self) -> bool {
-        let (watches, ends) = self.watches.get();
-        watches >= LASTING_WATCHES || ends > 0
+    pub fn has_known_duration(&self) -> bool {
+        let (checks, ends) = self.checks.get();
+        checks >= CHECKS_PER_RETURN || ends > 0
     }
 
-    /// Whether its calls are known to take long beside the time from a sample to its read.
-    pub fn lasts(&self) -> bool {
-        let (watches, ends) = self.watches.get();
-        watches >= MIN_WATCHES && ends * LASTING_WATCHES <= watches
+    /// Whether its calls are known to last much longer than the delay between a sample and its read.
+    pub fn runs_long(&self) -> bool {
+        let (checks, ends) = self.checks.get();
+        checks >= MIN_CHECKS && ends * CHECKS_PER_RETURN <= checks
     }
 
     /// Counts a sample. Gives its source when it first has `enough` of them.
     pub fn count(&self, enough: u64) -> Option<SourceSpan> {
         let samples = self.samples.get()? + 1;
         self.samples.set((samples < enough).then_some(samples));
-        let path = self.name.file.as_ref().filter(|file| samples >= enough && file.starts_with('/'))?;
+        if samples < enough {
+            return None;
+        }
+        let path = self.name.file.as_ref().filter(|file| file.starts_with('/'))?;
         let (first_line, last) = (self.name.line, self.lines.iter().map(|line| line.number).max()?);
         let last_line = last.clamp(first_line, first_line.saturating_add(MAX_SOURCE_LINES));
         Some(SourceSpan { path: path.to_string(), first_line, last_line, md5: None, built: None })
@@ -169,9 +177,11 @@ impl Code {
 
     /// `None` for the interpreter's own stubs, which have no source.
     pub fn frame(&self, offset: u32, interner: &mut Interner) -> Option<Frame> {
+        if self.name.line == 0 {
+            return None;
+        }
         let run = self.lines.partition_point(|line| line.end <= offset);
-        let Line { number, frame: known, .. } =
-            self.lines.get(run).or(self.lines.last()).filter(|_| self.name.line > 0)?;
+        let Line { number, frame: known, .. } = self.lines.get(run).or(self.lines.last())?;
         if known.get().is_none_or(|frame| !interner.names.holds(frame)) {
             let name = Name { line: *number, ..self.name.clone() };
             let frame =
@@ -187,7 +197,9 @@ fn text(tid: u32, layout: &Layout, string: u64) -> Option<Arc<str>> {
     let (state, length) = (header[STRING_STATE], word_at(&header, LENGTH).min(MAX_CHARACTERS));
     let (width, is_compact, is_ascii) = (state >> 2 & 7, state & 32 != 0, state & 64 != 0);
     // A string with no references has been freed.
-    (is_compact && matches!(width, 1 | 2 | 4) && word_at(&header, 0) != 0).then_some(())?;
+    if !is_compact || !matches!(width, 1 | 2 | 4) || word_at(&header, 0) == 0 {
+        return None;
+    }
     let start = if is_ascii { layout.ascii_text } else { layout.wide_text };
     let bytes = read_vec(tid, string + start as u64, length * u64::from(width))?;
     let points = bytes
@@ -209,7 +221,7 @@ fn module_name(file: &str) -> &str {
 #[cfg(test)]
 impl Code {
     /// A function whose calls have been seen to take long.
-    pub fn lasting(id: u64) -> Self {
+    pub fn long_running(id: u64) -> Self {
         Self {
             id,
             address: id,
@@ -220,7 +232,7 @@ impl Code {
             short_name: 0,
             names_tuple: 0,
             names: OnceCell::new(),
-            watches: Cell::new((LASTING_WATCHES, 0)),
+            checks: Cell::new((CHECKS_PER_RETURN, 0)),
             name: Name { function: "long".into(), owner: None, file: None, line: 0 },
             lines: Vec::new(),
             samples: Cell::new(None),

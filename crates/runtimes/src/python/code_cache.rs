@@ -11,14 +11,14 @@ use rustc_hash::FxHashMap;
 use super::code::{Code, Header};
 use super::memory::{PAGE, read, read_vec, word_at};
 
-/// In every object.
+/// The offset of an object's type.
 const TYPE: usize = 8;
 const MAX_CODES: usize = 1 << 16;
 
 pub struct CodeCache {
     pub layout: Layout,
     code_type: u64,
-    /// Each with the round in which it was last found there.
+    /// Each with the `round` in which it was last checked. [`Self::expire`] starts a new round.
     by_address: FxHashMap<u64, (Rc<Code>, u64)>,
     by_bytecode: BTreeMap<u64, Rc<Code>>,
     round: u64,
@@ -80,7 +80,7 @@ impl CodeCache {
     }
 
     /// Learns the code object that lies around `pointer`, if it starts not long before.
-    pub fn look_around(&mut self, tid: u32, pointer: u64) -> Option<Rc<Code>> {
+    pub fn find_near(&mut self, tid: u32, pointer: u64) -> Option<Rc<Code>> {
         let end = pointer & !7;
         let starts = [end.checked_sub(PAGE)?, end & !(PAGE - 1)];
         let (start, bytes) =
@@ -92,7 +92,9 @@ impl CodeCache {
 
     fn with_header(&mut self, tid: u32, address: u64, header: &Header) -> Option<Rc<Code>> {
         let (layout, field) = (self.layout, |offset| word_at(header, offset));
-        (field(TYPE) == self.code_type).then_some(())?;
+        if field(TYPE) != self.code_type {
+            return None;
+        }
         let fingerprint = layout.fingerprint(0, &mut |offset| Some(field(offset as usize)))?;
         if let Some(known) = self.known(address, fingerprint) {
             return Some(known);

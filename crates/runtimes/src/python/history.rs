@@ -7,9 +7,9 @@ use rustc_hash::FxHashMap;
 use super::chain::{LiveFrame, stack_top};
 use super::code::Code;
 
-const REMEMBERED_A_READ: usize = 32;
-const SIGHTINGS_A_PLACE: usize = 8;
-const CALLS_A_CODE: usize = 32;
+const FRAMES_PER_READ: usize = 32;
+const CHAINS_PER_KEY: usize = 8;
+const CALLS_PER_CODE: usize = 32;
 /// About 6 MB.
 const MAX_FRAMES: usize = 1 << 18;
 const MAX_CODES: usize = 1 << 16;
@@ -28,27 +28,29 @@ impl Call {
     }
 }
 
-/// A read that showed a frame.
-struct Sighting {
+/// The chain `read[..=index]`. The chains of one read share its frames.
+struct StoredChain {
     read: Rc<[LiveFrame]>,
     index: usize,
     /// A hash of the codes of its chain.
-    context: u64,
+    hash: u64,
 }
 
 /// Each list has its latest first.
 #[derive(Default)]
 pub struct History {
-    sightings: FxHashMap<(u64, u64), Vec<Sighting>>,
+    /// By the [`chain_key`] of their last frame.
+    chains: FxHashMap<(u64, u64), Vec<StoredChain>>,
+    /// By the callee's code, and whether its frame is in a generator.
     calls: FxHashMap<(u64, bool), Vec<Call>>,
-    /// The codes whose callees' frames would have been at each address.
+    /// The codes whose frames have ended at each address, and so could have called a frame that starts there.
     callers_by_top: FxHashMap<u64, Vec<Rc<Code>>>,
-    /// At least as many as the sightings hold.
+    /// An upper bound on the frames that `chains` keeps alive.
     frames: usize,
 }
 
-/// A generator's frame is in its object, whose address tells nothing of its callers.
-fn place(tid: u32, frame: &LiveFrame) -> (u64, u64) {
+/// A frame's address and code. A generator's address says nothing of its callers, so its thread stands in.
+fn chain_key(tid: u32, frame: &LiveFrame) -> (u64, u64) {
     (if frame.in_generator { tid.into() } else { frame.address }, frame.code.id)
 }
 
@@ -59,24 +61,24 @@ fn put_first<T>(list: &mut Vec<T>, new: T, most: usize, is_same: impl Fn(&T, &T)
 }
 
 impl History {
-    /// The first `stable` frames were in the thread's read before.
+    /// The first `stable` frames were also in the thread's previous read, and are already stored.
     pub fn remember(&mut self, tid: u32, read: &Rc<[LiveFrame]>, stable: usize) {
         self.make_room(read.len());
-        let first = stable.saturating_sub(1).max(read.len().saturating_sub(REMEMBERED_A_READ));
-        let mut context = 0u64;
+        let first = stable.saturating_sub(1).max(read.len().saturating_sub(FRAMES_PER_READ));
+        let mut hash = 0u64;
         for (index, frame) in read.iter().enumerate() {
-            context = (context.rotate_left(29) ^ frame.code.id).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+            hash = (hash.rotate_left(29) ^ frame.code.id).wrapping_mul(0x9e37_79b9_7f4a_7c15);
             if index < first {
                 continue;
             }
-            let sightings = self.sightings.entry(place(tid, frame)).or_default();
-            let sighting = Sighting { read: read.clone(), index, context };
-            put_first(sightings, sighting, SIGHTINGS_A_PLACE, |one, other| one.context == other.context);
+            let chains = self.chains.entry(chain_key(tid, frame)).or_default();
+            let stored = StoredChain { read: read.clone(), index, hash };
+            put_first(chains, stored, CHAINS_PER_KEY, |one, other| one.hash == other.hash);
             if let Some(top) = stack_top(&read[..=index]) {
                 put_first(
                     self.callers_by_top.entry(top).or_default(),
                     frame.code.clone(),
-                    SIGHTINGS_A_PLACE,
+                    CHAINS_PER_KEY,
                     Rc::ptr_eq,
                 );
             }
@@ -85,17 +87,17 @@ impl History {
             let call = Call { caller, offset: offset.unwrap_or(0), is_native: frame.is_entry };
             let key = |call: &Call| (call.caller.as_ref().map(|code| code.id), call.is_native);
             let calls = self.calls.entry((frame.code.id, frame.in_generator)).or_default();
-            put_first(calls, call, CALLS_A_CODE, |one, other| key(one) == key(other));
+            put_first(calls, call, CALLS_PER_CODE, |one, other| key(one) == key(other));
         }
     }
 
     fn make_room(&mut self, frames: usize) {
         self.frames += frames;
         if self.frames > MAX_FRAMES {
-            let share = |sighting: &Sighting| sighting.read.len().div_ceil(Rc::strong_count(&sighting.read));
-            self.frames = self.sightings.values().flatten().map(share).sum();
+            let share = |stored: &StoredChain| stored.read.len().div_ceil(Rc::strong_count(&stored.read));
+            self.frames = self.chains.values().flatten().map(share).sum();
             if self.frames > MAX_FRAMES / 2 {
-                (self.sightings, self.callers_by_top, self.frames) = Default::default();
+                (self.chains, self.callers_by_top, self.frames) = Default::default();
             }
         }
         if self.calls.len() > MAX_CODES {
@@ -105,7 +107,11 @@ impl History {
 
     /// The chains, from the thread's first frame, that have ended with this code at this address.
     pub fn chains_to(&self, tid: u32, frame: &LiveFrame) -> impl Iterator<Item = &[LiveFrame]> {
-        self.sightings.get(&place(tid, frame)).into_iter().flatten().map(|seen| &seen.read[..=seen.index])
+        self.chains
+            .get(&chain_key(tid, frame))
+            .into_iter()
+            .flatten()
+            .map(|stored| &stored.read[..=stored.index])
     }
 
     pub fn calls_to(&self, frame: &LiveFrame) -> &[Call] {

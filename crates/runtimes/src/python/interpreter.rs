@@ -16,6 +16,7 @@ pub struct Interpreter {
     code_type: ElfAddr,
     /// The function that runs bytecode, and the piece that the compiler split from it.
     evaluator: [Range<u64>; 2],
+    /// Its code before the first bytecode runs.
     entry: Range<u64>,
 }
 
@@ -45,8 +46,8 @@ impl Interpreter {
         };
         let hot = hot.start.0..hot.end.0;
         let cold = module.tables().and_then(|tables| cold_part(tables, &hot)).unwrap_or_default();
-        // Later versions enter it seldom, and come back to its start for each call.
-        let entry_bytes = entry_bytes(elf, hot.start).filter(|_| !layout.is_inlined());
+        // From 3.11 on, the evaluator jumps back to its start for each Python call, so being there proves nothing.
+        let entry_bytes = if layout.is_inlined() { None } else { entry_bytes(elf, hot.start) };
         let entry = hot.start..hot.start + entry_bytes.unwrap_or(0);
         Some(Ok(Self { layout, code_type, evaluator: [hot, cold], entry }))
     }
@@ -78,7 +79,8 @@ fn entry_bytes(elf: &Elf, start: u64) -> Option<u64> {
     code.find(is_jump).map(|(offset, _)| offset as u64)
 }
 
-/// The cold part has no export. It is the one other function that many of x86's branches lead to.
+/// Finds the evaluator's cold part, which has no export. It is the function that most of the hot part's
+/// outward branches lead to.
 fn cold_part(tables: &ElfTables, hot: &Range<u64>) -> Option<Range<u64>> {
     const MIN_BRANCHES: u32 = 8;
     let elf = tables.elf();

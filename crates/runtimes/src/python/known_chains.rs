@@ -1,4 +1,4 @@
-//! Picks a chain of frames that a read has shown, for a frame that a sample had.
+//! Picks the callers of a sampled frame from the chains that reads have shown.
 
 use super::chain::{LiveFrame, is_same_path};
 use super::history::History;
@@ -11,10 +11,12 @@ pub struct KnownChains<'a> {
 }
 
 impl KnownChains<'_> {
-    /// A chain that ends with the frame's code at its address, and `fits`. It is given from `start` on.
+    /// Finds a chain that ends with the frame's code at the frame's address, and that `fits`. Gives its frames
+    /// from index `start(chain)` on.
     ///
-    /// That is the read which followed the sample, or else the latest that was not under a call which had
-    /// ended by then. Where several brief calls lead to the frame, the latest is a fair draw among them.
+    /// The read that followed the sample is tried first. Then comes the latest stored chain, unless it ran
+    /// under a long call that has since returned. Where several brief calls lead to the frame, taking the
+    /// latest picks each about as often as it runs.
     pub fn chain_to(
         &self,
         frame: &LiveFrame,
@@ -22,18 +24,21 @@ impl KnownChains<'_> {
         start: impl Fn(&[LiveFrame]) -> usize,
     ) -> Option<Vec<LiveFrame>> {
         let live = &*self.thread.live;
-        let index = live.iter().rposition(|other| self.is_prompt && other.is_same_call(frame));
-        if let Some(chain) = index.map(|index| &live[..=index]).filter(|chain| fits(chain)) {
+        if self.is_prompt
+            && let Some(index) = live.iter().rposition(|other| other.is_same_call(frame))
+            && let chain = &live[..=index]
+            && fits(chain)
+        {
             return Some(chain[start(chain)..].to_vec());
         }
 
-        let lasting = self.thread.lasting(self.is_prompt).len();
+        let long_running = self.thread.long_running(self.is_prompt).len();
         let mut fitting = self.history.chains_to(self.thread.tid, frame).filter_map(|chain| {
             let callers = &chain[..chain.len() - 1];
             let shared = callers.iter().zip(live).take_while(|(one, other)| one.runs(&other.code)).count();
-            // That a brief call is not in the read says nothing against it.
-            let has_ended = callers[shared..].iter().any(|frame| frame.code.lasts());
-            let is_ruled_out = has_ended && self.is_prompt || shared < lasting.min(callers.len());
+            // A brief call may have returned since the sample, so only a missing long call counts.
+            let has_ended = callers[shared..].iter().any(|frame| frame.code.runs_long());
+            let is_ruled_out = has_ended && self.is_prompt || shared < long_running.min(callers.len());
             (!is_ruled_out && fits(chain)).then_some((chain, shared, has_ended))
         });
         let (latest, shared, has_ended) = fitting.next()?;
@@ -42,7 +47,7 @@ impl KnownChains<'_> {
         if !self.is_prompt && fitting.any(|(other, _, ended)| (has_ended || ended) && differs(other)) {
             return None;
         }
-        // The calls that both have may have moved on to other lines.
+        // The shared outer calls may have moved to other lines, so those come from the newer read.
         let moved = shared.saturating_sub(1);
         Some(live[..moved].iter().chain(&latest[moved..]).skip(start(latest)).cloned().collect())
     }

@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 pub const PAGE: u64 = 4096;
 pub const MAX_BYTES: u64 = 16 << 20;
 const BLOCK: u64 = 1024;
-/// A block stays in the copy until this many in a row have not used it.
+/// A block is dropped once it has gone unused for this many refreshes.
 const KEPT_COPIES: u8 = 4;
 const MAX_BLOCKS: usize = 512;
 
@@ -20,7 +20,10 @@ pub fn read_word(tid: u32, address: u64) -> Option<u64> {
 }
 
 pub fn read_vec(tid: u32, address: u64, length: u64) -> Option<Vec<u8>> {
-    let mut bytes = vec![0; (length <= MAX_BYTES).then_some(length as usize)?];
+    if length > MAX_BYTES {
+        return None;
+    }
+    let mut bytes = vec![0; length as usize];
     (read_process(tid, address, &mut bytes).ok()? == bytes.len()).then_some(bytes)
 }
 

@@ -1,4 +1,17 @@
-//! Puts CPython's frames in place of its interpreter's, without pausing it.
+//! Replaces the native frames of CPython's interpreter with Python frames, without pausing it.
+//!
+//! The *evaluator* is the C function that runs bytecode, and an *activation* is one native call of it. Its
+//! registers and stack slots are in the sample, and hold the address of its frame and of its next
+//! instruction (`activation`). The instruction's address gives the code object and the line (`code_cache`,
+//! `code`, `lines`). Up to 3.10 each Python call is an activation, so that is the whole stack.
+//!
+//! From 3.11 on, one activation runs many Python frames. The sample shows only the innermost, its *leaf*,
+//! and the callers are on the heap. So the collector *reads* the thread's *chain* of frames just after each
+//! sample (`thread`, `chain`), and remembers what it saw (`history`). The thread has moved on by then, so
+//! a chain is used only if it has the leaf's code at the leaf's address (`known_chains`). Failing that, the
+//! callers are pieced together from known calls (`search`), or shown as unknown (`callers`).
+//!
+//! Allocations need none of this: the heap shim reports their frames from inside the thread (`reported`).
 //!
 //! Invariant: a Python frame is shown only if the sample points to it or to a frame that it called.
 
@@ -47,9 +60,9 @@ struct Binary {
 pub(crate) struct Python {
     interner: Interner,
     keeps_interpreter: bool,
-    /// Every module that has been looked at.
+    /// Every module that has been mapped. `None` if it is not a supported CPython.
     modules: FxHashMap<ModuleId, Option<Box<Binary>>>,
-    /// Each with its interpreter. The rest is made at its first sample, which tells where that is loaded.
+    /// Each with its interpreter's module. The `Process` is made at the first sample, which gives the load address.
     processes: FxHashMap<u32, (ModuleId, Option<Process>)>,
     recovery: RegisterRecovery,
     stacks: u64,
@@ -74,11 +87,12 @@ impl Python {
     }
 
     fn mapped(&mut self, pid: u32, module: &LoadedModule, notes: &mut Vec<Note>) {
-        let known = self.modules.entry(module.id).or_insert_with(|| {
-            let recognised = Interpreter::recognise(module)?;
-            let interpreter =
-                recognised.map_err(|text| notes.push(Note { limits_trust: false, text })).ok()?;
-            Some(Box::new(Binary { interpreter, rankings: Default::default() }))
+        let known = self.modules.entry(module.id).or_insert_with(|| match Interpreter::recognise(module)? {
+            Ok(interpreter) => Some(Box::new(Binary { interpreter, rankings: Rankings::default() })),
+            Err(text) => {
+                notes.push(Note { limits_trust: false, text });
+                None
+            }
         });
         if known.is_some() {
             info!("pid {pid} runs Python, from {}", module.definition.path);
@@ -185,13 +199,15 @@ impl Runtime for Python {
             context.sources.push((module, SourceSpan { built, ..span }));
         }
 
-        let (mut groups, mut places) =
-            (groups.into_iter(), activations.iter().map(|activation| activation.index).peekable());
+        let mut groups = groups.into_iter();
+        let mut evaluators = activations.iter().map(|activation| activation.index).peekable();
         let mut add_next_group = |frames: &mut Vec<Frame>| {
-            frames.extend(groups.next().into_iter().flatten().filter_map(|frame| match frame {
-                Some(frame) => frame.code.frame(frame.offset, &mut self.interner),
-                None => Some(self.interner.names.unknown()),
-            }))
+            for frame in groups.next().unwrap_or_default() {
+                frames.extend(match frame {
+                    Some(frame) => frame.code.frame(frame.offset, &mut self.interner),
+                    None => Some(self.interner.names.unknown()),
+                });
+            }
         };
         let mut is_after_group = false;
         for (index, (frame, cursor)) in native.into_iter().zip(&*walked.cursors).enumerate() {
@@ -204,7 +220,7 @@ impl Runtime for Python {
             };
             let is_interpreter = frame.module == module && (index < outermost || !is_complete)
                 || is_after_group && is_generated();
-            is_after_group = places.next_if_eq(&index).is_some();
+            is_after_group = evaluators.next_if_eq(&index).is_some();
             if is_after_group {
                 add_next_group(frames);
             } else if !is_interpreter || self.keeps_interpreter {

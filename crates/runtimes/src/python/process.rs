@@ -51,28 +51,33 @@ impl Process {
         if sample.time.is_none() && groups(&thread.live).count() == activations.len() {
             return groups(&thread.live).rev().map(known).collect();
         }
-        // The first may be interrupted, and so teach nothing of those that are in a call.
-        activations.iter().take(2).for_each(|activation| rankings.learn(activation, codes, &thread.live));
+        // Interrupted activations and those in a call are ranked apart, and only the first can be interrupted.
+        for activation in activations.iter().take(2) {
+            rankings.learn(activation, codes, &thread.live);
+        }
 
         let (is_prompt, is_complete) = (thread.read_at.saturating_sub(time) < PROMPT_NS, sample.is_complete);
         let leaf = |activation| {
             let address = rankings.frame(activation).unwrap_or(0);
-            let lasting =
-                || thread.lasting(is_prompt).iter().rfind(|frame| frame.address == address).cloned();
+            let long_running =
+                || thread.long_running(is_prompt).iter().rfind(|frame| frame.address == address).cloned();
             Leaf {
                 activation,
                 address,
-                frame: running(thread, activation, address, rankings, codes).or_else(lasting),
+                frame: running(thread, activation, address, rankings, codes).or_else(long_running),
             }
         };
         let leaves: Vec<_> = activations.iter().rev().map(leaf).collect();
         let outermost = leaves[0].frame.clone();
-        let mut found = match codes.layout.is_inlined() {
-            true => Callers { thread, history, codes, is_prompt, is_complete }.of(&leaves),
-            false => leaves.into_iter().map(|leaf| vec![leaf.frame]).collect(),
+        let mut found = if codes.layout.is_inlined() {
+            Callers { thread, history, codes, is_prompt, is_complete }.of(&leaves)
+        } else {
+            leaves.into_iter().map(|leaf| vec![leaf.frame]).collect()
         };
         found.reverse();
-        found.extend((!is_complete).then(|| cut_off(thread, activations, outermost, is_prompt)));
+        if !is_complete {
+            found.push(cut_off(thread, activations, outermost, is_prompt));
+        }
         found
     }
 }
@@ -81,7 +86,7 @@ fn known(frames: &[LiveFrame]) -> Group {
     frames.iter().rev().cloned().map(Some).collect()
 }
 
-/// The frames outside all of a sample's activations, as far as they were surely there.
+/// For a sample whose stack is cut: the frames beyond its outermost activation that were surely there.
 fn cut_off(
     thread: &Thread,
     activations: &[Activation],
@@ -92,12 +97,12 @@ fn cut_off(
         |frame: &LiveFrame| activations.iter().any(|activation| activation.words.contains(&frame.address));
     let first = outermost
         .and_then(|leaf| thread.live.iter().position(|frame| frame.runs(&leaf.code) && is_sampled(frame)));
-    let (lasting, start) =
-        (thread.lasting(is_prompt), first.map(|first| group_start(&thread.live[..=first])));
-    match start.and_then(|start| lasting.get(..start)) {
+    let (long_running, start) =
+        (thread.long_running(is_prompt), first.map(|first| group_start(&thread.live[..=first])));
+    match start.and_then(|start| long_running.get(..start)) {
         Some(outer) => known(outer),
-        None if start.is_none() && lasting.last().is_some_and(is_sampled) => vec![None],
-        None => [vec![None], known(lasting)].concat(),
+        None if start.is_none() && long_running.last().is_some_and(is_sampled) => vec![None],
+        None => [vec![None], known(long_running)].concat(),
     }
 }
 
@@ -110,16 +115,19 @@ fn running(
     codes: &mut CodeCache,
 ) -> Option<LiveFrame> {
     let (tid, words) = (thread.tid, &activation.words);
-    // A brief function may have ended before every read so far.
+    // No read may ever have shown a brief function, so look for its code object from the sample's words.
     if !codes.layout.is_inlined() {
         if rankings.position(activation, codes).is_none_or(|(code, _)| !words.contains(&code.address)) {
-            words.iter().filter(|word| word.is_multiple_of(16)).for_each(|code| _ = codes.at(tid, *code));
+            for word in words.iter().filter(|word| word.is_multiple_of(16)) {
+                codes.at(tid, *word);
+            }
         }
     } else if let Some(likeliest) = rankings.instruction(activation)
         && codes.holding(likeliest).is_none()
     {
-        codes.look_around(tid, likeliest);
+        codes.find_near(tid, likeliest);
     }
+    // If the code turns out to have been replaced, the second try finds the new one.
     let (code, offset) = (0..2).find_map(|_| {
         let (code, offset) = rankings.position(activation, codes)?;
         let is_live = thread.live.iter().any(|frame| frame.runs(&code));

@@ -41,7 +41,7 @@ impl ReportedPython {
         }))
     }
 
-    /// Takes a frame's words. Its code may have been freed since.
+    /// Names a frame from the three words that the shim sent. It is unknown if its code has been freed since.
     pub fn frame(
         &mut self,
         pid: u32,
@@ -78,13 +78,16 @@ impl ReportedPython {
         let mut is_inside = false;
         for frame in native {
             is_inside |= evaluates(frame);
-            match evaluates(frame) {
-                true if fits => {
-                    groups.next().into_iter().flatten().filter_map(|frame| frame.frame).for_each(&mut give)
+            if !evaluates(frame) {
+                if !is_inside || frame.module != self.module {
+                    give(*frame);
                 }
-                true => give(self.unknown),
-                false if is_inside && frame.module == self.module => {}
-                false => give(*frame),
+            } else if fits {
+                for frame in groups.next().unwrap_or_default().iter().filter_map(|frame| frame.frame) {
+                    give(frame);
+                }
+            } else {
+                give(self.unknown);
             }
         }
     }

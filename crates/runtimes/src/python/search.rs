@@ -1,7 +1,8 @@
-//! Puts together the callers of a frame that no read has shown in its place.
+//! Pieces together the callers of a frame that no read has shown at its address.
 //!
-//! Each step is a call that has been seen, or whose caller names its callee. The steps must fill the space
-//! from the frame down to a chain that has been seen, and do so in just one way.
+//! The search goes outwards, one caller at a time. A step is allowed if that call has been seen, or if the
+//! caller's code names the callee. The callers' frames must exactly fill the space down to a known chain,
+//! or to the start of the activation. The result is used only if there is just one way to do that.
 
 use std::rc::Rc;
 
@@ -19,7 +20,7 @@ const SEARCH_STEPS: u32 = 200;
 /// How many of the innermost live frames a search looks at.
 const NEAR_FRAMES: usize = 64;
 
-/// What the activations further out say of the next one. What is `None` is not known.
+/// Where an activation starts, as far as the activations outside it show. `None` is unknown.
 pub struct Base {
     /// The code that made the native call.
     pub code: Option<Rc<Code>>,
@@ -35,8 +36,8 @@ impl Base {
         }
     }
 
-    /// Whether the activation that runs the last of `chain` could be the next.
-    fn bears(&self, chain: &[LiveFrame]) -> bool {
+    /// Whether the last activation of `chain` could start here.
+    fn is_base_of(&self, chain: &[LiveFrame]) -> bool {
         let (outer, group) = chain.split_at(group_start(chain));
         let bottom = group.iter().find(|frame| !frame.in_generator);
         self.code.as_ref().is_none_or(|code| outer.last().is_some_and(|frame| frame.runs(code)))
@@ -55,7 +56,8 @@ pub struct Search<'a> {
     pub is_prompt: bool,
 }
 
-/// A search's state. Paths are innermost first. A generator's address there is that of the next frame.
+/// A search's state. Paths are innermost first. A generator takes no space on the stack of frames, so in a
+/// path it has its callee's address.
 struct Paths {
     current: Vec<LiveFrame>,
     found: Vec<Vec<LiveFrame>>,
@@ -74,19 +76,23 @@ impl Search<'_> {
         if leaf.in_generator && self.codes.layout.minor == 11 {
             return Some(Vec::new());
         }
-        if let Some(callers) = self.sighted(leaf, |chain| self.base.bears(chain)) {
+        if let Some(callers) = self.known_callers(leaf, |chain| self.base.is_base_of(chain)) {
             return Some(callers);
         }
         let address = if leaf.in_generator { 0 } else { leaf.address };
         let current = vec![LiveFrame { address, ..leaf.clone() }];
         let mut paths = Paths { current, found: Vec::new(), steps: 0 };
         self.extend(&mut paths);
-        paths.found.pop().filter(|_| paths.found.is_empty() && paths.steps < SEARCH_STEPS)
+        if paths.found.len() == 1 && paths.steps < SEARCH_STEPS { paths.found.pop() } else { None }
     }
 
-    fn sighted(&self, frame: &LiveFrame, fits: impl Fn(&[LiveFrame]) -> bool) -> Option<Vec<LiveFrame>> {
-        let sighted = KnownChains { thread: self.thread, history: self.history, is_prompt: self.is_prompt };
-        Some(callers_in(&sighted.chain_to(frame, fits, group_start)?).collect())
+    fn known_callers(
+        &self,
+        frame: &LiveFrame,
+        fits: impl Fn(&[LiveFrame]) -> bool,
+    ) -> Option<Vec<LiveFrame>> {
+        let known = KnownChains { thread: self.thread, history: self.history, is_prompt: self.is_prompt };
+        Some(callers_in(&known.chain_to(frame, fits, group_start)?).collect())
     }
 
     /// Finds the ways from the outermost frame of the current path to the start of its activation.
@@ -102,12 +108,12 @@ impl Search<'_> {
         if paths.current.len() > 1 {
             if self.is_displaced(&frame) {
                 return;
-            } else if let Some(callers) = self.sighted(&frame, |chain| self.fits(chain, &frame)) {
+            } else if let Some(callers) = self.known_callers(&frame, |chain| self.fits(chain, &frame)) {
                 return paths.finish(callers);
             }
         }
         let found = paths.found.len();
-        match self.caller_left_behind(&frame) {
+        match self.caller_in_stale_frame(&frame) {
             Some(Some(caller)) => self.step(paths, caller),
             Some(None) if self.base.top.is_none_or(|top| top == frame.address) => paths.finish([]),
             _ => {}
@@ -126,7 +132,8 @@ impl Search<'_> {
                 _ => {}
             }
         }
-        // Generators share that place with their callers, which may name a function only to pass it on.
+        // Last, try callers that name the function. That is not enough where a generator has run: it ends at
+        // the same address as its caller, which may name the function only to pass it on.
         let below = history.codes_below(frame.address);
         if paths.found.len() == found && !below.iter().any(|code| code.is_generator) {
             let tid = self.thread.tid;
@@ -151,19 +158,21 @@ impl Search<'_> {
 
     /// Whether a chain that ends with the frame's code has it in the same place.
     fn fits(&self, chain: &[LiveFrame], frame: &LiveFrame) -> bool {
-        (frame.address == 0 || stack_top(chain) == Some(frame.end())) && self.base.bears(chain)
+        (frame.address == 0 || stack_top(chain) == Some(frame.end())) && self.base.is_base_of(chain)
     }
 
-    /// Whether another call surely had the frame's place.
+    /// Whether a long-running call occupied the frame's address, so that the frame cannot have been there.
     fn is_displaced(&self, frame: &LiveFrame) -> bool {
-        let mut lasting = self.thread.lasting(self.is_prompt).iter().rev().take(NEAR_FRAMES);
-        lasting.any(|other| (other.address..other.end()).contains(&frame.address))
+        let mut long_running = self.thread.long_running(self.is_prompt).iter().rev().take(NEAR_FRAMES);
+        long_running.any(|other| (other.address..other.end()).contains(&frame.address))
     }
 
-    /// A frame that has returned stays in memory until its place is needed, with its caller's address.
-    /// That place may have a new owner too, so the caller must fit. `Some(None)` is native code.
-    fn caller_left_behind(&mut self, frame: &LiveFrame) -> Option<Option<LiveFrame>> {
-        (!frame.in_generator).then_some(())?;
+    /// A frame that has returned stays in memory until it is overwritten, and still points to its caller.
+    /// The caller may have been overwritten, so it is checked. `Some(None)` means that native code called it.
+    fn caller_in_stale_frame(&mut self, frame: &LiveFrame) -> Option<Option<LiveFrame>> {
+        if frame.in_generator {
+            return None;
+        }
         let (layout, tid, memory) = (self.codes.layout, self.thread.tid, &mut self.thread.memory);
         let mut frame_at = |address| layout.frame(address, &mut |address| memory.word(tid, address));
         let left = frame_at(frame.address).filter(|left| left.code == frame.code.address)?;

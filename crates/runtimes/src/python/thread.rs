@@ -1,4 +1,7 @@
-//! Keeps up with one thread's live Python frames.
+//! Reads one thread's chain of frames after its samples, and tracks how long each frame has been there.
+//!
+//! The thread runs during a read, so a read can be torn: it can mix frames from different moments. Calls
+//! that are new are therefore checked with a second read. That also shows which functions run long.
 
 use std::rc::Rc;
 
@@ -13,11 +16,11 @@ use super::memory::FrameMemory;
 const STATE_CANDIDATES: usize = 64;
 /// The most reads that are skipped between searches for a thread state that is not found.
 const MAX_SEARCH_GAP: u32 = 64;
-/// How many of the innermost frames are watched for how long they last.
-const WATCHED_FRAMES: usize = 16;
-/// They are watched in at least one read of this many, since a function's habits can change.
-const WATCH_INTERVAL: u64 = 8;
-/// A frame that this many reads in a row have shown was there between them too.
+/// How many of the innermost frames are checked for how long they last.
+const CHECKED_FRAMES: usize = 16;
+/// They are checked in at least one read of this many, since a function's duration can change.
+const CHECK_INTERVAL: u64 = 8;
+/// A frame that is in this many reads in a row is taken to have been there between them too.
 const OLD_READS: u64 = 32;
 const EXPLORING_READS: u32 = 12;
 
@@ -26,19 +29,20 @@ pub struct Thread {
     pub tid: u32,
     /// Outermost first, as of the last read.
     pub live: Rc<[LiveFrame]>,
-    /// How many of them the read before also had.
+    /// How many of them were also in the previous read.
     pub stable: usize,
     pub memory: FrameMemory,
     pub read_at: u64,
     reads: u64,
     /// The read after which it was last explored.
     explored: u64,
-    /// The first of the reads in a row that have had each frame.
+    /// For each live frame, the number of the read in which it appeared.
     first_reads: Vec<u64>,
-    /// Whether it held still when it was last watched.
+    /// Whether it held still when it was last checked.
     was_still: bool,
+    /// The address of its `PyThreadState`.
     state: Option<u64>,
-    misfits: u32,
+    failed_reads: u32,
 }
 
 impl Thread {
@@ -76,7 +80,8 @@ impl Thread {
         read_chain(self.tid, state, &mut self.memory, codes, &self.live)
     }
 
-    /// A thread can give up its state, and another take its place.
+    /// Reads the chain. If it does not match the sample, searches for the thread state again, since a thread
+    /// can change its state. Searches that fail get rarer.
     fn find_chain(&mut self, activations: &[Activation], codes: &mut CodeCache) -> Option<Vec<LiveFrame>> {
         let holds = |address| activations.iter().any(|activation| activation.words.contains(&address));
         let fits = |chain: &Vec<LiveFrame>| chain.iter().any(|frame| holds(frame.address));
@@ -85,8 +90,8 @@ impl Thread {
             let chain = (0..2).find_map(|_| self.read_from(state, codes));
             chain.filter(|chain| holds(state) || fits(chain))
         });
-        self.misfits = if chain.is_some() { 0 } else { self.misfits + 1 };
-        if !self.misfits.is_power_of_two() && self.misfits % MAX_SEARCH_GAP != 1 {
+        self.failed_reads = if chain.is_some() { 0 } else { self.failed_reads + 1 };
+        if !self.failed_reads.is_power_of_two() && self.failed_reads % MAX_SEARCH_GAP != 1 {
             return chain;
         }
         let tid = self.tid;
@@ -97,13 +102,13 @@ impl Thread {
         })
     }
 
-    /// Cuts the chain at the first doubted call that a second read does not show.
+    /// Cuts the chain at the first unverified call that a second read does not show.
     fn confirm(&mut self, chain: &mut Vec<LiveFrame>, codes: &mut CodeCache, history: &History) {
-        let doubted = doubted_calls(self.tid, chain, shared(&self.live, chain), history);
-        let watched = chain.iter().enumerate().rev().take(WATCHED_FRAMES);
-        if !self.reads.is_multiple_of(WATCH_INTERVAL)
-            && (self.was_still || watched.clone().all(|(_, frame)| frame.code.is_well_watched()))
-            && doubted.is_empty()
+        let unverified = unverified_calls(self.tid, chain, shared(&self.live, chain), history);
+        let checked = chain.iter().enumerate().rev().take(CHECKED_FRAMES);
+        if !self.reads.is_multiple_of(CHECK_INTERVAL)
+            && (self.was_still || checked.clone().all(|(_, frame)| frame.code.has_known_duration()))
+            && unverified.is_empty()
         {
             return;
         }
@@ -111,11 +116,13 @@ impl Thread {
         let again = again.unwrap_or_default();
         let held = shared(chain, &again);
         // A thread that has not moved may have been waiting for a CPU.
-        self.was_still = place(chain) == place(&again);
+        self.was_still = leaf_position(chain) == leaf_position(&again);
         if !again.is_empty() && !self.was_still {
-            watched.for_each(|(index, frame)| frame.code.watch(index < held));
+            for (index, frame) in checked {
+                frame.code.count_survival(index < held);
+            }
         }
-        let end = doubted
+        let end = unverified
             .into_iter()
             .find(|index| *index >= held || chain[index - 1].offset != again[index - 1].offset);
         chain.truncate(end.unwrap_or(chain.len()));
@@ -127,13 +134,13 @@ impl Thread {
         self.explored = self.reads;
         for read in 0..EXPLORING_READS {
             let Some(mut chain) = self.read_from(state, codes) else { continue };
-            if read == 0 && place(&chain) == place(&self.live) {
+            if read == 0 && leaf_position(&chain) == leaf_position(&self.live) {
                 return false;
             }
             let stable = shared(&self.live, &chain);
-            chain.truncate(
-                doubted_calls(self.tid, &chain, stable, history).first().map_or(chain.len(), |first| *first),
-            );
+            if let Some(&first) = unverified_calls(self.tid, &chain, stable, history).first() {
+                chain.truncate(first);
+            }
             history.remember(self.tid, &chain.into(), stable);
         }
         true
@@ -144,43 +151,43 @@ impl Thread {
         self.first_reads.partition_point(|first| first + OLD_READS <= self.reads)
     }
 
-    /// The outer live frames that are all but sure to have been there at a sample since the read before.
-    pub fn lasting(&self, is_prompt: bool) -> &[LiveFrame] {
+    /// The outer live frames that were almost surely there for any sample since the previous read.
+    pub fn long_running(&self, is_prompt: bool) -> &[LiveFrame] {
         let old = self.old();
         let young = &self.live[old..if is_prompt { self.live.len() } else { self.stable }];
-        &self.live[..old + young.iter().take_while(|frame| frame.code.lasts()).count()]
+        &self.live[..old + young.iter().take_while(|frame| frame.code.runs_long()).count()]
     }
 
-    /// The lasting frames that may be shown above a sampled frame which no chain links to them.
+    /// The long-running frames that may be shown above the gap, for a sampled frame with unknown callers.
     ///
-    /// That is what a sample looks like if a long call began between it and its read. So a young call must
-    /// have been in the read before, and above the frame if that has been seen anywhere.
-    pub fn around(&self, frame: Option<&LiveFrame>, history: &History, is_prompt: bool) -> &[LiveFrame] {
+    /// The callers may be unknown because a long call began between the sample and its read. So a recent call
+    /// is shown only if the previous read had it too, and it agrees with a stored chain to `frame`, if any.
+    pub fn above_gap(&self, frame: Option<&LiveFrame>, history: &History, is_prompt: bool) -> &[LiveFrame] {
         let chains = frame.into_iter().flat_map(|frame| history.chains_to(self.tid, frame));
         let agreed = chains.map(|chain| shared(chain, &self.live)).max().unwrap_or(usize::MAX);
-        let lasting = self.lasting(is_prompt);
-        &lasting[..lasting.len().min(self.stable).min(agreed.max(self.old()))]
+        let long_running = self.long_running(is_prompt);
+        &long_running[..long_running.len().min(self.stable).min(agreed.max(self.old()))]
     }
 }
 
 /// Where the innermost frame is, and where in its code.
-fn place(chain: &[LiveFrame]) -> Option<(u64, u32)> {
+fn leaf_position(chain: &[LiveFrame]) -> Option<(u64, u32)> {
     chain.last().map(|frame| (frame.address, frame.offset))
 }
 
 /// A torn read can pair a caller with the remains of another's callee. Gives the frames from `first` on
 /// whose calls are neither known nor named in their callers.
-fn doubted_calls(tid: u32, chain: &[LiveFrame], first: usize, history: &History) -> Vec<usize> {
-    let is_doubted = |index: &usize| {
+fn unverified_calls(tid: u32, chain: &[LiveFrame], first: usize, history: &History) -> Vec<usize> {
+    let is_unverified = |index: &usize| {
         let (caller, callee) = (&chain[index - 1].code, &chain[*index]);
         !callee.is_entry
             && history.offset_of_call(caller, callee).is_none()
             && !caller.mentions(tid, &callee.code)
     };
-    (first.max(1)..chain.len()).filter(is_doubted).collect()
+    (first.max(1)..chain.len()).filter(is_unverified).collect()
 }
 
-/// The evaluator is given its thread state and passes it on, so that is among these.
+/// Candidates for the thread state, the most frequent first. The evaluator passes it to most of its callees.
 fn frequent_words(activations: &[Activation]) -> impl Iterator<Item = u64> {
     let words = activations.iter().flat_map(|activation| activation.words.iter().copied());
     let mut counts = FxHashMap::<u64, u32>::default();
@@ -202,15 +209,17 @@ mod tests {
     fn a_call_that_may_have_begun_after_a_sample_is_not_shown_above_it() {
         let [main, first, second, squeeze, unseen] =
             [(1, 100), (2, 200), (3, 200), (4, 300), (5, 300)].map(|(id, address)| {
-                let code = Rc::new(Code::lasting(id));
+                let code = Rc::new(Code::long_running(id));
                 LiveFrame { address, code, offset: 0, is_entry: false, in_generator: false }
             });
         let (mut thread, mut history) = (Thread::new(1), History::default());
         thread.advance(vec![main.clone(), first, squeeze.clone()], 0);
         history.remember(1, &thread.live, 0);
         let mut after_reads = |count| {
-            (0..count).for_each(|_| thread.advance(vec![main.clone(), second.clone()], 0));
-            [&squeeze, &unseen].map(|frame| thread.around(Some(frame), &history, true).len())
+            for _ in 0..count {
+                thread.advance(vec![main.clone(), second.clone()], 0);
+            }
+            [&squeeze, &unseen].map(|frame| thread.above_gap(Some(frame), &history, true).len())
         };
         assert_eq!([after_reads(1), after_reads(1), after_reads(OLD_READS)], [[1, 1], [1, 2], [2, 2]]);
     }
