@@ -47,7 +47,7 @@ libfuzzer_sys::fuzz_target!(init: sow(seeds), |bytes: &[u8]| {
     let _ = std::fs::remove_file("options");
     std::fs::write("options", parts.next().unwrap_or_default()).unwrap();
     if let Ok(line) = grammar::CommandLine::parse(&Vec::from_iter(words.map(|word| OsStr::from_bytes(word).into()))) {
-        line.respelled().for_each(drop);
+        line.respelled();
         let _ = analyses::translate(&line);
     }
 });
