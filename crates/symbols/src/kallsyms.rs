@@ -12,8 +12,10 @@ use farprof_wire::Symbol;
 
 use crate::spelling::{alias_rank, plain_name};
 
-/// The list has no sizes, and nothing marks the end of a module's last function.
+/// The list has no sizes, and nothing marks the end of the last function of a module or BPF program.
 const LAST_FUNCTION_BYTES: u64 = 32 << 10;
+/// The smallest page. No two modules share one.
+const PAGE_BYTES: u64 = 4 << 10;
 
 #[derive(Clone, Copy)]
 struct Line {
@@ -32,6 +34,8 @@ pub struct Kallsyms {
     names: Vec<u8>,
     owners: Vec<Option<Arc<str>>>,
     is_whole: bool,
+    /// The name and address of each loaded module, when they were last looked at.
+    modules: Vec<(String, String)>,
     /// The kernel shows this user zeros in place of addresses.
     pub is_hidden: bool,
 }
@@ -45,6 +49,7 @@ impl Kallsyms {
             names: Vec::new(),
             owners: vec![None],
             is_whole: false,
+            modules: Vec::new(),
             is_hidden: false,
         };
         this.rewind();
@@ -55,6 +60,19 @@ impl Kallsyms {
         self.is_whole = self.file.rewind().is_err();
         self.lines.clear();
         self.names.clear();
+    }
+
+    /// Takes the text of /proc/modules. If a module has come or gone, another may have taken its place.
+    pub fn note_modules(&mut self, list: &str) {
+        let module = |line: &str| {
+            let mut words = line.split(' ');
+            Some((words.next()?.to_owned(), words.nth(4)?.to_owned()))
+        };
+        let modules: Vec<_> = list.lines().filter_map(module).collect();
+        if modules != self.modules {
+            self.modules = modules;
+            self.rewind();
+        }
     }
 
     /// Reads what is needed to name `addresses`, which are sorted.
@@ -111,7 +129,12 @@ impl Kallsyms {
         // Each BPF program is allocated by itself.
         let is_bounded = next.is_some_and(|next| next.owner == line.owner)
             && self.owners[usize::from(line.owner)].as_deref() != Some("[bpf]");
-        let limit = if is_bounded { u64::MAX } else { line.address.saturating_add(LAST_FUNCTION_BYTES) };
+        let limit = match self.owners[usize::from(line.owner)].as_deref() {
+            _ if is_bounded => u64::MAX,
+            None | Some("[bpf]") => line.address.saturating_add(LAST_FUNCTION_BYTES),
+            // The next page may be that of a module that has been unloaded.
+            Some(_) => (line.address | (PAGE_BYTES - 1)).saturating_add(1),
+        };
         let range = line.address..next.map_or(limit, |next| next.address.min(limit));
         range.contains(&address).then_some((aliases, range, is_bounded))
     }
@@ -183,6 +206,25 @@ ffffffffc0100000 t bpf_prog_6deef7357e7b4530_filter\t[bpf]
         assert_eq!(name(&mut list, 0xffffffffc0100010).unwrap(), "bpf_prog_6deef7357e7b4530_filter[bpf]");
         file.write_all(b"ffffffffc0100400 t bpf_prog_1_later\t[bpf]\n").unwrap();
         assert_eq!(name(&mut list, 0xffffffffc0100410).unwrap(), "bpf_prog_1_later[bpf]");
+    }
+
+    #[test]
+    fn an_unloaded_modules_code_does_not_count_for_the_module_before_it() {
+        let (_file, mut list) = saved(LIST);
+        assert_eq!(name(&mut list, 0xffffffffc0002ff0).unwrap(), "crypt_last[aes]");
+        assert_eq!(name(&mut list, 0xffffffffc0004010), None);
+    }
+
+    #[test]
+    fn a_module_that_takes_anothers_place_has_its_own_names() {
+        let (file, mut list) = saved(LIST);
+        list.note_modules("aes 16384 0 - Live 0xffffffffc0001000\n");
+        assert_eq!(name(&mut list, 0xffffffffc0001010).unwrap(), "crypt_first[aes]");
+        std::fs::write(file.path(), LIST.replace("crypt", "pack").replace("aes", "lzo")).unwrap();
+        list.note_modules("aes 16384 7 xts, Live 0xffffffffc0001000\n");
+        assert!(list.is_whole);
+        list.note_modules("lzo 16384 0 - Live 0xffffffffc0001000\n");
+        assert_eq!(name(&mut list, 0xffffffffc0001020).unwrap(), "pack_first[lzo]");
     }
 
     #[test]

@@ -146,6 +146,7 @@ impl Part {
 impl Lookup for KernelSymbols {
     fn prepare(&mut self, addresses: &[u64]) {
         if let SymbolSource::Running(kallsyms) = &mut self.names {
+            kallsyms.note_modules(&fs::read_to_string("/proc/modules").unwrap_or_default());
             kallsyms.prepare(addresses);
         }
     }
