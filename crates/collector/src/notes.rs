@@ -7,7 +7,7 @@ use std::hash::BuildHasher;
 use std::panic::Location;
 
 use farprof_log::info;
-use farprof_wire::Note;
+use farprof_wire::{Doubt, Note};
 use rustc_hash::FxBuildHasher;
 
 const MAX_OF_A_KIND: usize = 32;
@@ -59,7 +59,8 @@ impl Notes {
             return Some(note);
         }
         kind.left_out += 1;
-        if kind.example.as_ref().is_none_or(|example| !example.limits_trust) {
+        if kind.example.as_ref().is_none_or(|example| !example.limits_trust()) || note.doubt == Doubt::Totals
+        {
             kind.example = Some(note);
         }
         None
@@ -91,12 +92,15 @@ mod tests {
     #[test]
     fn a_flood_of_one_kind_is_counted_and_hides_no_other() {
         let (mut notes, flooded, other) = (Notes::default(), Location::caller(), Location::caller());
-        let note = |number: u32| Note { limits_trust: number == 35, text: format!("Program {number}.") };
+        let note = |number: u32| Note {
+            doubt: if number == 35 { Doubt::Totals } else { Doubt::Nothing },
+            text: format!("Program {number}."),
+        };
         let twice = (0..41).chain(0..41);
         assert_eq!(twice.filter_map(|number| notes.admit(note(number), flooded)).count(), 32);
         assert_eq!(notes.admit(note(99), other), Some(note(99)));
         let text = "Program 35. That also holds for 8 more, not listed.".to_owned();
-        assert_eq!(notes.counts(true), [Note { limits_trust: true, text }]);
+        assert_eq!(notes.counts(true), [Note { doubt: Doubt::Totals, text }]);
         assert_eq!(notes.counts(true), []);
     }
 }

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::time::UNIX_EPOCH;
 
-use farprof_wire::{Method, Note, RUN_SEGMENT, Record, SealedChunk, file_header};
+use farprof_wire::{Doubt, Method, Note, RUN_SEGMENT, Record, SealedChunk, file_header};
 
 use crate::{Import, Imported, Result};
 
@@ -40,11 +40,11 @@ impl<'a> Output<'a> {
     }
 
     pub fn explain(&mut self, text: impl Into<String>) {
-        self.record(Record::Note(Note { limits_trust: false, text: text.into() }));
+        self.record(Record::Note(Note { doubt: Doubt::Nothing, text: text.into() }));
     }
 
     pub fn warn(&mut self, text: impl Into<String>) {
-        self.record(Record::Note(Note { limits_trust: true, text: text.into() }));
+        self.record(Record::Note(Note { doubt: Doubt::Totals, text: text.into() }));
     }
 
     /// The result then has no end, so every reader says that it is not whole.
@@ -55,7 +55,7 @@ impl<'a> Output<'a> {
 
     pub fn finish(mut self, method: Method, end: u64) -> Result<Imported> {
         let warnings = self.records.iter().filter_map(|record| match record {
-            Record::Note(note) if note.limits_trust => Some(note.text.clone()),
+            Record::Note(note) if note.limits_trust() => Some(note.text.clone()),
             _ => None,
         });
         let warnings = warnings.collect();

@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
 use core::time::Duration;
 
-use farprof_shm::itt::{Request, VARIABLE, kind, stamp};
+use farprof_shm::itt::{FilterChecks, Request, VARIABLE, kind, stamp};
 pub use farprof_shm::kernel::monotonic as now;
 use farprof_shm::{Address, HEADER_BYTES, Patience, Shared, Writer, heap, kernel, status};
 use linux_raw_sys::general::{__NR_madvise, __NR_munmap, MADV_WIPEONFORK};
@@ -17,6 +17,8 @@ const NAP: Duration = Duration::from_millis(10);
 unsafe extern "C" {
     fn getenv(name: *const c_char) -> *const c_char;
     fn pthread_key_create(key: *mut u32, destructor: unsafe extern "C" fn(*mut c_void)) -> c_int;
+    fn pthread_self() -> usize;
+    fn pthread_getcpuclockid(thread: usize, clock: *mut c_int) -> c_int;
     fn pthread_getspecific(key: u32) -> *mut c_void;
     fn pthread_setspecific(key: u32, value: *const c_void) -> c_int;
 }
@@ -26,6 +28,8 @@ static SHARED: AtomicPtr<Shared> = AtomicPtr::new(core::ptr::null_mut());
 static HARMLESS_FILTERS: AtomicU32 = AtomicU32::new(0);
 /// Set once a thread has been found with more. Later threads then get no lane.
 static IS_FILTERED: AtomicBool = AtomicBool::new(false);
+/// Whether any thread has asked for a lane.
+static HAS_BEGUN: AtomicBool = AtomicBool::new(false);
 /// One more than the key of each thread's [`Slot`].
 static KEY: AtomicU32 = AtomicU32::new(0);
 /// Read while the library is being loaded, since the program may forbid itself to open files later.
@@ -114,6 +118,14 @@ fn is_current(slot: &Slot) -> bool {
     slot.pid != 0 && (!slot.survives_fork || slot.pid == kernel::pid())
 }
 
+/// The id of a thread's CPU clock is the complement of the thread's own, above three bits of flags.
+fn tid_without_system_call() -> u32 {
+    let mut clock = 0;
+    // SAFETY: `clock` is valid for writing.
+    unsafe { pthread_getcpuclockid(pthread_self(), &mut clock) };
+    !(clock >> 3) as u32
+}
+
 /// # Safety
 /// `slot` must be null, or this thread's from before a fork.
 #[cold]
@@ -121,16 +133,21 @@ unsafe fn begin_thread(key: u32, slot: *mut Slot) -> Option<*mut Slot> {
     if IS_FILTERED.load(Relaxed) {
         return None;
     }
-    if status::seccomp_filters() > HARMLESS_FILTERS.load(Relaxed) {
+    // SAFETY: the segment stays mapped.
+    let shared = unsafe { SHARED.load(Acquire).as_ref() }?;
+    // A process's only thread may lack `futex`: the one that loaded this library, or a forked child's.
+    let is_later_thread = HAS_BEGUN.swap(true, Relaxed) && slot.is_null();
+    // The collector cannot tell in a pid namespace, or while it is stopped, so the thread looks too.
+    if is_later_thread && FilterChecks::is_filtered(shared, tid_without_system_call())
+        || status::seccomp_filters() > HARMLESS_FILTERS.load(Relaxed)
+    {
         IS_FILTERED.store(true, Relaxed);
-        // SAFETY: the segment stays mapped.
-        unsafe { SHARED.load(Acquire).as_ref() }?.absent.store(heap::Aside::Filter as u32, Relaxed);
+        shared.absent.store(heap::Aside::Filter as u32, Relaxed);
         return None;
     }
     let slot = if slot.is_null() { kernel::reserve(size_of::<Slot>())? as *mut Slot } else { slot };
-    // SAFETY: the segment stays mapped, and the page is this thread's.
+    // SAFETY: the page is this thread's.
     unsafe {
-        let shared = SHARED.load(Acquire).as_ref()?;
         let survives_fork =
             kernel::call(__NR_madvise, [slot as usize, size_of::<Slot>(), MADV_WIPEONFORK as usize]).is_err();
         let (pid, tid) = (kernel::pid(), kernel::tid());

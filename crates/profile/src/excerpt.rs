@@ -152,7 +152,7 @@ impl<'a> Excerpt<'a> {
         records.extend((query.is_filtered() || source.is_filtered_copy).then_some(Record::Filtered));
         if query.is_filtered() {
             let text = "This is a filtered copy, with only some of the recording's samples.".into();
-            records.push(Record::Note(Note { limits_trust: false, text }));
+            records.push(Record::Note(Note { doubt: Doubt::Nothing, text }));
         } else {
             records.extend(source.counters.iter().cloned().map(Record::Counter));
         }

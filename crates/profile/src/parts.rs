@@ -101,7 +101,7 @@ impl Source {
         let [begin, end] = [first[0].end, first[1].begin].map(|time| time as f64 / 1e9);
         let more = if gaps.len() > 1 { format!(", and in {} later gaps", gaps.len() - 1) } else { "".into() };
         let text = format!("These results lack what was recorded from {begin:.3} s to {end:.3} s{more}.");
-        self.notes.push(Note { limits_trust: true, text });
+        self.notes.push(Note { doubt: Doubt::Totals, text });
     }
 }
 

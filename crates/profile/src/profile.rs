@@ -67,6 +67,7 @@ pub struct Source {
     pub is_filtered_copy: bool,
     /// When recording paused (`true`) and resumed.
     pub pauses: Vec<(u64, bool)>,
+    #[serde(serialize_with = "serialize_notes")]
     pub notes: Vec<Note>,
     pub counters: Vec<Counter>,
     pub losses: BTreeMap<LossKind, u64>,
@@ -171,4 +172,14 @@ pub fn describe_end(end: ProgramEnd) -> String {
         },
         ProgramEnd::Stopped => "stopped by farprof".to_owned(),
     }
+}
+
+fn serialize_notes<S: serde::Serializer>(notes: &[Note], serializer: S) -> Result<S::Ok, S::Error> {
+    #[derive(Serialize)]
+    struct Shown<'a> {
+        limits_trust: bool,
+        text: &'a str,
+    }
+    serializer
+        .collect_seq(notes.iter().map(|note| Shown { limits_trust: note.limits_trust(), text: &note.text }))
 }

@@ -1,10 +1,11 @@
 //! Weights and derived columns as cells, marked as far as they can be trusted.
 
 use farprof_profile::derived::{Derived, Kind};
-use farprof_profile::{Trust, Weight};
-use farprof_wire::Unit;
+use farprof_profile::{Profile, Query, Trust, Weight};
+use farprof_wire::{Metric, Unit};
 use serde_json::{Value as Json, json};
 
+use crate::Result;
 use crate::units::quantity;
 
 pub(crate) const DERIVED_PARTS: &[&str] = &["self", "total", "estimate", "upper-bound"];
@@ -15,13 +16,24 @@ pub fn marked(unit: Unit, weight: &Weight, of_total: bool) -> String {
     let number = quantity(unit, value);
     match weight.trust {
         Trust::Uncounted => String::new(),
-        Trust::LowerBound if value > 0 => format!("≥{number}"),
+        Trust::LowerBound => format!("≥{number}"),
         Trust::Estimate { own_error, total_error } if value > 0 => {
             let error = if of_total { total_error } else { own_error };
             format!("~{number} ±{}%", (100.0 * error as f64 / value as f64).ceil())
         }
         _ => number,
     }
+}
+
+/// The names of those `metrics` whose totals over the selected samples are only lower bounds.
+pub(crate) fn lower_bounds(profile: &Profile, query: &Query, metrics: &[Metric]) -> Result<Vec<String>> {
+    let metrics = metrics.iter().map(|metric| metric.name.clone()).collect();
+    let trust = profile.trust(&Query { metrics, ..query.clone() })?;
+    Ok(trust
+        .into_iter()
+        .filter(|(_, trust)| *trust == Trust::LowerBound)
+        .map(|(metric, _)| metric.name)
+        .collect())
 }
 
 /// A call's time includes its callees'. The other columns are of a row's own weights.

@@ -76,7 +76,8 @@ impl<'a> Memory<'a> {
                 return Ok(Vec::new());
             }
             let rows = profile.table_by(&only(metric), vec![Key::named(key)])?.rows;
-            Ok(rows.iter().map(|row| (row.keys[0].to_string(), row.weights[0].own)).collect())
+            let weighed = rows.iter().filter(|row| row.weights[0].own > 0);
+            Ok(weighed.map(|row| (row.keys[0].to_string(), row.weights[0].own)).collect())
         };
         let mapped = by_label(ALLOC_BYTES, KIND)?.into_iter().find(|(kind, _)| kind == "mmap");
         let levels = profile.total_levels(query, BINS)?;

@@ -203,9 +203,14 @@ pub fn row_cells(row: &Row) -> Vec<Json> {
 }
 
 /// What JSON says about its rows: each metric's unit, and its total over the selected samples.
-pub fn metric_facts(metrics: &[Metric], totals: &[u64]) -> Json {
+pub fn metric_facts(metrics: &[Metric], totals: &[u64], lower_bounds: &[String]) -> Json {
     let facts = metrics.iter().zip(totals).map(|(metric, total)| {
-        json!({"name": metric.name, "unit": format!("{:?}", metric.unit).to_lowercase(), "total": total})
+        let unit = format!("{:?}", metric.unit).to_lowercase();
+        let mut facts = json!({"name": metric.name, "unit": unit, "total": total});
+        if lower_bounds.contains(&metric.name) {
+            facts["lower-bound"] = json!(true);
+        }
+        facts
     });
     json!({"metrics": facts.collect::<Vec<_>>()})
 }

@@ -30,7 +30,11 @@ pub fn write_summary(profile: &Profile, query: &Query, output: &mut Output) -> R
     if let Some(threading) = Threading::of(profile, query)? {
         facts["threading"] = json!(threading);
     }
-    facts["metrics"] = crate::metric_facts(&summary.metrics, &summary.totals)["metrics"].take();
+    let totals = summary.metrics.iter().zip(&summary.total_weights);
+    let lower_bounds = totals.filter(|(_, total)| total.trust == Trust::LowerBound);
+    let lower_bounds: Vec<_> = lower_bounds.map(|(metric, _)| metric.name.clone()).collect();
+    facts["metrics"] =
+        crate::metric_facts(&summary.metrics, &summary.totals, &lower_bounds)["metrics"].take();
     facts
         .as_object_mut()
         .into_iter()
@@ -137,7 +141,7 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
 /// The notes that do, or that do not, limit trust. Each is given once, with its hosts unless all have it.
 pub fn notes(summary: &Summary, limits_trust: bool) -> Vec<String> {
     let mut notes = agreed(summary.sources, |source| {
-        let wanted = source.notes.iter().filter(|note| note.limits_trust == limits_trust);
+        let wanted = source.notes.iter().filter(|note| note.limits_trust() == limits_trust);
         wanted.map(|note| note.text.clone()).collect()
     });
     if let (Some((here, all)), true) = (summary.missing_ranks, limits_trust) {

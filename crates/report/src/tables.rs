@@ -7,7 +7,7 @@ use farprof_profile::{Key, ModuleFile, Profile, Query, Row, Table, Value};
 use farprof_wire::{Metric, Role, SymbolLevel};
 use serde_json::json;
 
-use crate::cells::{DERIVED_PARTS, derived_json, derived_text, marked};
+use crate::cells::{DERIVED_PARTS, derived_json, derived_text, lower_bounds, marked};
 use crate::text::Grid;
 use crate::units::{counted, percent, quantity};
 use crate::{Columns, Format, Output, Result, metric_facts, row_cells};
@@ -75,9 +75,12 @@ pub(crate) fn introduce(
     query: &Query,
     metrics: &[Metric],
     totals: &[u64],
+    lower_bounds: &[String],
 ) -> io::Result<bool> {
     let has_weight = totals.iter().any(|total| *total > 0);
-    let (name, total) = (&metrics[0].name, quantity(metrics[0].unit, totals[0]));
+    let name = &metrics[0].name;
+    let mark = if lower_bounds.contains(name) { "≥" } else { "" };
+    let total = format!("{mark}{}", quantity(metrics[0].unit, totals[0]));
     output.paragraph(
         "",
         &match (has_weight, query.is_filtered()) {
@@ -86,6 +89,9 @@ pub(crate) fn introduce(
             }
             (true, false) => format!("{name}: {total} in all\n"),
             (true, true) => format!("{name}: {total} in the samples that match\n"),
+            (false, _) if lower_bounds.contains(name) => {
+                format!("{name}: {total}, since not all was recorded. `farprof report summary` says why.")
+            }
             (false, true) => {
                 "No samples match. To see the values of a key, use --group-by KEY without the filter."
                     .to_owned()
@@ -137,8 +143,18 @@ pub fn write_hotspots(profile: &Profile, query: &Query, output: &mut Output) -> 
             let quotients = derived.iter().map(|column| derived_json(column, &row.weights));
             row_cells(row).into_iter().chain(quotients).collect()
         });
-        output.rows(metric_facts(&table.metrics, &table.totals), &columns, rows)?;
-    } else if introduce(output, query, &table.metrics, &table.totals)? {
+        output.rows(
+            metric_facts(&table.metrics, &table.totals, &lower_bounds(profile, query, &table.metrics)?),
+            &columns,
+            rows,
+        )?;
+    } else if introduce(
+        output,
+        query,
+        &table.metrics,
+        &table.totals,
+        &lower_bounds(profile, query, &table.metrics)?,
+    )? {
         write_grid(output, &table, None)?;
     }
     Ok(())
@@ -156,8 +172,12 @@ pub fn write_callers(profile: &Profile, query: &Query, output: &mut Output) -> R
         let rows = parts.iter().flat_map(|(relation, table)| {
             table.rows.iter().map(move |row| [row_cells(row), vec![json!(relation)]].concat())
         });
-        output.rows(metric_facts(metrics, totals), &columns(&answer.function).plain(["relation"]), rows)?;
-    } else if introduce(output, query, metrics, totals)? {
+        output.rows(
+            metric_facts(metrics, totals, &lower_bounds(profile, query, metrics)?),
+            &columns(&answer.function).plain(["relation"]),
+            rows,
+        )?;
+    } else if introduce(output, query, metrics, totals, &lower_bounds(profile, query, metrics)?)? {
         let numbers = Numbers::new(metrics, totals[0], true);
         let mut grid = Grid::new(numbers.headings(), key_headings(&answer.function.keys));
         for (table, indent) in
@@ -200,8 +220,18 @@ pub fn write_modules(profile: &Profile, query: &Query, output: &mut Output) -> R
             cells.extend([json!(status.found), json!(status.searched), json!(status.advice)]);
             cells
         });
-        output.rows(metric_facts(&table.metrics, &table.totals), &columns, rows)?;
-    } else if introduce(output, query, &table.metrics, &table.totals)? {
+        output.rows(
+            metric_facts(&table.metrics, &table.totals, &lower_bounds(profile, query, &table.metrics)?),
+            &columns,
+            rows,
+        )?;
+    } else if introduce(
+        output,
+        query,
+        &table.metrics,
+        &table.totals,
+        &lower_bounds(profile, query, &table.metrics)?,
+    )? {
         let levels = files.iter().map(|file| file.and_then(symbol_level).unwrap_or("").to_owned());
         write_grid(output, table, Some(("Names", levels.collect())))?;
         let mut described = Vec::new();

@@ -61,6 +61,7 @@ impl Threading {
             wait_time_by_kind: kinds
                 .rows
                 .iter()
+                .filter(|row| row.weights[0].own > 0)
                 .map(|row| (row.keys[0].to_string(), row.weights[0].own))
                 .collect(),
             wait_time_with_estimated_stack,

@@ -6,7 +6,7 @@ use farprof_profile::{Profile, Query, Timeline, Trust, Weight};
 use farprof_wire::Unit;
 use serde_json::json;
 
-use crate::cells::marked;
+use crate::cells::{lower_bounds, marked};
 use crate::tables::{TEXT_ROWS, introduce, key_cells, key_headings, say_omitted};
 use crate::text::Grid;
 use crate::units::quantity;
@@ -21,12 +21,14 @@ pub fn write_timeline(profile: &Profile, query: &Query, output: &mut Output) -> 
     let metrics = std::slice::from_ref(&timeline.metric);
     let total = [timeline.bins.iter().fold(0_u64, |total, bin| total.saturating_add(*bin))];
     if output.format == Format::Text {
-        if introduce(output, query, metrics, &total)? || !timeline.gauges.is_empty() {
+        if introduce(output, query, metrics, &total, &lower_bounds(profile, query, metrics)?)?
+            || !timeline.gauges.is_empty()
+        {
             write_text(output, &timeline, total[0])?;
         }
         return Ok(());
     }
-    let mut facts = metric_facts(metrics, &total);
+    let mut facts = metric_facts(metrics, &total, &lower_bounds(profile, query, metrics)?);
     facts["marks"] = json!(timeline.marks);
     facts["gauges"] = json!(timeline.gauges);
     let timeline = &timeline;

@@ -5,6 +5,7 @@ use std::io;
 use farprof_profile::{CallTree, Key, Profile, Query, TreeOptions};
 use serde_json::json;
 
+use crate::cells::lower_bounds;
 use crate::tables::{Numbers, introduce, key_headings};
 use crate::text::Grid;
 use crate::{Columns, Format, Output, Result, metric_facts, row_cells};
@@ -38,8 +39,18 @@ fn write_tree(profile: &Profile, query: &Query, output: &mut Output, inverted: b
             .nodes
             .iter()
             .map(|node| [row_cells(&node.row), vec![json!(node.depth), json!(node.parent)]].concat());
-        output.rows(metric_facts(&tree.metrics, &tree.totals), &columns, rows)?;
-    } else if introduce(output, query, &tree.metrics, &tree.totals)? {
+        output.rows(
+            metric_facts(&tree.metrics, &tree.totals, &lower_bounds(profile, query, &tree.metrics)?),
+            &columns,
+            rows,
+        )?;
+    } else if introduce(
+        output,
+        query,
+        &tree.metrics,
+        &tree.totals,
+        &lower_bounds(profile, query, &tree.metrics)?,
+    )? {
         writeln!(output.out)?;
         write_text(output, &tree)?;
         if prunes && (tree.nodes.is_empty() || tree.nodes.iter().any(|node| node.pruned)) {

@@ -8,6 +8,7 @@ use farprof_wire::metrics::CPU_TIME;
 use farprof_wire::threading::{WAIT_KIND, WAIT_OBJECT, WAIT_TIME, WAKER};
 use serde_json::{Value as Json, json};
 
+use crate::cells::lower_bounds;
 use crate::tables::{introduce, key_headings, say_omitted};
 use crate::text::{Grid, shorten};
 use crate::units::{count, counted, percent, quantity};
@@ -41,14 +42,20 @@ pub fn write_waits(profile: &Profile, query: &Query, output: &mut Output) -> Res
     let query = &Query { limit: None, sort: None, ..query.clone() };
     let all = profile.table_by(query, Vec::new())?;
     if output.format != Format::Text {
-        let mut facts = metric_facts(&all.metrics, &all.totals);
+        let mut facts = metric_facts(&all.metrics, &all.totals, &lower_bounds(profile, query, &all.metrics)?);
         facts["omitted"] = json!(omitted);
         let names =
             ["begin", "time", "host", "process", "pid", "thread", "tid", WAIT_KIND, WAIT_OBJECT, WAKER];
         let columns =
             Columns::default().plain(names).plain(["function", "module", "stack"]).metrics(&all.metrics);
         output.rows(facts, &columns, waits.iter().map(|wait| cells(profile, wait)))?;
-    } else if introduce(output, query, &all.metrics, &all.totals)? {
+    } else if introduce(
+        output,
+        query,
+        &all.metrics,
+        &all.totals,
+        &lower_bounds(profile, query, &all.metrics)?,
+    )? {
         if profile.keys().contains(&WAIT_KIND) {
             write_states(profile, query, output)?;
         }

@@ -8,8 +8,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use farprof_wire::{
-    AddressLines, Flushed, Frame, Module, ModuleId, ModuleKind, ModuleNames, NamesEncoder, Note, SealedChunk,
-    SourceFrame, Symbol,
+    AddressLines, Doubt, Flushed, Frame, Module, ModuleId, ModuleKind, ModuleNames, NamesEncoder, Note,
+    SealedChunk, SourceFrame, Symbol,
 };
 
 use crate::Setup;
@@ -106,7 +106,7 @@ impl FrameNames {
     pub fn loss_note(&self) -> Option<Note> {
         let text = "Some frames of Python or of generated code have no names: over 500,000 places in that code \
                     were sampled, and the oldest were forgotten.";
-        self.has_lost_names.then(|| Note { limits_trust: true, text: text.to_owned() })
+        self.has_lost_names.then(|| Note { doubt: Doubt::Detail, text: text.to_owned() })
     }
 
     /// The names that `flushed` needs, and those that have changed in its segment.

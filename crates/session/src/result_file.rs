@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use farprof_log::Logged;
 use farprof_wire::session::Keep;
 use farprof_wire::{
-    Chunk, ChunkKind, Decoded, FILE_HEADER_BYTES, FormatError, Note, RUN_SEGMENT, Record, SealedChunk,
+    Chunk, ChunkKind, Decoded, Doubt, FILE_HEADER_BYTES, FormatError, Note, RUN_SEGMENT, Record, SealedChunk,
     SegmentDecoder, file_header,
 };
 
@@ -227,7 +227,7 @@ impl ResultFile {
             if !std::mem::replace(&mut kept.dropped_any, true) {
                 let option = if too_large { "--max-size" } else { "--keep-last" };
                 let text = format!("Only the end of the run is here: {option} dropped its start.");
-                self.append_records(source, &[Record::Note(Note { limits_trust: false, text })])?;
+                self.append_records(source, &[Record::Note(Note { doubt: Doubt::Nothing, text })])?;
             }
         }
     }

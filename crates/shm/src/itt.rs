@@ -1,6 +1,11 @@
 //! What the ITT library says in its lanes.
 
 use core::ffi::CStr;
+use core::sync::atomic::AtomicU32;
+use core::sync::atomic::Ordering::SeqCst;
+use core::time::Duration;
+
+use crate::{Shared, kernel};
 
 /// The variable that holds the segment's address.
 pub const VARIABLE: &CStr = c"FARPROF_ITT";
@@ -65,4 +70,48 @@ pub fn stamp(name: u32, number: u32) -> u64 {
 #[inline]
 pub fn parts(stamp: u64) -> (u32, u32) {
     (stamp as u32, (stamp >> 32) as u32)
+}
+
+/// Where a new thread asks the collector whether it is under a seccomp filter. The filter could kill it
+/// for opening its own status file, but must allow `futex`, which threads need.
+///
+/// Each word is zero, a thread's id, or an answer.
+#[repr(C)]
+pub struct FilterChecks([AtomicU32; 256]);
+
+impl FilterChecks {
+    const FILTERED: u32 = u32::MAX;
+    const CLEAR: u32 = u32::MAX - 1;
+    const NAP: Duration = Duration::from_millis(5);
+    /// A stopped collector may hold a thread up for this many naps.
+    const NAPS: usize = 100;
+
+    /// False too if no answer comes.
+    pub fn is_filtered(shared: &Shared, tid: u32) -> bool {
+        let (words, mut has_asked) = (&shared.filter_checks.0, false);
+        let word = &words[tid as usize % words.len()];
+        for _ in 0..Self::NAPS {
+            if !has_asked && word.compare_exchange(0, tid, SeqCst, SeqCst).is_ok() {
+                has_asked = true;
+                shared.ring_bell();
+            }
+            let found = word.load(SeqCst);
+            if has_asked && found != tid || !shared.is_open() {
+                break;
+            }
+            kernel::wait(word, found, Self::NAP);
+        }
+        has_asked && word.swap(0, SeqCst) == Self::FILTERED
+    }
+
+    pub fn answer(&self, is_filtered: impl Fn(u32) -> bool) {
+        for word in &self.0 {
+            if let tid @ 1..Self::CLEAR = word.load(SeqCst) {
+                let answer = if is_filtered(tid) { Self::FILTERED } else { Self::CLEAR };
+                // The thread may have given up meanwhile.
+                let _ = word.compare_exchange(tid, answer, SeqCst, SeqCst);
+                kernel::wake(word);
+            }
+        }
+    }
 }

@@ -74,6 +74,7 @@ pub struct Shared {
     /// Even. The stamp of the latest record.
     clock: Alone<AtomicU64>,
     taken: [AtomicU64; LANES / 64],
+    pub filter_checks: itt::FilterChecks,
     pub namesakes: [heap::Namesakes; 1024],
     lanes: [Lane; LANES],
 }

@@ -49,6 +49,8 @@ pub struct Recording {
     pub writer: ResultWriter,
     /// The build-id of its modules. Their functions move when it changes.
     pub build: u8,
+    /// The CPU time of each later sample.
+    pub period: u64,
     chunks: Vec<SealedChunk>,
     process: ProcessId,
     threads: HashMap<String, ThreadId>,
@@ -76,6 +78,7 @@ impl Recording {
         Self {
             writer,
             build: 1,
+            period: SAMPLE_NS,
             chunks: Vec::new(),
             process,
             threads,
@@ -106,7 +109,7 @@ impl Recording {
         let Taken { time, cpu, inferred_frames, .. } = *taken;
         let (series, length) = match taken.wait {
             Some(length) => (self.series("waits", &["wait-time", "wait-count"]), length),
-            None => (self.series("cpu", &["cpu-time", "samples"]), SAMPLE_NS),
+            None => (self.series("cpu", &["cpu-time", "samples"]), self.period),
         };
         self.writer.sample(
             series,

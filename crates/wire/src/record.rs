@@ -212,16 +212,28 @@ impl Method {
 /// Something that the summary must say.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Note {
-    /// Whether it limits how far the profile can be trusted.
-    pub limits_trust: bool,
+    pub doubt: Doubt,
     /// The fact, its cause and the next step, in a sentence or two.
     pub text: String,
 }
 
+/// What a note limits trust in. Format 1 has a flag here, whose two values are the first two.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Doubt {
+    Nothing,
+    Totals,
+    /// Only callers, names or labels. Each total is right, or is marked as a lower bound.
+    Detail,
+}
+
 impl Note {
+    pub fn limits_trust(&self) -> bool {
+        self.doubt != Doubt::Nothing
+    }
+
     /// In the first result of a rotation, for a target that only the later results have.
     pub fn not_started() -> Self {
-        Self { limits_trust: true, text: "It had not started yet.".to_owned() }
+        Self { doubt: Doubt::Totals, text: "It had not started yet.".to_owned() }
     }
 }
 

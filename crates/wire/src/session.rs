@@ -8,7 +8,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::collector::{Plan, Subject};
-use crate::{Analysis, Note, ProgramEnd, Record};
+use crate::{Analysis, Doubt, Note, ProgramEnd, Record};
 
 /// How many snapshots a detached recording keeps frozen.
 pub const MAX_FROZEN: usize = 10;
@@ -207,7 +207,7 @@ impl Outcome {
     pub fn records(&self) -> Vec<Record> {
         let cause = self.failure.as_ref().and_then(|failure| failure.lines().next());
         let failure =
-            cause.map(|cause| Note { limits_trust: true, text: format!("Collection failed: {cause}") });
+            cause.map(|cause| Note { doubt: Doubt::Totals, text: format!("Collection failed: {cause}") });
         let notes = self.notes.iter().cloned().chain(failure).map(Record::Note);
         self.program.map(Record::ProgramEnded).into_iter().chain(notes).collect()
     }

@@ -19,7 +19,7 @@ use farprof_log::{Logged, info};
 use farprof_sys::{children, signals};
 use farprof_wire::collector::{FromCollector, LoginUser, Subject, ToCollector, Usage};
 use farprof_wire::session::*;
-use farprof_wire::{Note, ProgramEnd};
+use farprof_wire::{Doubt, Note, ProgramEnd};
 use rustix::process::{Pid, Signal};
 
 use super::collector::{self, ChunkHandler, Collector, CollectorEvent, Spawned};
@@ -487,7 +487,7 @@ impl Session {
                 "The program left {survivors} running. Recording ended with the program: \
                  to see the rest, make it wait, or attach with --pid."
             );
-            self.outcome.notes.push(Note { limits_trust: true, text });
+            self.outcome.notes.push(Note { doubt: Doubt::Totals, text });
         }
         Ok(())
     }

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use farprof_log::{Logged, info};
 use farprof_sys::{children, signals};
-use farprof_wire::Note;
 use farprof_wire::collector::Usage;
+use farprof_wire::{Doubt, Note};
 use rustix::process::{Pid, Signal};
 
 /// How long a program has to end by itself, once it is asked to.
@@ -78,7 +78,7 @@ impl ProcessTree {
         }
         self.pid = None;
         let text = format!("farprof could not end {}.", self.survivors()?);
-        Some(Note { limits_trust: false, text })
+        Some(Note { doubt: Doubt::Nothing, text })
     }
 
     /// Names the members that still run.

@@ -15,6 +15,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::rc::Rc;
 
+use farprof_wire::{Doubt, Note};
+
 use self::allocator::{Allocator, Blindness};
 use crate::sink::Sink;
 use crate::source::Setup;
@@ -67,7 +69,7 @@ impl Ladder {
             } else {
                 " With --intrusive and --sudo, probes count the allocator's calls."
             };
-            setup.sink.warn(format!(
+            setup.sink.warn_of_detail(format!(
                 "The heap shim cannot join a process that already runs, so frees, leaks and older blocks are not \
                  seen: launch the program under farprof for those.{probing}"
             ));
@@ -77,10 +79,12 @@ impl Ladder {
         let blind = Blindness::of(path, setup.user.uid).map(|(cause, allocator)| Blind { cause, allocator });
         let mut ladder = Self::default();
         if let Some(Blind { cause, .. }) = &blind {
-            setup.sink.warn(cause.explain(&path.file_name().unwrap_or_default().to_string_lossy()));
             ladder.is_blind = true;
             // An exec that raises rights removes the events, so that case waits for its growth.
             ladder.samples_faults_at_launch = !matches!(cause, Blindness::SetId);
+            let doubt = if ladder.samples_faults_at_launch { Doubt::Detail } else { Doubt::Totals };
+            let text = cause.explain(&path.file_name().unwrap_or_default().to_string_lossy());
+            setup.sink.note(Note { doubt, text });
         }
         (Rc::new(RefCell::new(ladder)), blind)
     }

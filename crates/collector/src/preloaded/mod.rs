@@ -8,7 +8,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, mpsc};
 
 use anyhow::{Context, Result};
-use farprof_shm::Shared;
+use farprof_shm::{Shared, status};
+use farprof_sys::procfs;
 use farprof_wire::collector::LoginUser;
 use rustix::event::{EventfdFlags, eventfd};
 
@@ -35,6 +36,14 @@ impl AsFd for Waker {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+/// Whether the process has more seccomp filters than we have.
+pub fn has_own_filter(pid: u32) -> bool {
+    let status = procfs::status(pid);
+    let number = |key| procfs::field(&status, key)?.parse::<u32>().ok();
+    let filters = number("Seccomp_filters").or(number("Seccomp").map(|mode| mode.min(1)));
+    filters.is_some_and(|filters| filters > status::seccomp_filters())
 }
 
 /// Makes a segment of shared memory, and returns what `open` makes of it, with its address for the program.

@@ -16,7 +16,7 @@ use farprof_capture::{
 use farprof_elf::{FileOffset, ProcessAddr};
 use farprof_runtimes::Runtimes;
 use farprof_sys::procfs;
-use farprof_wire::{ModuleId, Note};
+use farprof_wire::{Doubt, ModuleId, Note};
 
 use self::files::Files;
 use crate::notes::Notes;
@@ -83,7 +83,7 @@ impl<'a> Processes<'a> {
             if error.kind() == ErrorKind::PermissionDenied {
                 let text =
                     "Some processes' mappings could not be read, so their frames have no names. Add --sudo.";
-                self.notes.add(Note { limits_trust: true, text: text.to_owned() });
+                self.notes.add(Note { doubt: Doubt::Detail, text: text.to_owned() });
             }
             Vec::new()
         });

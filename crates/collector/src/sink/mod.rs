@@ -28,7 +28,7 @@ use farprof_sys::procfs;
 use farprof_unwind::{Arch, Walker};
 use farprof_wire::collector::{FromCollector, Plan};
 use farprof_wire::{
-    Frame, Gauge, LossKind, MAX_STACK_FRAMES, Module, ModuleKind, Note, Record, Series, SeriesId,
+    Doubt, Frame, Gauge, LossKind, MAX_STACK_FRAMES, Module, ModuleKind, Note, Record, Series, SeriesId,
 };
 
 use self::coarse::Coarse;
@@ -56,6 +56,8 @@ pub struct Sink {
     series: Vec<(Series, SeriesId)>,
     /// The frame `[unsampled]`.
     unsampled: Frame,
+    /// The frame `[not recorded]`, once it is in use.
+    not_recorded: Option<Frame>,
     clock: RunClock,
     ring_budget: RingBudget,
     symbolizer: SymbolizerHandle,
@@ -82,6 +84,7 @@ impl Sink {
         Self {
             files: Files::new(capture.kernel, kernel, DebugTables::new(&plan.naming, output.clone())),
             unsampled: capture.marker("[unsampled]"),
+            not_recorded: None,
             capture,
             scratch: SampleScratch::default(),
             runtimes: Rc::new(RefCell::new(runtimes)),
@@ -145,13 +148,19 @@ impl Sink {
     /// Says in the summary, once, something that limits trust in the profile.
     #[track_caller]
     pub fn warn(&mut self, text: String) {
-        self.note(Note { limits_trust: true, text });
+        self.note(Note { doubt: Doubt::Totals, text });
+    }
+
+    /// The same, where it leaves the totals right: see [`Doubt::Detail`].
+    #[track_caller]
+    pub fn warn_of_detail(&mut self, text: String) {
+        self.note(Note { doubt: Doubt::Detail, text });
     }
 
     /// Says in the summary, once, something that helps to read the profile.
     #[track_caller]
     pub fn explain(&mut self, text: String) {
-        self.note(Note { limits_trust: false, text });
+        self.note(Note { doubt: Doubt::Nothing, text });
     }
 
     #[track_caller]

@@ -6,7 +6,7 @@
 use farprof_capture::perf::PerfSample;
 use farprof_capture::{Moment, Unwound};
 use farprof_unwind::Arch;
-use farprof_wire::{Frame, LabelsId, LossKind, Sample, SeriesId};
+use farprof_wire::{Frame, LabelsId, LossKind, Metric, Sample, Series, SeriesId, ThreadId, UNKNOWN_CPU};
 
 use super::coarse::Key;
 use super::{Keep, Sink};
@@ -69,6 +69,24 @@ impl Sink {
     /// bound the number of such rows, and write fewer while [`Self::is_congested`].
     pub fn write_total(&mut self, series: SeriesId, sample: Sample, values: &[u64]) {
         self.capture.writer.sample(series, sample, values);
+    }
+
+    /// Makes each total of `metrics` that includes this thread and time a lower bound. Use it
+    /// where weight was lost, and nothing says how much.
+    pub fn mark_lower_bounds(
+        &mut self,
+        metrics: impl IntoIterator<Item = Metric>,
+        thread: ThreadId,
+        time: u64,
+    ) {
+        let metrics: Vec<_> =
+            metrics.into_iter().flat_map(|metric| [metric.clone(), metric.floor()]).collect();
+        let values = [0, 1].repeat(metrics.len() / 2);
+        let series = self.add_series(Series { name: "not recorded".to_owned(), metrics, spans: false });
+        let frame = *self.not_recorded.get_or_insert_with(|| self.capture.marker("[not recorded]"));
+        let (stack, labels) = (self.bare_stack(frame), LabelsId::default());
+        let sample = Sample { time, thread, cpu: UNKNOWN_CPU, stack, labels, inferred_frames: 0 };
+        self.write_total(series, sample, &values);
     }
 
     /// Makes the totals of these series since the last call replace all their earlier ones.

@@ -243,7 +243,7 @@ impl<Deliver: Fn(SealedChunk)> Feeder<Deliver> {
                 Err(None) => {
                     let text = "The process that names functions on the target keeps failing, so some have no names. \
                                 Run `farprof finalize` with --target or --search-dir.";
-                    let note = Record::Note(Note { limits_trust: true, text: text.to_owned() });
+                    let note = Record::Note(Note { doubt: Doubt::Detail, text: text.to_owned() });
                     self.sources.clear();
                     return (self.deliver)(Record::seal(RUN_SEGMENT, &[note]));
                 }

@@ -113,7 +113,7 @@ pub fn inspect(pid: u32, tid: u32, objects: &mut Objects, sink: &mut Sink) -> Op
         {
             // The same error comes from a process that is ending, which has no memory left.
             if std::fs::read(format!("/proc/{pid}/task/{tid}/cmdline")).is_ok_and(|line| !line.is_empty()) {
-                sink.warn(
+                sink.warn_of_detail(
                     "Some waits have no stack: this user may not read the blocked threads, as under \
                      kernel.yama.ptrace_scope. Add --sudo, or have farprof launch the program."
                         .into(),

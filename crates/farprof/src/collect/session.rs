@@ -322,7 +322,8 @@ impl<'a> Session<'a> {
                 continue;
             }
             let text = format!("It started {:.1} s after the other targets.", late.as_secs_f64());
-            let note = farprof_wire::Record::Note(farprof_wire::Note { limits_trust: true, text });
+            let note =
+                farprof_wire::Record::Note(farprof_wire::Note { doubt: farprof_wire::Doubt::Totals, text });
             self.with_store(|store| store.append_records(source, &[note]));
         }
     }

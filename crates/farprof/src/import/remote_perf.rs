@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use farprof_import::{Import, Input, Origin, Stamp};
 use farprof_remote::{Connection, Target};
 use farprof_report::text::quoted;
-use farprof_wire::{Analysis, Note, ProgramEnd, Record, Run};
+use farprof_wire::{Analysis, Doubt, Note, ProgramEnd, Record, Run};
 
 use crate::collect::Options;
 use crate::progress::only_notices;
@@ -194,7 +194,10 @@ pub fn collect(
                   callers: build with -fno-omit-frame-pointer."
         }
     };
-    let mut records = vec![Record::Note(Note { limits_trust: !sends_stacks, text: text.into() })];
+    let mut records = vec![Record::Note(Note {
+        doubt: if sends_stacks { Doubt::Nothing } else { Doubt::Detail },
+        text: text.into(),
+    })];
     let end = match &ending {
         Ok((None, log)) => {
             bail!(

@@ -93,6 +93,43 @@ fn the_time_of_lost_switch_records_is_divided_as_the_kernel_has_it() {
 }
 
 #[test]
+fn threads_that_end_while_switch_records_are_lost_are_not_counted_twice() {
+    let (host, target) = (host(), SshTarget::start());
+    let storm = fixture("threading/storm.c").build_on(&target);
+    let script = format!("{FIND_COLLECTOR}; kill -STOP $collector; {storm} 200000; kill -CONT $collector");
+    let outcome = host.collect(&target, &["threading", "--", "sh", "-c", &script]).success();
+    let [ran, waited] = ["cpu-time", "wait-time"].map(|metric| total(&host, "storm", metric));
+    assert!(ran + waited < 2.05 * measured(&outcome.stdout)["elapsed"], "{}", outcome.stderr);
+    let summary = report(&host, "summary --metric wait-time");
+    assert_eq!(summary["metrics"][0]["lower-bound"], true, "{summary}");
+}
+
+#[test]
+fn page_faults_that_are_lost_keep_their_weight() {
+    let (host, target) = (host(), SshTarget::start());
+    let app = fixture("memory/faulting.c").flags("-static").build_on(&target);
+    let outcome =
+        host.collect(&target, &["memory-consumption", "--frequency", "10000", "--", &app]).success();
+    let faults = host.folded(&["--metric", "page-faults"]);
+    assert!(faults.weight("[unsampled]") > faults.total() / 5, "{}", outcome.stderr);
+    assert_within(0.01, "the page faults", faults.total() as f64, measured(&outcome.stdout)["faults"]);
+}
+
+#[test]
+fn lost_itt_calls_make_the_totals_lower_bounds() {
+    let (host, target) = (host(), SshTarget::start());
+    let tasks = target.write("tasks", std::fs::read(itt::rust_program()).unwrap());
+    let script = format!("{FIND_COLLECTOR}; kill -STOP $collector; {tasks} 100000; kill -CONT $collector");
+    let nanoseconds: f64 =
+        host.collect(&target, &["--", "sh", "-c", &script]).success().stdout.trim().parse().unwrap();
+    let summary = report(&host, "summary --metric task-count,task-time");
+    let [count, time] = [0, 1].map(|place| &summary["metrics"][place]);
+    assert!(count["lower-bound"] == true && time["lower-bound"] == true, "{summary}");
+    assert!((1..100_000).contains(&count["total"].as_u64().unwrap()), "{summary}");
+    assert!(time["total"].as_f64().unwrap() < 100_000.0 * nanoseconds, "{summary}");
+}
+
+#[test]
 fn time_that_no_sample_saw_is_not_piled_up_at_an_instant() {
     let target = SshTarget::start();
     let [unseen, storm] =

@@ -96,6 +96,17 @@ fn a_flood_of_tasks_is_counted_in_a_small_result() {
 }
 
 #[test]
+fn a_seccomp_filter_kills_nothing_and_what_it_hides_is_said() {
+    let (target, options) = (SshTarget::start(), ["--return-app-exitcode"]);
+    let summary = report(&collect(&target, &options, "filter-later"), "summary --metric task-count");
+    assert!(summary.to_string().contains("threads that began under a seccomp filter"), "{summary}");
+    let count = &summary["metrics"][0];
+    assert!(count["total"] == 3 && count["lower-bound"] == true, "{summary}");
+    let summary = report(&collect(&target, &options, "filter-first"), "summary");
+    assert!(summary.to_string().contains("its first one under a seccomp filter"), "{summary}");
+}
+
+#[test]
 fn the_python_package_works_unchanged() {
     let (host, path) = (host(), format!("PYTHONPATH={}", itt::python_package().display()));
     let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/itt/instrumented.py");

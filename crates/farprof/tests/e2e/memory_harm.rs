@@ -4,6 +4,7 @@ use farprof_testkit::{DEBIAN_PYTHON, Host, Outcome, SshTarget};
 
 use crate::host;
 use crate::memory::{collect, metric, source};
+use crate::threading::report;
 
 const WORK_BYTES: u64 = 100_000_000;
 
@@ -19,6 +20,27 @@ fn run(host: &Host, target: &SshTarget, options: &[&str], command: &[&str]) -> S
 #[track_caller]
 fn assert_stepped_aside(summary: &str, reason: &str) {
     assert!(summary.contains("stepped aside") && summary.contains(reason), "{summary}");
+}
+
+/// No reader may show them as an exact zero.
+#[track_caller]
+fn assert_leaks_are_unknown(host: &Host) {
+    let shown = |command: &str| host.run(&Vec::from_iter(command.split(' '))).success().stdout;
+    let words = |command| shown(command).split_whitespace().collect::<Vec<_>>().join(" ");
+    for (command, expected) in [
+        ("report summary -r aside", "≥0 leaked-bytes"),
+        ("report hotspots -r aside --metric leaked-bytes", "leaked-bytes: ≥0"),
+        ("-report summary -r aside", ">=0.0 B"),
+        ("diff aside aside --metric leaked-bytes", "≥0"),
+    ] {
+        assert!(words(command).contains(expected), "{command}: {}", shown(command));
+    }
+    for kind in ["summary", "hotspots"] {
+        let facts = report(host, &format!("{kind} -r aside --metric leaked-bytes"));
+        assert_eq!(facts["metrics"][0]["lower-bound"], true, "{facts}");
+    }
+    let gate = host.run(&["diff", "aside", "aside", "--metric", "leaked-bytes", "--fail-above", "5%"]);
+    assert!(gate.stderr.contains("only a lower bound"), "{}", gate.stderr);
 }
 
 #[test]
@@ -48,10 +70,10 @@ fn a_program_is_recorded_under_a_filter_that_allows_only_its_own_calls() {
 fn the_shim_steps_aside_for_a_filter_that_leaves_it_no_way() {
     let (host, target) = (host(), SshTarget::start());
     let app = source("confined.c").build_on(&target);
-    let summary = run(&host, &target, &[], &[&app, "strict", "prctl"]);
+    let summary = run(&host, &target, &["-r", "aside"], &[&app, "strict", "prctl"]);
     assert_stepped_aside(&summary, "seccomp filter");
     assert!(summary.contains("≥1 alloc-count"), "{summary}");
-    assert_eq!(metric(&host, "leaked-bytes").total(), 0);
+    assert_leaks_are_unknown(&host);
     for way in ["prctl", "inline"] {
         let summary = run(&host, &target, &[], &[&app, "filtered_exec", way, "/bin/echo", "ok"]);
         assert_stepped_aside(&summary, "seccomp filter");
@@ -98,6 +120,7 @@ fn a_program_gets_all_of_its_own_limit() {
     assert_stepped_aside(&run(&host, &target, &[], &[&app, "limited_stacks"]), "limit on address space");
     let summary = run(&host, &target, &[], &["prlimit", "--data=9000000", &app, "limited", "DATA", "8"]);
     assert_stepped_aside(&summary, "ulimit -d");
+    assert!(summary.contains(" alloc-count") && summary.matches('≥').count() >= 5, "{summary}");
 }
 
 #[test]

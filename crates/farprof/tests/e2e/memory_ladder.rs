@@ -61,6 +61,15 @@ fn memory_that_the_shim_misses_is_pointed_out() {
 }
 
 #[test]
+fn pythons_own_arenas_do_not_block_a_gate_on_the_total() {
+    let (host, target) = (host(), SshTarget::start());
+    let script = "import time; kept = [str(n) for n in range(1000000)]; time.sleep(0.3)";
+    let summary = collect(&host, &target, &["-r", "run"], &[farprof_testkit::DEBIAN_PYTHON, "-c", script]);
+    assert!(summary.contains("for itself"), "{summary}");
+    host.run(&["diff", "run", "run", "--fail-above", "5%"]).success();
+}
+
+#[test]
 fn a_static_program_behind_a_script_gets_page_faults() {
     let (host, target) = (host(), SshTarget::start());
     let script = format!("{} wait; true", source("hog.c").flags("-static").build_on(&target));

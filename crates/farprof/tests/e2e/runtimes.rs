@@ -254,13 +254,29 @@ fn the_jvm_is_named_from_the_map_that_it_writes_at_exit() {
     let (host, target) = (host(), SshTarget::start());
     target.run(&format!("javac -J-XX:TieredStopAtLevel=1 {}", install(&target, "Split.java")));
     let flags = "-XX:+PreserveFramePointer -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit";
-    // Code that a later tier replaces is gone from the map by then.
-    let command = format!("java {flags} -XX:TieredStopAtLevel=1 Split");
+    let command = format!("java {flags} -XX:-MethodFlushing Split");
     let (_, samples) = profile(&host, &target, &command.split(' ').collect::<Vec<_>>());
     let [parse, render] = ["Split.parse", "Split.render"].map(|name| in_order(&samples, &["JavaMain", name]));
     assert!(parse > 2 * render && render > 80, "{samples:?}");
     let (summary, _) = profile(&host, &target, &["java", "Split"]);
     assert!(summary.contains("-XX:+DumpPerfMapAtExit"), "{summary}");
+}
+
+#[test]
+fn a_method_that_the_jvm_threw_away_does_not_get_its_successors_name() {
+    let (host, target) = (host(), SshTarget::start());
+    let program = fixture("runtimes/replacer.c").name("libjvm.so").build_on(&target);
+    let collect = Running::start(host.collect_command(&target, &["--", &program]));
+    let shows = |name| host.run(&["export", "--format", "folded"]).stdout.contains(name);
+    wait_until("samples", || shows("[unnamed JIT code]"));
+    target.write("sampled", "");
+    wait_until("the change to be noticed", || shows("[replaced JIT code]"));
+    target.write("replaced", "");
+    let summary = collect.finish().success().stderr;
+    let samples = host.folded(&["--metric", "samples"]);
+    let [replaced, successor] = ["[replaced JIT code]", "successor"].map(|name| samples.weight(name));
+    assert!(replaced > 2 * successor && successor > 50, "{samples:?}");
+    assert!(summary.contains("-XX:-MethodFlushing"), "{summary}");
 }
 
 /// An old compiler and a new one, each with a kind of binary.

@@ -8,6 +8,7 @@ mod tree;
 
 use std::cmp::Reverse;
 
+use farprof_wire::metrics::{CPU_TIME, SAMPLES};
 use farprof_wire::{Metric, ModuleKind, Role};
 pub use gate::{MAX_SUGGESTED_RUNS, Verdict};
 use noise::{Gap, Scale};
@@ -21,6 +22,8 @@ use crate::{Error, Key, Profile, Query, Result, Row, Trust, Value, Weight};
 /// With fewer runs on a side, only its first may be set aside as slow. Picking any one of three
 /// often leaves two that agree by luck, which doubled the wrong verdicts in simulation.
 const MANY_RUNS: usize = 5;
+/// Sampling rates that are this close count as the same.
+const RATE_TOLERANCE: f64 = 0.002;
 
 /// One or more runs of the same job, and the samples to take from each.
 #[derive(Clone)]
@@ -80,7 +83,7 @@ pub struct Diff {
     pub omitted: usize,
     /// Why the sides are not alike enough for a gate to pass.
     pub obstacles: Vec<String>,
-    /// What was done to make them comparable.
+    /// What was done to make them comparable, and what limits trust in the rows but not in the total.
     pub notes: Vec<String>,
     #[serde(skip)]
     gap: Gap,
@@ -118,6 +121,9 @@ impl<'a> Comparison<'a> {
         for side in &mut sides {
             side.query = Query { metrics: vec![metric.name.clone()], merge_unnamed, ..side.query.clone() };
         }
+        if metric.name == SAMPLES {
+            check_rates_agree(&sides)?;
+        }
         let notes = scope::match_ids_by_name(&mut sides);
         let [before, after] = sides
             .each_ref()
@@ -127,6 +133,7 @@ impl<'a> Comparison<'a> {
             Self { sides, metric, scales, totals: Vec::new(), given_runs, obstacles: Vec::new(), notes };
         this.totals = this.read_totals()?;
         this.obstacles = this.find_obstacles()?;
+        this.notes.extend(this.doubts_of_rows());
         if noise::depends_on_speed(&this.metric) {
             this.set_slow_runs_aside();
         }
@@ -261,6 +268,29 @@ impl<'a> Comparison<'a> {
             gap,
         })
     }
+}
+
+/// Each recording draws its own sampling rate, so their counts of samples seldom measure alike.
+fn check_rates_agree(sides: &[Side; 2]) -> Result<()> {
+    let runs = || sides.iter().flat_map(|side| &side.runs);
+    let is_in_all = |name: &&str| runs().all(|run| run.metrics.iter().any(|metric| metric.name == *name));
+    let Some(time) = [CPU_TIME, "cpu-clock", "task-clock"].into_iter().find(is_in_all) else { return Ok(()) };
+    let (mut shortest, mut longest) = (f64::MAX, 0_f64);
+    for run in runs() {
+        let period = Scale::of(run, time)?.sample;
+        if period > 0.0 {
+            (shortest, longest) = (shortest.min(period), longest.max(period));
+        }
+    }
+    if longest > shortest * (1.0 + RATE_TOLERANCE) {
+        return Err(Error::Query(format!(
+            "these runs were sampled at different rates, from {:.0} to {:.0} Hz, so their samples cannot be compared\n\
+             Use --metric {time}, which allows for the rate.",
+            1e9 / longest,
+            1e9 / shortest
+        )));
+    }
+    Ok(())
 }
 
 fn name_of(run: &Profile) -> String {

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use farprof_wire::metrics::CALLS;
-use farprof_wire::{ProgramEnd, Unit};
+use farprof_wire::{Doubt, Note, ProgramEnd, Unit};
 
 use super::noise::depends_on_speed;
 use super::{Comparison, Side, name_of};
-use crate::{Profile, Result, Source, Trust, Weight, Window};
+use crate::{Filter, Key, Profile, Query, Result, Source, Trust, Weight, Window};
 
 /// Recordings that were stopped by the clock compare only when their lengths are this close.
 const LENGTH_TOLERANCE: f64 = 0.1;
@@ -18,6 +18,16 @@ const LOSS_TOLERANCE: f64 = 0.001;
 fn is_imported(source: &Source) -> bool {
     let tool = source.method.as_ref().and_then(|method| method.name.split(' ').next());
     matches!(tool, Some("perf" | "pprof" | "folded"))
+}
+
+/// Doubt about callers, names and labels touches a total only if they select its samples.
+fn undermines(note: &Note, query: &Query) -> bool {
+    let is_of_detail = |filter: &Filter| filter.key.is_of_frames() || matches!(filter.key, Key::Label(_));
+    match note.doubt {
+        Doubt::Nothing => false,
+        Doubt::Totals => true,
+        Doubt::Detail => query.function.is_some() || query.filters.iter().any(is_of_detail),
+    }
 }
 
 impl Comparison<'_> {
@@ -41,6 +51,18 @@ impl Comparison<'_> {
             way += " with pauses";
         }
         Some(way)
+    }
+
+    /// The warnings that are no obstacles, but hold for the rows.
+    pub(super) fn doubts_of_rows(&self) -> BTreeSet<String> {
+        let mut doubts = BTreeSet::new();
+        for side in &self.sides {
+            let notes = side.runs.iter().flat_map(|run| &run.sources).flat_map(|source| &source.notes);
+            for note in notes.filter(|note| note.limits_trust() && !undermines(note, &side.query)) {
+                doubts.insert(note.text.clone());
+            }
+        }
+        doubts
     }
 
     pub(super) fn find_obstacles(&self) -> Result<Vec<String>> {
@@ -68,7 +90,7 @@ impl Comparison<'_> {
                 let path = |source: &Source| run.files[source.file].path.display();
                 for source in &run.sources {
                     methods.extend(self.way_of(run, source, window));
-                    let doubts = source.notes.iter().filter(|note| note.limits_trust);
+                    let doubts = source.notes.iter().filter(|note| undermines(note, &side.query));
                     obstacles.extend(doubts.map(|note| format!("{}: {}", path(source), note.text)));
                     let has_ended = source.program_end == Some(ProgramEnd::Exited(0));
                     if source.lacks_early_segments && has_ended && side.query.time_filter.is_none() {

@@ -2,7 +2,7 @@
 
 use farprof_profile::{Comparison, Diff, Profile, Side, Verdict};
 use farprof_testkit::{Recording, Taken};
-use farprof_wire::{LossKind, Method, Note, Record};
+use farprof_wire::{Doubt, LossKind, Method, Note, Record};
 
 use crate::{open, open_bytes, query};
 
@@ -166,9 +166,22 @@ fn losses_and_notes_that_limit_trust_are_obstacles() {
         assert!(obstacles(Record::Loss { time: 0, kind, count: 20 }).contains("lost"));
         assert_eq!(obstacles(Record::Loss { time: 0, kind, count: 1 }), "");
     }
-    let note = |limits_trust| Record::Note(Note { limits_trust, text: "A process is not sampled.".into() });
-    assert!(obstacles(note(true)).contains("not sampled"));
-    assert_eq!(obstacles(note(false)), "");
+    let note = |doubt| Record::Note(Note { doubt, text: "A process is not sampled.".into() });
+    assert!(obstacles(note(Doubt::Totals)).contains("not sampled"));
+    assert_eq!(obstacles(note(Doubt::Nothing)), "");
+}
+
+#[test]
+fn doubt_about_callers_is_an_obstacle_only_where_frames_select() {
+    let note = Record::Note(Note { doubt: Doubt::Detail, text: "Stacks may lack callers.".into() });
+    let runs = [open(Recording::on("h").samples("main f", 100).record(note))];
+    for (text, is_obstacle) in
+        [("", false), ("filter=thread=app", false), ("function=main", true), ("filter=function=f", true)]
+    {
+        let diff = comparison(&runs, &runs, text).table().unwrap();
+        let said = [&diff.obstacles, &diff.notes].map(|texts| texts.concat().contains("lack callers"));
+        assert_eq!(said, [is_obstacle, !is_obstacle], "{text}");
+    }
 }
 
 #[test]
@@ -258,4 +271,21 @@ fn the_tree_has_the_calls_of_both_sides() {
         [("main", None, 101, 200), ("new", Some(0), 0, 200), ("old", Some(0), 100, 0)]
     );
     assert_eq!(comparison(&before, &after, "function=new").table().unwrap().total.relative(), None);
+}
+
+#[test]
+fn samples_taken_at_different_rates_are_not_compared() {
+    let run = |period: u64| {
+        let mut recording = Recording::on("h");
+        recording.period = period;
+        open(recording.samples("f", 945_000_000 / period).unsampled(period))
+    };
+    let (before, after) = (run(1_050_000), run(945_000));
+    let compare = |metric: &str| {
+        let side = |run| Side { runs: vec![run], query: query(&format!("metric={metric} function=f")) };
+        Comparison::new(side(&before), side(&after)).map(|comparison| comparison.table().unwrap().total)
+    };
+    let error = compare("samples").unwrap_err().to_string();
+    assert!(error.contains("from 952 to 1058 Hz") && error.contains("--metric cpu-time"), "{error}");
+    assert_eq!(compare("cpu-time").unwrap().difference(), 0);
 }

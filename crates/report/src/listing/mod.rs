@@ -55,7 +55,7 @@ impl Listing {
     ) -> Result<()> {
         let Table { keys, metrics, totals, rows, omitted, .. } = &self.table;
         if output.format != Format::Text {
-            let mut facts = metric_facts(metrics, totals);
+            let mut facts = metric_facts(metrics, totals, &[]);
             facts["notes"] = json!(self.notes);
             return Ok(output.rows(
                 facts,
@@ -68,6 +68,7 @@ impl Listing {
             &Query { function: Some(self.function.clone()), ..query.clone() },
             metrics,
             totals,
+            &[],
         )? {
             return Ok(());
         }

@@ -153,6 +153,18 @@ impl GeneratedCode {
         frame
     }
 
+    /// Other code has taken `range`, and no file has said so. No later name holds for its samples so far.
+    pub fn replace_unannounced(&mut self, range: Range<u64>, names: &mut FrameNames) {
+        for (address, sites) in self.sites.extract_if(range, |_, _| true).collect::<Vec<_>>() {
+            for site in sites.iter().filter(|site| !site.is_named) {
+                names.rename(site.frame, Name::plain(REPLACED));
+            }
+            if let Some((start, _)) = self.function_at(address) {
+                self.functions.remove(&start);
+            }
+        }
+    }
+
     /// Drops the sites whose frames `names` has forgotten.
     pub fn forget_sites(&mut self, names: &mut FrameNames) {
         self.sites.retain(|_, sites| {

@@ -10,6 +10,7 @@
 //! user or to root, and be no older than the process.
 
 mod code;
+mod reuse;
 mod rules;
 pub mod symbol_file;
 
@@ -21,11 +22,12 @@ use farprof_capture::{LoadedModule, MappedFile, TaskEvent, Tasks, Walked};
 use farprof_log::{Logged, info};
 use farprof_sys::clock::{self, RunClock, SECOND};
 use farprof_sys::procfs;
-use farprof_wire::{Frame, ModuleId, ModuleKind, Note};
+use farprof_wire::{Doubt, Frame, ModuleId, ModuleKind, Note};
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::fs::{Mode, OFlags};
 
 use self::code::GeneratedCode;
+use self::reuse::SampledBytes;
 use self::symbol_file::{Format, SymbolFile};
 use crate::names::FrameNames;
 use crate::{Context, Rewritten, Runtime, Setup};
@@ -51,6 +53,7 @@ struct ProcessInfo {
     started: f64,
     /// How far the times in its jitdump are ahead of ours.
     clock_offset: u64,
+    is_jvm: bool,
     /// The flags to suggest: one note for when there are no names, and one for when stacks may be cut.
     advice: (&'static str, Option<&'static str>),
 }
@@ -62,6 +65,8 @@ struct Process {
     read_at: Option<u64>,
     code: GeneratedCode,
     samples: u64,
+    sampled_bytes: SampledBytes,
+    has_replaced_code: bool,
 }
 
 pub(crate) struct Jit {
@@ -77,10 +82,12 @@ const OTHER_ADVICE: &str = "Generated code has no names, since its process wrote
 const NODE_ADVICE: &str = "JavaScript functions have no names. Run node with `--perf-basic-prof \
                            --interpreted-frames-native-stack`, which NODE_OPTIONS can hold.";
 const JVM_ADVICE: &str = "Java methods have no names. Run java with `-XX:+PreserveFramePointer \
-                          -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit`, or run `jcmd PID \
+                          -XX:-MethodFlushing -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit`, or run `jcmd PID \
                           Compiler.perfmap` during the recording.";
 const JVM_CALLERS: &str =
     "Java stacks may be cut or lack callers. Run java with `-XX:+PreserveFramePointer`.";
+const JVM_REPLACED: &str = "The JVM put other methods where some were sampled, so those are [replaced JIT code]. \
+                            Run java with `-XX:-MethodFlushing` to keep their names.";
 const DOTNET_ADVICE: &str = ".NET methods have no names. Set DOTNET_PerfMapEnabled=1.";
 const TOO_MANY_FUNCTIONS: &str =
     "Some generated code has no names: its process described over 1,048,576 functions at one time.";
@@ -94,7 +101,8 @@ impl ProcessInfo {
             String::from_utf8_lossy(&std::fs::read(format!("{task}/{file}")).unwrap_or_default()).into_owned()
         };
         let maps = text_of("maps");
-        let advice = if maps.contains("/libjvm.so") {
+        let is_jvm = maps.contains("/libjvm.so");
+        let advice = if is_jvm {
             let keeps_frames =
                 ["cmdline", "environ"].iter().any(|file| text_of(file).contains("+PreserveFramePointer"));
             (JVM_ADVICE, (!keeps_frames).then_some(JVM_CALLERS))
@@ -113,6 +121,7 @@ impl ProcessInfo {
             uid: last_number("Uid")?,
             started: procfs::start_time(pid)?,
             clock_offset: clock::offset_of(pid),
+            is_jvm,
             advice,
         })
     }
@@ -141,6 +150,12 @@ impl Process {
         Self { info: ProcessInfo::of(pid), ..Self::default() }
     }
 
+    /// Whether its names come from a map that lists only the code of one moment.
+    fn may_replace_unannounced(&self) -> bool {
+        self.info.as_ref().is_some_and(|info| info.is_jvm)
+            && !self.file.as_ref().is_some_and(SymbolFile::is_dump)
+    }
+
     /// `since` is the time of the first sample that needs names. Times are the monotonic clock's.
     fn read(&mut self, since: u64) {
         if let (None, Some(info)) = (&self.file, &self.info) {
@@ -166,16 +181,18 @@ impl Process {
         }
         self.code.advance(u64::MAX, names);
         let (no_names, callers) = self.info.map_or((OTHER_ADVICE, None), |info| info.advice);
-        let mut note = |text: &str, limits_trust| notes.push(Note { limits_trust, text: text.to_owned() });
+        let mut note = |text: &str, doubt| notes.push(Note { doubt, text: text.to_owned() });
         if self.samples >= NOTABLE_SAMPLES {
             if !self.code.has_names() {
-                note(no_names, false);
+                note(no_names, Doubt::Nothing);
+            } else if self.has_replaced_code {
+                note(JVM_REPLACED, Doubt::Nothing);
             }
             if self.code.has_too_many_functions {
-                note(TOO_MANY_FUNCTIONS, true);
+                note(TOO_MANY_FUNCTIONS, Doubt::Detail);
             }
             if let Some(text) = callers {
-                note(text, true);
+                note(text, Doubt::Detail);
             }
         }
     }
@@ -235,6 +252,12 @@ impl Runtime for Jit {
     }
 
     fn tick(&mut self, tasks: &Tasks, is_last: bool, context: &mut Context) {
+        for (pid, process) in &mut self.processes {
+            for range in process.sampled_bytes.take_replaced(*pid) {
+                process.code.replace_unannounced(range, &mut self.names);
+                process.has_replaced_code = true;
+            }
+        }
         for (_, ended) in self.processes.extract_if(|pid, _| is_last || !tasks.is_alive(*pid)) {
             ended.finish(&mut self.names, &mut context.notes);
         }
@@ -285,6 +308,9 @@ impl Runtime for Jit {
         }
         for (frame, cursor) in frames.iter_mut().rev().zip(walked.cursors.iter().rev()) {
             if is_generated(frame) {
+                if process.may_replace_unannounced() {
+                    process.sampled_bytes.note(walked.at.tid, cursor.address());
+                }
                 *frame = process.code.frame(cursor.address(), time, &mut self.names);
             }
         }

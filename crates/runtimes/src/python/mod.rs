@@ -34,7 +34,7 @@ use farprof_capture::{LoadedModule, TaskEvent, Tasks, Walked};
 use farprof_elf::ProcessAddr;
 use farprof_log::info;
 use farprof_sys::procfs;
-use farprof_wire::{Frame, ModuleId, ModuleKind, Note, SourceSpan, StackEnd};
+use farprof_wire::{Doubt, Frame, ModuleId, ModuleKind, Note, SourceSpan, StackEnd};
 use rustc_hash::FxHashMap;
 
 use self::activation::{Rankings, RegisterRecovery};
@@ -90,7 +90,7 @@ impl Python {
         let known = self.modules.entry(module.id).or_insert_with(|| match Interpreter::recognise(module)? {
             Ok(interpreter) => Some(Box::new(Binary { interpreter, rankings: Rankings::default() })),
             Err(text) => {
-                notes.push(Note { limits_trust: false, text });
+                notes.push(Note { doubt: Doubt::Nothing, text });
                 None
             }
         });
@@ -157,7 +157,7 @@ impl Runtime for Python {
             };
             let percent = (share * 100.0).round() as u32;
             context.notes.push(Note {
-                limits_trust: !self.has_read,
+                doubt: if self.has_read { Doubt::Nothing } else { Doubt::Detail },
                 text: format!("{percent}% of Python stacks have {UNKNOWN} frames: {why}."),
             });
         }

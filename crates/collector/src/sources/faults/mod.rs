@@ -5,13 +5,14 @@ use anyhow::{Result, anyhow};
 use farprof_capture::perf::{Body, Record, fields};
 use farprof_sys::perf::abi;
 use farprof_wire::collector::Subject;
-use farprof_wire::{SeriesId, Unit};
+use farprof_wire::{LabelsId, SeriesId, Unit};
 
 use crate::memory::SharedLadder;
 use crate::memory::series::add_series;
 use crate::perf::{EventId, Perf, PerfEvent, checked_frequency, counting_attr};
 use crate::sink::{Row, Sink};
-use crate::source::{Context, MethodPart, Rank, Setup, Source};
+use crate::source::{Context, End, MethodPart, Rank, Setup, Source};
+use crate::unsampled::Unsampled;
 
 const METRIC: &str = farprof_wire::metrics::PAGE_FAULTS;
 /// The kernel adjusts the period to this, so that a program with few faults has them all sampled.
@@ -24,6 +25,13 @@ pub struct Faults {
     is_open: bool,
     /// Defined at the first sample.
     series: Option<SeriesId>,
+    /// The weight written so far, and when it was last compared with the kernel's count.
+    written: u64,
+    compared_at: u64,
+    /// The process of the last sample. The count names none, so that one is charged with the rest.
+    last_process: Option<u32>,
+    /// Whether samples have been lost since the last tick.
+    has_lost: bool,
 }
 
 fn add_event(setup: &mut Setup) -> Result<EventId> {
@@ -38,8 +46,16 @@ fn add_event(setup: &mut Setup) -> Result<EventId> {
 impl Faults {
     /// This may open the perf events, so it comes after any other source that adds some.
     pub fn start(ladder: &SharedLadder, setup: &mut Setup) -> Result<Self> {
-        let mut faults =
-            Self { ladder: ladder.clone(), event: add_event(setup), is_open: false, series: None };
+        let mut faults = Self {
+            ladder: ladder.clone(),
+            event: add_event(setup),
+            is_open: false,
+            series: None,
+            written: 0,
+            compared_at: 0,
+            last_process: None,
+            has_lost: false,
+        };
         let is_wanted = ladder.borrow().samples_faults_at_launch;
         if *setup.subject == Subject::System {
             faults.try_to_follow(setup.subject, &[], setup.perf, setup.sink)?;
@@ -72,6 +88,28 @@ impl Faults {
             ));
         }
     }
+
+    /// Writes what the kernel has counted beyond the samples as `[unsampled]`.
+    fn write_unsampled(&mut self, cx: &mut Context) {
+        // The count first, so that every sample of what it holds is then in a ring.
+        let counted = self.event.as_ref().ok().and_then(|event| cx.perf.task_counts(*event));
+        cx.drain(self);
+        let (now, has_lost) = (cx.sink.now(), std::mem::take(&mut self.has_lost));
+        let Some(pid) = self.last_process else { return };
+        let metric = farprof_wire::memory::metric(METRIC, Unit::Count);
+        if let Some(counted) = counted {
+            let missing = counted.value.saturating_sub(self.written);
+            if missing > 0 {
+                let thread = cx.sink.any_thread(pid);
+                let during = self.compared_at..now;
+                Unsampled::of(metric, cx.sink).write(during, thread, LabelsId::default(), missing, cx.sink);
+                self.written += missing;
+            }
+        } else if has_lost {
+            let thread = cx.sink.any_thread(pid);
+            cx.sink.mark_lower_bounds([metric], thread, now);
+        }
+    }
 }
 
 impl Source for Faults {
@@ -91,6 +129,7 @@ impl Source for Faults {
     }
 
     fn record(&mut self, record: &Record, event: Option<EventId>, sink: &mut Sink) {
+        self.has_lost |= matches!(record.body, Body::Lost(_));
         let Body::Sample(sample) = &record.body else { return };
         if event.as_ref() != self.event.as_ref().ok() {
             return;
@@ -100,6 +139,8 @@ impl Source for Faults {
             add_series(METRIC, &[(METRIC, Unit::Count)], true, sink)
         });
         let values = [sample.period, sample.period.saturating_mul(sample.period.saturating_sub(1))];
+        self.written += sample.period;
+        self.last_process = Some(record.at.pid);
         let labels = sink.labels_at(record.at, None);
         sink.write_sample(Row::new(series, record.at, labels, &values), sample);
     }
@@ -109,5 +150,17 @@ impl Source for Faults {
         if !pids.is_empty() {
             self.follow(&Subject::Pids(Vec::new()), &pids, cx.perf, cx.sink);
         }
+    }
+
+    fn tick(&mut self, cx: &mut Context) {
+        // Without a loss, the next samples will stand for what has been counted.
+        if self.has_lost {
+            self.write_unsampled(cx);
+        }
+        self.compared_at = cx.sink.now();
+    }
+
+    fn finish(&mut self, _end: End, cx: &mut Context) {
+        self.write_unsampled(cx);
     }
 }

@@ -1,11 +1,11 @@
 //! Finds the processes of which the shim sees too little, by comparing their heap with their resident size.
 
-use farprof_shm::status;
 use farprof_sys::procfs;
+use farprof_wire::{Doubt, Note};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::memory::Growth;
-use crate::preloaded::libraries;
+use crate::preloaded::{has_own_filter, libraries};
 
 /// Stacks, static data and an allocator's spare pages come to about this.
 const USUAL_EXTRA_BYTES: u64 = 8 << 20;
@@ -108,22 +108,18 @@ impl Coverage {
     }
 
     /// For the summary, about the process with the most growth that its heap does not account for.
-    pub fn warning(&self) -> Option<String> {
-        self.worst().map(explain)
+    pub fn warning(&self) -> Option<Note> {
+        let process = self.worst()?;
+        // What an allocator such as Python's maps for itself is in the totals, though its blocks are not.
+        let tracked = Tracked { heap: process.tracked.heap + process.tracked.mapped, ..process.tracked };
+        let is_missing = Process { tracked, ..process.clone() }.is_unexplained();
+        Some(Note { doubt: if is_missing { Doubt::Totals } else { Doubt::Detail }, text: explain(process) })
     }
 }
 
 fn worst_of<'a>(processes: impl IntoIterator<Item = &'a Process>) -> Option<&'a Process> {
     let unexplained = processes.into_iter().filter(|process| process.is_unexplained());
     unexplained.max_by_key(|process| process.growth - process.tracked.heap)
-}
-
-/// Whether the process has more seccomp filters than we have.
-pub fn has_own_filter(pid: u32) -> bool {
-    let status = procfs::status(pid);
-    let number = |key| procfs::field(&status, key)?.parse::<u32>().ok();
-    let filters = number("Seccomp_filters").or(number("Seccomp").map(|mode| mode.min(1)));
-    filters.is_some_and(|filters| filters > status::seccomp_filters())
 }
 
 /// `None` while it is too early to tell: the kernel maps the vdso last, and a loader maps what

@@ -18,11 +18,11 @@ use farprof_shm::heap::{Sampling, VARIABLE};
 use farprof_shm::{Backoff, Shared};
 use farprof_wire::memory::ALLOC_BYTES;
 
-use self::coverage::{Coverage, has_own_filter};
+use self::coverage::Coverage;
 use self::shim::Shim;
 use crate::memory::allocator::Blindness;
 use crate::memory::{Blind, SharedLadder};
-use crate::preloaded::{Waker, libraries, serve_segment};
+use crate::preloaded::{Waker, has_own_filter, libraries, serve_segment};
 use crate::sink::Sink;
 use crate::source::{Context, End, MethodPart, Rank, Setup, Source};
 use crate::subject::is_running;
@@ -115,6 +115,7 @@ impl Heap {
                 " It is static, or was started as another user or with a cleared environment."
             };
             sink.warn(format!("{name} runs without the heap shim, so its calls are not seen.{cause}"));
+            self.shim.misses_calls = true;
             pids.push(pid);
         }
         pids
@@ -202,7 +203,7 @@ impl Source for Heap {
         self.update_ladder();
         let Shim { has_paused, has_stepped_aside, has_data, .. } = self.shim;
         if let Some(warning) = self.coverage.warning().filter(|_| !has_paused && !has_stepped_aside) {
-            cx.sink.warn(warning);
+            cx.sink.note(warning);
         }
         if !(has_data || self.is_blind || has_paused || self.has_left()) {
             let text = "The heap shim saw no allocation. The program makes none through malloc or mmap, or did not load the shim.";

@@ -377,10 +377,18 @@ impl Program {
     }
 
     /// Writes all that is left to say of it. Each leak has the time of its allocation.
-    pub fn settle(mut self, rows: &mut Rows, earliest: u64, errors: &mut PeakErrors, sink: &mut Sink) {
+    /// `misses_calls` says that the run lacks calls which belong to no program that the shim saw.
+    pub fn settle(
+        mut self,
+        misses_calls: bool,
+        rows: &mut Rows,
+        earliest: u64,
+        errors: &mut PeakErrors,
+        sink: &mut Sink,
+    ) {
         let series = rows.settled;
         self.write_allocated(rows, true, sink);
-        if self.aside.is_some() {
+        if misses_calls || self.aside.is_some() || self.has_own_malloc {
             rows.write_unrecorded(self.first_thread, self.ledger.now.max(earliest), sink);
         }
         self.write_peak(rows, series, earliest, errors, sink);

@@ -1,7 +1,7 @@
 //! Writes a ledger's figures as samples.
 
 use farprof_wire::memory as names;
-use farprof_wire::{Frame, LabelsId, ModuleId, Sample, Series, SeriesId, ThreadId, UNKNOWN_CPU, Unit};
+use farprof_wire::{Frame, ModuleId, Sample, SeriesId, ThreadId, UNKNOWN_CPU, Unit};
 use rustc_hash::FxHashMap;
 
 use super::ledger::{Amount, Origin, Row};
@@ -27,8 +27,6 @@ pub struct Rows {
     pub settled: LiveSeries,
     pub provisional: LiveSeries,
     unsampled: Frame,
-    /// Defined at its first sample.
-    unrecorded: Option<SeriesId>,
     widening: Widening,
 }
 
@@ -128,7 +126,7 @@ impl Rows {
             LiveSeries { peak: add("peak", names::PEAK_BYTES), leaked: add("leaked", names::LEAKED_BYTES) }
         });
         let unsampled = sink.marker("[unsampled]");
-        Self { allocated, settled, provisional, unsampled, unrecorded: None, widening: Widening::default() }
+        Self { allocated, settled, provisional, unsampled, widening: Widening::default() }
     }
 
     /// Corrects the estimates so that they add up to `counted`, the exact bytes and calls that were
@@ -170,20 +168,10 @@ impl Rows {
     }
 
     /// Makes each total that includes the thread a lower bound.
-    pub fn write_unrecorded(&mut self, thread: ThreadId, time: u64, sink: &mut Sink) {
-        let frame = sink.marker("[not recorded]");
-
-        let series = *self.unrecorded.get_or_insert_with(|| {
-            let metrics = ALLOCATED
-                .into_iter()
-                .chain([names::PEAK_BYTES, names::LEAKED_BYTES].map(|name| (name, Unit::Bytes)));
-            let metrics = metrics.map(|(name, unit)| names::metric(name, unit));
-            let metrics = metrics.flat_map(|metric| [metric.clone(), metric.floor()]).collect();
-            sink.add_series(Series { name: "not recorded".to_owned(), metrics, spans: false })
-        });
-        let (stack, labels) = (sink.bare_stack(frame), LabelsId::default());
-        let sample = Sample { time, thread, cpu: UNKNOWN_CPU, stack, labels, inferred_frames: 0 };
-        sink.write_total(series, sample, &[0, 1].repeat(ALLOCATED.len() + 2));
+    pub fn write_unrecorded(&self, thread: ThreadId, time: u64, sink: &mut Sink) {
+        let live = [names::PEAK_BYTES, names::LEAKED_BYTES].map(|name| (name, Unit::Bytes));
+        let metrics = ALLOCATED.into_iter().chain(live).map(|(name, unit)| names::metric(name, unit));
+        sink.mark_lower_bounds(metrics, thread, time);
     }
 
     /// Returns how many rows it wrote.

@@ -10,10 +10,11 @@ use farprof_wire::collector::Plan;
 use farprof_wire::{Frame, LossKind};
 use rustc_hash::FxHashMap;
 
-use super::coverage::{Tracked, has_own_filter};
+use super::coverage::Tracked;
 use super::identity::Identity;
 use super::program::{PeakErrors, Program, Writing, pool_totals};
 use super::rows::Rows;
+use crate::preloaded::has_own_filter;
 use crate::sink::Sink;
 use crate::subject::is_running;
 use crate::{MILLISECOND, SECOND};
@@ -47,6 +48,8 @@ pub struct Shim {
     /// The processes in which the shim has stepped aside, until the next rung takes them.
     pub given_up: Vec<u32>,
     pub has_stepped_aside: bool,
+    /// Whether some program's calls, or those of one of its allocators, are known to be missing.
+    pub misses_calls: bool,
     programs: FxHashMap<u64, Program>,
     /// Programs that are gone, and are written out at the next tick.
     ended: Vec<Program>,
@@ -97,6 +100,7 @@ impl Shim {
             peak_errors: PeakErrors::default(),
             given_up: Vec::new(),
             has_stepped_aside: false,
+            misses_calls: is_blind,
             programs: FxHashMap::default(),
             ended: Vec::new(),
             rows: (!is_blind).then(|| Rows::new(sink)),
@@ -336,6 +340,7 @@ impl Shim {
 
     fn settle_ended(&mut self, sink: &mut Sink) {
         pool_totals(&mut self.ended);
+        let misses_calls = self.misses_calls || self.has_kept_out();
         for program in self.ended.drain(..) {
             if program.has_own_malloc {
                 sink.warn(format!(
@@ -345,7 +350,7 @@ impl Shim {
                 ));
             }
             if let Some(rows) = &mut self.rows {
-                program.settle(rows, self.segment.1, &mut self.peak_errors, sink);
+                program.settle(misses_calls, rows, self.segment.1, &mut self.peak_errors, sink);
             }
         }
     }

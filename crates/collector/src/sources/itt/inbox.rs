@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use farprof_shm::itt::{MAX_DEPTH, Request, Span, kind, parts};
 use farprof_shm::{Reader, Record, Shared, kernel};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::spans::{Pairing, Rows, ThreadSpans};
 use crate::budget::overhead::Allowance;
@@ -49,6 +49,8 @@ pub struct News {
     pub marks: Vec<(u64, u32)>,
     marks_in_all: usize,
     pub has_foreign_threads: bool,
+    /// The processes that have had a lane.
+    pub joined: FxHashSet<u32>,
     names: FxHashMap<u32, Arc<str>>,
     name_bytes: usize,
     stray_ends: Vec<StrayEnd>,
@@ -177,6 +179,7 @@ impl Inbox {
                 (kind::THREAD, None) => {
                     lane.thread = Some(ThreadSpans::new(record.word(0) as u32, record.word(2) as u32));
                     lane.clock_offset = record.word(3);
+                    news.joined.insert(record.word(0) as u32);
                     news.arrivals.push((record.word(2) as u32, number));
                 }
                 (kind::THREAD_END, _) => lane.end(Some(time), rows),
@@ -198,8 +201,7 @@ impl Inbox {
         if let Some(thread) = &mut lane.thread {
             thread.forget_before(0, MAX_CHANGES);
         }
-        let lost = lane.reader.totals().lost_records.load(Relaxed);
-        rows.lost = rows.lost.saturating_add(lost.saturating_sub(std::mem::replace(&mut lane.lost, lost)));
+        lane.count_losses(rows);
     }
 
     pub fn task_at(&mut self, tid: u32, time: u64) -> Option<Arc<str>> {
@@ -262,8 +264,18 @@ impl Inbox {
 }
 
 impl Lane {
+    fn count_losses(&mut self, rows: &mut Rows) {
+        let lost = self.reader.totals().lost_records.load(Relaxed);
+        let more = lost.saturating_sub(std::mem::replace(&mut self.lost, lost));
+        rows.lost = rows.lost.saturating_add(more);
+        if let Some(thread) = self.thread.as_mut().filter(|_| more > 0) {
+            thread.abandon_open();
+        }
+    }
+
     /// Without a time, it ends when it was last seen alive.
     fn end(&mut self, time: Option<u64>, rows: &mut Rows) {
+        self.count_losses(rows);
         let time = *self.ended.get_or_insert(time.unwrap_or(self.last_alive));
         if let Some(thread) = &mut self.thread {
             thread.close(time, rows);

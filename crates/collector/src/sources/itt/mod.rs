@@ -10,16 +10,17 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
-use farprof_capture::{Moment, TaskEvent, Unwound};
+use farprof_capture::{Moment, TaskEvent, Unwound, perf};
 use farprof_shm::itt::{Request, VARIABLE};
 use farprof_shm::{Backoff, Shared, kernel};
 
 use farprof_wire::threading::{FRAME, TASK};
-use farprof_wire::{Frame, Metric, Note, Record, Series, SeriesId, StackEnd, UNKNOWN_CPU, Unit};
-use rustc_hash::FxHashMap;
+use farprof_wire::{Doubt, Frame, Metric, Note, Record, Series, SeriesId, StackEnd, UNKNOWN_CPU, Unit};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::inbox::Inbox;
-use crate::preloaded::{Waker, libraries, serve_segment};
+use crate::perf::EventId;
+use crate::preloaded::{Waker, has_own_filter, libraries, serve_segment};
 use crate::sink::{Row, Sink, TaskFinder};
 use crate::source::{Context, End, Setup, Source};
 use crate::{MILLISECOND, SECOND};
@@ -49,6 +50,17 @@ pub struct Itt {
     /// By their key, and whether they are of single spans. Only those in use are defined.
     series: FxHashMap<(&'static str, bool), (SeriesId, Frame)>,
     lost: u64,
+    launched: u32,
+    library: String,
+    /// The processes that have loaded the library. One that may not join the segment cannot say so.
+    loaders: FxHashSet<u32>,
+}
+
+fn metrics(key: &str) -> [Metric; 2] {
+    [
+        Metric::new(&format!("{key}-time"), Unit::Nanoseconds),
+        Metric::new(&format!("{key}-count"), Unit::Count),
+    ]
 }
 
 impl Segment {
@@ -70,18 +82,20 @@ impl TaskFinder for Segment {
 impl Itt {
     /// Only a launched program can be given the library. A recording goes on without it, since few programs use ITT.
     pub fn start(setup: &mut Setup) -> Option<Self> {
-        setup.subject.launched()?;
-        match Self::open(setup) {
+        let launched = setup.subject.launched()?;
+        match Self::open(launched, setup) {
             Ok(itt) => Some(itt),
             Err(error) => {
                 let text = format!("Any ITT calls had no effect: {error:#}.");
-                setup.sink.note(Note { limits_trust: setup.paused, text });
+                setup
+                    .sink
+                    .note(Note { doubt: if setup.paused { Doubt::Totals } else { Doubt::Nothing }, text });
                 None
             }
         }
     }
 
-    fn open(setup: &mut Setup) -> Result<Self> {
+    fn open(launched: u32, setup: &mut Setup) -> Result<Self> {
         let library = libraries::ITT.install(setup.user)?;
         let waker = Waker::new()?;
         let (own_waker, clock, paused) = (waker.clone(), setup.sink.clock(), setup.paused);
@@ -94,14 +108,17 @@ impl Itt {
             loop {
                 let was_rung = segment.shared.wait_for_bell(backoff.interval(segment.shared));
                 backoff.update(was_rung);
+                segment.shared.filter_checks.answer(has_own_filter);
                 segment.inbox().read();
             }
         };
         let (segment, address) = serve_segment(setup.user, open, listen)?;
         segment.shared.paused.store(paused.into(), SeqCst);
         setup.sink.set_task_finder(segment.clone());
-        let environment =
-            vec![(LIBRARY_VARIABLE.to_owned(), library), (VARIABLE.to_string_lossy().into_owned(), address)];
+        let environment = vec![
+            (LIBRARY_VARIABLE.to_owned(), library.clone()),
+            (VARIABLE.to_string_lossy().into_owned(), address),
+        ];
         Ok(Self {
             segment,
             environment,
@@ -110,6 +127,9 @@ impl Itt {
             is_detaching: false,
             series: FxHashMap::default(),
             lost: 0,
+            launched,
+            library,
+            loaders: FxHashSet::default(),
         })
     }
 
@@ -118,15 +138,34 @@ impl Itt {
         kernel::wake(&self.segment.shared.paused);
     }
 
-    fn warn_of_losses(&self, sink: &mut Sink) {
-        if self.segment.shared.absent.load(Relaxed) != 0 {
+    fn warn_of_losses(&self, time: u64, sink: &mut Sink) {
+        let (has_foreign_threads, unheard) = {
+            let news = &self.segment.inbox().news;
+            (news.has_foreign_threads, self.loaders.difference(&news.joined).min().copied())
+        };
+        if has_foreign_threads {
+            sink.warn("The ITT tasks of processes in a pid namespace of their own are not recorded.".into());
+        } else if let Some(pid) = unheard {
+            sink.warn(format!(
+                "The ITT calls of process {pid} had no effect: it made its first one under a seccomp filter, \
+                 as another user, or in an IPC namespace of its own."
+            ));
+        }
+        let has_filtered_threads = self.segment.shared.absent.load(Relaxed) != 0;
+        if has_filtered_threads {
             sink.warn("The ITT calls of threads that began under a seccomp filter are not recorded.".into());
         }
         let lost = self.lost.saturating_add(self.segment.shared.threads_without_lane.load(Relaxed));
         if lost > 0 {
-            sink.warn(format!(
+            sink.warn_of_detail(format!(
                 "{lost} ITT calls were not recorded: there were too many at once. Mark larger pieces of work."
             ));
+        }
+        if has_foreign_threads || unheard.is_some() || has_filtered_threads || lost > 0 {
+            for (key, _) in self.series.keys() {
+                let thread = sink.any_thread(self.launched);
+                sink.mark_lower_bounds(metrics(key), thread, time);
+            }
         }
     }
 
@@ -139,9 +178,6 @@ impl Itt {
             (std::mem::take(&mut inbox.news.thread_names), std::mem::take(&mut inbox.news.marks));
         inbox.read();
         self.lost = inbox.rows.lost;
-        if inbox.news.has_foreign_threads {
-            sink.warn("The ITT tasks of processes in a pid namespace of their own are not recorded.".into());
-        }
         for (pid, tid, name) in thread_names {
             sink.processes().apply(&TaskEvent::Name {
                 pid,
@@ -175,10 +211,7 @@ impl Itt {
 
     fn series(&mut self, key: &'static str, is_single: bool, sink: &mut Sink) -> (SeriesId, Frame) {
         *self.series.entry((key, is_single)).or_insert_with(|| {
-            let metrics = vec![
-                Metric::new(&format!("{key}-time"), Unit::Nanoseconds),
-                Metric::new(&format!("{key}-count"), Unit::Count),
-            ];
+            let metrics = metrics(key).to_vec();
             let name = format!("{}{key}s", if is_single { "" } else { "short " });
             (sink.add_series(Series { name, metrics, spans: is_single }), sink.marker(&format!("[{key}]")))
         })
@@ -196,6 +229,16 @@ impl Source for Itt {
 
     fn deadline(&self) -> u64 {
         if self.is_detaching { 0 } else { u64::MAX }
+    }
+
+    fn record(&mut self, record: &perf::Record, _event: Option<EventId>, _sink: &mut Sink) {
+        if let perf::Body::Task(TaskEvent::Map { pid, mapped }) = &record.body
+            && self.segment.shared.is_open()
+            && mapped.path.rsplit(|byte| *byte == b'/').next()
+                == self.library.rsplit('/').next().map(str::as_bytes)
+        {
+            self.loaders.insert(*pid);
+        }
     }
 
     fn ready(&mut self, is_readable: bool, cx: &mut Context) {
@@ -238,6 +281,6 @@ impl Source for Itt {
     fn finish(&mut self, end: End, cx: &mut Context) {
         self.detach();
         self.write(end.time, 0, cx.sink);
-        self.warn_of_losses(cx.sink);
+        self.warn_of_losses(end.time.saturating_sub(1), cx.sink);
     }
 }

@@ -173,6 +173,12 @@ impl ThreadSpans {
         rows.rows.extend(self.sums.drain().map(|(_, sum)| sum));
     }
 
+    /// Records were lost. Any open span's end may be among them, so none may be taken to go on.
+    pub fn abandon_open(&mut self) {
+        self.open.clear();
+        self.note_task(0, NO_TASK);
+    }
+
     /// The thread has ended.
     pub fn close(&mut self, time: u64, rows: &mut Rows) {
         self.settle(time, 0, rows);

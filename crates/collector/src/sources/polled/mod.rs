@@ -7,7 +7,7 @@ use std::collections::hash_map::Entry;
 
 use anyhow::{Result, bail};
 use farprof_capture::Moment;
-use farprof_wire::{LabelsId, UNKNOWN_CPU};
+use farprof_wire::{LabelsId, Metric, UNKNOWN_CPU, Unit};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::MILLISECOND;
@@ -19,7 +19,7 @@ use crate::waits::inspection::{Rounds, inspect};
 use crate::waits::rows::{Detail, WaitRow, WaitWriter};
 use crate::waits::schedstat::Schedstat;
 use crate::waits::site::Inspection;
-use farprof_wire::threading::WAIT_TIME;
+use farprof_wire::threading::{WAIT_COUNT, WAIT_TIME};
 
 /// Time with no stack is written once there is this much.
 const GRAIN: i64 = 10 * MILLISECOND as i64;
@@ -162,7 +162,7 @@ impl Polled {
         }
         let text = "Waits were found by polling, so each is known only to a few milliseconds, and wait-count \
                     leaves out those that fell between two polls.";
-        setup.sink.warn(text.to_owned());
+        setup.sink.warn_of_detail(text.to_owned());
         Ok(Self::new(None, setup))
     }
 
@@ -200,6 +200,9 @@ impl Polled {
             if let Entry::Vacant(entry) = self.threads.entry(tid) {
                 let (path, polled) = (format!("/proc/{pid}/task/{tid}/schedstat"), cx.sink.now());
                 let Some(account) = Schedstat::read(&path) else { continue };
+                // Waits that fall between two polls have their time, but no count.
+                let thread = cx.sink.thread(pid, tid);
+                cx.sink.mark_lower_bounds([Metric::new(WAIT_COUNT, Unit::Count)], thread, polled);
                 entry.insert(Thread {
                     pid,
                     path,

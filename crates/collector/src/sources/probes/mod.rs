@@ -224,12 +224,13 @@ impl Source for Probes {
         }
         self.turn(cx);
         let share = 100.0 * self.probed_ns as f64 / self.watched_ns.max(1) as f64;
-        cx.sink.warn(format!(
+        cx.sink.warn_of_detail(format!(
             "alloc-bytes and alloc-count have only the calls made while the probes were open. They were open on \
              all threads for {share:.0}% of the time, to limit the slowdown."
         ));
         if let Some((count, error)) = &self.failures {
-            cx.sink.warn(format!("The probes could not be opened {count} times, last with: {error}."));
+            cx.sink
+                .warn_of_detail(format!("The probes could not be opened {count} times, last with: {error}."));
         }
     }
 }

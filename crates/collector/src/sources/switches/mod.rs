@@ -17,8 +17,8 @@ use farprof_sys::perf::{Attr, Event, Watch, abi};
 use farprof_sys::procfs;
 
 use farprof_wire::metrics::{CPU_TIME, SAMPLES};
-use farprof_wire::threading::{BUSY_CPUS, WAIT_TIME};
-use farprof_wire::{LabelsId, Metric, Series, SeriesId, Unit};
+use farprof_wire::threading::{BUSY_CPUS, WAIT_COUNT, WAIT_TIME};
+use farprof_wire::{LabelsId, Metric, Series, SeriesId, ThreadId, Unit};
 use rustc_hash::FxHashSet;
 
 use self::audit::Reading;
@@ -66,7 +66,9 @@ pub struct Switches {
     /// How long the launcher had run before it became the program.
     launcher_ran: Option<u64>,
     /// From when switch records were lost, until that gap is bridged.
-    lost_since: Option<u64>,
+    lost_since: Option<(u64, ThreadId)>,
+    /// Whether a thread has ended in that gap, so that its waits there are left out.
+    lacks_waits: bool,
     paused: bool,
     /// While the last stacks are looked for: when the recording ended or was paused.
     end: Option<u64>,
@@ -136,6 +138,7 @@ impl Switches {
             accounts,
             launcher_ran: launched.filter(|_| !setup.paused).and_then(|pid| scheduled_time(pid, pid)),
             lost_since: None,
+            lacks_waits: false,
             paused: setup.paused,
             end: None,
             rounds: Rounds::default(),
@@ -169,12 +172,17 @@ impl Switches {
 
     /// Makes up for switch records that were lost. The others up to `time` must have been taken in.
     fn bridge(&mut self, time: u64, sink: &mut Sink) {
-        if let Some(since) = self.lost_since.take() {
-            self.states.bridge(since..time, |pid, tid| read_account(pid, tid, sink));
+        if let Some((since, thread)) = self.lost_since.take() {
+            self.lacks_waits |= self.states.bridge(since..time, |pid, tid| read_account(pid, tid, sink));
             self.write(sink);
+            let mut metrics = vec![Metric::new(WAIT_COUNT, Unit::Count)];
+            metrics.extend(
+                std::mem::take(&mut self.lacks_waits).then(|| Metric::new(WAIT_TIME, Unit::Nanoseconds)),
+            );
+            sink.mark_lower_bounds(metrics, thread, since);
             sink.warn(
-                "Some switch records were lost. The waits of that time have no stack and no count, and a \
-                 thread that ended in it has its CPU time under both cpu-time and wait-time."
+                "Some switch records were lost. The waits of that time have no stack and no count, and those \
+                 of a thread that ended in it are left out."
                     .into(),
             );
         }
@@ -279,7 +287,7 @@ impl Source for Switches {
             }
             _ if past_end.is_some() => {}
             (Body::Lost(GAP_BEGINS), _) => {
-                self.lost_since.get_or_insert(at.time);
+                self.lost_since.get_or_insert_with(|| (at.time, sink.thread(at.pid, at.tid)));
                 states.lose_track(at);
             }
             (Body::SwitchIn, _) => {
@@ -324,7 +332,10 @@ impl Source for Switches {
                     states.audit_from(tid, Some(ran));
                 }
             }
-            (&Body::Task(TaskEvent::Exit { tid, .. }), _) => states.end(tid, at.time),
+            (&Body::Task(TaskEvent::Exit { tid, .. }), _) => match self.lost_since {
+                Some((since, _)) => self.lacks_waits |= states.end_in_gap(tid, since..at.time),
+                None => states.end(tid, at.time),
+            },
             _ => {}
         }
         self.write(sink);

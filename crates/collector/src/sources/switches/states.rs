@@ -1,6 +1,7 @@
 //! Follows each thread on and off the CPU. It reads no file and no clock.
 //!
-//! Invariant: every nanosecond of a thread's recorded life is in one wait, or is CPU time.
+//! Invariant: every nanosecond of a thread's recorded life is in one wait, or is CPU time. The one
+//! exception is a thread that ends while records are being lost.
 
 use std::ops::Range;
 
@@ -220,6 +221,13 @@ impl Thread {
         self.woken = None;
     }
 
+    /// Counts the time of `gap` neither as running nor as waiting.
+    fn leave_out(&mut self, tid: u32, gap: Range<u64>, next: State, totals: &mut Totals) {
+        self.leave_state(tid, gap.start, totals);
+        (self.written_until, self.is_guessed) = (self.written_until.max(gap.end), true);
+        self.enter(next, totals);
+    }
+
     fn enter(&mut self, state: State, totals: &mut Totals) {
         (self.state, self.since) = (state, self.written_until);
         if state == State::Running {
@@ -360,9 +368,15 @@ impl States {
 
     /// Divides the time of lost records into running and waiting, by the scheduler's accounts.
     /// Every record up to the gap's end that was not lost must have been taken in.
-    pub fn bridge(&mut self, gap: Range<u64>, mut read: impl FnMut(u32, u32) -> Option<Reading>) {
+    /// Returns whether it left out the time of a thread whose account is gone.
+    pub fn bridge(&mut self, gap: Range<u64>, mut read: impl FnMut(u32, u32) -> Option<Reading>) -> bool {
+        let mut has_left_out = false;
         for (tid, thread) in self.threads.iter_mut().filter(|(_, thread)| thread.state != State::Running) {
-            let Some(reading) = read(thread.pid, *tid) else { continue };
+            let Some(reading) = read(thread.pid, *tid) else {
+                thread.leave_out(*tid, gap.clone(), State::Blocked, &mut self.totals);
+                has_left_out = true;
+                continue;
+            };
             let after_gap = reading.time.saturating_sub(gap.end);
             let begin = thread.written_until.max(gap.start);
             // It may have run for all the time since the gap, and later records will show that.
@@ -382,6 +396,19 @@ impl States {
             thread.enter(State::Blocked, &mut self.totals);
             thread.run_until(*tid, gap.end, 0, &mut self.totals);
         }
+        has_left_out
+    }
+
+    /// The thread ended at the end of `gap`, in which records were lost. Its account went with it, so
+    /// nothing tells how much of the gap it waited. Returns whether that time was left out.
+    pub fn end_in_gap(&mut self, tid: u32, gap: Range<u64>) -> bool {
+        let thread = self.threads.get_mut(&tid).filter(|thread| thread.state != State::Running);
+        let is_unknown = thread.is_some();
+        if let Some(thread) = thread {
+            thread.leave_out(tid, gap.clone(), State::Running, &mut self.totals);
+        }
+        self.end(tid, gap.end);
+        is_unknown
     }
 
     pub fn switch(&mut self, at: Moment, state: State) {
@@ -634,6 +661,23 @@ mod tests {
     }
 
     #[test]
+    fn a_thread_that_ends_while_records_are_lost_does_not_count_as_waiting() {
+        for is_seen_to_end in [true, false] {
+            let mut states = one_thread(State::Blocked, false);
+            states.switch(at(SECOND), State::Running);
+            states.lose_track(at(2 * SECOND));
+            if is_seen_to_end {
+                assert!(states.end_in_gap(1, 2 * SECOND..9 * SECOND));
+            } else {
+                assert!(states.bridge(2 * SECOND..9 * SECOND, |_, _| None));
+                states.end(1, 9 * SECOND);
+            }
+            let waited: u64 = states.totals.waits.iter().map(|row| row.nanoseconds).sum();
+            assert_eq!((cpu_time(&states), waited), (SECOND, SECOND));
+        }
+    }
+
+    #[test]
     fn an_inspection_after_the_end_holds_if_the_thread_had_not_moved() {
         for (unchanged_until, kind) in [(3 * SECOND, WaitKind::Lock), (2 * SECOND, WaitKind::Unknown)] {
             let mut states = one_thread(State::Blocked, false);
@@ -667,7 +711,7 @@ mod tests {
                     5 => states.inspected(1, Inspection { from: time, until: time + length, site: site(WaitKind::Pipe) }),
                     6 => states.woken(1, time, String::new),
                     7 => states.lose_track(at(time)),
-                    8 => states.bridge(time / 2..time, |_, _| Some(Reading { time, ran: length << scale })),
+                    8 => _ = states.bridge(time / 2..time, |_, _| Some(Reading { time, ran: length << scale })),
                     9 => states.threads.get_mut(&1).unwrap().audit.reading = Some(Reading { time, ran: time }),
                     _ => states.settle(time, MILLISECOND),
                 }
