@@ -18,7 +18,6 @@ fn run(role: Option<&str>) -> anyhow::Result<()> {
         Some("supervise") => supervisor::supervise()?,
         Some("launch") => supervisor::launch()?,
         Some("freeze") => supervisor::freeze()?,
-        Some("discard") => _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink())?,
         Some("collect") => {
             supervisor::announce_collector();
             // Unbuffered, so that `poll` sees every message.

@@ -2,16 +2,13 @@
 
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
 use std::sync::mpsc::Sender;
 use std::thread;
 
 use farprof_log::Logged;
 use farprof_session::StreamWriter;
-use farprof_sys::signals;
 use farprof_wire::session::Stream;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{PollFd, PollFlags, poll};
 
 use super::HostLink;
 use super::session::Event;
@@ -43,11 +40,7 @@ pub fn forward(link: &HostLink, events: &Sender<Event>) -> io::Result<([OwnedFd;
         thread::spawn(move || {
             let mut tail = Vec::new();
             // An error closes the pipe, so the program learns that nobody reads it.
-            if pump(&from, to, &finished, &mut tail).ok_or_log("forward the program's output").is_some() {
-                keep_open_for_writers(from).ok_or_log("keep the output of background children open");
-            } else {
-                drop(from);
-            }
+            pump(from, to, &finished, &mut tail).ok_or_log("forward the program's output");
             events.send(Event::OutputEnded(stream, tail))
         });
         Ok(programs_end.into())
@@ -55,21 +48,8 @@ pub fn forward(link: &HostLink, events: &Sender<Event>) -> io::Result<([OwnedFd;
     Ok(([stdin.into(), output(Stream::Stdout)?, output(Stream::Stderr)?], Forwarding { _running: running }))
 }
 
-/// A child that the program left in the background would die of SIGPIPE if its output had no reader.
-/// So a small process discards that output, and ends when the last writer has closed it.
-fn keep_open_for_writers(pipe: PipeReader) -> io::Result<()> {
-    let mut watched = [PollFd::new(&pipe, PollFlags::empty())];
-    rustix::io::retry_on_intr(|| poll(&mut watched, Some(&Timespec::default())))?;
-    if !watched[0].revents().contains(PollFlags::HUP) {
-        let mut command = Command::new(super::agent_path()?);
-        command.arg("discard").current_dir("/").process_group(0);
-        signals::reset_in(command.stdin(pipe).stdout(Stdio::null()).stderr(Stdio::null())).spawn()?;
-    }
-    Ok(())
-}
-
 fn pump(
-    mut from: &PipeReader,
+    mut from: PipeReader,
     mut to: StreamWriter,
     finished: &PipeReader,
     tail: &mut Vec<u8>,
@@ -81,7 +61,7 @@ fn pump(
             let mut watched = [PollFd::new(&from, PollFlags::IN), PollFd::new(finished, PollFlags::IN)];
             rustix::io::retry_on_intr(|| poll(&mut watched, None))?;
             if !watched[1].revents().is_empty() {
-                left = Some(rustix::io::ioctl_fionread(from)?);
+                left = Some(rustix::io::ioctl_fionread(&from)?);
             }
         }
         let length = from.by_ref().take(left.unwrap_or(u64::MAX)).read(&mut buffer)?;

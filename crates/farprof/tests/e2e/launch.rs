@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use farprof_testkit::{Outcome, PASSWORD, SshTarget, Terminal, wait_until};
+use farprof_testkit::{Outcome, PASSWORD, SshTarget, Terminal};
 
 use crate::running::*;
 use crate::{fixture, host};
@@ -85,22 +85,6 @@ fn a_child_that_keeps_the_pipes_holds_nothing_up() {
     let outcome = host.collect(&target, &["--", "sh", "-c", "sleep 200 & echo $!"]).failure(0, &["running"]);
     assert!(is_running(outcome.stdout.trim()));
     target.run(&format!("kill {}", outcome.stdout));
-}
-
-#[test]
-fn a_child_left_in_the_background_may_go_on_writing() {
-    let (host, target) = (host(), SshTarget::start());
-    let script = "(until [ -e over ]; do sleep 0.05; done; seq 100000 && seq 100000 >&2; echo $? >status) &";
-    let summary = host.collect(&target, &["--", "sh", "-c", script]).success().stderr;
-    assert!(summary.contains("The program left"), "{summary}");
-    let readers = || {
-        let script =
-            "for p in /proc/[0-9]*; do [ $p/ns/mnt -ef /proc/self/ns/mnt ] && cat $p/cmdline; done; true";
-        target.run(script).matches("\0discard\0").count()
-    };
-    target.write("over", "");
-    assert_eq!(wait_for_lines(&target.path("status"), 1).trim(), "0");
-    wait_until("the pipes' readers to end", || readers() == 0);
 }
 
 #[test]
