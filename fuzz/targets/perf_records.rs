@@ -29,7 +29,7 @@ libfuzzer_sys::fuzz_target!(init: sow(seeds), |bytes: &[u8]| {
         };
         Record::time(&layout, record);
         if let Some(Record { at, body: Body::Sample(sample), .. }) = Record::parse(&layout, record) {
-            sample.snapshot(at, arch, &mut SampleScratch::default());
+            sample.stack_sample(at, arch, &mut SampleScratch::default());
         }
     }
 });
