@@ -80,6 +80,8 @@ fn a_static_program_behind_a_script_gets_page_faults() {
     go_on(&mut child);
     Outcome::from(child.wait_with_output().unwrap()).success();
     assert!(metric(&host, "page-faults").weight("main;hog") > 0);
+    let table = host.run(&["report", "hotspots", "--metric", "page-faults"]).success().stdout;
+    assert!(table.contains('≥'), "the faults before sampling began are missing:\n{table}");
 }
 
 #[test]

@@ -150,6 +150,13 @@ impl Source for Faults {
         if !pids.is_empty() {
             self.follow(&Subject::Pids(Vec::new()), &pids, cx.perf, cx.sink);
         }
+        // Their faults up to now belong to the run too, and were neither sampled nor counted.
+        for pid in pids {
+            if cx.sink.tasks().is_alive(pid) {
+                let (thread, now) = (cx.sink.any_thread(pid), cx.sink.now());
+                cx.sink.mark_lower_bounds([farprof_wire::memory::metric(METRIC, Unit::Count)], thread, now);
+            }
+        }
     }
 
     fn tick(&mut self, cx: &mut Context) {
