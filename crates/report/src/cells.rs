@@ -27,7 +27,9 @@ pub fn marked(unit: Unit, weight: &Weight, of_total: bool) -> String {
 
 /// The names of those `metrics` whose totals over the selected samples are only lower bounds.
 pub(crate) fn lower_bounds(profile: &Profile, query: &Query, metrics: &[Metric]) -> Result<Vec<String>> {
-    let metrics = metrics.iter().map(|metric| metric.name.clone()).collect();
+    // A result with no samples has only a stand-in for a metric.
+    let metrics =
+        metrics.iter().filter_map(|metric| Some(profile.metric(&metric.name)?.name.clone())).collect();
     let trust = profile.trust(&Query { metrics, ..query.clone() })?;
     Ok(trust
         .into_iter()
