@@ -87,6 +87,14 @@ fn choose(source: &Source) -> Option<(&'static str, String)> {
                 quantity(Unit::Bytes, peak as u64)
             ),
         )
+    } else if cpu_wait > cpu_ns {
+        let (ran, waited) = (time(cpu_ns), time(cpu_wait));
+        (
+            "hotspots",
+            format!(
+                "It ran for {ran}, and waited {waited} for a CPU to be free. This shows in which functions it ran."
+            ),
+        )
     } else {
         ("hotspots", format!("It is bound by the CPU, for {}. This shows in which functions.", time(cpu_ns)))
     })
