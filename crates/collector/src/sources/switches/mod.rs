@@ -323,10 +323,8 @@ impl Source for Switches {
                 states.audit_from(tid, Some(0));
             }
             (&Body::Task(TaskEvent::Name { pid, tid, exec: true, .. }), _) => {
-                // Another thread has taken the id of the first, and no record ends its old one.
-                if !states.has(tid) {
-                    states.end_process(pid, at.time);
-                }
+                // A thread that calls exec takes the id of the first, and no record ends its old one.
+                states.end_other_threads(pid, tid, at.time);
                 states.begin(pid, tid, at.time, State::Running, false);
                 if let Some(ran) = self.launcher_ran.take() {
                     states.audit_from(tid, Some(ran));

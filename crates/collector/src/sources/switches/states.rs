@@ -334,11 +334,10 @@ impl States {
         self.remove(tid, time);
     }
 
-    pub fn end_process(&mut self, pid: u32, time: u64) {
-        for tid in self.tids() {
-            if self.threads[&tid].pid == pid {
-                self.end(tid, time);
-            }
+    pub fn end_other_threads(&mut self, pid: u32, survivor: u32, time: u64) {
+        let others = self.threads.iter().filter(|(tid, thread)| thread.pid == pid && **tid != survivor);
+        for tid in others.map(|(tid, _)| *tid).collect::<Vec<_>>() {
+            self.end(tid, time);
         }
     }
 
