@@ -25,7 +25,7 @@ fn run(role: Option<&str>) -> anyhow::Result<()> {
             let replies = File::from(std::io::stdout().as_fd().try_clone_to_owned()?);
             farprof_collector::serve(control, replies, orphans::end_group)?;
         }
-        Some("exercise") => doctor::exercise(),
+        Some("exercise") => doctor::exercise(std::env::args().nth(2).unwrap_or_default().parse()?),
         Some("name") => symbolizer::run()?,
         _ => anyhow::bail!("farprof starts this program itself\nRun `farprof collect` on the host."),
     }

@@ -18,7 +18,11 @@ use farprof_wire::{Analysis, Decoded, ProgramEnd, Record, SealedChunk, SegmentDe
 
 use super::workload;
 
-/// For a workload of a tenth of a second, on an emulated or overloaded machine.
+/// The workload's CPU time. On a slow machine the short one can end before the ptrace sampler has
+/// read its files, so a trial that records nothing is repeated with the long one.
+const SHORT_BURN_MS: u64 = 60;
+const LONG_BURN_MS: u64 = 2000;
+/// For such a workload on an emulated or overloaded machine.
 const TIME_LIMIT: Duration = Duration::from_secs(60);
 
 /// Gets the user's password for sudo, and asks only once while it is right.
@@ -40,18 +44,24 @@ impl<'a> Sudo<'a> {
     }
 }
 
-pub fn run(analysis: Analysis, sudo: Option<&mut Sudo>) -> Trial {
+pub fn run(analysis: Analysis, mut sudo: Option<&mut Sudo>) -> Trial {
+    let trial = attempt(analysis, SHORT_BURN_MS, sudo.as_deref_mut());
+    let saw_nothing = !trial.ready && trial.method.is_some() && trial.samples == 0;
+    if saw_nothing { attempt(analysis, LONG_BURN_MS, sudo) } else { trial }
+}
+
+fn attempt(analysis: Analysis, burn_ms: u64, sudo: Option<&mut Sudo>) -> Trial {
     let mut trial = Trial { analysis: analysis.name().to_owned(), ..Trial::default() };
     info!("trying {} under a supervisor of its own", trial.analysis);
-    let attempt = collect(analysis, sudo).and_then(|chunks| judge(&chunks, &mut trial));
+    let attempt = collect(analysis, burn_ms, sudo).and_then(|chunks| judge(&chunks, &mut trial));
     trial.failure = attempt.err().map(|error| format!("{error:#}"));
     info!("{}: {}", trial.analysis, trial.failure.as_deref().unwrap_or("ready"));
     trial.ready = trial.failure.is_none();
     trial
 }
 
-fn request(analysis: Analysis, sudo: bool) -> Result<Request> {
-    let workload = workload::for_analysis(analysis)?;
+fn request(analysis: Analysis, burn_ms: u64, sudo: bool) -> Result<Request> {
+    let workload = workload::for_analysis(analysis, burn_ms)?;
     Ok(Request::Collect(Box::new(Collect {
         plan: Plan { analysis, knobs: workload.knobs, ..Plan::default() },
         work: Work::Launch(Launch { command: workload.command, ..Launch::default() }),
@@ -64,8 +74,8 @@ fn request(analysis: Analysis, sudo: bool) -> Result<Request> {
     })))
 }
 
-fn collect(analysis: Analysis, mut sudo: Option<&mut Sudo>) -> Result<Vec<SealedChunk>> {
-    let request = request(analysis, sudo.is_some())?;
+fn collect(analysis: Analysis, burn_ms: u64, mut sudo: Option<&mut Sudo>) -> Result<Vec<SealedChunk>> {
+    let request = request(analysis, burn_ms, sudo.is_some())?;
     let mut supervisor = Command::new(crate::supervisor::agent_path()?);
     let mut supervisor = supervisor.arg("supervise").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     let (mut to_supervisor, from_supervisor) =

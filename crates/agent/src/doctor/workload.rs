@@ -11,7 +11,6 @@ use farprof_wire::Analysis;
 use farprof_wire::collector::Knobs;
 use farprof_wire::session::OsBytes;
 
-const BURN_NS: u64 = 60_000_000;
 /// Each allocates, and is on nearly every system.
 const ALLOCATING_COMMANDS: [&[&str]; 3] =
     [&["/bin/ls", "-l", "/"], &["/bin/sh", "-c", "echo /*"], &["/usr/bin/env", "A=b"]];
@@ -21,10 +20,12 @@ pub struct Workload {
     pub knobs: Knobs,
 }
 
-pub fn for_analysis(analysis: Analysis) -> Result<Workload> {
+/// `burn_ms` is the CPU time that the agent's own workload uses.
+pub fn for_analysis(analysis: Analysis, burn_ms: u64) -> Result<Workload> {
     if analysis != Analysis::MemoryConsumption {
         let agent = crate::supervisor::agent_path()?.into_os_string().into_vec();
-        return Ok(Workload { command: vec![agent, b"exercise".to_vec()], knobs: Knobs::default() });
+        let command = vec![agent, b"exercise".to_vec(), burn_ms.to_string().into_bytes()];
+        return Ok(Workload { command, knobs: Knobs::default() });
     }
     // The agent is linked statically, so the heap shim cannot be loaded into it.
     let is_dynamic = |command: &&[&str]| crate::supervisor::loader_of(Path::new(command[0])).is_some();
@@ -39,10 +40,10 @@ pub fn for_analysis(analysis: Analysis) -> Result<Workload> {
 }
 
 /// One thread computes, touches memory and sleeps, while another waits for it.
-pub fn exercise() {
+pub fn exercise(burn_ms: u64) {
     std::thread::scope(|scope| {
         scope.spawn(|| {
-            while clock::own_thread_cpu() < BURN_NS {
+            while clock::own_thread_cpu() < burn_ms * clock::MILLISECOND {
                 black_box((0..200_000u64).fold(0, |sum, step| black_box(sum ^ step)));
             }
             black_box(vec![1u8; 8 << 20]);
