@@ -337,7 +337,8 @@ fn every_consumer_reads_a_real_profile() {
     let (host, target) = (host(), SshTarget::start());
     let script = "import argparse, ast, inspect, time\n\
                   while time.process_time() < 2: ast.dump(ast.parse(inspect.getsource(argparse)))";
-    host.collect(&target, &["-r", "real", "--", "/usr/bin/python3", "-c", script]).success();
+    host.collect(&target, &["-r", "real", "--frequency", "2000", "--", "/usr/bin/python3", "-c", script])
+        .success();
     let (samples, cpu_time) = (host.folded(&["--metric", "samples"]).total(), host.folded(&[]).total());
     let export = |options: &str| run(&host, &format!("export -r real --format {options}"));
 
