@@ -20,7 +20,12 @@ impl Shared {
         self.take_bell()
     }
 
-    /// Whether a writer has rung, or found its lane filling, since the last call.
+    /// Whether a writer has rung, or found its lane filling, since [`Self::take_bell`].
+    pub fn has_rung(&self) -> bool {
+        self.bell.load(SeqCst) != 0
+    }
+
+    /// Returns [`Self::has_rung`], and clears it.
     pub fn take_bell(&self) -> bool {
         self.bell.swap(0, SeqCst) != 0
     }

@@ -159,7 +159,8 @@ impl Source for Heap {
     }
 
     fn deadline(&self) -> u64 {
-        if self.ladder.borrow().growth.is_some() { 0 } else { self.next_read }
+        // A lane that filled during the last read does not always wake the loop.
+        if self.shim.shared.has_rung() || self.ladder.borrow().growth.is_some() { 0 } else { self.next_read }
     }
 
     fn ready(&mut self, is_readable: bool, cx: &mut Context) {
