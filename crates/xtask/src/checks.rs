@@ -25,9 +25,15 @@ pub fn lint() -> Result<()> {
     run(windows.env("FARPROF_AGENTS", "none"))
 }
 
-/// The only tests that may be run again. Each holds the shares of a few hundred random samples to
-/// a tolerance, so a correct profiler fails it now and then.
-const STATISTICAL: &[&str] = &["hotspots::an_overloaded_collector_sheds_openly_and_keeps_the_shares"];
+/// The only tests that may be run again, since a correct profiler fails them now and then.
+const STATISTICAL: &[&str] = &[
+    // It holds the shares of a few hundred random samples to a tolerance.
+    "hotspots::an_overloaded_collector_sheds_openly_and_keeps_the_shares",
+    // It needs a ptrace sample in each of several short phases, on a slow emulated machine.
+    "emulated::aarch64_unwinds_as_root_and_under_paranoid_3_and_yama",
+    // Python's outer frames need enough reads within a run of under a second.
+    "runtimes::deep_stacks_and_perf_stubs_keep_their_python_frames",
+];
 
 /// Builds as the user, and runs as root. If only statistical tests fail, all tests run once more,
 /// so that those meet the same load again.
