@@ -33,6 +33,8 @@ const STATISTICAL: &[&str] = &[
     "emulated::aarch64_unwinds_as_root_and_under_paranoid_3_and_yama",
     // Python's outer frames need enough reads within a run of under a second.
     "runtimes::deep_stacks_and_perf_stubs_keep_their_python_frames",
+    // It scales ten counts up from their turns on an emulated PMU, within a run of under a second.
+    "sampling::shared_counters_two_kinds_of_core_and_energy_add_up",
 ];
 
 /// Builds as the user, and runs as root. If only statistical tests fail, all tests run once more,
