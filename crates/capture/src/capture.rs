@@ -154,7 +154,7 @@ impl Capture {
                 return deep.hold(key, self.cursors[index], held);
             }
         }
-        let stack = self.writer.stack(self.unwound.end, self.unwound.frames.iter().rev());
+        let stack = self.intern_last_stack();
         self.writer.sample(series, sample_at(at, thread, stack, labels), values);
     }
 
@@ -179,6 +179,11 @@ impl Capture {
         self.ensure_frame();
         self.rewrite(Moment { pid, tid, ..Moment::default() }, true, registers, &[], memory);
         &self.unwound
+    }
+
+    #[inline]
+    pub fn intern_last_stack(&mut self) -> StackId {
+        self.writer.stack(self.unwound.end, self.unwound.frames.iter().rev())
     }
 
     pub fn last_stack(&self) -> &Unwound {

@@ -231,6 +231,20 @@ impl Tasks {
         self.processes.iter().filter(|(_, process)| process.live_threads > 0).map(|(pid, _)| *pid)
     }
 
+    /// The live processes that are in the result.
+    pub fn sampled_processes(&self) -> impl Iterator<Item = u32> {
+        self.live_processes().filter(|pid| self.processes[pid].id.is_some())
+    }
+
+    pub fn rename_process(&mut self, pid: u32, name: &str, writer: &mut ResultWriter) {
+        if let Some(process) = self.processes.get_mut(&pid).filter(|process| process.name != name) {
+            name.clone_into(&mut process.name);
+            if let Some(id) = process.id {
+                writer.rename_process(id, name.to_owned());
+            }
+        }
+    }
+
     /// The pid and tid of each thread that has not ended.
     pub fn live_threads(&self) -> impl Iterator<Item = (u32, u32)> {
         self.threads

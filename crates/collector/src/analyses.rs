@@ -22,6 +22,8 @@ pub fn sources(setup: &mut Setup) -> Result<List> {
         Analysis::HwEvents => vec![Box::new(events::HwEvents::start(setup)?)],
         Analysis::PerformanceSnapshot => vec![Box::new(counters::Counting::start(setup)?)],
     };
+    list.push(boxed(titles::Titles::default()));
+    list.extend(children::BusyChildren::start(setup).map(boxed));
     // It goes last: a program that asks for a pause goes on once this source has seen it.
     list.extend(itt::Itt::start(setup).map(boxed));
     Ok(list)

@@ -103,7 +103,10 @@ fn collect(
     output: &Output,
     end_program: fn(u32),
 ) -> Result<()> {
-    let members = Members::find(subject, output)?;
+    let mut members = Members::find(subject, output)?;
+    if plan.children {
+        members.add_children(output);
+    }
     // Before any thread or process of ours starts, since they inherit it.
     let mut placement = affinity::Affinity::new();
     placement.update(affinity::threads_of(&members.pids()), 0);

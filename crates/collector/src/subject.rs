@@ -14,6 +14,7 @@ use crate::MILLISECOND;
 
 use crate::budget::overhead::Chore;
 use crate::output::Output;
+use crate::processes::descendants::existing_descendants;
 use farprof_capture::Tasks;
 use farprof_sys::clock::RunClock;
 
@@ -40,6 +41,8 @@ pub struct Members {
     /// New at the last check. A member's child is followed already, as the records since will have shown.
     newcomers: Vec<u32>,
     next_check: u64,
+    /// Whether to look once more for children, since some may have been forked while we attached.
+    looks_for_children: bool,
 }
 
 impl Members {
@@ -58,7 +61,14 @@ impl Members {
             output.send(FromCollector::Notice(listing(&known)));
         }
         let next_check = if matches!(membership, Membership::Unwatched) { u64::MAX } else { CHECK_INTERVAL };
-        Ok(Self { membership, known, newcomers: Vec::new(), next_check })
+        Ok(Self { membership, known, newcomers: Vec::new(), next_check, looks_for_children: false })
+    }
+
+    /// Adds the descendants that already run.
+    pub fn add_children(&mut self, output: &Output) {
+        self.known.extend(existing_descendants(&self.pids()));
+        self.looks_for_children = true;
+        output.send(FromCollector::Notice(listing(&self.known)));
     }
 
     /// The running processes that the subject named when it was last checked.
@@ -76,7 +86,20 @@ impl Members {
         self.next_check = start + CHECK_INTERVAL;
 
         let Membership::Cgroup(directory) = &self.membership else {
-            return self.known.iter().copied().chain(tasks.live_processes()).any(is_running).then(Vec::new);
+            let mut joined = std::mem::take(&mut self.newcomers);
+            joined.retain(|pid| !tasks.is_alive(*pid) && is_running(*pid));
+            self.known.extend(&joined);
+            // Only a method that tracks tasks can tell which of them it follows already.
+            if std::mem::take(&mut self.looks_for_children) && tasks.live_processes().next().is_some() {
+                self.newcomers = existing_descendants(&self.pids());
+            }
+            return self
+                .known
+                .iter()
+                .copied()
+                .chain(tasks.live_processes())
+                .any(is_running)
+                .then_some(joined);
         };
         let members: BTreeSet<u32> = members_of(directory).into_iter().collect();
         let newcomers =

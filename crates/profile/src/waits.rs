@@ -5,7 +5,8 @@ use std::rc::Rc;
 
 use farprof_wire::metrics::CPU_TIME;
 use farprof_wire::threading::{
-    NO_STACK, SHORT_WAITS, SINGLE_WAITS, WAIT_COUNT, WAIT_KIND, WAIT_OBJECT, WAIT_TIME, WAKER,
+    BLOCKING_TIME, IDLE, LOCK_IN_PASSING, NO_STACK, SHORT_WAITS, SINGLE_WAITS, UNKNOWN_HOLDER, WAIT_COUNT,
+    WAIT_KIND, WAIT_OBJECT, WAIT_TIME, WAKER,
 };
 use farprof_wire::{StackEnd, TIME_STEP_NS, ThreadId};
 use rustc_hash::FxHashMap;
@@ -55,7 +56,25 @@ pub struct WaitSite {
     pub wait_kind: Value,
     pub wait_time: u64,
     pub wait_count: u64,
+    /// `None` if that is not known.
+    pub idle: Option<bool>,
 }
+
+/// A place in the program, where a thread was while others waited for it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct Holder {
+    #[serde(flatten)]
+    pub frame: WaitFrame,
+    /// Its name.
+    pub thread: Value,
+    /// Of the others' waits.
+    pub wait_kind: Value,
+    pub blocking_time: u64,
+}
+
+/// The value of each key, the program's own frame, and the sums of the first two metrics.
+type SiteSums<const KEYS: usize> = (([Value; KEYS], WaitFrame), [u64; 2]);
 
 impl From<&Place<'_>> for WaitFrame {
     fn from(place: &Place) -> Self {
@@ -75,6 +94,7 @@ pub(crate) fn is_openmp_runtime(module: &str) -> bool {
 /// Whether code is the system's or a language's, through which every program waits alike.
 pub(crate) fn is_runtime(function: &str, module: &str) -> bool {
     const MODULES: [&str; 7] = ["[", "libc.", "libc-", "libpthread", "ld-", "libstdc++", "libc++"];
+    const PYTHON_MODULES: [&str; 4] = ["threading.py", "queue.py", "selectors.py", "asyncio/"];
     const FUNCTIONS: [&str; 12] = [
         "__",
         "_start",
@@ -90,7 +110,7 @@ pub(crate) fn is_runtime(function: &str, module: &str) -> bool {
         "syscall",
     ];
     is_openmp_runtime(module)
-        || MODULES.iter().any(|name| module.starts_with(name))
+        || MODULES.iter().chain(&PYTHON_MODULES).any(|name| module.starts_with(name))
         || FUNCTIONS.iter().any(|name| function.trim_start_matches(['<', '&']).starts_with(name))
 }
 
@@ -199,23 +219,60 @@ impl Profile {
 
     /// Waits by their kind and by the program's own line that led to them, the most time first.
     pub fn wait_sites(&self, query: &Query) -> Result<Vec<WaitSite>> {
-        let kind = self.label_keys.iter().find(|key| *key == WAIT_KIND).map(|key| Key::named(key));
-        let keys: Vec<Key> = kind.into_iter().chain(FRAME_KEYS).collect();
-        let mut sums = FxHashMap::<(Value, WaitFrame), [u64; 2]>::default();
-        self.walk_stacks(&self.waits_query(query)?, &keys, |weighed| {
-            let kind = weighed.group.first().cloned().unwrap_or(Value::Missing);
-            let sum = sums.entry((kind, site_of(weighed.stack).1.place().into())).or_default();
-            add_each(sum, weighed.values);
-            Ok::<_, Error>(())
-        })?;
-        let mut sums: Vec<_> = sums.into_iter().collect();
-        sums.sort_by(|a, b| b.1.cmp(&a.1).then_with(|| a.0.cmp(&b.0)));
-        let site = |((wait_kind, frame), [wait_time, wait_count]): ((Value, WaitFrame), [u64; 2])| WaitSite {
+        let sums = self.sums_by_site(&self.waits_query(query)?, [WAIT_KIND, IDLE])?;
+        let site = |(([wait_kind, idle], frame), [wait_time, wait_count]): SiteSums<2>| WaitSite {
             frame,
             wait_kind,
             wait_time,
             wait_count,
+            idle: idle.to_string().parse().ok(),
         };
         Ok(sums.into_iter().map(site).collect())
+    }
+
+    /// Who held up the waits that delayed work, the most time first.
+    pub fn holders(&self, query: &Query) -> Result<Vec<Holder>> {
+        if self.metric(BLOCKING_TIME).is_none() || !self.keys().contains(&IDLE) {
+            return Ok(Vec::new());
+        }
+        let mut query = Query { metrics: vec![BLOCKING_TIME.to_owned()], ..query.clone() };
+        if query.filters.iter().all(|filter| filter.key.name() != IDLE) {
+            query.set("filter", &format!("{IDLE}=false"))?;
+        }
+        let holder = |(([thread, wait_kind], frame), [blocking_time, _]): SiteSums<2>| Holder {
+            thread: if [UNKNOWN_HOLDER, LOCK_IN_PASSING].contains(&&*frame.function) {
+                Value::Missing
+            } else {
+                thread
+            },
+            frame,
+            wait_kind,
+            blocking_time,
+        };
+        Ok(self.sums_by_site(&query, [Key::ThreadName.name(), WAIT_KIND])?.into_iter().map(holder).collect())
+    }
+
+    /// The most weight first. A key that the profile lacks has no value.
+    fn sums_by_site<const KEYS: usize>(
+        &self,
+        query: &Query,
+        names: [&str; KEYS],
+    ) -> Result<Vec<SiteSums<KEYS>>> {
+        let known = self.keys();
+        let keys = names.iter().filter(|name| known.contains(name)).map(|name| Key::named(name));
+        let mut sums = FxHashMap::<([Value; KEYS], WaitFrame), [u64; 2]>::default();
+        self.walk_stacks(query, &keys.chain(FRAME_KEYS).collect::<Vec<_>>(), |weighed| {
+            let mut group = weighed.group.iter().cloned();
+            let values = names
+                .map(|name| known.contains(&name).then(|| group.next()).flatten().unwrap_or(Value::Missing));
+            add_each(
+                sums.entry((values, site_of(weighed.stack).1.place().into())).or_default(),
+                weighed.values,
+            );
+            Ok::<_, Error>(())
+        })?;
+        let mut sums: Vec<_> = sums.into_iter().collect();
+        sums.sort_by(|a, b| b.1.cmp(&a.1).then_with(|| a.0.cmp(&b.0)));
+        Ok(sums)
     }
 }

@@ -7,6 +7,7 @@ mod cells;
 mod counted;
 mod diff;
 mod export;
+mod holders;
 mod listing;
 mod memory;
 mod output;

@@ -104,10 +104,14 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     performance_snapshot::write_counters(output, sources)?;
     let memory = Memory::of(profile, query, summary)?;
     memory.iter().try_for_each(|memory| memory.write(output))?;
+    let threading = Threading::of(profile, query)?;
+    if let Some(threading) = &threading {
+        threading.write_delays(output)?;
+    }
     if advice.is_none() && memory.is_none_or(|memory| !memory.has_sites()) {
         write_hot_functions(output, profile, query, summary)?;
     }
-    if let Some(threading) = Threading::of(profile, query)? {
+    if let Some(threading) = threading {
         threading.write(output)?;
     }
     write_hosts(output, summary)?;

@@ -3,17 +3,20 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use farprof_profile::{Concurrency, Key, Profile, Query, WaitSite};
+use farprof_profile::{Concurrency, Holder, Key, Profile, Query, WaitSite};
 use farprof_wire::metrics::{CPU_TIME, SAMPLES};
 use farprof_wire::threading::{WAIT_KIND, WAIT_TIME};
 use serde::Serialize;
 
+use crate::holders::write_holders;
 use crate::text::{Grid, shorten};
 use crate::units::{count, percent};
 use crate::waits::{duration, line_of};
 use crate::{Output, Result};
 
-const LISTED_SITES: usize = 6;
+const LISTED_SITES: usize = 5;
+const LISTED_IDLE_SITES: usize = 3;
+const LISTED_HOLDERS: usize = 4;
 const HISTOGRAM_ROWS: usize = 8;
 const BAR_WIDTH: f64 = 30.0;
 const NAME_WIDTH: usize = 60;
@@ -27,9 +30,22 @@ pub(crate) struct Threading {
     wait_time_with_estimated_stack: u64,
     /// Of waits that are not for a CPU.
     wait_time_with_no_stack: u64,
+    /// Of the waits that are known to have delayed work.
+    delay_time: u64,
+    /// Those that delayed work come first.
     wait_sites: Vec<WaitSite>,
+    #[serde(serialize_with = "serialize_holders")]
+    holders: Vec<Holder>,
     #[serde(flatten)]
     concurrency: Concurrency,
+}
+
+fn serialize_holders<S: serde::Serializer>(holders: &[Holder], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(holders.iter().take(2 * LISTED_HOLDERS))
+}
+
+fn is_delay(site: &WaitSite) -> bool {
+    site.idle == Some(false)
 }
 
 pub(crate) fn has_kinds_of_waits(profile: &Profile) -> bool {
@@ -53,9 +69,13 @@ impl Threading {
         }
         let waits = &Query { limit: None, sort: None, ..profile.waits_query(query)? };
         let kinds = profile.table_by(waits, vec![Key::named(WAIT_KIND)])?;
-        let mut wait_sites = profile.wait_sites(waits)?;
+        let (mut wait_sites, others): (Vec<_>, Vec<_>) =
+            profile.wait_sites(waits)?.into_iter().partition(is_delay);
+        let delay_time = wait_sites.iter().fold(0, |sum: u64, site| sum.saturating_add(site.wait_time));
         let (wait_time_with_estimated_stack, wait_time_with_no_stack) = profile.doubted_wait_time(waits)?;
         wait_sites.truncate(LISTED_SITES);
+        let room = LISTED_IDLE_SITES.max(LISTED_SITES + 1 - wait_sites.len());
+        wait_sites.extend(others.into_iter().take(room));
         Ok(Some(Self {
             wait_time: kinds.totals[0],
             wait_time_by_kind: kinds
@@ -66,9 +86,18 @@ impl Threading {
                 .collect(),
             wait_time_with_estimated_stack,
             wait_time_with_no_stack,
+            delay_time,
             wait_sites,
+            holders: profile.holders(waits)?,
             concurrency: profile.concurrency(query)?,
         }))
+    }
+
+    /// What leads the summary: the waits that delayed work, and who held them up.
+    pub fn write_delays(&self, output: &mut Output) -> io::Result<()> {
+        let delays: Vec<_> = self.wait_sites.iter().filter(|site| is_delay(site)).collect();
+        write_sites("Work waits in", &delays, self.delay_time, output)?;
+        write_holders(&self.holders, LISTED_HOLDERS, output)
     }
 
     pub fn write(&self, output: &mut Output) -> io::Result<()> {
@@ -110,25 +139,10 @@ impl Threading {
         if self.wait_sites.is_empty() {
             return Ok(());
         }
-        let names = ["Waits in", "Kind", "Line"].map(str::to_owned).to_vec();
-        let mut grid = Grid::new([WAIT_TIME, "%", "Waits"].map(str::to_owned).to_vec(), names);
-        for site in &self.wait_sites {
-            let numbers = vec![
-                duration(site.wait_time),
-                percent(site.wait_time, self.wait_time),
-                count(site.wait_count),
-            ];
-            grid.push(
-                numbers,
-                vec![
-                    site.frame.function.clone(),
-                    site.wait_kind.to_string(),
-                    line_of(&site.frame).unwrap_or_default(),
-                ],
-            );
-        }
-        writeln!(output.out)?;
-        grid.write(output)?;
+        let others: Vec<_> = self.wait_sites.iter().filter(|site| !is_delay(site)).collect();
+        // An older result does not say which waits are idle.
+        let heading = if others.iter().any(|site| site.idle.is_some()) { "Idle in" } else { "Waits in" };
+        write_sites(heading, &others, self.wait_time.saturating_sub(self.delay_time), output)?;
         let mut kinds: Vec<_> = self.wait_time_by_kind.iter().collect();
         kinds.sort_by_key(|(_, time)| std::cmp::Reverse(**time));
         let kinds: Vec<_> =
@@ -172,4 +186,25 @@ impl Threading {
         writeln!(output.out)?;
         grid.write(output)
     }
+}
+
+fn write_sites(heading: &str, sites: &[&WaitSite], total: u64, output: &mut Output) -> io::Result<()> {
+    if sites.is_empty() {
+        return Ok(());
+    }
+    let names = [heading, "Kind", "Line"].map(str::to_owned).to_vec();
+    let mut grid = Grid::new([WAIT_TIME, "%", "Waits"].map(str::to_owned).to_vec(), names);
+    for site in sites {
+        let numbers = vec![duration(site.wait_time), percent(site.wait_time, total), count(site.wait_count)];
+        grid.push(
+            numbers,
+            vec![
+                site.frame.function.clone(),
+                site.wait_kind.to_string(),
+                line_of(&site.frame).unwrap_or_default(),
+            ],
+        );
+    }
+    writeln!(output.out)?;
+    grid.write(output)
 }

@@ -9,6 +9,7 @@ use farprof_wire::threading::{WAIT_KIND, WAIT_OBJECT, WAIT_TIME, WAKER};
 use serde_json::{Value as Json, json};
 
 use crate::cells::lower_bounds;
+use crate::holders::write_holders;
 use crate::tables::{introduce, key_headings, say_omitted};
 use crate::text::{Grid, shorten};
 use crate::units::{count, counted, percent, quantity};
@@ -62,6 +63,7 @@ pub fn write_waits(profile: &Profile, query: &Query, output: &mut Output) -> Res
         for key in [WAIT_KIND, WAIT_OBJECT, WAKER] {
             write_by_label(profile, query, key, output)?;
         }
+        write_holders(&profile.holders(query)?, LISTED_VALUES, output)?;
         writeln!(output.out)?;
         output.heading("Longest waits")?;
         waits.iter().try_for_each(|wait| write_wait(profile, wait, output))?;

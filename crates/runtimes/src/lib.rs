@@ -148,6 +148,11 @@ impl Runtimes {
         chunks
     }
 
+    /// The name of a frame that a runtime has made.
+    pub fn name_of(&mut self, frame: Frame) -> Option<names::Name> {
+        self.runtimes.iter_mut().find_map(|runtime| runtime.names()?.get(frame).cloned())
+    }
+
     /// For a runtime whose frames also arrive by another way than a sampled stack.
     fn get<R: Runtime>(&mut self) -> Option<&mut R> {
         self.runtimes.iter_mut().find_map(|runtime| (&mut **runtime as &mut dyn Any).downcast_mut())

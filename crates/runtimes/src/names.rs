@@ -76,6 +76,12 @@ impl FrameNames {
         frame.address >= self.first
     }
 
+    /// `None` for a frame that is not in this table.
+    pub fn get(&self, frame: Frame) -> Option<&Name> {
+        let entry = self.names.get(frame.address.checked_sub(self.first)? as usize)?;
+        (frame.module == self.module).then_some(&entry.0)
+    }
+
     fn entry(&mut self, address: u64) -> Option<&mut (Name, Option<u32>)> {
         self.names.get_mut(address.checked_sub(self.first)? as usize)
     }

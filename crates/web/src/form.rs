@@ -15,6 +15,7 @@ pub struct Form {
     env: String,
     push: bool,
     pid: String,
+    children: bool,
     intrusive: bool,
     analysis: String,
     duration: String,
@@ -83,7 +84,11 @@ impl Form {
             Subject::Attach if self.pid.trim().is_empty() => {
                 return Err("pick a process to attach to".to_owned());
             }
-            Subject::Attach => vec![if_given("--pid", &self.pid), flag("--intrusive", self.intrusive)],
+            Subject::Attach => vec![
+                if_given("--pid", &self.pid),
+                flag("--children", self.children),
+                flag("--intrusive", self.intrusive),
+            ],
             Subject::System => vec![flag("--system", true)],
         };
         let options = [

@@ -16,6 +16,8 @@ pub struct Plan {
     pub start_paused: bool,
     /// Allows methods that stop or trap the threads of a process that we did not launch.
     pub intrusive: bool,
+    /// Also attaches to the descendants that the subject's processes already have.
+    pub children: bool,
     /// Starts a new segment this often, besides whenever the tables are full.
     pub segment_seconds: Option<f64>,
     pub naming: Naming,

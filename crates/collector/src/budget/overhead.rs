@@ -27,6 +27,11 @@ impl Chore {
     /// Listing the members of a cgroup.
     pub const MEMBERS: Self = Self(1);
 
+    /// Reading the owners of locks that have waiters.
+    pub const LOCK_OWNERS: Self = Self(2);
+    /// Reading the titles of processes.
+    pub const TITLES: Self = Self(1);
+
     /// How long after a round that took `cost` the next may begin.
     pub const fn interval_after(self, cost: u64) -> u64 {
         cost * 100 / self.0
@@ -41,6 +46,8 @@ const _: () = assert!(
         + Chore::RESIDENT_SIZE.0
         + Chore::CENSUS.0
         + Chore::MEMBERS.0
+        + Chore::LOCK_OWNERS.0
+        + Chore::TITLES.0
         <= MAX_CHORES_PERCENT
 );
 

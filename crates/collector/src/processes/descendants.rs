@@ -2,14 +2,32 @@
 
 use farprof_sys::clock::Monotonic;
 use farprof_sys::{clock, procfs};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::MILLISECOND;
 use crate::budget::overhead::Chore;
-use crate::subject::is_agent;
+use crate::subject::{is_agent, is_running};
 
 /// A container may show a made-up newest pid, so we also look this often.
 const SCAN_INTERVAL: u64 = 100 * MILLISECOND;
+
+/// The running descendants of `pids`, other than those and the agent's own processes.
+pub fn existing_descendants(pids: &[u32]) -> Vec<u32> {
+    let mut children = FxHashMap::<u32, Vec<u32>>::default();
+    for pid in procfs::pids() {
+        children.entry(procfs::parent_of(pid).unwrap_or(0)).or_default().push(pid);
+    }
+    let (mut found, mut parents) = (Vec::new(), pids.to_vec());
+    while let Some(parent) = parents.pop() {
+        let own = children.remove(&parent).unwrap_or_default();
+        for child in own.into_iter().filter(|pid| !pids.contains(pid) && is_running(*pid) && !is_agent(*pid))
+        {
+            found.push(child);
+            parents.push(child);
+        }
+    }
+    found
+}
 
 #[derive(Default)]
 pub struct Descendants {

@@ -4,6 +4,7 @@ pub mod debug_tables;
 pub mod descendants;
 pub mod files;
 pub mod live_stacks;
+pub mod title;
 
 use std::cell::RefCell;
 use std::io::ErrorKind;
@@ -57,6 +58,11 @@ impl<'a> Processes<'a> {
         origin: Origin,
     ) {
         self.capture.map_trampolines(pid, mapped, module, origin);
+    }
+
+    /// Makes `title` the name of all of a process's samples.
+    pub fn set_title(&mut self, pid: u32, title: &str) {
+        self.capture.tasks.rename_process(pid, title, &mut self.capture.writer);
     }
 
     /// Takes a module's `.debug_frame`, which the host has found.

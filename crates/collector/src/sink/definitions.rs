@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use farprof_capture::Moment;
+use farprof_capture::{Moment, Unwound};
 use farprof_wire::threading::TASK;
 use farprof_wire::{
     Frame, LabelsId, Process, ProcessId, Series, SeriesId, StackEnd, StackId, Thread, ThreadId,
@@ -46,6 +46,14 @@ impl Sink {
     /// The stack that is only this frame.
     pub fn bare_stack(&mut self, frame: Frame) -> StackId {
         self.capture.writer.stack(StackEnd::Unstated, &[frame])
+    }
+
+    pub fn intern(&mut self, stack: &Unwound) -> StackId {
+        self.capture.writer.stack(stack.end, stack.frames.iter().rev())
+    }
+
+    pub fn intern_last_stack(&mut self) -> StackId {
+        self.capture.intern_last_stack()
     }
 
     #[inline]

@@ -1,6 +1,7 @@
 //! The sources of data, one directory each. None imports another: what they share is a level up.
 
 pub mod calls;
+pub mod children;
 pub mod counters;
 pub mod cpu;
 pub mod events;
@@ -14,3 +15,4 @@ pub mod ptrace;
 pub mod replay;
 pub mod resident;
 pub mod switches;
+pub mod titles;

@@ -6,6 +6,7 @@ use farprof_capture::Tasks;
 use farprof_unwind::Memory;
 
 use super::descriptors::Descriptors;
+use super::role::Roles;
 use super::variables::Variables;
 use crate::arch;
 use farprof_sys::clock::RunClock;
@@ -13,7 +14,7 @@ use farprof_sys::clock::RunClock;
 /// `poll` or `select` on more than this is not looked into.
 const MAX_POLLED: u64 = 8;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum WaitKind {
     /// A mutex, condition, semaphore or file lock.
     Lock,
@@ -78,7 +79,7 @@ impl WaitKind {
     }
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Cause {
     pub kind: WaitKind,
     pub object: Option<String>,
@@ -187,17 +188,22 @@ impl From<Cause> for LateCause {
 pub struct Objects {
     descriptors: Descriptors,
     variables: Variables,
+    pub roles: Roles,
 }
 
 impl Objects {
     pub fn new(clock: RunClock) -> Self {
-        Self { descriptors: Descriptors::new(clock), variables: Variables::default() }
+        Self {
+            descriptors: Descriptors::new(clock),
+            variables: Variables::default(),
+            roles: Roles::default(),
+        }
     }
 }
 
 impl Blocked {
     pub fn cause(&self, memory: &mut impl Memory, objects: &mut Objects, tasks: &Tasks) -> LateCause {
-        let Objects { descriptors, variables } = objects;
+        let Objects { descriptors, variables, .. } = objects;
         const FUTEX_PRIVATE: u64 = libc::FUTEX_PRIVATE_FLAG as u64;
         let [first, second, third] = self.arguments;
         let named = |kind, object| Cause { kind, object: Some(object) };

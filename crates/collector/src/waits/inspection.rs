@@ -10,6 +10,7 @@ use farprof_sys::{clock, procfs};
 use farprof_unwind::{Arch, Memory, Registers, StackCopy};
 
 use super::cause::{Blocked, BlockingCall, Objects, WaitKind};
+use super::role::Role;
 use super::site::{Inspection, WaitSite};
 use crate::MILLISECOND;
 use crate::budget::overhead::Chore;
@@ -124,7 +125,7 @@ pub fn inspect(pid: u32, tid: u32, objects: &mut Objects, sink: &mut Sink) -> Op
             return Some(Inspection {
                 from,
                 until: sink.now(),
-                site: WaitSite { stack: None, cause, task: None },
+                site: WaitSite { stack: None, role: Role::of_kind(cause.cause.kind), cause, task: None },
             });
         }
         Err(error) => {
@@ -154,8 +155,11 @@ pub fn inspect(pid: u32, tid: u32, objects: &mut Objects, sink: &mut Sink) -> Op
         // A stopped thread still shows the call that the signal took it out of.
         blocked.hint = Some(WaitKind::Stopped);
     }
-    let cause = blocked.cause(&mut memory, objects, sink.tasks());
-    let site = WaitSite { stack, cause, task: sink.task_at(tid, from) };
+    let mut cause = blocked.cause(&mut memory, objects, sink.tasks());
+    let role = stack
+        .as_ref()
+        .map_or(Role::Unknown, |stack| objects.roles.of(tid, &blocked, &mut cause.cause, stack, sink));
+    let site = WaitSite { stack, cause, role, task: sink.task_at(tid, from) };
     Some(Inspection { from, until, site: if is_native { site } else { site.without_callers() } })
 }
 

@@ -3,6 +3,9 @@
 pub mod cause;
 mod descriptors;
 pub mod inspection;
+mod nesting;
+pub mod owners;
+pub mod role;
 pub mod rows;
 pub mod schedstat;
 pub mod site;

@@ -6,6 +6,7 @@ use farprof_capture::Unwound;
 use farprof_wire::StackEnd;
 
 use super::cause::LateCause;
+use super::role::Role;
 use super::rows::Detail;
 
 /// Where a thread blocked, and on what.
@@ -13,6 +14,7 @@ use super::rows::Detail;
 pub struct WaitSite {
     pub stack: Option<Unwound>,
     pub cause: LateCause,
+    pub role: Role,
     pub task: Option<Arc<str>>,
 }
 
@@ -26,7 +28,13 @@ pub struct Inspection {
 
 impl WaitSite {
     pub fn into_detail(self, end: u64) -> Detail {
-        Detail { stack: self.stack, cause: self.cause.for_wait_until(end), waker: None, task: self.task }
+        Detail {
+            stack: self.stack,
+            cause: self.cause.for_wait_until(end),
+            role: self.role,
+            waker: None,
+            task: self.task,
+        }
     }
 
     /// For a thread that may have run while its stack was read. Only the innermost frame is kept, since the

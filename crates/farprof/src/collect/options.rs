@@ -101,6 +101,9 @@ pub struct AttachOptions {
     /// Every process of this name
     #[arg(long, value_name = "NAME")]
     pub process: Option<String>,
+    /// With --pid or --process, also the descendants that run already
+    #[arg(long)]
+    pub children: bool,
     /// Every process of a systemd unit, across restarts
     #[arg(long, value_name = "NAME")]
     pub unit: Option<String>,

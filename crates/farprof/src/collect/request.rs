@@ -42,6 +42,7 @@ pub fn build(options: &Options, several_targets: bool) -> Result<Collect> {
         cpus: options.cpu.as_deref().map(cpu_list).transpose()?.unwrap_or_default(),
         start_paused: options.start_paused || options.resume_after.is_some(),
         intrusive: options.attach.intrusive,
+        children: options.attach.children,
         segment_seconds: segment_length(options).map(|length| length.as_secs_f64()),
         naming: options.symbols.naming(),
     };
@@ -104,6 +105,10 @@ fn work(options: &Options) -> Result<Work> {
     let attach = &options.attach;
     let mut names = [&attach.process, &attach.unit, &attach.cgroup].into_iter().flatten();
     require(names.all(|name| !name.trim().is_empty()), "the name to attach to is empty\nGive a name.")?;
+    require(
+        !attach.children || !attach.pid.is_empty() || attach.process.is_some(),
+        "--children goes with --pid or --process\nLeave it out: anything else includes its children already.",
+    )?;
     let subjects = [
         (!attach.pid.is_empty()).then(|| Subject::Pids(attach.pid.clone())),
         attach.process.clone().map(Subject::ProcessName),

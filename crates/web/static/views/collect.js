@@ -160,6 +160,7 @@ export function collectView(onStart) {
       { class: "fields", hidden: true },
       h("div", { class: "group" }, field("Process ID", "pid"), list),
       processes,
+      checkbox("Also its running children", "children"),
       checkbox("Allow methods that stop its threads", "intrusive"),
     ),
     system: h(

@@ -85,7 +85,8 @@ impl Thread {
             for done in (0..nanoseconds).step_by(piece as usize) {
                 let (left, detail) = (nanoseconds - done, Detail::bare(kind));
                 let (at, nanoseconds) = (self.at(tid, left - left.min(piece) / 2), left.min(piece));
-                waits.write(WaitRow { at, nanoseconds, count: 0, is_single: false, detail }, sink);
+                waits
+                    .write(WaitRow { at, nanoseconds, count: 0, is_single: false, like: None, detail }, sink);
             }
         }
     }
@@ -132,6 +133,7 @@ impl Thread {
                 nanoseconds,
                 count: 1,
                 is_single: false,
+                like: None,
                 detail,
             });
             // Only now is the account up to date.

@@ -88,7 +88,7 @@ impl SwitchStacks {
         } else {
             blocked.call = None;
         }
-        let cause = blocked.cause(&mut copy, objects, sink.tasks());
+        let mut cause = blocked.cause(&mut copy, objects, sink.tasks());
 
         // Kernel frames stay only where they say more than the kind does.
         let tells_more = matches!(stack_sample.user, UserStack::None)
@@ -100,8 +100,10 @@ impl SwitchStacks {
             stack_sample.kernel.len()
         };
         stack_sample.kernel = &stack_sample.kernel[first_kept..];
+        let stack = sink.unwind(&stack_sample).clone();
         WaitSite {
-            stack: Some(sink.unwind(&stack_sample).clone()),
+            role: objects.roles.of(at.tid, &blocked, &mut cause.cause, &stack, sink),
+            stack: Some(stack),
             cause,
             task: sink.task_at(at.tid, at.time),
         }
@@ -145,8 +147,12 @@ impl WakeUps {
         Some(u32::from_ne_bytes(*sample.raw.get(self.woken_offset..)?.first_chunk()?))
     }
 
+    pub fn is_by_interrupt(sample: &PerfSample, at: Moment) -> bool {
+        at.tid == 0 || sample.raw.get(2).is_some_and(|flags| flags & IN_INTERRUPT != 0)
+    }
+
     pub fn waker(&mut self, sample: &PerfSample, at: Moment, sink: &Sink) -> String {
-        if at.tid == 0 || sample.raw.get(2).is_some_and(|flags| flags & IN_INTERRUPT != 0) {
+        if Self::is_by_interrupt(sample, at) {
             return "[interrupt]".to_owned();
         }
         // A thread wakes whoever joins it after it has lost its id.

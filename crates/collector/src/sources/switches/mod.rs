@@ -2,6 +2,7 @@
 //! kernel's samples where we have the rights, and from looks at the blocked threads.
 
 mod audit;
+mod blocking;
 mod bursts;
 mod busy;
 mod duty_cycle;
@@ -18,10 +19,11 @@ use farprof_sys::procfs;
 
 use farprof_wire::metrics::{CPU_TIME, SAMPLES};
 use farprof_wire::threading::{BUSY_CPUS, WAIT_COUNT, WAIT_TIME};
-use farprof_wire::{LabelsId, Metric, Series, SeriesId, ThreadId, Unit};
+use farprof_wire::{LabelsId, Metric, Series, SeriesId, ThreadId, UNKNOWN_CPU, Unit};
 use rustc_hash::FxHashSet;
 
 use self::audit::Reading;
+use self::blocking::Blocking;
 use self::bursts::Bursts;
 use self::duty_cycle::DutyCycle;
 use self::kernel_side::{SwitchStacks, WakeUps};
@@ -57,6 +59,9 @@ pub struct Switches {
     /// Of CPU time while the timer rested, under the stacks of the samples that followed.
     rested: SeriesId,
     wakers: Option<(EventId, WakeUps)>,
+    /// Wake-ups cost far less than stacks, so they are left out only in a storm of switches.
+    are_wakers_muted: bool,
+    blocking: Blocking,
     bursts: Bursts,
     duty_cycle: DutyCycle,
     objects: Objects,
@@ -130,6 +135,8 @@ impl Switches {
             clock,
             stacks,
             wakers,
+            are_wakers_muted: false,
+            blocking: Blocking::new(sink),
             bursts: Bursts::new(),
             duty_cycle: DutyCycle::default(),
             objects: Objects::new(sink.clock()),
@@ -149,6 +156,7 @@ impl Switches {
     fn write(&mut self, sink: &mut Sink) {
         let totals = &mut self.states.totals;
         for row in totals.waits.drain(..) {
+            self.blocking.add_wait(&row, sink);
             self.waits.write(row, sink);
         }
         for row in totals.unsampled.drain(..) {
@@ -193,6 +201,8 @@ impl Switches {
         let even_if_running = self.stacks.is_none() || self.bursts.is_short(sink.now());
         let Some(pid) = self.states.wants_inspection(tid, even_if_running) else { return false };
         if let Some(inspection) = inspect(pid, tid, &mut self.objects, sink) {
+            self.blocking
+                .found(Moment { time: inspection.from, pid, tid, cpu: UNKNOWN_CPU }, &inspection.site);
             self.states.inspected(tid, inspection);
         }
         true
@@ -216,6 +226,7 @@ impl Switches {
         let states = &mut self.states;
         for tid in states.tids().into_iter().filter(|tid| !live.contains(tid)) {
             states.end(tid, cx.sink.now());
+            self.blocking.end(tid, cx.sink.now());
         }
         for (pid, tid) in followed {
             let time = cx.sink.now();
@@ -225,6 +236,7 @@ impl Switches {
                 Some(_) => State::Blocked,
             };
             states.begin(pid, tid, time, state, true);
+            self.blocking.enter(Moment { time, pid, tid, cpu: UNKNOWN_CPU }, state);
             states.audit_from(tid, scheduled_time(pid, tid));
         }
         if !left_out.is_empty() {
@@ -251,6 +263,8 @@ impl Switches {
         }
         (self.paused, self.end) = (true, None);
         self.write(cx.sink);
+        self.blocking.write(end, |_| None, cx.sink);
+        self.blocking.lose_track(end);
     }
 }
 
@@ -278,6 +292,9 @@ impl Source for Switches {
         let (at, states) = (record.at, &mut self.states);
         self.accounts.observe(record, sink);
         let past_end = self.end.filter(|end| at.time > *end);
+        if !self.paused && past_end.is_none() {
+            self.blocking.observe(record);
+        }
         match (&record.body, event) {
             _ if self.paused => {}
             (Body::SwitchIn | Body::SwitchOut { .. } | Body::Task(TaskEvent::Exit { .. }), _)
@@ -306,16 +323,26 @@ impl Source for Switches {
                 let most = if is_kept { (self.duty_cycle.factor() - 1) * cpu_ns } else { 0 };
                 let rested = states.unsampled(at).saturating_sub(cpu_ns).min(most);
                 states.cpu_sample(at, cpu_ns + rested);
+                if is_kept {
+                    self.blocking.sampled(at, cpu_ns + rested, sink);
+                }
                 self.write_rested(at, labels, rested, sink);
             }
             (Body::Sample(sample), Some(event)) => {
                 if let Some((_, stacks)) = self.stacks.as_mut().filter(|(own, _)| *own == event) {
                     self.bursts.spend(self.duty_cycle.is_fast);
-                    states.leaving(at.tid, stacks.site(sample, at, &mut self.objects, sink));
+                    let site = stacks.site(sample, at, &mut self.objects, sink);
+                    self.blocking.found(at, &site);
+                    states.leaving(at.tid, site);
                 } else if let Some((_, wakers)) = self.wakers.as_mut().filter(|(own, _)| *own == event)
                     && let Some(woken) = wakers.woken(sample)
                 {
                     states.woken(woken, at.time, || wakers.waker(sample, at, sink));
+                    self.blocking.woken(
+                        woken,
+                        at.time,
+                        (!WakeUps::is_by_interrupt(sample, at)).then_some(at.tid),
+                    );
                 }
             }
             (&Body::Task(TaskEvent::Fork { pid, tid, .. }), _) => {
@@ -344,10 +371,12 @@ impl Source for Switches {
         if self.paused {
             return;
         }
-        let details =
-            [self.stacks.as_ref().map(|stacks| stacks.0), self.wakers.as_ref().map(|wakers| wakers.0)];
         self.bursts.update(cx.sink.now(), |muted| {
-            details.iter().flatten().map(|event| cx.perf.set_muted(*event, muted)).sum()
+            let mutes_wakers = muted && self.duty_cycle.is_fast;
+            let has_changed = std::mem::replace(&mut self.are_wakers_muted, mutes_wakers) != mutes_wakers;
+            let wakers = self.wakers.as_ref().filter(|_| has_changed).map(|wakers| (wakers.0, mutes_wakers));
+            let stacks = self.stacks.as_ref().map(|stacks| (stacks.0, muted));
+            stacks.into_iter().chain(wakers).map(|(event, muted)| cx.perf.set_muted(event, muted)).sum()
         });
         self.duty_cycle.update(cx.sink.now(), |muted| {
             self.clock.events().iter().map(|event| cx.perf.set_muted(*event, muted)).sum()
@@ -363,6 +392,7 @@ impl Source for Switches {
         self.states.totals.inspection_interval = rounds.interval();
         rounds.work(now, |tid| self.inspect(tid, cx.sink));
         self.rounds = rounds;
+        self.blocking.read_owners(cx.sink);
     }
 
     /// The last inspections are checked against later switch records, so they come before the events stop.
@@ -386,6 +416,7 @@ impl Source for Switches {
         self.states.settle(time, if holds { HOLD_FOR_WAKER } else { SECOND / 10 });
         self.match_tasks(cx);
         self.write(cx.sink);
+        self.blocking.write(time, |tid| self.states.site_of(tid, time), cx.sink);
         self.accounts.slack = self.states.most_unwritten();
         self.accounts.tick(cx.sink);
         if let Some((_, wakers)) = &mut self.wakers {

@@ -113,18 +113,19 @@ impl Class {
                 (time_left, count_left) = (time_left - nanoseconds, count_left - count);
                 // Evenly spaced draws, so that each seen wait gets about its share of every slice.
                 let draw = (part as f64 + offset) / parts as f64;
-                let detail = if draw < believed && !near.is_empty() {
+                let (detail, like) = if draw < believed && !near.is_empty() {
                     let sum = sums[near.start] + (sums[near.end] - sums[near.start]) * draw / believed;
                     let passed = sums[near.start + 1..near.end].partition_point(|before| *before <= sum);
-                    &self.seen_waits[near.start + passed].detail
+                    let seen_wait = &self.seen_waits[near.start + passed];
+                    (&seen_wait.detail, Some(seen_wait.time))
                 } else {
-                    bare
+                    (bare, None)
                 };
                 if let Some(row) = rows[first_row..].iter_mut().find(|row| row.detail == *detail) {
                     (row.nanoseconds, row.count) = (row.nanoseconds + nanoseconds, row.count + count);
                 } else {
                     let detail = detail.clone();
-                    rows.push(WaitRow { at: slice.at, nanoseconds, count, is_single: false, detail });
+                    rows.push(WaitRow { at: slice.at, nanoseconds, count, is_single: false, like, detail });
                 }
             }
         }
@@ -161,7 +162,14 @@ mod tests {
                 (fastrand::f64() < chance_of_sample, nanoseconds as f64 / INSPECTION_INTERVAL);
             let (class, detail) = (pool.count(nanoseconds, is_sampled), Detail::bare(kind));
             if is_sampled || fastrand::f64() < chance_of_inspection {
-                rows.push(WaitRow { at, nanoseconds, count: 1, is_single: true, detail: detail.clone() });
+                rows.push(WaitRow {
+                    at,
+                    nanoseconds,
+                    count: 1,
+                    is_single: true,
+                    like: None,
+                    detail: detail.clone(),
+                });
                 class.add_seen_wait(SeenWait {
                     detail,
                     time: at.time,

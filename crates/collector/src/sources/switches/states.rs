@@ -14,6 +14,7 @@ use super::busy::Busy;
 use super::pool::{Pool, SeenWait};
 use crate::spread::evenly;
 use crate::waits::cause::WaitKind;
+use crate::waits::role::Role;
 use crate::waits::rows::{Detail, WaitRow};
 use crate::waits::site::{Inspection, WaitSite};
 use crate::{MILLISECOND, SECOND};
@@ -201,11 +202,12 @@ impl Thread {
                 nanoseconds: end - ready,
                 count: 0,
                 is_single: true,
+                like: None,
                 detail,
             }
         });
         let nanoseconds = ready.unwrap_or(end) - at.time;
-        totals.waits.push(WaitRow { at, nanoseconds, count, is_single: true, detail });
+        totals.waits.push(WaitRow { at, nanoseconds, count, is_single: true, like: None, detail });
         totals.waits.extend(latency);
     }
 
@@ -388,7 +390,14 @@ impl States {
             let (waited, detail) = (gap.end - begin - ran, Detail::bare(WaitKind::Unknown));
             for (time, nanoseconds) in evenly(begin..gap.end, waited, MILLISECOND, MIN_SLICE) {
                 let (at, detail) = (thread.at(*tid, time), detail.clone());
-                self.totals.waits.push(WaitRow { at, nanoseconds, count: 0, is_single: false, detail });
+                self.totals.waits.push(WaitRow {
+                    at,
+                    nanoseconds,
+                    count: 0,
+                    is_single: false,
+                    like: None,
+                    detail,
+                });
             }
             (thread.unsampled_since, thread.last_ran, thread.written_until) = (begin, gap.end, gap.end);
             (thread.unsampled, thread.is_guessed) = (thread.unsampled + ran as i64, true);
@@ -433,7 +442,9 @@ impl States {
         thread.cpu = at.cpu;
         match (state, &mut thread.sampled) {
             (State::Running, sampled) => *sampled = None,
-            (State::Runnable, Some(sampled)) => sampled.cause = Detail::bare(WaitKind::Cpu).cause.into(),
+            (State::Runnable, Some(sampled)) => {
+                (sampled.cause, sampled.role) = (Detail::bare(WaitKind::Cpu).cause.into(), Role::Work);
+            }
             _ => {}
         }
         if !std::mem::replace(&mut thread.is_listed, true) {
@@ -453,6 +464,11 @@ impl States {
         if let Some(thread) = self.threads.get_mut(&tid).filter(|thread| thread.state == State::Blocked) {
             thread.woken.get_or_insert_with(|| (time, waker()));
         }
+    }
+
+    /// Where a thread has been waiting until `time`, if that is known.
+    pub fn site_of(&self, tid: u32, time: u64) -> Option<&WaitSite> {
+        self.threads.get(&tid).filter(|thread| thread.state != State::Running)?.site(time)
     }
 
     /// How many threads are running, counting the one that was sampled.
@@ -544,6 +560,7 @@ mod tests {
         WaitSite {
             stack: Some(Unwound { frames, end: StackEnd::Complete }),
             cause: Detail::bare(kind).cause.into(),
+            role: Role::of_kind(kind),
             task: None,
         }
     }
