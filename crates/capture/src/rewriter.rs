@@ -20,6 +20,8 @@ pub struct Walked<'a> {
     pub cursors: &'a mut Vec<Cursor>,
     pub memory: &'a mut dyn Memory,
     pub space: &'a AddressSpace,
+    /// The thread's name in its runtime, if that is news. The kernel keeps only 15 bytes of it, or none.
+    pub thread_name: Option<String>,
     pub(crate) unwinder: &'a mut Unwinder,
 }
 
@@ -30,6 +32,17 @@ impl Walked<'_> {
         self.cursors.clear();
         let trail = Trail { frames, cursors: self.cursors };
         *self.end = self.unwinder.walk_with(self.space, self.registers, &mut self.memory, trail, &rule_at);
+    }
+
+    /// For a runtime that unwinds its own code: appends the native frame at `from` and its callers, up to
+    /// the first whose address `is_own`. Gives the cursor of that one, or else why the stack ended.
+    pub fn resume_until(
+        &mut self,
+        from: Cursor,
+        frames: &mut Vec<Frame>,
+        is_own: impl Fn(u64) -> bool,
+    ) -> Result<Cursor, StackEnd> {
+        self.unwinder.resume_until(self.space, from, &mut self.memory, frames, &is_own)
     }
 }
 

@@ -98,11 +98,7 @@ impl Tasks {
                 if exec {
                     self.start_program(pid, name.clone(), AddressSpace::default());
                 }
-                let thread = self.thread(pid, tid);
-                thread.name.clone_from(&name);
-                if let Some(id) = thread.id {
-                    writer.rename_thread(id, name.clone());
-                }
+                self.rename_thread(pid, tid, name.clone(), writer);
                 let process = self.process(pid);
                 if pid == tid && process.name.is_empty() {
                     process.name = name;
@@ -128,6 +124,14 @@ impl Tasks {
             }
         }
         None
+    }
+
+    pub(crate) fn rename_thread(&mut self, pid: u32, tid: u32, name: String, writer: &mut ResultWriter) {
+        let thread = self.thread(pid, tid);
+        if let Some(id) = thread.id {
+            writer.rename_thread(id, name.clone());
+        }
+        thread.name = name;
     }
 
     /// Replaces whatever ran under `pid`, threads and all.

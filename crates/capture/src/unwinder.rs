@@ -144,6 +144,28 @@ impl Unwinder {
         }))
     }
 
+    /// See [`crate::Walked::resume_until`].
+    pub fn resume_until(
+        &mut self,
+        space: &AddressSpace,
+        from: Cursor,
+        memory: &mut impl Memory,
+        frames: &mut Vec<Frame>,
+        is_own: &dyn Fn(u64) -> bool,
+    ) -> Result<Cursor, StackEnd> {
+        let rule_at = &|address| is_own(address).then_some(Rule::Root);
+        let code = &mut WithRules { code: space.code(self.walker.arch, &mut self.rules), rule_at };
+        let mut own = None;
+        let end = self.walker.resume(from, code, memory, |frame, cursor| {
+            if is_own(cursor.address()) {
+                own = Some(*cursor);
+            } else {
+                frames.push(frame);
+            }
+        });
+        own.ok_or(stack_end(end))
+    }
+
     /// The callers of `anchor` as they are now, if they reach the root.
     pub fn callers_of(
         &mut self,

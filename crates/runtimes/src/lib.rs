@@ -8,6 +8,7 @@
 
 mod go;
 pub mod jit;
+mod memory;
 mod names;
 pub mod python;
 mod schedule;

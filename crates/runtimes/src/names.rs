@@ -11,6 +11,7 @@ use farprof_wire::{
     AddressLines, Doubt, Flushed, Frame, Module, ModuleId, ModuleKind, ModuleNames, NamesEncoder, Note,
     SealedChunk, SourceFrame, Symbol,
 };
+use rustc_hash::FxHashMap;
 
 use crate::Setup;
 
@@ -32,6 +33,27 @@ pub struct Name {
 impl Name {
     pub fn plain(function: impl Into<Arc<str>>) -> Self {
         Self { function: function.into(), owner: None, file: None, line: 0 }
+    }
+}
+
+/// Gives one frame to each function, file and line, whatever process or copy of the code it is in.
+pub struct Interner {
+    pub names: FrameNames,
+    frames: FxHashMap<Name, Frame>,
+}
+
+impl Interner {
+    pub fn new(names: FrameNames) -> Self {
+        Self { names, frames: FxHashMap::default() }
+    }
+
+    pub fn frame(&mut self, name: Name) -> Frame {
+        *self.frames.entry(name).or_insert_with_key(|name| self.names.add(Some(name.clone())))
+    }
+
+    /// See [`crate::Runtime::forget_old_frames`].
+    pub fn forget_old_frames(&mut self) {
+        self.frames.retain(|_, frame| self.names.holds(*frame));
     }
 }
 
@@ -110,7 +132,7 @@ impl FrameNames {
     }
 
     pub fn loss_note(&self) -> Option<Note> {
-        let text = "Some frames of Python or of generated code have no names: over 500,000 places in that code \
+        let text = "Some frames of interpreted or generated code have no names: over 500,000 places in that code \
                     were sampled, and the oldest were forgotten.";
         self.has_lost_names.then(|| Note { doubt: Doubt::Detail, text: text.to_owned() })
     }

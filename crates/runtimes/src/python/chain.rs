@@ -6,7 +6,7 @@ use farprof_cpython::Role;
 
 use super::code::Code;
 use super::code_cache::CodeCache;
-use super::memory::{FrameMemory, PAGE, read, read_word, word_at};
+use crate::memory::{FrameMemory, PAGE, read, read_word, word_at};
 
 const MAX_FRAMES: usize = 4096;
 

@@ -6,11 +6,10 @@ use std::sync::Arc;
 
 use farprof_cpython::{LENGTH, Layout};
 use farprof_wire::{Frame, SourceSpan};
-use rustc_hash::FxHashMap;
 
 use super::lines;
-use super::memory::{MAX_BYTES, read, read_vec, read_word, word_at};
-use crate::names::{FrameNames, Name};
+use crate::memory::{MAX_BYTES, read, read_vec, read_word, word_at};
+use crate::names::{Interner, Name};
 
 // In `bytes`, `str` and `tuple`. From 3.14 on, a tuple's first item is a word later.
 const BYTES_DATA: u64 = 32;
@@ -30,12 +29,6 @@ const MIN_CHECKS: u16 = 8;
 pub const NO_LINE: u32 = u32::MAX;
 
 pub type Header = [u8; 144];
-
-/// Gives one frame to each function, file and line, whatever process or code object it is in.
-pub struct Interner {
-    pub names: FrameNames,
-    pub frames: FxHashMap<Name, Frame>,
-}
 
 pub struct Code {
     /// Unique in its process. An address is not, since it can be reused.
@@ -184,9 +177,7 @@ impl Code {
         let Line { number, frame: known, .. } = self.lines.get(run).or(self.lines.last())?;
         if known.get().is_none_or(|frame| !interner.names.holds(frame)) {
             let name = Name { line: *number, ..self.name.clone() };
-            let frame =
-                interner.frames.entry(name).or_insert_with_key(|name| interner.names.add(Some(name.clone())));
-            known.set(Some(*frame));
+            known.set(Some(interner.frame(name)));
         }
         known.get()
     }

@@ -9,7 +9,7 @@ use farprof_cpython::Layout;
 use rustc_hash::FxHashMap;
 
 use super::code::{Code, Header};
-use super::memory::{PAGE, read, read_vec, word_at};
+use crate::memory::{PAGE, read, read_vec, word_at};
 
 /// The offset of an object's type.
 const TYPE: usize = 8;

@@ -24,7 +24,6 @@ mod history;
 mod interpreter;
 mod known_chains;
 mod lines;
-mod memory;
 mod process;
 mod reported;
 mod search;
@@ -38,11 +37,10 @@ use farprof_wire::{Doubt, Frame, ModuleId, ModuleKind, Note, SourceSpan, StackEn
 use rustc_hash::FxHashMap;
 
 use self::activation::{Rankings, RegisterRecovery};
-use self::code::Interner;
 use self::interpreter::Interpreter;
 use self::process::{Process, Sample};
 pub use self::reported::{ReportedFrame, ReportedPython};
-use crate::names::FrameNames;
+use crate::names::{FrameNames, Interner};
 use crate::{Context, Rewritten, Runtime, Setup};
 
 const UNKNOWN: &str = "[unknown Python]";
@@ -75,7 +73,7 @@ impl Python {
     pub fn new(setup: &mut Setup) -> Self {
         let names = FrameNames::new(ModuleKind::Named, "[python]", UNKNOWN, setup);
         Self {
-            interner: Interner { names, frames: FxHashMap::default() },
+            interner: Interner::new(names),
             keeps_interpreter: setup.keeps_interpreter,
             modules: FxHashMap::default(),
             processes: FxHashMap::default(),
@@ -142,8 +140,7 @@ impl Runtime for Python {
     }
 
     fn forget_old_frames(&mut self) {
-        let Interner { names, frames } = &mut self.interner;
-        frames.retain(|_, frame| names.holds(*frame));
+        self.interner.forget_old_frames();
     }
 
     fn tick(&mut self, tasks: &Tasks, is_last: bool, context: &mut Context) {

@@ -11,7 +11,7 @@ use super::activation::Activation;
 use super::chain::{LiveFrame, is_thread_state, read_chain, shared};
 use super::code_cache::CodeCache;
 use super::history::History;
-use super::memory::FrameMemory;
+use crate::memory::FrameMemory;
 
 const STATE_CANDIDATES: usize = 64;
 /// The most reads that are skipped between searches for a thread state that is not found.

@@ -32,6 +32,19 @@ pub fn word_at(bytes: &[u8], offset: usize) -> u64 {
     bytes.get(offset..).and_then(<[u8]>::first_chunk).map_or(0, |word| u64::from_le_bytes(*word))
 }
 
+/// The number in the `size` bytes at `offset`. Zero past the end.
+pub fn number_at(bytes: &[u8], offset: usize, size: usize) -> u64 {
+    let bytes = bytes.get(offset..).and_then(|bytes| bytes.get(..size)).unwrap_or_default();
+    bytes.iter().rfold(0, |number, byte| number << 8 | u64::from(*byte))
+}
+
+/// The bytes before the first zero, if there is one among the first `MOST`.
+pub fn read_c_string<const MOST: usize>(tid: u32, address: u64) -> Option<String> {
+    let mut bytes = [0; MOST];
+    let length = read_process(tid, address, &mut bytes).ok()?;
+    Some(std::ffi::CStr::from_bytes_until_nul(&bytes[..length]).ok()?.to_string_lossy().into_owned())
+}
+
 /// The blocks that hold a thread's frames. One system call copies them, so they show nearly one moment.
 #[derive(Default)]
 pub struct FrameMemory {
