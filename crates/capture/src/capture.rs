@@ -254,7 +254,8 @@ impl Capture {
         let Some(space) = self.tasks.space(at.pid) else { return false };
         let (end, cursors, unwinder) = (&mut self.unwound.end, &mut self.cursors, &mut self.unwinder);
         let thread_name = None;
-        let mut walked = Walked { at, is_still, end, registers, chain, cursors, memory, space, thread_name, unwinder };
+        let mut walked =
+            Walked { at, is_still, end, registers, chain, cursors, memory, space, thread_name, unwinder };
         let has_changed = rewriter.borrow_mut().rewrite(&mut walked, &mut self.unwound.frames);
         if let Some(name) = walked.thread_name {
             self.tasks.rename_thread(at.pid, at.tid, name, &mut self.writer);

@@ -41,8 +41,8 @@ pub fn pick_functions<'a>(typed: &str, names: &[&'a str]) -> Vec<&'a str> {
         return vec![exact];
     }
     let typed = crate::function_name(typed);
-    let qualified = format!("*::{typed}");
-    let fits = |name: &str| matches(&typed, name) || matches(&qualified, name);
+    let forms = ["", "*::", "*.", "*\\", "*#"].map(|qualifier| format!("{qualifier}{typed}"));
+    let fits = |name: &str| forms.iter().any(|form| matches(form, name));
     names.iter().copied().filter(|name| fits(name) || fits(&without_generics(name))).collect()
 }
 
@@ -64,5 +64,9 @@ mod tests {
         assert_eq!(pick_functions("parse", &names), ["parse"]);
         assert_eq!(pick_functions("parse", &names[1..]), ["json::parse"]);
         assert_eq!(pick_functions("Vec::push", &names), ["Vec<T>::push::<A>"]);
+        let methods = ["com.shop.Cart.total", "Shop\\Cart::total", "Cart#total", "subtotal"];
+        assert_eq!(pick_functions("total", &methods), methods[..3]);
+        assert_eq!(pick_functions("Cart.total", &methods), methods[..1]);
+        assert_eq!(pick_functions("Cart::total", &methods), methods[1..2]);
     }
 }

@@ -223,6 +223,10 @@ impl<'a> Locator<'a> {
             return give(names.marker(&module.name));
         }
         let (symbol, lines) = names.stored(index, module.module.kind, segment.index, frame.address);
+        // A runtime's own names are not symbols: `Cache.cold` is a method, and no part of a function.
+        let is_plain = module.module.kind == ModuleKind::Named
+            && module.name.starts_with('[')
+            && symbol.is_some_and(|symbol| symbol.owner.is_some());
         let module = symbol.and_then(|symbol| symbol.owner.as_deref()).unwrap_or(&module.name);
         let depths = match (inlined, lines.len().max(1)) {
             (Inlined::All, depth) => 0..depth,
@@ -234,6 +238,7 @@ impl<'a> Locator<'a> {
             let name = source.and_then(|source| source.function.as_ref());
             let name = name.or(symbol.filter(|_| depth == 0).and_then(|symbol| symbol.name.as_ref()));
             let function = match name {
+                Some(name) if is_plain => self.text(name),
                 Some(name) => {
                     *self.functions.entry(name.as_ptr().addr()).or_insert_with(|| names.function(name))
                 }

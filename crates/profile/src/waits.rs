@@ -95,6 +95,8 @@ pub(crate) fn is_openmp_runtime(module: &str) -> bool {
 pub(crate) fn is_runtime(function: &str, module: &str) -> bool {
     const MODULES: [&str; 7] = ["[", "libc.", "libc-", "libpthread", "ld-", "libstdc++", "libc++"];
     const PYTHON_MODULES: [&str; 4] = ["threading.py", "queue.py", "selectors.py", "asyncio/"];
+    // A Java frame's module is its package.
+    const JDK: [&str; 8] = ["libjvm.", "libjava.", "libjli.", "libnio.", "libnet.", "java.", "jdk.", "sun."];
     const FUNCTIONS: [&str; 12] = [
         "__",
         "_start",
@@ -110,7 +112,7 @@ pub(crate) fn is_runtime(function: &str, module: &str) -> bool {
         "syscall",
     ];
     is_openmp_runtime(module)
-        || MODULES.iter().chain(&PYTHON_MODULES).any(|name| module.starts_with(name))
+        || MODULES.iter().chain(&PYTHON_MODULES).chain(&JDK).any(|name| module.starts_with(name))
         || FUNCTIONS.iter().any(|name| function.trim_start_matches(['<', '&']).starts_with(name))
 }
 

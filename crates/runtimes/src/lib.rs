@@ -6,7 +6,9 @@
 //!
 //! Invariant: a runtime only reads the profiled process. It never stops it or writes to it.
 
+mod cache;
 mod go;
+mod hotspot;
 pub mod jit;
 mod memory;
 mod names;
@@ -17,7 +19,7 @@ use std::any::Any;
 
 use farprof_capture::{LoadedModule, Rewriter, TaskEvent, Tasks, Walked};
 use farprof_sys::clock::RunClock;
-use farprof_wire::{Flushed, Frame, ModuleId, Note, ResultWriter, SealedChunk, SourceSpan};
+use farprof_wire::{Doubt, Flushed, Frame, ModuleId, Note, ResultWriter, SealedChunk, SourceSpan};
 
 use self::names::FrameNames;
 use self::schedule::WakeSchedule;
@@ -25,7 +27,9 @@ use self::schedule::WakeSchedule;
 /// Each stack goes through these in order, until one gives [`Rewritten::Restructured`].
 fn all(setup: &mut Setup) -> Vec<Box<dyn Runtime>> {
     vec![
-        // First, since its unwind rules can lead to the frames that the others look for.
+        // It unwinds its own code, which `Jit` would take for unnamed.
+        Box::new(hotspot::HotSpot::new(setup)),
+        // Next, since its unwind rules can lead to the frames that the others look for.
         Box::new(jit::Jit::new(setup)),
         Box::new(python::Python::new(setup)),
         Box::new(go::Go::default()),
@@ -44,6 +48,11 @@ trait Runtime: Any {
     /// Puts its frames in a native stack, which is innermost first. It gets the stacks of all
     /// processes, so it must return quickly from those that are not its own.
     fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>, context: &mut Context) -> Rewritten;
+
+    /// What a thread with this stack waits for, if the runtime knows better than the system call shows.
+    fn wait(&self, _frames: &[Frame]) -> Option<RuntimeWait> {
+        None
+    }
 
     /// Whether the collector must keep checking for its samples even after they have stopped coming.
     fn polls_when_idle(&self) -> bool {
@@ -72,6 +81,18 @@ enum Rewritten {
     Restructured,
 }
 
+/// A wait in a runtime's own terms. To the kernel, each is a futex.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RuntimeWait {
+    /// To enter a monitor that another thread holds.
+    Monitor,
+    /// In a monitor, to be notified.
+    Notification,
+    Park,
+    Sleep,
+    Join,
+}
+
 /// What a runtime is made from.
 struct Setup<'a> {
     clock: RunClock,
@@ -89,6 +110,23 @@ struct Context {
     notes: Vec<Note>,
     /// The source of hot functions, to store in the result. Each has a module of its process.
     sources: Vec<(ModuleId, SourceSpan)>,
+}
+
+impl Context {
+    /// Says that `module` is `what`, which is not read. `known` says which versions are.
+    fn unknown_version(&mut self, module: &LoadedModule, what: &str, known: &str) {
+        let text =
+            format!("{} is {what}, whose frames farprof cannot read. {known}.", module.definition.path);
+        self.notes.push(Note { doubt: Doubt::Nothing, text });
+    }
+
+    fn unreadable(&mut self, language: &str) {
+        let text = format!(
+            "{language} frames are missing: this user may not read the process's memory, as under \
+             kernel.yama.ptrace_scope. Add --sudo, or have farprof launch it."
+        );
+        self.notes.push(Note { doubt: Doubt::Detail, text });
+    }
 }
 
 pub struct Runtimes {
@@ -114,6 +152,11 @@ impl Runtimes {
     /// Whether any stack may need rewriting.
     pub fn are_in_use(&self) -> bool {
         self.runtimes.iter().any(|runtime| runtime.is_in_use())
+    }
+
+    /// What a thread that blocks on a futex waits for, if a runtime knows from its stack.
+    pub fn wait(&self, frames: &[Frame]) -> Option<RuntimeWait> {
+        self.runtimes.iter().filter(|runtime| runtime.is_in_use()).find_map(|runtime| runtime.wait(frames))
     }
 
     /// When to drain the samples next, if they come every `period`. `u64::MAX` if none is in a hurry.

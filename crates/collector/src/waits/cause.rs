@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use farprof_capture::Tasks;
+use farprof_runtimes::RuntimeWait;
 use farprof_unwind::Memory;
 
 use super::descriptors::Descriptors;
@@ -18,6 +19,12 @@ const MAX_POLLED: u64 = 8;
 pub enum WaitKind {
     /// A mutex, condition, semaphore or file lock.
     Lock,
+    /// To enter a JVM's monitor, as `synchronized` does.
+    Monitor,
+    /// `Object.wait`.
+    MonitorWait,
+    /// `LockSupport.park`, which is under the locks and queues of `java.util.concurrent`.
+    Park,
     Sleep,
     Disk,
     Network,
@@ -38,6 +45,9 @@ impl WaitKind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Lock => "lock",
+            Self::Monitor => "monitor",
+            Self::MonitorWait => "monitor-wait",
+            Self::Park => "park",
             Self::Sleep => "sleep",
             Self::Disk => "disk",
             Self::Network => "network",
@@ -83,6 +93,19 @@ impl WaitKind {
 pub struct Cause {
     pub kind: WaitKind,
     pub object: Option<String>,
+}
+
+/// The futex under such a wait is the waiting thread's own, so it names no object.
+impl From<RuntimeWait> for Cause {
+    fn from(wait: RuntimeWait) -> Self {
+        Self::from(match wait {
+            RuntimeWait::Monitor => WaitKind::Monitor,
+            RuntimeWait::Notification => WaitKind::MonitorWait,
+            RuntimeWait::Park => WaitKind::Park,
+            RuntimeWait::Sleep => WaitKind::Sleep,
+            RuntimeWait::Join => WaitKind::Join,
+        })
+    }
 }
 
 impl From<WaitKind> for Cause {

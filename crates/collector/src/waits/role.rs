@@ -123,8 +123,11 @@ impl Roles {
         sink: &Sink,
     ) -> Role {
         use WaitKind::{Network, Pipe, Sleep};
-        let kind = cause.kind;
         let is_futex = blocked.call == Some(BlockingCall::Futex);
+        if is_futex && cause.kind == WaitKind::Lock && let Some(wait) = sink.runtimes().wait(&stack.frames) {
+            *cause = wait.into();
+        }
+        let kind = cause.kind;
         if matches!(kind, WaitKind::Cpu | WaitKind::Disk | WaitKind::Unknown | WaitKind::Stopped) {
             return Role::of_kind(kind);
         } else if kind == WaitKind::Lock && !is_futex {
@@ -141,6 +144,7 @@ impl Roles {
         let lock = |owner| Role::Lock(Lock::of_futex(blocked, owner));
         match purpose {
             _ if kind == WaitKind::Join => return Role::Idle,
+            _ if kind == WaitKind::Monitor => return lock(Owner::Unrecorded),
             Some(Purpose::Lock(owner)) if is_futex => return lock(owner),
             Some(Purpose::Lock(_)) => {
                 *cause = WaitKind::Lock.into();

@@ -81,7 +81,7 @@ const OTHER_ADVICE: &str = "Generated code has no names, since its process wrote
                             Turn on its runtime's support for Linux perf.";
 const NODE_ADVICE: &str = "JavaScript functions have no names. Run node with `--perf-basic-prof \
                            --interpreted-frames-native-stack`, which NODE_OPTIONS can hold.";
-const JVM_ADVICE: &str = "Java methods have no names. Run java with `-XX:+PreserveFramePointer \
+const JVM_ADVICE: &str = "Java methods have no names. A JVM that farprof cannot read can list them: run java with `-XX:+PreserveFramePointer \
                           -XX:-MethodFlushing -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit`, or run `jcmd PID \
                           Compiler.perfmap` during the recording.";
 const JVM_CALLERS: &str =

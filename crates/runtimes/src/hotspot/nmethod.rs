@@ -1,0 +1,229 @@
+//! A compiled method, which HotSpot calls an nmethod, and what is inlined at each place in it.
+//!
+//! The compilers describe each call and each safepoint with a `PcDesc`. That leads to a chain of scopes,
+//! innermost first, each with a method and a bytecode index.
+
+use std::cell::{OnceCell, RefCell};
+use std::ops::Range;
+use std::rc::Rc;
+
+use farprof_wire::Frame;
+use rustc_hash::FxHashMap;
+
+use super::method::Methods;
+use super::stream::Stream;
+use super::structs::Structs;
+use super::x86_64::{self, FrameState};
+use crate::cache::{Identity, Reading};
+use crate::memory::{number_at, read, read_vec, word_at};
+use crate::names::Interner;
+
+/// Far more than the compilers inline.
+const MAX_SCOPES: usize = 256;
+/// Three numbers of at most five bytes.
+const SCOPE_BYTES: usize = 15;
+
+/// How to compute an address from the fields of a code blob's header.
+#[derive(Clone, Copy)]
+pub struct Place {
+    /// The field with the pointer that it counts from. Otherwise it counts from the header.
+    base: Option<usize>,
+    /// The field with the distance from there.
+    distance: Option<usize>,
+}
+
+impl Place {
+    /// Takes the first of `ways` that this version has. Each is a pointer's name, a distance's, or `POINTER+DISTANCE`.
+    pub fn of(structs: &Structs, ways: &[&str]) -> Option<Self> {
+        ways.iter().find_map(|way| match way.split_once('+') {
+            Some((base, distance)) => {
+                Some(Self { base: Some(structs.offset(base)?), distance: Some(structs.offset(distance)?) })
+            }
+            None if way.ends_with("_offset") => {
+                Some(Self { base: None, distance: Some(structs.offset(way)?) })
+            }
+            None => Some(Self { base: Some(structs.offset(way)?), distance: None }),
+        })
+    }
+
+    pub fn address(self, start: u64, header: &[u8]) -> u64 {
+        let distance = self.distance.map_or(0, |field| number_at(header, field, 4) as i32);
+        self.base.map_or(start, |field| word_at(header, field)).wrapping_add_signed(distance.into())
+    }
+}
+
+pub struct Layout {
+    version: u64,
+    pub size: usize,
+    compile_id: usize,
+    method: usize,
+    original_pc: usize,
+    stubs: Place,
+    descriptions: [Place; 2],
+    scopes: Place,
+    metadata: Place,
+    description_size: usize,
+    description_pc: usize,
+    description_scope: usize,
+}
+
+impl Layout {
+    pub fn new(structs: &Structs, version: u64) -> Option<Self> {
+        // Late versions keep these tables outside the code cache.
+        const SCOPES_OUTSIDE: &str = "nmethod::_immutable_data+nmethod::_scopes_data_offset";
+        let place = |ways: &[&str]| Place::of(structs, ways);
+        Some(Self {
+            version,
+            size: structs.size("nmethod")?,
+            compile_id: structs.offset("nmethod::_compile_id")?,
+            method: structs.offset("nmethod::_method CompiledMethod::_method")?,
+            original_pc: structs.offset("nmethod::_orig_pc_offset")?,
+            stubs: place(&["nmethod::_stub_offset"])?,
+            descriptions: [
+                place(&[
+                    "nmethod::_immutable_data+nmethod::_scopes_pcs_offset",
+                    "nmethod::_scopes_pcs_offset",
+                ])?,
+                place(&[SCOPES_OUTSIDE, "nmethod::_dependencies_offset"])?,
+            ],
+            scopes: place(&[
+                SCOPES_OUTSIDE,
+                "CompiledMethod::_scopes_data_begin",
+                "nmethod::_scopes_data_offset",
+            ])?,
+            metadata: place(&[
+                "CodeBlob::_mutable_data+CodeBlob::_relocation_size",
+                "nmethod::_metadata_offset",
+            ])?,
+            description_size: structs.size("PcDesc").filter(|size| *size > 0)?,
+            description_pc: structs.offset("PcDesc::_pc_offset")?,
+            description_scope: structs.offset("PcDesc::_scope_decode_offset")?,
+        })
+    }
+
+    /// `code` is where its instructions start, and its frame is whole from `framed` on.
+    pub fn read(
+        &self,
+        pid: u32,
+        start: u64,
+        header: &[u8],
+        [code, framed]: [u64; 2],
+        identity: &mut Identity,
+    ) -> Option<Nmethod> {
+        identity.add(start + self.compile_id as u64, header.get(self.compile_id..self.compile_id + 4)?);
+        let [first, end] = self.descriptions.map(|place| place.address(start, header));
+        let table = if first == end { Vec::new() } else { read_vec(pid, first, end.checked_sub(first)?)? };
+        let descriptions = table.chunks_exact(self.description_size).map(|entry| {
+            (
+                number_at(entry, self.description_pc, 4) as i32,
+                number_at(entry, self.description_scope, 4) as u32,
+            )
+        });
+        Some(Nmethod {
+            version: self.version,
+            method: word_at(header, self.method),
+            code: code..self.stubs.address(start, header),
+            framed,
+            original_pc_slot: number_at(header, self.original_pc, 4),
+            // Those with no scope mark the ends of the table.
+            descriptions: descriptions.filter(|(_, scope)| *scope != 0).collect(),
+            scopes_start: self.scopes.address(start, header),
+            metadata: self.metadata.address(start, header),
+            scopes: RefCell::default(),
+            frame_states: RefCell::default(),
+            prologue: OnceCell::new(),
+        })
+    }
+}
+
+/// One method in a chain of inlined calls.
+pub struct Scope {
+    pub frame: Frame,
+    pub caller: Option<Rc<Scope>>,
+}
+
+pub struct Nmethod {
+    version: u64,
+    pub method: u64,
+    /// Its body. Small stubs follow, which have no frame.
+    pub code: Range<u64>,
+    pub framed: u64,
+    /// Where in its frame the JVM keeps the return address that it has overwritten, to deoptimize the frame.
+    pub original_pc_slot: u64,
+    /// By their offsets in `code`, each with the offset of its scope.
+    descriptions: Vec<(i32, u32)>,
+    scopes_start: u64,
+    metadata: u64,
+    scopes: RefCell<FxHashMap<u32, Rc<Scope>>>,
+    frame_states: RefCell<FxHashMap<u64, FrameState>>,
+    prologue: OnceCell<Option<Vec<u8>>>,
+}
+
+impl Nmethod {
+    fn description_after(&self, address: u64) -> Option<(i32, u32)> {
+        let offset = i32::try_from(address.checked_sub(self.code.start)?).ok()?;
+        self.descriptions.get(self.descriptions.partition_point(|(own, _)| *own <= offset)).copied()
+    }
+
+    /// Whether it only wraps a native method, and so has no scopes.
+    pub fn is_wrapper(&self) -> bool {
+        self.descriptions.is_empty()
+    }
+
+    /// Whether a call or a safepoint is described at exactly `pc`.
+    pub fn describes(&self, pc: u64) -> bool {
+        self.description_after(pc.wrapping_sub(1))
+            .is_some_and(|(offset, _)| self.code.start + offset as u64 == pc)
+    }
+
+    /// The scope of the first described place after `address`, which is the JVM's own rule.
+    pub fn scope_at(
+        &self,
+        address: u64,
+        reading: Reading,
+        methods: &mut Methods,
+        interner: &mut Interner,
+    ) -> Option<Rc<Scope>> {
+        let (mut offset, mut scopes) = (self.description_after(address)?.1, self.scopes.borrow_mut());
+        let mut unread = Vec::new();
+        while offset != 0 && !scopes.contains_key(&offset) {
+            let bytes = read::<SCOPE_BYTES>(reading.pid, self.scopes_start.wrapping_add(offset.into()))?;
+            let mut stream = Stream::new(&bytes, self.version);
+            let (caller, method, index) = (stream.unsigned()?, stream.unsigned()?, stream.unsigned()?);
+            // Both indexes are stored with one added.
+            let method = self.metadata.wrapping_add(8 * u64::from(method.checked_sub(1)?));
+            let method = u64::from_le_bytes(read(reading.pid, method)?);
+            if unread.len() == MAX_SCOPES || caller == 0 && method != self.method {
+                return None;
+            }
+            unread
+                .push((offset, methods.at(method, reading)?.frame(Some(index.saturating_sub(1)), interner)));
+            offset = caller;
+        }
+        let mut scope = scopes.get(&offset).cloned();
+        for (offset, frame) in unread.into_iter().rev() {
+            let inner = Rc::new(Scope { frame, caller: scope });
+            scopes.insert(offset, inner.clone());
+            scope = Some(inner);
+        }
+        scope
+    }
+
+    /// How much of its frame there is, for a thread that was stopped at `pc`.
+    pub fn frame_state(&self, pid: u32, pc: u64, frame_bytes: u64) -> FrameState {
+        if frame_bytes == 0 || pc >= self.code.end {
+            return FrameState::Pushed(0);
+        }
+        *self.frame_states.borrow_mut().entry(pc).or_insert_with(|| {
+            if pc >= self.framed {
+                let code = read(pid, pc - x86_64::AROUND_BYTES as u64);
+                return code.map_or(FrameState::Whole, |code| x86_64::state_in_body(&code));
+            }
+            let prologue = self
+                .prologue
+                .get_or_init(|| read_vec(pid, self.code.start, self.framed.checked_sub(self.code.start)?));
+            let offset = pc.saturating_sub(self.code.start) as usize;
+            x86_64::state_in_prologue(prologue.as_deref().unwrap_or_default(), offset, frame_bytes)
+        })
+    }
+}
