@@ -36,6 +36,7 @@ mod unsampled;
 mod waits;
 
 use std::fs::File;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use farprof_log::{Process, info};
@@ -95,6 +96,20 @@ fn raise_file_limit() {
         .or_else(|_| setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }));
 }
 
+/// A program that is being stopped may write its perf map, or the end of its jitdump, only as it exits.
+fn wait_for_exits(mut pids: Vec<u32>) {
+    /// The supervisor kills a program that has not ended after as long.
+    const GRACE: Duration = Duration::from_secs(3);
+    let give_up = Instant::now() + GRACE;
+    while Instant::now() < give_up {
+        pids.retain(|pid| subject::is_running(*pid));
+        if pids.is_empty() {
+            return;
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    }
+}
+
 fn collect(
     plan: &Plan,
     subject: &Subject,
@@ -129,6 +144,9 @@ fn collect(
         end_program(pid);
     }
     let Sources { list, sink, perf, .. } = run.into_sources();
+    if subject.launched().is_some() && matches!(ending, Ending::Stopped(None) | Ending::SupervisorGone) {
+        wait_for_exits(sink.runtimes().naming_at_exit());
+    }
     sink.finish(end);
     // Closing perf events is slow. The process's exit does it, after the host has its result.
     std::mem::forget((list, perf));

@@ -62,6 +62,11 @@ trait Runtime: Any {
     /// Comes before each flush. It is the place to forget processes that have ended, and to give notes.
     fn tick(&mut self, _tasks: &Tasks, _is_last: bool, _context: &mut Context) {}
 
+    /// The processes that may still write names for their samples as they exit.
+    fn naming_at_exit(&self) -> Vec<u32> {
+        Vec::new()
+    }
+
     /// The names of its frames, if no ELF file has them. They are written at each flush.
     fn names(&mut self) -> Option<&mut FrameNames> {
         None
@@ -172,6 +177,11 @@ impl Runtimes {
             self.context.notes.extend(runtime.names().and_then(|names| names.loss_note()));
         }
         std::mem::take(&mut self.context.notes)
+    }
+
+    /// The processes that may still write names for their samples as they exit. The last [`Self::tick`] reads those.
+    pub fn naming_at_exit(&self) -> Vec<u32> {
+        self.runtimes.iter().flat_map(|runtime| runtime.naming_at_exit()).collect()
     }
 
     /// The source of functions that have become hot, each with a module of its process.

@@ -75,6 +75,14 @@ pub fn python_prefix(minor: u32) -> PathBuf {
     cache_directory().join(format!("python-3.{minor}"))
 }
 
+/// The JDKs that tests run besides Debian's 17: the oldest and the newest that the agent reads.
+pub const JDK_VERSIONS: [u32; 2] = [8, 25];
+
+/// Where it puts one of them.
+pub fn jdk_prefix(version: u32) -> PathBuf {
+    cache_directory().join(format!("jdk-{version}"))
+}
+
 /// Where it puts a Go whose tables have the newer format, which Debian's lacks.
 pub fn go_prefix() -> PathBuf {
     cache_directory().join("go")

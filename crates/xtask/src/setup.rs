@@ -30,6 +30,9 @@ pub fn install_missing() -> Result<()> {
     for minor in PYTHON_MINORS {
         conda_packages(&python_prefix(minor), &format!("--no-deps python=3.{minor} libzlib"))?;
     }
+    for version in farprof_testkit::JDK_VERSIONS {
+        conda_packages(&farprof_testkit::jdk_prefix(version), &format!("--no-deps openjdk={version}"))?;
+    }
     conda_packages(&go_prefix(), "--no-deps go-nocgo=1.26 go=1.26")?;
     farprof_testkit::itt::rust_program();
     farprof_testkit::itt::python_package();

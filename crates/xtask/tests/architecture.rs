@@ -22,7 +22,7 @@ const MAY_USE: &[(&str, &str)] = &[
     ("patch", "elf unwind"),
     ("preload", "cpython shm unwind"),
     ("itt", "shm"),
-    ("runtimes", "capture cpython elf log sys unwind wire"),
+    ("runtimes", "capture cpython elf log patch sys unwind wire"),
     ("collector", "capture demangle elf log patch runtimes shm symbols sys unwind wire"),
     ("agent", "collector elf log session symbols sys wire"),
     ("remote", "log wire"),

@@ -20,6 +20,7 @@ mod holdups;
 mod hotspots;
 mod import;
 mod itt;
+mod java;
 mod ladder;
 mod launch;
 mod limits;

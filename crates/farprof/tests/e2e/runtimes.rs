@@ -22,7 +22,7 @@ fn path_of(file: &str) -> String {
     format!("{}/tests/fixtures/runtimes/{file}", env!("CARGO_MANIFEST_DIR"))
 }
 
-fn install(target: &SshTarget, file: &str) -> String {
+pub fn install(target: &SshTarget, file: &str) -> String {
     target.write(file, std::fs::read(path_of(file)).unwrap())
 }
 
@@ -32,13 +32,13 @@ fn conda_python(minor: u32) -> String {
 
 /// Gives the summary, and the samples by stack.
 #[track_caller]
-fn profile(host: &Host, target: &SshTarget, command: &[&str]) -> (String, Folded) {
+pub fn profile(host: &Host, target: &SshTarget, command: &[&str]) -> (String, Folded) {
     let summary = host.collect(target, &[&["--"], command].concat()).success().stderr;
     (summary, host.folded(&["--metric", "samples"]))
 }
 
 /// The weight of the stacks that have these frames in this order, whatever lies between them.
-fn in_order(stacks: &Folded, frames: &[&str]) -> u64 {
+pub fn in_order(stacks: &Folded, frames: &[&str]) -> u64 {
     let has_all = |stack: &str| {
         let mut own = stack.split(';');
         frames.iter().all(|frame| own.any(|own| own.contains(frame)))
@@ -46,7 +46,7 @@ fn in_order(stacks: &Folded, frames: &[&str]) -> u64 {
     stacks.0.iter().filter(|(stack, _)| has_all(stack)).map(|(_, weight)| weight).sum()
 }
 
-fn lines_of(host: &Host) -> String {
+pub fn lines_of(host: &Host) -> String {
     let arguments =
         ["report", "hotspots", "--group-by", "function,source-file,source-line", "--format", "csv"];
     host.run(&arguments).success().stdout
@@ -250,16 +250,17 @@ fn node_is_named_down_to_main_and_its_flags_are_given() {
 }
 
 #[test]
-fn the_jvm_is_named_from_the_map_that_it_writes_at_exit() {
+fn a_map_that_is_written_as_farprof_stops_the_program_is_read() {
     let (host, target) = (host(), SshTarget::start());
-    target.run(&format!("javac -J-XX:TieredStopAtLevel=1 {}", install(&target, "Split.java")));
-    let flags = "-XX:+PreserveFramePointer -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit";
-    let command = format!("java {flags} -XX:-MethodFlushing Split");
-    let (_, samples) = profile(&host, &target, &command.split(' ').collect::<Vec<_>>());
-    let [parse, render] = ["Split.parse", "Split.render"].map(|name| in_order(&samples, &["JavaMain", name]));
-    assert!(parse > 2 * render && render > 80, "{samples:?}");
-    let (summary, _) = profile(&host, &target, &["java", "Split"]);
-    assert!(summary.contains("-XX:+DumpPerfMapAtExit"), "{summary}");
+    let program = fixture("runtimes/replacer.c").build_on(&target);
+    let collect = Running::start(host.collect_command(&target, &["--", &program, "until-stopped"]));
+    wait_until("samples", || {
+        host.run(&["export", "--format", "folded"]).stdout.contains("[unnamed JIT code]")
+    });
+    collect.signal("TERM");
+    collect.finish();
+    let samples = host.folded(&["--metric", "samples"]);
+    assert!(samples.share("successor") > 0.8, "{samples:?}");
 }
 
 #[test]

@@ -24,6 +24,12 @@ const MAX_HEAPS: u64 = 16;
 pub enum StubKind {
     /// Passes a Java call on to its method, and so returns to a Java call site.
     Dispatch,
+    /// Passes an exception to the caller of a method whose frame is gone.
+    Unwind,
+    /// Its caller pushes two arguments.
+    SubtypeCheck,
+    /// Called by native code, and pushes nothing.
+    Frameless,
     /// Entered in place of any instruction that polls.
     Safepoint,
     /// Called by native code, through the foreign function API.
@@ -201,6 +207,9 @@ fn stub_kind(blob: &str) -> StubKind {
         _ if ["adapters", "vtable", "InlineCacheBuffer"].iter().any(|word| blob.contains(word)) => {
             StubKind::Dispatch
         }
+        _ if blob.contains("unwind_exception") => StubKind::Unwind,
+        _ if blob.contains("slow_subtype_check") => StubKind::SubtypeCheck,
+        _ if blob.starts_with("flush_icache") => StubKind::Frameless,
         _ if blob.to_lowercase().starts_with("upcall") => StubKind::Upcall,
         _ => StubKind::Other,
     }

@@ -260,7 +260,15 @@ impl Runtime for HotSpot {
         frames.truncate(frames.len() - walked.cursors.len() + first);
         let at = walked.cursors[first];
         let registers = if first == 0 { *walked.registers } else { Registers::default() };
-        let mut walk = Walk { vm, interner: &mut self.interner, walked, frames, reading, thread: None };
+        let mut walk = Walk {
+            vm,
+            interner: &mut self.interner,
+            walked,
+            frames,
+            reading,
+            thread: None,
+            sure_frames: None,
+        };
         let (end, thread) = (walk.run(at, registers), walk.thread);
         *walked.end = end;
         frames.truncate(MAX_STACK_FRAMES);

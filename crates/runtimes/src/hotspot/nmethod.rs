@@ -7,6 +7,8 @@ use std::cell::{OnceCell, RefCell};
 use std::ops::Range;
 use std::rc::Rc;
 
+use farprof_elf::Machine;
+use farprof_patch::{Flow, decode};
 use farprof_wire::Frame;
 use rustc_hash::FxHashMap;
 
@@ -22,6 +24,9 @@ use crate::names::Interner;
 const MAX_SCOPES: usize = 256;
 /// Three numbers of at most five bytes.
 const SCOPE_BYTES: usize = 15;
+/// How far the code is followed from a sample to the next described place.
+const MAX_JUMPS: usize = 4;
+const MAX_RUN_BYTES: u64 = 1024;
 
 /// How to compute an address from the fields of a code blob's header.
 #[derive(Clone, Copy)]
@@ -54,6 +59,8 @@ impl Place {
 
 pub struct Layout {
     version: u64,
+    /// Whether the compilers describe all their code, and not only its calls and safepoints.
+    describes_all: bool,
     pub size: usize,
     compile_id: usize,
     method: usize,
@@ -74,6 +81,7 @@ impl Layout {
         let place = |ways: &[&str]| Place::of(structs, ways);
         Some(Self {
             version,
+            describes_all: structs.flags(["DebugNonSafepoints"])? == [Some(true)],
             size: structs.size("nmethod")?,
             compile_id: structs.offset("nmethod::_compile_id")?,
             method: structs.offset("nmethod::_method CompiledMethod::_method")?,
@@ -121,6 +129,7 @@ impl Layout {
         });
         Some(Nmethod {
             version: self.version,
+            describes_all: self.describes_all,
             method: word_at(header, self.method),
             code: code..self.stubs.address(start, header),
             framed,
@@ -130,7 +139,7 @@ impl Layout {
             scopes_start: self.scopes.address(start, header),
             metadata: self.metadata.address(start, header),
             scopes: RefCell::default(),
-            frame_states: RefCell::default(),
+            stops: RefCell::default(),
             prologue: OnceCell::new(),
         })
     }
@@ -144,6 +153,7 @@ pub struct Scope {
 
 pub struct Nmethod {
     version: u64,
+    describes_all: bool,
     pub method: u64,
     /// Its body. Small stubs follow, which have no frame.
     pub code: Range<u64>,
@@ -155,7 +165,7 @@ pub struct Nmethod {
     scopes_start: u64,
     metadata: u64,
     scopes: RefCell<FxHashMap<u32, Rc<Scope>>>,
-    frame_states: RefCell<FxHashMap<u64, FrameState>>,
+    stops: RefCell<FxHashMap<u64, (FrameState, u64)>>,
     prologue: OnceCell<Option<Vec<u8>>>,
 }
 
@@ -209,21 +219,49 @@ impl Nmethod {
         scope
     }
 
-    /// How much of its frame there is, for a thread that was stopped at `pc`.
-    pub fn frame_state(&self, pid: u32, pc: u64, frame_bytes: u64) -> FrameState {
+    /// For a thread that was stopped at `pc`: how much of the frame there is, and the address to take its scope from.
+    pub fn stop_at(&self, pid: u32, pc: u64, frame_bytes: u64) -> (FrameState, u64) {
         if frame_bytes == 0 || pc >= self.code.end {
-            return FrameState::Pushed(0);
+            return (FrameState::Pushed(0), pc);
         }
-        *self.frame_states.borrow_mut().entry(pc).or_insert_with(|| {
-            if pc >= self.framed {
-                let code = read(pid, pc - x86_64::AROUND_BYTES as u64);
-                return code.map_or(FrameState::Whole, |code| x86_64::state_in_body(&code));
+        *self.stops.borrow_mut().entry(pc).or_insert_with(|| {
+            if pc < self.framed {
+                let prologue = || read_vec(pid, self.code.start, self.framed - self.code.start);
+                let prologue = self.prologue.get_or_init(prologue).as_deref().unwrap_or_default();
+                let offset = pc.saturating_sub(self.code.start) as usize;
+                return (x86_64::state_in_prologue(prologue, offset, frame_bytes), pc);
             }
-            let prologue = self
-                .prologue
-                .get_or_init(|| read_vec(pid, self.code.start, self.framed.checked_sub(self.code.start)?));
-            let offset = pc.saturating_sub(self.code.start) as usize;
-            x86_64::state_in_prologue(prologue.as_deref().unwrap_or_default(), offset, frame_bytes)
+            let code = read(pid, pc - x86_64::AROUND_BYTES as u64);
+            let state = code.map_or(FrameState::Whole, |code| x86_64::state_in_body(&code));
+            let onward = (state == FrameState::Whole && !self.describes_all).then(|| self.onward(pid, pc));
+            (state, onward.flatten().unwrap_or(pc))
         })
+    }
+
+    /// The described place that comes next in memory may not be the one that runs next. At the end of an inlined
+    /// loop, it lies outside the loop. This follows jumps and loops to the stretch of code that leads to that one.
+    fn onward(&self, pid: u32, pc: u64) -> Option<u64> {
+        let described_after = |address| Some(self.code.start + self.description_after(address)?.0 as u64);
+        let mut start = pc;
+        'stretch: for _ in 0..MAX_JUMPS {
+            let length = described_after(start).unwrap_or(self.code.end).saturating_sub(start);
+            let (code, mut offset) = (read_vec(pid, start, length.min(MAX_RUN_BYTES))?, 0);
+            while let Some(instruction) = decode(Machine::X86_64, code.get(offset..)?, start + offset as u64)
+            {
+                match instruction.flow {
+                    Flow::Jump(target) if self.code.contains(&target) => {
+                        start = target;
+                        continue 'stretch;
+                    }
+                    Flow::Branch(top) if described_after(top).is_some_and(|place| place <= start) => {
+                        return Some(top);
+                    }
+                    Flow::End | Flow::Jump(_) | Flow::IndirectJump => break,
+                    _ => offset += instruction.length,
+                }
+            }
+            return Some(start);
+        }
+        None
     }
 }

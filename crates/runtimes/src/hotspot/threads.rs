@@ -3,7 +3,7 @@
 //! A Java thread's name is a string on the Java heap, where the collector may move it at any time. So the
 //! string must have the right class, and two reads must agree. The JVM's own threads have a C string.
 
-use farprof_capture::Walked;
+use farprof_capture::{Walked, is_cut_name};
 use farprof_sys::clock::SECOND;
 use farprof_sys::procfs;
 use rustc_hash::FxHashMap;
@@ -23,6 +23,8 @@ const MAX_SEARCHES: u8 = 32;
 const SEARCHED_FRAMES: usize = 7;
 const SEARCHED_WORDS: usize = 256;
 const MAX_NAME_BYTES: u64 = 512;
+/// The one thread whose name is in the JVM's code, and not in its `Thread`.
+const WATCHER: &str = "VM Periodic Task Thread";
 /// Where a compact object header has its class.
 const COMPACT_CLASS_SHIFT: u32 = 42;
 
@@ -239,12 +241,18 @@ impl Threads {
             let hints = [shown, walked.registers.get(R15)].into_iter().flatten();
             hints.chain(outer_words(walked).filter(|_| thread.searches < MAX_SEARCHES)).find(is_own)
         });
-        let name = thread.address.and_then(|address| layout.name(pid, address));
+        let is_watcher = || procfs::thread_name(pid, tid).is_some_and(|name| is_cut_name(&name, WATCHER));
+        let name = thread.address.and_then(|address| {
+            layout.name(pid, address).or_else(|| is_watcher().then(|| WATCHER.to_owned()))
+        });
         thread.searches = thread.searches.saturating_add(name.is_none().into());
         if name.is_some() || thread.searches >= MAX_SEARCHES {
             thread.next_read = reading.now + REREAD_NS;
         }
-        let name = name.filter(|name| thread.name.as_ref() != Some(name))?;
+        // The launcher's `main` thread attaches itself again under this name, only to wait for the others.
+        let is_news =
+            |name: &String| thread.name.as_ref().is_none_or(|old| old != name && name != "DestroyJavaVM");
+        let name = name.filter(is_news)?;
         Some(thread.name.insert(name).clone())
     }
 }

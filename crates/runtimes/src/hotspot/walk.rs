@@ -47,6 +47,8 @@ pub struct Walk<'a, 'b> {
     pub reading: Reading,
     /// The `JavaThread`, if a frame has shown it.
     pub thread: Option<u64>,
+    /// How many frames came before the first caller that was picked from candidates, until the walk bears that out.
+    pub sure_frames: Option<usize>,
 }
 
 fn returning_to(pc: u64, sp: u64, fp: Option<u64>) -> Cursor {
@@ -67,16 +69,27 @@ impl Walk<'_, '_> {
             };
             at = match caller {
                 Ok(caller) if caller.sp > at.sp || at.interrupted && !caller.interrupted => caller,
-                Ok(_) => return StackEnd::BadUnwindInfo,
-                Err(end) => return end,
+                Ok(_) => return self.cut(StackEnd::BadUnwindInfo),
+                Err(end) => return self.cut(end),
             };
         }
         StackEnd::TooDeep
     }
 
+    /// A candidate that leads nowhere was a stale return address.
+    fn cut(&mut self, end: StackEnd) -> StackEnd {
+        if let Some(sure) = self.sure_frames
+            && !matches!(end, StackEnd::Complete | StackEnd::CopyExhausted | StackEnd::OtherStack)
+        {
+            self.frames.truncate(sure);
+        }
+        end
+    }
+
     fn step(&mut self, at: Cursor, registers: &Registers, is_java_callee: &mut bool) -> Step {
         let was_java_callee = std::mem::replace(is_java_callee, true);
         if at.pc == self.vm.call_stub_return {
+            self.sure_frames = None;
             self.thread = at.fp.and_then(|fp| self.word(fp.wrapping_add(CALL_STUB_THREAD)).ok());
             return self.by_frame_pointer(&at);
         }
@@ -92,6 +105,7 @@ impl Walk<'_, '_> {
             Code::Stub(frame, kind) => {
                 *is_java_callee = false;
                 self.frames.push(*frame);
+                self.sure_frames.get_or_insert(self.frames.len());
                 self.stub(at, &blob, *kind, registers)
             }
         }
@@ -139,12 +153,18 @@ impl Walk<'_, '_> {
             })
     }
 
+    /// A method returns to a stub if native code called it through one, or if its callers are on the heap.
+    fn is_in_stub(&mut self, pc: u64) -> bool {
+        self.blob(pc).is_some_and(|blob| blob.frame_bytes == 0 && matches!(blob.code, Code::Stub(..)))
+    }
+
     /// Whether `caller` is a Java call site, and its stack pointer leads to another.
     fn is_java_caller(&mut self, caller: &Cursor) -> bool {
         let compiled = self.blob(caller.address()).filter(|blob| matches!(blob.code, Code::Compiled(_)));
         self.is_call_site(caller.pc)
             && compiled.is_none_or(|blob| {
-                self.past_frame(caller.sp, blob.frame_bytes).is_ok_and(|next| self.is_call_site(next.pc))
+                let Ok(next) = self.past_frame(caller.sp, blob.frame_bytes) else { return true };
+                self.is_call_site(next.pc) || self.is_in_stub(next.pc)
             })
     }
 
@@ -230,15 +250,14 @@ impl Walk<'_, '_> {
             // Other code has taken the place of that which was sampled.
             return self.give_up();
         }
-        let state = match at.interrupted {
-            true => nmethod.frame_state(self.reading.pid, at.pc, blob.frame_bytes),
-            false => FrameState::Whole,
+        let (state, address) = match at.interrupted {
+            true => nmethod.stop_at(self.reading.pid, at.pc, blob.frame_bytes),
+            false => (FrameState::Whole, at.address()),
         };
         let is_in_body = state == FrameState::Whole && at.pc >= nmethod.framed;
         let methods = &mut self.vm.methods;
-        let scope = is_in_body
-            .then(|| nmethod.scope_at(at.address(), self.reading, methods, self.interner))
-            .flatten();
+        let scope =
+            is_in_body.then(|| nmethod.scope_at(address, self.reading, methods, self.interner)).flatten();
         if let Some(scope) = scope {
             self.frames
                 .extend(successors(Some(&scope), |scope| scope.caller.as_ref()).map(|scope| scope.frame));
@@ -254,8 +273,11 @@ impl Walk<'_, '_> {
             FrameState::OnlyLink => self.past_frame(at.sp, 16),
             FrameState::Whole => self.past_frame(at.sp, blob.frame_bytes),
         }?;
-        let is_stub = |blob: Rc<Blob>| matches!(blob.code, Code::Stub(..));
-        if is_described || self.is_call_site(caller.pc) {
+        if is_described {
+            return Ok(caller);
+        }
+        self.sure_frames.get_or_insert(self.frames.len());
+        if self.is_java_caller(&caller) {
             return Ok(caller);
         }
         // Between calls, the code may have saved registers below its frame.
@@ -267,11 +289,7 @@ impl Walk<'_, '_> {
                 return Ok(caller);
             }
         }
-        Err(if self.blob(caller.address()).is_some_and(is_stub) {
-            StackEnd::OtherStack
-        } else {
-            StackEnd::NoUnwindInfo
-        })
+        if self.is_in_stub(caller.pc) { Ok(caller) } else { Err(StackEnd::NoUnwindInfo) }
     }
 
     fn stub(&mut self, at: Cursor, blob: &Blob, kind: StubKind, registers: &Registers) -> Step {
@@ -283,29 +301,36 @@ impl Walk<'_, '_> {
                 return Ok(Cursor { interrupted, ..caller });
             }
         }
-        if kind == StubKind::Dispatch && at.interrupted {
+        let top = self.word(at.sp).ok();
+        match kind {
+            StubKind::Frameless => return self.past_pushed(&at, 0),
             // An adapter holds the return address in `rax` while it moves the arguments.
-            let pcs = [self.word(at.sp).ok(), registers.get(RAX)];
-            return self.java_caller(&at, &pcs, &[Some(at.sp + 8), registers.get(R13), Some(at.sp)]);
+            StubKind::Dispatch if at.interrupted => {
+                let sps = [Some(at.sp + 8), registers.get(R13), Some(at.sp)];
+                return self.java_caller(&at, &[top, registers.get(RAX)], &sps);
+            }
+            // It may have aligned the stack for a call.
+            StubKind::Unwind => {
+                let candidates = [0, 8].map(|pushed| self.past_pushed(&at, pushed).ok());
+                let caller = candidates.into_iter().flatten().find(|caller| self.is_java_caller(caller));
+                return caller.ok_or(StackEnd::NoUnwindInfo);
+            }
+            _ => {}
         }
         let framed = self.by_frame_pointer(&at).ok();
-        let is_in_call_stub = at.pc.abs_diff(self.vm.call_stub_return) < CALL_STUB_BYTES;
-        let candidates =
-            [self.past_pushed(&at, 0).ok(), framed, self.past_frame(at.sp, blob.frame_bytes.max(16)).ok()];
-        if let Some(caller) = candidates.into_iter().flatten().find(|caller| self.calls_into(caller.pc, blob))
-        {
-            return Ok(caller);
-        }
-        if is_in_call_stub {
-            // Its frame pointer and that of the function which calls it both lead to true callers.
+        if at.pc.abs_diff(self.vm.call_stub_return) < CALL_STUB_BYTES {
             return framed.filter(|caller| !self.vm.code.holds(caller.pc)).ok_or(StackEnd::NoUnwindInfo);
         }
-        for pushed in 1..=MAX_PUSHED_WORDS {
-            let caller = self.past_pushed(&at, 8 * pushed)?;
-            if self.calls_into(caller.pc, blob) {
-                return Ok(caller);
-            }
+        // A stub with a frame of its own may have been jumped to, so the call does not lead to it.
+        let own_frame = framed.filter(|caller| caller.sp <= at.sp + blob.frame_bytes);
+        if let Some(caller) = own_frame.filter(|caller| self.is_java_caller(caller)) {
+            return Ok(caller);
         }
-        Err(StackEnd::NoUnwindInfo)
+        let whole = self.past_frame(at.sp, blob.frame_bytes).ok().filter(|_| blob.frame_bytes > 0);
+        let mut candidates = vec![self.past_pushed(&at, 0).ok(), framed, whole];
+        candidates.extend((1..=MAX_PUSHED_WORDS).map(|words| self.past_pushed(&at, 8 * words).ok()));
+        let caller = candidates.into_iter().flatten().find(|caller| self.calls_into(caller.pc, blob));
+        let caller = caller.ok_or(StackEnd::NoUnwindInfo)?;
+        Ok(Cursor { sp: caller.sp + if kind == StubKind::SubtypeCheck { 16 } else { 0 }, ..caller })
     }
 }

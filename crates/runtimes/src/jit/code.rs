@@ -176,6 +176,10 @@ impl GeneratedCode {
         });
     }
 
+    pub fn lacks_names(&self) -> bool {
+        self.sites.values().flatten().any(|site| !site.is_named)
+    }
+
     pub fn has_names(&self) -> bool {
         self.sites.values().flatten().any(|site| site.is_named)
     }

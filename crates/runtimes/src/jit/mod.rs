@@ -270,6 +270,10 @@ impl Runtime for Jit {
         }
     }
 
+    fn naming_at_exit(&self) -> Vec<u32> {
+        self.processes.iter().filter(|(_, process)| process.code.lacks_names()).map(|(pid, _)| *pid).collect()
+    }
+
     fn names(&mut self) -> Option<&mut FrameNames> {
         Some(&mut self.names)
     }

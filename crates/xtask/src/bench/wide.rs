@@ -16,6 +16,7 @@ use crate::workspace;
 const PROGRAMS: [(&str, &str); 5] = [
     ("C++ build", "sh build.sh"),
     ("PostgreSQL", "sh postgres.sh"),
+    // The flags are for perf.
     (
         "JVM",
         "java -XX:+PreserveFramePointer -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit Words.java",
