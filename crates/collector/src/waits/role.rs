@@ -124,7 +124,10 @@ impl Roles {
     ) -> Role {
         use WaitKind::{Network, Pipe, Sleep};
         let is_futex = blocked.call == Some(BlockingCall::Futex);
-        if is_futex && cause.kind == WaitKind::Lock && let Some(wait) = sink.runtimes().wait(&stack.frames) {
+        if is_futex
+            && cause.kind == WaitKind::Lock
+            && let Some(wait) = sink.runtimes().wait(&stack.frames)
+        {
             *cause = wait.into();
         }
         let kind = cause.kind;
