@@ -1,6 +1,8 @@
 //! How reports spell functions, and how names that users type pick them. The host and the target
 //! share it, so that a name means the same to `collect` as to `report`.
 
+mod folded;
+mod fortran;
 pub mod pattern;
 mod symbol;
 

@@ -1,5 +1,7 @@
 //! How a value that the user typed picks names.
 
+use crate::folded::members;
+
 /// Whether `text` is `pattern`, in which `*` stands for any run of characters.
 pub fn matches(pattern: &str, text: &str) -> bool {
     let Some((first, rest)) = pattern.split_once('*') else { return pattern == text };
@@ -37,13 +39,18 @@ pub fn last_identifier(name: &str) -> &str {
 /// The functions called exactly `typed`, or failing that, those that it fits without their
 /// namespace or generic arguments.
 pub fn pick_functions<'a>(typed: &str, names: &[&'a str]) -> Vec<&'a str> {
-    if let Some(exact) = names.iter().find(|name| **name == typed) {
-        return vec![exact];
+    let having = |fits: &dyn Fn(&str) -> bool| -> Vec<&'a str> {
+        names.iter().copied().filter(|name| *name == typed || members(name).any(fits)).collect()
+    };
+    let mut exact = having(&|name| name == typed);
+    if !exact.is_empty() {
+        exact.dedup();
+        return exact;
     }
     let typed = crate::function_name(typed);
     let forms = ["", "*::", "*.", "*\\", "*#"].map(|qualifier| format!("{qualifier}{typed}"));
     let fits = |name: &str| forms.iter().any(|form| matches(form, name));
-    names.iter().copied().filter(|name| fits(name) || fits(&without_generics(name))).collect()
+    having(&|name| fits(name) || fits(&without_generics(name)))
 }
 
 #[cfg(test)]
@@ -68,5 +75,15 @@ mod tests {
         assert_eq!(pick_functions("total", &methods), methods[..3]);
         assert_eq!(pick_functions("Cart.total", &methods), methods[..1]);
         assert_eq!(pick_functions("Cart::total", &methods), methods[1..2]);
+    }
+
+    #[test]
+    fn shared_code_answers_to_each_of_its_functions() {
+        let names = ["add", "sum [folded with ns::total and add and others]"];
+        assert_eq!(pick_functions("add", &names), names);
+        for typed in ["sum", "total", names[1]] {
+            assert_eq!(pick_functions(typed, &names), names[1..]);
+        }
+        assert!(pick_functions("others", &names).is_empty());
     }
 }

@@ -3,7 +3,9 @@
 use std::fmt::{self, Write};
 
 use cpp_demangle::{DemangleOptions, ParseOptions, Symbol};
-use farprof_wire::MAX_NAME_BYTES;
+use farprof_wire::{FOLDED_SEPARATOR, MAX_NAME_BYTES, without_outlining};
+
+use crate::{folded, fortran};
 
 /// What compilers add, with a number, to the name of a copy or piece of a function.
 const NUMBERED_CLONES: [&str; 11] = [
@@ -23,15 +25,19 @@ const PLAIN_CLONES: [&str; 3] = ["cold", "localalias", "argprom"];
 const MAX_NESTING: u32 = 256;
 
 /// Demangles `symbol`, and drops what differs between builds or between a symbol table and DWARF:
-/// hashes, clone suffixes, symbol versions, ABI tags and C++ parameter lists.
+/// hashes, clone suffixes, symbol versions, ABI tags and C++ parameter lists. The body of an OpenMP construct
+/// gets the name of its function.
 pub fn function_name(symbol: &str) -> String {
+    if symbol.contains(FOLDED_SEPARATOR) {
+        return folded::name(symbol);
+    }
     if let Some(target) = symbol.strip_suffix("@plt").filter(|target| !target.ends_with("@plt")) {
         return function_name(target) + "@plt";
     }
     let base = ["@@", "@GLIBC", " [clone ."]
         .iter()
         .fold(symbol, |name, mark| name.split_once(mark).map_or(name, |parts| parts.0));
-    let base = without_clone_suffixes(base);
+    let base = without_clone_suffixes(without_outlining(base).unwrap_or(base));
     let name = demangle(base).unwrap_or_else(|| without_rust_hash(base).to_owned());
     if name.is_empty() { symbol.to_owned() } else { name }
 }
@@ -59,7 +65,7 @@ fn without_rust_hash(name: &str) -> &str {
 
 fn demangle(symbol: &str) -> Option<String> {
     if !is_mangled(symbol) {
-        return None;
+        return fortran::demangle(symbol);
     }
     let mut name = Bounded(String::with_capacity(2 * symbol.len()));
     if let Ok(rust) = rustc_demangle::try_demangle(symbol) {
@@ -112,6 +118,18 @@ mod tests {
             ("main.(*Server).clone", "main.(*Server).clone"),
             ("main.run.func1.2", "main.run.func1.2"),
             ("_Zbroken", "_Zbroken"),
+            ("__kern_MOD_scalar_dot._omp_fn.0", "kern::scalar_dot"),
+            ("__kern.impl_MOD_step.constprop.0", "kern::step"),
+            ("_QMkernSimplFstepPinner..omp_par.2", "kern::step::inner"),
+            ("_QPsolve", "solve"),
+            ("_QMkernEcount", "_QMkernEcount"),
+            ("kern_mp_step_", "kern::step"),
+            ("dgemm_", "dgemm_"),
+            ("relax._omp_fn.12.cold", "relax"),
+            ("_Z5relaxPd.omp_outlined_debug__.3", "relax"),
+            (".omp_outlined..2", ".omp_outlined..2"),
+            ("_ZN1AC1Ev\x1f_ZN1AC2Ev", "A::A"),
+            ("sum\x1f_Z5totalv\x1f", "sum [folded with total and others]"),
         ] {
             assert_eq!(function_name(symbol), name, "{symbol}");
         }

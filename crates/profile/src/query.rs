@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Serialize, Serializer};
 
-use crate::{Error, Result};
+use crate::{Error, Result, StackMode};
 
 /// Of metrics, keys and filters together.
 const MAX_TERMS: usize = 1000;
@@ -26,6 +26,7 @@ pub struct Query {
     /// `self`, `total`, a metric or a key, then optionally `:self`, `:total`, `:asc` or `:desc`.
     pub sort: Option<String>,
     pub no_inline: bool,
+    pub stack_mode: StackMode,
     /// Shows all of a module's unnamed code as `module+?`, to compare builds whose offsets differ.
     pub merge_unnamed: bool,
 }
@@ -43,6 +44,7 @@ impl Query {
             "function" => self.function = text(),
             "sort" => self.sort = text(),
             "no-inline" => self.no_inline = !matches!(value, "false" | "0"),
+            "stack-mode" => self.stack_mode = StackMode::named(value)?,
             "limit" => {
                 let wrong = |_| Error::Query(format!("the limit `{value}` is not a whole number"));
                 self.limit = Some(value.parse().map_err(wrong)?);
@@ -58,8 +60,17 @@ impl Query {
         Ok(())
     }
 
-    pub const OPTIONS: [&str; 8] =
-        ["metric", "group-by", "filter", "time-filter", "function", "limit", "sort", "no-inline"];
+    pub const OPTIONS: [&str; 9] = [
+        "metric",
+        "group-by",
+        "filter",
+        "time-filter",
+        "function",
+        "limit",
+        "sort",
+        "no-inline",
+        "stack-mode",
+    ];
 
     pub fn from_pairs<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
         let mut query = Self::default();
@@ -79,6 +90,7 @@ impl Query {
             ("limit", self.limit.map(|limit| limit.to_string())),
             ("sort", self.sort.clone()),
             ("no-inline", self.no_inline.then(String::new)),
+            ("stack-mode", (self.stack_mode != StackMode::All).then(|| self.stack_mode.name().to_owned())),
         ];
         pairs.extend(options.into_iter().filter_map(|(option, value)| Some((option, value?))));
         pairs

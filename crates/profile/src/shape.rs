@@ -10,8 +10,9 @@ use farprof_wire::{Frame, StackEnd};
 use rustc_hash::FxHashMap;
 
 use crate::names::{CUT_STACK, FrameKey, Inlined, Location, Locator, NO_STACK};
+use crate::owner::{Met, Owner, Step};
 use crate::segment::Stacks;
-use crate::{Error, Key, Profile, Query, Result, parallel};
+use crate::{Error, Key, Profile, Query, Result, StackMode, parallel};
 
 /// The node above the outermost frames. It is no frame itself.
 pub(crate) const ROOT: u32 = 0;
@@ -29,13 +30,23 @@ pub(crate) struct Detail {
     address: bool,
     inline: bool,
     merge_unnamed: bool,
+    mode: StackMode,
 }
 
 impl Detail {
     pub fn new(keys: &[Key], query: &Query) -> Self {
         let [function, module, file, line, address] = Key::OF_FRAMES.map(|key| keys.contains(&key));
         let inline = !query.no_inline && (function || file || line);
-        Self { function, module, file, line, address, inline, merge_unnamed: query.merge_unnamed }
+        Self {
+            function,
+            module,
+            file,
+            line,
+            address,
+            inline,
+            merge_unnamed: query.merge_unnamed,
+            mode: query.stack_mode,
+        }
     }
 
     fn keep(self, location: Location) -> Location {
@@ -121,7 +132,12 @@ impl Profile {
                     let (mut locator, mut located) = (Locator::new(self), Located::default());
                     locator.merge_unnamed = detail.merge_unnamed;
                     for frame in *frames {
-                        let give = |location| located.ids.push(located.distinct.id(detail.keep(location)));
+                        let give = |location| {
+                            if detail.mode != StackMode::All {
+                                located.owners.push(self.owner_of(&self.names.place(&location)));
+                            }
+                            located.ids.push(located.distinct.id(detail.keep(location)));
+                        };
                         locator.locate(segment, *frame, inlined, give);
                         located.ends.push(located.ids.len());
                     }
@@ -160,6 +176,8 @@ impl<T: Clone + Eq + Hash> Numbering<T> {
 struct Located {
     distinct: Numbering<Location>,
     ids: Vec<u32>,
+    /// For each of `ids`, unless all frames are shown.
+    owners: Vec<Owner>,
     ends: Vec<usize>,
 }
 
@@ -176,6 +194,8 @@ struct Builder {
     /// Frame number `n` has the locations from `bounds[n]` to `bounds[n + 1]` of `steps`.
     frames: FxHashMap<FrameKey, u32>,
     steps: Vec<u32>,
+    owners: Vec<Owner>,
+    mode: StackMode,
     bounds: Vec<usize>,
     nodes: Vec<Node>,
     other_children: FxHashMap<(u32, u32), u32>,
@@ -191,6 +211,8 @@ impl Builder {
             locations: Numbering::default(),
             frames: FxHashMap::default(),
             steps: Vec::new(),
+            owners: Vec::new(),
+            mode: detail.mode,
             bounds: vec![0],
             nodes: vec![Node { location: u32::MAX, parent: ROOT, first_child: ROOT }],
             other_children: FxHashMap::default(),
@@ -231,12 +253,15 @@ impl Builder {
                 part.distinct.values.into_iter().map(|location| self.locations.id(location)).collect();
             self.bounds.extend(part.ends.iter().map(|end| self.steps.len() + end));
             self.steps.extend(part.ids.iter().map(|&id| ids[id as usize]));
+            self.owners.extend(part.owners);
         }
         let mut nodes = Vec::with_capacity(StackEnd::ROOTS as usize + stacks.nodes.len());
         nodes.extend((0..StackEnd::ROOTS as usize).map(|root| match StackEnd::ALL.get(root) {
             Some(StackEnd::Complete | StackEnd::Unstated | StackEnd::Entry) => ROOT,
             _ => self.cut,
         }));
+        // For each stack, what its frames were, and the node above the outermost one.
+        let mut walks: Vec<_> = nodes.iter().map(|root| (Met::NothingShown, *root)).collect();
         for stack in &stacks.nodes {
             if self.nodes.len() > MAX_NODES {
                 return Err(Error::TooManyStacks(MAX_NODES));
@@ -244,9 +269,18 @@ impl Builder {
             let frame = numbers[stack.frame.0 as usize] as usize;
             let depth = if stack.parent == StackEnd::Entry.root() { 1 } else { usize::MAX };
             let steps = (self.bounds[frame]..self.bounds[frame + 1]).take(depth);
-            nodes.push(
-                steps.fold(nodes[stack.parent.0 as usize], |node, step| self.child(node, self.steps[step])),
-            );
+            let caller = nodes[stack.parent.0 as usize];
+            if self.mode == StackMode::All {
+                nodes.push(steps.fold(caller, |node, step| self.child(node, self.steps[step])));
+                continue;
+            }
+            let (mut met, root) = walks[stack.parent.0 as usize];
+            nodes.push(steps.fold(caller, |node, step| match self.mode.step(&mut met, self.owners[step]) {
+                Step::Keep => self.child(node, self.steps[step]),
+                Step::Skip => node,
+                Step::Restart => self.child(root, self.steps[step]),
+            }));
+            walks.push((met, root));
         }
         nodes
             .iter_mut()

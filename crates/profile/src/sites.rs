@@ -6,23 +6,14 @@ use std::cmp::Reverse;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
+use crate::owner::is_standard;
 use crate::shape::ROOT;
 use crate::weights::add_each;
 use crate::{Error, Key, Place, Profile, Query, Result, Weight};
 
-const LIBRARY_FILES: [&str; 3] = ["/include/c++/", "/rustc/", "/rust/deps/"];
 const LIBRARY_MODULES: [&str; 6] =
     ["libc.so", "libc-2.", "ld-musl-", "libstdc++.so", "libc++.so", "libc++abi.so"];
-const LIBRARY_FUNCTIONS: [&str; 21] = [
-    "std::",
-    "alloc::",
-    "core::",
-    "hashbrown::",
-    "__gnu_cxx::",
-    "operator new",
-    "__rust",
-    "__rdl_",
-    "runtime.",
+const WRAPPERS: [&str; 12] = [
     "xmalloc",
     "xcalloc",
     "xrealloc",
@@ -47,10 +38,9 @@ pub struct AllocationSite<'a> {
 }
 
 fn is_library(place: &Place) -> bool {
-    let function = place.function.trim_start_matches('<');
-    LIBRARY_FUNCTIONS.iter().any(|start| function.starts_with(start))
+    is_standard(place)
+        || WRAPPERS.iter().any(|start| place.function.starts_with(start))
         || LIBRARY_MODULES.iter().any(|start| place.module.starts_with(start))
-        || place.file.is_some_and(|file| LIBRARY_FILES.iter().any(|part| file.contains(part)))
 }
 
 impl Profile {

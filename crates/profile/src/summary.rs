@@ -9,11 +9,15 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
 use crate::names::{CUT_STACK, Inlined, Location, Locator, NO_STACK, Text, UNSAMPLED};
+use crate::owner::Owner;
 use crate::segment::Segment;
 use crate::select::Selection;
 use crate::weight::weights_of;
 use crate::weights::{add, add_each};
-use crate::{Flaw, HostSummary, Key, Profile, Query, Result, Source, Trust, Value, Weight, Window, parallel};
+use crate::{
+    Flaw, HostSummary, Key, Place, Profile, Query, Result, Source, StackMode, Trust, Value, Weight, Window,
+    parallel,
+};
 
 const HOT_FUNCTIONS: usize = 10;
 /// A module's missing names are worth a line when they hide this share of the profile.
@@ -131,6 +135,10 @@ impl Profile {
                 }
             }
         }
+        let missing_symbols = self.missing_symbols(&by_location, totals[0]);
+        if query.stack_mode != StackMode::All {
+            by_location = self.innermost_shown(query)?;
+        }
         let mut total_weights = weights_of(&companions, &totals, &totals);
         for (metric, weight) in selection.metrics.iter().zip(&mut total_weights) {
             weight.trust = trust_in_total(metric, weight, query);
@@ -157,7 +165,7 @@ impl Profile {
             hot_functions: self
                 .hot_functions(&by_location, query.limit.map_or(HOT_FUNCTIONS, |_| query.row_limit())),
             unsampled: by_location.get(&unsampled).copied().unwrap_or(0),
-            missing_symbols: self.missing_symbols(&by_location, totals[0]),
+            missing_symbols,
             hosts: self.compare_hosts(by_host),
             has_source: !self.source_texts.is_empty(),
             has_code: self.modules.iter().any(|module| !module.code.is_empty()),
@@ -167,6 +175,32 @@ impl Profile {
             total_weights,
             stacks,
         })
+    }
+
+    /// The first metric by the innermost frame that the query's stack mode shows. That needs whole stacks.
+    fn innermost_shown(&self, query: &Query) -> Result<FxHashMap<Location, u64>> {
+        let keys = [Key::Function, Key::Module, Key::SourceFile, Key::SourceLine];
+        let mut by_location = FxHashMap::<Location, u64>::default();
+        self.weigh(&self.first_metric_only(query), &keys)?.each_group(|_, weights| {
+            for node in weights.live().filter(|node| weights.own(*node)[0] > 0) {
+                let location = weights.shape.locations[weights.shape.location[node as usize] as usize];
+                add(by_location.entry(location).or_default(), weights.own(node)[0]);
+            }
+            Ok::<_, crate::Error>(())
+        })?;
+        Ok(by_location)
+    }
+
+    /// Whether this is the program's code, and not a library's or the kernel's.
+    pub fn is_own(&self, hot: &HotFunction) -> bool {
+        let (function, module, file) = (hot.function, hot.module, hot.hottest_line.map(|line| line.0));
+        self.owner_of(&Place { function, module, file, ..Place::default() }) == Owner::Program
+    }
+
+    /// The program's function with the most weight, once it is charged with the libraries that it calls.
+    pub fn hottest_own(&self, query: &Query) -> Result<Option<HotFunction<'_>>> {
+        let by_location = self.innermost_shown(&Query { stack_mode: StackMode::Own, ..query.clone() })?;
+        Ok(self.hot_functions(&by_location, HOT_FUNCTIONS).into_iter().find(|hot| self.is_own(hot)))
     }
 
     /// The threads and the processes that have selected samples.

@@ -2,7 +2,9 @@
 
 use std::io;
 
-use farprof_profile::{HostSummary, Key, Profile, Query, Source, StackCounts, Summary, Trust, describe_end};
+use farprof_profile::{
+    HostSummary, HotFunction, Key, Profile, Query, Source, StackCounts, Summary, Trust, describe_end,
+};
 use farprof_wire::memory::PEAK_BYTES;
 use farprof_wire::{LossKind, Role, StackEnd, Unit};
 use serde_json::json;
@@ -136,7 +138,7 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     })?;
     let (command, reason) = match advice {
         Some(advice) => (advice.command, advice.reason),
-        None => (next_command(profile, summary), String::new()),
+        None => next_step(profile, query, summary)?,
     };
     output.command("Next", &command)?;
     Ok(output.paragraph("Why", &reason)?)
@@ -216,6 +218,8 @@ pub fn describe_stacks(stacks: &StackCounts) -> String {
             StackEnd::Unmapped => "a caller in no known code",
             StackEnd::BadUnwindInfo => "bad unwind tables",
             StackEnd::OtherStack => "a goroutine that had moved on",
+            StackEnd::AbsentPage => "a stack page that was not in memory",
+            StackEnd::NoStackPointer => "in a system call, where this kernel gives no stack pointer",
             StackEnd::TooDeep => "too many frames",
             StackEnd::NotUnwound | StackEnd::Complete | StackEnd::Unstated | StackEnd::Entry => "not unwound",
         };
@@ -299,25 +303,40 @@ fn write_hosts(output: &mut Output, summary: &Summary) -> io::Result<()> {
     }
 }
 
-fn next_command(profile: &Profile, summary: &Summary) -> String {
-    let hottest = summary
-        .hot_functions
-        .iter()
-        .find(|hot| hot.function != hot.module)
-        .filter(|hot| hot.function.len() <= 40);
-    let report = match hottest {
-        _ if threading::has_kinds_of_waits(profile) => "waits".to_owned(),
+/// A command, and why it is about a function that is not the hottest.
+fn next_step(profile: &Profile, query: &Query, summary: &Summary) -> Result<(String, String)> {
+    let hottest = summary.hot_functions.iter().find(|hot| hot.function != hot.module);
+    let has_waits = threading::has_kinds_of_waits(profile);
+    // The user can change neither a library nor the kernel, but can change the calls to them.
+    let is_foreign = hottest.is_some_and(|hot| !profile.is_own(hot)) && !has_waits;
+    let caller = if is_foreign { profile.hottest_own(query)? } else { None };
+    let reason = caller.as_ref().map(|caller| {
+        format!(
+            "{} is the program's own function with the most {}: {}, with the library and kernel code that it calls.",
+            shorten(caller.function, WIDEST_FUNCTION),
+            summary.metrics[0].name,
+            percent(caller.own, summary.totals[0])
+        )
+    });
+    let has_text = |hot: &HotFunction| {
+        hot.hottest_line.is_some_and(|(file, line)| {
+            let mut texts = profile.source_texts.iter().map(|(_, text)| text);
+            texts.any(|text| text.path == file && text.numbered_lines().any(|(number, _)| number == line))
+        })
+    };
+    let report = match caller.as_ref().or(hottest).filter(|hot| hot.function.len() <= 40) {
+        _ if has_waits => "waits".to_owned(),
         _ if summary.hot_functions.is_empty() && profile.has_levels() && summary.window != profile.extent => {
             "timeline".to_owned()
         }
-        _ if summary.hot_functions.is_empty() => return "farprof doctor".to_owned(),
-        Some(hot) if summary.has_source && hot.hottest_line.is_some() => {
-            format!("source --function {}", quoted(hot.function))
-        }
+        _ if summary.hot_functions.is_empty() => return Ok(("farprof doctor".to_owned(), String::new())),
+        Some(hot) if has_text(hot) => format!("source --function {}", quoted(hot.function)),
+        Some(hot) if caller.is_some() => format!("top-down --function {}", quoted(hot.function)),
+        None if caller.is_some() => "hotspots --stack-mode own".to_owned(),
         Some(hot) => format!("callers --function {}", quoted(hot.function)),
         None => "top-down".to_owned(),
     };
     let results: Vec<_> =
         profile.files.iter().map(|file| format!("-r {}", quoted(&file.path.to_string_lossy()))).collect();
-    format!("farprof report {report} {}", results.join(" "))
+    Ok((format!("farprof report {report} {}", results.join(" ")), reason.unwrap_or_default()))
 }

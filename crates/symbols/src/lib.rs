@@ -6,6 +6,7 @@
 mod calls;
 mod dwarf;
 mod find;
+mod folded;
 mod intervals;
 mod kallsyms;
 mod kernel;

@@ -281,7 +281,7 @@ impl Lookup for ModuleSymbols {
     fn symbol(&self, address: u64) -> Option<Symbol> {
         let (name, range) = match self.find(address)? {
             Function::Go(function) => (function.name().map(text), function.range),
-            Function::Listed(entry) => (entry.name(), entry.range),
+            Function::Listed(entry) => (entry.names(), entry.range),
             Function::Unwound(range, label) => (label.and_then(|label| label.name()), range),
             Function::Stub(range) => {
                 let callee = self.plt.as_ref()?.slot_in(range.clone()).and_then(|slot| self.slot_name(slot));
@@ -304,8 +304,10 @@ impl Lookup for ModuleSymbols {
             .collect();
         let mut lines = self.debug.as_mut().map(|debug| debug.lines(&addresses)).unwrap_or_default();
         for entry in &mut lines {
-            if let Some(Function::Listed(_) | Function::Unwound(_, Some(_))) = self.find(entry.address) {
-                entry.frames[0].function = None;
+            if let Some(Function::Listed(symbol) | Function::Unwound(_, Some(symbol))) =
+                self.find(entry.address)
+            {
+                entry.frames[0].function.take_if(|written| !symbol.hides(written));
             }
         }
         lines.extend(go_lines);

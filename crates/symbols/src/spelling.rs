@@ -100,6 +100,17 @@ fn without_suffix(name: &str) -> Option<&str> {
     (SUFFIXES.contains(&suffix) && !stem.is_empty()).then_some(stem)
 }
 
+/// Whether `symbol` is a compiler's own name for the function that debug data calls `written`. That is so
+/// for Fortran's main program and its external and internal procedures, and for an OpenMP body of these or
+/// of an older Clang.
+pub fn hides_name(symbol: &[u8], written: &str) -> bool {
+    match symbol.strip_prefix(written.as_bytes()) {
+        Some([b'_'] | [b'_', b'.', ..] | [b'.', b'0'..=b'9', ..]) => true,
+        Some(_) => false,
+        None => [&b"MAIN__"[..], b"_QQmain", b".omp"].iter().any(|start| symbol.starts_with(start)),
+    }
+}
+
 /// Orders the names of one address, with the one that programmers write first.
 pub fn alias_rank(name: &[u8], is_local: bool) -> impl Ord + use<> {
     (is_local, name.iter().take_while(|byte| **byte == b'_').count(), name.len())

@@ -5,15 +5,18 @@ use std::sync::Arc;
 
 use farprof_elf::Elf;
 use farprof_log::Logged;
+use farprof_wire::without_outlining;
 use object::read::elf::{ElfFile, FileHeader, SectionHeader, Sym};
 use object::{Endianness, Object, ObjectSymbol, elf};
 
+use crate::folded;
 use crate::intervals::{Interval, Intervals};
 use crate::relocate::section_address;
-use crate::spelling::{alias_rank, plain_name};
+use crate::spelling::{alias_rank, hides_name, plain_name};
 
 /// Set in an interval's value, which is otherwise the offset of the symbol's name.
 const LOCAL: u32 = 1 << 31;
+const WEAK: u32 = 1 << 30;
 
 pub struct SymbolTable {
     elf: Arc<Elf>,
@@ -50,7 +53,7 @@ impl SymbolTable {
         let functions = symbols.iter().filter(|symbol| {
             matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC)
                 && !symbol.is_undefined(endian)
-                && symbol.st_name(endian) < LOCAL
+                && symbol.st_name(endian) < WEAK
         });
         let sized = functions.filter_map(|symbol| {
             let start = symbol.st_value(endian);
@@ -83,7 +86,7 @@ impl SymbolTable {
             let (kind, name) = (symbol.st_type(), symbol.st_name(endian));
             if !matches!(kind, elf::STT_FUNC | elf::STT_GNU_IFUNC | elf::STT_NOTYPE)
                 || name == 0
-                || name >= LOCAL
+                || name >= WEAK
             {
                 continue;
             }
@@ -94,7 +97,14 @@ impl SymbolTable {
             }
             let base = if is_relocatable { section_address(index) } else { 0 };
             let start = base.wrapping_add(symbol.st_value(endian).into());
-            let value = if symbol.is_local() { name | LOCAL } else { name } as usize;
+            let value = (name
+                | if symbol.is_local() {
+                    LOCAL
+                } else if symbol.is_weak() {
+                    WEAK
+                } else {
+                    0
+                }) as usize;
             match symbol.st_size(endian).into() {
                 // ARM marks code and data with `$x` and `$d`; `.L` starts an assembler's label.
                 0 if matches!(strings.get(name as usize), Some(b'$' | b'.')) => {}
@@ -137,6 +147,7 @@ impl SymbolTable {
         let Ok(object::File::Elf64(file)) = self.elf.object() else { return Vec::new() };
         let is_piece = |name: &str| {
             name.split('.').skip(1).any(|word| matches!(word, "cold" | "warm" | "part" | "__part"))
+                || without_outlining(name).is_some()
         };
         (if self.is_complete { file.symbols() } else { file.dynamic_symbols() })
             .filter(|symbol| symbol.elf_symbol().st_type() == elf::STT_FUNC && symbol.is_definition())
@@ -153,13 +164,27 @@ impl SymbolTable {
     }
 
     fn spelling(&self, symbol: Interval) -> &[u8] {
-        let rest = self.elf.bytes()[self.names.clone()].get((symbol.value & !LOCAL) as usize..);
+        let rest = self.elf.bytes()[self.names.clone()].get((symbol.value & !(LOCAL | WEAK)) as usize..);
         let name = rest.and_then(|rest| std::ffi::CStr::from_bytes_until_nul(rest).ok());
         name.map_or(&[], |name| name.to_bytes())
     }
 }
 
 impl Entry<'_> {
+    /// [`Self::name`], followed by the other functions that the linker gave the same code.
+    pub fn names(&self) -> Option<Arc<str>> {
+        let same = self.among.holding(self.address).filter(|other| other.end() == self.range.end);
+        let symbols = same.map(|other| (self.table.spelling(other), other.value & WEAK != 0));
+        Some(folded::join(self.name()?, symbols))
+    }
+
+    /// Whether debug data that calls this function `written` is nearer to the source than its symbol.
+    pub fn hides(&self, written: &str) -> bool {
+        let mut symbols = self.among.holding(self.address);
+        symbols.next().is_some_and(|only| hides_name(self.table.spelling(only), written))
+            && symbols.next().is_none()
+    }
+
     pub fn name(&self) -> Option<Arc<str>> {
         let aliases = self.among.holding(self.address).map(|alias| (self.table.spelling(alias), alias.value));
         let best = aliases.min_by_key(|(name, value)| (alias_rank(name, value & LOCAL != 0), *name));

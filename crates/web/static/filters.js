@@ -21,6 +21,7 @@ export class Filters {
   #pickers = h("span", { class: "group" });
   #chips = h("span", { class: "group chips" });
   #inline = toggle((isOn) => go({ "no-inline": isOn ? null : 1, zoom: null }));
+  #libraries = toggle((isOn) => go({ "stack-mode": isOn ? null : "own", zoom: null }));
   #typed = h("input", {
     placeholder: "key=value",
     "aria-label": "Add a filter",
@@ -36,6 +37,7 @@ export class Filters {
     this.#typed,
     this.#chips,
     labelled("Inlined frames", this.#inline),
+    labelled("Library frames", this.#libraries),
   );
   /** @type {Map<string, HTMLSelectElement>} */
   #selects = new Map();
@@ -57,6 +59,7 @@ export class Filters {
       fill(this.#pickers, ...this.#selects.values());
     }
     this.#inline.checked = !get("no-inline");
+    this.#libraries.checked = !get("stack-mode")?.startsWith("own");
     this.#showChips();
   }
 

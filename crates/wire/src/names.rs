@@ -17,6 +17,19 @@ pub const MAX_INLINE_DEPTH: usize = 1 << 10;
 const MAX_CHUNK_ITEMS: usize = 1 << 22;
 const MALFORMED: FormatError = FormatError::Malformed("names");
 
+/// Joins the symbols of functions that share one body, in a [`Symbol::name`]. An empty last one stands
+/// for more.
+pub const FOLDED_SEPARATOR: char = '\x1f';
+
+/// If `symbol` is the body of an OpenMP construct, which GCC, Clang and Flang make a function of its own,
+/// the symbol of the function that it was written in. That is empty up to Clang 16.
+pub fn without_outlining(symbol: &str) -> Option<&str> {
+    let marks =
+        ["._omp_fn.", "._omp_cpyfn.", "..omp_par", ".omp_outlined", ".omp_task_entry.", ".omp.reduction."];
+    let is_marked = |at: &usize| marks.iter().any(|mark| symbol[*at..].starts_with(mark));
+    symbol.match_indices('.').map(|(at, _)| at).find(is_marked).map(|at| &symbol[..at])
+}
+
 /// Later names replace earlier ones for the same addresses.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct ModuleNames {

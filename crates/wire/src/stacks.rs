@@ -36,7 +36,7 @@ pub enum StackEnd {
     /// The rules are malformed, or need a register that is lost.
     BadUnwindInfo,
     TooDeep,
-    /// The method takes no callers for this sample, as for a 32-bit process.
+    /// The method takes no callers for this sample.
     NotUnwound,
     /// Whether it is whole is not known or has no meaning, as in an import or for `[unsampled]`.
     Unstated,
@@ -44,11 +44,16 @@ pub enum StackEnd {
     Entry,
     /// Its callers are on another stack, such as a goroutine's, which had changed before it was read.
     OtherStack,
+    /// The kernel's copy stopped at a page that was not in memory: one that was never touched or is
+    /// swapped out, or any page of a process that is exiting.
+    AbsentPage,
+    /// The thread was in a system call, on a kernel that does not then tell its stack pointer.
+    NoStackPointer,
 }
 
 impl StackEnd {
     pub const ROOTS: u32 = 16;
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 12] = [
         Self::Complete,
         Self::CopyExhausted,
         Self::NoUnwindInfo,
@@ -59,6 +64,8 @@ impl StackEnd {
         Self::Unstated,
         Self::Entry,
         Self::OtherStack,
+        Self::AbsentPage,
+        Self::NoStackPointer,
     ];
 
     pub fn root(self) -> StackId {

@@ -33,6 +33,9 @@ pub struct QueryOptions {
     /// Count inlined functions as part of the function that holds them
     #[arg(long)]
     no_inline: bool,
+    /// Charge hidden frames to their callers: no-kernel, own (the program's code, without libraries), own-plus-one or all
+    #[arg(long, value_name = "MODE")]
+    stack_mode: Option<String>,
 }
 
 impl QueryOptions {
@@ -44,6 +47,7 @@ impl QueryOptions {
             ("time-filter", self.time_filter.as_slice()),
             ("function", self.function.as_slice()),
             ("sort", self.sort.as_slice()),
+            ("stack-mode", self.stack_mode.as_slice()),
         ];
         let pairs =
             texts.into_iter().flat_map(|(option, values)| values.iter().map(move |value| (option, &**value)));

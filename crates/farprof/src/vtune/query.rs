@@ -1,7 +1,7 @@
 //! VTune's report options as a [`Query`], and its names for our keys and metrics.
 
 use anyhow::Result;
-use farprof_profile::{Filter, Key, Profile, Query};
+use farprof_profile::{Filter, Key, Profile, Query, StackMode};
 use farprof_wire::memory::{ALLOC_BYTES, ALLOC_COUNT, LEAKED_BYTES, PEAK_BYTES};
 use farprof_wire::metrics::{CALLS, CPU_TIME, SAMPLES};
 use farprof_wire::threading::{WAIT_COUNT, WAIT_OBJECT, WAIT_TIME};
@@ -83,11 +83,6 @@ pub fn metrics(profile: &Profile) -> Vec<String> {
 }
 
 pub fn of(line: &CommandLine, profile: &Profile) -> Result<Query> {
-    if let Some(mode) = line.value("call-stack-mode").filter(|mode| *mode != "all") {
-        return refuse(format!(
-            "farprof cannot honour -call-stack-mode={mode}\nIt shows every frame. Use `all`, with -filter module=NAME."
-        ));
-    }
     let choice = |name, choices: &'static [&'static str]| {
         let unknown = |typed| format!("-{name} takes {}, not `{typed}`", choices.join(" or "));
         line.value(name).map(|typed| expand(typed, choices.iter().copied(), &unknown(typed))).transpose()
@@ -104,6 +99,11 @@ pub fn of(line: &CommandLine, profile: &Profile) -> Result<Query> {
         filters: filters.collect::<Result<_>>()?,
         time_filter: line.value("time-filter").map(str::to_owned),
         no_inline: choice("inline-mode", &["on", "off"])? == Some("off"),
+        stack_mode: match choice("call-stack-mode", &["user-only", "user-plus-one", "all"])? {
+            Some("user-only") => StackMode::Own,
+            Some("user-plus-one") => StackMode::OwnPlusOne,
+            _ => StackMode::All,
+        },
         ..Query::default()
     })
 }

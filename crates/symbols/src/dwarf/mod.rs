@@ -6,14 +6,16 @@
 mod functions;
 mod lines;
 mod naming;
+mod outlined;
 mod sections;
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use farprof_elf::ElfError;
 use farprof_log::Logged;
-use farprof_wire::{AddressLines, SourceFrame};
+use farprof_wire::{AddressLines, SourceFrame, without_outlining};
 use gimli::{Dwarf, DwoId, Unit, UnitOffset, UnitRef};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -282,13 +284,31 @@ impl<'a> Reader<'a> {
             for (member, chain) in
                 members.into_iter().zip(functions::chains(unit, UnitOffset(function), &inside)?)
             {
-                let name = |Call { entry, site }| {
-                    (names.entry(entry).or_insert_with(|| self.namer.name(home, unit, entry)).clone(), site)
-                };
-                named[member] = chain.into_iter().map(name).collect();
+                let mut caller_is_outlined = false;
+                for Call { entry, site } in chain {
+                    let (name, is_outlined) =
+                        names.entry(entry).or_insert_with(|| self.name_of(home, unit, entry)).clone();
+                    // Clang makes two functions of one body, and inlines one in the other.
+                    if !(std::mem::replace(&mut caller_is_outlined, is_outlined) && is_outlined) {
+                        named[member].push((name, site));
+                    }
+                }
             }
         }
         Ok(named)
+    }
+
+    /// A function's name, and whether it is the body of an OpenMP construct.
+    fn name_of(
+        &mut self,
+        home: Home,
+        unit: UnitRef<'_, Slice<'_>>,
+        entry: UnitOffset,
+    ) -> (Option<Arc<str>>, bool) {
+        let name = self.namer.name(home, unit, entry);
+        let Some(stem) = name.as_deref().and_then(without_outlining) else { return (name, false) };
+        let host = outlined::host(unit, entry, stem).and_then(|host| self.namer.name(home, unit, host));
+        (host.or(name), true)
     }
 
     /// Finds the rest of a skeleton unit, in a package or a `.dwo` file.
@@ -343,4 +363,4 @@ fn split_unit<'a>(
 }
 
 /// Each function's name, and the place where the one before calls it.
-type NamedChain = Vec<(Option<std::sync::Arc<str>>, lines::Position)>;
+type NamedChain = Vec<(Option<Arc<str>>, lines::Position)>;

@@ -55,6 +55,10 @@ impl<'a> FunctionNamer<'a> {
                     // C has one only for an assembler alias, such as glibc's `__GI_` names.
                     let name = unit.attr_string(attribute.value()).ok();
                     if let Some(name) = name.filter(|name| !name.starts_with(b"__GI_")) {
+                        // Fortran adds an underscore to the name of an external procedure.
+                        let name = plain
+                            .filter(|plain: &Slice| name.strip_suffix(b"_") == Some(plain.slice()))
+                            .unwrap_or(name);
                         return Some((self.intern(&name), true));
                     }
                 }

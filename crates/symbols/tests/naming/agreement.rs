@@ -56,9 +56,20 @@ fn assert_agreement(bench: &Bench, binary: &str, symbols: &str) {
                 let is_same_function = match &ours.function {
                     Some(name) => depth > 0 && stem(name) == function,
                     None if function.is_empty() => !lines.contains_key(address),
-                    None => [function, stem(symbol.name.as_ref().unwrap())]
-                        .iter()
-                        .all(|name| aliases[&symbol.start].contains(name)),
+                    None => [
+                        function,
+                        stem(
+                            symbol
+                                .name
+                                .as_ref()
+                                .unwrap()
+                                .split(farprof_wire::FOLDED_SEPARATOR)
+                                .next()
+                                .unwrap(),
+                        ),
+                    ]
+                    .iter()
+                    .all(|name| aliases[&symbol.start].contains(name)),
                 };
                 let is_same_file = ours.line == 0
                     || ours.file.as_deref().map(file_name) == theirs["FileName"].as_str().map(file_name);
