@@ -21,6 +21,6 @@ libfuzzer_sys::fuzz_target!(init: sow(seeds), |bytes: &[u8]| {
         let Some(function) = symbolizer.function(address) else { continue };
         let code = symbolizer.code(function.clone()).unwrap_or_default();
         names.name_callees(Default::default(), &symbolizer, function.start, code);
-        source_of(&mut symbolizer, function, &addresses);
+        names.add_lines(Default::default(), &mut symbolizer, function, &addresses);
     }
 });

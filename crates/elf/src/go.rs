@@ -196,8 +196,15 @@ impl<'a> GoFunction<'a> {
         self.value(FRAME_SIZES, address)
     }
 
-    /// Looks in the table whose offset is at `field`. It holds steps of the value and of the address.
-    fn value(&self, field: usize, address: u64) -> Option<u32> {
+    /// The addresses at which its line or its inlined frames may change.
+    pub fn line_starts(&self) -> Vec<u64> {
+        let fields = [FILE_NUMBERS, LINE_NUMBERS].into_iter().chain(self.inline_indexes());
+        let ends = fields.filter_map(|field| self.runs(field)).flatten().map(|(end, _)| end);
+        ends.chain([self.range.start]).filter(|start| self.range.contains(start)).collect()
+    }
+
+    /// The table whose offset is at `field`: each value, with the address at which it ends.
+    fn runs(&self, field: usize) -> Option<impl Iterator<Item = (u64, i32)>> {
         let mut steps = self.table.part(VALUES, u32_at(self.record, field).filter(|offset| *offset != 0)?)?;
         let unit = match self.table.elf.machine {
             Machine::X86_64 => 1,
@@ -205,13 +212,24 @@ impl<'a> GoFunction<'a> {
             Machine::Other => return None,
         };
         let (mut value, mut end) = (-1i32, self.range.start);
-        while end <= address {
+        Some(std::iter::from_fn(move || {
+            (end < self.range.end).then_some(())?;
             let step = take_varint(&mut steps).filter(|step| *step != 0 || end == self.range.start)?;
             value = value.wrapping_add((step >> 1) as i32 ^ -((step & 1) as i32));
             end =
                 end.checked_add(u64::from(take_varint(&mut steps).filter(|length| *length != 0)?) * unit)?;
-        }
-        value.try_into().ok()
+            Some((end, value))
+        }))
+    }
+
+    fn value(&self, field: usize, address: u64) -> Option<u32> {
+        self.runs(field)?.find(|(end, _)| *end > address)?.1.try_into().ok()
+    }
+
+    /// The field of the table that says which inlined call an address is in.
+    fn inline_indexes(&self) -> Option<usize> {
+        let has_table = u32_at(self.record, VALUE_TABLES)? as usize > INLINE_INDEXES;
+        has_table.then_some(self.flags_word() + 4 + 4 * INLINE_INDEXES)
     }
 
     fn start_line(&self, record: &[u8], field: usize) -> u32 {
@@ -221,8 +239,8 @@ impl<'a> GoFunction<'a> {
     /// The name and start line of the innermost function inlined at `address`, and an address of the call to it.
     fn inlined_at(&self, address: u64) -> Option<(&'a [u8], u32, u64)> {
         let (tables, first) = (u32_at(self.record, VALUE_TABLES)? as usize, self.flags_word() + 4);
-        (tables > INLINE_INDEXES && usize::from(*self.record.get(first - 1)?) > INLINE_TREE).then_some(())?;
-        let index = self.value(first + 4 * INLINE_INDEXES, address)? as usize;
+        (usize::from(*self.record.get(first - 1)?) > INLINE_TREE).then_some(())?;
+        let index = self.value(self.inline_indexes()?, address)? as usize;
         let tree =
             u32_at(self.record, first + 4 * (tables + INLINE_TREE)).filter(|offset| *offset != u32::MAX)?;
         let tree = self.table.elf.bytes_from(ElfAddr(self.table.function_data?.checked_add(tree.into())?))?;

@@ -138,7 +138,7 @@ impl<'a> Binaries<'a> {
                     if let Some(code) = code.filter(|_| samples * HOT_SHARE >= flushed.leaves.len()) {
                         names.add_code(id, lookup, function.start, code);
                         names.name_callees(id, lookup, function.start, code);
-                        spans.extend(source_of(lookup, function, &addresses));
+                        spans.extend(names.add_lines(id, lookup, function, &addresses));
                     }
                 }
                 names.add_run_records(&self.sources.read(spans, &self.places));

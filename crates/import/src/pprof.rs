@@ -89,7 +89,7 @@ fn frames(
         let name = strings.get(function.name).or(strings.get(function.system_name))?;
         let (file, line) = (strings.get(function.filename).cloned(), line.line.try_into().unwrap_or(0));
         let start_line = function.start_line.try_into().unwrap_or(0);
-        Some(SourceFrame { function: Some(name.clone()), file, line, start_line })
+        Some(SourceFrame { function: Some(name.clone()), file, line, start_line, discriminator: 0 })
     };
     let mut frames = FxHashMap::default();
     for location in &profile.location {

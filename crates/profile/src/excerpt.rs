@@ -138,6 +138,7 @@ impl<'a> Excerpt<'a> {
         records.extend(source.machine.clone().map(Record::Machine));
         records.extend(source.started_unix_ns.map(|unix_ns| Record::Started { unix_ns }));
         records.extend(source.job_ranks.map(Record::Ranks));
+        records.extend(source.vector_bits.map(Record::VectorBits));
         records.extend(source.method.clone().map(Record::Method));
         records.extend(source.notes.iter().cloned().map(Record::Note));
         records

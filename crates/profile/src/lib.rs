@@ -8,6 +8,7 @@
 //! Times are nanoseconds since the earliest source started.
 
 mod callers;
+mod code;
 mod concurrency;
 pub mod derived;
 mod detail;
@@ -19,6 +20,7 @@ mod hosts;
 mod imbalance;
 mod index;
 mod levels;
+mod loops;
 mod modules;
 mod names;
 mod open;
@@ -43,6 +45,7 @@ mod weights;
 mod window;
 
 pub use callers::*;
+pub use code::{HotCode, LoopMode};
 pub use concurrency::*;
 pub use detail::*;
 pub use diff::*;
@@ -52,6 +55,7 @@ use farprof_demangle::pattern;
 pub use hosts::HostSummary;
 pub use imbalance::Imbalance;
 pub use index::{Flaw, ResultFile};
+pub use loops::*;
 pub use modules::*;
 pub use names::{CUT_STACK, Place, UNSAMPLED};
 pub use owner::StackMode;

@@ -33,6 +33,8 @@ pub(crate) struct Location {
     pub inlined: bool,
     pub start_line: u32,
     pub unnamed: bool,
+    pub block: Option<Text>,
+    pub in_loop: Option<Text>,
 }
 
 /// A frame as readers see it.
@@ -50,6 +52,10 @@ pub struct Place<'a> {
     /// Where the function is declared, or zero. Known only along with the address.
     #[serde(skip)]
     pub start_line: u32,
+    #[serde(skip)]
+    pub block: Option<&'a str>,
+    #[serde(skip)]
+    pub in_loop: Option<&'a str>,
 }
 
 impl Place<'_> {
@@ -60,6 +66,8 @@ impl Place<'_> {
             Key::SourceFile => self.file.map_or(Value::Missing, Value::from),
             Key::SourceLine if self.line > 0 => Value::Number(self.line.into()),
             Key::Address => self.address.map_or(Value::Missing, |at| Value::Text(format!("{:#x}", at.1))),
+            Key::Block => self.block.map_or(Value::Missing, Value::from),
+            Key::Loop => self.in_loop.map_or(Value::Missing, Value::from),
             _ => Value::Missing,
         }
     }
@@ -123,11 +131,16 @@ impl Names {
         (table.symbol(address), table.lines.get(&address).map_or(&[], Vec::as_slice))
     }
 
+    /// Whether lines are stored for this very address of an ELF module, even if only to say that it has none.
+    pub fn has_lines(&self, module: usize, address: u64) -> bool {
+        self.tables.get(&(module, None)).is_some_and(|table| table.lines.contains_key(&address))
+    }
+
     pub fn text(&self, text: Text) -> &str {
         &self.texts[text.get() as usize - 1]
     }
 
-    fn intern(&self, text: &str) -> Text {
+    pub fn intern(&self, text: &str) -> Text {
         let mut ids = self.text_ids.lock().expect("no panic holds this lock");
         ids.get(text).copied().unwrap_or_else(|| {
             let text = Arc::<str>::from(text);
@@ -146,6 +159,8 @@ impl Names {
             address: location.address,
             inlined: location.inlined,
             start_line: location.start_line,
+            block: location.block.map(|text| self.text(text)),
+            in_loop: location.in_loop.map(|text| self.text(text)),
         }
     }
 
@@ -174,10 +189,16 @@ impl Profile {
         (module.map(|&index| table_key(index, self.modules[index].module.kind, segment.index)), frame.address)
     }
 
-    /// The name of the function, stub or GOT slot at `address` in one of [`Profile::modules`].
-    pub fn function_starting_at(&self, module: usize, address: u64) -> Option<String> {
-        let symbol = self.names.tables.get(&(module, None))?.symbol(address)?;
-        symbol.name.as_deref().filter(|_| symbol.start == address).map(function_name)
+    /// The symbol and the frames that are stored for an address in an ELF file of [`Profile::modules`].
+    pub fn stored_names(&self, module: usize, address: u64) -> (Option<&Symbol>, &[SourceFrame]) {
+        self.names.stored(module, ModuleKind::Elf, 0, address)
+    }
+
+    /// The name of the function, GOT slot or variable there, with the offset into it unless that is zero.
+    pub fn symbol_at(&self, module: usize, address: u64) -> Option<String> {
+        let symbol = self.stored_names(module, address).0?;
+        let name = function_name(symbol.name.as_deref()?);
+        Some(if symbol.start == address { name } else { format!("{name}+{:#x}", address - symbol.start) })
     }
 }
 
@@ -214,15 +235,27 @@ impl<'a> Locator<'a> {
         inlined: Inlined,
         mut give: impl FnMut(Location),
     ) {
+        match self.profile.parts[segment.part].modules.get(&frame.module) {
+            Some(&index) => self.locate_in(index, segment.index, frame.address, inlined, give),
+            None => give(self.profile.names.marker("[unknown]")),
+        }
+    }
+
+    /// The same for an address in one of [`Profile::modules`].
+    pub fn locate_in(
+        &mut self,
+        index: usize,
+        segment: usize,
+        address: u64,
+        inlined: Inlined,
+        mut give: impl FnMut(Location),
+    ) {
         let (profile, names) = (self.profile, &self.profile.names);
-        let Some(&index) = profile.parts[segment.part].modules.get(&frame.module) else {
-            return give(names.marker("[unknown]"));
-        };
         let module = &profile.modules[index];
         if module.module.kind == ModuleKind::Marker {
             return give(names.marker(&module.name));
         }
-        let (symbol, lines) = names.stored(index, module.module.kind, segment.index, frame.address);
+        let (symbol, lines) = names.stored(index, module.module.kind, segment, address);
         // A runtime's own names are not symbols: `Cache.cold` is a method, and no part of a function.
         let is_plain = module.module.kind == ModuleKind::Named
             && module.name.starts_with('[')
@@ -244,7 +277,7 @@ impl<'a> Locator<'a> {
                 }
                 None if self.merge_unnamed => names.intern(&format!("{module}+?")),
                 None => {
-                    let start = symbol.filter(|_| depth == 0).map_or(frame.address, |symbol| symbol.start);
+                    let start = symbol.filter(|_| depth == 0).map_or(address, |symbol| symbol.start);
                     names.intern(&format!("{module}+{start:#x}"))
                 }
             };
@@ -253,10 +286,11 @@ impl<'a> Locator<'a> {
                 module: Some(self.text(module)),
                 file: source.and_then(|source| source.file.as_deref()).map(|file| self.text(file)),
                 line: source.map_or(0, |source| source.line),
-                address: Some((index as u32, frame.address)),
+                address: Some((index as u32, address)),
                 inlined: depth > 0,
                 start_line: source.map_or(0, |source| source.start_line),
                 unnamed: name.is_none(),
+                ..Location::default()
             });
         }
     }

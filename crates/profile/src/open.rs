@@ -116,6 +116,12 @@ impl Profile {
             Record::Identity(..) | Record::SourceWanted(_) | Record::Snapshot(_) => {}
             Record::Format1Series(..) | Record::Format1Gauge(_) => {}
             Record::Ranks(ranks) => source.job_ranks = Some(ranks),
+            Record::VectorBits(bits) => source.vector_bits = Some(bits),
+            Record::LinedCode(id, address) => {
+                if let Some(&module) = part.modules.get(&id) {
+                    self.modules[module].lined_code.insert(address);
+                }
+            }
             Record::Gauge(gauge) => source.gauges.push(gauge),
             Record::Loss { kind, count, .. } => {
                 let lost = source.losses.entry(kind).or_default();
@@ -149,6 +155,7 @@ impl Profile {
                         name,
                         status: None,
                         code,
+                        lined_code: Default::default(),
                         architecture: None,
                         source: segment.source,
                     });

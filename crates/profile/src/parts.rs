@@ -62,6 +62,7 @@ impl Source {
         self.gauges.extend(later.gauges);
         self.covered.extend(later.covered);
         self.machine = later.machine.or(self.machine.take());
+        self.vector_bits = later.vector_bits.or(self.vector_bits);
         self.method = later.method.or(self.method.take());
         self.is_filtered_copy |= later.is_filtered_copy;
         (self.file, self.end, self.program_end) = (later.file, later.end, later.program_end);

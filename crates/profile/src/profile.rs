@@ -38,6 +38,7 @@ pub struct Profile {
     pub(crate) segments: Vec<Segment>,
     pub(crate) names: Names,
     pub(crate) shapes: ShapeCache,
+    pub(crate) code: std::sync::OnceLock<crate::code::AllCode>,
     /// How many more bytes of unpacked stacks, and of unpacked columns, may be kept.
     pub(crate) stack_budget: AtomicUsize,
     pub(crate) column_budget: AtomicUsize,
@@ -51,6 +52,8 @@ pub struct Source {
     pub file: usize,
     pub run: Run,
     pub machine: Option<Machine>,
+    /// The width of the machine's widest vectors.
+    pub vector_bits: Option<u32>,
     pub method: Option<Method>,
     pub started_unix_ns: Option<u64>,
     /// The profile's time at this source's time zero. It is already added to every time here.
@@ -92,6 +95,8 @@ pub struct ModuleInfo {
     pub status: Option<SymbolStatus>,
     /// The machine code of hot functions, by address.
     pub code: BTreeMap<u64, Vec<u8>>,
+    /// The addresses of those that have lines for all their instructions.
+    pub(crate) lined_code: std::collections::BTreeSet<u64>,
     /// The instruction set of that code, if it was recorded.
     pub architecture: Option<String>,
     /// The first of [`Profile::sources`] that has it.
@@ -112,6 +117,14 @@ pub struct ThreadInfo<'a> {
     pub tid: u32,
     pub process: &'a str,
     pub pid: u32,
+}
+
+impl ModuleInfo {
+    /// The start and the bytes of the stored function that holds `address`.
+    pub fn code_around(&self, address: u64) -> Option<(u64, &[u8])> {
+        let (start, code) = self.code.range(..=address).next_back()?;
+        (address - start < code.len() as u64).then_some((*start, code))
+    }
 }
 
 impl Source {

@@ -29,6 +29,7 @@ pub struct Query {
     pub stack_mode: StackMode,
     /// Shows all of a module's unnamed code as `module+?`, to compare builds whose offsets differ.
     pub merge_unnamed: bool,
+    pub loop_mode: crate::LoopMode,
 }
 
 impl Query {
@@ -126,6 +127,10 @@ pub enum Key {
     SourceFile,
     SourceLine,
     Address,
+    /// The address of an instruction's basic block. This and the next need the function's code.
+    Block,
+    /// The innermost loop around an instruction. A total also has the loops and calls within it.
+    Loop,
     /// Its value is the name, and grouping by it also groups by [`Key::Tid`].
     Thread,
     ThreadName,
@@ -149,6 +154,8 @@ impl Key {
         ("source-file", Self::SourceFile),
         ("source-line", Self::SourceLine),
         ("address", Self::Address),
+        ("block", Self::Block),
+        ("loop", Self::Loop),
         ("thread", Self::Thread),
         ("thread-name", Self::ThreadName),
         ("tid", Self::Tid),
@@ -174,14 +181,14 @@ impl Key {
 
     /// Whether each frame of a stack has a value for it, rather than each sample.
     pub fn is_of_frames(&self) -> bool {
-        Self::OF_FRAMES.contains(self)
+        Self::OF_FRAMES.contains(self) || matches!(self, Self::Block | Self::Loop)
     }
 
     fn with_companions(&self) -> Vec<Self> {
         match self {
             Self::Function => vec![Self::Function, Self::Module],
             Self::SourceLine => vec![Self::SourceFile, Self::SourceLine],
-            Self::Address => vec![Self::Address, Self::Module],
+            Self::Address | Self::Block | Self::Loop => vec![self.clone(), Self::Module],
             Self::Thread => vec![Self::Thread, Self::Tid],
             Self::Process => vec![Self::Process, Self::Pid],
             key => vec![key.clone()],
@@ -220,7 +227,7 @@ impl fmt::Display for Value {
     }
 }
 
-/// `function` looks at every frame of a stack. The other keys of frames look at the innermost.
+/// `function` and `loop` look at every frame of a stack. The other keys of frames look at the innermost.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Filter {
     pub key: Key,

@@ -108,6 +108,7 @@ impl Profile {
                         })
             }
             Key::SourceFile => in_file(value),
+            Key::Block | Key::Loop => pattern::matches(value, &place.value(&filter.key).to_string()),
             Key::SourceLine => {
                 let (file, line) = value.rsplit_once(':').unwrap_or(("*", value));
                 line.parse() == Ok(place.line) && in_file(file)
@@ -123,6 +124,7 @@ impl Profile {
         const FOCUS: u8 = 1;
         const WANTED: u8 = 2;
         const UNWANTED: u8 = 4;
+        const IN_LOOP: u8 = 8;
         let (of_functions, of_leaves): (Vec<_>, Vec<_>) = (query.filters.iter())
             .filter(|filter| filter.key.is_of_frames())
             .partition(|filter| filter.key == Key::Function);
@@ -131,6 +133,8 @@ impl Profile {
         }
         let mut keys = vec![Key::Function, Key::Module];
         keys.extend(of_leaves.iter().map(|filter| filter.key.clone()));
+        let (of_loops, of_leaves): (Vec<_>, Vec<_>) =
+            of_leaves.into_iter().partition(|filter| filter.key == Key::Loop);
         keys.extend(keys.contains(&Key::SourceLine).then_some(Key::SourceFile));
         let shape = self.shape(Detail::new(&keys, query))?;
 
@@ -146,6 +150,13 @@ impl Profile {
             for (roles, location) in roles_of.iter_mut().zip(&shape.locations) {
                 *roles |=
                     if location.function.is_some_and(|name| functions.contains(&name)) { role } else { 0 };
+            }
+        }
+        for filter in of_loops {
+            let role = if filter.negated { UNWANTED } else { IN_LOOP };
+            needed |= role & !UNWANTED;
+            for (roles, location) in roles_of.iter_mut().zip(&shape.locations) {
+                *roles |= if self.place_matches(&self.names.place(location), filter) { role } else { 0 };
             }
         }
         let leaf_passes = |location: &Location| {

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use crate::names::{CUT_STACK, FrameKey, Inlined, Location, Locator, NO_STACK};
 use crate::owner::{Met, Owner, Step};
 use crate::segment::Stacks;
-use crate::{Error, Key, Profile, Query, Result, StackMode, parallel};
+use crate::{Error, Key, LoopMode, Profile, Query, Result, StackMode, parallel};
 
 /// The node above the outermost frames. It is no frame itself.
 pub(crate) const ROOT: u32 = 0;
@@ -31,22 +31,18 @@ pub(crate) struct Detail {
     inline: bool,
     merge_unnamed: bool,
     mode: StackMode,
+    block: bool,
+    in_loop: bool,
+    loop_mode: LoopMode,
 }
 
 impl Detail {
     pub fn new(keys: &[Key], query: &Query) -> Self {
         let [function, module, file, line, address] = Key::OF_FRAMES.map(|key| keys.contains(&key));
         let inline = !query.no_inline && (function || file || line);
-        Self {
-            function,
-            module,
-            file,
-            line,
-            address,
-            inline,
-            merge_unnamed: query.merge_unnamed,
-            mode: query.stack_mode,
-        }
+        let (block, in_loop) = (keys.contains(&Key::Block), keys.contains(&Key::Loop));
+        let (merge_unnamed, loop_mode) = (query.merge_unnamed, query.loop_mode);
+        Self { function, module, file, line, address, inline, merge_unnamed, block, in_loop, loop_mode, mode: query.stack_mode }
     }
 
     fn keep(self, location: Location) -> Location {
@@ -59,6 +55,8 @@ impl Detail {
             inlined: location.inlined && self.address && self.function,
             start_line: if self.address && self.function { location.start_line } else { 0 },
             unnamed: false,
+            block: location.block.filter(|_| self.block),
+            in_loop: location.in_loop.filter(|_| self.in_loop),
         }
     }
 }
@@ -112,6 +110,7 @@ impl Profile {
     fn build_shape(&self, detail: Detail) -> Result<Shape> {
         const FRAMES_A_JOB: usize = 8192;
         let inlined = if detail.inline { Inlined::All } else { Inlined::None };
+        let has_loops = detail.in_loop || detail.loop_mode != LoopMode::FunctionOnly;
         let mut builder = Builder::new(self, detail);
         let mut nodes = Vec::new();
         for segments in self.segments.chunks(parallel::MAX_WORKERS) {
@@ -131,14 +130,14 @@ impl Profile {
                 let located = parallel::map(&jobs, |frames| {
                     let (mut locator, mut located) = (Locator::new(self), Located::default());
                     locator.merge_unnamed = detail.merge_unnamed;
+                    let mut steps = Vec::new();
                     for frame in *frames {
-                        let give = |location| {
-                            if detail.mode != StackMode::All {
-                                located.owners.push(self.owner_of(&self.names.place(&location)));
-                            }
-                            located.ids.push(located.distinct.id(detail.keep(location)));
-                        };
-                        locator.locate(segment, *frame, inlined, give);
+locator.locate(segment, *frame, inlined, |location| steps.push(location));
+if has_loops || detail.block { self.add_loops(&mut steps, detail.loop_mode, has_loops); }
+for location in steps.drain(..) {
+if detail.mode != StackMode::All { located.owners.push(self.owner_of(&self.names.place(&location))); }
+located.ids.push(located.distinct.id(detail.keep(location)));
+}
                         located.ends.push(located.ids.len());
                     }
                     Ok(located)
@@ -220,7 +219,8 @@ impl Builder {
             cut: ROOT,
             empty: ROOT,
         };
-        [builder.cut, builder.empty] = [CUT_STACK, NO_STACK].map(|name| {
+        let empty = if detail.loop_mode == LoopMode::LoopOnly { "[Outside any loop]" } else { NO_STACK };
+        [builder.cut, builder.empty] = [CUT_STACK, empty].map(|name| {
             let location = builder.locations.id(detail.keep(profile.names.marker(name)));
             builder.child(ROOT, location)
         });
@@ -282,11 +282,7 @@ impl Builder {
             }));
             walks.push((met, root));
         }
-        nodes
-            .iter_mut()
-            .take(StackEnd::ROOTS as usize)
-            .filter(|node| **node == ROOT)
-            .for_each(|node| *node = self.empty);
+        nodes.iter_mut().filter(|node| **node == ROOT).for_each(|node| *node = self.empty);
         Ok(nodes)
     }
 

@@ -53,6 +53,8 @@ pub struct Summary<'a> {
     pub has_source: bool,
     pub has_code: bool,
     pub warnings: Vec<String>,
+    #[serde(skip)]
+    pub(crate) code_weights: crate::CodeWeights,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -112,6 +114,7 @@ impl Profile {
         let no_inline = query.no_inline || selection.metrics[0].role == Role::Sparse;
         let (mut totals, mut stacks) = (vec![0; selection.metrics.len()], StackCounts::default());
         let mut by_location = FxHashMap::<Location, u64>::default();
+        let mut code_weights = crate::CodeWeights::new();
         let mut by_host = BTreeMap::<&str, FxHashMap<FunctionKey, u64>>::new();
         for segments in self.segments.chunks(4 * parallel::MAX_WORKERS) {
             let all_leaves = parallel::map(segments, |segment| leaves(&selection, segment))?;
@@ -123,6 +126,13 @@ impl Profile {
                         StackEnd::Complete => stacks.whole += count,
                         StackEnd::Unstated | StackEnd::Entry => {}
                         cut => *stacks.cut.entry(cut).or_default() += count,
+                    }
+                }
+                for (frame, weight) in &leaves.frames {
+                    if let Some(&module) = self.parts[leaves.segment.part].modules.get(&frame.module)
+                        && self.modules[module].code_around(frame.address).is_some()
+                    {
+                        add(code_weights.entry((module, frame.address)).or_default(), *weight);
                     }
                 }
                 let host = by_host.entry(&self.sources[leaves.segment.source].run.host).or_default();
@@ -174,6 +184,7 @@ impl Profile {
             totals,
             total_weights,
             stacks,
+            code_weights,
         })
     }
 
@@ -269,7 +280,10 @@ impl Profile {
             |(locator, located), frames| {
                 for &(frame, weight) in *frames {
                     locator.locate(leaves.segment, frame, inlined, |location| {
-                        located.push((Location { address: None, inlined: false, ..location }, weight));
+                        located.push((
+                            Location { address: None, inlined: false, start_line: 0, ..location },
+                            weight,
+                        ));
                     });
                 }
                 Ok(())

@@ -9,6 +9,7 @@ mod diff;
 mod export;
 mod holders;
 mod listing;
+mod loops;
 mod memory;
 mod output;
 mod performance_snapshot;
@@ -25,6 +26,7 @@ pub use cells::marked;
 pub use diff::{describe_total, relative, signed, write_diff};
 pub use export::*;
 pub use listing::*;
+pub use loops::{LOOP_HEADINGS, loop_cells, write_loops};
 pub use output::*;
 pub use performance_snapshot::{Advice, advice};
 pub use summary::{describe_losses, describe_stacks, notes, write_summary};
@@ -45,6 +47,11 @@ pub enum Error {
         units::count(*.limit as u64)
     )]
     TooMany { what: &'static str, limit: usize },
+    #[error(
+        "no sampled function has lines and the line of its declaration, which the compiler needs\n\
+         Build the program with -gline-tables-only -fdebug-info-for-profiling, and collect again."
+    )]
+    NoLines,
     #[error(transparent)]
     Io(#[from] std::io::Error),
 }

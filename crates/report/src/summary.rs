@@ -32,6 +32,7 @@ pub fn write_summary(profile: &Profile, query: &Query, output: &mut Output) -> R
     if let Some(threading) = Threading::of(profile, query)? {
         facts["threading"] = json!(threading);
     }
+    facts["loops"] = json!(profile.limited_loops(&summary));
     let totals = summary.metrics.iter().zip(&summary.total_weights);
     let lower_bounds = totals.filter(|(_, total)| total.trust == Trust::LowerBound);
     let lower_bounds: Vec<_> = lower_bounds.map(|(metric, _)| metric.name.clone()).collect();
@@ -116,6 +117,7 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     if let Some(threading) = threading {
         threading.write(output)?;
     }
+    crate::loops::write_findings(output, &profile.limited_loops(summary), summary)?;
     write_hosts(output, summary)?;
 
     writeln!(output.out)?;

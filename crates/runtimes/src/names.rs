@@ -157,7 +157,7 @@ impl FrameNames {
                 names.symbols.push(Symbol { start: address, size: 1, name: Some(function), owner });
                 names.lines.push(AddressLines {
                     address,
-                    frames: vec![SourceFrame { function: None, file, line, start_line: 0 }],
+                    frames: vec![SourceFrame { function: None, file, line, ..Default::default() }],
                 });
             }
             self.encoder

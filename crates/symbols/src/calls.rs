@@ -43,9 +43,12 @@ fn arm(address: u64, code: &[u8]) -> Option<Target> {
         return Some(Target::Code(address.wrapping_add_signed(i64::from((first << 6) as i32 >> 4))));
     }
     // adrp x16, page; ldr x17, [x16, offset]
-    let load =
-        word(4).filter(|load| first & 0x9f00_001f == 0x9000_0010 && load & 0xffc0_03ff == 0xf940_0211)?;
-    let pages = i64::from((first << 8) as i32 >> 13) << 2 | i64::from(first >> 29 & 3);
-    let page = (address & !0xfff).wrapping_add_signed(pages << 12);
-    Some(Target::Slot(page.wrapping_add(u64::from(load >> 10 & 0xfff) * 8)))
+    let load = word(4).filter(|load| first & 31 == 16 && load & 0xffc0_03ff == 0xf940_0211)?;
+    Some(Target::Slot(page_of(address, first)?.wrapping_add(u64::from(load >> 10 & 0xfff) * 8)))
+}
+
+/// What the aarch64 instruction at `address` puts in its register, if it is an `adrp`.
+pub fn page_of(address: u64, word: u32) -> Option<u64> {
+    let pages = i64::from((word << 8) as i32 >> 13) << 2 | i64::from(word >> 29 & 3);
+    (word & 0x9f00_0000 == 0x9000_0000).then(|| (address & !0xfff).wrapping_add_signed(pages << 12))
 }

@@ -4,6 +4,7 @@
 //! Invariant: no name comes from a file that was not shown to be of the same build.
 
 mod calls;
+mod data;
 mod dwarf;
 mod find;
 mod folded;
@@ -29,7 +30,7 @@ pub use lookup::{Depth, Lookup};
 pub use module::ModuleSymbols;
 pub use places::{Fetch, Places, Root, seconds};
 pub use renamer::{Answer, Renamer, Sampled, Task};
-pub use segment::{SegmentNames, SourceLog, source_of};
+pub use segment::{SegmentNames, SourceLog};
 pub use unwind_tables::debug_frame;
 
 /// Lower-case hexadecimal, as build-ids are written.

@@ -34,7 +34,12 @@ pub trait Lookup {
         None
     }
 
-    /// The functions that `code` at `start` calls, and the GOT slots that it calls through.
+    /// The addresses in `function` at which its frames may change, in any order. Empty if unknown.
+    fn line_starts(&mut self, _function: Range<u64>) -> Vec<u64> {
+        Vec::new()
+    }
+
+    /// The functions that `code` at `start` calls, the GOT slots that it calls through, and its variables.
     fn callees(&self, _start: u64, _code: &[u8]) -> Vec<Symbol> {
         Vec::new()
     }

@@ -203,6 +203,7 @@ impl ModuleSymbols {
             file: file.map(text),
             line,
             start_line,
+            discriminator: 0,
         };
         Some(AddressLines {
             address,
@@ -315,6 +316,14 @@ impl Lookup for ModuleSymbols {
         lines
     }
 
+    fn line_starts(&mut self, function: Range<u64>) -> Vec<u64> {
+        match self.go_function(function.start) {
+            _ if !self.reads_lines => Vec::new(),
+            Some(go) => go.line_starts(),
+            None => self.debug.as_mut().map(|debug| debug.line_starts(function)).unwrap_or_default(),
+        }
+    }
+
     fn code(&self, function: Range<u64>) -> Option<&[u8]> {
         self.binary
             .as_ref()?
@@ -336,7 +345,8 @@ impl Lookup for ModuleSymbols {
         };
         // 32-bit x86 encodes direct calls and jumps in the same way.
         let machine = if self.architecture() == Some("i686") { Machine::X86_64 } else { self.machine };
-        targets(machine, start, code).into_iter().filter_map(callee).collect()
+        let variables = self.tables.iter().flat_map(|table| table.variables_of(start, code));
+        targets(machine, start, code).into_iter().filter_map(callee).chain(variables).collect()
     }
 
     fn describe_source(&self, span: &mut SourceSpan) {

@@ -6,7 +6,7 @@ use farprof_wire::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::{KernelSymbols, Lookup, ModuleSymbols, Places, SegmentNames, SourceLog, source_of};
+use crate::{KernelSymbols, Lookup, ModuleSymbols, Places, SegmentNames, SourceLog};
 
 /// The symbolizer's own table in a segment is zero.
 const NAMES_TABLE: u8 = 1;
@@ -116,7 +116,7 @@ impl Renamer {
         for (start, code) in &sampled.hot {
             names.name_callees(id, lookup, *start, code);
             if let Some(function) = lookup.function(*start).filter(|_| has_lines) {
-                spans.extend(source_of(lookup, function, &sampled.addresses));
+                spans.extend(names.add_lines(id, lookup, function, &sampled.addresses));
             }
         }
         names.add_run_records(&self.sources.read(spans, &self.places));

@@ -15,7 +15,7 @@ const BATCH_ADDRESSES: usize = 16 << 10;
 const CHUNK_NAMES: usize = 48 << 10;
 const CHUNK_RECORD_BYTES: usize = 1 << 20;
 const MAX_SOURCE_BYTES: usize = 4 << 20;
-/// How many addresses of a hot function are looked up to learn which lines it has.
+/// How many addresses of a hot function are looked up to learn which lines it has, if its rows are unknown.
 const MAX_PROBES: u64 = 8 << 10;
 
 /// The source that a run has embedded so far.
@@ -133,11 +133,49 @@ impl SegmentNames {
         }
     }
 
-    /// Names what a hot function's code calls.
+    /// Names what a hot function's code refers to.
     pub fn name_callees(&mut self, module: ModuleId, lookup: &dyn Lookup, start: u64, code: &[u8]) {
         let mut callees = lookup.callees(start, code);
         callees.retain(|callee| self.sent.insert((module, callee.start)));
         self.add_names(module, callees, Vec::new());
+    }
+
+    /// Adds the lines of all of a hot function's instructions, and gives the source that it needs.
+    /// `sampled` is sorted, has been named, and may reach beyond the function.
+    pub fn add_lines(
+        &mut self,
+        module: ModuleId,
+        lookup: &mut dyn Lookup,
+        function: Range<u64>,
+        sampled: &[u64],
+    ) -> Vec<SourceSpan> {
+        let inside = |bound: u64| sampled.partition_point(|address| *address < bound);
+        let sampled = &sampled[inside(function.start)..inside(function.end)];
+        let mut probes = lookup.line_starts(function.clone());
+        let is_exact = !probes.is_empty();
+        if !is_exact {
+            let step = ((function.end - function.start) / MAX_PROBES).max(4);
+            probes.extend(function.clone().step_by(step as usize));
+        }
+        probes.extend(sampled);
+        probes.sort_unstable();
+        probes.dedup();
+        let lines = lookup.lines(&probes);
+        let mut spans = source::spans(&lines, sampled);
+        spans.iter_mut().for_each(|span| lookup.describe_source(span));
+        if is_exact {
+            let (mut found, mut last, mut changes) = (lines.into_iter().peekable(), Vec::new(), Vec::new());
+            for address in probes {
+                let frames = found.next_if(|entry| entry.address == address).unwrap_or_default().frames;
+                if frames != last && (frames.is_empty() || sampled.binary_search(&address).is_err()) {
+                    changes.push(AddressLines { address, frames: frames.clone() });
+                }
+                last = frames;
+            }
+            self.add_names(module, Vec::new(), changes);
+            self.records.push(Record::LinedCode(module, function.start));
+        }
+        spans
     }
 
     /// Adds records about the whole run.
@@ -158,17 +196,4 @@ impl SegmentNames {
         self.seal();
         std::mem::take(&mut self.chunks)
     }
-}
-
-/// The source that `function` needs. `sampled` is sorted, and may reach beyond it.
-pub fn source_of(lookup: &mut dyn Lookup, function: Range<u64>, sampled: &[u64]) -> Vec<SourceSpan> {
-    let inside = |bound: u64| sampled.partition_point(|address| *address < bound);
-    let sampled = &sampled[inside(function.start)..inside(function.end)];
-    let step = ((function.end - function.start) / MAX_PROBES).max(4);
-    let mut probes: Vec<_> = function.step_by(step as usize).chain(sampled.iter().copied()).collect();
-    probes.sort_unstable();
-    probes.dedup();
-    let mut spans = source::spans(&lookup.lines(&probes), sampled);
-    spans.iter_mut().for_each(|span| lookup.describe_source(span));
-    spans
 }

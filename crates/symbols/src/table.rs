@@ -1,5 +1,6 @@
 //! The functions in one ELF symbol table.
 
+use std::cell::OnceCell;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -10,6 +11,7 @@ use object::read::elf::{ElfFile, FileHeader, SectionHeader, Sym};
 use object::{Endianness, Object, ObjectSymbol, elf};
 
 use crate::folded;
+use crate::data::Variables;
 use crate::intervals::{Interval, Intervals};
 use crate::relocate::section_address;
 use crate::spelling::{alias_rank, hides_name, plain_name};
@@ -26,6 +28,7 @@ pub struct SymbolTable {
     labels: Intervals,
     /// Whether every function is listed, and not only those that are exported.
     pub is_complete: bool,
+    variables: OnceCell<Option<Variables>>,
 }
 
 /// A function's bounds. Its name is read only when it is wanted.
@@ -63,7 +66,7 @@ impl SymbolTable {
             )
         });
         let (sized, labels) = (Intervals::new(sized.collect()), Intervals::new(Vec::new()));
-        Some(Self { elf: elf.clone(), names, sized, labels, is_complete: false })
+        Some(Self { elf: elf.clone(), names, sized, labels, is_complete: false, variables: OnceCell::new() })
     }
 
     pub fn release_pages(&self) {
@@ -123,6 +126,7 @@ impl SymbolTable {
             sized: Intervals::new(sized),
             labels: Intervals::new(labels),
             is_complete: kind == elf::SHT_SYMTAB,
+            variables: OnceCell::new(),
         })
     }
 
@@ -155,6 +159,12 @@ impl SymbolTable {
             .filter(|(name, _)| wanted(name) && !is_piece(name))
             .map(|(name, address)| (plain_name(name.as_bytes()).to_string(), address))
             .collect()
+    }
+
+    /// The variables that `code` at `start` may refer to.
+    pub fn variables_of(&self, start: u64, code: &[u8]) -> Vec<farprof_wire::Symbol> {
+        let variables = self.variables.get_or_init(|| Variables::read(&self.elf, !self.is_complete));
+        variables.as_ref().map(|variables| variables.used_by(&self.elf, start, code)).unwrap_or_default()
     }
 
     /// Every symbol's name and address.

@@ -129,11 +129,11 @@ fn name(module: ModuleId, mut frames: Vec<Frame>, names: &[Arc<str>]) -> ModuleN
             function: of(address / 16),
             file: file.clone(),
             line,
-            start_line: 0,
+            ..Default::default()
         });
         AddressLines {
             address,
-            frames: [SourceFrame { function: None, file, line, start_line: 0 }]
+            frames: [SourceFrame { function: None, file, line, ..Default::default() }]
                 .into_iter()
                 .chain(inlined)
                 .collect(),

@@ -196,7 +196,7 @@ impl Recording {
             let located = text.rsplit_once('@').and_then(|(name, line)| Some((name, line.parse().ok()?)));
             let (name, line) = located.unwrap_or((text, 0));
             let file = (line > 0).then(|| format!("/src/{name}.c").into());
-            SourceFrame { function: (name != "?").then(|| name.into()), file, line, start_line: 0 }
+            SourceFrame { function: (name != "?").then(|| name.into()), file, line, ..Default::default() }
         };
         let mut frames: Vec<_> = functions.split('|').map(source_frame).collect();
         let name = frames[0].function.take();

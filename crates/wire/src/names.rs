@@ -64,8 +64,10 @@ pub struct SourceFrame {
     pub file: Option<Arc<str>>,
     /// Zero when it is not known.
     pub line: u32,
-    /// The line where the function is declared, or zero. Go's profile-guided builds need it.
+    /// The line where the function is declared, or zero. Profile-guided builds need it.
     pub start_line: u32,
+    /// Tells apart the basic blocks of one line, for the same builds.
+    pub discriminator: u32,
 }
 
 impl SourceFrame {
@@ -137,7 +139,7 @@ impl NamesEncoder {
 
         let mut columns: [Vec<u8>; 6] = Default::default();
         let [texts, counts, addresses, sizes, references, lines] = &mut columns;
-        let mut start_lines = Vec::new();
+        let mut optional: [Vec<u8>; 2] = Default::default();
         let mut put_text = |text: &Option<Arc<str>>| {
             let Some(text) = text else { return put_number(references, NO_TEXT) };
             if let Some(id) = self.texts.get(text) {
@@ -172,7 +174,8 @@ impl NamesEncoder {
                     put_text(&frame.function);
                     put_text(&frame.file);
                     put_number(lines, frame.line.into());
-                    put_number(&mut start_lines, frame.start_line.into());
+                    put_number(&mut optional[0], frame.start_line.into());
+                    put_number(&mut optional[1], frame.discriminator.into());
                 }
                 previous = frames;
             }
@@ -181,9 +184,10 @@ impl NamesEncoder {
         for column in &columns[1..] {
             put_column(&mut out, column);
         }
-        // This last column is optional, since most modules have nothing for it.
-        if start_lines.iter().any(|byte| *byte != 0) {
-            put_column(&mut out, &start_lines);
+        // The last columns are optional, since many modules have nothing for them.
+        let needed = optional.iter().rposition(|column| column.iter().any(|byte| *byte != 0));
+        for column in &optional[..needed.map_or(0, |last| last + 1)] {
+            put_column(&mut out, column);
         }
         SealedChunk::new(ChunkKind::Names, 0, self.segment, &out)
     }
@@ -212,8 +216,10 @@ impl NamesDecoder {
         }
         let [mut texts, mut counts, mut addresses, mut sizes, mut references, mut lines] =
             columns.each_ref().map(|column| Cursor(column));
-        let start_lines = if cursor.0.is_empty() { None } else { Some(cursor.column()?) };
-        let mut start_lines = start_lines.as_deref().map(Cursor);
+        let mut optional = || (!cursor.0.is_empty()).then(|| cursor.column()).transpose();
+        let optional = [optional()?, optional()?];
+        let [mut start_lines, mut discriminators] =
+            optional.each_ref().map(|column| column.as_deref().map(Cursor));
         let mut text = || match references.number()? {
             NO_TEXT => Ok(None),
             NEW_TEXT => {
@@ -260,6 +266,7 @@ impl NamesDecoder {
                         file: text()?,
                         line: lines.small_number()?,
                         start_line: start_lines.as_mut().map_or(Ok(0), Cursor::small_number)?,
+                        discriminator: discriminators.as_mut().map_or(Ok(0), Cursor::small_number)?,
                     });
                 }
                 module.lines.push(AddressLines { address, frames });

@@ -110,6 +110,10 @@ pub enum Record {
     /// The instruction set of a module's [`Record::Code`], as `uname -m` would name it. Without
     /// this record, it is the machine's.
     Architecture(ModuleId, String),
+    /// In the run segment: the width in bits of the machine's widest vectors.
+    VectorBits(u32),
+    /// The [`Record::Code`] at this address has lines wherever they change, and not only where it was sampled.
+    LinedCode(ModuleId, u64),
 }
 
 impl Record {

@@ -53,8 +53,9 @@ fn names() -> impl Strategy<Value = ModuleNames> {
         name,
         owner,
     });
-    let frame = (text(), text(), 0..2_u32, 0..2_u32)
-        .prop_map(|(function, file, line, start_line)| SourceFrame { function, file, line, start_line });
+    let frame = (text(), text(), 0..2_u32, 0..2_u32).prop_map(|(function, file, line, start_line)| {
+        SourceFrame { function, file, line, start_line, discriminator: line % 3 }
+    });
     let lines =
         (any::<u64>(), vec(frame, 0..4)).prop_map(|(address, frames)| AddressLines { address, frames });
     (0..3_u32, vec(symbol, 0..4), vec(lines, 0..4)).prop_map(|(module, symbols, lines)| ModuleNames {

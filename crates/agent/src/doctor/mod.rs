@@ -20,7 +20,7 @@ pub fn examine(mut sudo: Option<Sudo>, recordings: Vec<Recording>) -> Findings {
     let rights = obstacles::rights();
     let hypervisor = hardware::hypervisor();
     Findings {
-        machine: collector::describe_machine(),
+        machine: collector::describe_machine().0,
         container: hardware::container(),
         numa_nodes: hardware::numa_nodes(),
         isolated_cpus: collector::isolated_cpus(),

@@ -274,7 +274,7 @@ impl Worker {
                 let code = lookup.code(function.clone()).unwrap_or_default();
                 names.add_code(id, &**lookup, function.start, code);
                 names.name_callees(id, &**lookup, function.start, code);
-                spans.extend(source_of(&mut **lookup, function.clone(), sampled));
+                spans.extend(names.add_lines(id, &mut **lookup, function.clone(), sampled));
             }
             names.add_run_records(&self.sources.read(spans, places));
         }

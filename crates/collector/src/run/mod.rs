@@ -80,7 +80,7 @@ impl Run {
     pub fn begin(&mut self, plan: &Plan, subject: &Subject) -> Result<()> {
         self.sources.perf.open_planned(subject, &mut self.sources.sink)?;
         self.attach(&self.members.pids())?;
-        let machine = machine::describe();
+        let (machine, vector_bits) = machine::describe();
         self.sources.sink.begin();
         if is_set_up_paused(plan, subject) && !plan.start_paused {
             self.switch(false);
@@ -92,6 +92,9 @@ impl Run {
         let sink = &mut self.sources.sink;
         sink.tell(FromCollector::Ready { environment });
         sink.run_record(Record::Machine(machine));
+        if let Some(bits) = vector_bits {
+            sink.run_record(Record::VectorBits(bits));
+        }
         if self.paused {
             sink.run_record(Record::Paused { time: 0, paused: true });
         }

@@ -178,7 +178,10 @@ impl Needs {
             };
             records.retain(|record| match record {
                 Record::Source(text) => !self.texts.get(&text.path).is_some_and(|known| known.contains(text)),
-                other => matches!(other, Record::SourceWanted(_) | Record::SymbolStatus(..)),
+                other => matches!(
+                    other,
+                    Record::SourceWanted(_) | Record::SymbolStatus(..) | Record::LinedCode(..)
+                ),
             });
             if !records.is_empty() {
                 self.additions.push(Record::seal(chunk.segment, &records).parse()?.with_source(source)?);

@@ -41,6 +41,8 @@ enum ExportFormat {
     Trace,
     /// A row for each sample, for DuckDB, Spark and the like
     Parquet,
+    /// For `clang -fprofile-sample-use`, and rustc's option of that name
+    LlvmSample,
     /// A result without source, code or the program's arguments, for sharing
     Farprof,
 }
@@ -81,6 +83,7 @@ impl Export {
             ExportFormat::Firefox => farprof_report::write_firefox(profile, &query, out),
             ExportFormat::Trace => farprof_report::write_trace(profile, &query, out),
             ExportFormat::Parquet => farprof_report::write_parquet(profile, &query, out),
+            ExportFormat::LlvmSample => farprof_report::write_llvm_sample(profile, &query, out),
             ExportFormat::Farprof => profile.write_excerpt(&query, out),
         })?;
         Ok(ExitCode::SUCCESS)

@@ -12,7 +12,7 @@ pub struct QueryOptions {
     /// What to weigh by, such as cpu-time or samples. The first of several sorts and gives shares
     #[arg(long, value_name = "NAME,...")]
     metric: Vec<String>,
-    /// function, module, source-file, source-line, address, thread, process, cpu, host, task, or another label
+    /// function, module, source-file, source-line, address, block, loop, thread, process, cpu, host, task, or another label
     #[arg(long, value_name = "KEY,...")]
     group_by: Vec<String>,
     /// Keep samples with KEY=VALUE, or drop those with KEY!=VALUE. `*` matches anything. Repeatable

@@ -37,6 +37,8 @@ enum Kind {
     Source,
     /// The instructions of --function, or of the hottest function
     Assembly,
+    /// Each loop's weight, vector width and instruction mix
+    Loops,
     /// Each thread's weight over time
     Timeline,
     /// The threads' states, what they waited on, and the longest waits
@@ -56,6 +58,7 @@ impl Report {
             Kind::Callers => farprof_report::write_callers,
             Kind::Source => farprof_report::write_source,
             Kind::Assembly => farprof_report::write_assembly,
+            Kind::Loops => farprof_report::write_loops,
             Kind::Timeline => farprof_report::write_timeline,
             Kind::Waits => farprof_report::write_waits,
             Kind::Modules => farprof_report::write_modules,

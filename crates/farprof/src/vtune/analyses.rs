@@ -84,7 +84,7 @@ const KNOBS: &[(&str, Knob)] = &[
         Knob::Only("all", "Record all, then report with -filter module=[kernel] or module!=[kernel]."),
     ),
     ("analyze-openmp", Knob::Only(OFF, "`-collect threading` points out serial phases and imbalance.")),
-    ("analyze-loops", Knob::Only(OFF, "Report with -source-object function=NAME for its lines.")),
+    ("analyze-loops", Knob::Moot("loops are found when a result is read: report with -loop-mode")),
     ("collect-memory-bandwidth", Knob::Only(OFF, MISSES)),
 ];
 

@@ -50,7 +50,9 @@ pub fn run(line: &CommandLine) -> Result<ExitCode> {
         (false, _) => words.push("--system".to_owned()),
         (true, false) => {}
     }
-    for option in ["inline-mode", "call-stack-mode"].into_iter().filter(|option| line.value(option).is_some())
+    for option in ["inline-mode", "call-stack-mode", "loop-mode"]
+        .into_iter()
+        .filter(|option| line.value(option).is_some())
     {
         line.notice(&format!(
             "-{option} changes nothing here: every frame is recorded, and -report takes the option"

@@ -97,7 +97,7 @@ pub const SPECS: &[Spec] = &[
     switch("discard-raw-data", "", NAMING, NO_RAW_DATA),
     valued("inline-mode", "", NAMING, Read),
     valued("call-stack-mode", "", NAMING, Read),
-    valued("loop-mode", "", NAMING, Only(&["function-only"], "Loops are not told apart. Use -source-object function=NAME for its lines.")),
+    valued("loop-mode", "", NAMING, Read),
 
     valued("target-system", "", COLLECT, Read),
     valued("target-install-dir", "", COLLECT, Same("target-install-dir")),

@@ -1,7 +1,7 @@
 //! VTune's report options as a [`Query`], and its names for our keys and metrics.
 
 use anyhow::Result;
-use farprof_profile::{Filter, Key, Profile, Query, StackMode};
+use farprof_profile::{Filter, Key, LoopMode, Profile, Query, StackMode};
 use farprof_wire::memory::{ALLOC_BYTES, ALLOC_COUNT, LEAKED_BYTES, PEAK_BYTES};
 use farprof_wire::metrics::{CALLS, CPU_TIME, SAMPLES};
 use farprof_wire::threading::{WAIT_COUNT, WAIT_OBJECT, WAIT_TIME};
@@ -24,6 +24,8 @@ const KEYS: &[(&str, &str, &str)] = &[
     ("source-file-path", "Source File Path", "source-file"),
     ("source-line", "Source Line", "source-line"),
     ("address", "Code Location", "address"),
+    ("basic-block", "Basic Block", "block"),
+    ("loop", "Loop", "loop"),
     ("cpuid", "Logical Core", "cpu"),
     ("task", "Task Type", "task"),
     ("sync-obj", "Sync Object", WAIT_OBJECT),
@@ -103,6 +105,11 @@ pub fn of(line: &CommandLine, profile: &Profile) -> Result<Query> {
             Some("user-only") => StackMode::Own,
             Some("user-plus-one") => StackMode::OwnPlusOne,
             _ => StackMode::All,
+},
+        loop_mode: match choice("loop-mode", &["function-only", "loop-only", "loop-and-function"])? {
+            Some("loop-only") => LoopMode::LoopOnly,
+            Some("loop-and-function") => LoopMode::LoopAndFunction,
+            _ => LoopMode::FunctionOnly,
         },
         ..Query::default()
     })

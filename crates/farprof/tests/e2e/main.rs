@@ -25,6 +25,7 @@ mod ladder;
 mod launch;
 mod limits;
 mod logins;
+mod loops;
 mod manual;
 mod memory;
 mod memory_harm;

@@ -214,7 +214,7 @@ impl<'a> Comparison<'a> {
     pub fn table(&self) -> Result<Diff> {
         let query = &self.sides[1].query;
         let mut keys = query.keys_or(&[Key::Function]);
-        let is_address = keys.contains(&Key::Address);
+        let is_address = keys.contains(&Key::Address) || keys.contains(&Key::Block);
         keys.retain(|key| {
             query.group_by.contains(key) || is_address || !matches!(key, Key::Module | Key::Tid | Key::Pid)
         });

@@ -3,6 +3,7 @@
 mod firefox;
 mod flame_graph;
 mod folded;
+mod llvm_sample;
 mod parquet;
 mod pprof;
 mod trace;
@@ -11,6 +12,7 @@ mod tracks;
 pub use self::firefox::write_firefox;
 pub use self::flame_graph::{write_diff_flame_graph, write_flame_graph};
 pub use self::folded::write_folded;
+pub use self::llvm_sample::write_llvm_sample;
 pub use self::parquet::{write_parquet, write_parquet_data_set};
 pub use self::pprof::write_pprof;
 pub use self::trace::write_trace;

@@ -2,17 +2,20 @@
 //! the result alone.
 
 mod assembly;
-mod disassemble;
+mod blocks;
 mod source;
+
+use std::ops::Range;
 
 use farprof_profile::{Key, Profile, Query, Row, Table, Value};
 use serde::Serialize;
 use serde_json::json;
 
-pub use self::assembly::assembly_listing;
+pub use self::assembly::{ASSEMBLY_KEYS, Bracket, assembly_listing};
+pub use self::blocks::Run;
 pub use self::source::source_listing;
 use crate::tables::{Numbers, introduce, say_omitted};
-use crate::text::{Grid, file_name};
+use crate::text::Grid;
 use crate::{Columns, Format, Output, Result, metric_facts, row_cells};
 
 /// The first keys of a listing say which part of it a row is in.
@@ -25,33 +28,44 @@ pub struct Listing {
     /// The function that was asked for, or else the hottest.
     pub function: String,
     /// In the order of the code, unless the query sorts or limits it. Its keys are `function`,
-    /// `module`, `source-file`, `line` and `text`, then `doubt` for source, or `address` and
-    /// `inlined` for assembly.
+    /// `module`, `source-file`, `line` and `text`, then `doubt` for source, or [`ASSEMBLY_KEYS`].
     pub table: Table,
+    /// Whether the query has put the rows out of the order of the code.
+    pub is_arranged: bool,
+    pub brackets: Vec<Bracket>,
     /// What is missing or doubtful, and what to do about it.
     pub notes: Vec<String>,
 }
 
 impl Listing {
-    fn new(query: &Query, mut table: Table, more_keys: &[&str], mut notes: Vec<String>) -> Result<Self> {
+    fn new(
+        query: &Query,
+        mut table: Table,
+        more_keys: &[&str],
+        mut brackets: Vec<Bracket>,
+        mut notes: Vec<String>,
+    ) -> Result<Self> {
         let names = ["function", "module", "source-file", "line", "text"].iter().chain(more_keys);
         table.keys = names.map(|name| Key::named(name)).collect();
-        if query.sort.is_some() || query.limit.is_some_and(|limit| (1..table.rows.len()).contains(&limit)) {
+        let is_arranged =
+            query.sort.is_some() || query.limit.is_some_and(|limit| (1..table.rows.len()).contains(&limit));
+        if is_arranged {
             table.arrange_by_total(query)?;
+            brackets.clear();
         }
         let mut seen = std::collections::HashSet::new();
         notes.retain(|note| seen.insert(note.clone()));
-        Ok(Self { function: query.function.clone().unwrap_or_default(), table, notes })
+        Ok(Self { function: query.function.clone().unwrap_or_default(), table, is_arranged, brackets, notes })
     }
 
-    /// `columns` gives the headings of the text's last columns, and `cells` a row's.
+    /// `columns` gives the headings of the text's last columns, and `fill` adds the rows of one part.
     fn write(
         &self,
         query: &Query,
         output: &mut Output,
         columns: &[&str],
         part: usize,
-        cells: impl Fn(&Row) -> Vec<String>,
+        fill: impl Fn(&mut Grid, &Numbers, Range<usize>),
     ) -> Result<()> {
         let Table { keys, metrics, totals, rows, omitted, .. } = &self.table;
         if output.format != Format::Text {
@@ -72,20 +86,15 @@ impl Listing {
         )? {
             return Ok(());
         }
-        let numbers = Numbers::new(metrics, totals[0], true);
+        let (numbers, mut start) = (Numbers::new(metrics, totals[0], true), 0);
         for rows in rows.chunk_by(|a, b| a.keys[..part] == b.keys[..part]) {
             let known = rows[0].keys[..part].iter().filter(|key| **key != Value::Missing);
             writeln!(output.out)?;
             output.heading(&Vec::from_iter(known.map(Value::to_string)).join("  "))?;
             let mut grid =
                 Grid::new(numbers.headings(), columns.iter().map(|name| (*name).to_owned()).collect());
-            for row in rows {
-                let mut numbers = numbers.cells(row);
-                if row.weights.iter().all(|weight| weight.total == 0) {
-                    numbers.iter_mut().for_each(String::clear);
-                }
-                grid.push(numbers, cells(row));
-            }
+            fill(&mut grid, &numbers, start..start + rows.len());
+            start += rows.len();
             // Code is not shortened as names are.
             grid.write(&mut Output { out: &mut *output.out, width: None, ..*output })?;
         }
@@ -121,27 +130,39 @@ fn line_value(line: u32) -> Value {
     if line == 0 { Value::Missing } else { Value::Number(line.into()) }
 }
 
+/// Blank for a row without weight.
+fn figures(numbers: &Numbers, row: &Row) -> Vec<String> {
+    let mut cells = numbers.cells(row);
+    if row.weights.iter().all(|weight| weight.total == 0) {
+        cells.iter_mut().for_each(String::clear);
+    }
+    cells
+}
+
 pub fn write_source(profile: &Profile, query: &Query, output: &mut Output) -> Result<()> {
-    let cells = |row: &Row| {
-        vec![format!("{:>5}", text_of(&row.keys[3])), text_of(&row.keys[4]).replace('\t', "    ")]
-    };
-    source_listing(profile, query)?.write(query, output, &[" Line", "Source"], PART_KEYS, cells)
+    let listing = source_listing(profile, query)?;
+    listing.write(query, output, &[" Line", "Source"], PART_KEYS, |grid, numbers, part| {
+        for row in &listing.table.rows[part] {
+            let (line, text) = (text_of(&row.keys[3]), text_of(&row.keys[4]));
+            grid.push(figures(numbers, row), vec![format!("{line:>5}"), text.replace('\t', "    ")]);
+        }
+    })
 }
 
 pub fn write_assembly(profile: &Profile, query: &Query, output: &mut Output) -> Result<()> {
-    let cells = |row: &Row| {
-        let [file, line, text, address, inlined] = [2, 3, 4, 5, 6].map(|key| text_of(&row.keys[key]));
-        let mut place = if line.is_empty() { line } else { format!("{}:{line}", file_name(&file)) };
-        if !inlined.is_empty() {
-            place += &format!(", in {inlined}");
-        }
-        vec![address, text, place]
-    };
-    assembly_listing(profile, query)?.write(
+    let mut listing = assembly_listing(profile, query)?;
+    let mut blocks = listing.blocks();
+    blocks.iter_mut().for_each(|block| block.is_folded &= query.limit.is_none());
+    if output.format == Format::Text && blocks.iter().any(|block| block.is_folded) {
+        listing.notes.push("--limit 0 unfolds the cold blocks.".to_owned());
+    }
+    listing.write(
         query,
         output,
         &["Address", "Instruction", "Source"],
         PART_KEYS - 1,
-        cells,
+        |grid, numbers, part| {
+            listing.fill_assembly(grid, numbers, part, &blocks);
+        },
     )
 }

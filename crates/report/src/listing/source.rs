@@ -51,7 +51,7 @@ pub fn source_listing(profile: &Profile, query: &Query) -> Result<Listing> {
         }
     }
     let table = Table { metrics: detail.metrics, totals: detail.totals, rows, ..Table::default() };
-    Listing::new(&query, table, &["doubt"], notes)
+    Listing::new(&query, table, &["doubt"], Vec::new(), notes)
 }
 
 /// Those of the place's file. Where hosts have different versions of it, only those of the query's hosts.

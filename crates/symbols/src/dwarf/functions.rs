@@ -37,6 +37,7 @@ fn read_entry<'a>(
             }
             dw::DW_AT_call_file => site.file = attribute.udata_value(),
             dw::DW_AT_call_line => site.line = attribute.udata_value().unwrap_or(0) as u32,
+            dw::DW_AT_GNU_discriminator => site.discriminator = attribute.udata_value().unwrap_or(0) as u32,
             _ => {}
         }
     }

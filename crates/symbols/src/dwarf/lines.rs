@@ -1,5 +1,6 @@
 //! One unit's line table. It keeps where each sequence starts, and no rows.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use gimli::{CompleteLineProgram, LineSequence, UnitRef};
@@ -23,6 +24,7 @@ pub struct LineTable<'a> {
 pub struct Position {
     pub file: Option<u64>,
     pub line: u32,
+    pub discriminator: u32,
 }
 
 impl<'a> LineTable<'a> {
@@ -49,10 +51,22 @@ impl<'a> LineTable<'a> {
                 current = Position {
                     file: Some(row.file_index()),
                     line: row.line().map_or(0, |line| line.get() as u32),
+                    discriminator: row.discriminator() as u32,
                 };
             }
         }
         Ok(positions)
+    }
+
+    /// The start of `function`, and each address in it that has a row.
+    pub fn row_addresses(&self, function: Range<u64>) -> gimli::Result<Vec<u64>> {
+        let Some(sequence) = self.index.find(function.start) else { return Ok(Vec::new()) };
+        let (mut rows, mut addresses) =
+            (self.program.resume_from(&self.sequences[sequence]), vec![function.start]);
+        while let Some((_, row)) = rows.next_row()?.filter(|(_, row)| row.address() < function.end) {
+            addresses.extend(Some(row.address()).filter(|address| *address > function.start));
+        }
+        Ok(addresses)
     }
 
     pub fn path(

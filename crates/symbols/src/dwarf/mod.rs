@@ -9,6 +9,7 @@ mod naming;
 mod outlined;
 mod sections;
 
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -103,6 +104,13 @@ impl DebugData {
     /// The frames of those of `addresses` that have any, in order. `addresses` is sorted.
     pub fn lines(&mut self, addresses: &[u64]) -> Vec<AddressLines> {
         self.0.with_dependent_mut(|_, reader| reader.lines(addresses))
+    }
+
+    /// The addresses in `function` at which a row of the line table starts.
+    pub fn line_starts(&mut self, function: Range<u64>) -> Vec<u64> {
+        self.0
+            .with_dependent_mut(|_, reader| reader.line_starts(function).ok_or_log("read a line table"))
+            .unwrap_or_default()
     }
 
     /// The MD5 of a source file that [`Self::lines`] has named.
@@ -214,20 +222,31 @@ impl<'a> Reader<'a> {
         found
     }
 
+    fn take_unit(&mut self, offset: usize) -> gimli::Result<UnitIndex<'a>> {
+        if let Some(index) = self.kept.remove(&offset) {
+            return Ok(index);
+        }
+        let mut unit = self.dwarf.unit(self.files.main.header(offset)?)?;
+        let lines = unit.line_program.take().map(LineTable::read).transpose()?;
+        Ok(UnitIndex { unit, lines, functions: None })
+    }
+
+    /// The unit is kept, since its lines are asked for next.
+    fn line_starts(&mut self, function: Range<u64>) -> gimli::Result<Vec<u64>> {
+        let Some(unit) = self.by_address.find(function.start) else { return Ok(Vec::new()) };
+        let index = self.take_unit(self.offsets[unit])?;
+        let starts = index.lines.as_ref().map_or(Ok(Vec::new()), |lines| lines.row_addresses(function));
+        self.kept.insert(self.offsets[unit], index);
+        starts
+    }
+
     fn read_unit(
         &mut self,
         offset: usize,
         addresses: &[u64],
         found: &mut Vec<AddressLines>,
     ) -> gimli::Result<()> {
-        let mut index = match self.kept.remove(&offset) {
-            Some(index) => index,
-            None => {
-                let mut unit = self.dwarf.unit(self.files.main.header(offset)?)?;
-                let lines = unit.line_program.take().map(LineTable::read).transpose()?;
-                UnitIndex { unit, lines, functions: None }
-            }
-        };
+        let mut index = self.take_unit(offset)?;
         let dwarf = self.dwarf.clone();
         let UnitIndex { unit, lines, functions } = &mut index;
         let unit = unit.unit_ref(&dwarf);
@@ -246,15 +265,16 @@ impl<'a> Reader<'a> {
         };
         for ((address, mut chain), position) in addresses.iter().zip(chains).zip(positions) {
             if chain.is_empty() && position.file.is_some() {
-                chain.push((None, position));
+                chain.push((Default::default(), position));
             }
             // Each function is at the place where it calls the next.
             let places = chain.iter().skip(1).map(|(_, site)| *site).chain([position]);
-            let frames = chain.iter().zip(places).map(|((function, _), place)| SourceFrame {
+            let frames = chain.iter().zip(places).map(|(((function, start_line), _), place)| SourceFrame {
                 function: function.clone(),
                 file: place.file.and_then(|file| lines.as_mut()?.path(file, unit, &mut self.checksums)),
                 line: place.line,
-                start_line: 0,
+                start_line: *start_line,
+                discriminator: place.discriminator,
             });
             let frames: Vec<_> = frames.collect();
             found.extend((!frames.is_empty()).then_some(AddressLines { address: *address, frames }));
@@ -362,5 +382,5 @@ fn split_unit<'a>(
     Some(unit)
 }
 
-/// Each function's name, and the place where the one before calls it.
-type NamedChain = Vec<(Option<Arc<str>>, lines::Position)>;
+/// Each function's name and first line, and the place where the one before calls it.
+type NamedChain = Vec<((Option<Arc<str>>, u32), lines::Position)>;

@@ -27,15 +27,25 @@ pub struct FunctionNamer<'a> {
     units: FxHashMap<(Home, usize), Rc<Unit<Slice<'a>>>>,
     /// By spelling, so that a function inlined in many places has one string.
     names: FxHashMap<Box<[u8]>, Arc<str>>,
+    /// The first that the entries being followed give: a definition's, before its declaration's.
+    start_line: Option<u64>,
 }
 
 impl<'a> FunctionNamer<'a> {
     pub fn new(files: &'a Files, dwarf: Rc<Dwarf<Slice<'a>>>) -> Self {
-        Self { files, dwarf, units: FxHashMap::default(), names: FxHashMap::default() }
+        Self { files, dwarf, units: FxHashMap::default(), names: FxHashMap::default(), start_line: None }
     }
 
-    pub fn name(&mut self, home: Home, unit: UnitRef<'_, Slice<'_>>, entry: UnitOffset) -> Option<Arc<str>> {
-        self.follow(home, unit, entry, MAX_REFERENCES).map(|(name, _)| name)
+    /// With the line at which the function is declared, or zero.
+    pub fn name(
+        &mut self,
+        home: Home,
+        unit: UnitRef<'_, Slice<'_>>,
+        entry: UnitOffset,
+    ) -> (Option<Arc<str>>, u32) {
+        self.start_line = None;
+        let name = self.follow(home, unit, entry, MAX_REFERENCES).map(|(name, _)| name);
+        (name, self.start_line.unwrap_or(0) as u32)
     }
 
     /// The name, and whether it is a linkage name, which alone has the scope and so is preferred.
@@ -47,28 +57,23 @@ impl<'a> FunctionNamer<'a> {
         steps: usize,
     ) -> Option<(Arc<str>, bool)> {
         let mut entries = unit.entries_raw(Some(entry)).ok()?;
-        let (mut plain, mut origin) = (None, None);
+        let (mut linkage, mut plain, mut origin) = (None, None, None);
         for specification in entries.read_abbreviation().ok()??.attributes() {
             let attribute = entries.read_attribute(*specification).ok()?;
             match attribute.name() {
                 dw::DW_AT_linkage_name | dw::DW_AT_MIPS_linkage_name => {
                     // C has one only for an assembler alias, such as glibc's `__GI_` names.
-                    let name = unit.attr_string(attribute.value()).ok();
-                    if let Some(name) = name.filter(|name| !name.starts_with(b"__GI_")) {
-                        // Fortran adds an underscore to the name of an external procedure.
-                        let name = plain
-                            .filter(|plain: &Slice| name.strip_suffix(b"_") == Some(plain.slice()))
-                            .unwrap_or(name);
-                        return Some((self.intern(&name), true));
-                    }
+                    linkage =
+                        unit.attr_string(attribute.value()).ok().filter(|name| !name.starts_with(b"__GI_"));
                 }
+                dw::DW_AT_decl_line => self.start_line = self.start_line.or(attribute.udata_value()),
                 dw::DW_AT_name => plain = unit.attr_string(attribute.value()).ok(),
                 dw::DW_AT_abstract_origin | dw::DW_AT_specification => origin = Some(attribute.value()),
                 _ => {}
             }
         }
         let steps = steps.checked_sub(1)?;
-        let inherited = match origin {
+        let inherited = match origin.filter(|_| linkage.is_none() || self.start_line.is_none()) {
             Some(AttributeValue::UnitRef(entry)) => self.follow(home, unit, entry, steps),
             Some(AttributeValue::DebugInfoRef(offset)) => match offset.to_unit_offset(&unit.header) {
                 Some(entry) => self.follow(home, unit, entry, steps),
@@ -79,9 +84,12 @@ impl<'a> FunctionNamer<'a> {
             }
             _ => None,
         };
-        match (inherited, plain) {
-            (Some((_, false)) | None, Some(plain)) => Some((self.intern(&plain), false)),
-            (inherited, _) => inherited,
+        match (linkage, inherited, plain) {
+            // Fortran adds an underscore to the name of an external procedure.
+(Some(linkage), _, Some(plain)) if linkage.strip_suffix(b"_") == Some(plain.slice()) => Some((self.intern(&plain), true)),
+(Some(linkage), ..) => Some((self.intern(&linkage), true)),
+            (_, Some((_, false)) | None, Some(plain)) => Some((self.intern(&plain), false)),
+            (_, inherited, _) => inherited,
         }
     }
 

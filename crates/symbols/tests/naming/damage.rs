@@ -30,7 +30,7 @@ fn damaged_files_never_panic() {
                     function.start,
                     symbolizer.code(function.clone()).unwrap_or_default(),
                 );
-                source_of(&mut symbolizer, function, &addresses);
+                names.add_lines(Default::default(), &mut symbolizer, function, &addresses);
                 still_named += 1;
             }
         }

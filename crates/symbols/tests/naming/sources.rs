@@ -14,7 +14,12 @@ fn spans(bench: &Bench, address: u64) -> Vec<SourceSpan> {
     places.built = seconds(bench.path("app").metadata());
     let mut symbolizer = bench.open("app", &places);
     let function = symbolizer.function(address).unwrap();
-    source_of(&mut symbolizer, function, &[address])
+    farprof_symbols::SegmentNames::new(1, 0).add_lines(
+        Default::default(),
+        &mut symbolizer,
+        function,
+        &[address],
+    )
 }
 
 fn source_dir(bench: &Bench) -> Places {

@@ -26,6 +26,7 @@ impl Report<'_> {
             ("process", "process-id"),
             ("source-line", "source-file"),
             ("address", "module"),
+            ("basic-block", "module"),
         ];
         let mut later = Vec::new();
         for (_, companion) in companions.into_iter().filter(|(key, companion)| has(key) && !has(companion)) {
@@ -111,11 +112,18 @@ impl Report<'_> {
                 }
             }
         }
-        let by_address = self.line.items("group-by").any(|key| key == "address");
+        let by_block = self.line.items("group-by").any(|key| key == "basic-block");
+        let by_address = by_block || self.line.items("group-by").any(|key| key == "address");
         let list = if by_address { farprof_report::assembly_listing } else { farprof_report::source_listing };
         let listing = list(self.profile, &query).map_err(failure)?;
         listing.notes.iter().for_each(|note| self.line.notice(note));
         let shown: &[_] = match by_address {
+            true if by_block => &[
+                ("block", "Basic Block"),
+                ("address", "Address"),
+                ("text", "Assembly"),
+                ("line", "Source Line"),
+            ],
             true => &[("address", "Address"), ("text", "Assembly"), ("line", "Source Line")],
             false => &[("line", "Source Line"), ("text", "Source")],
         };

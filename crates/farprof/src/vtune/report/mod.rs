@@ -52,6 +52,11 @@ pub fn run(line: &CommandLine) -> Result<ExitCode> {
 
     let mut sheet = match (name, &reports[..]) {
         ("summary", [report]) => {
+            if report.query.loop_mode != farprof_profile::LoopMode::FunctionOnly {
+                line.notice(
+                    "-loop-mode changes nothing in the summary: give it to -report hotspots or top-down",
+                );
+            }
             let issues = !line.values("report-knob").any(|knob| knob == "show-issues=false");
             let summary = summary::of(report.profile, &report.query, issues)?;
             write_output(output, |out| Ok(summary.write(&style, out)?))?;

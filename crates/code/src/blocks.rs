@@ -1,0 +1,112 @@
+//! Basic blocks, and the edges between them.
+
+use std::ops::Range;
+
+use crate::instruction::{self, is_any, starts_with_any};
+use crate::{Class, Flow, Instruction, loops};
+
+/// How far before an indirect jump the load from its table can be.
+const SWITCH_INSTRUCTIONS: usize = 8;
+
+/// Instructions that run one after another. A call does not end a block.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Block {
+    pub instructions: Range<usize>,
+    pub successors: Vec<usize>,
+    /// Whether a jump leads here, so that a listing needs its label.
+    pub is_target: bool,
+    pub innermost_loop: Option<usize>,
+}
+
+/// What follows a call of such a function is another block, which could otherwise close a false loop.
+pub fn never_returns(function: &str) -> bool {
+    let name = function.trim_end_matches("@plt");
+    let names = "abort exit _exit _Exit quick_exit pthread_exit err errx longjmp _longjmp siglongjmp \
+                 __longjmp_chk __assert_fail __stack_chk_fail __chk_fail __cxa_throw __cxa_rethrow \
+                 _Unwind_Resume std::terminate";
+    let starts = "std::__throw_ __cxa_throw_ core::panicking:: core::slice::index::slice_ \
+                  core::str::slice_error_fail core::option::unwrap_failed core::option::expect_failed \
+                  core::result::unwrap_failed core::cell::panic_ alloc::alloc::handle_alloc_error \
+                  alloc::raw_vec::handle_error _gfortran_runtime_error _gfortran_os_error _gfortran_stop_ \
+                  _gfortran_error_stop_ runtime.panic runtime.goPanic runtime.gopanic runtime.throw";
+    // Go's `morestack` does return, and then the function starts again, but that is no loop of the program's.
+    is_any(name, names) || starts_with_any(name, starts) || name.starts_with("runtime.morestack")
+}
+
+pub fn holding(blocks: &[Block], instruction: usize) -> usize {
+    blocks.partition_point(|block| block.instructions.end <= instruction)
+}
+
+pub fn find(instructions: &[Instruction]) -> Vec<Block> {
+    let target_of = |jump: &Instruction| {
+        let target = jump.target()?;
+        instruction::holding(instructions, target).filter(|index| instructions[*index].address == target)
+    };
+    let mut is_target = vec![false; instructions.len()];
+    instructions.iter().filter_map(target_of).for_each(|target| is_target[target] = true);
+
+    let mut blocks = Vec::<Block>::new();
+    // Padding after a jump is a block of its own, which nothing reaches.
+    let mut is_dead = false;
+    for (index, instruction) in instructions.iter().enumerate() {
+        let before = index.checked_sub(1).map(|before| instructions[before].flow);
+        let is_padding = instruction.class == Class::Padding;
+        match blocks.last_mut() {
+            Some(block) if !is_target[index] && before == Some(Flow::Next) && is_padding >= is_dead => {
+                block.instructions.end += 1;
+            }
+            _ => {
+                is_dead = is_padding && !matches!(before, None | Some(Flow::Next | Flow::Branch));
+                let (instructions, is_target) = (index..index + 1, is_target[index]);
+                blocks.push(Block { instructions, is_target, ..Block::default() });
+            }
+        }
+    }
+    for index in 0..blocks.len() {
+        let last = &instructions[blocks[index].instructions.end - 1];
+        let goes_on = matches!(last.flow, Flow::Next | Flow::Branch) && index + 1 < blocks.len();
+        let target = target_of(last).map(|target| holding(&blocks, target));
+        blocks[index].successors = goes_on.then_some(index + 1).into_iter().chain(target).collect();
+    }
+    connect_switches(instructions, &mut blocks);
+    blocks
+}
+
+fn is_switch(instructions: &[Instruction], block: &Block) -> bool {
+    let last = || instructions[block.instructions.clone()].iter().rev().take(SWITCH_INSTRUCTIONS);
+    // After an epilogue it is a tail call.
+    last().next().is_some_and(|jump| jump.flow == Flow::Indirect)
+        && last().any(|instruction| instruction.loads && instruction.is_indexed)
+        && !last().any(|instruction| instruction.pops)
+}
+
+/// Jump tables are data, which a result lacks. Their cases are the blocks that nothing else leads to.
+/// With several tables it is unknown whose case a block is, and a wrong guess could close a false
+/// loop. So then only a switch that is in a loop anyway gets cases: those that follow it.
+fn connect_switches(instructions: &[Instruction], blocks: &mut [Block]) {
+    let switches: Vec<_> =
+        (0..blocks.len()).filter(|index| is_switch(instructions, &blocks[*index])).collect();
+    if switches.is_empty() {
+        return;
+    }
+    let is_padding = |block: &Block| {
+        instructions[block.instructions.clone()].iter().all(|instruction| instruction.class == Class::Padding)
+    };
+    let (mut is_reached, mut is_in_cycle) = (vec![false; blocks.len()], vec![false; blocks.len()]);
+    for (index, block) in blocks.iter().enumerate() {
+        if index == 0 || is_reached[index] || block.is_target || !is_padding(block) {
+            block.successors.iter().for_each(|next| is_reached[*next] = true);
+        }
+    }
+    for block in loops::outermost_cycles(blocks).into_iter().flatten() {
+        is_in_cycle[block] = true;
+    }
+    for case in (1..blocks.len()).filter(|case| !is_reached[*case]) {
+        let switch = switches[switches.partition_point(|switch| *switch < case).saturating_sub(1)];
+        // The block before a switch checks the index, and leads to the default case.
+        if !is_padding(&blocks[case]) && (switches.len() == 1 || is_in_cycle[switch.saturating_sub(1)]) {
+            blocks[switch].successors.push(case);
+            blocks[case].is_target = true;
+        }
+    }
+}
