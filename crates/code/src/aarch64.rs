@@ -38,7 +38,8 @@ pub fn decode(start: u64, code: &[u8], scalable_bits: u32) -> Vec<Instruction> {
         let within_page = pages[(bits >> 5 & 31) as usize].zip(offset_in_page(bits));
         let page = instruction.referent.take_if(|_| bits & 0x9f00_0000 == 0x9000_0000);
         for (register, held) in pages.iter_mut().enumerate() {
-            if instruction.writes >> register & 1 != 0 || matches!(instruction.flow, Flow::Jump | Flow::Stop)
+            if instruction.writes >> register & 1 != 0
+                || matches!(instruction.flow, Flow::Jump | Flow::Return)
             {
                 *held = page;
             }
@@ -74,12 +75,16 @@ fn describe(text: &str) -> Instruction {
     let flow = match name {
         "b" => Flow::Jump,
         _ if starts_with_any(name, "b. bc. cbz cbnz tbz tbnz") => Flow::Branch,
-        _ if starts_with_any(name, "ret brk udf hlt") => Flow::Stop,
+        _ if name.starts_with("ret") => Flow::Return,
+        _ if is_any(name, "brk udf hlt") => Flow::Stop,
         _ if name.starts_with("br") => Flow::Indirect,
         _ => Flow::Next,
     };
-    let class =
-        if matches!(flow, Flow::Next | Flow::Stop) { classify(name, operands) } else { Class::Branch };
+    let class = if matches!(flow, Flow::Next | Flow::Return | Flow::Stop) {
+        classify(name, operands)
+    } else {
+        Class::Branch
+    };
     let (loads, stores) = (name.starts_with("ld"), name.starts_with("st"));
     let (values, address) = match loads || stores {
         true => operands.rsplit_once('[').unwrap_or((operands, "")),

@@ -1,12 +1,15 @@
 //! Basic blocks, and the edges between them.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::instruction::{self, is_any, starts_with_any};
+use crate::instruction::{self, Registers, is_any, starts_with_any};
 use crate::{Class, Flow, Instruction, loops};
 
 /// How far before an indirect jump the load from its table can be.
 const SWITCH_INSTRUCTIONS: usize = 8;
+/// So many jumps through one table are those with which each case of an interpreter goes to the next.
+const THREADED_JUMPS: usize = 3;
 
 /// Instructions that run one after another. A call does not end a block.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -18,7 +21,6 @@ pub struct Block {
     pub innermost_loop: Option<usize>,
 }
 
-/// What follows a call of such a function is another block, which could otherwise close a false loop.
 pub fn never_returns(function: &str) -> bool {
     let name = function.trim_end_matches("@plt");
     let names = "abort exit _exit _Exit quick_exit pthread_exit err errx longjmp _longjmp siglongjmp \
@@ -72,23 +74,29 @@ pub fn find(instructions: &[Instruction]) -> Vec<Block> {
     blocks
 }
 
-fn is_switch(instructions: &[Instruction], block: &Block) -> bool {
+/// If the block ends with a jump through a table: what tells that table from others.
+fn table_of(instructions: &[Instruction], block: &Block) -> Option<(Registers, Option<u64>)> {
     let last = || instructions[block.instructions.clone()].iter().rev().take(SWITCH_INSTRUCTIONS);
     // After an epilogue it is a tail call.
-    last().next().is_some_and(|jump| jump.flow == Flow::Indirect)
-        && last().any(|instruction| instruction.loads && instruction.is_indexed)
-        && !last().any(|instruction| instruction.pops)
+    (last().next()?.flow == Flow::Indirect && !last().any(|instruction| instruction.pops)).then_some(())?;
+    let load = last().find(|instruction| instruction.loads && instruction.is_indexed)?;
+    Some((load.addressing, last().filter(|one| one.class != Class::Call).find_map(|one| one.referent)))
 }
 
 /// Jump tables are data, which a result lacks. Their cases are the blocks that nothing else leads to.
 /// With several tables it is unknown whose case a block is, and a wrong guess could close a false
 /// loop. So then only a switch that is in a loop anyway gets cases: those that follow it.
 fn connect_switches(instructions: &[Instruction], blocks: &mut [Block]) {
-    let switches: Vec<_> =
-        (0..blocks.len()).filter(|index| is_switch(instructions, &blocks[*index])).collect();
-    if switches.is_empty() {
-        return;
+    let mut by_table = BTreeMap::<_, Vec<usize>>::new();
+    for (index, block) in blocks.iter().enumerate() {
+        table_of(instructions, block)
+            .into_iter()
+            .for_each(|table| by_table.entry(table).or_default().push(index));
     }
+    let Some(commonest) = by_table.values().max_by_key(|jumps| jumps.len()) else { return };
+    let threaded = if commonest.len() >= THREADED_JUMPS { &commonest[..] } else { &[] };
+    let mut switches: Vec<_> = by_table.values().flatten().copied().collect();
+    switches.sort_unstable();
     let is_padding = |block: &Block| {
         instructions[block.instructions.clone()].iter().all(|instruction| instruction.class == Class::Padding)
     };
@@ -104,9 +112,16 @@ fn connect_switches(instructions: &[Instruction], blocks: &mut [Block]) {
     for case in (1..blocks.len()).filter(|case| !is_reached[*case]) {
         let switch = switches[switches.partition_point(|switch| *switch < case).saturating_sub(1)];
         // The block before a switch checks the index, and leads to the default case.
-        if !is_padding(&blocks[case]) && (switches.len() == 1 || is_in_cycle[switch.saturating_sub(1)]) {
+        let is_sure = switches.len() == 1 || is_in_cycle[switch.saturating_sub(1)];
+        if let Some(&switch) =
+            threaded.last().or(is_sure.then_some(&switch)).filter(|_| !is_padding(&blocks[case]))
+        {
             blocks[switch].successors.push(case);
             blocks[case].is_target = true;
         }
+    }
+    // One of a threaded interpreter's jumps stands for all, which spares an edge from each to every case.
+    if let Some((last, others)) = threaded.split_last() {
+        others.iter().for_each(|other| blocks[*other].successors.push(*last));
     }
 }

@@ -12,7 +12,8 @@ pub enum Flow {
     Jump,
     /// To an address from a register or from memory.
     Indirect,
-    /// Nowhere in this function.
+    Return,
+    /// Nowhere, as after a trap.
     Stop,
 }
 

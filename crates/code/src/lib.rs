@@ -9,6 +9,7 @@ mod loops;
 mod mix;
 mod x86;
 
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 pub use blocks::Block;
@@ -37,6 +38,24 @@ impl InstructionSet {
         }
     }
 
+    fn decode(self, start: u64, code: &[u8]) -> Option<Vec<Instruction>> {
+        start.checked_add(code.len() as u64)?;
+        Some(match self {
+            Self::X86_64 => x86::decode(64, start, code),
+            Self::X86 => x86::decode(32, start, code),
+            Self::Aarch64 { scalable_bits } => aarch64::decode(start, code, scalable_bits),
+        })
+    }
+
+    /// Whether a function has a return, or a jump that may leave it.
+    fn has_exit(self, start: u64, code: &[u8]) -> bool {
+        let is_outside = |target: u64| target.wrapping_sub(start) >= code.len() as u64;
+        let leaves = |one: &Instruction| {
+            matches!(one.flow, Flow::Return | Flow::Indirect) || one.target().is_some_and(is_outside)
+        };
+        code.is_empty() || self.decode(start, code).is_none_or(|all| all.iter().any(leaves))
+    }
+
     /// The text of the instruction that `code` begins with.
     pub fn text(self, address: u64, code: &[u8]) -> String {
         match self {
@@ -45,6 +64,12 @@ impl InstructionSet {
             Self::Aarch64 { .. } => aarch64::text(address, code),
         }
     }
+}
+
+#[derive(Default)]
+pub struct Callee<'a> {
+    pub name: Option<String>,
+    pub code: Option<&'a [u8]>,
 }
 
 #[derive(Debug, Clone)]
@@ -58,22 +83,29 @@ pub struct Function {
 }
 
 impl Function {
-    /// `name_of` names the function or GOT slot at an address, to tell the calls that never return.
-    pub fn decode(
+    /// `callee` tells what is known of the function or GOT slot at an address. What follows a call that
+    /// never returns is another block, which could otherwise close a false loop.
+    pub fn decode<'a>(
         set: InstructionSet,
         start: u64,
         code: &[u8],
-        name_of: impl Fn(u64) -> Option<String>,
+        callee: impl Fn(u64) -> Callee<'a>,
     ) -> Option<Self> {
-        start.checked_add(code.len() as u64)?;
-        let mut instructions = match set {
-            InstructionSet::X86_64 => x86::decode(64, start, code),
-            InstructionSet::X86 => x86::decode(32, start, code),
-            InstructionSet::Aarch64 { scalable_bits } => aarch64::decode(start, code, scalable_bits),
-        };
-        for call in instructions.iter_mut().filter(|instruction| instruction.class == Class::Call) {
-            if call.referent.and_then(&name_of).is_some_and(|name| blocks::never_returns(&name)) {
-                call.flow = Flow::Stop;
+        let mut instructions = set.decode(start, code)?;
+        let targets: HashSet<_> = instructions.iter().filter_map(Instruction::target).collect();
+        let mut has_exit = HashMap::new();
+        for index in 0..instructions.len() {
+            let (call, next) = (instructions[index], instructions.get(index + 1));
+            let Some(address) = call.referent.filter(|_| call.class == Class::Call) else { continue };
+            let Callee { name, code } = callee(address);
+            // Only a jump could lead to what follows such a call, which spares decoding most callees.
+            let may_stop =
+                next.is_some_and(|next| next.class == Class::Padding || targets.contains(&next.address));
+            let lacks_exit = |code| !*has_exit.entry(address).or_insert_with(|| set.has_exit(address, code));
+            if name.is_some_and(|name| blocks::never_returns(&name))
+                || may_stop && code.is_some_and(lacks_exit)
+            {
+                instructions[index].flow = Flow::Stop;
             }
         }
         let mut blocks = blocks::find(&instructions);

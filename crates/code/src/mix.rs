@@ -30,7 +30,7 @@ pub struct Mix {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Body {
     pub mix: Mix,
-    /// Of the widest arithmetic. Zero if all is scalar.
+    /// Of the widest arithmetic. Zero if all is scalar, or if a sum in order sets the pace of the rest.
     pub vector_bits: u32,
     /// Of the widest load or store of a vector.
     pub move_bits: u32,
@@ -77,12 +77,13 @@ impl Function {
         let limits =
             |is_link| is_simple && longest_chain(&own, is_link) * INSTRUCTIONS_PER_ADDITION >= own.len();
         let loaded = own.iter().filter(|one| one.loads).fold(0, |all, one| all | one.writes);
+        let sums_in_order = limits(|one| one.class == Class::FloatAdd && one.vector_bits == 0);
         Body {
             mix,
-            vector_bits: widest(&is_vector),
+            vector_bits: if sums_in_order { 0 } else { widest(&is_vector) },
             move_bits: widest(&|one| one.class == Class::Other),
             has_chain: limits(|one| one.class == Class::FloatAdd),
-            sums_in_order: limits(|one| one.class == Class::FloatAdd && one.vector_bits == 0),
+            sums_in_order,
             chases_pointers: own.iter().any(|one| one.loads && one.addressing & loaded != 0),
         }
     }

@@ -43,7 +43,7 @@ fn check(file: &str, compiler: &str, set: InstructionSet) {
     for (line, text) in std::fs::read_to_string(&source).unwrap().lines().enumerate().skip(1) {
         let name = text.split([' ', '(']).nth(1).unwrap();
         let code = object.section_by_name(&format!(".text.{name}")).unwrap().data().unwrap();
-        let function = Function::decode(set, 0x1000, code, |_| None).unwrap();
+        let function = Function::decode(set, 0x1000, code, |_| Default::default()).unwrap();
         let bodies: Vec<_> = (0..function.loops.len()).map(|index| function.body_of(index)).collect();
         let remarks = report.lines().filter(|remark| remark.contains(&format!("{file}:{}:", line + 1)));
         let reported = remarks.filter_map(|remark| reported_bits(remark, name, 256)).max().unwrap_or(0);
@@ -54,13 +54,21 @@ fn check(file: &str, compiler: &str, set: InstructionSet) {
         vectorized += u32::from(widest > 0);
         let depth = function.loops.iter().map(|found| found.depth).max().unwrap_or(0);
         let expected = [("straight", 0), ("nested", 2)].into_iter().find(|known| known.0 == name);
-        assert_eq!(depth, expected.map_or(1, |known| known.1), "{context}");
+        // A compiler may turn one case of a switch into a loop of its own.
+        assert_eq!(
+            if name == "machine" { depth.min(1) } else { depth },
+            expected.map_or(1, |known| known.1),
+            "{context}"
+        );
         if name != "carried" {
             assert_eq!(bodies.iter().any(|body| body.sums_in_order), name == "in_order", "{context}");
         }
         assert_eq!(bodies.iter().any(|body| body.mix.divisions > 0), name == "ratio", "{context}");
         assert!(name != "chase" || bodies[0].chases_pointers, "{context}");
-        assert!(name != "machine" || bodies[0].mix.calls >= 6, "{context}");
+        assert!(
+            name != "machine" || bodies.iter().map(|body| body.mix.calls).sum::<usize>() >= 6,
+            "{context}"
+        );
     }
     assert!(vectorized >= 2, "{compiler} vectorized too little to check\n{report}");
 }

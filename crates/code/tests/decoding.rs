@@ -1,11 +1,11 @@
 //! Code that was assembled by hand, and random bytes. Compilers' code is in the end-to-end tests.
 
-use farprof_code::{Function, InstructionSet};
+use farprof_code::{Callee, Function, InstructionSet};
 
 const ARM: InstructionSet = InstructionSet::Aarch64 { scalable_bits: 256 };
 
 fn decode(set: InstructionSet, code: &[u8], callee: &str) -> Function {
-    Function::decode(set, 0x1000, code, |address| (address == 0x2000).then(|| callee.to_owned())).unwrap()
+    Function::decode(set, 0x1000, code, |_| Callee { name: Some(callee.to_owned()), code: None }).unwrap()
 }
 
 fn texts(set: InstructionSet, code: &[u8]) -> Vec<(String, Option<u64>)> {
@@ -58,6 +58,15 @@ fn a_call_that_never_returns_closes_no_loop() {
     let code = [0x75, 0x01, 0xc3, 0xe8, 0xf8, 0x0f, 0, 0, 0xeb, 0xf6];
     assert_eq!(decode(InstructionSet::X86_64, &code, "retry").loops.len(), 1);
     assert_eq!(decode(InstructionSet::X86_64, &code, "abort@plt").loops.len(), 0);
+    // Without a name: ret, and ud2.
+    let code = [0x75, 0x03, 0x74, 0x06, 0xc3, 0xe8, 0xf6, 0x0f, 0, 0, 0x31, 0xc0, 0xeb, 0xf2];
+    for (callee, blocks) in [(&[0xc3][..], 4), (&[0x0f, 0x0b], 3)] {
+        let function = Function::decode(InstructionSet::X86_64, 0x1000, &code, |_| Callee {
+            name: None,
+            code: Some(callee),
+        });
+        assert_eq!(function.unwrap().loops[0].blocks.len(), blocks);
+    }
 }
 
 #[test]

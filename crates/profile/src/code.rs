@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use farprof_code::{Function, InstructionSet};
+use farprof_code::{Callee, Function, InstructionSet};
 use rustc_hash::FxHashMap;
 
 use crate::names::{Inlined, Location, Locator, Text};
@@ -87,8 +87,11 @@ impl Profile {
     pub(crate) fn decode(&self, module: usize, start: u64) -> Option<HotCode> {
         let info = &self.modules[module];
         let set = InstructionSet::named(self.architecture_of(module), self.target_vector_bits(module))?;
-        let function =
-            Function::decode(set, start, &info.code[&start], |address| self.symbol_at(module, address))?;
+        let callee = |address| Callee {
+            name: self.symbol_at(module, address),
+            code: info.code.get(&address).map(Vec::as_slice),
+        };
+        let function = Function::decode(set, start, &info.code[&start], callee)?;
         let has_lines = |address: &u64| self.names.has_lines(module, *address);
         let (is_lined, mut carried) = (info.lined_code.contains(&start), None);
         let lines = function.instructions.iter().map(|instruction| {

@@ -32,7 +32,7 @@ pub struct LoopFacts<'a> {
     pub address: String,
     /// One for the outermost loops of a function's code.
     pub depth: u32,
-    /// Of the widest arithmetic. Zero if all is scalar.
+    /// As [`Body::vector_bits`].
     pub vector_bits: u32,
     /// Of the widest vector that it loads or stores.
     pub move_bits: u32,
@@ -165,7 +165,7 @@ fn limits(body: &Body, blocks: usize, waits_on_division: bool, target_bits: Opti
         (Limit::SumInOrder, body.sums_in_order),
         (Limit::Chain, body.has_chain && !body.sums_in_order),
         (Limit::Scalar, body.vector_bits == 0 && could_be_vector),
-        (Limit::Narrow, is_narrow && !body.sums_in_order),
+        (Limit::Narrow, is_narrow),
     ];
     limits.into_iter().filter_map(|(limit, holds)| holds.then_some(limit)).collect()
 }

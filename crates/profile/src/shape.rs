@@ -42,7 +42,19 @@ impl Detail {
         let inline = !query.no_inline && (function || file || line);
         let (block, in_loop) = (keys.contains(&Key::Block), keys.contains(&Key::Loop));
         let (merge_unnamed, loop_mode) = (query.merge_unnamed, query.loop_mode);
-        Self { function, module, file, line, address, inline, merge_unnamed, block, in_loop, loop_mode, mode: query.stack_mode }
+        Self {
+            function,
+            module,
+            file,
+            line,
+            address,
+            inline,
+            merge_unnamed,
+            block,
+            in_loop,
+            loop_mode,
+            mode: query.stack_mode,
+        }
     }
 
     fn keep(self, location: Location) -> Location {
@@ -132,12 +144,16 @@ impl Profile {
                     locator.merge_unnamed = detail.merge_unnamed;
                     let mut steps = Vec::new();
                     for frame in *frames {
-locator.locate(segment, *frame, inlined, |location| steps.push(location));
-if has_loops || detail.block { self.add_loops(&mut steps, detail.loop_mode, has_loops); }
-for location in steps.drain(..) {
-if detail.mode != StackMode::All { located.owners.push(self.owner_of(&self.names.place(&location))); }
-located.ids.push(located.distinct.id(detail.keep(location)));
-}
+                        locator.locate(segment, *frame, inlined, |location| steps.push(location));
+                        if has_loops || detail.block {
+                            self.add_loops(&mut steps, detail.loop_mode, has_loops);
+                        }
+                        for location in steps.drain(..) {
+                            if detail.mode != StackMode::All {
+                                located.owners.push(self.owner_of(&self.names.place(&location)));
+                            }
+                            located.ids.push(located.distinct.id(detail.keep(location)));
+                        }
                         located.ends.push(located.ids.len());
                     }
                     Ok(located)

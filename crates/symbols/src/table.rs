@@ -10,8 +10,8 @@ use farprof_wire::without_outlining;
 use object::read::elf::{ElfFile, FileHeader, SectionHeader, Sym};
 use object::{Endianness, Object, ObjectSymbol, elf};
 
-use crate::folded;
 use crate::data::Variables;
+use crate::folded;
 use crate::intervals::{Interval, Intervals};
 use crate::relocate::section_address;
 use crate::spelling::{alias_rank, hides_name, plain_name};

@@ -105,7 +105,7 @@ pub fn of(line: &CommandLine, profile: &Profile) -> Result<Query> {
             Some("user-only") => StackMode::Own,
             Some("user-plus-one") => StackMode::OwnPlusOne,
             _ => StackMode::All,
-},
+        },
         loop_mode: match choice("loop-mode", &["function-only", "loop-only", "loop-and-function"])? {
             Some("loop-only") => LoopMode::LoopOnly,
             Some("loop-and-function") => LoopMode::LoopAndFunction,

@@ -21,7 +21,7 @@ pub fn write_folded(profile: &Profile, query: &Query, out: &mut dyn Write) -> Re
         query.keys_or(&[]).into_iter().partition(Key::is_of_frames);
     if frame_keys.is_empty() {
         frame_keys.push(Key::Function);
-    } else if frame_keys.contains(&Key::Function) {
+    } else if frame_keys.contains(&Key::Function) || frame_keys.contains(&Key::Loop) {
         frame_keys.retain(|key| *key != Key::Module || query.group_by.contains(key));
     }
     let mut keys = vec![Key::ProcessName];

@@ -86,8 +86,10 @@ impl<'a> FunctionNamer<'a> {
         };
         match (linkage, inherited, plain) {
             // Fortran adds an underscore to the name of an external procedure.
-(Some(linkage), _, Some(plain)) if linkage.strip_suffix(b"_") == Some(plain.slice()) => Some((self.intern(&plain), true)),
-(Some(linkage), ..) => Some((self.intern(&linkage), true)),
+            (Some(linkage), _, Some(plain)) if linkage.strip_suffix(b"_") == Some(plain.slice()) => {
+                Some((self.intern(&plain), true))
+            }
+            (Some(linkage), ..) => Some((self.intern(&linkage), true)),
             (_, Some((_, false)) | None, Some(plain)) => Some((self.intern(&plain), false)),
             (_, inherited, _) => inherited,
         }
