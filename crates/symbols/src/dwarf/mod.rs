@@ -318,17 +318,17 @@ impl<'a> Reader<'a> {
         Ok(named)
     }
 
-    /// A function's name, and whether it is the body of an OpenMP construct.
+    /// A function's name and first line, and whether it is the body of an OpenMP construct.
     fn name_of(
         &mut self,
         home: Home,
         unit: UnitRef<'_, Slice<'_>>,
         entry: UnitOffset,
-    ) -> (Option<Arc<str>>, bool) {
+    ) -> ((Option<Arc<str>>, u32), bool) {
         let name = self.namer.name(home, unit, entry);
-        let Some(stem) = name.as_deref().and_then(without_outlining) else { return (name, false) };
-        let host = outlined::host(unit, entry, stem).and_then(|host| self.namer.name(home, unit, host));
-        (host.or(name), true)
+        let Some(stem) = name.0.as_deref().and_then(without_outlining) else { return (name, false) };
+        let host = outlined::host(unit, entry, stem).and_then(|host| self.namer.name(home, unit, host).0);
+        ((host.or(name.0), name.1), true)
     }
 
     /// Finds the rest of a skeleton unit, in a package or a `.dwo` file.
