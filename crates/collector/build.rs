@@ -4,7 +4,7 @@
 use std::path::PathBuf;
 use std::{env, fs, io};
 
-const LIBRARIES: [&str; 2] = ["preload", "itt"];
+const LIBRARIES: [&str; 3] = ["preload", "itt", "hpc"];
 
 fn main() -> io::Result<()> {
     for name in LIBRARIES {

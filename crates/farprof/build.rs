@@ -17,7 +17,7 @@ const ARCHITECTURES: [&str; 2] = ["x86_64", "aarch64"];
 const AGENT_FLAGS: [&str; 3] =
     ["-Ctarget-feature=+crt-static", "-Crelocation-model=static", "-Cforce-unwind-tables=no"];
 /// The libraries that the agent carries, to be loaded into programs. Each is the package `farprof-NAME`.
-const LIBRARIES: [&str; 2] = ["preload", "itt"];
+const LIBRARIES: [&str; 3] = ["preload", "itt", "hpc"];
 /// They link against no C library, so that their imports have no version and any of them will do.
 const LIBRARY_FLAGS: [&str; 4] =
     ["-Ctarget-feature=-crt-static", "-Cforce-unwind-tables=yes", "-Clink-arg=-nostdlib", "-Clink-arg=-znow"];

@@ -18,6 +18,7 @@ pub fn sources(setup: &mut Setup) -> Result<List> {
     let mut list: List = match setup.plan.analysis {
         Analysis::Hotspots => hotspots(setup)?,
         Analysis::Threading => threading(setup)?,
+        Analysis::HpcPerformance => hpc_performance(setup)?,
         Analysis::MemoryConsumption => memory_consumption(setup)?,
         Analysis::HwEvents => vec![Box::new(events::HwEvents::start(setup)?)],
         Analysis::PerformanceSnapshot => vec![Box::new(counters::Counting::start(setup)?)],
@@ -53,13 +54,20 @@ fn hotspots(setup: &mut Setup) -> Result<List> {
 fn threading(setup: &mut Setup) -> Result<List> {
     ensure!(
         setup.plan.cpus.is_empty(),
-        "threading follows each thread across all CPUs, so it cannot keep to some\n\
-         Leave out --cpu, and give reports --filter cpu=N."
+        "{} follows each thread across all CPUs, so it cannot keep to some\n\
+         Leave out --cpu, and give reports --filter cpu=N.",
+        setup.plan.analysis.name()
     );
     Ok(match switches::Switches::start(setup)? {
         Some(switches) => vec![boxed(switches), boxed(polled::Polled::for_threads_without_events(setup))],
         None => vec![cpu_time(setup)?, boxed(polled::Polled::for_all_threads(setup)?)],
     })
+}
+
+fn hpc_performance(setup: &mut Setup) -> Result<List> {
+    let mut list = threading(setup)?;
+    list.push(boxed(hpc::Hpc::start(setup)));
+    Ok(list)
 }
 
 /// All four rungs are listed, best first. The ladder tells each when it is needed.

@@ -38,6 +38,8 @@ pub fn function_name(symbol: &str) -> String {
         .iter()
         .fold(symbol, |name, mark| name.split_once(mark).map_or(name, |parts| parts.0));
     let base = without_clone_suffixes(without_outlining(base).unwrap_or(base));
+    // MPI's functions each have a second name for profilers, which is the global one.
+    let base = base.strip_prefix('P').filter(|rest| rest.starts_with("MPI_")).unwrap_or(base);
     let name = demangle(base).unwrap_or_else(|| without_rust_hash(base).to_owned());
     if name.is_empty() { symbol.to_owned() } else { name }
 }

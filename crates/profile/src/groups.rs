@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
+use farprof_wire::hpc::RANK;
 use farprof_wire::{Column, Field, LabelsId, ThreadId, UNKNOWN_CPU};
 use rustc_hash::FxHashMap;
 
@@ -29,7 +30,12 @@ impl SampleContext<'_> {
             Key::Host => self.source.run.host.as_str().into(),
             Key::Label(key) => {
                 let label = self.labels.iter().find(|label| label.0 == *key);
-                label.map_or(Value::Missing, |label| label.1.as_str().into())
+                // Rank 10 comes after rank 9.
+                let number = label.filter(|_| key == RANK).and_then(|label| label.1.parse().ok());
+                number
+                    .map(Value::Number)
+                    .or(label.map(|label| label.1.as_str().into()))
+                    .unwrap_or(Value::Missing)
             }
             _ => Value::Missing,
         }

@@ -27,6 +27,7 @@ impl Profile {
             profile.add_file(ResultFile::open(path.as_ref())?);
         }
         profile.read_definitions()?;
+        profile.name_regions();
         profile.list_metrics()?;
         profile.align_times()?;
         profile.join_parts();

@@ -33,6 +33,9 @@ pub fn write_summary(profile: &Profile, query: &Query, output: &mut Output) -> R
         facts["threading"] = json!(threading);
     }
     facts["loops"] = json!(profile.limited_loops(&summary));
+    if let Some(hpc) = profile.hpc(query)? {
+        facts["hpc"] = json!(hpc);
+    }
     let totals = summary.metrics.iter().zip(&summary.total_weights);
     let lower_bounds = totals.filter(|(_, total)| total.trust == Trust::LowerBound);
     let lower_bounds: Vec<_> = lower_bounds.map(|(metric, _)| metric.name.clone()).collect();
@@ -117,8 +120,13 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     if let Some(threading) = threading {
         threading.write(output)?;
     }
+    let hpc = profile.hpc(query)?;
+    hpc.iter().try_for_each(|hpc| crate::hpc::write(hpc, output))?;
     crate::loops::write_findings(output, &profile.limited_loops(summary), summary)?;
-    write_hosts(output, summary)?;
+    // Under a launcher each rank is a host, and has its row already.
+    if hpc.as_ref().and_then(|hpc| hpc.mpi.as_ref()).is_none_or(|mpi| mpi.ranks.is_empty()) {
+        write_hosts(output, summary)?;
+    }
 
     writeln!(output.out)?;
     for warning in summary.warnings.iter().chain(&notes(summary, true)) {
@@ -140,7 +148,10 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     })?;
     let (command, reason) = match advice {
         Some(advice) => (advice.command, advice.reason),
-        None => next_step(profile, query, summary)?,
+        None => match &hpc {
+            Some(hpc) => (report_command(&crate::hpc::next_report(hpc), profile, summary), String::new()),
+            None => next_step(profile, query, summary)?,
+        },
     };
     output.command("Next", &command)?;
     Ok(output.paragraph("Why", &reason)?)
@@ -338,7 +349,23 @@ fn next_step(profile: &Profile, query: &Query, summary: &Summary) -> Result<(Str
         Some(hot) => format!("callers --function {}", quoted(hot.function)),
         None => "top-down".to_owned(),
     };
-    let results: Vec<_> =
-        profile.files.iter().map(|file| format!("-r {}", quoted(&file.path.to_string_lossy()))).collect();
-    Ok((format!("farprof report {report} {}", results.join(" ")), reason.unwrap_or_default()))
+    Ok((report_command(&report, profile, summary), reason.unwrap_or_default()))
+}
+
+fn report_command(report: &str, profile: &Profile, summary: &Summary) -> String {
+    let mut names: Vec<_> =
+        profile.files.iter().map(|file| file.path.to_string_lossy().into_owned()).collect();
+    // The ranks of a job answer to one name.
+    let job_of = |name: &str| {
+        let (job, rank) = name.strip_suffix(".farprof")?.rsplit_once(".rank")?;
+        rank.parse::<u32>().ok().map(|_| format!("{job}.farprof"))
+    };
+    if let [first, _, ..] = &names[..]
+        && let Some(job) = job_of(first).filter(|_| summary.missing_ranks.is_none())
+        && names.iter().all(|name| job_of(name).as_ref() == Some(&job))
+    {
+        names = vec![job];
+    }
+    let results: Vec<_> = names.iter().map(|name| format!("-r {}", quoted(name))).collect();
+    format!("farprof report {report} {}", results.join(" "))
 }

@@ -64,7 +64,8 @@ pub(crate) fn cpu_time_first(profile: &Profile, query: &Query) -> Query {
 
 impl Threading {
     pub fn of(profile: &Profile, query: &Query) -> Result<Option<Self>> {
-        if !has_kinds_of_waits(profile) {
+        // Regions and ranks tell exactly what this part would guess at.
+        if !has_kinds_of_waits(profile) || profile.has_hpc() {
             return Ok(None);
         }
         let waits = &Query { limit: None, sort: None, ..profile.waits_query(query)? };

@@ -11,6 +11,7 @@
 #![no_std]
 
 pub mod heap;
+pub mod hpc;
 pub mod itt;
 pub mod kernel;
 mod reader;

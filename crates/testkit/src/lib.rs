@@ -88,6 +88,11 @@ pub fn go_prefix() -> PathBuf {
     cache_directory().join("go")
 }
 
+/// Where it puts Open MPI. Debian's would take over `mpirun` and `mpicc`.
+pub fn open_mpi_prefix() -> PathBuf {
+    cache_directory().join("open-mpi")
+}
+
 /// Where toolchains and unpacked images stay between runs.
 pub fn cache_directory() -> PathBuf {
     std::env::home_dir().expect("a home directory").join(".cache/farprof-dev")

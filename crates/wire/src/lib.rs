@@ -10,6 +10,7 @@ mod decoder;
 pub mod doctor;
 pub mod fence;
 pub mod format1;
+pub mod hpc;
 pub mod link;
 pub mod log;
 pub mod measures;

@@ -145,11 +145,18 @@ pub enum Analysis {
     Threading,
     HwEvents,
     PerformanceSnapshot,
+    HpcPerformance,
 }
 
 impl Analysis {
-    pub const ALL: [Self; 5] =
-        [Self::Hotspots, Self::MemoryConsumption, Self::Threading, Self::HwEvents, Self::PerformanceSnapshot];
+    pub const ALL: [Self; 6] = [
+        Self::Hotspots,
+        Self::MemoryConsumption,
+        Self::Threading,
+        Self::HwEvents,
+        Self::PerformanceSnapshot,
+        Self::HpcPerformance,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -158,6 +165,7 @@ impl Analysis {
             Self::Threading => "threading",
             Self::HwEvents => "hw-events",
             Self::PerformanceSnapshot => "performance-snapshot",
+            Self::HpcPerformance => "hpc-performance",
         }
     }
 }

@@ -201,8 +201,8 @@ pub(crate) struct StackInterner {
     path: Vec<PathHash>,
     /// The innermost frame of each stack.
     node_frames: Vec<FrameId>,
-    /// The parents of the stacks that are not encoded yet.
-    new_parents: Vec<StackId>,
+    pub parents: Vec<StackId>,
+    encoded_stacks: usize,
     ranks: FxHashMap<(u32, FrameId), u32>,
     /// For each context, how many callees it has, and the last of them.
     callees: Vec<(u32, Option<FrameId>)>,
@@ -236,7 +236,7 @@ impl StackInterner {
                 self.frames.push(*frame);
                 FrameId(self.frames.len() as u32 - 1)
             }));
-            self.new_parents.push(stack);
+            self.parents.push(stack);
             self.hashes.push(*hash);
             stack = StackId(self.node_frames.len() as u32 + StackEnd::ROOTS - 1);
             self.stack_ids.insert(*hash, stack);
@@ -246,7 +246,7 @@ impl StackInterner {
 
     /// The id of the first stack that the next [`Self::take`] will define.
     pub fn first_new(&self) -> StackId {
-        StackId((self.node_frames.len() - self.new_parents.len()) as u32 + StackEnd::ROOTS)
+        StackId(self.encoded_stacks as u32 + StackEnd::ROOTS)
     }
 
     fn frame_of(&self, stack: StackId) -> Option<FrameId> {
@@ -264,8 +264,8 @@ impl StackInterner {
 
     /// Encodes the stacks made since the last call, as chains of new frames on a known stack.
     pub fn take(&mut self) -> Option<Vec<u8>> {
-        let new_parents = std::mem::take(&mut self.new_parents);
-        let first = self.node_frames.len() - new_parents.len();
+        let first = std::mem::replace(&mut self.encoded_stacks, self.parents.len());
+        let new_parents = self.parents[first..].to_vec();
         let mut columns: [Vec<u8>; 6] = Default::default();
         let [lengths, parents, ranks, known, modules, addresses] = &mut columns;
         self.callees.resize(self.frames.len() + 1, (0, None));

@@ -2,10 +2,13 @@
 //!
 //! Invariant: a definition goes out before the first chunk of each segment that uses it.
 
+mod editor;
+
 use std::hash::Hash;
 
 use rustc_hash::FxHashMap;
 
+pub use self::editor::Editor;
 use crate::samples::PendingSamples;
 use crate::stacks::StackInterner;
 use crate::*;
@@ -70,6 +73,8 @@ pub struct ResultWriter {
     threads: Definitions<ThreadId, Thread>,
     series: Definitions<SeriesId, Series>,
     labels: FxHashMap<Vec<(String, String)>, LabelsId>,
+    labels_by_id: Vec<Vec<(String, String)>>,
+    editor: Option<Box<dyn Editor>>,
     stacks: StackInterner,
     pending: Vec<PendingSamples>,
     segment_samples: usize,
@@ -127,6 +132,7 @@ impl ResultWriter {
         self.labels.get(labels).copied().unwrap_or_else(|| {
             let id = LabelsId(self.labels.len() as u32 + 1);
             self.labels.insert(labels.to_vec(), id);
+            self.labels_by_id.push(labels.to_vec());
             self.records.push(Record::Labels(id, labels.to_vec()));
             id
         })
@@ -150,6 +156,11 @@ impl ResultWriter {
 
     /// Adds a sample, with one value for each metric of its series.
     pub fn sample(&mut self, series: SeriesId, sample: Sample, values: &[u64]) {
+        if let Some(mut editor) = self.editor.take() {
+            editor.edit(series, sample, values, self);
+            self.editor = Some(editor);
+            return;
+        }
         let segment = self.segment();
         let pending = &mut self.pending[series.0 as usize];
         if pending.samples.last().is_none_or(|last| last.thread != sample.thread)
@@ -204,6 +215,7 @@ impl ResultWriter {
         self.finished_segments += 1;
         self.stacks = StackInterner::default();
         self.labels = FxHashMap::default();
+        self.labels_by_id.clear();
         self.segment_samples = 0;
         flushed
     }

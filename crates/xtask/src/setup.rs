@@ -34,6 +34,7 @@ pub fn install_missing() -> Result<()> {
         conda_packages(&farprof_testkit::jdk_prefix(version), &format!("--no-deps openjdk={version}"))?;
     }
     conda_packages(&go_prefix(), "--no-deps go-nocgo=1.26 go=1.26")?;
+    conda_packages(&farprof_testkit::open_mpi_prefix(), "openmpi=5.0")?;
     farprof_testkit::itt::rust_program();
     farprof_testkit::itt::python_package();
     npm_packages(Path::new("crates/web"))

@@ -22,6 +22,7 @@ const MAY_USE: &[(&str, &str)] = &[
     ("patch", "elf unwind"),
     ("preload", "cpython shm unwind"),
     ("itt", "shm"),
+    ("hpc", "shm unwind"),
     ("runtimes", "capture cpython elf log patch sys unwind wire"),
     ("collector", "capture demangle elf log patch runtimes shm symbols sys unwind wire"),
     ("agent", "collector elf log session symbols sys wire"),

@@ -23,6 +23,7 @@ pub struct Library {
 
 pub const HEAP: Library =
     Library { name: "heap", bytes: include_bytes!(concat!(env!("OUT_DIR"), "/preload")) };
+pub const HPC: Library = Library { name: "hpc", bytes: include_bytes!(concat!(env!("OUT_DIR"), "/hpc")) };
 pub const ITT: Library = Library { name: "itt", bytes: include_bytes!(concat!(env!("OUT_DIR"), "/itt")) };
 
 impl Library {

@@ -73,6 +73,10 @@ impl Sink {
         self.labels(&labels)
     }
 
+    pub fn set_editor(&mut self, editor: impl farprof_wire::Editor + 'static) {
+        self.capture.writer.set_editor(editor);
+    }
+
     pub fn set_task_finder(&mut self, finder: impl TaskFinder + 'static) {
         self.task_finder = Some(Box::new(finder));
     }

@@ -7,6 +7,7 @@ pub mod cpu;
 pub mod events;
 pub mod faults;
 pub mod heap;
+pub mod hpc;
 pub mod itt;
 pub mod polled;
 pub mod probes;

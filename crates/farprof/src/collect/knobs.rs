@@ -30,6 +30,7 @@ fn knobs(analysis: Analysis) -> &'static [(&'static str, Setter)] {
             &[("events", |knobs, value| list(value).map(|names| knobs.events = names)), INTERPRETER]
         }
         Analysis::PerformanceSnapshot => &[],
+        Analysis::HpcPerformance => &[INTERPRETER, SAMPLING],
     }
 }
 

@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
+use farprof_wire::hpc::rank_and_size;
 use farprof_wire::{Analysis, FILE_HEADER_BYTES, Record, SealedChunk};
 
 const EXTENSION: &str = ".farprof";
@@ -17,16 +18,12 @@ fn number_in(variable: &str) -> Option<u32> {
 
 /// This process's rank, when an MPI launcher started it.
 pub fn mpi_rank() -> Option<u32> {
-    let ranks = ["OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "MV2_COMM_WORLD_RANK", "PALS_RANKID"];
-    // Slurm also sets its rank in a batch script, which is no parallel job.
-    let slurm = || number_in("SLURM_PROCID").filter(|_| number_in("SLURM_STEP_NUM_TASKS") > Some(1));
-    ranks.into_iter().find_map(number_in).or_else(slurm)
+    Some(rank_and_size(number_in)?.0)
 }
 
 /// How many ranks this process's job has, if its launcher says.
 pub fn mpi_size() -> Option<u32> {
-    let sizes = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"];
-    mpi_rank().and(sizes.into_iter().find_map(number_in))
+    rank_and_size(number_in)?.1
 }
 
 /// A file name of the form `STEM[.rankRANK][-PART].farprof`, where a part is one of a rotation.
@@ -145,6 +142,7 @@ pub fn create<T>(
         Analysis::Threading => "tr",
         Analysis::HwEvents => "hw",
         Analysis::PerformanceSnapshot => "ps",
+        Analysis::HpcPerformance => "hpc",
     };
     let numbered = |number| directory.join(format!("r{number:03}{code}{tag}{EXTENSION}"));
     first_free(next_number(directory, rank), numbered, &mut create)

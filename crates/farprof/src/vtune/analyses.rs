@@ -16,6 +16,7 @@ const ANALYSES: &[(&str, &str, Analysis)] = &[
     ("locksandwaits", "lw", Analysis::Threading),
     ("memory-consumption", "mc", Analysis::MemoryConsumption),
     ("performance-snapshot", "ps", Analysis::PerformanceSnapshot),
+    ("hpc-performance", "hpc", Analysis::HpcPerformance),
 ];
 
 const TOP_DOWN: &str = "`-collect performance-snapshot` gives the first top-down level, and `farprof collect hw-events` events by stack.";
@@ -30,7 +31,6 @@ const LACKING: &[(&str, &str)] = &[
     ("uarch-exploration", TOP_DOWN),
     ("general-exploration", TOP_DOWN),
     ("memory-access", MISSES),
-    ("hpc-performance", SNAPSHOT),
     ("throttling", SNAPSHOT),
     ("io", WAITS),
     ("anomaly-detection", WAITS),

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use farprof_profile::{Filter, Key, LoopMode, Profile, Query, StackMode};
+use farprof_wire::hpc::{EFFECTIVE_TIME, IMBALANCE_TIME, MPI_TIME, RANK, REGION, REGION_TIME, SPIN_TIME};
 use farprof_wire::memory::{ALLOC_BYTES, ALLOC_COUNT, LEAKED_BYTES, PEAK_BYTES};
 use farprof_wire::metrics::{CALLS, CPU_TIME, SAMPLES};
 use farprof_wire::threading::{WAIT_COUNT, WAIT_OBJECT, WAIT_TIME};
@@ -28,14 +29,21 @@ const KEYS: &[(&str, &str, &str)] = &[
     ("loop", "Loop", "loop"),
     ("cpuid", "Logical Core", "cpu"),
     ("task", "Task Type", "task"),
+    ("region", "OpenMP Region", REGION),
+    ("rank", "MPI Rank", RANK),
     ("sync-obj", "Sync Object", WAIT_OBJECT),
 ];
 
 /// In the order of their columns. Any other metric but `samples` is an event.
 const METRICS: &[(&str, &str)] = &[
     (CPU_TIME, "CPU Time"),
+    (EFFECTIVE_TIME, "CPU Time:Effective Time"),
+    (SPIN_TIME, "CPU Time:Spin Time"),
     (WAIT_TIME, "Wait Time"),
     (WAIT_COUNT, "Wait Count"),
+    (MPI_TIME, "MPI Time"),
+    (REGION_TIME, "OpenMP Region Time"),
+    (IMBALANCE_TIME, "OpenMP Potential Gain"),
     (CALLS, "Estimated Call Count"),
     (LEAKED_BYTES, "Allocation/Deallocation Delta"),
     (ALLOC_BYTES, "Allocation Size"),

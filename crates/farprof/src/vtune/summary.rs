@@ -40,7 +40,11 @@ pub fn of(profile: &Profile, query: &Query, with_issues: bool) -> Result<Summary
                 Trust::Uncounted => Cell::text("N/A"),
                 _ => Cell::of(metric.unit, total, total.total),
             };
-            summary.figure(1, &metric_header(&name, profile), value);
+            let header = metric_header(&name, profile);
+            match header.strip_prefix("CPU Time:") {
+                Some(part) => summary.figure(2, part, value),
+                None => summary.figure(1, &header, value),
+            }
         }
         summary.figure(1, "Total Thread Count", Cell::Amount(Unit::Count, own.threads.into()));
         summary.figure(1, "Paused Time", Cell::Amount(Unit::Nanoseconds, own.paused.into()));
@@ -64,6 +68,8 @@ pub fn of(profile: &Profile, query: &Query, with_issues: bool) -> Result<Summary
         issues.extend(Some(describe_losses(profile, &own)).filter(|losses| !losses.is_empty()));
         summary.0.extend(issues.into_iter().map(Item::Advice));
     }
+    let hpc = profile.hpc(query).map_err(failure)?;
+    hpc.iter().for_each(|hpc| summary.hpc(hpc, with_issues));
     summary.top_tables(profile, query, &own)?;
     for (index, source) in profile.sources.iter().enumerate() {
         let parts = profile.parts.iter().filter(|part| part.source == index);
@@ -79,6 +85,42 @@ pub fn of(profile: &Profile, query: &Query, with_issues: bool) -> Result<Summary
 impl Summary {
     fn figure(&mut self, level: usize, name: &str, value: Cell) {
         self.0.push(Item::Figure { level, name: name.to_owned(), value });
+    }
+
+    fn hpc(&mut self, hpc: &farprof_profile::Hpc, with_issues: bool) {
+        let time = |time: u64| Cell::Amount(Unit::Nanoseconds, time.into());
+        let table = |title, headers: &[&str], rows: Vec<Vec<Cell>>| {
+            let headers = headers.iter().map(|header| header.to_string()).collect();
+            Item::Table { title, sheet: Sheet { headers, rows, ..Sheet::default() } }
+        };
+        let mut tables = Vec::new();
+        if let Some(openmp) = &hpc.openmp {
+            self.figure(1, "Serial Time (outside parallel regions)", time(openmp.serial_time));
+            let serial = openmp.serial_functions.iter().take(TOP_ROWS);
+            let serial = serial.map(|own| vec![Cell::text(&own.function), time(own.time)]).collect();
+            tables.push(table(
+                "Top Serial Hotspots (outside parallel regions)",
+                &["Function", "Serial Time"],
+                serial,
+            ));
+            let mut regions = Vec::from_iter(&openmp.regions);
+            regions.sort_by_key(|region| std::cmp::Reverse(region.saving));
+            let rows = regions.into_iter().take(TOP_ROWS).map(|region| {
+                let gain = Cell::percent(region.saving, openmp.elapsed);
+                vec![Cell::text(&region.region), time(region.saving), gain, time(region.elapsed)]
+            });
+            let headers = ["OpenMP Region", "OpenMP Potential Gain", "(%)", "OpenMP Region Time"];
+            tables.push(table("Top OpenMP Regions by Potential Gain", &headers, rows.collect()));
+        }
+        if let Some(mpi) = &hpc.mpi {
+            let rows = mpi.calls.iter().take(TOP_ROWS).map(|call| {
+                let caller = call.caller.as_ref().map_or("[Unknown]", |caller| &caller.function);
+                vec![Cell::text(&call.call), Cell::text(caller), time(call.mpi_time)]
+            });
+            tables.push(table("Top MPI Calls", &["Function", "Caller", "MPI Time"], rows.collect()));
+        }
+        let findings = farprof_report::hpc_findings(hpc).into_iter().filter(|_| with_issues);
+        self.0.extend(findings.map(|(label, text)| Item::Advice(format!("{label}: {text}"))).chain(tables));
     }
 
     fn top_tables(&mut self, profile: &Profile, query: &Query, facts: &Facts) -> Result<()> {
@@ -107,6 +149,7 @@ impl Summary {
         }
         let keys = [WAIT_KIND, WAIT_OBJECT].into_iter().filter(|key| profile.keys().contains(key));
         if profile.has_waits()
+            && !profile.has_hpc()
             && profile.keys().contains(&WAIT_KIND)
             && let Some(table) = table(&[WAIT_TIME, WAIT_COUNT], &Vec::from_iter(keys.map(Key::named)))?
         {

@@ -18,6 +18,7 @@ mod fault_points;
 mod fleet;
 mod holdups;
 mod hotspots;
+mod hpc;
 mod import;
 mod itt;
 mod java;

@@ -20,6 +20,7 @@ const ANALYSES = [
     "events=cycles,cache-misses",
   ],
   ["performance-snapshot", "Performance snapshot", "A few figures, and the analysis to run next", ""],
+  ["hpc-performance", "HPC performance", "OpenMP regions, MPI ranks, spinning and imbalance", ""],
 ];
 
 /** @type {(label: string, name: string, placeholder?: string) => HTMLElement} */
