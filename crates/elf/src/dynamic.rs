@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use object::elf::{self, FileHeader64, Sym64};
 use object::read::elf::{FileHeader, GnuHashTable, HashTable, ProgramHeader};
-use object::{Endianness, LittleEndian};
+use object::{Endianness, LittleEndian, Object, ObjectSymbol};
 
 use crate::{Elf, ElfAddr};
 
@@ -88,6 +88,15 @@ impl Elf {
             }
         }
         None
+    }
+
+    /// An export, or else a symbol of the full table. That is searched from end to end, and may be stripped.
+    pub fn symbol(&self, name: &str) -> Option<Range<ElfAddr>> {
+        self.export(name).or_else(|| {
+            let object = self.object().ok()?;
+            let symbol = object.symbol_by_name(name)?;
+            Some(ElfAddr(symbol.address())..ElfAddr(symbol.address().checked_add(symbol.size())?))
+        })
     }
 
     /// The dynamic symbols, and where their names lie in the file.

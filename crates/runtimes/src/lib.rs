@@ -7,6 +7,7 @@
 //! Invariant: a runtime only reads the profiled process. It never stops it or writes to it.
 
 mod cache;
+mod function;
 mod go;
 mod hotspot;
 pub mod jit;
@@ -14,12 +15,14 @@ mod memory;
 mod names;
 pub mod python;
 mod schedule;
+mod v8;
 
 use std::any::Any;
 
 use farprof_capture::{LoadedModule, Rewriter, TaskEvent, Tasks, Walked};
 use farprof_sys::clock::RunClock;
 use farprof_wire::{Doubt, Flushed, Frame, ModuleId, Note, ResultWriter, SealedChunk, SourceSpan};
+use rustc_hash::FxHashSet;
 
 use self::names::FrameNames;
 use self::schedule::WakeSchedule;
@@ -31,9 +34,19 @@ fn all(setup: &mut Setup) -> Vec<Box<dyn Runtime>> {
         Box::new(hotspot::HotSpot::new(setup)),
         // Next, since its unwind rules can lead to the frames that the others look for.
         Box::new(jit::Jit::new(setup)),
+        Box::new(v8::V8::new(setup)),
         Box::new(python::Python::new(setup)),
         Box::new(go::Go::default()),
     ]
+}
+
+/// The process that starts or execs in `event`. Whatever was known of its pid is out of date.
+fn new_program(event: &TaskEvent) -> Option<u32> {
+    match *event {
+        TaskEvent::Fork { pid, parent_pid, .. } if pid != parent_pid => Some(pid),
+        TaskEvent::Name { pid, exec: true, .. } => Some(pid),
+        _ => None,
+    }
 }
 
 /// One language runtime, across all the processes of a recording.
@@ -115,6 +128,8 @@ struct Context {
     notes: Vec<Note>,
     /// The source of hot functions, to store in the result. Each has a module of its process.
     sources: Vec<(ModuleId, SourceSpan)>,
+    /// The processes whose generated code is named from their own memory, and so needs no perf map.
+    self_described: FxHashSet<u32>,
 }
 
 impl Context {
@@ -143,12 +158,15 @@ impl Runtimes {
     pub fn new(clock: RunClock, keeps_interpreter: bool, writer: &mut ResultWriter) -> Self {
         Self {
             runtimes: all(&mut Setup { clock, keeps_interpreter, writer, name_tables: 0 }),
-            context: Context { schedule: WakeSchedule::new(clock), notes: Vec::new(), sources: Vec::new() },
+            context: Context { schedule: WakeSchedule::new(clock), notes: Vec::new(), sources: Vec::new(), self_described: FxHashSet::default() },
         }
     }
 
     /// Passes on a task event, with its module if it is a mapping.
     pub fn observe(&mut self, event: &TaskEvent, module: Option<&LoadedModule>) {
+        if let Some(pid) = new_program(event) {
+            self.context.self_described.remove(&pid);
+        }
         for runtime in &mut self.runtimes {
             runtime.observe(event, module, &mut self.context);
         }
@@ -172,6 +190,7 @@ impl Runtimes {
 
     /// Call it before each flush. Gives the notes for the summary.
     pub fn tick(&mut self, tasks: &Tasks, is_last: bool) -> Vec<Note> {
+        self.context.self_described.retain(|pid| tasks.is_alive(*pid));
         for runtime in &mut self.runtimes {
             runtime.tick(tasks, is_last, &mut self.context);
             self.context.notes.extend(runtime.names().and_then(|names| names.loss_note()));

@@ -293,6 +293,9 @@ impl Runtime for Jit {
             if walked.is_still { clock::monotonic().0 } else { self.clock.monotonic_at(walked.at.time).0 };
         let pid = walked.at.pid;
         let process = self.processes.entry(pid).or_insert_with(|| Process::new(pid));
+        if process.read_at.is_some() && process.file.is_none() && context.self_described.contains(&pid) {
+            return Rewritten::No;
+        }
         if process.read_at.is_none_or(|read_at| read_at < time) {
             process.read(time);
         }

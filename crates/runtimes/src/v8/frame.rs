@@ -1,0 +1,224 @@
+//! Finds the JavaScript that one native frame was running.
+//!
+//! V8's code keeps frame pointers. Below the saved one, a frame has either a marker of its type, or a context
+//! and a closure. An interpreted or baseline frame then has its bytecode, and the former its place in that.
+//!
+//! Many built-ins make no frame. If one was interrupted, the frame pointer is its caller's, and the address
+//! to return to is near the top of the stack.
+
+use std::rc::Rc;
+
+use farprof_capture::AddressSpace;
+use farprof_elf::ProcessAddr;
+use farprof_unwind::{Cursor, Memory, Registers};
+use farprof_wire::ModuleId;
+
+use super::code::{Code, REUSE_NS, Site, Tier};
+use super::heap::small_integer;
+use super::layout::{Layout, follows_dispatch};
+use super::process::{JsFunction, Process};
+use crate::names::Interner;
+
+// Below the frame pointer.
+const MARKER: u64 = 8;
+const CLOSURE: u64 = 16;
+const BYTECODE: u64 = 32;
+const BYTECODE_PLACE: u64 = 40;
+// By their DWARF numbers. The interpreter saves its place in the frame only before it calls something.
+const PLACE_REGISTER: u16 = 9;
+const BYTECODE_REGISTER: u16 = 12;
+/// How many words a built-in with no frame may have pushed.
+const PUSHED_WORDS: usize = 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Place {
+    Native,
+    Builtin,
+    /// Where the interpreter calls a bytecode's handler.
+    Dispatch,
+    Generated,
+}
+
+/// The code of one process.
+#[derive(Clone, Copy)]
+pub struct Places<'a> {
+    pub space: &'a AddressSpace,
+    pub module: ModuleId,
+    pub layout: &'a Layout,
+}
+
+impl Places<'_> {
+    /// `address` is within an instruction, as from [`Cursor::address`].
+    pub fn of(&self, address: u64) -> Place {
+        match self.space.find(ProcessAddr(address)).map(|(module, at)| (module.id, module.elf(), at.0)) {
+            Some((_, None, _)) => Place::Generated,
+            Some((module, Some(elf), at)) if module == self.module && self.layout.builtins.contains(&at) => {
+                if follows_dispatch(elf, at + 1) {
+                    Place::Dispatch
+                } else {
+                    Place::Builtin
+                }
+            }
+            _ => Place::Native,
+        }
+    }
+}
+
+pub enum Found {
+    /// One of V8's own frames.
+    Nothing,
+    Site(Rc<Site>),
+    /// Generated code that is not JavaScript, with the name of its kind.
+    Foreign(&'static str),
+    Unknown,
+}
+
+impl From<Option<Rc<Site>>> for Found {
+    fn from(site: Option<Rc<Site>>) -> Self {
+        site.map_or(Self::Unknown, Self::Site)
+    }
+}
+
+pub struct FrameReader<'a> {
+    pub process: &'a mut Process,
+    pub interner: &'a mut Interner,
+    pub places: Places<'a>,
+    pub stack: &'a mut dyn Memory,
+    pub cursor: Cursor,
+    /// If the thread was interrupted in this frame, or in a built-in that it called.
+    pub registers: Option<&'a Registers>,
+}
+
+impl FrameReader<'_> {
+    /// Innermost first. There are two if a function was interrupted while it had no frame.
+    pub fn read(&mut self, place: Place) -> [Found; 2] {
+        let (layout, address) = (self.places.layout, self.cursor.address());
+        let found = match (place, self.marker()) {
+            (Place::Generated, Some(kind)) if kind == layout.wasm_frame => Found::Foreign("[WebAssembly]"),
+            (Place::Generated, Some(kind)) if kind == layout.regexp_frame => Found::Foreign("[regular expression]"),
+            (Place::Generated, marker) if marker.is_none() || self.cursor.interrupted => {
+                match self.process.code(address).filter(|code| !matches!(code.tier, Tier::Other)) {
+                    Some(code) if self.is_framed(&code) => self.site_in(&code, address).into(),
+                    Some(code) => return [self.site_in(&code, address).into(), self.owner(true)],
+                    None => self.owner(self.cursor.interrupted),
+                }
+            }
+            (Place::Dispatch, None) if !self.cursor.interrupted => self.interpreted().into(),
+            _ => self.owner(true),
+        };
+        [found, Found::Nothing]
+    }
+
+    /// `None` if the frame has not grown that far.
+    fn slot(&mut self, below: u64) -> Option<u64> {
+        self.stack.word(self.cursor.fp?.checked_sub(below).filter(|address| *address >= self.cursor.sp)?)
+    }
+
+    fn marker(&mut self) -> Option<u64> {
+        self.slot(MARKER).filter(|word| word & 1 == 0).map(|word| word >> 1)
+    }
+
+    /// The function of the frame's closure. The inner `None` is a built-in.
+    fn function(&mut self) -> Option<Option<Rc<JsFunction>>> {
+        let closure = self.slot(CLOSURE)?;
+        Some(self.process.shared_of(closure)?.function.clone())
+    }
+
+    fn interpreted(&mut self) -> Option<Rc<Site>> {
+        let (tagged, closure, layout) = (self.slot(BYTECODE)?, self.slot(CLOSURE), self.places.layout);
+        let bytecode = self.process.bytecode(tagged, closure)?;
+        let registers = self.registers.filter(|registers| registers.get(BYTECODE_REGISTER) == Some(tagged));
+        let current = registers.and_then(|registers| registers.get(PLACE_REGISTER));
+        let saved = self.slot(BYTECODE_PLACE).and_then(small_integer).map(u64::from);
+        let offset = current.into_iter().chain(saved).find_map(|place| bytecode.offset_of(place, layout));
+        bytecode.site(offset, layout, self.interner)
+    }
+
+    fn site_in(&mut self, code: &Code, address: u64) -> Option<Rc<Site>> {
+        let (layout, time) = (self.places.layout, self.process.reading.sampled_at);
+        match &code.tier {
+            Tier::Baseline(tagged) => {
+                if time < code.since.get() && self.slot(BYTECODE) != Some(*tagged) {
+                    return None;
+                }
+                let closure = self.slot(CLOSURE);
+                let bytecode = self.process.bytecode(*tagged, closure)?;
+                code.baseline_site(address, &bytecode, layout, self.interner)
+            }
+            Tier::Optimised(outermost, _) => {
+                // Code that was first read well after the sample may have replaced what was sampled.
+                if time < code.since.get() {
+                    self.function()?.filter(|function| Rc::ptr_eq(function, outermost))?;
+                    code.since.set(time);
+                }
+                code.optimised_site(address, layout, self.interner)
+            }
+            Tier::Other => None,
+        }
+    }
+
+    /// Whether the frame pointer is that of `code`, which is running in it.
+    fn is_framed(&mut self, code: &Code) -> bool {
+        if !self.cursor.interrupted {
+            return true;
+        }
+        if self.cursor.pc - code.start < code.framed_from || self.marker().is_some() {
+            return false;
+        }
+        // After its epilogue, a return address is on top of the stack. So may a stale one be before.
+        let top = self.stack.word(self.cursor.sp).unwrap_or(0);
+        let Tier::Optimised(outermost, _) = &code.tier else { return true };
+        self.places.of(top.wrapping_sub(1)) == Place::Native
+            || self.function().is_none_or(|function| function.is_some_and(|own| Rc::ptr_eq(&own, outermost)))
+    }
+
+    /// What the frame belongs to, where the code at the cursor does not say. If that code `may_be_frameless`,
+    /// the frame can be its caller's.
+    fn owner(&mut self, may_be_frameless: bool) -> Found {
+        if self.marker().is_some() || self.slot(CLOSURE).is_none() {
+            return Found::Nothing;
+        }
+        let function = match self.function() {
+            Some(None) => return Found::Nothing,
+            function => function.flatten(),
+        };
+        if may_be_frameless {
+            let words = (self.cursor.sp..self.cursor.fp.unwrap_or(0) - CLOSURE).step_by(8);
+            // With no function to compare, only the top of the stack can be trusted.
+            for address in words.take(if function.is_some() { PUSHED_WORDS } else { 1 }) {
+                if let Some(site) = self.returning_from(address, function.as_ref()) {
+                    return Found::Site(site);
+                }
+            }
+        }
+        let Some(function) = function else { return Found::Unknown };
+        // The interpreter also calls from other places than its dispatch, and may run from a copy.
+        let has_bytecode = self.slot(CLOSURE).and_then(|closure| self.process.shared_of(closure)?.bytecode);
+        if has_bytecode.is_some() && has_bytecode == self.slot(BYTECODE) {
+            return self.interpreted().into();
+        }
+        let is_prompt = self.process.reading.now <= self.process.reading.sampled_at + REUSE_NS;
+        (may_be_frameless && is_prompt).then(|| Rc::new(Site::start_of(&function, self.interner))).into()
+    }
+
+    /// The site that the word at `address` returns to, if that is in `function`.
+    fn returning_from(&mut self, address: u64, function: Option<&Rc<JsFunction>>) -> Option<Rc<Site>> {
+        let call = self.stack.word(address)?.wrapping_sub(1);
+        let is_expected = |found| function.is_none_or(|function| Rc::ptr_eq(function, found));
+        match self.places.of(call) {
+            Place::Dispatch => {
+                self.interpreted().filter(|site| function.is_none_or(|own| Rc::ptr_eq(own, &site.leaf)))
+            }
+            Place::Generated => {
+                let code = self.process.code(call)?;
+                let is_own = match &code.tier {
+                    Tier::Baseline(bytecode) => self.slot(BYTECODE) == Some(*bytecode),
+                    Tier::Optimised(outermost, _) => is_expected(outermost),
+                    Tier::Other => false,
+                };
+                is_own.then(|| self.site_in(&code, call))?
+            }
+            Place::Native | Place::Builtin => None,
+        }
+    }
+}
