@@ -7,13 +7,16 @@
 //! Invariant: a runtime only reads the profiled process. It never stops it or writes to it.
 
 mod cache;
+mod call_tree;
 mod function;
 mod go;
 mod hotspot;
+mod interpreter;
 pub mod jit;
 mod memory;
 mod names;
 pub mod python;
+mod ruby;
 mod schedule;
 mod v8;
 
@@ -36,6 +39,7 @@ fn all(setup: &mut Setup) -> Vec<Box<dyn Runtime>> {
         Box::new(jit::Jit::new(setup)),
         Box::new(v8::V8::new(setup)),
         Box::new(python::Python::new(setup)),
+        Box::new(ruby::Ruby::new(setup)),
         Box::new(go::Go::default()),
     ]
 }
@@ -158,7 +162,12 @@ impl Runtimes {
     pub fn new(clock: RunClock, keeps_interpreter: bool, writer: &mut ResultWriter) -> Self {
         Self {
             runtimes: all(&mut Setup { clock, keeps_interpreter, writer, name_tables: 0 }),
-            context: Context { schedule: WakeSchedule::new(clock), notes: Vec::new(), sources: Vec::new(), self_described: FxHashSet::default() },
+            context: Context {
+                schedule: WakeSchedule::new(clock),
+                notes: Vec::new(),
+                sources: Vec::new(),
+                self_described: FxHashSet::default(),
+            },
         }
     }
 

@@ -16,8 +16,8 @@ use crate::memory::{read_vec, word_at};
 use crate::names::Interner;
 
 /// A sample that is read this soon has the same objects. To reuse an address takes a full collection and a
-/// compilation, or for a closure two collections of the young heap.
-pub const REUSE_NS: u64 = 6 * MILLISECOND;
+/// compilation.
+const REUSE_NS: u64 = 6 * MILLISECOND;
 /// V8 allocates code in aligned pages of this size. Larger code has pages of its own, and starts on one.
 const CODE_PAGE: u64 = 256 << 10;
 const MAX_CODE_BYTES: u64 = 4 * CODE_PAGE;

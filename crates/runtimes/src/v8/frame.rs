@@ -13,7 +13,7 @@ use farprof_elf::ProcessAddr;
 use farprof_unwind::{Cursor, Memory, Registers};
 use farprof_wire::ModuleId;
 
-use super::code::{Code, REUSE_NS, Site, Tier};
+use super::code::{Code, Site, Tier};
 use super::heap::small_integer;
 use super::layout::{Layout, follows_dispatch};
 use super::process::{JsFunction, Process};
@@ -95,7 +95,9 @@ impl FrameReader<'_> {
         let (layout, address) = (self.places.layout, self.cursor.address());
         let found = match (place, self.marker()) {
             (Place::Generated, Some(kind)) if kind == layout.wasm_frame => Found::Foreign("[WebAssembly]"),
-            (Place::Generated, Some(kind)) if kind == layout.regexp_frame => Found::Foreign("[regular expression]"),
+            (Place::Generated, Some(kind)) if kind == layout.regexp_frame => {
+                Found::Foreign("[regular expression]")
+            }
             (Place::Generated, marker) if marker.is_none() || self.cursor.interrupted => {
                 match self.process.code(address).filter(|code| !matches!(code.tier, Tier::Other)) {
                     Some(code) if self.is_framed(&code) => self.site_in(&code, address).into(),
@@ -197,8 +199,7 @@ impl FrameReader<'_> {
         if has_bytecode.is_some() && has_bytecode == self.slot(BYTECODE) {
             return self.interpreted().into();
         }
-        let is_prompt = self.process.reading.now <= self.process.reading.sampled_at + REUSE_NS;
-        (may_be_frameless && is_prompt).then(|| Rc::new(Site::start_of(&function, self.interner))).into()
+        may_be_frameless.then(|| Rc::new(Site::start_of(&function, self.interner))).into()
     }
 
     /// The site that the word at `address` returns to, if that is in `function`.

@@ -57,6 +57,7 @@ const NODE_24: Version = Version {
     ..NODE_22
 };
 const NODE_26: Version = Version { number: (14, 6), position_flags: 2, ..NODE_24 };
+pub const KNOWN: &str = "It reads Node.js 20, 22, 24 and 26 on x86-64, without pointer compression";
 const VERSIONS: [Version; 4] = [NODE_20, NODE_22, NODE_24, NODE_26];
 
 /// Instance types, which each object's map holds.
@@ -98,7 +99,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// `None` for any other file. `Err` is the note that says why its JavaScript cannot be read.
+    /// `None` for any other file. `Err` names a V8 that cannot be read.
     pub fn recognise(module: &LoadedModule) -> Option<Result<Self, String>> {
         let elf = module.elf()?;
         let part = |name| constant(elf, &format!("_ZN2v88internal7Version6{name}_E"));
@@ -107,19 +108,10 @@ impl Layout {
         let version = VERSIONS.into_iter().find(|known| Some(known.number) == number);
         let is_plain = elf.machine == Machine::X86_64 && constant(elf, "v8dbg_TaggedSize") == Some(8);
         let layout = version.filter(|_| is_plain).and_then(|version| Self::read(module.tables()?, version));
-        Some(layout.ok_or_else(|| {
-            let build = match number {
-                Some((major, minor)) if version.is_some() => {
-                    format!("an unknown build of V8 {major}.{minor}")
-                }
-                Some((major, minor)) => format!("V8 {major}.{minor}"),
-                None => "an unknown version of V8".to_owned(),
-            };
-            format!(
-                "{} has {build}, so its JavaScript is not read. farprof reads Node.js 20, 22, 24 and 26 on \
-                 x86-64, without pointer compression.",
-                module.definition.path
-            )
+        Some(layout.ok_or_else(|| match number {
+            Some((major, minor)) if version.is_some() => format!("an unusual build of V8 {major}.{minor}"),
+            Some((major, minor)) => format!("V8 {major}.{minor}"),
+            None => "an unknown version of V8".to_owned(),
         }))
     }
 

@@ -21,7 +21,7 @@ use farprof_capture::{LoadedModule, TaskEvent, Tasks, Walked};
 use farprof_elf::ProcessAddr;
 use farprof_log::info;
 use farprof_unwind::Rule;
-use farprof_wire::{Doubt, Frame, ModuleId, ModuleKind, Note, StackEnd};
+use farprof_wire::{Frame, ModuleId, ModuleKind, StackEnd};
 use rustc_hash::FxHashMap;
 
 use self::frame::{Found, FrameReader, Place, Places};
@@ -60,7 +60,7 @@ impl V8 {
     fn mapped(&mut self, pid: u32, module: &LoadedModule, context: &mut Context) {
         let known = self.modules.entry(module.id).or_insert_with(|| {
             let layout = Layout::recognise(module)?;
-            layout.map(Rc::new).map_err(|text| context.notes.push(Note { doubt: Doubt::Nothing, text })).ok()
+            layout.map(Rc::new).map_err(|what| context.unknown_version(module, &what, layout::KNOWN)).ok()
         });
         if let Some(layout) = known {
             self.processes.entry(pid).or_insert_with(|| {
