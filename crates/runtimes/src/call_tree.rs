@@ -202,9 +202,9 @@ impl<C> CallTree<C> {
         let steady = &reads.latest.nodes[..reads.streaks.partition_point(|streak| *streak >= STEADY_READS)];
         let last =
             steady.iter().rev().map(|id| &self.nodes[*id as usize]).find(|node| node.call.depth < depth);
-        if let Some(node) =
-            last.filter(|node| node.call.depth > outer.depth && self.is_under(node, outer, outer.depth, INSTRUCTION_BYTES))
-        {
+        if let Some(node) = last.filter(|node| {
+            node.call.depth > outer.depth && self.is_under(node, outer, outer.depth, INSTRUCTION_BYTES)
+        }) {
             steps.push(Some(Call { place: 0, ..node.call.clone() }));
             self.add_callers(node, outer.depth, steps);
         }
@@ -225,7 +225,14 @@ impl<C> CallTree<C> {
     }
 
     /// The node for `inner`, whose callers up to `outer` are the likeliest.
-    fn best_fit(&self, reads: &Reads, outer: &Call<C>, inner: &Call<C>, slack: u64, time: u64) -> Option<u32> {
+    fn best_fit(
+        &self,
+        reads: &Reads,
+        outer: &Call<C>,
+        inner: &Call<C>,
+        slack: u64,
+        time: u64,
+    ) -> Option<u32> {
         let is_any = inner.code.is_none();
         let fits = |id: &u32| {
             let node = &self.nodes[*id as usize];

@@ -83,6 +83,26 @@ pub fn jdk_prefix(version: u32) -> PathBuf {
     cache_directory().join(format!("jdk-{version}"))
 }
 
+/// The oldest and the newest Node.js that the agent reads.
+pub const NODE_VERSIONS: [u32; 2] = [20, 26];
+
+/// Where it puts one of them.
+pub fn node_prefix(version: u32) -> PathBuf {
+    cache_directory().join(format!("node-{version}"))
+}
+
+/// Those two, and between them the Node.js 24 that reads the exports.
+pub fn node_programs() -> [String; 3] {
+    let [oldest, newest] = NODE_VERSIONS.map(node_prefix);
+    [oldest, cache_directory().join("consumers"), newest]
+        .map(|prefix| prefix.join("bin/node").display().to_string())
+}
+
+/// Where it puts the newest Ruby that the agent reads.
+pub fn ruby_prefix() -> PathBuf {
+    cache_directory().join("ruby")
+}
+
 /// Where it puts a Go whose tables have the newer format, which Debian's lacks.
 pub fn go_prefix() -> PathBuf {
     cache_directory().join("go")

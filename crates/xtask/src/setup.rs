@@ -33,6 +33,10 @@ pub fn install_missing() -> Result<()> {
     for version in farprof_testkit::JDK_VERSIONS {
         conda_packages(&farprof_testkit::jdk_prefix(version), &format!("--no-deps openjdk={version}"))?;
     }
+    for version in farprof_testkit::NODE_VERSIONS {
+        conda_packages(&farprof_testkit::node_prefix(version), &format!("nodejs={version}"))?;
+    }
+    conda_packages(&farprof_testkit::ruby_prefix(), "ruby=4.0")?;
     conda_packages(&go_prefix(), "--no-deps go-nocgo=1.26 go=1.26")?;
     conda_packages(&farprof_testkit::open_mpi_prefix(), "openmpi=5.0")?;
     farprof_testkit::itt::rust_program();

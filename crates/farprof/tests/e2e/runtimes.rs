@@ -1,7 +1,8 @@
 //! Python, generated code and Go, on the real runtimes.
 
+use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::SystemTime;
 
@@ -50,6 +51,32 @@ pub fn lines_of(host: &Host) -> String {
     let arguments =
         ["report", "hotspots", "--group-by", "function,source-file,source-line", "--format", "csv"];
     host.run(&arguments).success().stdout
+}
+
+/// Starts `command`, which prints a line after each round of its work, and records a whole round of it.
+pub fn attach_for_a_round(host: &Host, target: &SshTarget, analysis: &str, command: &str) {
+    let mut shell = target.command("sh");
+    let mut service =
+        shell.args(["-c", &format!("echo $$; exec {command}")]).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(service.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let pid = lines.next().unwrap();
+    lines.next().unwrap();
+    let collect = Running::start(host.collect_command(target, &[analysis, "--pid", &pid]));
+    wait_until("samples", || host.run(&["export", "--format", "folded"]).stdout.contains("spin"));
+    lines.nth(1).unwrap();
+    target.run(&format!("kill {pid}"));
+    service.wait().unwrap();
+    collect.finish().success();
+}
+
+/// A C program with these `exports` looks like `version` of a runtime.
+#[track_caller]
+pub fn assert_unknown_version(exports: &str, version: &str) {
+    let (host, target) = (host(), SshTarget::start());
+    let exports = target.write("exports.c", exports);
+    let program = fixture("hotspots/split.c").flags(&format!("-rdynamic {exports}")).build_on(&target);
+    let (summary, samples) = profile(&host, &target, &[&program]);
+    assert!(summary.contains(version) && samples.share("main;parse;spin") > 0.4, "{summary}");
 }
 
 #[test]
@@ -188,14 +215,9 @@ fn allocations_have_their_python_callers() {
 
 #[test]
 fn an_unknown_python_gets_native_stacks_and_the_reason() {
-    let (host, target) = (host(), SshTarget::start());
-    let exports = target.write(
-        "exports.c",
-        "char PyCode_Type[8]; const long Py_Version = 0x036300f0; void _PyEval_EvalFrameDefault(void) {}",
-    );
-    let program = fixture("hotspots/split.c").flags(&format!("-rdynamic {exports}")).build_on(&target);
-    let (summary, samples) = profile(&host, &target, &[&program]);
-    assert!(summary.contains("3.99") && samples.share("main;parse;spin") > 0.4, "{summary}");
+    let exports =
+        "char PyCode_Type[8]; const long Py_Version = 0x036300f0; void _PyEval_EvalFrameDefault(void) {}";
+    assert_unknown_version(exports, "3.99");
 }
 
 #[test]
@@ -233,20 +255,6 @@ fn a_jitdumps_unwind_records_lead_out_of_code_with_no_frame_pointer() {
     let program = fixture("runtimes/generator.c").flags("-w").build_on(&target);
     let (_, samples) = profile(&host, &target, &[&program, "frameless"]);
     assert!(samples.share("main;run;first") > 0.5, "{samples:?}");
-}
-
-#[test]
-fn node_is_named_down_to_main_and_its_flags_are_given() {
-    let (host, target) = (host(), SshTarget::start());
-    let script = install(&target, "split.js");
-    for flag in ["--perf-basic-prof", "--perf-prof"] {
-        let (_, samples) =
-            profile(&host, &target, &["node", flag, "--interpreted-frames-native-stack", &script]);
-        let [parse, render] = ["parse", "render"].map(|name| in_order(&samples, &["_start", "work", name]));
-        assert!(parse > 2 * render && render > 80, "{flag}: {samples:?}");
-    }
-    let (summary, _) = profile(&host, &target, &["node", &script]);
-    assert!(summary.contains("--perf-basic-prof"), "{summary}");
 }
 
 #[test]

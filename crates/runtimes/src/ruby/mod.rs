@@ -209,7 +209,9 @@ impl Runtime for Ruby {
         if groups.is_empty() {
             return Rewritten::No;
         }
-        if *walked.end == StackEnd::CopyExhausted && walked.cursors.last().is_some_and(|last| process.starts_thread(last.sp)) {
+        if *walked.end == StackEnd::CopyExhausted
+            && walked.cursors.last().is_some_and(|last| process.starts_thread(last.sp))
+        {
             *walked.end = StackEnd::Complete;
         }
         splice(walked, frames, groups, (!self.keeps_interpreter).then_some(module));

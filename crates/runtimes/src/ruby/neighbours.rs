@@ -57,19 +57,24 @@ impl Neighbours {
         let (mut below, mut above) = (self.iseqs.range(..=place).rev(), self.iseqs.range(place..));
         let nearest = (0..NEIGHBOURS).flat_map(|_| [below.next(), above.next()]).flatten();
         let pages: Vec<_> = nearest.map(|(_, (_, object))| object - object % PAGE).collect();
-        let adjacent = pages.iter().take(4).flat_map(|page| [page.wrapping_sub(PAGE), page.wrapping_add(PAGE)]);
+        let adjacent =
+            pages.iter().take(4).flat_map(|page| [page.wrapping_sub(PAGE), page.wrapping_add(PAGE)]);
         let is_unread = |page: &u64| self.pages.get(page).is_none_or(|read| now > read + REREAD_NS);
         pages.iter().copied().chain(adjacent).find(is_unread)
     }
 
     fn read_page(&mut self, pid: u32, page: u64) {
         let bytes = read_vec(pid, page, PAGE).unwrap_or_default();
-        let offsets: Vec<_> = (0..bytes.len()).step_by(8).filter(|at| is_iseq(word_at(&bytes, *at))).collect();
-        let bodies: Vec<_> = offsets.iter().map(|at| (word_at(&bytes, at + ISEQ_BODY), BODY_HEAD_BYTES)).collect();
+        let offsets: Vec<_> =
+            (0..bytes.len()).step_by(8).filter(|at| is_iseq(word_at(&bytes, *at))).collect();
+        let bodies: Vec<_> =
+            offsets.iter().map(|at| (word_at(&bytes, at + ISEQ_BODY), BODY_HEAD_BYTES)).collect();
         let (mut heads, mut done) = (vec![[0; BODY_HEAD_BYTES]; bodies.len()], 0);
         // A read stops at the first body that is not mapped.
         while done < bodies.len() {
-            done += read_process_parts(pid, &bodies[done..], heads[done..].as_flattened_mut()) / BODY_HEAD_BYTES + 1;
+            done += read_process_parts(pid, &bodies[done..], heads[done..].as_flattened_mut())
+                / BODY_HEAD_BYTES
+                + 1;
         }
         for (offset, head) in offsets.into_iter().zip(heads) {
             if let Some(instructions) = instructions_in(&head) {

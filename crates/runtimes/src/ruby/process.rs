@@ -88,12 +88,20 @@ impl Process {
         }
         let Reading { sampled_at, now, .. } = self.iseqs.reading;
         let mut stack = stack.and_then(|start| self.stacks.get_mut(&start));
-        let mut groups = self.tree.fill(stack.as_ref().map_or(&Reads::default(), |stack| &stack.reads), &anchors, sampled_at);
+        let mut groups = self.tree.fill(
+            stack.as_ref().map_or(&Reads::default(), |stack| &stack.reads),
+            &anchors,
+            sampled_at,
+        );
         // Just after its sample, a running thread is often in the same loop, and about to make the same calls.
         let is_findable = now < sampled_at + PROMPT_NS && !matches!(anchors.last(), Some(Anchor::NewCode(_)));
         for _ in 0..EXTRA_READS {
             let is_lacking = groups.last().is_some_and(|steps| steps.iter().any(Option::is_none));
-            let Some(stack) = stack.as_mut().filter(|stack| is_findable && is_lacking && stack.reads.is_changing()) else { break };
+            let Some(stack) =
+                stack.as_mut().filter(|stack| is_findable && is_lacking && stack.reads.is_changing())
+            else {
+                break;
+            };
             stack.read(floor, &mut self.iseqs, &mut self.tree);
             groups = self.tree.fill(&stack.reads, &anchors, sampled_at);
         }
