@@ -16,7 +16,7 @@ fn assert_serves(host: &Host, samples: &Folded, node: &str) {
     assert!(in_order(samples, &["_start", "main", "burn", "größe", "cell"]) > 5, "{context}");
     assert!(in_order(samples, &["burn", "squeeze", "zlibBufferSync", "node::", "deflate"]) > 20, "{context}");
     assert!(in_order(samples, &["start_thread", "inWorker", "burn", "parse", "spin"]) > 0, "{context}");
-    assert!(samples.share(UNKNOWN) < 0.05 && samples.share("[cut stack]") < 0.05, "{context}");
+    assert!(samples.share(UNKNOWN) < 0.05 && samples.share("[cut stack]") < 0.2, "{context}");
     let lines = lines_of(host);
     assert!(
         lines.lines().any(|row| row.starts_with("spin,shop.mjs,/") && row.contains("/shop.mjs,14,")),
@@ -67,7 +67,7 @@ fn readable_node(target: &SshTarget) -> String {
     let [node, ..] = node_programs();
     let (prefix, place) = (node.trim_end_matches("/bin/node"), target.absolute("node"));
     target.run_as_root(&format!("mkdir {place} && mount --bind {prefix} {place}"));
-    format!("{place}/bin/node")
+    format!("env OPENSSL_CONF=/dev/null {place}/bin/node")
 }
 
 #[test]

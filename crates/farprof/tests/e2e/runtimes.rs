@@ -62,7 +62,8 @@ pub fn attach_for_a_round(host: &Host, target: &SshTarget, analysis: &str, comma
     let pid = lines.next().unwrap();
     lines.next().unwrap();
     let collect = Running::start(host.collect_command(target, &[analysis, "--pid", &pid]));
-    wait_until("samples", || host.run(&["export", "--format", "folded"]).stdout.contains("spin"));
+    let export = ["export", "--format", "folded", "--metric", "samples"];
+    wait_until("samples", || host.run(&export).stdout.contains("spin"));
     lines.nth(1).unwrap();
     target.run(&format!("kill {pid}"));
     service.wait().unwrap();

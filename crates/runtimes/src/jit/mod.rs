@@ -79,7 +79,7 @@ pub(crate) struct Jit {
 
 const OTHER_ADVICE: &str = "Generated code has no names, since its process wrote no /tmp/perf-PID.map or jitdump. \
                             Turn on its runtime's support for Linux perf.";
-const NODE_ADVICE: &str = "JavaScript functions have no names. Run node with `--perf-basic-prof \
+const NODE_ADVICE: &str = "JavaScript functions have no names. A Node.js that farprof cannot read can list them: run it with `--perf-basic-prof \
                            --interpreted-frames-native-stack`, which NODE_OPTIONS can hold.";
 const JVM_ADVICE: &str = "Java methods have no names. A JVM that farprof cannot read can list them: run java with `-XX:+PreserveFramePointer \
                           -XX:-MethodFlushing -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit`, or run `jcmd PID \

@@ -12,6 +12,7 @@ mod naming;
 mod page;
 mod python;
 mod reports;
+mod scripts;
 mod sessions;
 mod threading;
 mod wide;
@@ -42,6 +43,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("itt", threading::itt_task),
     ("naming", naming::run),
     ("python", python::run),
+    ("scripts", scripts::run),
     ("reports", reports::run_beside_perf),
     ("import-perf", reports::import_perf),
     ("import-pprof", reports::import_pprof),
