@@ -22,6 +22,8 @@ pub fn sources(setup: &mut Setup) -> Result<List> {
         Analysis::MemoryConsumption => memory_consumption(setup)?,
         Analysis::HwEvents => vec![Box::new(events::HwEvents::start(setup)?)],
         Analysis::PerformanceSnapshot => vec![Box::new(counters::Counting::start(setup)?)],
+        Analysis::Io => vec![io(setup)?],
+        Analysis::SystemOverview => system::sources(setup)?,
     };
     list.push(boxed(titles::Titles::default()));
     list.extend(children::BusyChildren::start(setup).map(boxed));
@@ -78,4 +80,15 @@ fn memory_consumption(setup: &mut Setup) -> Result<List> {
     list.push(boxed(faults::Faults::start(&ladder, setup)?));
     list.push(boxed(resident::Resident::start(&ladder, setup)));
     Ok(list)
+}
+
+fn io(setup: &mut Setup) -> Result<Box<dyn Source>> {
+    ensure!(
+        setup.plan.cpus.is_empty(),
+        "a call can begin and end on different CPUs, so io cannot keep to some\nLeave out --cpu."
+    );
+    Ok(match io::CountedIo::load(setup).logged("count I/O with BPF, so ptrace is next") {
+        Ok(programs) => boxed(io::CountedIo::start(programs, setup)?),
+        Err(cause) => boxed(io::TracedIo::start(&cause.to_string(), setup)?),
+    })
 }

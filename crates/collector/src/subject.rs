@@ -188,7 +188,7 @@ fn in_cgroup(directory: PathBuf) -> (Membership, Vec<u32>) {
 }
 
 /// `directory` and all below it, the shallowest first.
-fn groups_under(directory: &Path) -> Vec<PathBuf> {
+pub fn groups_under(directory: &Path) -> Vec<PathBuf> {
     let mut groups = vec![directory.to_owned()];
     let mut next = 0;
     while let Some(entries) = groups.get(next).map(fs::read_dir) {

@@ -65,7 +65,7 @@ pub use parts::Part;
 pub use profile::*;
 pub use query::*;
 pub use shape::Numbering;
-pub use sites::AllocationSite;
+pub use sites::{AllocationSite, is_library};
 pub use summary::*;
 pub use table::*;
 pub use timeline::*;

@@ -37,7 +37,7 @@ pub struct AllocationSite<'a> {
     pub weight: Weight,
 }
 
-fn is_library(place: &Place) -> bool {
+pub fn is_library(place: &Place) -> bool {
     is_standard(place)
         || WRAPPERS.iter().any(|start| place.function.starts_with(start))
         || LIBRARY_MODULES.iter().any(|start| place.module.starts_with(start))
@@ -46,6 +46,15 @@ fn is_library(place: &Place) -> bool {
 impl Profile {
     /// The query's first metric by the innermost function that is no standard library's, largest first.
     pub fn allocation_sites(&self, query: &Query) -> Result<Vec<AllocationSite<'_>>> {
+        self.sites_outside(query, is_library)
+    }
+
+    /// The same, by the innermost function that `is_library` does not hold for.
+    pub fn sites_outside(
+        &self,
+        query: &Query,
+        is_library: fn(&Place) -> bool,
+    ) -> Result<Vec<AllocationSite<'_>>> {
         let mut weighed = self.weigh(
             &self.first_metric_only(query),
             &[Key::Function, Key::Module, Key::SourceFile, Key::SourceLine],

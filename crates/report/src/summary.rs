@@ -5,14 +5,18 @@ use std::io;
 use farprof_profile::{
     HostSummary, HotFunction, Key, Profile, Query, Source, StackCounts, Summary, Trust, describe_end,
 };
+use farprof_wire::io::{IO_BYTES, IO_OBJECT};
 use farprof_wire::memory::PEAK_BYTES;
+use farprof_wire::system::BUSY_TIME;
 use farprof_wire::{LossKind, Role, StackEnd, Unit};
 use serde_json::json;
 
 use crate::cells::marked;
 use crate::counted::Extras;
+use crate::io::Io;
 use crate::memory::Memory;
 use crate::performance_snapshot;
+use crate::system::System;
 use crate::text::{Grid, file_name, quoted, shorten};
 use crate::threading::{self, Threading};
 use crate::units::{count, counted, percent, quantity};
@@ -47,6 +51,12 @@ pub fn write_summary(profile: &Profile, query: &Query, output: &mut Output) -> R
         .for_each(|facts| facts.retain(|name, _| !["hot-functions", "totals"].contains(&&**name)));
     if let Some(memory) = Memory::of(profile, query, &summary)? {
         facts["memory"] = json!(memory);
+    }
+    if let Some(io) = Io::of(profile, query)? {
+        facts["io"] = json!(io);
+    }
+    if let Some(system) = System::of(profile, query, &summary)? {
+        facts["system"] = json!(system);
     }
     if let Some(advice) = performance_snapshot::advice(summary.sources) {
         return Ok(performance_snapshot::write_rows(output, facts, summary.sources, &advice)?);
@@ -110,11 +120,14 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     performance_snapshot::write_counters(output, sources)?;
     let memory = Memory::of(profile, query, summary)?;
     memory.iter().try_for_each(|memory| memory.write(output))?;
+    let io = Io::of(profile, query)?;
+    io.iter().try_for_each(|io| io.write(output))?;
+    System::of(profile, query, summary)?.iter().try_for_each(|system| system.write(output))?;
     let threading = Threading::of(profile, query)?;
     if let Some(threading) = &threading {
         threading.write_delays(output)?;
     }
-    if advice.is_none() && memory.is_none_or(|memory| !memory.has_sites()) {
+    if advice.is_none() && io.is_none() && memory.is_none_or(|memory| !memory.has_sites()) {
         write_hot_functions(output, profile, query, summary)?;
     }
     if let Some(threading) = threading {
@@ -255,7 +268,11 @@ pub fn describe_losses(profile: &Profile, summary: &Summary) -> String {
     let text = parts.collect::<Vec<_>>().join(", ");
     // Live blocks are not sampled at a frequency, and their losses come with advice of their own.
     let has_blocks = profile.metric(PEAK_BYTES).is_some();
-    if text.is_empty() || has_blocks { text } else { text + ". A lower --frequency loses less." }
+    if text.is_empty() || has_blocks || profile.metric(IO_BYTES).is_some() {
+        text
+    } else {
+        text + ". A lower --frequency loses less."
+    }
 }
 
 fn write_hot_functions(
@@ -320,8 +337,15 @@ fn write_hosts(output: &mut Output, summary: &Summary) -> io::Result<()> {
 fn next_step(profile: &Profile, query: &Query, summary: &Summary) -> Result<(String, String)> {
     let hottest = summary.hot_functions.iter().find(|hot| hot.function != hot.module);
     let has_waits = threading::has_kinds_of_waits(profile);
+    let of_its_own = match () {
+        _ if profile.keys().contains(&IO_OBJECT) => {
+            Some("hotspots --group-by io-object,function --stack-mode own")
+        }
+        _ if profile.metric(BUSY_TIME).is_some() => Some("timeline --group-by cpu,process"),
+        _ => None,
+    };
     // The user can change neither a library nor the kernel, but can change the calls to them.
-    let is_foreign = hottest.is_some_and(|hot| !profile.is_own(hot)) && !has_waits;
+    let is_foreign = hottest.is_some_and(|hot| !profile.is_own(hot)) && !has_waits && of_its_own.is_none();
     let caller = if is_foreign { profile.hottest_own(query)? } else { None };
     let reason = caller.as_ref().map(|caller| {
         format!(
@@ -339,6 +363,7 @@ fn next_step(profile: &Profile, query: &Query, summary: &Summary) -> Result<(Str
     };
     let report = match caller.as_ref().or(hottest).filter(|hot| hot.function.len() <= 40) {
         _ if has_waits => "waits".to_owned(),
+        _ if of_its_own.is_some() => of_its_own.unwrap_or_default().to_owned(),
         _ if summary.hot_functions.is_empty() && profile.has_levels() && summary.window != profile.extent => {
             "timeline".to_owned()
         }

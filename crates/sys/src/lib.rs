@@ -1,5 +1,6 @@
 //! The Linux interfaces that the agent uses.
 pub mod arch;
+pub mod bpf;
 pub mod children;
 pub mod clock;
 pub mod directories;
@@ -15,6 +16,7 @@ pub mod shared;
 pub mod signals;
 pub mod stop;
 pub mod tracefs;
+pub mod tracer;
 pub mod wakeups;
 
 pub use free_memory::free_memory;

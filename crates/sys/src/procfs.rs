@@ -36,6 +36,13 @@ fn numbered_entries(directory: &str) -> Vec<u32> {
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 
+/// Whether our pids are those that tracepoints and BPF see.
+pub fn is_in_first_pid_namespace() -> bool {
+    const FIRST: u64 = 0xefff_fffc;
+    fs::metadata("/proc/self/ns/pid").map_or(FIRST, |file| std::os::unix::fs::MetadataExt::ino(&file))
+        == FIRST
+}
+
 pub fn pids() -> Vec<u32> {
     numbered_entries("/proc")
 }

@@ -13,7 +13,7 @@ const REGISTER_BYTES: usize = 34 * 8;
 
 /// # Safety
 /// `data` must be what `request` takes: a number, or a pointer that is valid for it.
-unsafe fn request(request: libc::c_uint, tid: u32, address: usize, data: usize) -> io::Result<()> {
+pub(crate) unsafe fn request(request: libc::c_uint, tid: u32, address: usize, data: usize) -> io::Result<()> {
     // SAFETY: the caller vouches for `data`, and no request here takes `address` as a pointer.
     let status = unsafe { libc::syscall(libc::SYS_ptrace, request, tid, address, data) };
     let outcome = if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) };
@@ -25,8 +25,8 @@ unsafe fn request(request: libc::c_uint, tid: u32, address: usize, data: usize) 
     }
 }
 
-fn plain_request(kind: libc::c_uint, tid: u32, number: usize) -> io::Result<()> {
-    // SAFETY: SEIZE, INTERRUPT, SETOPTIONS, SYSCALL and DETACH take a number.
+pub(crate) fn plain_request(kind: libc::c_uint, tid: u32, number: usize) -> io::Result<()> {
+    // SAFETY: SEIZE, INTERRUPT, SETOPTIONS, SYSCALL, LISTEN and DETACH take a number.
     unsafe { request(kind, tid, 0, number) }
 }
 
@@ -139,7 +139,7 @@ impl RegisterSet {
 }
 
 impl Stopped {
-    fn of(tid: u32, status: i32) -> Self {
+    pub(crate) fn of(tid: u32, status: i32) -> Self {
         let (cause, is_event) = (libc::WSTOPSIG(status), status >> 16 != 0);
         let at_system_call = cause == libc::SIGTRAP | 0x80;
         let signal = if at_system_call || is_event { 0 } else { cause };

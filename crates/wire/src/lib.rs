@@ -11,6 +11,7 @@ pub mod doctor;
 pub mod fence;
 pub mod format1;
 pub mod hpc;
+pub mod io;
 pub mod link;
 pub mod log;
 pub mod measures;
@@ -21,6 +22,7 @@ mod record;
 mod samples;
 pub mod session;
 mod stacks;
+pub mod system;
 pub mod threading;
 mod writer;
 

@@ -146,16 +146,20 @@ pub enum Analysis {
     HwEvents,
     PerformanceSnapshot,
     HpcPerformance,
+    Io,
+    SystemOverview,
 }
 
 impl Analysis {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 8] = [
         Self::Hotspots,
         Self::MemoryConsumption,
         Self::Threading,
         Self::HwEvents,
         Self::PerformanceSnapshot,
         Self::HpcPerformance,
+        Self::Io,
+        Self::SystemOverview,
     ];
 
     pub fn name(self) -> &'static str {
@@ -166,6 +170,8 @@ impl Analysis {
             Self::HwEvents => "hw-events",
             Self::PerformanceSnapshot => "performance-snapshot",
             Self::HpcPerformance => "hpc-performance",
+            Self::Io => "io",
+            Self::SystemOverview => "system-overview",
         }
     }
 }

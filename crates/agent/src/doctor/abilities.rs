@@ -56,7 +56,7 @@ fn timer(kernel: bool, paranoid: i32) -> Attempt {
 }
 
 /// Judged by the rights, so that a check-up opens nothing that covers other users' programs.
-fn whole_system(rights: &Rights) -> Attempt {
+pub fn whole_system(rights: &Rights) -> Attempt {
     timer(false, 0)?;
     obstacles::by_paranoid_level(rights, 0).map_or(Ok(None), Err)
 }

@@ -19,6 +19,10 @@ use farprof_collector::{self as collector, obstacles};
 pub fn examine(mut sudo: Option<Sudo>, recordings: Vec<Recording>) -> Findings {
     let rights = obstacles::rights();
     let hypervisor = hardware::hypervisor();
+    let trial = |analysis| match analysis {
+        Analysis::SystemOverview => trial::judge_overview(&rights, sudo.is_some()),
+        _ => trial::run(analysis, sudo.as_mut()),
+    };
     Findings {
         machine: collector::describe_machine().0,
         container: hardware::container(),
@@ -27,7 +31,7 @@ pub fn examine(mut sudo: Option<Sudo>, recordings: Vec<Recording>) -> Findings {
         pmus: hardware::pmus(),
         gpus: hardware::gpus(),
         abilities: abilities::try_all(&rights, hypervisor.as_deref()),
-        analyses: Analysis::ALL.into_iter().map(|analysis| trial::run(analysis, sudo.as_mut())).collect(),
+        analyses: Analysis::ALL.into_iter().map(trial).collect(),
         hypervisor,
         rights,
         recordings,

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use farprof_log::info;
 use farprof_session::Link;
 use farprof_wire::collector::Plan;
-use farprof_wire::doctor::Trial;
+use farprof_wire::doctor::{Rights, Trial};
 use farprof_wire::fence::Unfenced;
 use farprof_wire::session::*;
 use farprof_wire::{Analysis, Decoded, ProgramEnd, Record, SealedChunk, SegmentDecoder};
@@ -48,6 +48,25 @@ pub fn run(analysis: Analysis, mut sudo: Option<&mut Sudo>) -> Trial {
     let trial = attempt(analysis, SHORT_BURN_MS, sudo.as_deref_mut());
     let saw_nothing = !trial.ready && trial.method.is_some() && trial.samples == 0;
     if saw_nothing { attempt(analysis, LONG_BURN_MS, sudo) } else { trial }
+}
+
+/// `system-overview` is judged by the rights, so that a check-up records none of other users' programs.
+pub fn judge_overview(rights: &Rights, sudo: bool) -> Trial {
+    let obstacle = super::abilities::whole_system(rights).err().filter(|_| !sudo);
+    let (method, description) = match obstacle {
+        None => ("cpu-clock", "samples of every CPU (judged by the rights, and not tried)"),
+        Some(_) => ("clocks", "the CPU clock of every process (judged by the rights, and not tried)"),
+    };
+    let note = obstacle
+        .map(|lack| format!("It has no stacks and no kernel locks, since {}. {}", lack.text, lack.remedy));
+    Trial {
+        analysis: Analysis::SystemOverview.name().to_owned(),
+        ready: true,
+        method: Some(method.to_owned()),
+        description: Some(description.to_owned()),
+        notes: note.into_iter().collect(),
+        ..Trial::default()
+    }
 }
 
 fn attempt(analysis: Analysis, burn_ms: u64, sudo: Option<&mut Sudo>) -> Trial {

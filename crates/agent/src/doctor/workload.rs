@@ -39,7 +39,7 @@ pub fn for_analysis(analysis: Analysis, burn_ms: u64) -> Result<Workload> {
     })
 }
 
-/// One thread computes, touches memory and sleeps, while another waits for it.
+/// One thread computes, touches memory, reads a file and sleeps, while another waits for it.
 pub fn exercise(burn_ms: u64) {
     std::thread::scope(|scope| {
         scope.spawn(|| {
@@ -47,6 +47,7 @@ pub fn exercise(burn_ms: u64) {
                 black_box((0..200_000u64).fold(0, |sum, step| black_box(sum ^ step)));
             }
             black_box(vec![1u8; 8 << 20]);
+            black_box(std::fs::read("/proc/self/stat").ok());
             std::thread::sleep(Duration::from_millis(20));
         });
     });

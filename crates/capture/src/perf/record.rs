@@ -36,6 +36,8 @@ pub struct Record<'a> {
 pub enum Body<'a> {
     Sample(PerfSample<'a>),
     Task(TaskEvent<'a>),
+    /// A mapping that is not executable, for an event that asks for those.
+    DataMap(TaskEvent<'a>),
     Lost(u64),
     Throttled,
     /// What an inherited event counted in a thread that is ending.
@@ -86,6 +88,7 @@ impl<'a> Record<'a> {
         let (at, event_id) = take_trailer(layout, &mut body)?;
         let body = match kind {
             MMAP | MMAP2 if misc & MISC_BIT_13 == 0 => Body::Task(mapping(kind, misc, body)?),
+            MMAP | MMAP2 => mapping(kind, misc, body).map_or(Body::Other, Body::DataMap),
             COMM => {
                 let (pid, tid, exec) = (body.u32()?, body.u32()?, misc & MISC_BIT_13 != 0);
                 Body::Task(TaskEvent::Name { pid, tid, name: body.text(), exec })

@@ -9,6 +9,13 @@ pub const HAS_PRECISE_SAMPLING: bool = false;
 /// The DWARF number of the register that holds a Go function's first argument.
 pub const GO_FIRST_ARGUMENT: u16 = 0;
 
+/// The words of the kernel's `pt_regs`, which has registers in the places that `farprof_sys::arch` gives.
+pub const SAVED_REGISTERS: usize = 34;
+/// A place in it, a mask, and what those bits are in a 64-bit program: here, of the processor's state.
+pub const NATIVE_MODE: (usize, i64, i64) = (33, 0x10, 0);
+/// The place of a leaf function's return address, unless that is on the stack.
+pub const LINK_REGISTER: Option<usize> = Some(30);
+
 pub const LEGACY_CALLS: &[LegacyCall] = &[];
 
 /// The gadget for a program that has yet to start: `svc 0; mov x0, 0; br x17`. A program takes `x0`

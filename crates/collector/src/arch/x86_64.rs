@@ -10,6 +10,13 @@ pub const HAS_PRECISE_SAMPLING: bool = true;
 /// The DWARF number of the register that holds a Go function's first argument.
 pub const GO_FIRST_ARGUMENT: u16 = 0;
 
+/// The words of the kernel's `pt_regs`, which has registers in the places that `farprof_sys::arch` gives.
+pub const SAVED_REGISTERS: usize = 21;
+/// A place in it, a mask, and what those bits are in a 64-bit program: here, of the code segment.
+pub const NATIVE_MODE: (usize, i64, i64) = (17, 0xffff, 0x33);
+/// The place of a leaf function's return address, unless that is on the stack.
+pub const LINK_REGISTER: Option<usize> = None;
+
 /// Those that can block.
 pub const LEGACY_CALLS: &[LegacyCall] = &[
     LegacyCall { number: libc::SYS_poll, name: "poll", successor: libc::SYS_ppoll },

@@ -21,6 +21,7 @@ impl Chore {
     pub const BEFORE_STOP: Self = Self(5);
     /// Turning perf events off and on.
     pub const TOGGLE: Self = Self(2);
+    /// Reading resident sizes, or for `system-overview` the whole machine's totals.
     pub const RESIDENT_SIZE: Self = Self(2);
     /// Reading each thread's figures for `performance-snapshot`.
     pub const CENSUS: Self = Self(1);
@@ -69,6 +70,15 @@ impl Allowance {
     pub const BREAKPOINT: Self = Self::new(SECOND / 50, 5 * MILLISECOND);
     /// Short ITT spans that get a row each.
     pub const SINGLE_SPANS: Self = Self::new(10_000, 20_000);
+    /// The first stack of each place that makes I/O. Each takes the thread up to 10 µs.
+    pub const FIRST_IO_STACKS: Self = Self::new(500, 5000);
+    /// Later stacks of those places.
+    pub const IO_STACKS: Self = Self::new(300, 1000);
+
+    /// For BPF, which keeps the bucket itself: the time to earn one, and to fill up.
+    pub const fn as_times(self) -> (u64, u64) {
+        (SECOND / self.a_second, self.most * SECOND / self.a_second)
+    }
 
     pub const fn new(a_second: u64, most: u64) -> Self {
         Self { a_second, most, balance: most as f64, updated: 0 }

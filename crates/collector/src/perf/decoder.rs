@@ -8,7 +8,8 @@ use super::rings::{CpuRings, SAMPLE_RING};
 use crate::sink::Keep;
 use farprof_sys::clock::{Monotonic, RunClock};
 
-/// Where a sample has its event's id: after its header, address, task and time.
+/// Where a sample has its event's id: after its header, address, task and time. The address of a fault
+/// goes before it, and no page that can be touched lies as low as the ids.
 const SAMPLE_ID_OFFSET: usize = 32;
 
 pub struct Decoder<'a> {
@@ -26,9 +27,11 @@ impl Decoder<'_> {
     /// Also gives the place of the record's event in the plan.
     #[inline]
     pub fn decode<'b>(&self, bytes: &'b [u8]) -> Option<(Record<'b>, Option<usize>)> {
-        let sample_id = bytes.get(SAMPLE_ID_OFFSET..).and_then(<[u8]>::first_chunk);
-        let sample_id = sample_id.filter(|_| Record::is_sample(bytes)).map(|id| u64::from_le_bytes(*id));
-        let number = sample_id.and_then(|id| self.followed.number_of(id));
+        let number_at =
+            |offset: usize| self.followed.number_of(u64::from_le_bytes(*bytes.get(offset..)?.first_chunk()?));
+        let number = Record::is_sample(bytes)
+            .then(|| number_at(SAMPLE_ID_OFFSET).or_else(|| number_at(SAMPLE_ID_OFFSET + 8)))
+            .flatten();
         let mut record =
             Record::parse(number.map_or(self.layout, |number| &self.sample_layouts[number]), bytes)?;
         record.at.time = self.clock.time_of(Monotonic(record.at.time.wrapping_add_signed(self.clock_offset)));

@@ -15,7 +15,7 @@ pub struct PerfEvent {
     pub attr: Attr,
     /// The CPUs that have its PMU. `None` for all.
     pub cpus: Option<Vec<u32>>,
-    /// More fields of `sample_type`, from those that follow the id: `PERIOD` or `RAW`, say.
+    /// More fields of `sample_type`, from `ADDR` and those that follow the id: `PERIOD` or `RAW`, say.
     pub fields: u64,
     /// Whether its samples have registers and stacks.
     pub stack: bool,

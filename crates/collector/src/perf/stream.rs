@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Result, bail};
 use farprof_capture::perf::{Body, Layout, Record, fields, register_mask};
-use farprof_sys::perf::{Attr, Counts};
+use farprof_sys::perf::{Attr, Counts, Event, Watch};
 use farprof_sys::{clock, procfs};
 use farprof_unwind::Arch;
 use farprof_wire::LossKind;
@@ -15,7 +15,9 @@ use super::capabilities::PerfCapabilities;
 use super::decoder::{Decoder, Waiting};
 use super::event::{EventId, PerfEvent};
 use super::follow::Followed;
-use super::rings::{FIRST_SIDE_RING, Rings, SAMPLE_RING, SideRing, TASK_RING, THREAD_RING, ThreadRing};
+use super::rings::{
+    CpuRings, FIRST_SIDE_RING, Rings, SAMPLE_RING, SideRing, TASK_RING, THREAD_RING, ThreadRing,
+};
 use super::{private_execs, unmarked_execs};
 use crate::processes::live_stacks::RunningThreads;
 use crate::sink::Sink;
@@ -305,6 +307,18 @@ impl PerfStream {
     pub fn add_thread_ring(&mut self, ring: Ring, EventId(event): EventId, ids: &[u64]) -> ThreadRing {
         self.followed.numbers_by_id.extend(ids.iter().map(|id| (*id, event)));
         self.rings.add_thread_ring(ring)
+    }
+
+    /// Opens an event on every CPU, for whatever runs there. The caller keeps it open, and it is never paused.
+    pub fn open_on_each_cpu(&mut self, EventId(number): EventId, attr: &Attr) -> Result<Vec<(u32, Event)>> {
+        let place = self.followed.event(number).side_ring.map_or(SAMPLE_RING, |side| FIRST_SIDE_RING + side);
+        let open = |cpu: &CpuRings| {
+            let event = Event::open(attr, Watch::Everything, Some(cpu.cpu))?;
+            event.write_to(&cpu.rings[place])?;
+            self.followed.numbers_by_id.insert(event.id()?, number);
+            Ok((cpu.cpu, event))
+        };
+        self.rings.cpus.iter().map(open).collect()
     }
 
     pub fn thread_ring(&self, key: ThreadRing) -> Option<&Ring> {

@@ -31,6 +31,7 @@ fn knobs(analysis: Analysis) -> &'static [(&'static str, Setter)] {
         }
         Analysis::PerformanceSnapshot => &[],
         Analysis::HpcPerformance => &[INTERPRETER, SAMPLING],
+        Analysis::Io | Analysis::SystemOverview => &[INTERPRETER],
     }
 }
 

@@ -143,6 +143,8 @@ pub fn create<T>(
         Analysis::HwEvents => "hw",
         Analysis::PerformanceSnapshot => "ps",
         Analysis::HpcPerformance => "hpc",
+        Analysis::Io => "io",
+        Analysis::SystemOverview => "so",
     };
     let numbered = |number| directory.join(format!("r{number:03}{code}{tag}{EXTENSION}"));
     first_free(next_number(directory, rank), numbered, &mut create)

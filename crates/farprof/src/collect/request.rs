@@ -5,15 +5,17 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use farprof_wire::Run;
 use farprof_wire::collector::{Plan, Subject};
 use farprof_wire::session::{Collect, Detach, Keep, Launch, OsBytes, Work};
+use farprof_wire::{Analysis, Run};
 
 use super::knobs;
 use super::options::{LaunchOptions, Options};
 use crate::UsageError;
 
 const DETACHED_BYTES: u64 = 100_000_000;
+/// Each sample is an interrupt on every CPU, and interrupts are among what an overview measures.
+const OVERVIEW_HZ: u32 = 199;
 const MAX_CPU: u32 = 8191;
 
 fn require(holds: bool, message: &str) -> Result<(), UsageError> {
@@ -37,7 +39,9 @@ pub fn build(options: &Options, several_targets: bool) -> Result<Collect> {
         program: Vec::new(),
         debug_log: false,
         analysis: options.analysis,
-        frequency: options.frequency,
+        frequency: options
+            .frequency
+            .or((options.analysis == Analysis::SystemOverview).then_some(OVERVIEW_HZ)),
         knobs: knobs::parse(options.analysis, &options.knob)?,
         cpus: options.cpu.as_deref().map(cpu_list).transpose()?.unwrap_or_default(),
         start_paused: options.start_paused || options.resume_after.is_some(),
@@ -121,7 +125,7 @@ fn work(options: &Options) -> Result<Work> {
     let subject = match (&subjects[..], &options.command[..]) {
         ([], [_, ..]) => return launch(options).map(Work::Launch),
         ([subject], []) => subject.clone(),
-        ([], []) if options.cpu.is_some() => Subject::System,
+        ([], []) if options.cpu.is_some() || options.analysis == Analysis::SystemOverview => Subject::System,
         ([], []) => Err(UsageError(format!("there is nothing to profile\n{CHOICES}")))?,
         _ => Err(UsageError(format!("more than one thing to profile was given\n{CHOICES}")))?,
     };

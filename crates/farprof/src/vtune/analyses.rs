@@ -17,6 +17,9 @@ const ANALYSES: &[(&str, &str, Analysis)] = &[
     ("memory-consumption", "mc", Analysis::MemoryConsumption),
     ("performance-snapshot", "ps", Analysis::PerformanceSnapshot),
     ("hpc-performance", "hpc", Analysis::HpcPerformance),
+    ("io", "io", Analysis::Io),
+    ("disk-io", "io", Analysis::Io),
+    ("system-overview", "so", Analysis::SystemOverview),
 ];
 
 const TOP_DOWN: &str = "`-collect performance-snapshot` gives the first top-down level, and `farprof collect hw-events` events by stack.";
@@ -24,7 +27,7 @@ const MISSES: &str =
     "`farprof collect hw-events -k events=cache-references,cache-misses` gives misses by stack.";
 const SNAPSHOT: &str = "The nearest is `-collect performance-snapshot`.";
 const WAITS: &str = "`-collect threading` gives waits for disks, sockets and devices by stack.";
-const SYSTEM: &str = "`-collect hotspots -duration N`, with no program, samples the whole system.";
+const SYSTEM: &str = "The nearest is `-collect system-overview`.";
 
 /// Each with the nearest that we have.
 const LACKING: &[(&str, &str)] = &[
@@ -32,14 +35,12 @@ const LACKING: &[(&str, &str)] = &[
     ("general-exploration", TOP_DOWN),
     ("memory-access", MISSES),
     ("throttling", SNAPSHOT),
-    ("io", WAITS),
     ("anomaly-detection", WAITS),
     ("gpu-hotspots", WAITS),
     ("gpu-offload", WAITS),
     ("xpu-offload", WAITS),
     ("graphics-rendering", WAITS),
     ("fpga-interaction", WAITS),
-    ("system-overview", SYSTEM),
     ("platform-profiler", SYSTEM),
 ];
 
@@ -58,6 +59,8 @@ enum Knob {
     Only(&'static str, &'static str),
 }
 
+const NO_UNCORE: &str =
+    "`-collect io` gives the bytes of each file, socket and block device that the kernel serves.";
 const WHOLE_STACKS: Knob = Knob::Moot("whole stacks are always taken");
 
 const KNOBS: &[(&str, Knob)] = &[
@@ -86,6 +89,18 @@ const KNOBS: &[(&str, Knob)] = &[
     ("analyze-openmp", Knob::Only(OFF, "`-collect threading` points out serial phases and imbalance.")),
     ("analyze-loops", Knob::Moot("loops are found when a result is read: report with -loop-mode")),
     ("collect-memory-bandwidth", Knob::Only(OFF, MISSES)),
+    ("collect-pcie-bandwidth", Knob::Only(OFF, NO_UNCORE)),
+    ("mmio", Knob::Only(OFF, NO_UNCORE)),
+    ("iommu", Knob::Only(OFF, NO_UNCORE)),
+    ("dpdk", Knob::Only(OFF, NO_UNCORE)),
+    ("spdk", Knob::Only(OFF, NO_UNCORE)),
+    ("kernel-stack", Knob::Moot("-collect io always follows the kernel's I/O, where it has the rights")),
+    ("collecting-mode", Knob::Only("hw-sampling", "Interrupts are timed without processor trace.")),
+    ("analyze-power-usage", Knob::Only(OFF, "`-collect performance-snapshot` gives energy.")),
+    (
+        "analyze-throttling-reasons",
+        Knob::Only(OFF, "Only the throttling of cgroups is measured, and always."),
+    ),
 ];
 
 /// Intel's names for the events that the kernel has a generic name for.

@@ -6,6 +6,7 @@ use farprof_wire::hpc::{EFFECTIVE_TIME, IMBALANCE_TIME, MPI_TIME, RANK, REGION, 
 use farprof_wire::memory::{ALLOC_BYTES, ALLOC_COUNT, LEAKED_BYTES, PEAK_BYTES};
 use farprof_wire::metrics::{CALLS, CPU_TIME, SAMPLES};
 use farprof_wire::threading::{WAIT_COUNT, WAIT_OBJECT, WAIT_TIME};
+use farprof_wire::{io, system};
 
 use super::analyses::intel_name;
 use super::grammar::{CommandLine, expand};
@@ -32,6 +33,11 @@ const KEYS: &[(&str, &str, &str)] = &[
     ("region", "OpenMP Region", REGION),
     ("rank", "MPI Rank", RANK),
     ("sync-obj", "Sync Object", WAIT_OBJECT),
+    ("io-object", "I/O Object", io::IO_OBJECT),
+    ("io-op", "I/O Operation", io::IO_OP),
+    ("io-device", "Storage Device", io::IO_DEVICE),
+    ("interrupt", "Interrupt", system::INTERRUPT),
+    ("cgroup", "Control Group", system::CGROUP),
 ];
 
 /// In the order of their columns. Any other metric but `samples` is an event.
@@ -49,6 +55,11 @@ const METRICS: &[(&str, &str)] = &[
     (ALLOC_BYTES, "Allocation Size"),
     (ALLOC_COUNT, "Allocations"),
     (PEAK_BYTES, "Peak Size"),
+    (io::IO_BYTES, "I/O Bytes"),
+    (io::IO_COUNT, "I/O Operation Count"),
+    (io::IO_TIME, "I/O Time"),
+    (system::INTERRUPT_TIME, "Interrupt Time"),
+    (system::INTERRUPT_COUNT, "Interrupt Count"),
 ];
 
 pub fn key_names() -> impl Iterator<Item = &'static str> + Clone {

@@ -6,12 +6,14 @@ use anyhow::Result;
 use farprof_profile::{Key, Profile, Query, Source, Summary as Facts, Table, Trust, Weight, rfc3339};
 use farprof_report::text::{printable, quoted};
 use farprof_report::{describe_losses, describe_stacks, notes};
+use farprof_wire::io::{IO_BYTES, IO_COUNT, IO_OBJECT, IO_OP, IO_TIME};
 use farprof_wire::memory::{ALLOC_COUNT, LEAKED_BYTES, PEAK_BYTES};
 use farprof_wire::metrics::CPU_TIME;
+use farprof_wire::system::{INTERRUPT, INTERRUPT_COUNT, INTERRUPT_TIME};
 use farprof_wire::threading::{WAIT_COUNT, WAIT_KIND, WAIT_OBJECT, WAIT_TIME};
 use farprof_wire::{Metric, Unit};
 
-use super::query::{metric_header, metrics};
+use super::query::{key, metric_header, metrics};
 use super::sheet::{Cell, Sheet, Style, write_fields};
 use crate::read::failure;
 
@@ -146,6 +148,21 @@ impl Summary {
             self.top("Top Memory-Consuming Functions", &headers, &table, facts, |keys, own| {
                 [&keys[..1], &own, &keys[1..]].concat()
             });
+        }
+        let by_label: [(_, &[_], &[_]); 2] = [
+            ("Top I/O Objects", &[IO_OBJECT, IO_OP], &[IO_BYTES, IO_COUNT, IO_TIME]),
+            ("Top Interrupts", &[INTERRUPT, "cpuid"], &[INTERRUPT_TIME, INTERRUPT_COUNT]),
+        ];
+        for (title, names, metrics) in by_label.into_iter().filter(|top| profile.keys().contains(&top.1[0])) {
+            let (mut headers, keys): (Vec<_>, Vec<_>) = names
+                .iter()
+                .map(|name| key(name).map(|key| (key.1.to_owned(), key.2)))
+                .collect::<Result<_>>()?;
+            headers.extend(metrics.iter().map(|metric| metric_header(metric, profile)));
+            if let Some(table) = table(metrics, &keys)? {
+                let headers: Vec<_> = headers.iter().map(String::as_str).collect();
+                self.top(title, &headers, &table, facts, |keys, own| [keys, own].concat());
+            }
         }
         let keys = [WAIT_KIND, WAIT_OBJECT].into_iter().filter(|key| profile.keys().contains(key));
         if profile.has_waits()

@@ -13,7 +13,7 @@ use crate::host;
 #[test]
 fn results_of_format_1_give_the_same_stacks() {
     let host = host();
-    for analysis in Analysis::ALL.map(Analysis::name) {
+    for analysis in Analysis::ALL[..5].iter().map(|analysis| analysis.name()) {
         let stem = format!("{}/tests/fixtures/format-1/{analysis}", env!("CARGO_MANIFEST_DIR"));
         let result = format!("{stem}.farprof");
         let summary = host.run(&["report", "summary", "-r", &result, "--format", "json"]).success();

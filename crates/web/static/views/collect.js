@@ -21,6 +21,8 @@ const ANALYSES = [
   ],
   ["performance-snapshot", "Performance snapshot", "A few figures, and the analysis to run next", ""],
   ["hpc-performance", "HPC performance", "OpenMP regions, MPI ranks, spinning and imbalance", ""],
+  ["io", "Input and output", "Bytes, calls and latency of each file, socket and pipe", ""],
+  ["system-overview", "System overview", "Other processes, interrupts, steal and throttling", ""],
 ];
 
 /** @type {(label: string, name: string, placeholder?: string) => HTMLElement} */

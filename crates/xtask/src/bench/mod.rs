@@ -4,6 +4,7 @@ mod calls;
 mod connect;
 mod gate;
 mod hotspots;
+mod io;
 mod ladder;
 mod long_run;
 mod many_cpus;
@@ -41,6 +42,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("memory-errors", memory::errors),
     ("threading", threading::storm),
     ("itt", threading::itt_task),
+    ("io", io::pgbench),
     ("naming", naming::run),
     ("python", python::run),
     ("scripts", scripts::run),

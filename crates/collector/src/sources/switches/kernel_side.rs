@@ -1,7 +1,6 @@
 //! What the kernel can add for a user with rights: a stack at each switch, and who woke whom.
 
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
 
 use farprof_capture::perf::{PerfSample, SampleScratch, fields};
 use farprof_capture::{Moment, UserStack};
@@ -20,7 +19,6 @@ use crate::waits::site::WaitSite;
 const WAKING: &str = "sched:sched_waking";
 /// In a tracepoint's third byte: in a hard or a soft interrupt.
 const IN_INTERRUPT: u8 = 0x08 | 0x10;
-const FIRST_PID_NAMESPACE: u64 = 0xefff_fffc;
 
 /// What being at one kernel address shows.
 #[derive(Clone, Copy, Default)]
@@ -121,8 +119,7 @@ pub struct WakeUps {
 impl WakeUps {
     pub fn new(capabilities: &PerfCapabilities) -> Option<Self> {
         // The tracepoint numbers threads as the first namespace does.
-        let namespace = std::fs::metadata("/proc/self/ns/pid").map_or(FIRST_PID_NAMESPACE, |file| file.ino());
-        if !capabilities.kernel || namespace != FIRST_PID_NAMESPACE {
+        if !capabilities.kernel || !procfs::is_in_first_pid_namespace() {
             return None;
         }
         let events = tracefs::events_directory()?;
