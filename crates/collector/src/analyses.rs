@@ -18,6 +18,7 @@ pub fn sources(setup: &mut Setup) -> Result<List> {
     let mut list: List = match setup.plan.analysis {
         Analysis::Hotspots => hotspots(setup)?,
         Analysis::Threading => threading(setup)?,
+        Analysis::Latency => latency(setup)?,
         Analysis::HpcPerformance => hpc_performance(setup)?,
         Analysis::MemoryConsumption => memory_consumption(setup)?,
         Analysis::HwEvents => vec![Box::new(events::HwEvents::start(setup)?)],
@@ -27,6 +28,7 @@ pub fn sources(setup: &mut Setup) -> Result<List> {
     };
     list.push(boxed(titles::Titles::default()));
     list.extend(children::BusyChildren::start(setup).map(boxed));
+    list.extend(polls::Polls::start(setup).map(boxed));
     // It goes last: a program that asks for a pause goes on once this source has seen it.
     list.extend(itt::Itt::start(setup).map(boxed));
     Ok(list)
@@ -64,6 +66,13 @@ fn threading(setup: &mut Setup) -> Result<List> {
         Some(switches) => vec![boxed(switches), boxed(polled::Polled::for_threads_without_events(setup))],
         None => vec![cpu_time(setup)?, boxed(polled::Polled::for_all_threads(setup)?)],
     })
+}
+
+/// Spans go last, since they are divided among the rows that the others have written.
+fn latency(setup: &mut Setup) -> Result<List> {
+    let mut list = threading(setup)?;
+    list.push(boxed(spans::Spans::start(setup)?));
+    Ok(list)
 }
 
 fn hpc_performance(setup: &mut Setup) -> Result<List> {

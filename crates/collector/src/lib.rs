@@ -15,8 +15,10 @@
 mod affinity;
 mod analyses;
 mod arch;
+mod breakpoints;
 mod budget;
 mod cpu_time;
+mod functions;
 mod machine;
 mod memory;
 mod notes;

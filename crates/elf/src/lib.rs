@@ -9,6 +9,7 @@ mod go;
 mod section;
 mod stream;
 mod truncation;
+mod usdt;
 
 pub use address::*;
 pub use dynamic::unrelocate;
@@ -17,3 +18,4 @@ pub use go::*;
 pub use section::*;
 pub use stream::*;
 pub use truncation::*;
+pub use usdt::*;

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use farprof_wire::hpc::RANK;
-use farprof_wire::{Column, Field, LabelsId, ThreadId, UNKNOWN_CPU};
+use farprof_wire::{Column, Field, ThreadId, UNKNOWN_CPU};
 use rustc_hash::FxHashMap;
 
 use crate::select::Batch;
@@ -41,12 +41,15 @@ impl SampleContext<'_> {
         }
     }
 
-    /// A thread or process answers to its name and to its id.
+    /// A thread or process answers to its name and to its id, and a span to its name without its kind.
     pub fn matches(&self, filter: &Filter) -> bool {
         let has = |key: &Key| pattern::matches(&filter.value, &self.value(key).to_string());
         has(&filter.key)
             || filter.key == Key::Thread && has(&Key::Tid)
             || filter.key == Key::Process && has(&Key::Pid)
+            || filter.key.name() == farprof_wire::latency::SPAN
+                && (self.value(&filter.key).to_string().split_once(':'))
+                    .is_some_and(|(_, name)| pattern::matches(&filter.value, name))
     }
 }
 
@@ -88,7 +91,7 @@ impl<T: Copy> Memo<T> {
             let row = answers.len();
             let ids @ [thread, cpu, labels] = columns.each_ref().map(|column| column.get(row) as u32);
             let answer = *self.known.entry(ids).or_insert_with(|| {
-                let labels = segment.labels.get(&LabelsId(labels)).map_or(&[][..], Vec::as_slice);
+                let labels = batch.labels(labels.into());
                 work_out(SampleContext { source, thread: ThreadId(thread), cpu, labels })
             });
             // Samples are stored by thread, so runs are long.

@@ -6,6 +6,7 @@ use std::path::Path;
 use farprof_wire::*;
 use rustc_hash::FxHashMap;
 
+use crate::latency::SlowLabels;
 use crate::levels::Level;
 use crate::segment::Segment;
 use crate::{Mark, ModuleInfo, Part, Profile, Result, ResultFile, Source, Window, parallel};
@@ -40,6 +41,7 @@ impl Profile {
         for source in &mut profile.sources {
             source.levels = Level::all_of(std::mem::take(&mut source.gauges), &source.covered);
         }
+        profile.set_slow_limits()?;
         Ok(profile)
     }
 
@@ -128,7 +130,8 @@ impl Profile {
                 let lost = source.losses.entry(kind).or_default();
                 *lost = lost.saturating_add(count);
             }
-            Record::Labels(id, labels) => {
+            Record::Labels(id, mut labels) => {
+                segment.slow_labels.extend(SlowLabels::split(&mut labels).map(|slow| (id, slow)));
                 for (key, _) in &labels {
                     if let Err(place) = self.label_keys.binary_search(key) {
                         self.label_keys.insert(place, key.clone());

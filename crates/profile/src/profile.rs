@@ -35,6 +35,8 @@ pub struct Profile {
     /// Two files that hold the same time of one recording.
     pub(crate) overlap: Option<[usize; 2]>,
     pub(crate) companions: Vec<Metric>,
+    /// For each span, the length from which it is among the slowest 1%.
+    pub(crate) slow_limits: BTreeMap<String, u64>,
     pub(crate) segments: Vec<Segment>,
     pub(crate) names: Names,
     pub(crate) shapes: ShapeCache,

@@ -27,6 +27,8 @@ pub struct Query {
     pub sort: Option<String>,
     pub no_inline: bool,
     pub stack_mode: StackMode,
+    /// From how many nanoseconds a span is `slow`. `None` takes the slowest 1% of each span.
+    pub slower_than: Option<u64>,
     /// Shows all of a module's unnamed code as `module+?`, to compare builds whose offsets differ.
     pub merge_unnamed: bool,
     pub loop_mode: crate::LoopMode,
@@ -46,6 +48,10 @@ impl Query {
             "sort" => self.sort = text(),
             "no-inline" => self.no_inline = !matches!(value, "false" | "0"),
             "stack-mode" => self.stack_mode = StackMode::named(value)?,
+            "slower-than" => {
+                let wrong = |step| Error::Query(format!("cannot read `{value}` for --slower-than: {step}"));
+                self.slower_than = Some(crate::parse_span_length(value).map_err(wrong)?);
+            }
             "limit" => {
                 let wrong = |_| Error::Query(format!("the limit `{value}` is not a whole number"));
                 self.limit = Some(value.parse().map_err(wrong)?);
@@ -61,7 +67,7 @@ impl Query {
         Ok(())
     }
 
-    pub const OPTIONS: [&str; 9] = [
+    pub const OPTIONS: [&str; 10] = [
         "metric",
         "group-by",
         "filter",
@@ -71,6 +77,7 @@ impl Query {
         "sort",
         "no-inline",
         "stack-mode",
+        "slower-than",
     ];
 
     pub fn from_pairs<'a>(pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<Self> {
@@ -90,6 +97,7 @@ impl Query {
             ("function", self.function.clone()),
             ("limit", self.limit.map(|limit| limit.to_string())),
             ("sort", self.sort.clone()),
+            ("slower-than", self.slower_than.map(|length| format!("{length}ns"))),
             ("no-inline", self.no_inline.then(String::new)),
             ("stack-mode", (self.stack_mode != StackMode::All).then(|| self.stack_mode.name().to_owned())),
         ];

@@ -20,6 +20,7 @@ pub(crate) struct Segment {
     /// In the source's time.
     pub start: Option<u64>,
     pub labels: FxHashMap<LabelsId, Vec<(String, String)>>,
+    pub slow_labels: FxHashMap<LabelsId, crate::latency::SlowLabels>,
     /// Held until the source's offset is known.
     pub marks: Vec<(u64, String)>,
     pub blocks: Vec<Block>,

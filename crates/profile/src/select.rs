@@ -18,6 +18,7 @@ pub(crate) struct Selection<'a> {
     pub profile: &'a Profile,
     pub metrics: Vec<Metric>,
     window: Window,
+    slower_than: Option<u64>,
     peaks: PeaksInWindow<'a>,
     sample_filters: Vec<&'a Filter>,
     /// Whether each node of a shape passes the filters on frames.
@@ -188,6 +189,7 @@ impl Profile {
             profile: self,
             metrics,
             window,
+            slower_than: query.slower_than,
             peaks,
             sample_filters: query.filters.iter().filter(|filter| !filter.key.is_of_frames()).collect(),
             stack_filter: self.stack_filter(query)?,
@@ -229,7 +231,8 @@ impl<'a> Selection<'a> {
             if metrics.iter().all(Option::is_none) {
                 continue;
             }
-            let mut batch = Batch { profile: self.profile, segment, block, metrics, rows: None, clip: None };
+            let (profile, slower_than) = (self.profile, self.slower_than);
+            let mut batch = Batch { profile, segment, block, metrics, rows: None, clip: None, slower_than };
             self.filter(&mut batch, &mut verdicts)?;
             if batch.len() > 0 {
                 visit(&mut batch)?;
@@ -282,6 +285,7 @@ pub(crate) struct Batch<'a> {
     /// `None` means all.
     rows: Option<Vec<u32>>,
     clip: Option<Window>,
+    slower_than: Option<u64>,
 }
 
 impl<'a> Batch<'a> {
@@ -291,6 +295,11 @@ impl<'a> Batch<'a> {
 
     pub fn series(&self) -> &'a Series {
         self.block.series
+    }
+
+    /// The labels that a value of [`Field::Labels`] stands for.
+    pub fn labels(&self, id: u64) -> &'a [(String, String)] {
+        self.profile.labels_in(self.segment, farprof_wire::LabelsId(id as u32), self.slower_than)
     }
 
     fn retain(&mut self, keep: impl Fn(usize) -> bool) {

@@ -117,7 +117,7 @@ pub(crate) fn is_runtime(function: &str, module: &str) -> bool {
 }
 
 /// The innermost frame that is the program's own, with its depth, or else the innermost.
-fn site_of(stack: Stack) -> (usize, Stack) {
+pub(crate) fn site_of(stack: Stack) -> (usize, Stack) {
     let is_own = |(_, frame): &(usize, Stack)| {
         let place = frame.place();
         // An inlined template may have no namespace in its name.

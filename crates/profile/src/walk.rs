@@ -1,6 +1,6 @@
 //! Streams the selected stacks or samples, for exports.
 
-use farprof_wire::{Field, LabelsId, Series, StackEnd, ThreadId, UNKNOWN_CPU};
+use farprof_wire::{Field, Series, StackEnd, ThreadId, UNKNOWN_CPU};
 use std::sync::Arc;
 
 use crate::shape::{Detail, ROOT, Shape};
@@ -151,10 +151,7 @@ impl Profile {
                         thread_id,
                         thread: self.sources[segment.source].thread(thread_id),
                         cpu: Some(cpus.get(row) as u32).filter(|cpu| *cpu != UNKNOWN_CPU),
-                        labels: segment
-                            .labels
-                            .get(&LabelsId(labels.get(row) as u32))
-                            .map_or(&[], Vec::as_slice),
+                        labels: batch.labels(labels.get(row)),
                         stack: Stack { shape: &shape, places: &places, node: nodes[stack as usize] },
                         end: ends[stack as usize],
                         inferred_frames: inferred.get(row) as u32,

@@ -88,7 +88,7 @@ impl<'a> Output<'a> {
         {
             return Ok(());
         }
-        let margin = if label.is_empty() { 0 } else { label.len().max(8) + 1 };
+        let margin = if label.is_empty() { 0 } else { label.chars().count().max(8) + 1 };
         let width = self.width.map_or(usize::MAX, |width| width.saturating_sub(margin));
         for (index, line) in wrap(text, width).iter().enumerate() {
             writeln!(self.out, "{:margin$}{line}", if index == 0 { label } else { "" })?;

@@ -3,7 +3,7 @@
 use std::io;
 
 use farprof_profile::Source;
-use farprof_wire::{Run, Unit, measures};
+use farprof_wire::{Run, Unit, measures, polls};
 use serde_json::{Value as Json, json};
 
 use crate::text::{Grid, quoted};
@@ -31,6 +31,15 @@ fn choose(source: &Source) -> Option<(&'static str, String)> {
 
     Some(if source.run.subject == "the whole system" {
         ("hotspots", format!("It shows which programs kept {busy:.2} CPUs busy."))
+    } else if let Some(polls) = source.counters.iter().find(|counter| counter.name == polls::EMPTY_POLLS) {
+        let reason = match polls.value {
+            Ok(share) => {
+                format!("It polls, and {share:.1}% of its polls are empty. This shows what the others cost.")
+            }
+            Err(_) => "It uses DPDK, which polls even with no packets. This shows how many polls are empty."
+                .to_owned(),
+        };
+        ("hotspots --intrusive", reason)
     } else if let Some(wait) = over(measures::IO_WAIT, 0.2 * elapsed) {
         ("threading", format!("Threads waited {} for I/O. It shows in which calls.", time(wait)))
     } else if busy == 0.0 || cpu_ns + cpu_wait < 0.6 * elapsed {

@@ -14,6 +14,7 @@ use serde_json::json;
 use crate::cells::marked;
 use crate::counted::Extras;
 use crate::io::Io;
+use crate::latency::Findings;
 use crate::memory::Memory;
 use crate::performance_snapshot;
 use crate::system::System;
@@ -37,6 +38,12 @@ pub fn write_summary(profile: &Profile, query: &Query, output: &mut Output) -> R
         facts["threading"] = json!(threading);
     }
     facts["loops"] = json!(profile.limited_loops(&summary));
+    if let Some(latency) = Findings::of(profile, query)? {
+        facts["latency"] = json!(latency);
+    }
+    if let polls @ [_, ..] = &profile.polls(query)?[..] {
+        facts["polling"] = json!(polls);
+    }
     if let Some(hpc) = profile.hpc(query)? {
         facts["hpc"] = json!(hpc);
     }
@@ -123,11 +130,18 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     let io = Io::of(profile, query)?;
     io.iter().try_for_each(|io| io.write(output))?;
     System::of(profile, query, summary)?.iter().try_for_each(|system| system.write(output))?;
-    let threading = Threading::of(profile, query)?;
+    // It is the answer that was asked for, and the whole program's time would only crowd it out.
+    let latency = Findings::of(profile, query)?;
+    latency.iter().try_for_each(|latency| latency.write(output))?;
+    let threading = if latency.is_none() { Threading::of(profile, query)? } else { None };
     if let Some(threading) = &threading {
         threading.write_delays(output)?;
     }
-    if advice.is_none() && io.is_none() && memory.is_none_or(|memory| !memory.has_sites()) {
+    if advice.is_none()
+        && io.is_none()
+        && latency.is_none()
+        && memory.is_none_or(|memory| !memory.has_sites())
+    {
         write_hot_functions(output, profile, query, summary)?;
     }
     if let Some(threading) = threading {
@@ -136,6 +150,7 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     let hpc = profile.hpc(query)?;
     hpc.iter().try_for_each(|hpc| crate::hpc::write(hpc, output))?;
     crate::loops::write_findings(output, &profile.limited_loops(summary), summary)?;
+    crate::polls::write_polls(&profile.polls(query)?, output)?;
     // Under a launcher each rank is a host, and has its row already.
     if hpc.as_ref().and_then(|hpc| hpc.mpi.as_ref()).is_none_or(|mpi| mpi.ranks.is_empty()) {
         write_hosts(output, summary)?;
@@ -362,6 +377,7 @@ fn next_step(profile: &Profile, query: &Query, summary: &Summary) -> Result<(Str
         })
     };
     let report = match caller.as_ref().or(hottest).filter(|hot| hot.function.len() <= 40) {
+        _ if profile.has_spans() => "latency".to_owned(),
         _ if has_waits => "waits".to_owned(),
         _ if of_its_own.is_some() => of_its_own.unwrap_or_default().to_owned(),
         _ if summary.hot_functions.is_empty() && profile.has_levels() && summary.window != profile.extent => {

@@ -29,6 +29,11 @@ pub struct Uprobe {
 }
 
 impl Uprobe {
+    /// Whether the kernel offers them as perf events, which takes Linux 4.17.
+    pub fn is_supported() -> bool {
+        Path::new(UPROBE_PMU).exists()
+    }
+
     pub fn new(path: &Path, offset: u64) -> io::Result<Self> {
         Ok(Self { path: CString::new(path.as_os_str().as_bytes())?, offset, on_return: false })
     }

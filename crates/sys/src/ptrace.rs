@@ -96,6 +96,28 @@ pub fn wait() -> Option<Stopped> {
     (!stopped.by_job_control).then_some(stopped)
 }
 
+/// Whether the file that a thread is about to exec would give it rights. The kernel gives a traced
+/// process no set-user-ID rights and no file capabilities. True too if the path cannot be read.
+pub fn exec_raises_rights(tid: u32, path_pointer: u64) -> bool {
+    use std::os::unix::ffi::OsStrExt;
+
+    use rustix::fs::Mode;
+
+    let mut bytes = [0; libc::PATH_MAX as usize];
+    // The read is short where the mapping ends.
+    if crate::memory::read_process(tid, path_pointer, &mut bytes).is_err() {
+        return true;
+    }
+    let path = bytes.split(|byte| *byte == 0).next().unwrap_or_default();
+    let base = format!("/proc/{tid}/{}/", if path.starts_with(b"/") { "root" } else { "cwd" });
+    let path = [base.as_bytes(), path].concat();
+    let path = std::ffi::OsStr::from_bytes(&path);
+    let has_bits =
+        |stat: rustix::fs::Stat| Mode::from_raw_mode(stat.st_mode).intersects(Mode::SUID | Mode::SGID);
+    rustix::fs::stat(path).is_ok_and(has_bits)
+        || rustix::fs::getxattr(path, "security.capability", &mut [0; 64]).is_ok()
+}
+
 /// Dropping it lets the thread go. One that job control has stopped stays stopped.
 pub struct Stopped {
     pub tid: u32,

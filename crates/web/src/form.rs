@@ -21,6 +21,7 @@ pub struct Form {
     duration: String,
     frequency: String,
     knobs: String,
+    spans: String,
     sudo: bool,
     paused: bool,
 }
@@ -98,6 +99,10 @@ impl Form {
             if_given("--duration", &self.duration),
             if_given("--frequency", &self.frequency),
             each("--knob", split("knobs", &self.knobs)?),
+            each(
+                "--span",
+                split("spans", if self.analysis()? == Analysis::Latency { &self.spans } else { "" })?,
+            ),
             self.sudo_words(),
             flag("--start-paused", self.paused),
         ];

@@ -1,7 +1,7 @@
 // The state of the page is its address. Names are those of the command line's options.
 
 /** What picks the samples, in every view. */
-export const SELECTION = ["r", "metric", "filter", "time-filter", "no-inline", "stack-mode"];
+export const SELECTION = ["r", "metric", "filter", "time-filter", "no-inline", "stack-mode", "slower-than"];
 const KEPT_ACROSS_VIEWS = ["token", "function", ...SELECTION];
 
 const current = () => new URLSearchParams(location.search);

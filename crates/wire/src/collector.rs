@@ -44,6 +44,9 @@ pub struct Knobs {
     pub exact: bool,
     /// A fixed mean interval between sampled allocations.
     pub sample_bytes: Option<u32>,
+    /// What `latency` times. They come from `--span`.
+    pub spans: Vec<crate::latency::SpanSpec>,
+    pub trigger: Option<crate::latency::Trigger>,
     /// For the `many-cpus` benchmark. No shipped agent reads it.
     pub replayed_cpus: Option<u32>,
 }
@@ -181,6 +184,8 @@ pub enum FromCollector {
     /// The state after each request, once the program has begun to pause and resume by itself.
     Paused(bool),
     Log(crate::log::Line),
+    /// A span has passed [`Knobs::trigger`], so the recording should be kept as it is.
+    Triggered,
     /// Every attached process has ended. The collector finishes by itself.
     SubjectEnded,
     /// The cause and the next step. Nothing follows.

@@ -148,10 +148,11 @@ pub enum Analysis {
     HpcPerformance,
     Io,
     SystemOverview,
+    Latency,
 }
 
 impl Analysis {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Hotspots,
         Self::MemoryConsumption,
         Self::Threading,
@@ -160,6 +161,7 @@ impl Analysis {
         Self::HpcPerformance,
         Self::Io,
         Self::SystemOverview,
+        Self::Latency,
     ];
 
     pub fn name(self) -> &'static str {
@@ -172,6 +174,7 @@ impl Analysis {
             Self::HpcPerformance => "hpc-performance",
             Self::Io => "io",
             Self::SystemOverview => "system-overview",
+            Self::Latency => "latency",
         }
     }
 }

@@ -178,6 +178,8 @@ pub enum FromSupervisor {
     Obeyed {
         paused: bool,
     },
+    /// A slow span asks for a snapshot.
+    Triggered,
     /// Recording is over, and its last data is on the way.
     Ending,
     /// The last message, though streams may still hold data.

@@ -9,6 +9,8 @@ pub const WAIT_TIME: &str = "wait-time";
 pub const WAIT_COUNT: &str = "wait-count";
 /// Others' wait time, under the stacks of the thread that held them up.
 pub const BLOCKING_TIME: &str = "blocking-time";
+/// Its samples each add up this many nanoseconds of the run.
+pub const BLOCKING_SLOT: u64 = 20_000_000;
 /// The time that asyncio's tasks were suspended, under their chains of awaits.
 pub const AWAIT_TIME: &str = "await-time";
 

@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use farprof_sys::clock;
 use farprof_wire::Analysis;
 use farprof_wire::collector::Knobs;
+use farprof_wire::latency::SpanSpec;
 use farprof_wire::session::OsBytes;
 
 /// Each allocates, and is on nearly every system.
@@ -25,7 +26,12 @@ pub fn for_analysis(analysis: Analysis, burn_ms: u64) -> Result<Workload> {
     if analysis != Analysis::MemoryConsumption {
         let agent = crate::supervisor::agent_path()?.into_os_string().into_vec();
         let command = vec![agent, b"exercise".to_vec(), burn_ms.to_string().into_bytes()];
-        return Ok(Workload { command, knobs: Knobs::default() });
+        let [provider, begin, end] = ["farprof", "begin", "end"].map(str::to_owned);
+        let spans = (analysis == Analysis::Latency).then_some(SpanSpec::Usdt { provider, begin, end });
+        return Ok(Workload {
+            command,
+            knobs: Knobs { spans: spans.into_iter().collect(), ..Knobs::default() },
+        });
     }
     // The agent is linked statically, so the heap shim cannot be loaded into it.
     let is_dynamic = |command: &&[&str]| crate::supervisor::loader_of(Path::new(command[0])).is_some();
@@ -39,6 +45,26 @@ pub fn for_analysis(analysis: Analysis, burn_ms: u64) -> Result<Workload> {
     })
 }
 
+/// A USDT probe, as `<sys/sdt.h>` would write it. Its note outlasts stripping, as no symbol does.
+macro_rules! usdt_probe {
+    ($name:literal) => {
+        // SAFETY: the only instruction does nothing.
+        unsafe {
+            std::arch::asm!(
+                "2: nop",
+                ".pushsection .note.stapsdt, \"\", %note",
+                ".balign 4",
+                ".4byte 8, 4f - 3f, 3",
+                ".asciz \"stapsdt\"",
+                "3: .8byte 2b, 0, 0",
+                concat!(".asciz \"farprof\", \"", $name, "\", \"\""),
+                "4: .balign 4",
+                ".popsection",
+            )
+        }
+    };
+}
+
 /// One thread computes, touches memory, reads a file and sleeps, while another waits for it.
 pub fn exercise(burn_ms: u64) {
     std::thread::scope(|scope| {
@@ -46,9 +72,11 @@ pub fn exercise(burn_ms: u64) {
             while clock::own_thread_cpu() < burn_ms * clock::MILLISECOND {
                 black_box((0..200_000u64).fold(0, |sum, step| black_box(sum ^ step)));
             }
+            usdt_probe!("begin");
             black_box(vec![1u8; 8 << 20]);
             black_box(std::fs::read("/proc/self/stat").ok());
             std::thread::sleep(Duration::from_millis(20));
+            usdt_probe!("end");
         });
     });
 }

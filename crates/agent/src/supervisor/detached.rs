@@ -138,6 +138,12 @@ impl Recorder {
         })
     }
 
+    /// Does what the `freeze` script does.
+    pub fn freeze(&self) {
+        let directory = self.shared.directory.clone();
+        thread::spawn(move || recordings::freeze_in(&directory).ok_or_log("freeze a snapshot"));
+    }
+
     pub fn set_paused(&self, paused: bool) {
         self.shared.paused.store(paused, Ordering::SeqCst);
     }

@@ -138,15 +138,20 @@ fn obey(link: &HostLink, inbox: &Inbox, id: &str, control: &Control) -> anyhow::
 /// Keeps what the recording holds now, until the host next fetches it.
 pub fn freeze() -> anyhow::Result<()> {
     let directory = PathBuf::from(std::env::args_os().nth(2).context("run a recording's `freeze` script")?);
+    println!("{}", freeze_in(&directory)?.display());
+    Ok(())
+}
+
+pub fn freeze_in(directory: &Path) -> anyhow::Result<PathBuf> {
     let check_room = || {
         ensure!(
-            frozen(&directory).len() < MAX_FROZEN,
+            frozen(directory).len() < MAX_FROZEN,
             "{MAX_FROZEN} snapshots are frozen already\nFetch them with `farprof control snapshot`."
         );
         Ok(())
     };
     check_room()?;
-    let Some(Answer::Snapshot(written)) = ask(&directory, &Control::Snapshot) else {
+    let Some(Answer::Snapshot(written)) = ask(directory, &Control::Snapshot) else {
         bail!("the recording has ended\nFetch it with `farprof control stop`.");
     };
     let written = tempfile::TempPath::try_from_path(
@@ -156,6 +161,5 @@ pub fn freeze() -> anyhow::Result<()> {
     let path =
         directory.join(format!("{FROZEN_PREFIX}{}.farprof", SystemTime::UNIX_EPOCH.elapsed()?.as_nanos()));
     written.persist(&path)?;
-    println!("{}", path.display());
-    Ok(())
+    Ok(path)
 }

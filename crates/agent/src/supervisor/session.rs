@@ -391,6 +391,10 @@ impl Session {
                     CollectorEvent::Said(FromCollector::WantsTables(wanted)) => {
                         self.tell(FromSupervisor::WantsTables(wanted))
                     }
+                    CollectorEvent::Said(FromCollector::Triggered) => match &self.recorder {
+                        Some(recorder) => recorder.freeze(),
+                        None => self.tell(FromSupervisor::Triggered),
+                    },
                     CollectorEvent::Said(FromCollector::Paused(paused)) => self.note_paused(paused),
                     CollectorEvent::Said(FromCollector::Done) => self.collector = None,
                     _ => {}

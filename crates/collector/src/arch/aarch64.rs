@@ -8,6 +8,10 @@ use super::LegacyCall;
 pub const HAS_PRECISE_SAMPLING: bool = false;
 /// The DWARF number of the register that holds a Go function's first argument.
 pub const GO_FIRST_ARGUMENT: u16 = 0;
+/// The same for the address of the running goroutine.
+pub const GOROUTINE: u16 = 28;
+/// A receive callback of DPDK's that counts polls. None has been written for this architecture.
+pub const POLL_CALLBACK: Option<&[u8]> = None;
 
 /// The words of the kernel's `pt_regs`, which has registers in the places that `farprof_sys::arch` gives.
 pub const SAVED_REGISTERS: usize = 34;

@@ -9,6 +9,22 @@ use super::{DOORBELL_GADGET, LegacyCall};
 pub const HAS_PRECISE_SAMPLING: bool = true;
 /// The DWARF number of the register that holds a Go function's first argument.
 pub const GO_FIRST_ARGUMENT: u16 = 0;
+/// The same for the address of the running goroutine.
+pub const GOROUTINE: u16 = 14;
+
+/// A receive callback of DPDK's. Its last argument points to a 32-bit count for each size of burst, after
+/// a 64-bit sum of packets.
+#[rustfmt::skip]
+pub const POLL_CALLBACK: Option<&[u8]> = Some(&[
+    0xf3, 0x0f, 0x1e, 0xfa, // endbr64
+    0x0f, 0xb7, 0xc1,       // movzwl %cx, %eax
+    0xba, farprof_wire::polls::LARGEST_BURST as u8, 0, 0, 0, // mov $LARGEST_BURST, %edx
+    0x39, 0xd0,             // cmp %edx, %eax
+    0x0f, 0x42, 0xd0,       // cmovb %eax, %edx
+    0x41, 0xff, 0x04, 0x91, // incl (%r9,%rdx,4)
+    0x49, 0x01, 0x41, 0xf8, // add %rax, -8(%r9)
+    0xc3,                   // ret
+]);
 
 /// The words of the kernel's `pt_regs`, which has registers in the places that `farprof_sys::arch` gives.
 pub const SAVED_REGISTERS: usize = 21;

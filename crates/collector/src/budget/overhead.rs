@@ -25,6 +25,8 @@ impl Chore {
     pub const RESIDENT_SIZE: Self = Self(2);
     /// Reading each thread's figures for `performance-snapshot`.
     pub const CENSUS: Self = Self(1);
+    /// Looking for DPDK programs.
+    pub const POLLS: Self = Self(1);
     /// Listing the members of a cgroup.
     pub const MEMBERS: Self = Self(1);
 
@@ -46,6 +48,7 @@ const _: () = assert!(
         + Chore::TOGGLE.0
         + Chore::RESIDENT_SIZE.0
         + Chore::CENSUS.0
+        + Chore::POLLS.0
         + Chore::MEMBERS.0
         + Chore::LOCK_OWNERS.0
         + Chore::TITLES.0
@@ -68,6 +71,8 @@ impl Allowance {
     pub const PROBES: Self = Self::new(SECOND / 28, 100 * MILLISECOND);
     /// Nanoseconds that a thread spends on one hardware breakpoint: 2%, and it can have four.
     pub const BREAKPOINT: Self = Self::new(SECOND / 50, 5 * MILLISECOND);
+    /// Nanoseconds in the probes of spans, for each second of the program's time. A short program is timed whole.
+    pub const SPAN_PROBES: Self = Self::new(SECOND / 10, 60 * MILLISECOND);
     /// Short ITT spans that get a row each.
     pub const SINGLE_SPANS: Self = Self::new(10_000, 20_000);
     /// The first stack of each place that makes I/O. Each takes the thread up to 10 µs.

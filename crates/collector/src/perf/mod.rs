@@ -9,6 +9,7 @@ mod decoder;
 mod event;
 mod follow;
 mod generic;
+mod late;
 pub mod pmu;
 mod private_execs;
 #[cfg(feature = "replay")]

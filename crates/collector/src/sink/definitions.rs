@@ -16,6 +16,28 @@ pub trait TaskFinder {
 
     /// The same, by a reading of the monotonic clock that the thread took itself.
     fn task_at_own_time(&self, tid: u32, reading: u64) -> Option<Arc<str>>;
+
+    /// For a plan that times ITT tasks: those that have ended since the last call, and the open ones.
+    fn take_tasks(&self) -> Tasked {
+        Tasked::default()
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct Task {
+    pub pid: u32,
+    pub tid: u32,
+    /// A key of [`Tasked::names`].
+    pub name: u32,
+    pub during: std::ops::Range<u64>,
+}
+
+#[derive(Default)]
+pub struct Tasked {
+    pub ended: Vec<Task>,
+    pub open: Vec<Task>,
+    pub names: rustc_hash::FxHashMap<u32, Arc<str>>,
+    pub has_lost: bool,
 }
 
 impl Sink {
@@ -62,7 +84,11 @@ impl Sink {
     }
 
     pub fn labels(&mut self, labels: &[(String, String)]) -> LabelsId {
-        self.capture.writer.labels(labels)
+        let id = self.capture.writer.labels(labels);
+        if let Some(held) = &mut self.held {
+            held.note_labels(self.capture.writer.segment(), id, labels);
+        }
+        id
     }
 
     /// The labels of a sample that has just been taken: its task, and `more`.
@@ -87,6 +113,10 @@ impl Sink {
 
     pub fn task_at_own_time(&self, tid: u32, reading: u64) -> Option<Arc<str>> {
         self.task_finder.as_ref()?.task_at_own_time(tid, reading)
+    }
+
+    pub fn take_tasks(&self) -> Tasked {
+        self.task_finder.as_ref().map(|finder| finder.take_tasks()).unwrap_or_default()
     }
 
     pub fn thread(&mut self, pid: u32, tid: u32) -> ThreadId {

@@ -5,10 +5,12 @@
 //! |---|---|
 //! | `definitions.rs` | The series, labels, threads and stacks that rows refer to |
 //! | `rows.rs` | Writing rows, and the one policy for overload |
+//! | `held.rs` | Rows that wait for the span that they are in |
 //! | `stacks.rs` | Unwinding |
 
 mod coarse;
 mod definitions;
+mod held;
 mod rows;
 mod stacks;
 #[cfg(test)]
@@ -32,7 +34,8 @@ use farprof_wire::{
 };
 
 use self::coarse::Coarse;
-pub use self::definitions::TaskFinder;
+pub use self::definitions::{Task, TaskFinder, Tasked};
+pub use self::held::HeldRow;
 pub use self::rows::Row;
 pub use self::thinning::Keep;
 use self::thinning::Thinning;
@@ -67,6 +70,7 @@ pub struct Sink {
     segment_end: u64,
     thinning: Thinning,
     coarse: Coarse,
+    held: Option<held::Held>,
     losses: BTreeMap<LossKind, u64>,
     notes: Notes,
     /// They wait here for the next flush, so that `Started` can go first.
@@ -99,6 +103,7 @@ impl Sink {
             segment_end: segment_length.unwrap_or(u64::MAX),
             thinning: Thinning::new(),
             coarse: Coarse::default(),
+            held: None,
             losses: BTreeMap::new(),
             notes: Notes::default(),
             run_records: Vec::new(),

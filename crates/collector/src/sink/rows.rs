@@ -35,6 +35,8 @@ impl Sink {
     pub fn write(&mut self, row: Row, stack: &Unwound) {
         if self.is_congested() {
             self.shed(row);
+        } else if let Some(is_wait) = self.holds(row.series) {
+            self.hold(row, stack.clone(), is_wait);
         } else {
             self.capture.write(row.at, stack, row.series, row.labels, row.values);
         }
@@ -136,7 +138,12 @@ impl Sink {
     }
 
     fn unwind_and_write(&mut self, row: Row, sample: &PerfSample) {
+        let is_held = self.holds(row.series);
         let stack_sample = sample.stack_sample(row.at, Some(Arch::NATIVE), &mut self.scratch);
+        if let Some(is_wait) = is_held {
+            let stack = self.capture.unwind(&stack_sample).clone();
+            return self.hold(row, stack, is_wait);
+        }
         self.capture.sample(&stack_sample, row.series, row.labels, row.values);
     }
 

@@ -11,11 +11,13 @@ pub mod hpc;
 pub mod io;
 pub mod itt;
 pub mod polled;
+pub mod polls;
 pub mod probes;
 pub mod ptrace;
 #[cfg(feature = "replay")]
 pub mod replay;
 pub mod resident;
+pub mod spans;
 pub mod switches;
 pub mod system;
 pub mod titles;

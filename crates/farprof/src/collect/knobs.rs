@@ -25,7 +25,7 @@ fn knobs(analysis: Analysis) -> &'static [(&'static str, Setter)] {
             ("exact", |knobs, value| switch(value).map(|on| knobs.exact = on)),
             ("sample-bytes", |knobs, value| interval(value).map(|bytes| knobs.sample_bytes = Some(bytes))),
         ],
-        Analysis::Threading => &[INTERPRETER, SAMPLING],
+        Analysis::Threading | Analysis::Latency => &[INTERPRETER, SAMPLING],
         Analysis::HwEvents => {
             &[("events", |knobs, value| list(value).map(|names| knobs.events = names)), INTERPRETER]
         }

@@ -122,7 +122,8 @@ fn present(path: &Path, options: &Options, rank: Option<u32>) {
     // Every rank's summary at once would be unreadable.
     if !options.quiet && !options.no_summary && rank.is_none_or(|rank| rank == 0) {
         // The result is safe, and the status is about that.
-        crate::read::print_summary(path).unwrap_or_else(|error| say(format_args!("no summary: {error:#}")));
+        crate::read::print_summary(path, options.slower_than)
+            .unwrap_or_else(|error| say(format_args!("no summary: {error:#}")));
     } else if !options.quiet {
         say(format_args!("wrote {}", path.display()));
     }

@@ -38,6 +38,12 @@ pub struct Options {
     /// A setting of the analysis; repeatable
     #[arg(short, long, value_name = "K=V")]
     pub knob: Vec<String>,
+    /// What latency times: function:NAME, usdt:PROVIDER:BEGIN,END or itt:NAME; repeatable
+    #[arg(long, value_name = "SPEC")]
+    pub span: Vec<farprof_wire::latency::SpanSpec>,
+    /// Which spans the summary calls slow. With --keep-last, such a span freezes a snapshot
+    #[arg(long, value_name = "TIME", value_parser = farprof_profile::parse_span_length)]
+    pub slower_than: Option<u64>,
     /// Sample only these CPUs, such as 0-3,8
     #[arg(long, value_name = "LIST")]
     pub cpu: Option<String>,

@@ -141,6 +141,7 @@ pub fn create<T>(
         Analysis::MemoryConsumption => "mc",
         Analysis::Threading => "tr",
         Analysis::HwEvents => "hw",
+        Analysis::Latency => "la",
         Analysis::PerformanceSnapshot => "ps",
         Analysis::HpcPerformance => "hpc",
         Analysis::Io => "io",

@@ -5,7 +5,8 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use farprof_wire::collector::{Plan, Subject};
+use farprof_wire::collector::{Knobs, Plan, Subject};
+use farprof_wire::latency::{MAX_SPAN_SPECS, Trigger};
 use farprof_wire::session::{Collect, Detach, Keep, Launch, OsBytes, Work};
 use farprof_wire::{Analysis, Run};
 
@@ -42,7 +43,7 @@ pub fn build(options: &Options, several_targets: bool) -> Result<Collect> {
         frequency: options
             .frequency
             .or((options.analysis == Analysis::SystemOverview).then_some(OVERVIEW_HZ)),
-        knobs: knobs::parse(options.analysis, &options.knob)?,
+        knobs: with_spans(knobs::parse(options.analysis, &options.knob)?, options)?,
         cpus: options.cpu.as_deref().map(cpu_list).transpose()?.unwrap_or_default(),
         start_paused: options.start_paused || options.resume_after.is_some(),
         intrusive: options.attach.intrusive,
@@ -60,6 +61,33 @@ pub fn build(options: &Options, several_targets: bool) -> Result<Collect> {
         same_machine: false,
         detach,
     })
+}
+
+fn with_spans(mut knobs: Knobs, options: &Options) -> Result<Knobs, UsageError> {
+    let is_latency = options.analysis == Analysis::Latency;
+    require(
+        is_latency || options.span.is_empty() && options.slower_than.is_none(),
+        "--span and --slower-than belong to the latency analysis\nWrite `farprof collect latency`.",
+    )?;
+    require(
+        !is_latency || !options.span.is_empty(),
+        "latency needs to know what to time\nGive --span function:NAME, usdt:PROVIDER:BEGIN,END or itt:NAME.",
+    )?;
+    require(
+        options.span.len() <= MAX_SPAN_SPECS,
+        &format!("there are over {MAX_SPAN_SPECS} of --span\nGive fewer."),
+    )?;
+    for spec in &options.span {
+        if !knobs.spans.contains(spec) {
+            knobs.spans.push(spec.clone());
+        }
+    }
+    let kept = options.long_run.keep_last.filter(|_| options.long_run.rotate.is_none());
+    let trigger = |(slower_than_ns, kept): (u64, Duration)| Trigger {
+        slower_than_ns,
+        interval_ns: kept.as_nanos() as u64,
+    };
+    Ok(Knobs { trigger: options.slower_than.zip(kept).map(trigger), ..knobs })
 }
 
 /// What one result file keeps.

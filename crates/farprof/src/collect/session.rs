@@ -35,7 +35,8 @@ pub enum Event {
 
 struct Pending {
     control: Control,
-    reply: Sender<Reply>,
+    /// `None` for a snapshot that a slow span asked for.
+    reply: Option<Sender<Reply>>,
     /// Set once the targets have been told.
     due: Option<Instant>,
 }
@@ -51,6 +52,8 @@ pub struct Session<'a> {
     /// Those who asked for the stop, and wait for the result.
     pub stoppers: Vec<Sender<Reply>>,
     pending: Vec<Pending>,
+    /// How many snapshots slow spans have asked for.
+    triggers: usize,
     start_at: Option<Instant>,
     started: Option<Instant>,
     feeding_input: bool,
@@ -76,6 +79,7 @@ impl<'a> Session<'a> {
             store_error: None,
             stoppers: Vec::new(),
             pending: Vec::new(),
+            triggers: 0,
             start_at: None,
             started: None,
             feeding_input: false,
@@ -103,7 +107,7 @@ impl<'a> Session<'a> {
                     }
                     Event::Control(control, reply) => {
                         info!("`farprof control` asks for {control:?}");
-                        self.pending.push(Pending { control, reply, due: None })
+                        self.pending.push(Pending { control, reply: Some(reply), due: None })
                     }
                     #[cfg(unix)]
                     Event::Terminate => self.stop(ToSupervisor::Control(Control::Stop)),
@@ -225,6 +229,14 @@ impl<'a> Session<'a> {
             FromSupervisor::WantsTables(wanted) => {
                 if let Some(link) = &member.link {
                     self.tables.answer(wanted, link);
+                }
+            }
+            FromSupervisor::Triggered => {
+                // A target may not fill the disk with snapshots.
+                let is_wanted = self.options.slower_than.is_some() && self.triggers < MAX_FROZEN;
+                if is_wanted && self.pending.iter().all(|pending| pending.reply.is_some()) {
+                    self.triggers += 1;
+                    self.pending.push(Pending { control: Control::Snapshot, reply: None, due: None });
                 }
             }
             FromSupervisor::Ending => member.stage = Stage::Ending,
@@ -362,9 +374,11 @@ impl<'a> Session<'a> {
             }
             let answered = self.silent_hosts().is_empty() && pending.control != Control::Snapshot;
             match pending.due {
-                Some(due) if answered || due <= now => {
-                    drop(pending.reply.send(self.answer(&pending.control)))
-                }
+                Some(due) if answered || due <= now => match (pending.reply, self.answer(&pending.control)) {
+                    (Some(reply), answer) => drop(reply.send(answer)),
+                    (None, Ok(path)) => say(format_args!("a slow span froze {}", path.trim_end())),
+                    (None, Err(error)) => say(format_args!("a slow span could not be frozen: {error}")),
+                },
                 _ => self.pending.push(pending),
             }
         }

@@ -222,7 +222,7 @@ pub fn run(options: &Options, control: &Control, others_running: bool) -> Result
     match result.map(|result| lock(&result).path().to_owned()) {
         Some(path) if fetched => {
             crate::finalize::share_builds(&path);
-            crate::read::print_summary(&path)
+            crate::read::print_summary(&path, None)
                 .unwrap_or_else(|error| say(format_args!("no summary: {error:#}")));
             [path].iter().chain(&written).try_for_each(|path| print(&format!("{}\n", path.display())))?;
         }

@@ -30,10 +30,10 @@ pub fn failure(error: impl Into<farprof_report::Error>) -> anyhow::Error {
 }
 
 /// Prints a result's summary on stderr, as `collect` does at its end.
-pub fn print_summary(result: &Path) -> anyhow::Result<()> {
+pub fn print_summary(result: &Path, slower_than: Option<u64>) -> anyhow::Result<()> {
     let profile = leak(Profile::open(&[result]).map_err(failure)?);
     print(std::io::stderr().lock(), Format::Text, |output| {
-        farprof_report::write_summary(profile, &Query::default(), output)
+        farprof_report::write_summary(profile, &Query { slower_than, ..Query::default() }, output)
     })
 }
 

@@ -24,6 +24,9 @@ pub struct QueryOptions {
     /// Look at this function: keep the stacks through it, and start trees there
     #[arg(long, value_name = "NAME")]
     function: Option<String>,
+    /// Which spans have slow=true, such as 10ms or 250us [default: the slowest 1%]
+    #[arg(long, value_name = "TIME")]
+    slower_than: Option<String>,
     /// Show at most N rows; 0 shows all [default: all in CSV and JSON]
     #[arg(long, value_name = "N")]
     limit: Option<usize>,
@@ -46,6 +49,7 @@ impl QueryOptions {
             ("filter", &self.filter),
             ("time-filter", self.time_filter.as_slice()),
             ("function", self.function.as_slice()),
+            ("slower-than", self.slower_than.as_slice()),
             ("sort", self.sort.as_slice()),
             ("stack-mode", self.stack_mode.as_slice()),
         ];

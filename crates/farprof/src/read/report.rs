@@ -43,6 +43,8 @@ enum Kind {
     Timeline,
     /// The threads' states, what they waited on, and the longest waits
     Waits,
+    /// Percentiles of spans, and the slowest with their stories
+    Latency,
     /// Each module's weight, and where its names came from
     Modules,
 }
@@ -61,6 +63,7 @@ impl Report {
             Kind::Loops => farprof_report::write_loops,
             Kind::Timeline => farprof_report::write_timeline,
             Kind::Waits => farprof_report::write_waits,
+            Kind::Latency => farprof_report::write_latency,
             Kind::Modules => farprof_report::write_modules,
         };
         // The summary has the warnings in it, but it may be going to a file.

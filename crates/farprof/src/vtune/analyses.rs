@@ -14,6 +14,7 @@ const ANALYSES: &[(&str, &str, Analysis)] = &[
     ("threading", "tr", Analysis::Threading),
     ("concurrency", "cc", Analysis::Threading),
     ("locksandwaits", "lw", Analysis::Threading),
+    ("anomaly-detection", "ad", Analysis::Latency),
     ("memory-consumption", "mc", Analysis::MemoryConsumption),
     ("performance-snapshot", "ps", Analysis::PerformanceSnapshot),
     ("hpc-performance", "hpc", Analysis::HpcPerformance),
@@ -35,7 +36,6 @@ const LACKING: &[(&str, &str)] = &[
     ("general-exploration", TOP_DOWN),
     ("memory-access", MISSES),
     ("throttling", SNAPSHOT),
-    ("anomaly-detection", WAITS),
     ("gpu-hotspots", WAITS),
     ("gpu-offload", WAITS),
     ("xpu-offload", WAITS),
@@ -49,6 +49,7 @@ enum Knob {
     Interval,
     Detail,
     CallCounts,
+    Polls,
     Events,
     /// `hw` asks for the cycles counter, and `sw` for the timer.
     Sampling,
@@ -61,6 +62,7 @@ enum Knob {
 
 const NO_UNCORE: &str =
     "`-collect io` gives the bytes of each file, socket and block device that the kernel serves.";
+const INTRUSIVE: &str = "--intrusive";
 const WHOLE_STACKS: Knob = Knob::Moot("whole stacks are always taken");
 
 const KNOBS: &[(&str, Knob)] = &[
@@ -81,6 +83,8 @@ const KNOBS: &[(&str, Knob)] = &[
     ("enable-user-sync", Knob::Moot("every wait in the kernel is recorded, whatever its lock")),
     ("enable-characterization-insights", Knob::Moot("only -collect performance-snapshot gives those")),
     ("mem-object-size-min-thres", Knob::Moot("blocks of every size are counted")),
+    ("ipt-regions-to-load", Knob::Moot("every region is timed")),
+    ("max-region-duration", Knob::Moot("regions of any length are timed")),
     ("dram-bandwidth-limits", Knob::Moot("no bandwidth is measured")),
     (
         "event-mode",
@@ -92,7 +96,7 @@ const KNOBS: &[(&str, Knob)] = &[
     ("collect-pcie-bandwidth", Knob::Only(OFF, NO_UNCORE)),
     ("mmio", Knob::Only(OFF, NO_UNCORE)),
     ("iommu", Knob::Only(OFF, NO_UNCORE)),
-    ("dpdk", Knob::Only(OFF, NO_UNCORE)),
+    ("dpdk", Knob::Polls),
     ("spdk", Knob::Only(OFF, NO_UNCORE)),
     ("kernel-stack", Knob::Moot("-collect io always follows the kernel's I/O, where it has the rights")),
     ("collecting-mode", Knob::Only("hw-sampling", "Interrupts are timed without processor trace.")),
@@ -159,6 +163,13 @@ pub fn translate(line: &CommandLine) -> Result<Translated> {
     };
     let mut translated = Translated { analysis, suffix, options: Vec::new(), wants_cycles: false };
     line.values("knob").try_for_each(|setting| translated.apply(setting, line))?;
+    if translated.analysis == Analysis::Latency {
+        translated
+            .options
+            .push("--span=function:__itt_mark_pt_region_begin,__itt_mark_pt_region_end".to_owned());
+        // Only a launched program reports its tasks.
+        translated.options.push(if line.program.is_empty() { INTRUSIVE } else { "--span=itt:*" }.to_owned());
+    }
     // A later knob may have changed the analysis.
     if translated.wants_cycles && matches!(translated.analysis, Analysis::Hotspots | Analysis::Threading) {
         translated.options.push("--knob=sampling=cycles".to_owned());
@@ -185,7 +196,9 @@ impl Translated {
             Knob::Detail if value != "stack-and-callcount" => {
                 return cannot("The nearest is stack-and-callcount.");
             }
-            Knob::CallCounts | Knob::Waits if is_off => {}
+            Knob::CallCounts | Knob::Waits | Knob::Polls if is_off => {}
+            Knob::Polls if self.options.iter().any(|option| option == INTRUSIVE) => {}
+            Knob::Polls => self.options.push(INTRUSIVE.to_owned()),
             Knob::Detail | Knob::CallCounts => self.options.push("--knob=call-counts=true".to_owned()),
             Knob::Waits => self.analysis = Analysis::Threading,
             Knob::Events => {

@@ -6,7 +6,7 @@ use farprof_wire::hpc::{EFFECTIVE_TIME, IMBALANCE_TIME, MPI_TIME, RANK, REGION, 
 use farprof_wire::memory::{ALLOC_BYTES, ALLOC_COUNT, LEAKED_BYTES, PEAK_BYTES};
 use farprof_wire::metrics::{CALLS, CPU_TIME, SAMPLES};
 use farprof_wire::threading::{WAIT_COUNT, WAIT_OBJECT, WAIT_TIME};
-use farprof_wire::{io, system};
+use farprof_wire::{io, latency, polls, system};
 
 use super::analyses::intel_name;
 use super::grammar::{CommandLine, expand};
@@ -33,6 +33,10 @@ const KEYS: &[(&str, &str, &str)] = &[
     ("region", "OpenMP Region", REGION),
     ("rank", "MPI Rank", RANK),
     ("sync-obj", "Sync Object", WAIT_OBJECT),
+    ("code-region-of-interest", "Code Region Of Interest", latency::SPAN),
+    ("duration-type", "Slow", latency::SLOW),
+    ("rx-queue", "Rx Queue", polls::RX_QUEUE),
+    ("rx-batch-size", "Rx Batch Size", polls::BURST_SIZE),
     ("io-object", "I/O Object", io::IO_OBJECT),
     ("io-op", "I/O Operation", io::IO_OP),
     ("io-device", "Storage Device", io::IO_DEVICE),
@@ -47,6 +51,10 @@ const METRICS: &[(&str, &str)] = &[
     (SPIN_TIME, "CPU Time:Spin Time"),
     (WAIT_TIME, "Wait Time"),
     (WAIT_COUNT, "Wait Count"),
+    (latency::SPAN_TIME, "Region Time"),
+    (latency::SPAN_COUNT, "Instance Count"),
+    (polls::POLLS, "Rx Polls"),
+    (polls::PACKETS, "Rx Packets"),
     (MPI_TIME, "MPI Time"),
     (REGION_TIME, "OpenMP Region Time"),
     (IMBALANCE_TIME, "OpenMP Potential Gain"),

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use anyhow::Result;
 use farprof_profile::{Key, Profile, Query, Source, Summary as Facts, Table, Trust, Weight, rfc3339};
 use farprof_report::text::{printable, quoted};
+use farprof_report::units::quantity;
 use farprof_report::{describe_losses, describe_stacks, notes};
 use farprof_wire::io::{IO_BYTES, IO_COUNT, IO_OBJECT, IO_OP, IO_TIME};
 use farprof_wire::memory::{ALLOC_COUNT, LEAKED_BYTES, PEAK_BYTES};
@@ -72,6 +73,7 @@ pub fn of(profile: &Profile, query: &Query, with_issues: bool) -> Result<Summary
     }
     let hpc = profile.hpc(query).map_err(failure)?;
     hpc.iter().for_each(|hpc| summary.hpc(hpc, with_issues));
+    summary.regions(profile, query)?;
     summary.top_tables(profile, query, &own)?;
     for (index, source) in profile.sources.iter().enumerate() {
         let parts = profile.parts.iter().filter(|part| part.source == index);
@@ -123,6 +125,44 @@ impl Summary {
         }
         let findings = farprof_report::hpc_findings(hpc).into_iter().filter(|_| with_issues);
         self.0.extend(findings.map(|(label, text)| Item::Advice(format!("{label}: {text}"))).chain(tables));
+    }
+
+    /// The figures of spans and of polls.
+    fn regions(&mut self, profile: &Profile, query: &Query) -> Result<()> {
+        for queue in profile.polls(query).map_err(failure)? {
+            let name = format!("Empty Polls of Rx Queue {}", queue.rx_queue);
+            self.figure(1, &name, Cell::Percent(100.0 * queue.empty_share));
+        }
+        if !profile.has_spans() {
+            return Ok(());
+        }
+        // VTune's seconds would show most spans as zero.
+        let time = |nanoseconds: u64| Cell::text(quantity(Unit::Nanoseconds, nanoseconds));
+        let latencies = profile.latencies(query).map_err(failure)?;
+        let all_causes = profile.slow_causes(query, &latencies).map_err(failure)?;
+        let sheet = |headers: &[&str]| Sheet {
+            headers: headers.iter().map(|header| header.to_string()).collect(),
+            ..Sheet::default()
+        };
+        let mut regions = sheet(&["Code Region Of Interest", "Instance Count", "P50", "P90", "P99", "Max"]);
+        let mut anomalies = sheet(&["Function", "State", "Extra Time"]);
+        for (latency, causes) in latencies.iter().zip(all_causes) {
+            let times = [latency.p50, latency.p90, latency.p99, latency.max]
+                .map(|own| own.map_or(Cell::text("N/A"), time));
+            let name_and_count = [Cell::text(&latency.span), Cell::Amount(Unit::Count, latency.count.into())];
+            regions.rows.push(name_and_count.into_iter().chain(times).collect());
+            for cause in causes.iter().take(TOP_ROWS) {
+                let function = cause.stack.get(cause.site).map_or("[Others]", |frame| &frame.function);
+                anomalies.rows.push(vec![
+                    Cell::text(function),
+                    Cell::text(&cause.state),
+                    time(cause.extra_time),
+                ]);
+            }
+        }
+        self.0.push(Item::Table { title: "Code Regions Of Interest", sheet: regions });
+        self.0.push(Item::Table { title: "Top Causes of Slow Instances", sheet: anomalies });
+        Ok(())
     }
 
     fn top_tables(&mut self, profile: &Profile, query: &Query, facts: &Facts) -> Result<()> {

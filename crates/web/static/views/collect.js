@@ -19,6 +19,7 @@ const ANALYSES = [
     "Cycles, cache misses, page faults and other events",
     "events=cycles,cache-misses",
   ],
+  ["latency", "Latency", "Why the slowest requests were slow", ""],
   ["performance-snapshot", "Performance snapshot", "A few figures, and the analysis to run next", ""],
   ["hpc-performance", "HPC performance", "OpenMP regions, MPI ranks, spinning and imbalance", ""],
   ["io", "Input and output", "Bytes, calls and latency of each file, socket and pipe", ""],
@@ -173,8 +174,11 @@ export function collectView(onStart) {
     ),
   };
 
+  const spans = h("div", { hidden: true }, field("Spans", "spans", "function:handle_request itt:frame …"));
+
   async function showPlan() {
     const asked = values();
+    spans.hidden = asked.analysis !== "latency";
     for (const [name, element] of Object.entries(subjects)) element.hidden = name !== asked.subject;
     input("knobs").placeholder = ANALYSES.find(([name]) => name === asked.analysis)?.[3] ?? "";
     const shown = await act("plan", asked).then(
@@ -219,6 +223,7 @@ export function collectView(onStart) {
       field("Samples a second", "frequency", "about 1000"),
     ),
     field("Knobs", "knobs", ANALYSES[0][3]),
+    spans,
     checkbox("Start paused", "paused"),
   );
   fill(plan, muted("To start, name a program to launch."));

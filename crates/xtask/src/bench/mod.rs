@@ -6,6 +6,7 @@ mod gate;
 mod hotspots;
 mod io;
 mod ladder;
+mod latency;
 mod long_run;
 mod many_cpus;
 mod memory;
@@ -43,6 +44,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("threading", threading::storm),
     ("itt", threading::itt_task),
     ("io", io::pgbench),
+    ("latency", latency::run),
     ("naming", naming::run),
     ("python", python::run),
     ("scripts", scripts::run),

@@ -8,9 +8,9 @@ use farprof_sys::perf::{Event, Watch};
 use farprof_wire::Frame;
 use rustc_hash::FxHashMap;
 
-use super::breakpoints::{Breakpoints, breakpoint, starts_with_loop};
 use super::range_of;
 use super::writer::CountWriter;
+use crate::breakpoints::{Breakpoints, breakpoint, starts_with_loop};
 use crate::budget::overhead::Allowance;
 use crate::sink::Sink;
 

@@ -2,9 +2,7 @@
 //! entries. Where code cannot be patched, breakpoints count the named functions, and give lower
 //! bounds for the hottest.
 
-mod breakpoints;
 mod hottest;
-mod names;
 mod patched;
 mod patcher;
 mod traps;
@@ -18,13 +16,13 @@ use farprof_capture::{Moment, TaskEvent};
 use farprof_elf::ProcessAddr;
 use farprof_wire::collector::Subject;
 
-use self::breakpoints::Breakpoints;
 use self::hottest::Hottest;
-use self::names::NamedFunctions;
 use self::patched::Patched;
 use self::traps::Traps;
 use self::writer::CountWriter;
 use crate::MILLISECOND;
+use crate::breakpoints::Breakpoints;
+use crate::functions::NamedFunctions;
 use crate::obstacles;
 use crate::perf::EventId;
 use crate::sink::Sink;
@@ -58,7 +56,7 @@ impl Calls {
             plan.intrusive || subject.launched().is_some(),
             "counting calls traps the threads of the process, which may be serving traffic\nAdd --intrusive to allow it."
         );
-        let names = Arc::new(NamedFunctions::of(plan));
+        let names = Arc::new(NamedFunctions::new(&plan.knobs.count_functions, plan));
         let mut patched = None;
         if let Some(pid) = subject.launched() {
             match Patched::start(pid, names.clone(), plan.knobs.call_counts, paused) {

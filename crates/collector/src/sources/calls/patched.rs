@@ -13,10 +13,10 @@ use farprof_elf::ProcessAddr;
 use farprof_wire::{Frame, ModuleId, ThreadId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::names::NamedFunctions;
 use super::patcher::{Doorbell, Mapped, Message, Patcher, Region, Unpatched};
 use super::range_of;
 use super::writer::CountWriter;
+use crate::functions::NamedFunctions;
 use crate::sink::Sink;
 
 /// How the paths of regions and doorbells start.

@@ -13,9 +13,9 @@ use farprof_sys::procfs;
 use farprof_wire::{Frame, ModuleId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::breakpoints::{Breakpoints, breakpoint, starts_with_loop};
-use super::names::{Named, NamedFunctions};
 use super::writer::CountWriter;
+use crate::breakpoints::{Breakpoints, breakpoint, starts_with_loop};
+use crate::functions::{Named, NamedFunctions};
 use crate::perf::{counting_attr, keep_apart};
 use crate::sink::Sink;
 

@@ -8,8 +8,8 @@ use farprof_wire::{
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::names::NamedFunctions;
 use crate::MILLISECOND;
+use crate::functions::NamedFunctions;
 use crate::sink::Sink;
 
 pub struct CountWriter {

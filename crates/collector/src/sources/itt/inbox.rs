@@ -10,6 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::spans::{Pairing, Rows, ThreadSpans};
 use crate::budget::overhead::Allowance;
 use crate::preloaded::Waker;
+use crate::sink::Tasked;
 use farprof_sys::clock::{Monotonic, RunClock};
 
 const MAX_NAME_BYTES_IN_ALL: usize = 64 << 20;
@@ -66,6 +67,7 @@ pub struct Inbox {
     lanes: Vec<Lane>,
     lanes_by_tid: FxHashMap<u32, usize>,
     read_until: u64,
+    lost_when_taken: u64,
     pub rows: Rows,
     pub news: News,
 }
@@ -80,6 +82,7 @@ impl Inbox {
             lanes: Vec::new(),
             lanes_by_tid: FxHashMap::default(),
             read_until: 0,
+            lost_when_taken: 0,
             rows: Rows {
                 budget: Allowance::SINGLE_SPANS,
                 recording_since: (!paused).then_some(0),
@@ -219,6 +222,24 @@ impl Inbox {
         }
         let offset = self.lanes[*self.lanes_by_tid.get(&tid)?].clock_offset;
         self.task_at(tid, self.clock.time_of(Monotonic(reading.wrapping_sub(offset))))
+    }
+
+    pub fn take_tasks(&mut self) -> Tasked {
+        self.read();
+        let Some((ended, no_room)) = self.rows.whole.as_mut().map(std::mem::take) else {
+            return Tasked::default();
+        };
+        let open: Vec<_> =
+            self.lanes.iter().flat_map(|lane| &lane.thread).flat_map(ThreadSpans::open_tasks).collect();
+        // A name's own lane may have been read just before it was defined.
+        self.read();
+        let mut names = FxHashMap::default();
+        for task in ended.iter().chain(&open) {
+            names.entry(task.name).or_insert_with(|| self.name(task.name));
+        }
+        let lost = self.rows.lost.saturating_add(self.shared.threads_without_lane.load(Relaxed));
+        let has_lost = std::mem::replace(&mut self.lost_when_taken, lost) < lost || no_room > 0;
+        Tasked { ended, open, names, has_lost }
     }
 
     /// Writes the part so far of each span that has lasted `age`.

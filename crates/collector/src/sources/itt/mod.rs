@@ -14,6 +14,7 @@ use farprof_capture::{Moment, TaskEvent, Unwound, perf};
 use farprof_shm::itt::{Request, VARIABLE};
 use farprof_shm::{Backoff, Shared, kernel};
 
+use farprof_wire::latency::SpanSpec;
 use farprof_wire::threading::{FRAME, TASK};
 use farprof_wire::{Doubt, Frame, Metric, Note, Record, Series, SeriesId, StackEnd, UNKNOWN_CPU, Unit};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -21,7 +22,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use self::inbox::Inbox;
 use crate::perf::EventId;
 use crate::preloaded::{Waker, has_own_filter, libraries, serve_segment};
-use crate::sink::{Row, Sink, TaskFinder};
+use crate::sink::{Row, Sink, TaskFinder, Tasked};
 use crate::source::{Context, End, Setup, Source};
 use crate::{MILLISECOND, SECOND};
 
@@ -77,6 +78,10 @@ impl TaskFinder for Segment {
     fn task_at_own_time(&self, tid: u32, reading: u64) -> Option<Arc<str>> {
         if self.shared.lanes_used() == 0 { None } else { self.inbox().task_at_own_time(tid, reading) }
     }
+
+    fn take_tasks(&self) -> Tasked {
+        self.inbox().take_tasks()
+    }
 }
 
 impl Itt {
@@ -114,6 +119,8 @@ impl Itt {
         };
         let (segment, address) = serve_segment(setup.user, open, listen)?;
         segment.shared.paused.store(paused.into(), SeqCst);
+        let times_tasks = setup.plan.knobs.spans.iter().any(|spec| matches!(spec, SpanSpec::Itt(_)));
+        segment.inbox().rows.whole = times_tasks.then(Default::default);
         setup.sink.set_task_finder(segment.clone());
         let environment = vec![
             (LIBRARY_VARIABLE.to_owned(), library.clone()),

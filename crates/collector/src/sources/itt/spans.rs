@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 
 use crate::MILLISECOND;
 use crate::budget::overhead::Allowance;
+use crate::sink::Task;
 
 /// Shorter spans have rows of their own only within the budget.
 const LONG: u64 = MILLISECOND;
@@ -16,6 +17,8 @@ const LONG: u64 = MILLISECOND;
 const MIN_SLICE: u64 = 10 * MILLISECOND;
 const SLICE_A_NAME: u64 = 200_000;
 const MAX_OPEN: usize = 4 * MAX_DEPTH as usize;
+/// The loop takes whole tasks many times a second, unless it is stuck.
+const MAX_WHOLE: usize = 1 << 21;
 const NO_TASK: u32 = u32::MAX;
 
 /// What pairs a span's end with its start.
@@ -28,6 +31,7 @@ pub enum Pairing {
 struct Open {
     pairing: Pairing,
     name: u32,
+    begin: u64,
     written_until: u64,
     is_counted: bool,
 }
@@ -55,6 +59,8 @@ pub struct Rows {
     /// Since when, or `None` during a pause.
     pub recording_since: Option<u64>,
     pub lost: u64,
+    /// Where tasks are timed as spans: those that have ended, and how many more there was no room for.
+    pub whole: Option<(Vec<Task>, u64)>,
 }
 
 pub struct ThreadSpans {
@@ -90,7 +96,7 @@ impl ThreadSpans {
             rows.lost += 1;
             return;
         }
-        self.open.push(Open { pairing, name, written_until: time, is_counted: false });
+        self.open.push(Open { pairing, name, begin: time, written_until: time, is_counted: false });
         if pairing.span() == Span::Task {
             self.note_task(time, name);
         }
@@ -105,6 +111,7 @@ impl ThreadSpans {
         let place = self.open.iter().rposition(|open| open.pairing == pairing);
         if let Some(place) = place {
             self.write(place, time, rows);
+            self.note_whole(place, time, rows);
             self.open.remove(place);
         }
         if pairing.span() == Span::Task {
@@ -112,6 +119,32 @@ impl ThreadSpans {
             self.note_task(time, innermost.map_or(NO_TASK, |open| open.name));
         }
         place.is_some()
+    }
+
+    /// A task that began before the recording did, or is nested in one of its name, is no span.
+    #[inline]
+    fn note_whole(&self, place: usize, end: u64, rows: &mut Rows) {
+        let (Some((whole, lost)), open) = (&mut rows.whole, &self.open[place]) else { return };
+        let is_nested = |open: &Open| matches!(open.pairing, Pairing::Depth(_));
+        if rows.recording_since.is_none_or(|since| open.begin < since)
+            || is_nested(open)
+                && self.open[..place].iter().any(|outer| is_nested(outer) && outer.name == open.name)
+        {
+            return;
+        }
+        if whole.len() < MAX_WHOLE {
+            whole.push(self.task(open, end));
+        } else {
+            *lost += 1;
+        }
+    }
+
+    fn task(&self, open: &Open, end: u64) -> Task {
+        Task { pid: self.pid, tid: self.tid, name: open.name, during: open.begin..end.max(open.begin) }
+    }
+
+    pub fn open_tasks(&self) -> impl Iterator<Item = Task> {
+        self.open.iter().map(|open| self.task(open, u64::MAX))
     }
 
     /// Forgets the nested tasks from `depth` on, whose ends were lost.

@@ -14,8 +14,8 @@ use farprof_patch::{Hook, Plan, Symbols, Wanted};
 use farprof_unwind::ElfTables;
 use object::LittleEndian;
 
-use super::super::names::{Named, NamedFunctions};
 use super::lock;
+use crate::functions::{Named, NamedFunctions};
 
 /// Past this many files, those that no process uses are forgotten.
 const KEPT_FILES: usize = 256;

@@ -34,7 +34,7 @@ use self::maps::{Loaded, Maps};
 pub use self::region::Region;
 use self::tracee::Tracee;
 use super::EVERYWHERE;
-use super::names::NamedFunctions;
+use crate::functions::NamedFunctions;
 
 /// How long a program is held for the collector to set traps in it.
 const TRAP_PATIENCE: Duration = Duration::from_secs(5);

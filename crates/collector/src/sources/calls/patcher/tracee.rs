@@ -4,10 +4,8 @@
 //! to a gadget: a system call instruction, followed by code that ignores the result and resumes
 //! the program.
 
-use std::ffi::OsStr;
 use std::fs::{File, OpenOptions};
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::AtomicU64;
 
@@ -15,7 +13,6 @@ use anyhow::{Context, Result, bail, ensure};
 use farprof_sys::ptrace::{self, RegisterSet, Stopped};
 use farprof_sys::{arch, procfs};
 use memmap2::MmapRaw;
-use rustix::fs::Mode;
 
 use super::maps::Loaded;
 use crate::arch::{START_GADGET, START_GADGET_TARGET};
@@ -112,8 +109,10 @@ impl Tracee {
             let entry = self.step()?;
             let is_exec = entry.signed(arch::NUMBER_AT_STOP) == libc::SYS_execve;
             if is_exec {
-                self.open_memory()?;
-                ensure!(!self.raises_rights(entry.get(arch::ARGUMENTS[0])), "it is set-user-ID");
+                ensure!(
+                    !ptrace::exec_raises_rights(self.tid, entry.get(arch::ARGUMENTS[0])),
+                    "it is set-user-ID"
+                );
             } else if !is_launcher {
                 return Ok(false);
             }
@@ -123,21 +122,6 @@ impl Tracee {
                 return Ok(false);
             }
         }
-    }
-
-    /// The kernel gives a traced process no set-user-ID rights and no file capabilities.
-    fn raises_rights(&self, path_pointer: u64) -> bool {
-        let mut bytes = [0; libc::PATH_MAX as usize];
-        // The read is short where the mapping ends.
-        let _ = self.memory.as_ref().map(|memory| memory.read_at(&mut bytes, path_pointer));
-        let path = bytes.split(|byte| *byte == 0).next().unwrap_or_default();
-        let base = format!("/proc/{}/{}/", self.tid, if path.starts_with(b"/") { "root" } else { "cwd" });
-        let path = [base.as_bytes(), path].concat();
-        let path = OsStr::from_bytes(&path);
-        let has_bits =
-            |stat: rustix::fs::Stat| Mode::from_raw_mode(stat.st_mode).intersects(Mode::SUID | Mode::SGID);
-        rustix::fs::stat(path).is_ok_and(has_bits)
-            || rustix::fs::getxattr(path, "security.capability", &mut [0; 64]).is_ok()
     }
 
     pub fn open_memory(&mut self) -> Result<()> {

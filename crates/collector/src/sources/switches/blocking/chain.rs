@@ -9,12 +9,11 @@ use rustc_hash::FxHashMap;
 
 use super::holds::{Holds, LockHistory};
 use super::timeline::{Activity, Timeline, WrittenStack};
-use crate::MILLISECOND;
 use crate::waits::owners::{Held, Lock};
 use crate::waits::role::Role;
 
 /// Charges are added up over this long, which is then the precision of their times.
-const SLOT: u64 = 20 * MILLISECOND;
+const SLOT: u64 = farprof_wire::threading::BLOCKING_SLOT;
 const MAX_LINKS: usize = 16;
 /// About 20 ms of work. What is left of a batch then has no known holder.
 const MAX_STEPS: u32 = 400_000;

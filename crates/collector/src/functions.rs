@@ -1,4 +1,4 @@
-//! Finds the functions that `count-functions` names.
+//! Finds the functions that the user names, to count or to time them.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -29,9 +29,8 @@ pub struct Named {
 }
 
 impl NamedFunctions {
-    pub fn of(plan: &Plan) -> Self {
-        let asked =
-            plan.knobs.count_functions.iter().map(|name| (name.clone(), AtomicBool::new(false))).collect();
+    pub fn new(names: &[String], plan: &Plan) -> Self {
+        let asked = names.iter().map(|name| (name.clone(), AtomicBool::new(false))).collect();
         Self { asked, places: Places::on_target(&plan.naming, SYMBOL_MEMORY) }
     }
 
