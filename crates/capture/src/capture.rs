@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use farprof_elf::ProcessAddr;
+use farprof_elf::{ElfAddr, ProcessAddr};
 use farprof_unwind::{Cursor, Memory, Registers, StackCopy, Walker};
 use farprof_wire::{
     Flushed, Frame, LabelsId, Module, ModuleId, ModuleKind, ResultWriter, Sample, SeriesId, StackEnd,
@@ -13,6 +13,7 @@ use farprof_wire::{
 
 use crate::ahead::{Ahead, Batch};
 use crate::deep::{DeepStacks, HeldSample, Released};
+use crate::holes::Holes;
 use crate::unwinder::{CopyEnd, MAX_PRELOADED_FRAMES, Trail, Unwinder, preload};
 use crate::{
     AddressSpace, LiveStacks, LoadedModule, Loader, MappedFile, Origin, Rewriter, TaskEvent, Tasks, Walked,
@@ -65,10 +66,13 @@ pub struct Capture {
     pub kernel: ModuleId,
     /// Sees every stack that is unwound here.
     pub rewriter: Option<Rc<RefCell<dyn Rewriter>>>,
+    /// Set for a kernel whose registers of a thread in a system call lack the true stack pointer.
+    pub has_stale_stack_pointers: bool,
     unwinder: Unwinder,
     ahead: Ahead,
     /// `None` when no one can read the live threads.
     deep: Option<DeepStacks>,
+    holes: Holes,
     /// The last stack unwound, and a cursor for each of its user frames.
     unwound: Unwound,
     cursors: Vec<Cursor>,
@@ -84,6 +88,8 @@ impl Capture {
             unwinder: Unwinder::new(walker, marker(&mut writer, "[unknown]")),
             writer,
             rewriter: None,
+            has_stale_stack_pointers: false,
+            holes: Holes::default(),
             tasks: Tasks::default(),
             ahead: Ahead::default(),
             deep: live.then(DeepStacks::default),
@@ -113,6 +119,7 @@ impl Capture {
         {
             self.ahead.remapped(pid);
         }
+        self.holes.observe(event);
         self.tasks.apply(event, loader, &mut self.writer)
     }
 
@@ -148,6 +155,7 @@ impl Capture {
                     labels,
                     values: values.to_vec(),
                     frames,
+                    end: self.unwound.end,
                     beyond_anchor,
                     callee,
                 };
@@ -229,17 +237,41 @@ impl Capture {
                 self.unwound.end = end;
             }
             UserStack::Copied { registers, bytes } => {
+                if self.has_stale_stack_pointers
+                    && !stack_sample.kernel.is_empty()
+                    && let Some(leaf) = self.system_call_at(stack_sample.at.pid, registers)
+                {
+                    self.unwound.frames.push(leaf);
+                    self.unwound.end = StackEnd::NoStackPointer;
+                    return None;
+                }
                 let mut copy = self.unwinder.copy_of(registers, bytes);
                 let CopyEnd { end, missed } = self.walk_copy(stack_sample.at, registers, copy);
                 self.unwound.end = end;
+                // With no copy at all, the kernel is at work on the stack: it is taking a fault, or an exit.
+                let is_fillable =
+                    end == StackEnd::AbsentPage && (!bytes.is_empty() || stack_sample.kernel.is_empty());
+                if let Some(missed) = missed.filter(|_| is_fillable) {
+                    self.holes.found(stack_sample.at, copy, missed);
+                }
                 self.ensure_frame();
                 // Callers that are read later would not be rewritten to match.
                 let is_native =
                     !self.rewrite(stack_sample.at, false, registers, stack_sample.user_chain, &mut copy);
-                return missed.filter(|_| is_native);
+                return missed.filter(|_| is_native && !bytes.is_empty());
             }
         }
         None
+    }
+
+    /// The frame of a thread that is just past x86-64's `syscall`. Other ways into the kernel save all registers.
+    fn system_call_at(&self, pid: u32, registers: &Registers) -> Option<Frame> {
+        let pc = registers.get(self.unwinder.walker.arch.program_counter())?;
+        let (module, address) = self.tasks.space(pid)?.find(ProcessAddr(pc))?;
+        let before = module.elf().and_then(|elf| elf.bytes_from(ElfAddr(address.0.checked_sub(2)?)));
+        before
+            .is_none_or(|code| code.starts_with(&[0x0f, 0x05]))
+            .then_some(Frame { module: module.id, address: address.0 })
     }
 
     fn rewrite(
@@ -286,16 +318,17 @@ impl Capture {
         }
     }
 
-    /// Reads the outer frames of the threads whose samples are held. Call it just after taking
+    /// Fills holes in stacks, and reads the outer frames of the threads whose samples are held. Call it just after taking
     /// in samples. Returns the mean time until it should be called again, to be jittered.
     pub fn read_live_stacks(&mut self, live: &mut impl LiveStacks) -> Option<u64> {
         let (tasks, unwinder, now) = (&self.tasks, &mut self.unwinder, live.now());
+        let prompt = self.holes.fill(now, live);
         let pause = self.deep.as_mut()?.read_all(now, |pid, tid, anchor| {
             let callers = unwinder.callers_of(anchor, tasks.space(pid)?, &mut live.of_runnable(pid, tid)?);
             Some((live.now(), callers))
         });
         self.with_deep(|deep| deep.release_old(now));
-        pause
+        pause.into_iter().chain(prompt).min()
     }
 
     /// Writes every held sample. Call it before the last flush.
@@ -318,7 +351,7 @@ impl Capture {
         let Some(deep) = &mut self.deep else { return };
         change(deep);
         for Released { sample, inferred } in deep.take_released() {
-            let end = if inferred.is_some() { StackEnd::Complete } else { StackEnd::CopyExhausted };
+            let end = if inferred.is_some() { StackEnd::Complete } else { sample.end };
             let stack = self.writer.stack(end, sample.frames.iter().rev());
             let inferred_frames = inferred.unwrap_or(0) as u32;
             let written =

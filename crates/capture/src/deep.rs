@@ -11,8 +11,10 @@
 //!
 //! Every other held sample goes out as cut.
 
+use std::ops::Range;
+
 use farprof_unwind::{Cursor, Memory};
-use farprof_wire::{Frame, LabelsId, SeriesId, ThreadId};
+use farprof_wire::{Frame, LabelsId, SeriesId, StackEnd, ThreadId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Moment;
@@ -34,6 +36,8 @@ const MAX_HELD_FRAMES: usize = 1 << 18;
 pub trait LiveStacks {
     /// `None` unless the thread is running or waiting for a CPU.
     fn of_runnable(&mut self, pid: u32, tid: u32) -> Option<impl Memory>;
+    /// Reads a thread's memory, so that its pages are mapped. Returns whether it could.
+    fn touch(&mut self, tid: u32, pages: Range<u64>) -> bool;
     /// The time, on the samples' clock.
     fn now(&self) -> u64;
 }
@@ -46,6 +50,8 @@ pub(crate) struct HeldSample {
     pub values: Vec<u64>,
     /// Innermost first.
     pub frames: Vec<Frame>,
+    /// Why they end, unless more are inferred.
+    pub end: StackEnd,
     /// How many of the frames lie outside the anchor.
     pub beyond_anchor: usize,
     /// The start of the function that the anchor was calling, or zero.
@@ -285,7 +291,17 @@ mod tests {
             deep.hold(
                 KEY,
                 ANCHOR,
-                HeldSample { at, thread, series, labels, values, frames, beyond_anchor: 0, callee },
+                HeldSample {
+                    at,
+                    thread,
+                    series,
+                    labels,
+                    values,
+                    frames,
+                    end: StackEnd::CopyExhausted,
+                    beyond_anchor: 0,
+                    callee,
+                },
             );
             if read_after(index) {
                 let frame = Frame { module: ModuleId(0), address: *caller };

@@ -6,6 +6,7 @@
 mod ahead;
 mod capture;
 mod deep;
+mod holes;
 mod module;
 pub mod perf;
 mod rewriter;

@@ -1,13 +1,17 @@
 //! The unwind rules that one thread of ours has looked up.
 
+use std::ops::Range;
+use std::sync::Arc;
+
 use farprof_elf::ElfAddr;
-use farprof_unwind::Rule;
-use rustc_hash::FxHashMap;
+use farprof_unwind::{Followed, Rule, Way};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::LoadedModule;
 
 /// About 4 MB. Past this many addresses, the cache starts afresh.
 const MAX_ADDRESSES: usize = 440_000;
+const ADDRESS_BYTES: usize = 8;
 
 /// Look-ups are bound by cache misses, so entries are small: few rules are distinct.
 #[derive(Default)]
@@ -17,6 +21,7 @@ pub(crate) struct Rules {
     addresses: usize,
     distinct: Vec<Rule>,
     distinct_numbers: FxHashMap<Rule, u32>,
+    distinct_followed: FxHashSet<Arc<Followed>>,
 }
 
 #[derive(Default)]
@@ -24,6 +29,10 @@ struct ModuleRules {
     /// By the address's offset from the module's first.
     numbers: FxHashMap<u32, u32>,
     had_debug_frame: bool,
+    /// By the program counter, whether it is a return address, and the way.
+    followed: FxHashMap<(u64, bool, Way), Option<Arc<Followed>>>,
+    /// The functions whose tables may be wrong.
+    doubted: Vec<Range<ElfAddr>>,
 }
 
 impl Rules {
@@ -39,8 +48,8 @@ impl Rules {
         }
     }
 
-    #[cold]
-    fn add(&mut self, module: &LoadedModule, address: ElfAddr, key: Option<u32>) -> Rule {
+    /// The module's own part, once there is room for more.
+    fn of(&mut self, module: &LoadedModule) -> &mut ModuleRules {
         if self.addresses >= MAX_ADDRESSES {
             *self = Self::default();
         }
@@ -52,13 +61,67 @@ impl Rules {
         if known.had_debug_frame != had_debug_frame {
             *known = ModuleRules { had_debug_frame, ..ModuleRules::default() };
         }
-        let rule = module.rule(address);
+        known
+    }
+
+    #[cold]
+    fn add(&mut self, module: &LoadedModule, address: ElfAddr, key: Option<u32>) -> Rule {
+        let mut rule = module.rule(address);
+        let doubted = &mut self.of(module).doubted;
+        if matches!(rule, Rule::Simple { .. } | Rule::General)
+            && doubted.iter().any(|bounds| bounds.contains(&address))
+        {
+            rule = Rule::Doubtful;
+        } else if let Rule::Simple {
+            from_frame_pointer: false, cfa_offset: ..=8, frame_pointer_slot: 0, ..
+        } = rule
+            && let Some(bounds) = module.tables().and_then(|tables| tables.with_bare_table(address))
+        {
+            doubted.push(bounds);
+            rule = Rule::Doubtful;
+        }
         let number = *self.distinct_numbers.entry(rule).or_insert_with(|| {
             self.distinct.push(rule);
             self.distinct.len() as u32 - 1
         });
-        known.numbers.extend(key.map(|key| (key, number)));
+        self.modules[module.id.0 as usize].numbers.extend(key.map(|key| (key, number)));
         self.addresses += 1;
         rule
+    }
+
+    /// As [`farprof_unwind::ElfTables::follow`].
+    pub fn followed(
+        &mut self,
+        module: &LoadedModule,
+        pc: ElfAddr,
+        is_return_address: bool,
+        way: Way,
+    ) -> Option<Followed> {
+        let (tables, key) = (module.tables()?, (pc.0, is_return_address, way));
+        if let Some(known) = self.of(module).followed.get(&key) {
+            return known.as_deref().copied();
+        }
+        let followed = tables.follow(pc, is_return_address, way);
+        let shared = followed.map(|followed| {
+            self.distinct_followed.get(&followed).cloned().unwrap_or_else(|| {
+                let new = Arc::new(followed);
+                self.distinct_followed.insert(new.clone());
+                self.addresses += size_of::<Followed>() / ADDRESS_BYTES;
+                new
+            })
+        });
+        self.of(module).followed.insert(key, shared);
+        self.addresses += size_of_val(&key) / ADDRESS_BYTES + 1;
+        followed
+    }
+
+    /// From now on, the instructions of the function at `address` go before its table.
+    pub fn doubt(&mut self, module: &LoadedModule, address: ElfAddr) -> Option<()> {
+        let (bounds, known) = (module.tables()?.function_bounds(address)?, self.of(module));
+        known
+            .numbers
+            .retain(|key, _| !bounds.contains(&ElfAddr(module.first_address.0.wrapping_add((*key).into()))));
+        known.doubted.push(bounds);
+        Some(())
     }
 }

@@ -2,10 +2,11 @@
 //!
 //! The kernel reports no unmapping, so a mapping stands until another covers it.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use farprof_elf::{ElfAddr, ProcessAddr};
-use farprof_unwind::{Arch, Binary, Code, Rule};
+use farprof_unwind::{Arch, Binary, Code, Cursor, Followed, Rule, Way, is_planted};
 use farprof_wire::Frame;
 
 use crate::rules::Rules;
@@ -29,6 +30,15 @@ struct Mapping {
 /// Sorted, with no overlap. A forked child shares its parent's list until either changes it.
 #[derive(Clone, Default)]
 pub struct AddressSpace(Arc<Vec<Mapping>>);
+
+/// What a second look at the last frames of a walk has found.
+pub(crate) enum Review {
+    Sound,
+    /// A table is now in doubt, so a new walk may go further.
+    Doubted,
+    /// The frame with this index is a fiber's first. Those after it are garbage.
+    Entry(usize, Frame),
+}
 
 impl AddressSpace {
     pub fn map(&mut self, mapped: &MappedFile, module: &Arc<LoadedModule>) {
@@ -108,12 +118,32 @@ impl AddressSpace {
             .map(|(module, address, _)| (module, address))
     }
 
+    /// The lowest address of `range` that is in a module, with that module and its address there.
+    pub fn first_within(
+        &self,
+        range: Range<ProcessAddr>,
+    ) -> Option<(ProcessAddr, &Arc<LoadedModule>, ElfAddr)> {
+        let first = self.0.get(self.0.partition_point(|mapping| mapping.end <= range.start))?;
+        let start = first.start.max(range.start);
+        (start < range.end && first.origin.is_none())
+            .then(|| (start, &first.module, first.address_of(start.0)))
+    }
+
     /// Each piece's start, with its module and the module's address there.
     pub fn modules(&self) -> impl Iterator<Item = (ProcessAddr, &Arc<LoadedModule>, ElfAddr)> {
         self.0
             .iter()
             .filter(|mapping| mapping.origin.is_none())
             .map(|mapping| (mapping.start, &mapping.module, mapping.address_of(mapping.start.0)))
+    }
+
+    /// Whether a thread that is at `pc` runs 32-bit code. Generated code is as wide as the lowest file's.
+    pub(crate) fn is_narrow(&self, pc: u64) -> bool {
+        let mut files = mapping_at(&self.0, pc)
+            .into_iter()
+            .chain(self.0.iter())
+            .filter_map(|mapping| mapping.module.elf());
+        files.next().is_some_and(|elf| Arch::of(elf.machine).is_some_and(|arch| arch.word_bytes() < 8))
     }
 
     pub(crate) fn code<'a>(&'a self, arch: Arch, rules: &'a mut Rules) -> SpaceCode<'a> {
@@ -167,6 +197,38 @@ impl<'a> SpaceCode<'a> {
         self.last = Some(mapping);
         mapping.find(address)
     }
+
+    /// Compares the tables of `frames`, which ended a walk in an unusual way, with their instructions.
+    #[cold]
+    pub fn review(&mut self, frames: &[Cursor]) -> Review {
+        for (index, at) in frames.iter().enumerate() {
+            let Some((module, address, 0)) = self.find(at.address()) else { continue };
+            let rule = self.rules.at(module, address);
+            let is_go = || module.tables().and_then(|tables| tables.go()?.function(address.0)).is_some();
+            if !matches!(rule, Rule::Simple { .. } | Rule::General) || is_go() {
+                continue;
+            }
+            // Its rule is that of whatever code lies before it.
+            if index > 0
+                && rule != Rule::General
+                && !at.interrupted
+                && is_planted(self.arch, at.pc, self)
+                && let Some((frame, _)) = self.locate(at.pc)
+            {
+                return Review::Entry(index, frame);
+            }
+            let is_trampoline =
+                self.followed(at, Way::FromEntry).is_some_and(|followed| followed.is_outermost());
+            let is_confirmed =
+                self.followed(at, Way::ToReturn).and_then(|followed| followed.confirms(self.arch, rule));
+            if !is_confirmed.unwrap_or(rule != Rule::General && !is_trampoline)
+                && self.rules.doubt(module, address).is_some()
+            {
+                return Review::Doubted;
+            }
+        }
+        Review::Sound
+    }
 }
 
 impl Code for SpaceCode<'_> {
@@ -188,6 +250,16 @@ impl Code for SpaceCode<'_> {
     fn binary(&mut self, address: u64) -> Option<(&dyn Binary, u64)> {
         let (module, address, _) = self.find(address)?;
         Some((module.tables()?, address.0))
+    }
+
+    fn followed(&mut self, at: &Cursor, way: Way) -> Option<Followed> {
+        let (module, address, 0) = self.find(at.address())? else { return None };
+        self.rules.followed(
+            module,
+            ElfAddr(address.0.wrapping_add((!at.interrupted).into())),
+            !at.interrupted,
+            way,
+        )
     }
 }
 

@@ -1,12 +1,16 @@
 //! Walks user stacks in an address space. Each thread of ours that unwinds has one.
 
-use farprof_unwind::{Binary, Code, Cursor, End, Memory, Registers, Rule, StackCopy, Walker};
+use farprof_unwind::{Binary, Code, Cursor, End, Followed, Memory, Registers, Rule, StackCopy, Walker, Way};
 use farprof_wire::{Frame, StackEnd};
 
 use crate::AddressSpace;
+use crate::holes;
 use crate::rules::Rules;
+use crate::space::Review;
 
 pub(crate) const MAX_PRELOADED_FRAMES: usize = 128;
+/// A wrong table leads to garbage, which ends a walk within so many frames.
+const REVIEWED_FRAMES: usize = 4;
 
 pub(crate) struct Unwinder {
     pub walker: Walker,
@@ -61,11 +65,15 @@ impl<C: Code> Code for WithRules<'_, C> {
     fn binary(&mut self, address: u64) -> Option<(&dyn Binary, u64)> {
         self.code.binary(address)
     }
+
+    fn followed(&mut self, at: &Cursor, way: Way) -> Option<Followed> {
+        self.code.followed(at, way)
+    }
 }
 
 fn stack_end(end: End) -> StackEnd {
     match end {
-        End::Complete => StackEnd::Complete,
+        End::Complete | End::Entry => StackEnd::Complete,
         End::OutOfStack => StackEnd::CopyExhausted,
         End::NoUnwindInfo => StackEnd::NoUnwindInfo,
         End::Unmapped => StackEnd::Unmapped,
@@ -100,8 +108,26 @@ impl Unwinder {
     ) -> CopyEnd {
         let mut memory = WatchedCopy { copy, missed: None };
         let end = self.walk(space, registers, &mut memory, trail);
-        let exhausted = end == StackEnd::CopyExhausted && !copy.bytes.is_empty();
-        CopyEnd { end, missed: memory.missed.filter(|missed| exhausted && *missed > copy.start) }
+        let missed = memory.missed.filter(|missed| end == StackEnd::CopyExhausted && *missed >= copy.start);
+        let is_hole = missed.is_some_and(|missed| holes::is_hole(copy, missed));
+        CopyEnd { end: if is_hole { StackEnd::AbsentPage } else { end }, missed }
+    }
+
+    /// The walker for a thread that is at `pc` and `sp`, if it runs 32-bit code. With it come the holders of
+    /// its registers.
+    #[inline]
+    fn narrow(&self, space: &AddressSpace, pc: u64, sp: u64) -> Option<(Walker, &'static [u16])> {
+        let (arch, holders) =
+            self.walker.arch.narrow().filter(|_| (pc | sp) >> 32 == 0 && space.is_narrow(pc))?;
+        Some((Walker::new(arch, self.walker.max_frames), holders))
+    }
+
+    #[inline]
+    fn narrowed(&self, space: &AddressSpace, registers: &Registers) -> Option<(Walker, Registers)> {
+        let arch = self.walker.arch;
+        let (walker, holders) =
+            self.narrow(space, registers.get(arch.program_counter())?, registers.get(arch.stack_pointer())?)?;
+        Some((walker, registers.narrowed(holders)))
     }
 
     pub fn walk(
@@ -111,14 +137,36 @@ impl Unwinder {
         memory: &mut impl Memory,
         Trail { frames, cursors }: Trail,
     ) -> StackEnd {
-        let first = cursors.len();
+        let (first_frame, first) = (frames.len(), cursors.len());
         let end = space.map_or(End::Unmapped, |space| {
-            let code = &mut space.code(self.walker.arch, &mut self.rules);
-            let end = self.walker.walk(registers, code, memory, |frame, cursor| {
-                frames.push(frame);
-                cursors.push(*cursor);
-            });
-            let has_link = registers.get(self.walker.arch.return_address()).is_some();
+            let narrow = self.narrowed(space, registers);
+            let (walker, registers) =
+                narrow.as_ref().map_or((self.walker, registers), |narrow| (narrow.0, &narrow.1));
+            let code = &mut space.code(walker.arch, &mut self.rules);
+            // Each turn but the last puts another function in doubt.
+            let end = loop {
+                let end = walker.walk(registers, code, memory, |frame, cursor| {
+                    frames.push(frame);
+                    cursors.push(*cursor);
+                });
+                let reviewed = first.max(cursors.len().saturating_sub(REVIEWED_FRAMES));
+                // A long stack that outgrows its copy is no sign of a fault.
+                if matches!(end, End::Complete | End::TooDeep) || end == End::OutOfStack && reviewed > first {
+                    break end;
+                }
+                let (kept, entry) = match code.review(&cursors[reviewed..]) {
+                    Review::Sound => break end,
+                    Review::Doubted => (first, None),
+                    Review::Entry(index, frame) => (reviewed + index + 1, Some(frame)),
+                };
+                cursors.truncate(kept);
+                frames.truncate(first_frame + kept - first);
+                if let Some((last, entry)) = frames.last_mut().zip(entry) {
+                    *last = entry;
+                    break End::Entry;
+                }
+            };
+            let has_link = registers.get(walker.arch.return_address()).is_some();
             let ([leaf], false) = (&cursors[first..], has_link) else { return end };
             self.walker.past_lost_caller(leaf, code, memory).map_or(end, |outer| {
                 frames.push(self.unknown);
@@ -137,8 +185,9 @@ impl Unwinder {
         Trail { frames, cursors }: Trail,
         rule_at: &dyn Fn(u64) -> Option<Rule>,
     ) -> StackEnd {
-        let code = &mut WithRules { code: space.code(self.walker.arch, &mut self.rules), rule_at };
-        stack_end(self.walker.walk(registers, code, memory, |frame, cursor| {
+        let (walker, registers) = &self.narrowed(space, registers).unwrap_or((self.walker, *registers));
+        let code = &mut WithRules { code: space.code(walker.arch, &mut self.rules), rule_at };
+        stack_end(walker.walk(registers, code, memory, |frame, cursor| {
             frames.push(frame);
             cursors.push(*cursor);
         }))
@@ -173,9 +222,10 @@ impl Unwinder {
         space: &AddressSpace,
         memory: &mut impl Memory,
     ) -> Option<Vec<Frame>> {
-        let (mut frames, code) = (Vec::new(), &mut space.code(self.walker.arch, &mut self.rules));
-        let end = self.walker.resume(anchor, code, memory, |frame, _| frames.push(frame));
+        let walker = self.narrow(space, anchor.pc, anchor.sp).map_or(self.walker, |narrow| narrow.0);
+        let (mut frames, code) = (Vec::new(), &mut space.code(walker.arch, &mut self.rules));
+        let end = walker.resume(anchor, code, memory, |frame, _| frames.push(frame));
         // Memory that a returned frame left behind often holds a zero, which would pass for the root.
-        (end == End::Complete && frames.len() > 1).then(|| frames.split_off(1))
+        (matches!(end, End::Complete | End::Entry) && frames.len() > 1).then(|| frames.split_off(1))
     }
 }

@@ -24,7 +24,16 @@ pub enum ElfError {
 pub enum Machine {
     X86_64,
     Aarch64,
+    /// 32-bit x86.
+    X86,
     Other,
+}
+
+impl Machine {
+    /// Whether it is one of those whose runtimes' structures are known.
+    pub fn is_64_bit(self) -> bool {
+        matches!(self, Self::X86_64 | Self::Aarch64)
+    }
 }
 
 enum Bytes {
@@ -104,6 +113,7 @@ impl Elf {
         let machine = match header.e_machine(endian) {
             elf::EM_X86_64 if header.is_type_64() => Machine::X86_64,
             elf::EM_AARCH64 if header.is_type_64() => Machine::Aarch64,
+            elf::EM_386 => Machine::X86,
             _ => Machine::Other,
         };
         let architecture = match header.e_machine(endian) {

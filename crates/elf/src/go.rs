@@ -82,7 +82,7 @@ fn is_text_section_map(elf: &Elf, module: &[u8], offset: usize, text: u64) -> Op
 impl Elf {
     /// Whether it has Go's runtime, for an architecture that can be unwound.
     pub fn is_go(&self) -> bool {
-        self.machine != Machine::Other && self.section(".go.buildinfo").is_some()
+        self.machine.is_64_bit() && self.section(".go.buildinfo").is_some()
     }
 }
 
@@ -174,7 +174,7 @@ impl<'a> GoFunction<'a> {
         let next = || self.table.function(self.range.end)?.name();
         let is_affected = match self.table.elf.machine {
             Machine::X86_64 => true,
-            Machine::Aarch64 | Machine::Other => false,
+            Machine::Aarch64 | Machine::X86 | Machine::Other => false,
         };
         is_affected
             && address.wrapping_add(1) == self.range.end
@@ -209,7 +209,7 @@ impl<'a> GoFunction<'a> {
         let unit = match self.table.elf.machine {
             Machine::X86_64 => 1,
             Machine::Aarch64 => 4,
-            Machine::Other => return None,
+            Machine::X86 | Machine::Other => return None,
         };
         let (mut value, mut end) = (-1i32, self.range.start);
         Some(std::iter::from_fn(move || {

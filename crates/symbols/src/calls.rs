@@ -14,7 +14,10 @@ pub enum Target {
 pub fn targets(machine: Machine, start: u64, code: &[u8]) -> Vec<Target> {
     let at = |offset: usize| start.wrapping_add(offset as u64);
     match machine {
-        Machine::X86_64 => (0..code.len()).filter_map(|offset| x86(at(offset), &code[offset..])).collect(),
+        // 32-bit x86 has direct calls and jumps in the same form.
+        Machine::X86_64 | Machine::X86 => {
+            (0..code.len()).filter_map(|offset| x86(at(offset), &code[offset..])).collect()
+        }
         Machine::Aarch64 => {
             (0..code.len()).step_by(4).filter_map(|offset| arm(at(offset), &code[offset..])).collect()
         }

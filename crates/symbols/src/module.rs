@@ -38,7 +38,7 @@ enum Function<'a> {
     Go(GoFunction<'a>),
     Listed(Entry<'a>),
     Stub(Range<u64>),
-    /// Known from the unwind tables, and perhaps named by a symbol with no size.
+    /// Known from the unwind tables or from its instructions, and perhaps named by a symbol with no size.
     Unwound(Range<u64>, Option<Entry<'a>>),
 }
 
@@ -223,16 +223,36 @@ impl ModuleSymbols {
         }
         let unwind = self.unwind.get_or_init(|| ElfTables::new(self.binary.clone()?));
         let Some(bounds) = unwind.as_ref().and_then(|tables| tables.function_bounds(ElfAddr(address))) else {
-            // Among exports, the next symbol says nothing of where this one ends.
-            let mut complete = self.tables.iter().filter(|table| table.is_complete);
-            return complete.find_map(|table| table.label(address)).map(Function::Listed);
-        };
-        let label_at = |start: u64| {
-            self.tables.iter().filter_map(|table| table.label(start)).find(|label| label.range.start == start)
+            return self.without_tables(
+                address,
+                unwind.as_ref().and_then(|tables| tables.likely_bounds(ElfAddr(address))),
+            );
         };
         // The tables of a signal trampoline start a byte before it.
-        let label = label_at(bounds.start.0).or_else(|| label_at(bounds.start.0 + 1));
+        let label = self.label_at(bounds.start.0).or_else(|| self.label_at(bounds.start.0 + 1));
         Some(Function::Unwound(bounds.start.0..bounds.end.0, label))
+    }
+
+    fn label_at(&self, start: u64) -> Option<Entry<'_>> {
+        self.tables.iter().filter_map(|table| table.label(start)).find(|label| label.range.start == start)
+    }
+
+    /// A function that has no size in any table. `likely` are its bounds by its instructions.
+    fn without_tables(&self, address: u64, likely: Option<Range<ElfAddr>>) -> Option<Function<'_>> {
+        let likely = likely.map(|likely| {
+            self.tables
+                .iter()
+                .fold(likely.start.0..likely.end.0, |bounds, table| table.narrow(bounds, address))
+        });
+        // Assembly has local labels within its functions too.
+        let head = likely.as_ref().and_then(|likely| self.label_at(likely.start));
+        // Among exports, the next symbol says nothing of where this one ends.
+        let nearest =
+            self.tables.iter().filter(|table| table.is_complete).find_map(|table| table.label(address));
+        match nearest {
+            Some(nearest) if head.is_none() => Some(Function::Listed(nearest)),
+            _ => Some(Function::Unwound(likely?, head)),
+        }
     }
 
     fn slot_name(&self, slot: u64) -> Option<Arc<str>> {
@@ -343,10 +363,8 @@ impl Lookup for ModuleSymbols {
                 Some(Symbol { start: slot, size: 8, name: Some(self.slot_name(slot)?), owner: None })
             }
         };
-        // 32-bit x86 encodes direct calls and jumps in the same way.
-        let machine = if self.architecture() == Some("i686") { Machine::X86_64 } else { self.machine };
         let variables = self.tables.iter().flat_map(|table| table.variables_of(start, code));
-        targets(machine, start, code).into_iter().filter_map(callee).chain(variables).collect()
+        targets(self.machine, start, code).into_iter().filter_map(callee).chain(variables).collect()
     }
 
     fn describe_source(&self, span: &mut SourceSpan) {

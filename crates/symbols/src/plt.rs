@@ -39,7 +39,7 @@ impl Plt {
             for name in [".plt", ".plt.sec", ".plt.got", ".iplt"] {
                 let Some(section) = file.section_by_name(name) else { continue };
                 // The short form on x86-64 is a jump and two bytes of padding.
-                let is_short = matches!(section.data(), Ok([0xff, 0x25, _, _, _, _, 0x66, 0x90, ..]));
+                let is_short = matches!(section.data(), Ok([0xff, 0x25 | 0xa3, _, _, _, _, 0x66, 0x90, ..]));
                 let addresses = section.address()..section.address().saturating_add(section.size());
                 sections.push((addresses, if is_short { 8 } else { 16 }));
             }
@@ -52,7 +52,7 @@ impl Plt {
         let (section, size) = self.sections.iter().find(|(section, _)| section.contains(&address))?;
         match self.elf.machine {
             // Other machines' stubs are divided evenly too, but get no names: `targets` cannot decode them.
-            Machine::X86_64 | Machine::Other => {
+            Machine::X86_64 | Machine::X86 | Machine::Other => {
                 let start = address - (address - section.start) % size;
                 Some(start..start.saturating_add(*size).min(section.end))
             }
@@ -78,9 +78,23 @@ impl Plt {
     /// The slot that the code in `stub` jumps through.
     pub fn slot_in(&self, stub: Range<u64>) -> Option<u64> {
         let code = self.elf.bytes_from(ElfAddr(stub.start))?.get(..(stub.end - stub.start) as usize)?;
+        if self.elf.machine == Machine::X86 {
+            return self.x86_slot(code);
+        }
         targets(self.elf.machine, stub.start, code).into_iter().find_map(|target| match target {
             Target::Slot(slot) => Some(slot),
             Target::Code(_) => None,
+        })
+    }
+
+    /// A 32-bit stub names its slot outright, or by its distance from the GOT.
+    fn x86_slot(&self, stub: &[u8]) -> Option<u64> {
+        let got =
+            || self.elf.section(".got.plt").or_else(|| self.elf.section(".got")).map(|got| got.address.0);
+        stub.windows(6).find_map(|bytes| match *bytes {
+            [0xff, 0x25, a, b, c, d] => Some(u32::from_le_bytes([a, b, c, d]).into()),
+            [0xff, 0xa3, a, b, c, d] => got()?.checked_add_signed(i32::from_le_bytes([a, b, c, d]).into()),
+            _ => None,
         })
     }
 

@@ -146,6 +146,20 @@ impl SymbolTable {
         is_nearest.then_some(Entry { range: label.start..end, table: self, among: &self.labels, address })
     }
 
+    /// The part of `bounds` around `address` that reaches into no function with a size, and across no global label.
+    pub fn narrow(&self, bounds: Range<u64>, address: u64) -> Range<u64> {
+        let labels = self.labels.before(bounds.end).take_while(|label| label.start > bounds.start);
+        let global = labels.filter(|label| label.value & LOCAL == 0).map(|label| label.start);
+        let sized = [
+            self.sized.before(address).next().map(|before| before.end()),
+            self.sized.after(address).map(|after| after.start),
+        ];
+        global.chain(sized.into_iter().flatten()).fold(bounds.clone(), |bounds, edge| match edge <= address {
+            true => bounds.start.max(edge)..bounds.end,
+            false => bounds.start..bounds.end.min(edge),
+        })
+    }
+
     /// Leaves out the pieces that a compiler split from a function, and the resolvers of indirect ones.
     pub fn entries(&self, wanted: impl Fn(&str) -> bool) -> Vec<(String, u64)> {
         let Ok(object::File::Elf64(file)) = self.elf.object() else { return Vec::new() };

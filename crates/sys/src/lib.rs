@@ -14,6 +14,7 @@ pub mod ring;
 mod run_clock;
 pub mod shared;
 pub mod signals;
+pub mod stale_stack_pointer;
 pub mod stop;
 pub mod tracefs;
 pub mod tracer;

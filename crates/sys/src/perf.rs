@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, RawFd};
 
 use farprof_log::Logged;
 pub use perf_event_open_sys::bindings::{self as abi, perf_event_attr as Attr};
@@ -15,6 +15,8 @@ pub enum Watch {
     Thread(u32),
     /// Whatever runs on the event's CPU.
     Everything,
+    /// Whatever runs there of the control group whose directory is open as this descriptor.
+    Group(RawFd),
 }
 
 /// What an event has counted, with all that inherited it. Zero where `read_format` lacks the field.
@@ -79,15 +81,16 @@ impl Event {
     ) -> io::Result<Self> {
         let leader = leader.map_or(-1, |leader| leader.file.as_raw_fd());
         let mut attr = Attr { size: size_of::<Attr>() as u32, ..*attr };
-        let pid = match watch {
-            Watch::ThisThread => 0,
-            Watch::Thread(tid) => tid as i32,
-            Watch::Everything => -1,
+        let (pid, flags) = match watch {
+            Watch::ThisThread => (0, 0),
+            Watch::Thread(tid) => (tid as i32, 0),
+            Watch::Everything => (-1, 0),
+            Watch::Group(directory) => (directory, abi::PERF_FLAG_PID_CGROUP.into()),
         };
         let cpu = cpu.map_or(-1, |cpu| cpu as i32);
         let (kind, config) = (attr.type_, attr.config);
         // SAFETY: `attr` is a whole structure of the size that it states.
-        let fd = checked(unsafe { perf_event_open_sys::perf_event_open(&mut attr, pid, cpu, leader, 0) })
+        let fd = checked(unsafe { perf_event_open_sys::perf_event_open(&mut attr, pid, cpu, leader, flags) })
             .logged(format_args!(
                 "open perf event type {kind}, config {config:#x} on pid {pid}, CPU {cpu}"
             ))?;

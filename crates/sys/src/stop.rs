@@ -66,6 +66,14 @@ impl Stop {
         self.set.get(arch::place_of(number))
     }
 
+    /// The same for a thread of either width. A 32-bit one has only the low halves of some.
+    pub fn any_register(&self, number: u16) -> Option<u64> {
+        match self.set.is_32_bit() {
+            true => arch::narrow_place_of(number).map(|place| self.set.get(place)),
+            false => Some(self.register(number)),
+        }
+    }
+
     /// The call that the thread is returning from, if it is `wanted`. The first argument that `wanted`
     /// sees may be wrong, since on some architectures the result has replaced it.
     pub fn finished_call(&self, wanted: impl Fn(&SystemCall) -> bool) -> Option<SystemCall> {

@@ -8,8 +8,9 @@ use farprof_elf::{Elf, ElfAddr, GoTable};
 use gimli::{BaseAddresses, UnwindSection};
 
 use crate::arch::Call;
+use crate::follow::{self, Functions};
 use crate::tables::{Bytes, each_function};
-use crate::{Arch, Binary, IndexEntry, Placed, Rule, Tables};
+use crate::{Arch, Binary, Followed, IndexEntry, Placed, Rule, Tables, Way};
 
 const MAX_DEBUG_FRAME_BYTES: u64 = 64 << 20;
 
@@ -21,6 +22,7 @@ pub struct ElfTables {
     debug_frame: Vec<u8>,
     index: Vec<IndexEntry>,
     go: Option<GoTable>,
+    without_tables: Functions,
 }
 
 impl ElfTables {
@@ -38,8 +40,16 @@ impl ElfTables {
             .unwrap_or_default();
 
         let (debug_frame, go) = (Self::debug_frame_of(&elf), GoTable::find(&elf));
-        let mut tables =
-            Self { elf, arch, eh_frame_hdr, eh_frame, debug_frame: Vec::new(), index: Vec::new(), go };
+        let mut tables = Self {
+            elf,
+            arch,
+            eh_frame_hdr,
+            eh_frame,
+            debug_frame: Vec::new(),
+            index: Vec::new(),
+            go,
+            without_tables: Functions::default(),
+        };
         if !has_search_table {
             tables.index = tables.index_of(tables.tables().eh_frame(), &tables.tables().bases(), false);
         }
@@ -93,6 +103,49 @@ impl ElfTables {
 
     pub fn function_bounds(&self, address: ElfAddr) -> Option<Range<ElfAddr>> {
         self.tables().function_bounds(address.0).map(|bounds| ElfAddr(bounds.start)..ElfAddr(bounds.end))
+    }
+
+    /// The likely bounds of a function that the tables lack, from its instructions and those that call it.
+    pub fn likely_bounds(&self, address: ElfAddr) -> Option<Range<ElfAddr>> {
+        let holds = |range: &Range<u64>| range.contains(&address.0);
+        let text =
+            self.elf.section(".text").map(|text| text.address.0..text.address.0.saturating_add(text.size));
+        let segments = self.elf.segments.iter().filter(|segment| segment.executable);
+        let segments =
+            segments.map(|segment| segment.address.0..segment.address.0.saturating_add(segment.file_size));
+        let bounds =
+            self.without_tables.around(self, text.into_iter().chain(segments).find(holds)?, address.0)?;
+        Some(ElfAddr(bounds.start)..ElfAddr(bounds.end))
+    }
+
+    /// What the instructions say of the frame at `pc`. It takes up to a millisecond, so cache it.
+    pub fn follow(&self, pc: ElfAddr, is_return_address: bool, way: Way) -> Option<Followed> {
+        let address = ElfAddr(pc.0.wrapping_sub(is_return_address.into()));
+        // Go's own table is right, but for the functions that switch stacks. No rule fits those.
+        if self.go.as_ref().is_some_and(|go| go.function(address.0).is_some()) {
+            return None;
+        }
+        match way {
+            Way::ToReturn => follow::to_return(self, pc.0, is_return_address),
+            Way::FromEntry => {
+                let known = self.function_bounds(address);
+                let is_known = known.is_some();
+                follow::from_entry(
+                    self,
+                    known.or_else(|| self.likely_bounds(address))?.start.0,
+                    pc.0,
+                    is_known,
+                )
+            }
+        }
+    }
+
+    /// The bounds of the function at `address`, if it makes a frame although its table says nothing. That
+    /// is assembly with only `.cfi_startproc` and `.cfi_endproc`.
+    pub fn with_bare_table(&self, address: ElfAddr) -> Option<Range<ElfAddr>> {
+        let bounds = self.tables().function(address.0)?.bounds_if_bare()?;
+        let code = self.bytes_from(bounds.start)?.get(..(bounds.end - bounds.start) as usize)?;
+        follow::has_prologue(self.arch, code).then_some(ElfAddr(bounds.start)..ElfAddr(bounds.end))
     }
 
     /// [`Rule::at`], but Go's own table goes first: it knows where a goroutine's stack ends.

@@ -42,7 +42,10 @@ impl<M: Memory> Frame<'_, '_, M> {
             }
             CfaRule::Expression(expression) => self.evaluate(expression, None)?,
         };
-        let mut caller = self.registers.keeping(self.arch.abi().callee_saved);
+        // Assembly may keep its CFA in a scratch register, across calls to its own helpers. A link register
+        // must be forgotten, though, or it would pass for the caller's return address.
+        let kept = if self.arch.has_link_register() { self.arch.abi().callee_saved } else { u64::MAX };
+        let mut caller = self.registers.keeping(kept);
         caller.set(self.arch.stack_pointer(), Some(cfa));
         for (register, rule) in row.registers() {
             caller.set(register.0, self.restore(register.0, rule, cfa).ok());
@@ -74,8 +77,8 @@ impl<M: Memory> Frame<'_, '_, M> {
         // An epilogue has popped the register, though the row still names its slot.
         let popped = self.register(self.arch.stack_pointer()).is_ok_and(|sp| slot < sp)
             && register != self.arch.program_counter();
-        self.memory
-            .word(slot)
+        self.arch
+            .word(self.memory, slot)
             .map_or_else(|| if popped { self.register(register) } else { Err(End::OutOfStack) }, Ok)
     }
 
@@ -94,7 +97,7 @@ impl<M: Memory> Frame<'_, '_, M> {
                     evaluation.resume_with_register(Value::Generic(self.register(register.0)?))
                 }
                 EvaluationResult::RequiresMemory { address, size: size @ 1..=8, .. } => {
-                    let word = self.memory.word(address).ok_or(End::OutOfStack)?;
+                    let word = self.arch.word(self.memory, address).ok_or(End::OutOfStack)?;
                     evaluation.resume_with_memory(Value::Generic(word & u64::MAX >> (64 - 8 * size)))
                 }
                 _ => return Err(End::BadUnwindInfo),

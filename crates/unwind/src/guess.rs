@@ -1,5 +1,5 @@
-//! Leaves a frame that has no unwind tables: by its frame pointer, or as a leaf that has pushed
-//! nothing.
+//! Leaves a frame that has no unwind tables, and whose instructions cannot be followed: by its frame
+//! pointer, or as a leaf that has pushed nothing.
 //!
 //! Either way could invent a caller. In code that keeps no frame pointer, the register points at
 //! some outer function's frame, and the top of the stack may hold a stale return address. So
@@ -30,32 +30,32 @@ pub(crate) fn step(
     code: &mut impl Code,
     memory: &mut impl Memory,
 ) -> Result<Cursor, End> {
-    let arch = walker.arch;
+    let (arch, word) = (walker.arch, walker.arch.word_bytes());
     let caller =
         |pc: u64, sp, fp| Cursor { pc: pc & walker.code_mask, sp, fp, sp_is_exact: true, interrupted: false };
     let mut judge = |candidate: Option<Cursor>| {
         candidate.map_or(Evidence::NotACall, |candidate| evidence(arch, at, candidate.pc, code))
     };
 
-    let record = at.fp.filter(|fp| *fp >= at.sp && fp.is_multiple_of(8));
+    let record = at.fp.filter(|fp| *fp >= at.sp && fp.is_multiple_of(word));
     let framed = record.and_then(|fp| {
-        let sp = fp.checked_add(16)?;
-
+        let sp = fp.checked_add(2 * word)?;
         Some(Cursor {
             sp_is_exact: arch.abi().record_tops_frame,
-            ..caller(memory.word(fp + 8)?, sp, memory.word(fp))
+            ..caller(arch.word(memory, fp + word)?, sp, arch.word(memory, fp))
         })
     });
     let framed_evidence = judge(framed);
 
-    let mut leaf_at =
-        |pushed: u64| Some(caller(memory.word(at.sp.checked_add(pushed)?)?, at.sp + pushed + 8, at.fp));
+    let mut leaf_at = |pushed: u64| {
+        Some(caller(arch.word(memory, at.sp.checked_add(pushed)?)?, at.sp + pushed + word, at.fp))
+    };
     let (leaf, pushed_one) = if !at.interrupted {
         (None, None)
     } else if arch.has_link_register() {
         (link.map(|link| caller(link, at.sp, at.fp)), None)
     } else {
-        (leaf_at(0), leaf_at(8))
+        (leaf_at(0), leaf_at(word))
     };
     // The link register keeps the return address after a prologue has stored it.
     let leaf =

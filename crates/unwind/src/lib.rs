@@ -9,6 +9,9 @@
 mod arch;
 #[cfg(feature = "elf")]
 mod elf_tables;
+#[cfg(feature = "elf")]
+mod follow;
+mod followed;
 mod general;
 mod guess;
 mod prologue;
@@ -19,11 +22,13 @@ mod start_up;
 mod tables;
 mod walk;
 
-pub use arch::Arch;
+pub use arch::{Arch, X86Encoding};
 #[cfg(feature = "elf")]
 pub use elf_tables::ElfTables;
+pub use followed::{Followed, Way};
 pub use registers::Registers;
 pub use rule::Rule;
 pub use saved::SavedRegisters;
+pub use start_up::is_planted;
 pub use tables::{Binary, IndexEntry, Placed, Tables};
 pub use walk::{Code, Cursor, End, Memory, StackCopy, Walker};

@@ -32,6 +32,15 @@ impl Registers {
         }
     }
 
+    /// Those of a 32-bit program, from the `holders` of [`Arch::narrow`].
+    pub fn narrowed(&self, holders: &[u16]) -> Self {
+        let mut narrow = Self::default();
+        for (register, holder) in (0..).zip(holders) {
+            narrow.set(register, self.get(*holder).map(|value| value & u64::from(u32::MAX)));
+        }
+        narrow
+    }
+
     pub(crate) fn keeping(mut self, mask: u64) -> Self {
         self.known &= mask;
         self
@@ -41,8 +50,8 @@ impl Registers {
     pub(crate) fn from_signal_frame(arch: Arch, sp: u64, memory: &mut impl Memory) -> Option<Self> {
         let (first, order) = (arch.abi().signal_registers_offset, arch.abi().signal_registers);
         let mut registers = Self::default();
-        for (offset, register) in (first..).step_by(8).zip(order) {
-            registers.set(*register, Some(memory.word(sp.wrapping_add(offset))?));
+        for (offset, register) in (first..).step_by(arch.word_bytes() as usize).zip(order) {
+            registers.set(*register, Some(arch.word(memory, sp.wrapping_add(offset))?));
         }
         Some(registers)
     }

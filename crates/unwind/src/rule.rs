@@ -16,6 +16,8 @@ pub enum Rule {
     SignalReturn,
     /// The row needs other registers or expressions, so it is evaluated each time.
     General,
+    /// The table may be wrong, so the instructions go first. [`Rule::at`] never gives this.
+    Doubtful,
     /// No table covers the address.
     Missing,
 }

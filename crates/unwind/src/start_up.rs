@@ -1,4 +1,4 @@
-//! The code that starts a process or a thread, where it has no tables: the loader's, and all of musl's.
+//! The code that starts a process, a thread or a fiber, where it has no tables: the loader's, and all of musl's.
 
 use crate::guess::{Evidence, evidence};
 use crate::{Arch, Binary, Code, Cursor, Memory, Rule};
@@ -22,6 +22,19 @@ pub(crate) fn is_root(binary: &dyn Binary, address: u64) -> bool {
     starts_process || tables.arch.abi().musl_thread_call.is_some_and(ends_here)
 }
 
+/// Whether `return_address` is in a file's code, but follows no call. Whoever makes a fiber's stack plants
+/// such an address, of the code to run when the fiber's function returns.
+pub fn is_planted(arch: Arch, return_address: u64, code: &mut impl Code) -> bool {
+    /// The kernel plants one too, of code that loads the number of one of x86's `sigreturn` calls.
+    const SIGNAL_RETURNS: [[u8; 4]; 3] = [[15, 0, 0, 0], [119, 0, 0, 0], [173, 0, 0, 0]];
+    let Some((binary, address)) = code.binary(return_address) else { return false };
+    let around = binary.bytes_from(address.wrapping_sub(8)).and_then(<[u8]>::split_first_chunk);
+    around.is_some_and(|(before, here)| {
+        arch.call_before(before).is_none()
+            && !here.windows(4).take(4).any(|number| SIGNAL_RETURNS.iter().any(|known| known == number))
+    })
+}
+
 /// The caller of a frame of unknown size, if that is the thread's first frame.
 ///
 /// Searching a stack usually finds stale return addresses. The first frame's cannot be stale, as
@@ -37,11 +50,16 @@ pub(crate) fn root_caller(
         return None;
     }
     for index in 0..MAX_FRAME_WORDS {
-        let slot = at.sp.checked_add(8 * index)?;
-        let pc = memory.word(slot)?;
+        let slot = at.sp.checked_add(arch.word_bytes() * index)?;
+        let pc = arch.word(memory, slot)?;
         if evidence(arch, at, pc, code) > Evidence::NotACall {
-            let caller =
-                Cursor { pc, sp: slot.checked_add(8)?, fp: None, sp_is_exact: true, interrupted: false };
+            let caller = Cursor {
+                pc,
+                sp: slot.checked_add(arch.word_bytes())?,
+                fp: None,
+                sp_is_exact: true,
+                interrupted: false,
+            };
             return (code.locate(caller.address())?.1 == Rule::Root).then_some(caller);
         }
     }

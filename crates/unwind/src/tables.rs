@@ -122,13 +122,26 @@ impl<'a> Tables<'a> {
         self.nearest(address).map(|found| found.start).max()
     }
 
+    /// Where the first function that starts after `address` starts.
+    #[cfg(feature = "elf")]
+    pub(crate) fn next_start(&self, address: u64) -> Option<u64> {
+        let searched = self.eh_frame_hdr.search_table().and_then(|(_, pairs)| {
+            let after = pairs.partition_point(|pair| self.decode(pair).0 <= address);
+            Some(self.decode(pairs.get(after)?).0)
+        });
+        let indexed = self.index.get(self.index.partition_point(|entry| entry.start <= address));
+        searched.into_iter().chain(indexed.map(|entry| entry.start)).min()
+    }
+
+    /// The addresses of a function and of its entry, from the search table.
+    fn decode(&self, pair: &[u8; 8]) -> (u64, u64) {
+        let (base, pair) = (self.eh_frame_hdr.address, i64::from_le_bytes(*pair));
+        (base.wrapping_add_signed((pair as i32).into()), base.wrapping_add_signed(pair >> 32))
+    }
+
     /// The last function at or before `address` in the search table, then in the index.
     fn nearest(&self, address: u64) -> impl Iterator<Item = IndexEntry> {
-        let base = self.eh_frame_hdr.address;
-        let decode = |pair: &[u8; 8]| {
-            let pair = i64::from_le_bytes(*pair);
-            (base.wrapping_add_signed((pair as i32).into()), base.wrapping_add_signed(pair >> 32))
-        };
+        let decode = |pair: &[u8; 8]| self.decode(pair);
         let searched = self.eh_frame_hdr.search_table().and_then(|(_, pairs)| {
             let (start, entry) =
                 decode(pairs[..pairs.partition_point(|pair| decode(pair).0 <= address)].last()?);
@@ -146,11 +159,13 @@ impl<'a> Tables<'a> {
     pub(crate) fn eh_frame(&self) -> EhFrame<Bytes<'a>> {
         let mut section = EhFrame::new(self.eh_frame.bytes, LittleEndian);
         section.set_vendor(self.arch.abi().cfi_vendor);
+        section.set_address_size(self.arch.word_bytes() as u8);
         section
     }
 
     pub(crate) fn debug_frame(&self) -> DebugFrame<Bytes<'a>> {
         let mut section = DebugFrame::new(self.debug_frame, LittleEndian);
+        section.set_address_size(self.arch.word_bytes() as u8);
         section.set_vendor(self.arch.abi().cfi_vendor);
         section
     }
@@ -159,6 +174,17 @@ impl<'a> Tables<'a> {
 impl<'a> Function<'a> {
     pub fn is_signal_trampoline(&self) -> bool {
         self.entry.is_signal_trampoline()
+    }
+
+    /// Its bounds, if it has one row for all of its code.
+    #[cfg(feature = "elf")]
+    pub fn bounds_if_bare(&self) -> Option<Range<u64>> {
+        let (section, bases) = (self.tables.eh_frame(), self.tables.bases());
+        let mut instructions = self.entry.instructions(&section, &bases);
+        let is_bare = !self.in_debug_frame
+            && core::iter::from_fn(|| instructions.next().ok()?)
+                .all(|found| found == gimli::CallFrameInstruction::Nop);
+        is_bare.then(|| self.entry.initial_address()..self.entry.end_address())
     }
 
     pub fn return_address_column(&self) -> Register {

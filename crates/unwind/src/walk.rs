@@ -3,7 +3,10 @@
 //! The common step tracks three registers. The rare frame that needs another has it recovered
 //! by walking again with whole rows.
 
-use crate::{Arch, Binary, Registers, Rule, general, guess, prologue, start_up};
+use crate::guess::{Evidence, evidence};
+use crate::{Arch, Binary, Followed, Registers, Rule, Way, followed, general, guess, prologue, start_up};
+
+const BOTH_WAYS: [Way; 2] = [Way::ToReturn, Way::FromEntry];
 
 /// The executable memory of one process.
 pub trait Code {
@@ -13,6 +16,10 @@ pub trait Code {
     fn locate(&mut self, address: u64) -> Option<(Self::Place, Rule)>;
     /// The binary mapped at `address`, and the address within it.
     fn binary(&mut self, address: u64) -> Option<(&dyn Binary, u64)>;
+    /// What the instructions say of a frame, for those who can work that out and cache it.
+    fn followed(&mut self, _at: &Cursor, _way: Way) -> Option<Followed> {
+        None
+    }
 }
 
 pub trait Memory {
@@ -44,6 +51,9 @@ impl Memory for StackCopy<'_> {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum End {
     Complete,
+    /// The last frame has no caller, though no table says so. So a fiber's first frame looks, with a null
+    /// or planted return address. It is as sure as the rules that led there.
+    Entry,
     /// [`Memory`] lacks a word that the last frame needs.
     OutOfStack,
     NoUnwindInfo,
@@ -99,6 +109,7 @@ pub struct Walker {
 }
 
 /// The innermost frame so far whose registers are all known, as far as they can be.
+#[derive(Clone, Copy)]
 struct Checkpoint {
     at: Cursor,
     registers: Registers,
@@ -141,16 +152,22 @@ impl Walker {
         mut visit: impl FnMut(C::Place, &Cursor),
     ) -> End {
         let mut at = checkpoint.at;
-        let mut guessed = false;
+        // How the last frame was left. A walk may be resumed from anywhere.
+        let (mut guessed, mut is_checked) = (false, false);
         for depth in 0..self.max_frames {
             let Some((mut place, rule)) = code.locate(at.address()) else { return End::Unmapped };
-            if rule == Rule::SignalReturn {
-                // Nothing called the trampoline: its "return address" is its first instruction.
+            let is_planted = rule == Rule::Missing
+                && is_checked
+                && !at.interrupted
+                && start_up::is_planted(self.arch, at.pc, code);
+            if rule == Rule::SignalReturn || is_planted {
+                // Nothing called this code: its "return address" is its first instruction.
                 place = code.locate(at.pc).map_or(place, |(place, _)| place);
             }
             visit(place, &at);
             let link =
                 if at.interrupted { checkpoint.registers.get(self.arch.return_address()) } else { None };
+            let was_guessed = core::mem::take(&mut guessed);
             // The rare steps get a copy of `at`, so that it can stay in registers.
             let caller = match rule {
                 Rule::Simple { from_frame_pointer: true, .. } if at.fp.is_none() && at.sp_is_exact => {
@@ -159,10 +176,31 @@ impl Walker {
                 }
                 Rule::Simple { .. } => self.simple_step(rule, &at, link, memory),
                 Rule::Root => return End::Complete,
-                // A chain of frame pointers ends with a null one.
-                Rule::Missing if guessed && at.fp == Some(0) => return End::Complete,
-                Rule::Missing => guess::step(self, &{ at }, link, code, memory)
-                    .or_else(|end| start_up::root_caller(self.arch, &{ at }, code, memory).ok_or(end)),
+                Rule::Missing | Rule::Doubtful => {
+                    let ways: &[Way] = if is_planted { &[Way::ToReturn] } else { &BOTH_WAYS };
+                    match self.followed_step(ways, &{ at }, depth, &mut checkpoint, code, memory) {
+                        Ok(caller) => Ok(caller),
+                        Err(End::Entry) => return End::Entry,
+                        Err(_) if is_planted => return End::Entry,
+                        Err(End::OutOfStack) => return End::OutOfStack,
+                        Err(_) if rule == Rule::Doubtful => {
+                            self.checked_step(&{ at }, depth, &mut checkpoint, code, memory)
+                        }
+                        // A chain of frame pointers ends with a null one.
+                        Err(End::NoUnwindInfo) if was_guessed && at.fp == Some(0) => return End::Complete,
+                        Err(end) => {
+                            guessed = true;
+                            // Where the instructions are sure, a frame pointer that they do not use is another frame's.
+                            let guess = match end {
+                                End::NoUnwindInfo => guess::step(self, &{ at }, link, code, memory),
+                                _ => Err(End::NoUnwindInfo),
+                            };
+                            guess.or_else(|end| {
+                                start_up::root_caller(self.arch, &{ at }, code, memory).ok_or(end)
+                            })
+                        }
+                    }
+                }
                 Rule::SignalReturn | Rule::General => {
                     self.whole_step(rule, &{ at }, depth, &checkpoint, code, memory).map(|next| {
                         checkpoint = next;
@@ -170,9 +208,9 @@ impl Walker {
                     })
                 }
             };
-            guessed = rule == Rule::Missing;
+            is_checked = !guessed;
             at = match caller {
-                Ok(caller) if caller.pc == 0 => return End::Complete,
+                Ok(caller) if caller.pc == 0 => return End::Entry,
                 // Only a leaf can share its caller's stack pointer. Whole rows may switch stacks.
                 Ok(caller) if caller.sp > at.sp || caller.sp == at.sp && at.interrupted => caller,
                 Ok(caller) if checkpoint.depth > depth && caller != at => caller,
@@ -206,12 +244,93 @@ impl Walker {
         }
         let pc = match return_slot {
             0 => link.ok_or(End::BadUnwindInfo)?,
-            slot => memory.word(cfa.wrapping_add_signed(slot.into())).ok_or(End::OutOfStack)?,
+            slot => self.arch.word(memory, cfa.wrapping_add_signed(slot.into())).ok_or(End::OutOfStack)?,
         };
         let slot = cfa.wrapping_add_signed(frame_pointer_slot.into());
         // A slot below the stack pointer has been popped, though the row still names it.
-        let fp = if frame_pointer_slot == 0 || slot < at.sp { at.fp } else { memory.word(slot) };
+        let fp = if frame_pointer_slot == 0 || slot < at.sp { at.fp } else { self.arch.word(memory, slot) };
         Ok(Cursor { pc: pc & self.code_mask, sp: cfa, fp, sp_is_exact: true, interrupted: false })
+    }
+
+    /// Leaves a frame by its instructions.
+    #[cold]
+    fn followed_step(
+        &self,
+        ways: &[Way],
+        at: &Cursor,
+        depth: usize,
+        checkpoint: &mut Checkpoint,
+        code: &mut impl Code,
+        memory: &mut impl Memory,
+    ) -> Result<Cursor, End> {
+        if checkpoint.depth < depth {
+            let partial = Checkpoint { at: *at, registers: at.registers(self.arch), depth };
+            match self.follow_from(&ways[..1], &partial, code, memory) {
+                Err(End::BadUnwindInfo) => {}
+                Err(End::NoUnwindInfo) => return Ok(self.follow_from(ways, &partial, code, memory)?.at),
+                stepped => return Ok(stepped?.at),
+            }
+            *checkpoint = self
+                .replay(checkpoint, depth, code, memory)
+                .ok()
+                .filter(|again| again.at.sp == at.sp)
+                .unwrap_or(partial);
+        }
+        *checkpoint = self.follow_from(ways, checkpoint, code, memory)?;
+        Ok(checkpoint.at)
+    }
+
+    fn follow_from(
+        &self,
+        ways: &[Way],
+        from: &Checkpoint,
+        code: &mut impl Code,
+        memory: &mut impl Memory,
+    ) -> Result<Checkpoint, End> {
+        let mut frame =
+            followed::Frame { arch: self.arch, at: &from.at, registers: &from.registers, code, memory };
+        let registers = frame.caller(ways)?;
+        let at = Cursor::of(self.arch, &registers, false).ok_or(End::BadUnwindInfo)?;
+        Ok(Checkpoint { at, registers, depth: from.depth + 1 })
+    }
+
+    /// Leaves a frame by a table that may be wrong.
+    #[cold]
+    fn checked_step(
+        &self,
+        at: &Cursor,
+        depth: usize,
+        checkpoint: &mut Checkpoint,
+        code: &mut impl Code,
+        memory: &mut impl Memory,
+    ) -> Result<Cursor, End> {
+        let next = self.whole_step(Rule::General, at, depth, checkpoint, code, memory)?;
+        let is_refuted = code.followed(at, Way::ToReturn).is_some_and(|followed| followed.is_sure);
+        let needed = if is_refuted { Evidence::Possible } else { Evidence::CallsAnother };
+        if !next.at.interrupted && evidence(self.arch, at, next.at.pc, code) < needed {
+            return Err(End::BadUnwindInfo);
+        }
+        *checkpoint = next;
+        Ok(checkpoint.at)
+    }
+
+    /// Walks from `from` to the frame at `depth` again, with all registers.
+    fn replay(
+        &self,
+        from: &Checkpoint,
+        depth: usize,
+        code: &mut impl Code,
+        memory: &mut impl Memory,
+    ) -> Result<Checkpoint, End> {
+        let mut again = *from;
+        while again.depth < depth {
+            again = match code.locate(again.at.address()).ok_or(End::BadUnwindInfo)?.1 {
+                Rule::Missing | Rule::Doubtful => self.follow_from(&BOTH_WAYS, &again, code, memory),
+                _ => self.row_step(&again, code, memory),
+            }
+            .map_err(|end| if end == End::OutOfStack { end } else { End::BadUnwindInfo })?;
+        }
+        Ok(again)
     }
 
     #[cold]
@@ -236,17 +355,13 @@ impl Walker {
                 Cursor::of(self.arch, &registers, true).filter(|at| at.pc != 0).ok_or(End::BadUnwindInfo)?;
             return Ok(Checkpoint { at, registers, depth: depth + 1 });
         }
-        let mut step = |from: &Checkpoint| self.row_step(from, code, memory);
         if checkpoint.depth == depth {
-            return step(checkpoint);
+            return self.row_step(checkpoint, code, memory);
         }
-        match step(&Checkpoint { at: *at, registers: at.registers(self.arch), depth }) {
+        match self.row_step(&Checkpoint { at: *at, registers: at.registers(self.arch), depth }, code, memory)
+        {
             Err(End::BadUnwindInfo) => {
-                let mut again = step(checkpoint)?;
-                while again.depth <= depth {
-                    again = step(&again)?;
-                }
-                Ok(again)
+                self.row_step(&self.replay(checkpoint, depth, code, memory)?, code, memory)
             }
             // It lacks the other registers, so a later frame that needs one will cut the stack.
             stepped => stepped,

@@ -11,6 +11,7 @@ const X86_64_NUMBERS: [u16; 24] =
 pub fn register_mask(arch: Arch) -> u64 {
     match arch {
         Arch::X86_64 => 0xff_01ff,
+        Arch::X86 => 0x1ff,
         Arch::Aarch64 => (1 << 33) - 1,
     }
 }
@@ -20,6 +21,7 @@ pub fn register_mask(arch: Arch) -> u64 {
 pub fn dwarf_number(arch: Arch, index: u16) -> u16 {
     match arch {
         Arch::X86_64 => X86_64_NUMBERS.get(usize::from(index)).copied().unwrap_or(NONE),
+        Arch::X86 => [0, 3, 1, 2, 6, 7, 5, 4, 8].get(usize::from(index)).copied().unwrap_or(NONE),
         Arch::Aarch64 => index,
     }
 }

@@ -15,6 +15,7 @@ use farprof_sys::{clock, procfs};
 use farprof_wire::{LabelsId, Process, Thread, ThreadId};
 use rustc_hash::FxHashMap;
 
+use super::pool::Pool;
 use crate::MILLISECOND;
 use crate::sink::Sink;
 use crate::spread::{CPU_PART, Load, evenly};
@@ -46,6 +47,8 @@ pub struct Accounts {
     pub slack: u64,
     by_pid: FxHashMap<u32, Account>,
     load: Load,
+    period_ns: u64,
+    pool: Option<Pool>,
     sampled: u64,
     unsampled: u64,
     use_clocks: bool,
@@ -64,6 +67,8 @@ impl Accounts {
             slack: 2 * period_ns,
             by_pid: FxHashMap::default(),
             load: Load::new(procfs::online_cpus().len(), period_ns),
+            period_ns,
+            pool: None,
             sampled: 0,
             unsampled: 0,
             use_clocks: true,
@@ -78,6 +83,20 @@ impl Accounts {
     /// Without the processes' CPU clocks, only the events' own counts are used.
     pub fn use_clocks(&mut self, use_clocks: bool) {
         self.use_clocks = use_clocks;
+    }
+
+    /// Says whether samples come from timers that run on from task to task.
+    pub fn set_pooled(&mut self, is_pooled: bool, sink: &mut Sink) {
+        self.settle_all(self.slack, sink);
+        self.pool = is_pooled.then(|| Pool::new(self.period_ns));
+    }
+
+    pub fn is_pooled(&self) -> bool {
+        self.pool.is_some()
+    }
+
+    pub fn pool_misses_much(&self) -> bool {
+        self.pool.as_ref().is_some_and(Pool::misses_much)
     }
 
     fn account(&mut self, pid: u32) -> &mut Account {
@@ -121,6 +140,9 @@ impl Accounts {
     pub fn add_cpu_time(&mut self, pid: u32, cpu_ns: u64) {
         self.account(pid).settled += cpu_ns;
         self.sampled += cpu_ns;
+        if let Some(pool) = &mut self.pool {
+            pool.add_sampled(cpu_ns);
+        }
     }
 
     /// Records when a sample's CPU time passed, so that unsampled time is placed around it.
@@ -224,6 +246,11 @@ impl Accounts {
             account.ended.is_none() && sink.tasks().is_alive(*pid)
         });
         self.by_pid = by_pid;
+        // A launched program's totals show at its end what is left.
+        let is_end = slack == 0 && self.launched.is_none();
+        if let Some((pid, thread, cpu_ns)) = self.pool.as_mut().and_then(|pool| pool.take(is_end)) {
+            self.place(pid, thread, self.load.begin..sink.now(), cpu_ns, sink);
+        }
         self.load.advance(sink.now());
     }
 
@@ -240,6 +267,13 @@ impl Accounts {
             self.uncounted = process.map(|process| (process, last_interval.clone()));
         }
         let used = on_clock.filter(|_| self.use_clocks).unwrap_or(0).max(account.ended_threads);
+        if let Some(pool) = self.pool.as_mut().filter(|_| used > 0 && !self.paused) {
+            let ended = account.ended.map(|(thread, _)| thread);
+            let thread = || ended.or_else(|| sink.tasks().is_alive(pid).then(|| sink.any_thread(pid)));
+            pool.add(pid, used, account.settled, thread);
+            (account.settled, account.was_missing, account.since) = (used, 0, now);
+            return;
+        }
         let missing = used.saturating_sub(account.settled);
         if (1..=slack).contains(&missing) {
             account.was_missing = missing;

@@ -129,7 +129,8 @@ impl CpuClock {
             "[unsampled] is what was lost, or fell between samples: a thread's last part of a period, its exit, \
              and the switches to it. A higher --frequency sees more of short threads."
         } else {
-            "[unsampled] includes all kernel time, which this user may not sample. Add --sudo to see it."
+            "[unsampled] includes all kernel time, which this user may not sample, and tasks that live less than a \
+             period. Add --sudo to see both."
         };
         if share >= NOTABLE_UNSAMPLED {
             sink.explain(text.to_owned());

@@ -3,3 +3,4 @@
 pub mod accounts;
 pub mod cpu_clock;
 mod cycles;
+mod pool;

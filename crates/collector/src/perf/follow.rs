@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::AsFd;
 
 use anyhow::{Result, bail};
+use farprof_capture::Tasks;
 use farprof_log::Logged;
 use farprof_sys::perf::{Attr, Counts, Event, Watch};
 use farprof_sys::procfs;
@@ -12,9 +13,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Resource, getrlimit};
 
+use super::per_cpu::PerCpu;
 use super::rings::{FIRST_SIDE_RING, Rings, SAMPLE_RING, TASK_RING};
 use super::{PerfEvent, idle_attr};
-use crate::affinity::threads_of;
+use crate::affinity::{isolated_cpus, threads_of};
 use crate::sink::Sink;
 
 /// More than this would slow each of the subject's forks, and take too long to open.
@@ -44,6 +46,7 @@ pub struct Followed {
     pub left_out: FxHashSet<u32>,
     threads: FxHashMap<u32, OpenEvents>,
     whole_cpus: Option<OpenEvents>,
+    pub per_cpu: Option<PerCpu>,
     /// Each open event's place in `events`, by the kernel's id for it.
     pub numbers_by_id: FxHashMap<u64, usize>,
     /// The totals of closed events, by number.
@@ -78,6 +81,7 @@ impl Followed {
             paused,
             threads: FxHashMap::default(),
             whole_cpus: None,
+            per_cpu: None,
             numbers_by_id: FxHashMap::default(),
             may_overlap: false,
         }
@@ -151,9 +155,29 @@ impl Followed {
     pub fn watch_whole_cpus(&mut self, rings: &Rings) -> io::Result<()> {
         self.whole_cpus = Some(self.open(Watch::Everything, false, rings)?);
         self.threads.clear();
+        self.per_cpu = None;
         self.may_overlap = false;
         self.left_out.clear();
         Ok(())
+    }
+
+    /// See [`PerCpu`]. Isolated CPUs are left alone, since others there must not be interrupted.
+    pub fn start_per_cpu(&mut self, number: usize, rings: &Rings, tasks: &Tasks, now: u64) -> io::Result<()> {
+        let isolated = isolated_cpus();
+        let cpus = self.sampled_cpus.iter().copied().filter(|cpu| !isolated.contains(cpu)).collect();
+        let per_cpu = PerCpu::open(number, self.events[number].attr, cpus, rings, tasks, now)?;
+        self.numbers_by_id.extend(per_cpu.ids.iter().map(|id| (*id, number)));
+        let old = self.per_cpu.replace(per_cpu);
+        old.iter().flat_map(|old| &old.ids).for_each(|id| _ = self.numbers_by_id.remove(id));
+        self.switch_per_cpu();
+        Ok(())
+    }
+
+    fn switch_per_cpu(&self) {
+        let Some(PerCpu { number, events, .. }) = &self.per_cpu else { return };
+        for event in events {
+            let _ = event.set_enabled(!self.paused && !self.muted[*number]);
+        }
     }
 
     /// Gives each thread its own events where there are descriptors enough. Otherwise it watches
@@ -217,6 +241,7 @@ impl Followed {
 
     pub fn set_paused(&mut self, paused: bool) {
         self.paused = paused;
+        self.switch_per_cpu();
         for (number, event) in self.sampling() {
             let _ = event.set_enabled(!paused && !self.muted[*number]);
         }
@@ -224,6 +249,7 @@ impl Followed {
 
     pub fn set_muted(&mut self, number: usize, muted: bool) {
         self.muted[number] = muted;
+        self.switch_per_cpu();
         for (_, event) in self.sampling().filter(|(own, _)| *own == number && !self.paused) {
             let _ = event.set_enabled(!muted);
         }

@@ -10,6 +10,7 @@ mod event;
 mod follow;
 mod generic;
 mod late;
+mod per_cpu;
 pub mod pmu;
 mod private_execs;
 #[cfg(feature = "replay")]

@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Result, bail};
 use farprof_capture::perf::{Body, Layout, Record, fields, register_mask};
+use farprof_log::Logged;
 use farprof_sys::perf::{Attr, Counts, Event, Watch};
 use farprof_sys::{clock, procfs};
 use farprof_unwind::Arch;
@@ -259,6 +260,19 @@ impl PerfStream {
                 {
                     return;
                 }
+                Body::Sample(sample)
+                    if self.followed.per_cpu.as_ref().is_some_and(|per_cpu| {
+                        !per_cpu.takes(&record, sample.in_kernel, number, sink.tasks())
+                    }) =>
+                {
+                    return;
+                }
+                Body::Sample(_)
+                    if self
+                        .followed
+                        .per_cpu
+                        .as_ref()
+                        .is_some_and(|per_cpu| per_cpu.ids.contains(&record.event_id)) => {}
                 Body::Task(event) => {
                     if !self.followed.watches_whole_cpus() {
                         self.private_execs.observe(event, sink);
@@ -339,6 +353,22 @@ impl PerfStream {
 
     pub fn set_muted(&mut self, EventId(event): EventId, muted: bool) {
         self.followed.set_muted(event, muted);
+    }
+
+    /// Takes the samples of an inherited timer from one on each CPU. Returns whether that could start.
+    pub fn start_per_cpu(&mut self, EventId(event): EventId, sink: &Sink) -> bool {
+        !self.followed.watches_whole_cpus()
+            && self
+                .followed
+                .start_per_cpu(event, &self.rings, sink.tasks(), sink.now())
+                .logged("sample on each CPU")
+                .is_ok()
+    }
+
+    pub fn stop_per_cpu(&mut self, now: u64) {
+        if let Some(per_cpu) = &mut self.followed.per_cpu {
+            per_cpu.stop(now);
+        }
     }
 
     pub fn leaves_out(&self, tid: u32) -> bool {

@@ -42,6 +42,8 @@ enum Version {
     /// No file was found for the mapping with this build-id or inode.
     NoFile(Vec<u8>),
     OwnVdso,
+    /// That of 32-bit processes.
+    NarrowVdso,
 }
 
 /// What the symbolizer gets when a module is first sampled.
@@ -221,10 +223,16 @@ impl Loader for Files {
         {
             return module;
         }
-        // A 32-bit process has another vdso.
         let found = if mapped.path == b"[vdso]" && mapped.start.0 > u32::MAX.into() {
             let own = || memory::own_vdso().and_then(|image| in_memory(image.to_vec(), Version::OwnVdso));
             self.cached(mapped, Version::OwnVdso).map_or_else(|| Ok(own()), Err)
+        } else if mapped.path == b"[vdso]" {
+            let theirs = || {
+                let mut image = vec![0; mapped.length.min(MAX_IMAGE_BYTES) as usize];
+                memory::read_process(pid, mapped.start.0, &mut image).ok()?;
+                in_memory(image, Version::NarrowVdso).filter(|found| !found.elf.machine.is_64_bit())
+            };
+            self.cached(mapped, Version::NarrowVdso).map_or_else(|| Ok(theirs()), Err)
         } else if mapped.path.starts_with(b"/") && !mapped.is_anonymous() {
             self.find(pid, mapped)
         } else {
@@ -302,8 +310,10 @@ fn image_in_memory(pid: u32, mapped: &MappedFile) -> Option<Vec<u8>> {
     }
     farprof_elf::unrelocate(&mut image, parts.iter().rfind(|map| map.offset == 0)?.start);
     // The section headers are not loaded, so the file header must not point to them.
-    image.get_mut(0x28..0x30)?.fill(0);
-    image.get_mut(0x3c..0x40)?.fill(0);
+    let is_32_bit = image.get(libc::EI_CLASS) == Some(&libc::ELFCLASS32);
+    for field in if is_32_bit { [0x20..0x24, 0x30..0x34] } else { [0x28..0x30, 0x3c..0x40] } {
+        image.get_mut(field)?.fill(0);
+    }
     Some(image)
 }
 

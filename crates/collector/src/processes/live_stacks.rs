@@ -1,11 +1,12 @@
 //! Reads the stacks of threads that go on running.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use farprof_capture::LiveStacks;
 use farprof_sys::clock::RunClock;
-use farprof_sys::memory::ThreadMemory;
+use farprof_sys::memory::{ThreadMemory, read_process};
 use farprof_sys::procfs;
 use farprof_unwind::Memory;
 use rustc_hash::FxHashMap;
@@ -40,6 +41,11 @@ impl RunningThreads {
 impl LiveStacks for RunningThreads {
     fn of_runnable(&mut self, pid: u32, tid: u32) -> Option<impl Memory> {
         self.is_runnable(pid, tid)?.then(|| ThreadMemory::new(tid))
+    }
+
+    fn touch(&mut self, tid: u32, pages: Range<u64>) -> bool {
+        let mut bytes = vec![0; pages.end.saturating_sub(pages.start) as usize];
+        read_process(tid, pages.start, &mut bytes).is_ok_and(|read| read == bytes.len())
     }
 
     fn now(&self) -> u64 {

@@ -4,6 +4,7 @@ pub mod debug_tables;
 pub mod descendants;
 pub mod files;
 pub mod live_stacks;
+mod moved_text;
 pub mod title;
 
 use std::cell::RefCell;
@@ -41,6 +42,16 @@ impl<'a> Processes<'a> {
     }
 
     pub fn apply(&mut self, event: &TaskEvent) {
+        if let TaskEvent::Map { pid, mapped } = event
+            && moved_text::may_be_copy(mapped)
+            && self
+                .capture
+                .tasks
+                .space(*pid)
+                .is_some_and(|space| moved_text::replaces_itself(*pid, mapped, space))
+        {
+            return;
+        }
         let module = self.capture.apply(event, self.files);
         let mut runtimes = self.runtimes.borrow_mut();
         runtimes.observe(event, module.as_deref());
@@ -93,9 +104,27 @@ impl<'a> Processes<'a> {
             }
             Vec::new()
         });
-        for map in procfs::parse_maps(&maps).filter(|map| map.executable) {
-            self.apply_mapping(pid, &map);
+        let maps: Vec<_> = procfs::parse_maps(&maps).collect();
+        for (index, map) in maps.iter().enumerate().filter(|(_, map)| map.executable) {
+            let original =
+                moved_text::may_be_copy(&mapped_file(map)).then(|| self.original_of(pid, &maps, index));
+            self.apply_mapping(pid, &original.flatten().unwrap_or(*map));
         }
+    }
+
+    /// The mapping of a file that was at `index` of `maps`, if the one there now is a copy of it.
+    fn original_of<'m>(
+        &mut self,
+        pid: u32,
+        maps: &[procfs::Mapping<'m>],
+        index: usize,
+    ) -> Option<procfs::Mapping<'m>> {
+        let copy = maps[index];
+        moved_text::neighbours(maps, index).into_iter().find_map(|file| {
+            let module = self.files.load(pid, &mapped_file(&file), &mut self.capture.writer);
+            let offset = moved_text::offset_of_copy(pid, &copy, &file, module.elf()?)?.0;
+            Some(procfs::Mapping { offset, inode: file.inode, path: file.path, ..copy })
+        })
     }
 
     pub fn apply_mapping(&mut self, pid: u32, map: &procfs::Mapping) {

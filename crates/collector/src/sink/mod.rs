@@ -83,6 +83,8 @@ impl Sink {
             Walker { code_mask: crate::arch::code_mask(), ..Walker::new(Arch::NATIVE, MAX_STACK_FRAMES) };
         let kernel = Module { kind: ModuleKind::Kernel, path: "[kernel]".to_owned(), build_id: Vec::new() };
         let mut capture = Capture::new(walker, kernel.clone(), true);
+        capture.has_stale_stack_pointers = farprof_sys::stale_stack_pointer::is_stale_in_system_calls();
+        info!("stack pointers are stale in system calls: {}", capture.has_stale_stack_pointers);
         let runtimes = Runtimes::new(clock, plan.knobs.interpreter_frames, &mut capture.writer);
         let segment_length = plan.segment_seconds.map(|seconds| ((seconds * 1e9) as u64).max(1));
         Self {

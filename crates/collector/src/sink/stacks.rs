@@ -24,6 +24,11 @@ impl Sink {
         self.capture.unwind_still(pid, tid, registers, memory)
     }
 
+    /// See [`farprof_sys::stale_stack_pointer`].
+    pub fn has_stale_stack_pointers(&self) -> bool {
+        self.capture.has_stale_stack_pointers
+    }
+
     pub fn last_stack(&self) -> &Unwound {
         self.capture.last_stack()
     }

@@ -6,7 +6,7 @@ use std::io::{ErrorKind, Read};
 
 use farprof_log::info;
 use farprof_sys::memory::ThreadMemory;
-use farprof_sys::{clock, procfs};
+use farprof_sys::{clock, procfs, stale_stack_pointer};
 use farprof_unwind::{Arch, Memory, Registers, StackCopy};
 
 use super::cause::{Blocked, BlockingCall, Objects, WaitKind};
@@ -107,7 +107,7 @@ pub fn inspect(pid: u32, tid: u32, objects: &mut Objects, sink: &mut Sink) -> Op
     let (mut memory, mut text) = (ThreadMemory::new(tid), [0; 256]);
     let from = sink.now();
     let mut blocked = Blocked { pid, time: from, call: None, arguments: [0; 3], hint: None };
-    let position = match file.and_then(|mut file| file.read(&mut text)) {
+    let mut position = match file.and_then(|mut file| file.read(&mut text)) {
         Ok(length) => Position::parse(str::from_utf8(&text[..length]).ok()?)?,
         Err(error)
             if error.kind() == ErrorKind::PermissionDenied && procfs::thread_state(pid, tid)? != b'R' =>
@@ -134,6 +134,9 @@ pub fn inspect(pid: u32, tid: u32, objects: &mut Objects, sink: &mut Sink) -> Op
         }
     };
 
+    if sink.has_stale_stack_pointers() && position.number >= 0 && position.pc != 0 {
+        position.sp = stale_stack_pointer::of_blocked(pid, tid)?;
+    }
     // A 32-bit process numbers its calls differently, and a kernel thread has zeros.
     let is_native = (position.sp | position.pc) >> 32 != 0;
     let mut registers = Registers::default();
@@ -160,7 +163,11 @@ pub fn inspect(pid: u32, tid: u32, objects: &mut Objects, sink: &mut Sink) -> Op
         .as_ref()
         .map_or(Role::Unknown, |stack| objects.roles.of(tid, &blocked, &mut cause.cause, stack, sink));
     let site = WaitSite { stack, cause, role, task: sink.task_at(tid, from) };
-    Some(Inspection { from, until, site: if is_native { site } else { site.without_callers() } })
+    Some(Inspection {
+        from,
+        until,
+        site: if is_native || Arch::NATIVE.narrow().is_some() { site } else { site.without_callers() },
+    })
 }
 
 #[cfg(test)]

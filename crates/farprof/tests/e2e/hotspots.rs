@@ -68,17 +68,17 @@ fn every_linker_and_kind_of_table_unwinds() {
 }
 
 #[test]
-fn frame_pointers_serve_where_there_are_no_tables_and_nothing_else_does() {
+fn compiled_code_needs_neither_tables_nor_frame_pointers() {
     let target = SshTarget::start();
     let bare = |flags| {
         let program = fixture("hotspots/split.c").flags("-g0 -fno-asynchronous-unwind-tables").flags(flags);
         samples_of(&target, &[&program.build_on(&target)])
     };
-    let framed = bare("-fno-omit-frame-pointer");
-    assert_near("parse", framed.share("main;parse;spin"), 0.5, 0.06);
-    assert!(framed.share("_start") > 0.98, "{framed:?}");
-    let frameless = bare("");
-    assert!(frameless.share("[cut stack];spin") > 0.95, "{frameless:?}");
+    for flags in ["-fno-omit-frame-pointer", ""] {
+        let samples = bare(flags);
+        assert_near("parse", samples.share("main;parse;spin"), 0.5, 0.06);
+        assert!(samples.share("_start") > 0.98, "{samples:?}");
+    }
 }
 
 #[test]

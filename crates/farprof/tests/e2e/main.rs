@@ -41,10 +41,13 @@ mod ruby;
 mod running;
 mod runtimes;
 mod sampling;
+mod stacks;
 mod stored;
 mod symbols;
 mod system_overview;
 mod threading;
+#[cfg(target_arch = "x86_64")]
+mod unwinding_truth;
 mod vtune;
 mod web;
 

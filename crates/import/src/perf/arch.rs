@@ -14,6 +14,7 @@ const AARCH64_ADDRESS_BITS: [u32; 6] = [36, 39, 42, 47, 48, 52];
 fn names(arch: Arch) -> &'static [&'static str] {
     match arch {
         Arch::X86_64 => &["x86_64"],
+        Arch::X86 => &[],
         Arch::Aarch64 => &["aarch64", "arm64"],
     }
 }
@@ -33,7 +34,7 @@ pub fn architecture(features: &Features, events: &Events) -> Option<Arch> {
 pub fn walker(arch: Option<Arch>, mapping_starts: impl Iterator<Item = u64>) -> Walker {
     match arch {
         // With no architecture no sample's registers are read, so the walker is never used.
-        Some(Arch::X86_64) | None => Walker::new(Arch::X86_64, MAX_STACK_FRAMES),
+        Some(Arch::X86_64 | Arch::X86) | None => Walker::new(Arch::X86_64, MAX_STACK_FRAMES),
         Some(Arch::Aarch64) => {
             let usual = Walker::new(Arch::Aarch64, MAX_STACK_FRAMES);
             Walker { code_mask: aarch64_code_mask(mapping_starts).unwrap_or(usual.code_mask), ..usual }

@@ -110,7 +110,7 @@ impl Memory for OwnMemory<'_> {
 /// The index of each end in `farprof_wire::StackEnd`.
 fn end_number(end: End) -> u64 {
     match end {
-        End::Complete => 0,
+        End::Complete | End::Entry => 0,
         End::NoUnwindInfo => 2,
         End::Unmapped => 3,
         End::BadUnwindInfo | End::OutOfStack => 4,

@@ -23,7 +23,7 @@ pub struct Interpreter {
 impl Interpreter {
     /// `None` for any other file. `Err` says why its Python frames cannot be read.
     pub fn recognise(module: &LoadedModule) -> Option<Result<Self, String>> {
-        let elf = module.elf().filter(|elf| elf.machine != Machine::Other)?;
+        let elf = module.elf().filter(|elf| elf.machine.is_64_bit())?;
         let code_type = elf.export("PyCode_Type")?.start;
         let hot = elf.export("_PyEval_EvalFrameDefault")?;
         let version =
@@ -74,7 +74,7 @@ fn entry_bytes(elf: &Elf, start: u64) -> Option<u64> {
     let is_jump = |(offset, bytes): &(usize, &[u8])| match elf.machine {
         Machine::X86_64 => matches!(bytes, [0xff, 0x24 | 0xe0..=0xe7, ..]),
         Machine::Aarch64 => offset % 4 == 0 && matches!(bytes, [_, 0..=3, 0x1f, 0xd6]),
-        Machine::Other => false,
+        Machine::X86 | Machine::Other => false,
     };
     code.find(is_jump).map(|(offset, _)| offset as u64)
 }
@@ -86,7 +86,7 @@ fn cold_part(tables: &ElfTables, hot: &Range<u64>) -> Option<Range<u64>> {
     let elf = tables.elf();
     let code = match elf.machine {
         Machine::X86_64 => elf.bytes_from(ElfAddr(hot.start))?,
-        Machine::Aarch64 | Machine::Other => return None,
+        Machine::Aarch64 | Machine::X86 | Machine::Other => return None,
     };
     let mut branches = FxHashMap::<Range<u64>, u32>::default();
     for (end, bytes) in (hot.start + 6..=hot.end).zip(code.windows(6)) {

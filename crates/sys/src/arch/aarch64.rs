@@ -28,6 +28,11 @@ pub fn place_of(number: u16) -> usize {
     number.into()
 }
 
+/// 32-bit Arm is not unwound.
+pub fn narrow_place_of(_number: u16) -> Option<usize> {
+    None
+}
+
 impl Stop {
     pub fn is_in_system_call(&self) -> bool {
         // A call that is to be restarted has had its program counter set back.

@@ -25,6 +25,11 @@ pub fn place_of(number: u16) -> usize {
     [10, 12, 11, 5, 13, 14, 4, 19, 9, 8, 7, 6, 3, 2, 1, 0, 16][usize::from(number)]
 }
 
+/// The same for a 32-bit thread, by the number of the 64-bit register that holds its own.
+pub fn narrow_place_of(number: u16) -> Option<usize> {
+    [6, 2, 1, 0, 3, 4, 5, 15].get(usize::from(number)).copied().or((number == 16).then_some(PC_32_BIT))
+}
+
 impl Stop {
     pub fn is_in_system_call(&self) -> bool {
         self.set.signed(self.call_places().0) >= 0

@@ -5,6 +5,7 @@ use gimli::Vendor;
 use super::{Abi, Call, PROLOGUE_BYTES, Shape};
 
 pub const ABI: Abi = Abi {
+    word_bytes: 8,
     stack_pointer: 31,
     frame_pointer: 29,
     program_counter: 32,

@@ -3,11 +3,14 @@
 //! Every architecture is compiled in, since the host unwinds recordings from other machines.
 
 mod aarch64;
+mod x86;
 mod x86_64;
+mod x86_encoding;
 
 use gimli::Vendor;
 
-use crate::Rule;
+pub use self::x86_encoding::X86Encoding;
+use crate::{Memory, Rule};
 
 /// How far past the setting of the frame pointer a prologue reaches.
 const PROLOGUE_BYTES: usize = 64;
@@ -16,10 +19,13 @@ const PROLOGUE_BYTES: usize = 64;
 pub enum Arch {
     X86_64,
     Aarch64,
+    /// 32-bit programs on an x86-64 kernel.
+    X86,
 }
 
 /// Registers are given by their DWARF numbers.
 pub(crate) struct Abi {
+    word_bytes: u64,
     stack_pointer: u16,
     frame_pointer: u16,
     program_counter: u16,
@@ -62,6 +68,7 @@ pub(crate) enum Shape {
 }
 
 impl Arch {
+    /// Those that a kernel can have.
     pub const ALL: [Self; 2] = [Self::X86_64, Self::Aarch64];
 
     /// The architecture that this code is built for. Only code for the target may use it.
@@ -77,6 +84,7 @@ impl Arch {
         match machine {
             farprof_elf::Machine::X86_64 => Some(Self::X86_64),
             farprof_elf::Machine::Aarch64 => Some(Self::Aarch64),
+            farprof_elf::Machine::X86 => Some(Self::X86),
             farprof_elf::Machine::Other => None,
         }
     }
@@ -86,6 +94,33 @@ impl Arch {
         match self {
             Self::X86_64 => &x86_64::ABI,
             Self::Aarch64 => &aarch64::ABI,
+            Self::X86 => &x86::ABI,
+        }
+    }
+
+    /// The architecture of the 32-bit programs that its kernels run, if those can be unwound. With it comes,
+    /// for each of their registers, the one that holds it.
+    pub const fn narrow(self) -> Option<(Self, &'static [u16])> {
+        match self {
+            Self::X86_64 => Some((Self::X86, x86::WITHIN_X86_64)),
+            Self::Aarch64 | Self::X86 => None,
+        }
+    }
+
+    /// The size of an address, and of a slot of the stack.
+    #[inline]
+    pub const fn word_bytes(self) -> u64 {
+        self.abi().word_bytes
+    }
+
+    /// Reads a word of its own size.
+    #[inline(always)]
+    pub(crate) fn word(self, memory: &mut impl Memory, address: u64) -> Option<u64> {
+        match memory.word(address) {
+            word if self.word_bytes() == 8 => word,
+            Some(two) => Some(two & u64::from(u32::MAX)),
+            // It may be the last one of the stack.
+            None => Some(memory.word(address.wrapping_sub(4))? >> 32),
         }
     }
 
@@ -139,6 +174,7 @@ impl Arch {
     #[cfg(feature = "elf")]
     pub(crate) fn go_rule(self, size: i32) -> Rule {
         let (cfa_offset, return_slot, frame_pointer_slot) = match self {
+            Self::X86 => (size + 4, -4, 0),
             Self::X86_64 => (size + 8, -8, if size > 0 { -16 } else { 0 }),
             Self::Aarch64 => (size, -size, 0),
         };
@@ -148,7 +184,7 @@ impl Arch {
     /// The call instruction that `bytes` end with, if any.
     pub(crate) fn call_before(self, bytes: &[u8; 8]) -> Option<Call> {
         match self {
-            Self::X86_64 => x86_64::call_before(bytes),
+            Self::X86_64 | Self::X86 => x86_64::call_before(bytes),
             Self::Aarch64 => aarch64::call_before(bytes),
         }
     }
@@ -157,7 +193,7 @@ impl Arch {
     #[cfg(feature = "elf")]
     pub(crate) fn jump_before(self, bytes: &[u8; 8]) -> Option<i32> {
         match self {
-            Self::X86_64 => x86_64::jump_before(bytes),
+            Self::X86_64 | Self::X86 => x86_64::jump_before(bytes),
             Self::Aarch64 => aarch64::jump_before(bytes),
         }
     }
@@ -166,6 +202,7 @@ impl Arch {
     pub(crate) fn is_stub(self, code: &[u8]) -> bool {
         match self {
             Self::X86_64 => x86_64::is_stub(code),
+            Self::X86 => x86::is_stub(code),
             Self::Aarch64 => aarch64::is_stub(code),
         }
     }
@@ -173,7 +210,8 @@ impl Arch {
     /// `here` is the code from an address on, and `before` is the code that leads up to it.
     pub(crate) fn shape(self, before: &[u8], here: &[u8]) -> Shape {
         match self {
-            Self::X86_64 => x86_64::shape(before, here),
+            Self::X86_64 => x86_64::shape(before, here, x86_64::MOV_RBP_RSP),
+            Self::X86 => x86_64::shape(before, here, x86::MOV_EBP_ESP),
             Self::Aarch64 => aarch64::shape(before, here),
         }
     }
@@ -184,6 +222,8 @@ impl Arch {
         match self {
             Self::X86_64 => x86_64::below_record(body),
             Self::Aarch64 => aarch64::below_record(body),
+            // The vDSO saves the frame pointer at each system call, so it is known.
+            Self::X86 => None,
         }
     }
 }

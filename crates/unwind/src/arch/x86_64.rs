@@ -5,10 +5,11 @@ use gimli::Vendor;
 use super::{Abi, Call, PROLOGUE_BYTES, Shape};
 
 const PUSH_RBP: u8 = 0x55;
-const MOV_RBP_RSP: [u8; 3] = [0x48, 0x89, 0xe5];
+pub const MOV_RBP_RSP: &[u8] = &[0x48, 0x89, 0xe5];
 const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 
 pub const ABI: Abi = Abi {
+    word_bytes: 8,
     stack_pointer: 7,
     frame_pointer: 6,
     program_counter: 16,
@@ -58,12 +59,13 @@ pub fn is_stub(code: &[u8]) -> bool {
     )
 }
 
-pub fn shape(before: &[u8], here: &[u8]) -> Shape {
+/// `sets_frame` is the instruction that copies the stack pointer to the frame pointer.
+pub fn shape(before: &[u8], here: &[u8], sets_frame: &[u8]) -> Shape {
     match here.strip_prefix(&ENDBR64).unwrap_or(here) {
         [0xc3, ..] => Shape::NothingPushed,
-        [PUSH_RBP, rest @ ..] if rest.starts_with(&MOV_RBP_RSP) => Shape::NothingPushed,
-        _ if here.starts_with(&MOV_RBP_RSP) && before.ends_with(&[PUSH_RBP]) => Shape::OnePushed,
-        _ if before.windows(3).rev().any(|bytes| bytes == MOV_RBP_RSP) => Shape::Framed,
+        [PUSH_RBP, rest @ ..] if rest.starts_with(sets_frame) => Shape::NothingPushed,
+        _ if here.starts_with(sets_frame) && before.ends_with(&[PUSH_RBP]) => Shape::OnePushed,
+        _ if before.windows(sets_frame.len()).rev().any(|bytes| bytes == sets_frame) => Shape::Framed,
         _ => Shape::Frameless,
     }
 }

@@ -1,8 +1,13 @@
 //! Samples CPU time with perf events.
 
-use anyhow::Result;
-use farprof_capture::perf::{Body, Record};
+mod short_lives;
 
+use anyhow::Result;
+use farprof_capture::TaskEvent;
+use farprof_capture::perf::{Body, Record};
+use farprof_log::info;
+
+use self::short_lives::ShortLives;
 use crate::cpu_time::accounts::Accounts;
 use crate::cpu_time::cpu_clock::CpuClock;
 use crate::perf::EventId;
@@ -12,6 +17,8 @@ use crate::source::{Context, End, MethodPart, Setup, Source};
 pub struct CpuSamples {
     clock: CpuClock,
     accounts: Accounts,
+    /// `None` when the samples come from a counter.
+    short_lives: Option<ShortLives>,
 }
 
 impl CpuSamples {
@@ -21,7 +28,29 @@ impl CpuSamples {
             Accounts::new(clock.period_ns(), setup.subject.launched(), setup.paused, setup.sink);
         // A process's clock counts every CPU.
         accounts.use_clocks(setup.plan.cpus.is_empty());
-        Ok(Self { clock, accounts })
+        Ok(Self { short_lives: (clock.events().len() == 1).then(ShortLives::default), clock, accounts })
+    }
+
+    fn choose_timers(&mut self, cx: &mut Context) {
+        let (Some(lives), Some(stream), now) = (&mut self.short_lives, cx.perf.stream(), cx.sink.now())
+        else {
+            return;
+        };
+        // Some tasks may have left the control group that the timers keep to.
+        if self.accounts.pool_misses_much() {
+            lives.rest(now);
+        }
+        let is_wanted = lives.wants_per_cpu(now);
+        if is_wanted == self.accounts.is_pooled() {
+            return;
+        }
+        if !is_wanted {
+            stream.stop_per_cpu(now);
+        } else if !stream.start_per_cpu(self.clock.timer(), cx.sink) {
+            return lives.rest(now);
+        }
+        info!("timers on each CPU: {is_wanted}");
+        self.accounts.set_pooled(is_wanted, cx.sink);
     }
 
     /// The event that comes once in each period of CPU time, and that period.
@@ -52,12 +81,22 @@ impl Source for CpuSamples {
                 let labels = sink.labels_at(record.at, None);
                 let weighed = self.clock.write(sample, record.at, labels, sink);
                 self.accounts.add_sample(record.at, weighed.cpu_ns);
+                if let Some(lives) = &mut self.short_lives {
+                    lives.sampled();
+                }
+            }
+            Body::Task(TaskEvent::Exit { .. }) => {
+                if let Some(lives) = &mut self.short_lives {
+                    lives.exited(record.at.time);
+                }
+                self.accounts.observe(record, sink);
             }
             _ => self.accounts.observe(record, sink),
         }
     }
 
     fn ready(&mut self, _is_readable: bool, cx: &mut Context) {
+        self.choose_timers(cx);
         if cx.sink.now() >= self.accounts.next_reading() {
             self.tick(cx);
         }

@@ -346,13 +346,13 @@ impl PtraceSampler {
 }
 
 fn unwind(stop: &Stop, at: Moment, sink: &mut Sink) -> Unwound {
-    if stop.set.is_32_bit() {
+    if stop.set.is_32_bit() && Arch::NATIVE.narrow().is_none() {
         let user = UserStack::Chain(&[stop.program_counter()], StackEnd::NotUnwound);
         return sink.unwind(&StackSample { at, kernel: &[], user, user_chain: &[] }).clone();
     }
     let mut registers = Registers::default();
     for number in 0..=Arch::NATIVE.program_counter() {
-        registers.set(number, Some(stop.register(number)));
+        registers.set(number, stop.any_register(number));
     }
     sink.unwind_still(at.pid, at.tid, &registers, &mut ThreadMemory::new(at.tid)).clone()
 }

@@ -112,7 +112,15 @@ impl Thread {
     /// Whether the kernel's sample has all that an inspection could give.
     fn is_fully_sampled(&self) -> bool {
         let stack = self.sampled.as_ref().and_then(|sampled| sampled.stack.as_ref());
-        stack.is_some_and(|stack| !matches!(stack.end, StackEnd::CopyExhausted | StackEnd::OtherStack))
+        stack.is_some_and(|stack| {
+            !matches!(
+                stack.end,
+                StackEnd::CopyExhausted
+                    | StackEnd::OtherStack
+                    | StackEnd::AbsentPage
+                    | StackEnd::NoStackPointer
+            )
+        })
     }
 
     fn run_until(&mut self, tid: u32, time: u64, slack: u64, totals: &mut Totals) {
