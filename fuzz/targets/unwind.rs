@@ -20,11 +20,17 @@ impl Code for OneFile {
     fn binary(&mut self, address: u64) -> Option<(&dyn Binary, u64)> {
         Some((&self.0, address))
     }
+
+    fn followed(&mut self, at: &Cursor, way: Way) -> Option<Followed> {
+        self.0.follow(ElfAddr(at.pc), !at.interrupted, way)
+    }
 }
 
 fn seeds() -> impl Iterator<Item = Vec<u8>> {
     [
         ("hotspots/awkward.c", "gcc", "-s"),
+        ("stacks/assembly.c", "gcc", "-s"),
+        ("hotspots/split.c", "i686-linux-gnu-gcc", "-s -fno-asynchronous-unwind-tables"),
         ("hotspots/arm.c", "aarch64-linux-gnu-gcc", "-s"),
         ("hotspots/split.c", "gcc", "-g1 -fno-asynchronous-unwind-tables"),
         ("hotspots/split.c", "gcc", "-s -fno-asynchronous-unwind-tables -fno-omit-frame-pointer"),
@@ -55,6 +61,8 @@ libfuzzer_sys::fuzz_target!(init: sow(seeds), |bytes: &[u8]| {
     registers.set(arch.stack_pointer(), Some(words[0]));
     for &pc in &words {
         code.0.function_bounds(ElfAddr(pc));
+        code.0.likely_bounds(ElfAddr(pc));
+        code.0.with_bare_table(ElfAddr(pc));
         SavedRegisters::at(&code.0, pc);
         registers.set(arch.program_counter(), Some(pc));
         let mut memory = StackCopy { start: words[0], bytes: stack };

@@ -146,7 +146,9 @@ impl Capture {
                 (index, key, callee.unwrap_or(0))
             });
             deep.observe(at, leaf.sp, anchor.map(|(_, key, callee)| (key, callee)));
-            if let Some((index, key, callee)) = anchor.filter(|_| deep.has_room()) {
+            if let Some((index, key, callee)) = anchor.filter(|_| deep.has_room())
+                && let Some(outermost) = missed.zip(self.cursors.last().copied())
+            {
                 let (frames, beyond_anchor) = (self.unwound.frames.clone(), self.cursors.len() - 1 - index);
                 let held = HeldSample {
                     at,
@@ -158,6 +160,7 @@ impl Capture {
                     end: self.unwound.end,
                     beyond_anchor,
                     callee,
+                    outermost,
                 };
                 return deep.hold(key, self.cursors[index], held);
             }

@@ -6,10 +6,11 @@
 //! - A read counts when the thread was runnable, and its samples just before and just after
 //!   both ran out of stack in that same frame, the anchor.
 //! - The sample lies between two such reads, with no sign in between that the anchor returned.
-//! - The anchor was calling the same function as it was around one of those reads.
+//! - The anchor was calling the same function as it was around one of those reads, or one that it
+//!   calls so often that another caller behind those calls must have been seen.
 //! - Many reads, at jittered times, agree. After one has disagreed, far more must.
 //!
-//! Every other held sample goes out as cut.
+//! Every other held sample goes on to `steady.rs`.
 
 use std::ops::Range;
 
@@ -18,25 +19,33 @@ use farprof_wire::{Frame, LabelsId, SeriesId, StackEnd, ThreadId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Moment;
+use crate::steady::SteadyFrames;
 
 const MILLISECOND: u64 = 1_000_000;
 /// How long a sample waits for a read that disagrees, and how long for enough that agree.
-const MIN_HOLD: u64 = 500 * MILLISECOND;
-const MAX_HOLD: u64 = 1500 * MILLISECOND;
+pub(crate) const MIN_HOLD: u64 = 500 * MILLISECOND;
+pub(crate) const MAX_HOLD: u64 = 1500 * MILLISECOND;
 const AGREEING_READS: u32 = 12;
 /// Outer frames that held still for this many reads are not put in doubt by a change.
 const SETTLED_READS: u32 = 128;
 /// An anchor with more changes than this is not read any more.
 const MAX_CHANGES: u32 = 6;
+const STEADY_PAUSE: u64 = 4 * MILLISECOND;
 const MAX_ANCHORS_A_THREAD: usize = 8;
 /// About 4 MB.
 const MAX_HELD_FRAMES: usize = 1 << 18;
+
+/// Whether `reads` at random times must have seen a caller that is behind `count` of `all` samples. They are
+/// then expected to see it 8 times, and miss it in one case of 3,000.
+pub(crate) fn must_have_been_seen(count: u32, all: u32, reads: u32) -> bool {
+    u64::from(count) * u64::from(reads) >= 8 * u64::from(all.max(count).max(reads))
+}
 
 /// Reads the threads that are being recorded, without stopping them.
 pub trait LiveStacks {
     /// `None` unless the thread is running or waiting for a CPU.
     fn of_runnable(&mut self, pid: u32, tid: u32) -> Option<impl Memory>;
-    /// Reads a thread's memory, so that its pages are mapped. Returns whether it could.
+    /// Reads a thread's memory, so that these pages and those near them are mapped. Returns whether it could.
     fn touch(&mut self, tid: u32, pages: Range<u64>) -> bool;
     /// The time, on the samples' clock.
     fn now(&self) -> u64;
@@ -56,6 +65,8 @@ pub(crate) struct HeldSample {
     pub beyond_anchor: usize,
     /// The start of the function that the anchor was calling, or zero.
     pub callee: u64,
+    /// The address of the word that the copy lacked, and the frame that needed it.
+    pub outermost: (u64, Cursor),
 }
 
 /// A sample that is no longer held, with its inferred frames added.
@@ -74,6 +85,8 @@ struct Anchor {
     callers: Vec<Frame>,
     /// What the anchor was calling around those reads.
     callees: FxHashSet<u64>,
+    /// The samples between those reads by their callee, and in all.
+    calls: (FxHashMap<u64, u32>, u32),
     agreeing: u32,
     changes: u32,
     /// Whether a read has counted since the frame last returned.
@@ -94,13 +107,16 @@ struct DeepThread {
     /// When `current` was read, and its callers if they reach the root. The next sample decides
     /// whether it counts.
     read: Option<(u64, Option<Vec<Frame>>)>,
+    steady: SteadyFrames,
 }
 
 #[derive(Default)]
 pub(crate) struct DeepStacks {
     threads: FxHashMap<u32, DeepThread>,
     held_frames: usize,
+    /// By the anchors, and then for good.
     released: Vec<Released>,
+    done: Vec<Released>,
 }
 
 impl Anchor {
@@ -111,7 +127,10 @@ impl Anchor {
     fn release_enclosed(&mut self, count: usize, trusted: bool, released: &mut Vec<Released>) {
         released.extend(self.enclosed.drain(..count).map(|mut sample| {
             let known = &sample.frames[sample.frames.len() - sample.beyond_anchor..];
-            let is_like_a_read = trusted && self.callees.contains(&sample.callee);
+            let calls = self.calls.0.get(&sample.callee).copied().unwrap_or(0);
+            let is_like_a_read = trusted
+                && (self.callees.contains(&sample.callee)
+                    || must_have_been_seen(calls, self.calls.1, self.agreeing));
             let rest = self.callers.strip_prefix(known).filter(|_| is_like_a_read);
             sample.frames.extend(rest.unwrap_or_default());
             Released { sample, inferred: rest.map(<[Frame]>::len) }
@@ -125,6 +144,10 @@ impl Anchor {
     fn count_read(&mut self, callee: Option<u64>, callers: Option<Vec<Frame>>, released: &mut Vec<Released>) {
         let agrees = callers.as_ref() == Some(&self.callers) && self.agreeing > 0;
         if agrees && self.read_while_live {
+            for sample in &self.recent {
+                *self.calls.0.entry(sample.callee).or_default() += 1;
+                self.calls.1 = self.calls.1.saturating_add(1);
+            }
             self.enclosed.append(&mut self.recent);
         }
         self.cut_recent(self.recent.len(), released);
@@ -141,7 +164,7 @@ impl Anchor {
         self.changes = self.changes.min(MAX_CHANGES + 1);
         self.agreeing = callers.is_some().into();
         self.callers = callers.unwrap_or_default();
-        self.callees = callee.into_iter().collect();
+        (self.callees, self.calls) = (callee.into_iter().collect(), Default::default());
     }
 
     fn finish(mut self, released: &mut Vec<Released>) {
@@ -159,6 +182,7 @@ impl DeepStacks {
     #[inline]
     pub fn observe(&mut self, at: Moment, sp: u64, found: Option<(u64, u64)>) {
         let Some(thread) = self.threads.get_mut(&at.tid) else { return };
+        thread.steady.samples = thread.steady.samples.wrapping_add(1);
         let before = std::mem::replace(&mut thread.current, found);
         if found.map(|(key, _)| key) != before.map(|(key, _)| key) {
             thread.read = None;
@@ -187,6 +211,7 @@ impl DeepStacks {
             cursor,
             callers: Vec::new(),
             callees: FxHashSet::default(),
+            calls: Default::default(),
             agreeing: 0,
             changes: 0,
             read_while_live: false,
@@ -215,6 +240,9 @@ impl DeepStacks {
     ) -> Option<u64> {
         let mut soonest = None;
         for (tid, thread) in &mut self.threads {
+            if thread.steady.read_all(|frame| read(thread.pid, *tid, frame)) {
+                soonest = soonest.or(Some(STEADY_PAUSE));
+            }
             let Some(anchor) = thread.anchors.last().filter(|anchor| {
                 thread.current.is_some_and(|(key, _)| key == anchor.key)
                     && anchor.changes <= MAX_CHANGES
@@ -243,12 +271,17 @@ impl DeepStacks {
             anchor.release_enclosed(count, trusted, &mut self.released);
             anchor.cut_recent(older(&anchor.recent, MAX_HOLD), &mut self.released);
         }
+        self.release_steady(Some(now));
     }
 
     pub fn finish_thread(&mut self, tid: u32) {
-        for anchor in self.threads.remove(&tid).into_iter().flat_map(|thread| thread.anchors) {
-            anchor.finish(&mut self.released);
-        }
+        let Some(thread) = self.threads.get_mut(&tid) else { return };
+        thread.anchors.drain(..).for_each(|anchor| anchor.finish(&mut self.released));
+        self.pass_on();
+        self.threads
+            .remove(&tid)
+            .into_iter()
+            .for_each(|mut thread| thread.steady.release(None, &mut self.done));
     }
 
     /// Releases every sample, but keeps what the reads have shown.
@@ -257,13 +290,31 @@ impl DeepStacks {
             anchor.release_enclosed(anchor.enclosed.len(), anchor.is_trusted(), &mut self.released);
             anchor.cut_recent(anchor.recent.len(), &mut self.released);
         }
+        self.release_steady(None);
+    }
+
+    /// Gives the samples that the anchors left cut their second chance.
+    fn pass_on(&mut self) {
+        // They must not crowd out the samples that come next.
+        let has_room = self.held_frames < MAX_HELD_FRAMES / 4;
+        for Released { sample, inferred } in self.released.drain(..) {
+            let thread = self.threads.get_mut(&sample.at.tid).filter(|_| inferred.is_none() && has_room);
+            let sample = if let Some(thread) = thread { thread.steady.hold(sample) } else { Some(sample) };
+            self.done.extend(sample.map(|sample| Released { sample, inferred }));
+        }
+    }
+
+    fn release_steady(&mut self, now: Option<u64>) {
+        self.pass_on();
+        self.threads.values_mut().for_each(|thread| thread.steady.release(now, &mut self.done));
     }
 
     pub fn take_released(&mut self) -> Vec<Released> {
-        for Released { sample, inferred } in &self.released {
+        self.pass_on();
+        for Released { sample, inferred } in &self.done {
             self.held_frames -= sample.frames.len() - inferred.unwrap_or(0);
         }
-        std::mem::take(&mut self.released)
+        std::mem::take(&mut self.done)
     }
 }
 
@@ -300,6 +351,7 @@ mod tests {
                     frames,
                     end: StackEnd::CopyExhausted,
                     beyond_anchor: 0,
+                    outermost: (KEY, ANCHOR),
                     callee,
                 },
             );

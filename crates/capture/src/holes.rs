@@ -18,6 +18,8 @@ const PAGE_BYTES: u64 = 4 << 10;
 const MAX_COPY_BYTES: u64 = 64 << 10;
 /// The pauses between prompt reads double from the first to the last.
 const PROMPT_PAUSES: Range<u64> = 2_000_000..32_000_000;
+/// New threads make holes likely at most this often, since some programs start them all the time.
+const NEW_THREAD_INTERVAL: u64 = 1_000_000_000;
 const KEPT_A_PROCESS: usize = 8;
 const MAX_PENDING: usize = 256;
 
@@ -36,10 +38,10 @@ pub(crate) struct Holes {
     filled: FxHashMap<u32, Vec<Range<u64>>>,
     /// When new holes last became likely. `None` for now.
     likely_since: Option<u64>,
+    has_new_thread: bool,
 }
 
 impl Holes {
-    /// Only the frame that was being left is read, since what lies beyond it may be no stack.
     pub fn found(&mut self, at: Moment, copy: StackCopy, missed: u64) {
         let first = copy.start.wrapping_add(copy.bytes.len() as u64) / PAGE_BYTES * PAGE_BYTES;
         self.add(at.pid, at.tid, first..(missed / PAGE_BYTES).saturating_add(1).saturating_mul(PAGE_BYTES));
@@ -56,6 +58,7 @@ impl Holes {
     pub fn observe(&mut self, event: &TaskEvent) {
         match *event {
             TaskEvent::Fork { pid, tid, parent_pid, .. } if pid == parent_pid => {
+                self.has_new_thread = true;
                 for hole in self.filled.get(&pid).cloned().unwrap_or_default() {
                     self.add(pid, tid, hole);
                 }
@@ -81,6 +84,9 @@ impl Holes {
             }
         }
         self.filled.retain(|_, filled| !filled.is_empty());
+        if std::mem::take(&mut self.has_new_thread) {
+            self.likely_since.take_if(|since| now.saturating_sub(*since) > NEW_THREAD_INTERVAL);
+        }
         let waited = now.saturating_sub(*self.likely_since.get_or_insert(now));
         (waited < PROMPT_PAUSES.end).then(|| waited.max(PROMPT_PAUSES.start))
     }

@@ -12,6 +12,7 @@ pub mod perf;
 mod rewriter;
 mod rules;
 mod space;
+mod steady;
 mod tasks;
 mod unwinder;
 

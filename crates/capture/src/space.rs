@@ -201,6 +201,11 @@ impl<'a> SpaceCode<'a> {
     /// Compares the tables of `frames`, which ended a walk in an unusual way, with their instructions.
     #[cold]
     pub fn review(&mut self, frames: &[Cursor]) -> Review {
+        // Garbage seldom points into generated code.
+        if frames.last().and_then(|last| self.find(last.address())).is_some_and(|last| last.0.elf().is_none())
+        {
+            return Review::Sound;
+        }
         for (index, at) in frames.iter().enumerate() {
             let Some((module, address, 0)) = self.find(at.address()) else { continue };
             let rule = self.rules.at(module, address);
@@ -217,13 +222,13 @@ impl<'a> SpaceCode<'a> {
             {
                 return Review::Entry(index, frame);
             }
-            let is_trampoline =
-                self.followed(at, Way::FromEntry).is_some_and(|followed| followed.is_outermost());
             let is_confirmed =
                 self.followed(at, Way::ToReturn).and_then(|followed| followed.confirms(self.arch, rule));
-            if !is_confirmed.unwrap_or(rule != Rule::General && !is_trampoline)
-                && self.rules.doubt(module, address).is_some()
-            {
+            let is_sound = is_confirmed.unwrap_or_else(|| {
+                rule != Rule::General
+                    && !self.followed(at, Way::FromEntry).is_some_and(|followed| followed.is_outermost())
+            });
+            if !is_sound && self.rules.doubt(module, address).is_some() {
                 return Review::Doubted;
             }
         }

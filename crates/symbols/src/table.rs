@@ -19,6 +19,8 @@ use crate::spelling::{alias_rank, hides_name, plain_name};
 /// Set in an interval's value, which is otherwise the offset of the symbol's name.
 const LOCAL: u32 = 1 << 31;
 const WEAK: u32 = 1 << 30;
+/// A local symbol with no type, which may be a label within a function.
+const BARE: u32 = 1 << 29;
 
 pub struct SymbolTable {
     elf: Arc<Elf>,
@@ -56,7 +58,7 @@ impl SymbolTable {
         let functions = symbols.iter().filter(|symbol| {
             matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC)
                 && !symbol.is_undefined(endian)
-                && symbol.st_name(endian) < WEAK
+                && symbol.st_name(endian) < BARE
         });
         let sized = functions.filter_map(|symbol| {
             let start = symbol.st_value(endian);
@@ -89,7 +91,7 @@ impl SymbolTable {
             let (kind, name) = (symbol.st_type(), symbol.st_name(endian));
             if !matches!(kind, elf::STT_FUNC | elf::STT_GNU_IFUNC | elf::STT_NOTYPE)
                 || name == 0
-                || name >= WEAK
+                || name >= BARE
             {
                 continue;
             }
@@ -100,14 +102,13 @@ impl SymbolTable {
             }
             let base = if is_relocatable { section_address(index) } else { 0 };
             let start = base.wrapping_add(symbol.st_value(endian).into());
-            let value = (name
-                | if symbol.is_local() {
-                    LOCAL
-                } else if symbol.is_weak() {
-                    WEAK
-                } else {
-                    0
-                }) as usize;
+            let flags = match (symbol.is_local(), kind) {
+                (true, elf::STT_NOTYPE) => LOCAL | BARE,
+                (true, _) => LOCAL,
+                (false, _) if symbol.is_weak() => WEAK,
+                (false, _) => 0,
+            };
+            let value = (name | flags) as usize;
             match symbol.st_size(endian).into() {
                 // ARM marks code and data with `$x` and `$d`; `.L` starts an assembler's label.
                 0 if matches!(strings.get(name as usize), Some(b'$' | b'.')) => {}
@@ -146,15 +147,15 @@ impl SymbolTable {
         is_nearest.then_some(Entry { range: label.start..end, table: self, among: &self.labels, address })
     }
 
-    /// The part of `bounds` around `address` that reaches into no function with a size, and across no global label.
+    /// The part of `bounds` around `address` that reaches into no function with a size, and across no label that starts one.
     pub fn narrow(&self, bounds: Range<u64>, address: u64) -> Range<u64> {
         let labels = self.labels.before(bounds.end).take_while(|label| label.start > bounds.start);
-        let global = labels.filter(|label| label.value & LOCAL == 0).map(|label| label.start);
+        let starts = labels.filter(|label| label.value & BARE == 0).map(|label| label.start);
         let sized = [
             self.sized.before(address).next().map(|before| before.end()),
             self.sized.after(address).map(|after| after.start),
         ];
-        global.chain(sized.into_iter().flatten()).fold(bounds.clone(), |bounds, edge| match edge <= address {
+        starts.chain(sized.into_iter().flatten()).fold(bounds.clone(), |bounds, edge| match edge <= address {
             true => bounds.start.max(edge)..bounds.end,
             false => bounds.start..bounds.end.min(edge),
         })
@@ -188,7 +189,8 @@ impl SymbolTable {
     }
 
     fn spelling(&self, symbol: Interval) -> &[u8] {
-        let rest = self.elf.bytes()[self.names.clone()].get((symbol.value & !(LOCAL | WEAK)) as usize..);
+        let rest =
+            self.elf.bytes()[self.names.clone()].get((symbol.value & !(LOCAL | WEAK | BARE)) as usize..);
         let name = rest.and_then(|rest| std::ffi::CStr::from_bytes_until_nul(rest).ok());
         name.map_or(&[], |name| name.to_bytes())
     }

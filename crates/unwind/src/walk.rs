@@ -263,6 +263,10 @@ impl Walker {
         code: &mut impl Code,
         memory: &mut impl Memory,
     ) -> Result<Cursor, End> {
+        // Generated code comes here for each of its frames.
+        if code.binary(at.address()).is_none() {
+            return Err(End::NoUnwindInfo);
+        }
         if checkpoint.depth < depth {
             let partial = Checkpoint { at: *at, registers: at.registers(self.arch), depth };
             match self.follow_from(&ways[..1], &partial, code, memory) {
@@ -325,7 +329,10 @@ impl Walker {
         let mut again = *from;
         while again.depth < depth {
             again = match code.locate(again.at.address()).ok_or(End::BadUnwindInfo)?.1 {
-                Rule::Missing | Rule::Doubtful => self.follow_from(&BOTH_WAYS, &again, code, memory),
+                Rule::Missing => self.follow_from(&BOTH_WAYS, &again, code, memory),
+                Rule::Doubtful => self
+                    .follow_from(&BOTH_WAYS, &again, code, memory)
+                    .or_else(|_| self.row_step(&again, code, memory)),
                 _ => self.row_step(&again, code, memory),
             }
             .map_err(|end| if end == End::OutOfStack { end } else { End::BadUnwindInfo })?;

@@ -6,12 +6,15 @@ use std::os::unix::fs::FileExt;
 
 use farprof_capture::LiveStacks;
 use farprof_sys::clock::RunClock;
-use farprof_sys::memory::{ThreadMemory, read_process};
+use farprof_sys::memory::{ThreadMemory, read_process, read_process_parts};
 use farprof_sys::procfs;
 use farprof_unwind::Memory;
 use rustc_hash::FxHashMap;
 
 const KEPT_FILES: usize = 64;
+/// As much as a sample copies, in the smallest pages.
+const NEAR_PAGES: usize = 16;
+const PAGE_BYTES: i64 = 4 << 10;
 
 pub struct RunningThreads {
     clock: RunClock,
@@ -45,7 +48,15 @@ impl LiveStacks for RunningThreads {
 
     fn touch(&mut self, tid: u32, pages: Range<u64>) -> bool {
         let mut bytes = vec![0; pages.end.saturating_sub(pages.start) as usize];
-        read_process(tid, pages.start, &mut bytes).is_ok_and(|read| read == bytes.len())
+        if read_process(tid, pages.start, &mut bytes).ok() != Some(bytes.len()) {
+            return false;
+        }
+        // Its callers and callees are likely to have holes too. Each read ends where the mapping does.
+        for (first, step) in [(pages.end, PAGE_BYTES), (pages.start.wrapping_sub(1), -PAGE_BYTES)] {
+            let near = (0..NEAR_PAGES as i64).map(|page| (first.wrapping_add_signed(page * step), 1));
+            read_process_parts(tid, &near.collect::<Vec<_>>(), &mut [0; NEAR_PAGES]);
+        }
+        true
     }
 
     fn now(&self) -> u64 {

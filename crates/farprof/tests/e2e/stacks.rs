@@ -36,6 +36,16 @@ fn pages_that_were_never_touched_do_not_cut_stacks() {
 }
 
 #[test]
+fn a_main_loop_lends_its_callers_to_deep_samples_only_if_they_never_change() {
+    let (host, target) = (host(), SshTarget::start());
+    let program = fixture("stacks/main_loop.c").build_on(&target);
+    let samples = samples_of(&host, &target, &[&program, "1"]);
+    assert!(2 * samples.weight("main;deep_caller;loop;heavy") > samples.weight("heavy"), "{samples:?}");
+    let samples = samples_of(&host, &target, &[&program, "2"]);
+    assert!(samples.weight("heavy") > 0 && samples.weight("shallow_caller;loop;heavy") == 0, "{samples:?}");
+}
+
+#[test]
 fn assembly_gets_its_true_callers_whatever_its_tables_say() {
     let (host, target) = (host(), SshTarget::start());
     let program = fixture("stacks/assembly.c").build_on(&target);

@@ -116,7 +116,7 @@ impl Stepped {
     }
 
     /// From what a sample would have: the registers, and the stack from its pointer up.
-    fn unwind(&mut self, r: &libc::user_regs_struct) -> Unwound {
+    fn unwind(&mut self, r: &libc::user_regs_struct, kernel: &[u64]) -> Unwound {
         let values = [
             r.rax, r.rdx, r.rcx, r.rbx, r.rsi, r.rdi, r.rbp, r.rsp, r.r8, r.r9, r.r10, r.r11, r.r12, r.r13,
             r.r14, r.r15, r.rip,
@@ -126,7 +126,7 @@ impl Stepped {
         let length = self.memory.read_at(&mut bytes, r.rsp).unwrap_or(0);
         let user = UserStack::Copied { registers: &registers, bytes: &bytes[..length] };
         let at = Moment { pid: self.pid as u32, tid: self.pid as u32, ..Moment::default() };
-        self.capture.unwind(&StackSample { at, kernel: &[], user, user_chain: &[] }).clone()
+        self.capture.unwind(&StackSample { at, kernel, user, user_chain: &[] }).clone()
     }
 
     fn call_before(&self, return_address: u64) -> Option<Frame> {
@@ -142,7 +142,7 @@ impl Stepped {
         let mut top = self.top_of_stack(&now);
         for step in 0..steps {
             if step % stride == 0 {
-                stacks.push((self.unwind(&now), shadow.clone(), returned_to.len()));
+                stacks.push((self.unwind(&now, &[]), shadow.clone(), returned_to.len()));
             }
             let Some(next) = self.resume(None) else { break };
             let next_top = self.top_of_stack(&next);
@@ -211,6 +211,24 @@ fn stacks_agree_with_single_steps() {
         );
         assert!(verdict.wrong * 200 < verdict.stacks, "{command:?}: {verdict:?}");
     }
+}
+
+#[test]
+fn a_stale_stack_pointer_cuts_only_the_samples_in_system_calls() {
+    let mut program = Stepped::start(Command::new("sleep").arg("600"));
+    let mut stops = std::iter::repeat_with(|| program.resume(Some(Duration::from_millis(50))).unwrap());
+    let asleep = stops.find(|at| at.orig_rax == libc::SYS_clock_nanosleep as u64).unwrap();
+    program.read_maps();
+    let (kernel, stale) =
+        ([0xffff_ffff_8100_0000], libc::user_regs_struct { rsp: asleep.rsp - 200, ..asleep });
+    let whole = program.unwind(&asleep, &kernel);
+    assert_eq!(whole.end, StackEnd::Complete);
+
+    program.capture.has_stale_stack_pointers = true;
+    let cut = Unwound { frames: whole.frames[..2].to_vec(), end: StackEnd::NoStackPointer };
+    assert_eq!(program.unwind(&stale, &kernel), cut);
+    assert_eq!(program.unwind(&asleep, &[]).frames, whole.frames[1..]);
+    assert!(!farprof_sys::stale_stack_pointer::is_stale_in_system_calls());
 }
 
 #[test]

@@ -111,7 +111,8 @@ fn join(pieces: &[Piece], entries: &HashSet<u64>) -> Vec<Range<u64>> {
                 // Padding belongs to the piece after it.
                 let to = group.partition_point(|other| other.range.end <= *target);
                 let Some(other) = group.get(to).filter(|_| *target >= group[0].range.start) else { continue };
-                let may_be_tail_call = !is_conditional
+                // A piece that belongs to the one before it has a jump forwards too.
+                let may_be_tail_call = (!is_conditional || to < from)
                     && other.range.start == *target
                     && target.is_multiple_of(FUNCTION_ALIGNMENT);
                 if !may_be_tail_call {
