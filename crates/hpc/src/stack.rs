@@ -208,7 +208,7 @@ impl Stacks {
         // The index of each end in `farprof_wire::StackEnd`.
         record[1] = match end {
             _ if code.lacks_rule => 2,
-            End::Complete => 0,
+            End::Complete | End::Entry => 0,
             End::NoUnwindInfo => 2,
             End::Unmapped => 3,
             End::BadUnwindInfo | End::OutOfStack => 4,

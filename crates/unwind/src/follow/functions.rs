@@ -31,7 +31,8 @@ impl Functions {
     /// `section` is the code around `address`.
     pub fn around(&self, binary: &dyn Binary, section: Range<u64>, address: u64) -> Option<Range<u64>> {
         let tables = binary.tables();
-        let is_64_bit = x86::is_64_bit(tables.arch)?;
+        // No program lies this high, so sums of addresses below cannot overflow.
+        let is_64_bit = x86::is_64_bit(tables.arch).filter(|_| section.end < 1 << 63)?;
         let before = tables.last_start(address).and_then(|start| tables.function_bounds(start));
         let block = address / BLOCK_BYTES * BLOCK_BYTES;
         let floor = before.map_or(0, |before| before.end).max(section.start);

@@ -20,7 +20,7 @@ use self::x86::Flow;
 use crate::followed::{Followed, Place};
 use crate::{Arch, Binary, X86Encoding};
 
-/// The longest path in OpenBLAS, OpenSSL and x264 is under a quarter of this.
+/// A search gives up after so many. That is far more than the most unrolled function has.
 const MAX_INSTRUCTIONS: usize = 40_000;
 /// What it costs a path to pass a call, and to go where it may have left its function.
 const CALL_COST: usize = 1;
