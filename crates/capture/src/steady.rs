@@ -54,10 +54,12 @@ impl OuterFrame {
                 && (first..=last).contains(&sample.at.time)
                 && must_have_been_seen(count, samples.wrapping_sub(samples_at_first), self.reads)
         };
-        for mut sample in self
-            .held
-            .extract_if(.., |sample| self.has_changed || sample.at.time <= before(is_vouched(sample)))
-        {
+        // Most are too new to go either way.
+        let newest = before(true);
+        let is_due = |sample: &mut HeldSample| {
+            self.has_changed || sample.at.time <= newest && sample.at.time <= before(is_vouched(sample))
+        };
+        for mut sample in self.held.extract_if(.., is_due) {
             let callers = is_vouched(&sample).then_some(&self.callers);
             sample.frames.extend(callers.into_iter().flatten());
             released.push(Released { sample, inferred: callers.map(Vec::len) });
