@@ -7,14 +7,17 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 
-use farprof_capture::Tasks;
-use farprof_capture::perf::Record;
+use farprof_capture::perf::{Body, Record};
+use farprof_capture::{Moment, TaskEvent, Tasks};
 use farprof_log::Logged;
 use farprof_sys::perf::{Attr, Event, Watch};
 use farprof_sys::procfs;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::rings::{Rings, SAMPLE_RING};
+
+/// A thread has done its last work within this long of the record of its exit.
+const EXIT_NS: u64 = 200_000;
 
 pub struct PerCpu {
     /// The place in the plan of the event that it stands in for.
@@ -89,6 +92,27 @@ impl PerCpu {
             // A task's last work in the kernel comes after the record of its exit.
             true => tasks.is_alive(pid) || in_kernel && tasks.space(pid).is_some(),
             false => !(is_on && number == Some(self.number) && self.cpus.contains(&sample.at.cpu)),
+        }
+    }
+}
+
+/// The last task to exit on each CPU.
+#[derive(Default)]
+pub struct LastExits(FxHashMap<u32, Moment>);
+
+impl LastExits {
+    /// Sees every record. A thread gives up its ids shortly before it ends, so a sample that has none gets
+    /// those of the task that has just exited on its CPU.
+    pub fn identify(&mut self, record: &mut Record, per_cpu: &PerCpu) {
+        let at = record.at;
+        match record.body {
+            Body::Task(TaskEvent::Exit { pid, tid }) => _ = self.0.insert(at.cpu, Moment { pid, tid, ..at }),
+            Body::Sample(_) if at.tid == u32::MAX && per_cpu.ids.contains(&record.event_id) => {
+                if let Some(exit) = self.0.get(&at.cpu).filter(|exit| at.time < exit.time + EXIT_NS) {
+                    record.at = Moment { time: at.time, ..*exit };
+                }
+            }
+            _ => {}
         }
     }
 }

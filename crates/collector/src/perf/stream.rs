@@ -16,6 +16,7 @@ use super::capabilities::PerfCapabilities;
 use super::decoder::{Decoder, Waiting};
 use super::event::{EventId, PerfEvent};
 use super::follow::Followed;
+use super::per_cpu::LastExits;
 use super::rings::{
     CpuRings, FIRST_SIDE_RING, Rings, SAMPLE_RING, SideRing, TASK_RING, THREAD_RING, ThreadRing,
 };
@@ -75,6 +76,7 @@ pub struct PerfStream {
     /// How many threads of ours can run at once.
     parallelism: usize,
     announced_losses: u64,
+    last_exits: LastExits,
 
     /// For each thread, CPU and event, the id that its samples are taken from.
     first_ids: FxHashMap<(u32, u32, Option<usize>), u64>,
@@ -161,6 +163,7 @@ impl PerfStream {
             next_sample_wake: 0,
             parallelism: rustix::thread::sched_getaffinity(None).map_or(1, |cpus| cpus.count() as usize),
             announced_losses: 0,
+            last_exits: LastExits::default(),
 
             first_ids: FxHashMap::default(),
         })
@@ -232,7 +235,10 @@ impl PerfStream {
         }
         let mut lost_task_records = false;
         self.rings.drain(&self.layout, newest, |bytes, ring, is_before_gap| {
-            let Some((record, number)) = decoder.decode(bytes) else { return };
+            let Some((mut record, number)) = decoder.decode(bytes) else { return };
+            if let Some(per_cpu) = &self.followed.per_cpu {
+                self.last_exits.identify(&mut record, per_cpu);
+            }
             let (pid, tid) = (record.at.pid, record.at.tid);
             match &record.body {
                 Body::Lost(_) if ring == TASK_RING => {
