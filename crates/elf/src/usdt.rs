@@ -18,8 +18,7 @@ pub struct UsdtProbe<'a> {
 impl Elf {
     /// Empty for a file that is not of a 64-bit, little-endian machine that we know.
     pub fn usdt_probes(&self) -> Vec<UsdtProbe<'_>> {
-        let Some(section) = self.section(".note.stapsdt").filter(|_| self.machine != crate::Machine::Other)
-        else {
+        let Some(section) = self.section(".note.stapsdt").filter(|_| self.machine.is_64_bit()) else {
             return Vec::new();
         };
         parse(&self.bytes()[section.stored], self.section(".stapsdt.base").map(|base| base.address))

@@ -185,7 +185,9 @@ pub fn after_calls(elf: &Elf, tables: &ElfTables, entry: ElfAddr) -> Vec<(ElfAdd
     for segment in elf.segments.iter().filter(|segment| segment.executable) {
         let code = elf.bytes_from(segment.address).unwrap_or_default();
         let ends: Box<dyn Iterator<Item = usize>> = match elf.machine {
-            Machine::X86_64 => Box::new(memchr::memchr_iter(0xe8, code).map(|start| start + 5)),
+            Machine::X86_64 | Machine::X86 => {
+                Box::new(memchr::memchr_iter(0xe8, code).map(|start| start + 5))
+            }
             Machine::Aarch64 | Machine::Other => Box::new((4..=code.len()).step_by(4)),
         };
         let ends = ends.map(|end| ElfAddr(segment.address.0.wrapping_add(end as u64)));
