@@ -145,6 +145,12 @@ impl Layout {
         })
     }
 
+    /// Whether it is a function's, and not the body of a module or a class, or the text given to `exec`.
+    pub fn is_function(&self, code: u64, read: &mut impl FnMut(u64) -> Option<u64>) -> Option<bool> {
+        const CO_OPTIMIZED: u64 = 1;
+        Some(field(code, self.flags, read)? & CO_OPTIMIZED != 0)
+    }
+
     /// Tells a code object from a later one at its address.
     pub fn fingerprint(&self, code: u64, read: &mut impl FnMut(u64) -> Option<u64>) -> Option<u64> {
         let first_line = field(code, self.first_line, read)? as u32;

@@ -96,6 +96,23 @@ impl Writer {
         true
     }
 
+    /// Returns whether the collector has taken in all that is written, which it is given `limit` to do.
+    #[cold]
+    pub fn wait_until_read(&self, limit: Duration) -> bool {
+        let began = kernel::monotonic();
+        self.shared.ring_bell();
+        loop {
+            self.lane.waiting.store(1, SeqCst);
+            let (tail, waited) = (self.lane.tail.load(SeqCst), kernel::monotonic().wrapping_sub(began));
+            match limit.checked_sub(Duration::from_nanos(waited)) {
+                Some(left) if tail != self.head && self.shared.is_open() => {
+                    kernel::wait(&*self.lane.tail, tail as u32, left)
+                }
+                _ => return tail == self.head,
+            }
+        }
+    }
+
     #[cold]
     fn make_room(&mut self, end: u64, patience: Patience) -> bool {
         let size = self.ring.len() as u64;

@@ -1,6 +1,7 @@
 //! Tells the collector which Python frames the calling thread has.
 
 use core::sync::atomic::Ordering::Relaxed;
+use core::time::Duration;
 
 use farprof_cpython::Role;
 use farprof_shm::heap::{MAX_FRAMES, kind};
@@ -13,6 +14,10 @@ use crate::process::patience;
 const FRAMES_A_RECORD: usize = 64;
 const TOLD_BITS: u32 = 10;
 const KNOWN_PAGES: usize = 128;
+/// How long the collector has to read the names of code that is about to be freed.
+const PATIENCE: Duration = Duration::from_millis(50);
+/// What a thread may spend on such waits, in all. One that runs out counts for a tenth of this.
+const MAX_WAITS: u32 = 4000;
 
 /// The words of each frame, as in [`kind::PYTHON`]. All zeros is a thread that has sent none.
 pub struct Frames {
@@ -25,11 +30,21 @@ pub struct Frames {
     /// place holds two, or two busy pages that happen to share one would cost system calls on every walk.
     readable: [[u64; 2]; KNOWN_PAGES],
     unmappings: u32,
+    waits: u32,
 }
 
 #[cold]
 fn checked_page(address: u64) -> Option<u64> {
     (address.is_multiple_of(8) && os::is_readable(address)).then_some(address | (PAGE - 1))
+}
+
+/// The body of a module or a class is freed as soon as it has run, and its comprehensions with it. `code`
+/// is that of a frame that was just walked.
+fn runs_once(code: u64) -> bool {
+    // SAFETY: the word is aligned and readable.
+    let mut read =
+        |address: u64| os::is_readable(address).then(|| unsafe { (address as *const u64).read_volatile() });
+    super::as_reader(|python| python.layout.is_function(code & !7, &mut read)) == Some(false)
 }
 
 impl Frames {
@@ -53,13 +68,21 @@ impl Frames {
             if !writer.write(kind::PYTHON, shared.now(), words, patience(Patience::Brief)) {
                 return false;
             }
-            for &[.., fingerprint] in piece {
-                // Its name must be read before it is freed.
+            let (mut is_new, mut is_fleeting) = (false, false);
+            for (depth, &[.., fingerprint]) in (kept..).zip(piece) {
                 if core::mem::replace(&mut self.told[(fingerprint >> (64 - TOLD_BITS)) as usize], fingerprint)
                     != fingerprint
                 {
-                    shared.ring_bell();
+                    is_new = true;
+                    is_fleeting |=
+                        walked[depth.saturating_sub(1)..=depth].iter().any(|frame| runs_once(frame[0]));
                 }
+            }
+            // Its name must be read before it is freed.
+            if is_fleeting && self.waits < MAX_WAITS {
+                self.waits += if writer.wait_until_read(PATIENCE) { 1 } else { MAX_WAITS / 10 };
+            } else if is_new {
+                shared.ring_bell();
             }
             self.sent[kept..][..piece.len()].copy_from_slice(piece);
             kept += piece.len();

@@ -152,6 +152,7 @@ impl Program {
         match record.kind {
             kind::ALLOCATE => {
                 let origin = self.origin(record, lane, BlockKind::Heap, size);
+                self.tables.interval = self.tables.interval.max(record.word(2) as u32);
                 self.ledger.allocate(address, origin, size, record.word(2) as u32);
             }
             kind::FREE | kind::FREE_AT_ONCE => {

@@ -1,5 +1,6 @@
 //! Writes a ledger's figures as samples.
 
+use farprof_shm::heap::CALL_BYTES;
 use farprof_wire::memory as names;
 use farprof_wire::{Frame, ModuleId, Sample, SeriesId, ThreadId, UNKNOWN_CPU, Unit};
 use rustc_hash::FxHashMap;
@@ -85,20 +86,39 @@ fn allocated_values(rows: &[Row], counted: [u64; 2]) -> (Vec<[u64; 6]>, [u64; 2]
 }
 
 /// A site that got few samples by chance also gets too small a variance, so its error would be understated.
-/// To make up for that, each innermost frame gets the variance of two more samples, once in the run, as in
+/// To make up for that, each innermost frame gets the variance of a few more samples, once in the run, as in
 /// Agresti and Coull's interval.
+///
+/// Its own samples cannot say what one more would weigh. A block of nearly the interval's size stands for
+/// little but itself, while the small ones that got no sample would each have stood for a whole interval.
 #[derive(Default)]
-struct Widening(FxHashMap<(ModuleId, u64, &'static str), f64>);
+struct Widening {
+    given: FxHashMap<(ModuleId, u64, &'static str), f64>,
+    /// Each frame's bytes and calls so far.
+    allocated: FxHashMap<(ModuleId, u64), [f64; 2]>,
+}
 
 impl Widening {
-    /// The variance to add to a row's.
-    fn add(&mut self, frame: Option<Frame>, metric: &'static str, estimate: f64, variance: f64) -> u64 {
-        let Some(frame) = frame.filter(|_| variance > 0.0 && estimate > 0.0) else { return 0 };
-        let one_sample = variance / estimate;
-        let given = self.0.entry((frame.module, frame.address, metric)).or_default();
-        let more = (2.0 * one_sample * one_sample - *given).max(0.0);
+    const SAMPLES: f64 = 4.0;
+
+    /// The variance to add to that of a row which has some.
+    fn add(&mut self, frame: Option<Frame>, metric: &'static str, variance: f64, one_sample: f64) -> u64 {
+        let Some(frame) = frame.filter(|_| variance > 0.0) else { return 0 };
+        let given = self.given.entry((frame.module, frame.address, metric)).or_default();
+        let more = (Self::SAMPLES * one_sample * one_sample - *given).max(0.0);
         *given += more;
         more as u64
+    }
+
+    /// Takes in a row. Gives what a sample of its frame stands for, in each of its figures.
+    fn one_sample(&mut self, frame: Option<Frame>, row: &Row, interval: u32) -> [f64; 3] {
+        let Some(frame) = frame else { return [0.0; 3] };
+        let sums = self.allocated.entry((frame.module, frame.address)).or_default();
+        *sums = [0, 1].map(|figure| sums[figure] + row.certain[figure] as f64 + row.estimated[figure]);
+        let usual_size = (sums[0] / sums[1].max(1.0)).min(f64::from(interval) / 2.0);
+        let calls = f64::from(interval) / (usual_size + CALL_BYTES as f64);
+        let least = [calls * usual_size, calls, calls];
+        std::array::from_fn(|figure| least[figure].max(row.variance[figure] / row.estimated[figure].max(1.0)))
     }
 }
 
@@ -107,6 +127,8 @@ impl Widening {
 pub struct Tables {
     pub stacks: Stacks,
     pub labels: Labels,
+    /// The largest mean interval that the process has been sampled at.
+    pub interval: u32,
 }
 
 impl Tables {
@@ -141,8 +163,9 @@ impl Rows {
         let (values, left) = allocated_values(rows, counted);
         for (row, mut values) in rows.iter().zip(values) {
             let frame = tables.stacks.innermost(row.origin.stack);
+            let one_sample = self.widening.one_sample(frame, row, tables.interval);
             for (figure, (metric, _)) in ALLOCATED.into_iter().enumerate() {
-                let more = self.widening.add(frame, metric, row.estimated[figure], row.variance[figure]);
+                let more = self.widening.add(frame, metric, row.variance[figure], one_sample[figure]);
                 values[3 + figure] = values[3 + figure].saturating_add(more);
             }
             let sample = tables.sample(row.origin, row.time, sink);
@@ -183,15 +206,12 @@ impl Rows {
         sink: &mut Sink,
     ) -> u64 {
         let write = |(origin, time, mut amount): (Origin, u64, Amount)| {
-            // A peak has a margin of its own, and a snapshot is soon replaced.
-            if series == self.settled.leaked {
+            // A snapshot is soon replaced.
+            if [self.settled.leaked, self.settled.peak].contains(&series) {
+                let metric =
+                    if series == self.settled.peak { names::PEAK_BYTES } else { names::LEAKED_BYTES };
                 let frame = tables.stacks.innermost(origin.stack);
-                let more = self.widening.add(
-                    frame,
-                    names::LEAKED_BYTES,
-                    amount.bytes as f64,
-                    amount.variance as f64,
-                );
+                let more = self.widening.add(frame, metric, amount.variance as f64, tables.interval.into());
                 amount.variance = amount.variance.saturating_add(more);
             }
             let sample = tables.sample(origin, time, sink);
