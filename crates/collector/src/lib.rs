@@ -10,7 +10,7 @@
 //! | `processes` | Tasks, mappings and files |
 //! | `budget` | The limits on overhead and on pinned memory |
 //! | `arch` | What differs between architectures |
-//! | `cpu_time`, `waits`, `memory`, `preloaded` | What several sources share |
+//! | `cpu_time`, `waits`, `memory`, `preloaded`, `transfer` | What several sources share |
 
 mod affinity;
 mod analyses;
@@ -34,6 +34,7 @@ mod sources;
 mod spread;
 mod subject;
 pub mod symbolizer;
+mod transfer;
 mod unsampled;
 mod waits;
 

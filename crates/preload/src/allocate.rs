@@ -2,6 +2,7 @@
 
 use core::ffi::{c_int, c_void};
 
+use crate::joined::is_joined;
 use crate::next::next_functions;
 use crate::thread::{self, Turn};
 use crate::{limits, marks, process};
@@ -28,6 +29,9 @@ pub fn recorded(size: usize, mut allocate: impl FnMut() -> Block) -> Block {
     if block.is_null() {
         return retry(turn, size, allocate);
     }
+    if is_joined() && marks::may_be_set(block as usize) == Some(true) {
+        return consider_reused(turn, block, size);
+    }
     if turn.passes_over(size as u64) { block } else { consider(turn, block, size) }
 }
 
@@ -44,9 +48,17 @@ fn consider(mut turn: Turn, block: Block, size: usize) -> Block {
     block
 }
 
+/// A program may hold a copy of the address of `free` from before the shim joined.
+#[cold]
+#[inline(never)]
+fn consider_reused(mut turn: Turn, block: Block, size: usize) -> Block {
+    turn.with(|thread| thread.reused(block as usize));
+    consider(turn, block, size)
+}
+
 #[inline(always)]
 fn may_be_recorded(block: Block) -> bool {
-    // Exact mode sets no marks.
+    // Exact mode sets no marks in a launched program.
     marks::may_be_set(block as usize).unwrap_or_else(|| process::is_exact() && !block.is_null())
 }
 

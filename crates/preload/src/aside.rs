@@ -10,7 +10,7 @@ use core::time::Duration;
 use farprof_shm::heap::Aside;
 use farprof_shm::kernel;
 
-use crate::{footprint, process, seccomp, thread};
+use crate::{footprint, joined, process, seccomp, thread};
 
 /// A thread that stays in the shim for longer than this many milliseconds is stopped.
 const MAX_NAPS: usize = 3000;
@@ -24,6 +24,15 @@ static IS_RELEASED: AtomicBool = AtomicBool::new(false);
 #[inline(always)]
 pub fn is_aside() -> bool {
     IS_ASIDE.load(SeqCst)
+}
+
+/// For a shim that joins and leaves.
+pub fn set(is_aside: bool) {
+    IS_ASIDE.store(is_aside, SeqCst);
+}
+
+pub fn is_anyone_inside() -> bool {
+    VISITORS.load(SeqCst) != 0 || thread::is_any_busy()
 }
 
 /// Runs `work` unless the shim has stepped aside.
@@ -59,6 +68,12 @@ pub fn step_for_refusal() {
 /// Steps aside, and unmaps what it can. Returns whether that is news to the caller.
 #[cold]
 pub fn make_room() -> bool {
+    if joined::is_joined() {
+        let is_news = !is_aside();
+        step(Aside::Limit);
+        joined::leave_if_over();
+        return is_news;
+    }
     if IS_RELEASED.load(SeqCst) {
         return false;
     }
@@ -67,7 +82,7 @@ pub fn make_room() -> bool {
     // A thread marks itself as busy with a plain store. The first nap gives that time to be seen.
     for _ in 0..MAX_NAPS {
         kernel::wait(&AtomicU32::new(0), 0, NAP);
-        if is_first && VISITORS.load(SeqCst) == 0 && !thread::is_any_busy() {
+        if is_first && !is_anyone_inside() {
             footprint::release();
             break;
         }

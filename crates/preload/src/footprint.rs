@@ -5,7 +5,7 @@ use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
 use farprof_shm::{Shared, kernel, status};
-use linux_raw_sys::general::{__NR_mremap, __NR_munlock, MREMAP_MAYMOVE};
+use linux_raw_sys::general::*;
 
 use crate::arch::LARGEST_PAGE;
 use crate::{marks, os};
@@ -22,7 +22,7 @@ pub enum Use {
     Guarded,
     /// Its first page is read unguarded.
     Record,
-    /// `free` reads it unguarded.
+    /// All of it is read unguarded, as by `free`.
     Marks,
     Segment,
 }
@@ -34,11 +34,14 @@ static COUNT: AtomicUsize = AtomicUsize::new(0);
 pub static LOCKS_FUTURE: AtomicBool = AtomicBool::new(false);
 
 pub fn add(range: Range<usize>, purpose: Use) {
+    let entry = ((range.start / PAGE) << LENGTH_BITS | range.len().div_ceil(PAGE)) << 2 | purpose as usize;
+    let takes = |slot: &AtomicUsize| {
+        slot.load(Relaxed) == 0 && slot.compare_exchange(0, entry, SeqCst, Relaxed).is_ok()
+    };
     if !range.is_empty()
-        && let Some(slot) = MAPPINGS.get(COUNT.fetch_add(1, SeqCst))
+        && let Some(index) = MAPPINGS.iter().position(takes)
     {
-        let pages = range.len().div_ceil(PAGE);
-        slot.store(((range.start / PAGE) << LENGTH_BITS | pages) << 2 | purpose as usize, SeqCst);
+        COUNT.fetch_max(index + 1, SeqCst);
     }
 }
 
@@ -105,4 +108,37 @@ pub fn release() {
             unsafe { kernel::unmap(range.start + kept..range.end) };
         }
     }
+}
+
+/// As [`release`], for a shim that may join again. What is read unguarded keeps its address, and
+/// becomes all zeros, but for the first page of a record. Returns whether it could.
+pub fn empty() -> bool {
+    let mut is_empty = true;
+    for slot in listed().filter(|slot| slot.load(SeqCst) != 0) {
+        let (range, purpose) = decode(slot.load(SeqCst));
+        // SAFETY: no thread is inside, and zeros are valid wherever one may still look.
+        let outcome = unsafe {
+            let wipe = |start: usize| {
+                kernel::call(__NR_madvise, [start, range.end.saturating_sub(start), MADV_DONTNEED as usize])
+            };
+            match purpose {
+                Use::Guarded => {
+                    slot.store(0, SeqCst);
+                    kernel::call(__NR_munmap, [range.start, range.len()])
+                }
+                Use::Record => wipe(range.start + LARGEST_PAGE),
+                Use::Marks => wipe(range.start),
+                Use::Segment => {
+                    let (protection, flags) =
+                        (PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED);
+                    kernel::call(
+                        __NR_mmap,
+                        [range.start, range.len(), protection as usize, flags as usize, usize::MAX],
+                    )
+                }
+            }
+        };
+        is_empty &= outcome.is_ok();
+    }
+    is_empty
 }

@@ -12,6 +12,7 @@ use linux_raw_sys::general::{__NR_mprotect, PROT_EXEC, PROT_READ, PROT_WRITE};
 
 use crate::os;
 
+const PT_PHDR: u32 = 6;
 const PT_GNU_EH_FRAME: u32 = 0x6474_e550;
 const STT_GNU_IFUNC: u8 = 10;
 const HIDDEN_VERSION: u16 = 0x8000;
@@ -29,6 +30,16 @@ macro_rules! weak_symbol {
     }};
 }
 pub(crate) use weak_symbol;
+
+/// # Safety
+/// `section` is a loaded file's dynamic section.
+pub unsafe fn dynamic_value(section: *const Elf_Dyn, tag: usize) -> Option<usize> {
+    // SAFETY: the loader has read the same list, which ends with a null tag.
+    unsafe {
+        let mut entries = (0..).map(|index| &*section.add(index)).take_while(|entry| entry.d_tag != DT_NULL);
+        Some(entries.find(|entry| entry.d_tag == tag)?.d_un.d_ptr)
+    }
+}
 
 /// It is valid only while the file stays loaded.
 #[derive(Clone, Copy)]
@@ -69,6 +80,17 @@ impl Image {
         }
     }
 
+    /// The program, from its segment headers as the kernel gives them.
+    ///
+    /// # Safety
+    /// There are `count` of them at `headers`.
+    pub unsafe fn of_program(headers: u64, count: usize) -> Option<Self> {
+        // SAFETY: as the caller says.
+        let segments = unsafe { slice::from_raw_parts(headers as *const Elf_Phdr, count) };
+        let unplaced = Self { bias: 0, segments, entry: 0, indexed: None };
+        Some(Self { bias: headers.wrapping_sub(unplaced.segment(PT_PHDR)?), ..unplaced })
+    }
+
     fn segment(&self, kind: u32) -> Option<u64> {
         self.segments.iter().find(|segment| segment.p_type == kind).map(|segment| segment.p_vaddr as u64)
     }
@@ -80,14 +102,13 @@ impl Image {
         loaded.find(|segment| address.wrapping_sub(segment.p_vaddr) < segment.p_filesz)
     }
 
+    pub fn dynamic_section(&self) -> Option<*const Elf_Dyn> {
+        Some(self.bias.wrapping_add(self.segment(PT_DYNAMIC)?) as *const Elf_Dyn)
+    }
+
     fn dynamic<T>(&self, tag: usize) -> Option<*const T> {
-        let first = self.bias.wrapping_add(self.segment(PT_DYNAMIC)?) as *const Elf_Dyn;
-        // SAFETY: the loader has read the same list, which ends with a null tag.
-        let value = unsafe {
-            let mut entries =
-                (0..).map(|index| &*first.add(index)).take_while(|entry| entry.d_tag != DT_NULL);
-            entries.find(|entry| entry.d_tag == tag)?.d_un.d_ptr as u64
-        };
+        // SAFETY: the file is loaded.
+        let value = unsafe { dynamic_value(self.dynamic_section()?, tag) }? as u64;
         // glibc has added the bias already. musl has not.
         Some(if self.segment_at(value).is_some() { value } else { value.wrapping_add(self.bias) } as *const T)
     }
@@ -124,6 +145,14 @@ impl Image {
                 _ => address,
             })
         }
+    }
+
+    /// Where an exported variable is.
+    pub fn object(&self, name: &CStr) -> Option<Range<usize>> {
+        // SAFETY: the symbol is in the file's table.
+        let symbol = unsafe { &*self.symbol(name)? };
+        let start = (self.bias as usize).wrapping_add(symbol.st_value);
+        Some(start..start + symbol.st_size)
     }
 
     /// Makes later lookups of each name find that address, or pass this file by. Returns whether it could.

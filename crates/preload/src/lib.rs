@@ -1,4 +1,4 @@
-//! The heap shim: a library that is preloaded into a program, and reports its allocations.
+//! The heap shim: a library that is preloaded into a program, or joins one that runs, and reports its allocations.
 //!
 //! One build serves every C library. It links against none, imports only a few plain names, and
 //! makes its own system calls, as few as it can once the program runs. It never allocates through the program's allocator, starts no
@@ -15,6 +15,7 @@ mod environment;
 mod exec;
 mod footprint;
 mod image;
+mod joined;
 mod limits;
 mod mappings;
 mod marks;

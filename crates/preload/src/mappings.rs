@@ -9,7 +9,7 @@ use linux_raw_sys::general::{MAP_ANONYMOUS, MAP_FIXED, MREMAP_MAYMOVE, PROT_NONE
 use crate::allocate::Block;
 use crate::next::next_functions;
 use crate::thread::{self, Turn};
-use crate::{aside, code, limits, os, python};
+use crate::{aside, code, joined, limits, os, python};
 
 const FAILED: Block = usize::MAX as Block;
 
@@ -103,5 +103,6 @@ unsafe extern "C" fn dlclose(library: Block) -> c_int {
     // SAFETY: the program's own argument.
     let status = python::while_unloading(|| unsafe { real::dlclose(library) });
     thread::unrecorded(|| aside::visit(code::check_for_unloads));
+    joined::leave_if_over();
     status
 }

@@ -11,6 +11,7 @@ use core::sync::atomic::Ordering::Relaxed;
 use linux_raw_sys::elf::Elf_Phdr;
 
 use crate::image::Image;
+use crate::joined::{is_joined, loaded};
 use crate::os;
 
 /// The start of `dl_phdr_info`.
@@ -44,6 +45,10 @@ fn each_image(mut visit: Visit) {
             .is_break()
             .into()
         }
+    }
+    if is_joined() {
+        let _ = loaded::initial().iter().try_for_each(|image| visit(image, c"".as_ptr()));
+        return;
     }
     crate::sanitizer::restart_if_present();
     // SAFETY: `visit` outlives the call.
@@ -83,9 +88,9 @@ pub fn own_path() -> *const c_char {
     own
 }
 
-/// The first definition after the shim's, with its file.
+/// The first definition after the shim's, with its file. A shim that has joined comes before all.
 pub fn after_shim(name: &CStr) -> Option<(usize, Image)> {
-    let (mut passed, mut found) = (false, None);
+    let (mut passed, mut found) = (is_joined(), None);
     each_image(&mut |image, _| {
         found = passed.then(|| image.function(name)).flatten().map(|address| (address, *image));
         passed |= image.segment_at(own_address()).is_some();
@@ -100,7 +105,7 @@ pub fn is_overridden(name: &CStr) -> bool {
     each_image(&mut |image, _| {
         let is_own = image.segment_at(own_address()).is_some();
         overridden = !is_own && image.function(name).is_some();
-        if is_own || overridden { Break(()) } else { Continue(()) }
+        if is_own || overridden || is_joined() { Break(()) } else { Continue(()) }
     });
     overridden
 }

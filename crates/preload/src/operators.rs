@@ -25,6 +25,11 @@ fn passes_on() -> bool {
     PASS_ON.load(Relaxed) && once_started()
 }
 
+/// Whether the shim allocates for the operators, and so has a reason to stand in front of them.
+pub fn does_their_work() -> bool {
+    !PASS_ON.load(Relaxed)
+}
+
 pub fn start() {
     let allocator = next::after_shim(c"malloc").map(|(_, image)| image.bias);
     let is_standard = |operator: &&Next| {
@@ -52,7 +57,10 @@ fn new(operator: &Next, size: usize, allocate: impl FnMut() -> Block) -> Outcome
     }
     let block = recorded(size, allocate);
     // The real one calls the new-handler, or throws. It may be in a library that was opened later.
-    let real = || next::after_shim(operator.name).map_or(0, |(address, _)| address);
+    let real = || match operator.known() {
+        0 => next::after_shim(operator.name).map_or(0, |(address, _)| address),
+        known => known,
+    };
     Outcome { block, instead: if block.is_null() { real() } else { 0 } }
 }
 

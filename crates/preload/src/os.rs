@@ -46,10 +46,14 @@ pub fn avoid_huge_pages(start: usize, bytes: usize) {
 /// Memory that a forked child finds all zeros again. Kernels before 4.14 leave it as it is.
 pub fn reserve_until_fork(bytes: usize) -> Option<usize> {
     let start = footprint::reserve(bytes, Use::Record)?;
+    wipe_at_fork(start, bytes);
+    Some(start)
+}
+
+pub fn wipe_at_fork(start: usize, bytes: usize) {
     avoid_huge_pages(start, bytes);
     // SAFETY: the caller wants the contents gone in a child.
     unsafe { kernel::advise(start, bytes, MADV_WIPEONFORK) };
-    Some(start)
 }
 
 /// Takes the top of the first thread's stack, the first time.
@@ -85,6 +89,17 @@ pub fn thread_name() -> [u64; 2] {
 
 pub fn is_readable(address: u64) -> bool {
     probe(address) == Some(true)
+}
+
+/// It asks the kernel to set no bits of the word, atomically. `None` if a seccomp filter forbids that.
+pub fn is_writable<T>(word: &T) -> Option<bool> {
+    let (word, operation) = (core::ptr::from_ref(word) as usize, (FUTEX_OP_OR as usize) << 28);
+    // SAFETY: it changes nothing.
+    match unsafe { call(__NR_futex, [word, FUTEX_WAKE_OP_PRIVATE as usize, 0, 0, word, operation]) } {
+        Ok(_) => Some(true),
+        Err(EFAULT) => Some(false),
+        Err(_) => None,
+    }
 }
 
 /// Whether the address can be read. `None` if a seccomp filter forbids asking.

@@ -10,6 +10,7 @@ use farprof_shm::{Address, FIRST_RINGS_END, HEADER_BYTES, Patience, Shared};
 
 use crate::footprint::{self, Use};
 use crate::image::weak_symbol;
+use crate::joined::is_joined;
 use crate::next::{self, Next};
 use crate::thread::{self, Thread};
 use crate::{allocate, aside, code, environment, exec, limits, mappings, marks};
@@ -36,11 +37,14 @@ static IS_PLAIN_CHILD: AtomicBool = AtomicBool::new(false);
 pub static MAY_CHANGE_NAMESPACE: AtomicBool = AtomicBool::new(false);
 /// How much of the segment is mapped.
 pub static SEGMENT_KEPT: AtomicUsize = AtomicUsize::new(0);
+pub static MMAP64: Next = Next::new("mmap64\0");
 pub static HAS_OWN_MALLOC: AtomicBool = AtomicBool::new(false);
 
 /// A forked child finds it all zeros: the kernel sees to that, or else [`in_child`].
 pub struct Process {
     state: AtomicU8,
+    /// See [`crate::joined::notice_fork`].
+    pub is_own: AtomicBool,
     pub pid: AtomicU32,
     /// Tells this program from all others, whatever their pids.
     pub key: AtomicU64,
@@ -95,14 +99,18 @@ pub fn join() -> Joined {
 
 /// Tells the collector of calls that it will not see.
 pub fn report_absence(reason: Aside) {
-    // SAFETY: its start is never unmapped.
-    if let Some(shared) = unsafe { SHARED.load(Relaxed).as_ref() } {
+    if let Some(shared) = shared() {
         shared.absent.fetch_or(reason as u32, Relaxed);
     }
 }
 
 pub fn set_name(name: [u64; 2]) {
     NAME.iter().zip(name).for_each(|(word, value)| word.store(value, Relaxed));
+}
+
+pub fn shared() -> Option<&'static Shared> {
+    // SAFETY: its start is never unmapped.
+    unsafe { SHARED.load(Relaxed).as_ref() }
 }
 
 pub fn current() -> Option<&'static Process> {
@@ -120,15 +128,15 @@ pub fn is_single_threaded() -> bool {
     // SAFETY: glibc's variable is one byte.
     match unsafe { (weak_symbol!("__libc_single_threaded") as *const AtomicU8).as_ref() } {
         Some(flag) => flag.load(Relaxed) != 0,
-        None => thread::records().nth(1).is_none(),
+        None => !is_joined() && thread::records().nth(1).is_none(),
     }
 }
 
 /// The C library's functions that the shim stands in front of.
 pub fn interposed() -> impl Iterator<Item = &'static Next> {
-    static ALIASES: [Next; 3] = [Next::new("mmap64\0"), Next::new("setrlimit64\0"), Next::new("prlimit64\0")];
+    static ALIASES: [Next; 2] = [Next::new("setrlimit64\0"), Next::new("prlimit64\0")];
     let modules = [allocate::real::ALL, mappings::real::ALL, exec::real::ALL, settings::real::ALL];
-    modules.into_iter().flatten().copied().chain(&ALIASES)
+    modules.into_iter().flatten().copied().chain(&ALIASES).chain([&MMAP64])
 }
 
 #[inline]
@@ -190,6 +198,33 @@ fn attach(address: Address) -> Option<()> {
     Some(())
 }
 
+/// Stands in for [`start`], the first time that the shim joins a running process.
+pub fn prepare_joined() -> Option<()> {
+    let process = os::reserve_until_fork(size_of::<Process>())? as *mut Process;
+    // SAFETY: all zeros is a valid `Process`.
+    unsafe { (*process).is_own.store(true, Relaxed) };
+    PROCESS.store(process, Release);
+    STATE.store(STARTED, Release);
+    Some(())
+}
+
+/// Starts afresh with a new collector. No thread may be inside the shim.
+pub fn start_joined(shared: &'static Shared, name: [u64; 2]) {
+    let start = core::ptr::from_ref(shared).cast_mut();
+    if SHARED.swap(start, Relaxed).is_null() {
+        footprint::add(start as usize..start as usize + HEADER_BYTES, Use::Segment);
+    }
+    SEGMENT_KEPT.store(HEADER_BYTES, Relaxed);
+    EXACT.store(Sampling::from_word(shared.sampling.load(Relaxed)) == Sampling::Exact, Relaxed);
+    set_name(name);
+    if let Some(process) = current() {
+        process.state.store(UNSTARTED, Relaxed);
+        process.is_described.store(false, Relaxed);
+        process.recorded_calls.store(0, Relaxed);
+        process.sampled_bytes.store(0, Relaxed);
+    }
+}
+
 impl Process {
     fn begin(&self, shared: &Shared) {
         code::recover_from_fork();
@@ -198,7 +233,10 @@ impl Process {
         let is_plain_child = IS_PLAIN_CHILD.swap(false, Relaxed);
         if !is_plain_child {
             PID_NAMESPACE.store(os::pid_namespace(), Relaxed);
-            set_name(os::thread_name());
+            // In a joined process any thread may be the first here, and its name is not the process's.
+            if !is_joined() {
+                set_name(os::thread_name());
+            }
         }
         self.pid.store(if is_plain_child { thread::own_tid() } else { os::pid() }, Relaxed);
         if self.pid.load(Relaxed) == 0 {

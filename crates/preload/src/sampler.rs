@@ -81,6 +81,11 @@ impl Sampler {
         self.set_distance((-logarithm(uniform) * self.interval as f64) as u64 + 1);
     }
 
+    /// From now on no block passes.
+    pub fn close(&mut self) {
+        self.left = 0;
+    }
+
     fn set_distance(&mut self, distance: u64) {
         self.left = distance.min(self.interval);
         self.beyond = distance - self.left;

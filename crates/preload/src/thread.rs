@@ -6,13 +6,14 @@
 
 use core::arch::global_asm;
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize, compiler_fence, fence};
 
 use farprof_shm::heap::{Sampling, Totals, kind};
 use farprof_shm::{Patience, Shared, Writer};
 
-use crate::arch::thread_word;
+use crate::arch::{thread_pointer, thread_word_offset};
 use crate::footprint::{self, Use};
+use crate::joined::{self, is_joined};
 use crate::next::Next;
 use crate::process::{self, Joined, Process, patience};
 use crate::sampler::{Choice, Sampler};
@@ -21,7 +22,7 @@ use crate::{aside, code, limits, marks, os, python};
 
 /// What the word holds when it is no pointer.
 const NEW: usize = 0;
-const SILENT: usize = 1;
+pub const SILENT: usize = 1;
 /// How many other threads a new one checks, to take over the record of one that has ended.
 const THREADS_TO_CHECK: usize = 8;
 /// With fewer records than this, the kernel is not asked which threads have ended.
@@ -42,22 +43,28 @@ global_asm!(
 );
 
 #[inline(always)]
-fn replace_word(new: usize) -> usize {
+fn thread_word() -> *mut usize {
+    if is_joined() { joined::words::own() } else { thread_pointer().wrapping_add(thread_word_offset()) as _ }
+}
+
+#[inline(always)]
+fn replace(word: *mut usize, new: usize) -> usize {
     // SAFETY: the word is this thread's. The accesses are volatile for the sake of signal handlers.
     unsafe {
-        let old = thread_word().read_volatile();
-        thread_word().write_volatile(new);
+        let old = word.read_volatile();
+        word.write_volatile(new);
         old
     }
 }
 
 /// The right to use this thread's record. Calls made meanwhile go unrecorded.
-pub struct Turn(usize);
+pub struct Turn(usize, *mut usize);
 
 impl Turn {
     #[inline(always)]
     pub fn take() -> Self {
-        Self(replace_word(SILENT))
+        let word = thread_word();
+        Self(replace(word, SILENT), word)
     }
 
     /// Counts a new block, and returns whether that is all that it needs.
@@ -84,32 +91,52 @@ impl Turn {
     /// `None` if this call is not to be recorded.
     #[inline(always)]
     pub fn with<T>(&mut self, work: impl FnOnce(&mut Thread) -> T) -> Option<T> {
-        // SAFETY: as above. After a fork the record is all zeros, and only `gate` is read.
-        if self.0 == NEW || self.0 != SILENT && unsafe { (*(self.0 as *const Thread)).gate.totals.is_null() }
-        {
+        let result = self.with_record(work);
+        joined::leave_if_over();
+        result
+    }
+
+    #[inline(always)]
+    fn with_record<T>(&mut self, work: impl FnOnce(&mut Thread) -> T) -> Option<T> {
+        // SAFETY: any other value points at a record.
+        if self.0 == NEW || self.0 != SILENT && unsafe { Thread::is_stale(self.0 as *const Thread) } {
             self.0 = Thread::acquire();
         }
         let thread = (self.0 > SILENT).then_some(self.0 as *mut Thread)?;
         // SAFETY: the record's first page is always there, and the rest until the shim steps aside.
         unsafe {
             (*thread).is_busy.store(true, Relaxed);
-            compiler_fence(SeqCst);
-            let result = if !aside::is_aside() && (*thread).shared.is_open() {
-                Some(work(&mut *thread))
-            } else {
-                self.0 = SILENT;
-                None
-            };
+            order_busy_flag();
+            let result =
+                if !aside::is_aside() && (*thread).round == joined::round() && (*thread).shared.is_open() {
+                    Some(work(&mut *thread))
+                } else {
+                    self.0 = without_record();
+                    None
+                };
             (*thread).is_busy.store(false, Release);
+            order_busy_flag();
             result
         }
     }
 }
 
+/// A shim that has joined leaves without the nap that otherwise lets a plain store be seen.
+#[inline(always)]
+fn order_busy_flag() {
+    if is_joined() { fence(SeqCst) } else { compiler_fence(SeqCst) }
+}
+
+/// The word of a thread that cannot record. A shim that has left may join again.
+#[inline(always)]
+fn without_record() -> usize {
+    if is_joined() { NEW } else { SILENT }
+}
+
 impl Drop for Turn {
     #[inline(always)]
     fn drop(&mut self) {
-        replace_word(self.0);
+        replace(self.1, self.0);
     }
 }
 
@@ -138,8 +165,15 @@ pub fn is_any_busy() -> bool {
 }
 
 pub fn any_totals() -> Option<&'static Totals> {
-    // SAFETY: the pointer is set before the record is listed, and never changes.
-    records().next().map(|thread| unsafe { &*(*thread).gate.totals })
+    // SAFETY: the pointer is set before the round, and leads into the segment's header, which stays.
+    records()
+        .find_map(|thread| unsafe { ((*thread).round == joined::round()).then(|| &*(*thread).gate.totals) })
+}
+
+/// Keeps a hook that is called after the shim has left from counting into a later collector's lanes.
+pub fn close_gates() {
+    // SAFETY: the gate is in the first page. Its owner at worst counts a few more calls.
+    records().for_each(|thread| unsafe { (*thread).gate.sampler.close() });
 }
 
 pub fn rename(name: [u64; 2]) {
@@ -165,7 +199,7 @@ pub fn own_tid() -> u32 {
 
 /// For a forked child: the record is its parent's. Where the kernel has wiped it, it can be used again.
 pub fn forget() {
-    let old = replace_word(NEW);
+    let old = replace(thread_word(), NEW);
     // SAFETY: the record's first page is always there.
     let is_wiped = old > SILENT && unsafe { (*(old as *const Thread)).gate.totals.is_null() };
     WIPED_RECORD.store(if is_wiped { old } else { 0 }, Relaxed);
@@ -180,6 +214,12 @@ fn add(total: &AtomicU64, amount: u64) {
 fn count(totals: &Totals, size: u64) {
     add(&totals.bytes, size);
     add(&totals.calls, 1);
+}
+
+/// In exact mode every block is recorded, unless it is from before the join.
+#[inline(always)]
+fn uses_marks() -> bool {
+    is_joined() || !process::is_exact()
 }
 
 /// All that a call needs when it is not sampled.
@@ -197,10 +237,12 @@ pub struct Thread {
     shared: &'static Shared,
     process: &'static Process,
     writer: Writer,
+    /// The [`joined::round`] that its lane is of.
+    round: u32,
     /// Other threads read these four.
     is_busy: AtomicBool,
-    /// The address of its owner's word. No two threads have the same one at the same time.
-    word: AtomicUsize,
+    /// Its owner's [`thread_pointer`].
+    pointer: AtomicUsize,
     tid: AtomicU32,
     next: *mut Thread,
     stack: Stack,
@@ -208,51 +250,76 @@ pub struct Thread {
 }
 
 impl Thread {
+    /// Whether the record is a parent's, which a fork has wiped, or is from before this join or this thread.
+    ///
+    /// # Safety
+    /// `thread` is a record.
+    #[inline(always)]
+    unsafe fn is_stale(thread: *const Self) -> bool {
+        // SAFETY: these fields are in its first page.
+        unsafe {
+            (*thread).gate.totals.is_null()
+                || is_joined()
+                    && ((*thread).round != joined::round() || (*thread).tid.load(Relaxed) != own_tid())
+        }
+    }
+
     /// Gives the new value of the thread's word.
     #[cold]
     fn acquire() -> usize {
-        let word = aside::visit(Self::find_record).unwrap_or(SILENT);
+        if is_joined() {
+            if aside::is_aside() {
+                return NEW;
+            }
+            joined::notice_fork();
+        }
+        let word = aside::visit(Self::find_record).flatten().unwrap_or(without_record());
         limits::check_share();
         word
     }
 
-    fn find_record() -> usize {
+    fn find_record() -> Option<usize> {
         let (shared, process) = match process::join() {
             Joined::Yes(shared, process) => (shared, process),
-            Joined::NotYet => return NEW,
-            Joined::Never => return SILENT,
+            Joined::NotYet => return Some(NEW),
+            Joined::Never => return None,
         };
         // A child of `vfork` runs on its parent's memory, and so gets the parent's id here.
         let tid = own_tid();
-        let Some(thread) = Self::take_over(process, tid).or_else(|| Self::create(shared, process, tid))
-        else {
-            return SILENT;
+        let thread = Self::take_over(process, tid).or_else(|| Self::create(shared, process, tid))?;
+        // SAFETY: it is now this thread's alone, and whole once it has a lane of this round.
+        let own = unsafe {
+            if (*thread).round != joined::round() {
+                Self::give_lane(thread, Self::take_lane(shared, process)?, shared, process);
+            }
+            &mut *thread
         };
-        // SAFETY: it is whole, and now this thread's alone.
-        let own = unsafe { &mut *thread };
         (own.records, own.last_block) = (0, (0, 0));
         own.stack.forget();
         own.introduce([0; 2]);
-        thread as usize
+        Some(thread as usize)
     }
 
     /// No hook runs late enough at a thread's end, so its record is found abandoned instead.
     fn take_over(process: &Process, tid: u32) -> Option<*mut Self> {
         let claim = |other: *mut Self, old: u32| {
             // SAFETY: these fields are meant for other threads.
-            let (owner, address) = unsafe { (&(*other).tid, &(*other).word) };
+            let (owner, address) = unsafe { (&(*other).tid, &(*other).pointer) };
             owner.compare_exchange(old, tid, AcqRel, Relaxed).ok()?;
-            address.store(thread_word() as usize, Release);
+            address.store(thread_pointer(), Release);
             Some(other)
         };
-        if records().nth(FEW_RECORDS).is_none() {
-            // The C library gives the stack of a thread that has ended, with its word, to a new one.
-            return records().find_map(|other| {
-                // SAFETY: as above.
-                let (old, address) = unsafe { ((*other).tid.load(Acquire), (*other).word.load(Acquire)) };
-                (address == thread_word() as usize && records().nth(FEW_RECORDS).is_none())
-                    .then(|| claim(other, old))?
-            });
+        // The C library gives the stack of a thread that has ended, with its pointer, to a new one. A
+        // thread also finds its own record from an earlier join.
+        let are_few = || records().nth(FEW_RECORDS).is_none();
+        let is_worth_looking = is_joined() || are_few();
+        let same = records().take_while(|_| is_worth_looking).find_map(|other| {
+            // SAFETY: as above.
+            let (old, address) = unsafe { ((*other).tid.load(Acquire), (*other).pointer.load(Acquire)) };
+            (address == thread_pointer() && (old == tid || are_few())).then(|| claim(other, old))?
+        });
+        if same.is_some() || are_few() {
+            return same;
         }
         (0..THREADS_TO_CHECK).find_map(|_| {
             let other = Some(process.next_to_check.load(Acquire)).filter(|other| !other.is_null());
@@ -265,32 +332,53 @@ impl Thread {
         })
     }
 
-    fn create(shared: &'static Shared, process: &'static Process, tid: u32) -> Option<*mut Self> {
-        let is_first = process.threads.load(Acquire).is_null();
-        let Some(writer) = Writer::new(shared, process::SEGMENT_KEPT.load(Relaxed), is_first) else {
+    fn take_lane(shared: &'static Shared, process: &Process) -> Option<Writer> {
+        let is_first = !is_joined() && process.threads.load(Acquire).is_null();
+        let writer = Writer::new(shared, process::SEGMENT_KEPT.load(Relaxed), is_first);
+        if writer.is_none() {
             match crate::seccomp::may_refuse() {
                 true => aside::step_for_refusal(),
                 false => _ = shared.threads_without_lane.fetch_add(1, Relaxed),
             }
-            return None;
-        };
-        let wiped = Some(WIPED_RECORD.swap(0, Relaxed)).filter(|record| *record != 0);
-        let Some(thread) = wiped.or_else(|| os::reserve_until_fork(size_of::<Self>())) else {
-            aside::step_for_refusal();
-            return None;
-        };
+        }
+        writer
+    }
+
+    /// # Safety
+    /// The record is the caller's, and any earlier lane of it has been unmapped.
+    unsafe fn give_lane(
+        thread: *mut Self,
+        writer: Writer,
+        shared: &'static Shared,
+        process: &'static Process,
+    ) {
         footprint::add(writer.mapping(), Use::Guarded);
-        let (thread, sampling) = (thread as *mut Self, Sampling::from_word(shared.sampling.load(Relaxed)));
+        let sampling = Sampling::from_word(shared.sampling.load(Relaxed));
         let seed = shared.token.load(Relaxed) ^ shared.stamp().wrapping_mul(0xd134_2543_de82_ef95);
-        // SAFETY: the memory is ours, and zeros are valid for the fields that are not set here.
+        // SAFETY: zeros are valid for the fields that are not set here.
         unsafe {
             (*thread).gate.totals = writer.totals();
             (&raw mut (*thread).writer).write(writer);
             (&raw mut (*thread).shared).write(shared);
             (&raw mut (*thread).process).write(process);
             (&raw mut (*thread).gate.sampler).write(Sampler::new(sampling, seed, process));
+            (*thread).round = joined::round();
+        }
+    }
+
+    fn create(shared: &'static Shared, process: &'static Process, tid: u32) -> Option<*mut Self> {
+        let writer = Self::take_lane(shared, process)?;
+        let wiped = Some(WIPED_RECORD.swap(0, Relaxed)).filter(|record| *record != 0);
+        let Some(thread) = wiped.or_else(|| os::reserve_until_fork(size_of::<Self>())) else {
+            aside::step_for_refusal();
+            return None;
+        };
+        let thread = thread as *mut Self;
+        // SAFETY: the memory is ours.
+        unsafe {
+            Self::give_lane(thread, writer, shared, process);
             (*thread).tid = AtomicU32::new(tid);
-            (*thread).word = AtomicUsize::new(thread_word() as usize);
+            (*thread).pointer = AtomicUsize::new(thread_pointer());
             let _ = process.threads.fetch_update(SeqCst, Relaxed, |first| {
                 (*thread).next = first;
                 Some(thread)
@@ -400,7 +488,7 @@ impl Thread {
 
     #[inline]
     fn mark(&self, block: usize) -> bool {
-        let is_marked = process::is_exact() || marks::set(block);
+        let is_marked = !uses_marks() || marks::set(block);
         if !is_marked {
             aside::step_for_refusal();
         }
@@ -411,7 +499,7 @@ impl Thread {
     /// Returns whether the block had been recorded.
     #[inline]
     pub fn freed(&mut self, block: usize) -> bool {
-        if !process::is_exact() && !marks::clear(block) {
+        if uses_marks() && !marks::clear(block) {
             return false;
         }
         let at_once = self.last_block == (block, self.writer.totals().calls.load(Relaxed));
@@ -421,6 +509,13 @@ impl Thread {
         let stamp = if is_alone { now } else { self.shared.stamp() };
         self.write_at(stamp, if at_once { kind::FREE_AT_ONCE } else { kind::FREE }, [block as u64]);
         true
+    }
+
+    /// Takes an address that the allocator has just given out.
+    pub fn reused(&mut self, block: usize) {
+        if marks::clear(block) {
+            self.write(kind::FREED_UNSEEN, [block as u64]);
+        }
     }
 
     /// Takes back the last [`Self::freed`].

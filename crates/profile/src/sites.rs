@@ -11,6 +11,7 @@ use crate::shape::ROOT;
 use crate::weights::add_each;
 use crate::{Error, Key, Place, Profile, Query, Result, Weight};
 
+pub(crate) const SITE_KEYS: [Key; 4] = [Key::Function, Key::Module, Key::SourceFile, Key::SourceLine];
 const LIBRARY_MODULES: [&str; 6] =
     ["libc.so", "libc-2.", "ld-musl-", "libstdc++.so", "libc++.so", "libc++abi.so"];
 const WRAPPERS: [&str; 12] = [
@@ -43,6 +44,17 @@ pub fn is_library(place: &Place) -> bool {
         || LIBRARY_MODULES.iter().any(|start| place.module.starts_with(start))
 }
 
+/// Of a stack's places, innermost first, the one that asked for the block.
+pub(crate) fn asker(outwards: impl Iterator<Item = usize>, places: &[Place], in_library: &[bool]) -> usize {
+    let mut outwards = outwards.peekable();
+    let innermost = outwards.peek().copied().unwrap_or(0);
+    // A library that allocates for itself, before `main`, has no such caller.
+    outwards
+        .find(|place| !in_library[*place])
+        .filter(|place| places[*place].function != "_start")
+        .unwrap_or(innermost)
+}
+
 impl Profile {
     /// The query's first metric by the innermost function that is no standard library's, largest first.
     pub fn allocation_sites(&self, query: &Query) -> Result<Vec<AllocationSite<'_>>> {
@@ -55,10 +67,7 @@ impl Profile {
         query: &Query,
         is_library: fn(&Place) -> bool,
     ) -> Result<Vec<AllocationSite<'_>>> {
-        let mut weighed = self.weigh(
-            &self.first_metric_only(query),
-            &[Key::Function, Key::Module, Key::SourceFile, Key::SourceLine],
-        )?;
+        let mut weighed = self.weigh(&self.first_metric_only(query), &SITE_KEYS)?;
         let places: Vec<Place> =
             weighed.shape.locations.iter().map(|location| self.names.place(location)).collect();
         let in_library: Vec<bool> = places.iter().map(is_library).collect();
@@ -68,15 +77,10 @@ impl Profile {
             let mut by_place = FxHashMap::<usize, Vec<u64>>::default();
             for node in weights.live().filter(|node| weights.own(*node)[0] > 0) {
                 let callers = std::iter::successors(Some(node), |node| Some(shape.parent[*node as usize]));
-                let mut outwards = callers
+                let outwards = callers
                     .take_while(|node| *node != ROOT)
                     .map(|node| shape.location[node as usize] as usize);
-                // A library that allocates for itself, before `main`, has no such caller.
-                let asker = outwards
-                    .find(|place| !in_library[*place])
-                    .filter(|place| places[*place].function != "_start");
-                let own = weights.own(node);
-                let place = asker.unwrap_or(shape.location[node as usize] as usize);
+                let (own, place) = (weights.own(node), asker(outwards, &places, &in_library));
                 add_each(by_place.entry(place).or_insert_with(|| vec![0; own.len()]), own);
             }
             let mut by_place: Vec<_> = by_place.into_iter().collect();

@@ -8,6 +8,7 @@ mod counted;
 mod diff;
 mod export;
 mod figures;
+mod growth;
 mod holders;
 mod hpc;
 mod io;

@@ -1,6 +1,6 @@
 //! The summary's part for memory: who allocated, who held the peak, what leaked, and when.
 
-use farprof_profile::{AllocationSite, Key, Profile, Query, Summary, Trust};
+use farprof_profile::{AllocationSite, GrowingSite, Key, Profile, Query, Summary, Trust};
 use farprof_wire::memory::*;
 use farprof_wire::{Aggregation, Unit};
 use serde::Serialize;
@@ -9,7 +9,7 @@ use crate::cells::marked;
 use crate::text::Grid;
 use crate::timeline::bars;
 use crate::units::{percent, quantity};
-use crate::{Output, Result};
+use crate::{Output, Result, growth};
 
 const LISTED_SITES: usize = 5;
 const LISTED_SIZES: usize = 3;
@@ -33,6 +33,8 @@ struct Level<'a> {
 #[serde(rename_all = "kebab-case")]
 pub(crate) struct Memory<'a> {
     rankings: Vec<Ranking<'a>>,
+    /// Null if the result cannot tell a leak from a cache.
+    growth: Option<Vec<GrowingSite<'a>>>,
     /// The commonest sizes, each with its calls.
     sizes: Vec<(String, u64)>,
     calls: u64,
@@ -40,6 +42,21 @@ pub(crate) struct Memory<'a> {
     levels: Vec<Level<'a>>,
     #[serde(skip)]
     caveats: Vec<&'static str>,
+    #[serde(skip)]
+    is_without_frees: bool,
+}
+
+pub(crate) fn site_headings(has_lines: bool) -> Vec<String> {
+    ["Asked for by", "Module"].into_iter().chain(has_lines.then_some("Line")).map(str::to_owned).collect()
+}
+
+pub(crate) fn site_cells(function: &str, module: &str, line: Option<(&str, u32)>) -> Vec<String> {
+    let line = line.map(|(file, line)| format!("{}:{line}", file.rsplit('/').next().unwrap_or(file)));
+    [function, if module == function { "" } else { module }]
+        .map(str::to_owned)
+        .into_iter()
+        .chain(line)
+        .collect()
 }
 
 impl<'a> Memory<'a> {
@@ -60,17 +77,20 @@ impl<'a> Memory<'a> {
                 .position(|metric| metric.name == name)
                 .map_or(0, |place| summary.totals[place])
         };
-        let mut rankings = Vec::new();
+        let (mut rankings, listed) =
+            (Vec::new(), query.limit.filter(|limit| *limit > 0).unwrap_or(LISTED_SITES));
         // Where most memory is not seen, the usual table of page faults says more.
         if [ALLOC_BYTES, PEAK_BYTES, LEAKED_BYTES].contains(&&*summary.metrics[0].name) {
             for metric in
                 [ALLOC_BYTES, PEAK_BYTES, LEAKED_BYTES].into_iter().filter(|metric| total(metric) > 0)
             {
                 let mut sites = profile.allocation_sites(&only(metric))?;
-                sites.truncate(query.limit.filter(|limit| *limit > 0).unwrap_or(LISTED_SITES));
+                sites.truncate(listed);
                 rankings.push(Ranking { metric, total: total(metric), sites });
             }
         }
+        let mut growth = if total(LEAKED_BYTES) > 0 { profile.growing_sites(query)? } else { None };
+        growth.iter_mut().for_each(|sites| sites.truncate(listed));
         let by_label = |metric: &str, key: &str| -> Result<Vec<(String, u64)>> {
             if total(metric) == 0 || !profile.label_keys.iter().any(|known| known == key) {
                 return Ok(Vec::new());
@@ -101,12 +121,27 @@ impl<'a> Memory<'a> {
             levels: levels.into_iter().map(|(metric, bins)| Level { name: &metric.name, bins }).collect(),
             caveats: caveats.into_iter().filter(|caveat| caveat.0).map(|caveat| caveat.1).collect(),
             rankings,
+            growth,
+            is_without_frees: growth::is_without_frees(profile),
         }))
     }
 
     /// Whether it stands in for the table of hot functions.
     pub fn has_sites(&self) -> bool {
         !self.rankings.is_empty()
+    }
+
+    /// A command and the reason for it, where there is a leak to follow or to look for.
+    pub fn next_step(&self, profile: &Profile, summary: &Summary) -> Option<(String, String)> {
+        match growth::command_to_join(profile) {
+            Some(command) => {
+                Some((command, "It shows what is allocated in that minute and not freed.".to_owned()))
+            }
+            None => Some((
+                growth::command_to_follow(profile, summary, self.growth.as_ref()?.first()?)?,
+                String::new(),
+            )),
+        }
     }
 
     pub fn write(&self, output: &mut Output) -> Result<()> {
@@ -121,6 +156,10 @@ impl<'a> Memory<'a> {
             )?;
         }
         output.paragraph("Live", &self.caveats.join(" "))?;
+        if self.is_without_frees {
+            let text = "Not measured. This result shows who touched or allocated memory, which is often not who keeps it.";
+            output.paragraph("Leaks", text)?;
+        }
         if !self.levels.is_empty() {
             let mut grid =
                 Grid::new(vec!["Highest".to_owned()], vec!["Over time".to_owned(), "Level".to_owned()]);
@@ -136,19 +175,14 @@ impl<'a> Memory<'a> {
         }
         for Ranking { metric, total, sites } in &self.rankings {
             let has_lines = sites.iter().any(|site| site.line.is_some());
-            let names =
-                ["Asked for by", "Module"].into_iter().chain(has_lines.then_some("Line")).map(str::to_owned);
-            let mut grid = Grid::new(vec![(*metric).to_owned(), "%".to_owned()], names.collect());
+            let mut grid = Grid::new(vec![(*metric).to_owned(), "%".to_owned()], site_headings(has_lines));
             for AllocationSite { function, module, line, weight } in sites {
-                let line =
-                    line.map(|(file, line)| format!("{}:{line}", file.rsplit('/').next().unwrap_or(file)));
-                let names = [*function, if module == function { "" } else { module }].map(str::to_owned);
                 let numbers = vec![marked(Unit::Bytes, weight, false), percent(weight.own, *total)];
-                grid.push(numbers, names.into_iter().chain(line).collect());
+                grid.push(numbers, site_cells(function, module, *line));
             }
             writeln!(output.out)?;
             grid.write(output)?;
         }
-        Ok(())
+        self.growth.iter().try_for_each(|sites| growth::write(sites, output))
     }
 }

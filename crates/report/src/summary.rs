@@ -140,7 +140,7 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     if advice.is_none()
         && io.is_none()
         && latency.is_none()
-        && memory.is_none_or(|memory| !memory.has_sites())
+        && memory.as_ref().is_none_or(|memory| !memory.has_sites())
     {
         write_hot_functions(output, profile, query, summary)?;
     }
@@ -178,7 +178,10 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
         Some(advice) => (advice.command, advice.reason),
         None => match &hpc {
             Some(hpc) => (report_command(&crate::hpc::next_report(hpc), profile, summary), String::new()),
-            None => next_step(profile, query, summary)?,
+            None => match memory.and_then(|memory| memory.next_step(profile, summary)) {
+                Some(step) => step,
+                None => next_step(profile, query, summary)?,
+            },
         },
     };
     output.command("Next", &command)?;
@@ -393,7 +396,7 @@ fn next_step(profile: &Profile, query: &Query, summary: &Summary) -> Result<(Str
     Ok((report_command(&report, profile, summary), reason.unwrap_or_default()))
 }
 
-fn report_command(report: &str, profile: &Profile, summary: &Summary) -> String {
+pub(crate) fn report_command(report: &str, profile: &Profile, summary: &Summary) -> String {
     let mut names: Vec<_> =
         profile.files.iter().map(|file| file.path.to_string_lossy().into_owned()).collect();
     // The ranks of a job answer to one name.

@@ -47,6 +47,8 @@ pub mod kind {
     pub const PYTHON: u8 = 12;
     /// The monotonic clock's time for the next record that has a stack.
     pub const TIME: u8 = 13;
+    /// The address of a block that the allocator has given out again, so that its free was missed.
+    pub const FREED_UNSEEN: u8 = 14;
 }
 
 /// Why the shim has stopped recording in a program, or never began. Each is one bit.

@@ -5,14 +5,17 @@
 //! the collector merge the lanes in the order that things happened.
 //!
 //! The memory is a System V segment that is removed as soon as it is made. It has no file and
-//! takes no descriptor, and the kernel frees it with its last user, however that one ends.
+//! takes no descriptor, and the kernel frees it with its last user, however that one ends. A process that
+//! is joined may be in another IPC namespace, so it makes a file in memory for the collector to fill.
 //!
 //! Invariant: every word is atomic, and the collector trusts none of them.
 #![no_std]
 
+pub mod bpf;
 pub mod heap;
 pub mod hpc;
 pub mod itt;
+pub mod join;
 pub mod kernel;
 mod reader;
 mod ring;
@@ -76,6 +79,7 @@ pub struct Shared {
     clock: Alone<AtomicU64>,
     taken: [AtomicU64; LANES / 64],
     pub filter_checks: itt::FilterChecks,
+    pub join: join::Request,
     pub namesakes: [heap::Namesakes; 1024],
     lanes: [Lane; LANES],
 }

@@ -4,6 +4,7 @@ pub mod bpf;
 pub mod children;
 pub mod clock;
 pub mod directories;
+pub mod errand;
 mod free_memory;
 pub mod memory;
 pub mod perf;

@@ -83,6 +83,22 @@ pub fn poll(pid: u32, tid: u32) -> Progress {
     }
 }
 
+/// As [`poll`], but it waits. `None` if the thread has ended.
+pub fn wait_for(pid: u32, tid: u32) -> Option<Stopped> {
+    loop {
+        match poll(pid, tid) {
+            Progress::Stopped(stopped) => return Some(stopped),
+            Progress::Gone => return None,
+            Progress::Waiting => {}
+        }
+        let options = libc::WEXITED | libc::WNOWAIT | libc::__WALL;
+        // SAFETY: a zeroed `siginfo_t` is valid for writing.
+        if unsafe { libc::waitid(libc::P_PID, tid, &mut std::mem::zeroed(), options) } < 0 {
+            std::thread::sleep(std::time::Duration::from_micros(100));
+        }
+    }
+}
+
 /// Waits for the one thread that the calling thread traces, whose id an exec may change. `None` if
 /// it has ended, or if job control has stopped it, which lets it go.
 pub fn wait() -> Option<Stopped> {

@@ -47,6 +47,8 @@ pub struct Knobs {
     /// What `latency` times. They come from `--span`.
     pub spans: Vec<crate::latency::SpanSpec>,
     pub trigger: Option<crate::latency::Trigger>,
+    /// Count a running process's allocations with uprobes, and put no shim into it.
+    pub probes: bool,
     /// For the `many-cpus` benchmark. No shipped agent reads it.
     pub replayed_cpus: Option<u32>,
 }

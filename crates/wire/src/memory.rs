@@ -18,6 +18,9 @@ pub const HEAP_BYTES: &str = "heap-bytes";
 pub const MMAP_BYTES: &str = "mmap-bytes";
 pub const RESIDENT_BYTES: &str = "resident-bytes";
 
+/// How the warning starts that a running process was not to be joined. The summary then gives the command that does.
+pub const NOT_JOINED: &str = "Frees and leaks are not seen without the heap shim.";
+
 /// One of the metrics above, with how it adds up.
 pub fn metric(name: &str, unit: Unit) -> Metric {
     let aggregation = match name {

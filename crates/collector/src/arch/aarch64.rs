@@ -20,6 +20,8 @@ pub const NATIVE_MODE: (usize, i64, i64) = (33, 0x10, 0);
 /// The place of a leaf function's return address, unless that is on the stack.
 pub const LINK_REGISTER: Option<usize> = Some(30);
 
+pub const RELATIVE_RELOCATION: object::elf::RelocationType = object::elf::R_AARCH64_RELATIVE;
+
 pub const LEGACY_CALLS: &[LegacyCall] = &[];
 
 /// The gadget for a program that has yet to start: `svc 0; mov x0, 0; br x17`. A program takes `x0`

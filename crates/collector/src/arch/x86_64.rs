@@ -33,6 +33,8 @@ pub const NATIVE_MODE: (usize, i64, i64) = (17, 0xffff, 0x33);
 /// The place of a leaf function's return address, unless that is on the stack.
 pub const LINK_REGISTER: Option<usize> = None;
 
+pub const RELATIVE_RELOCATION: object::elf::RelocationType = object::elf::R_X86_64_RELATIVE;
+
 /// Those that can block.
 pub const LEGACY_CALLS: &[LegacyCall] = &[
     LegacyCall { number: libc::SYS_poll, name: "poll", successor: libc::SYS_ppoll },

@@ -133,8 +133,12 @@ impl Blindness {
         {
             return Some((Self::SetId, None));
         }
-        let file =
-            File::open(path).ok_or_log(format_args!("see whether the shim suits {}", path.display()))?;
+        Self::of_file(
+            File::open(path).ok_or_log(format_args!("see whether the shim suits {}", path.display()))?,
+        )
+    }
+
+    pub fn of_file(file: File) -> Option<(Self, Option<Allocator>)> {
         let elf = Elf::open(&file).ok()?;
         if !is_native(&elf) {
             return Some((Self::Foreign, None));

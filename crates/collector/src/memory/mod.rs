@@ -1,7 +1,7 @@
 //! What the four sources of `memory-consumption` share. They are the rungs of a ladder of fallbacks (heap
 //! shim, uprobes, page faults, resident size), and communicate only through the [`Ladder`].
 //!
-//! A launched program gets the heap shim. Where that cannot work, uprobes count the allocator's
+//! A launched program gets the heap shim, and so does a running one with `--intrusive`. Where that cannot work, uprobes count the allocator's
 //! calls and page faults show who touches memory. Resident size is always read: a process whose
 //! growth the shim does not explain gets its page faults sampled from then on.
 
@@ -15,6 +15,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::rc::Rc;
 
+use farprof_wire::collector::Subject;
+use farprof_wire::memory::NOT_JOINED;
 use farprof_wire::{Doubt, Note};
 
 use self::allocator::{Allocator, Blindness};
@@ -33,6 +35,8 @@ pub struct Ladder {
     pub has_shim: bool,
     /// Whether the shim is known to miss the subject's allocator, or is not there at all.
     pub is_blind: bool,
+    /// The running processes that the shim has joined, and that need no lower rung.
+    pub joined: Vec<u32>,
     /// Whether to sample a launched program's page faults from its start.
     pub samples_faults_at_launch: bool,
     /// Each process's growth in resident size. It waits here until the heap source compares it with the
@@ -60,19 +64,31 @@ pub struct Blind {
     pub allocator: Option<Allocator>,
 }
 
+/// Whether the heap shim is to join the subject's running processes.
+pub fn may_join(setup: &Setup) -> bool {
+    let is_attached = !matches!(setup.subject, Subject::Launched { .. } | Subject::System);
+    is_attached && setup.plan.intrusive && !setup.plan.knobs.probes
+}
+
 impl Ladder {
+    /// Those of `pids` that the shim has not joined.
+    pub fn unjoined(&self, pids: &[u32]) -> Vec<u32> {
+        pids.iter().copied().filter(|pid| !self.joined.contains(pid)).collect()
+    }
+
     /// Looks at the subject, and says in the summary what the shim will not see of it.
     pub fn start(setup: &mut Setup) -> (SharedLadder, Option<Blind>) {
         if setup.subject.launched().is_none() {
-            let probing = if setup.plan.intrusive {
-                ""
-            } else {
-                " With --intrusive and --sudo, probes count the allocator's calls."
-            };
-            setup.sink.warn_of_detail(format!(
-                "The heap shim cannot join a process that already runs, so frees, leaks and older blocks are not \
-                 seen: launch the program under farprof for those.{probing}"
-            ));
+            if !may_join(setup) {
+                let step = match setup.subject {
+                    Subject::System => "It joins running processes that are named, with --intrusive.",
+                    _ if setup.plan.intrusive => {
+                        "It joins a running process unless the knob `probes` is set."
+                    }
+                    _ => "It joins a running process only with --intrusive.",
+                };
+                setup.sink.warn_of_detail(format!("{NOT_JOINED} {step}"));
+            }
             return (Rc::new(RefCell::new(Self { is_blind: true, ..Self::default() })), None);
         }
         let path = Path::new(OsStr::from_bytes(&setup.plan.program));

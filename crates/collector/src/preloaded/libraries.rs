@@ -27,9 +27,18 @@ pub const HPC: Library = Library { name: "hpc", bytes: include_bytes!(concat!(en
 pub const ITT: Library = Library { name: "itt", bytes: include_bytes!(concat!(env!("OUT_DIR"), "/itt")) };
 
 impl Library {
+    pub fn bytes(&self) -> Result<&'static [u8]> {
+        ensure!(!self.bytes.is_empty(), "this agent was built without its {} library", self.name);
+        Ok(self.bytes)
+    }
+
+    pub fn file_name(&self) -> String {
+        format!("{}{:08x}.so", self.prefix(), crc32fast::hash(self.bytes))
+    }
+
     /// Gives a path from which `user` can load it.
     pub fn install(&self, user: LoginUser) -> Result<String> {
-        ensure!(!self.bytes.is_empty(), "this agent was built without its {} library", self.name);
+        self.bytes()?;
         // The kernel keeps each thread's user apart, so the collector's own rights stay.
         let install = || {
             rustix::thread::set_thread_res_uid(None, Uid::from_raw(user.uid), None)?;
@@ -54,7 +63,7 @@ impl Library {
 
     fn install_in(&self, directory: &Path) -> Result<String> {
         let prefix = self.prefix();
-        let path: PathBuf = directory.join(format!("{prefix}{:08x}.so", crc32fast::hash(self.bytes)));
+        let path: PathBuf = directory.join(self.file_name());
         let text = path.to_str().filter(|text| !text.contains([' ', ':', '$']));
         let text = text.context("the loader cannot take its name")?;
         ensure!(

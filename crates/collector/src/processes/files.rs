@@ -294,8 +294,13 @@ fn image_in_memory(pid: u32, mapped: &MappedFile) -> Option<Vec<u8>> {
         let same_file = map.path.strip_suffix(b" (deleted)").unwrap_or(map.path) == mapped.plain_path();
         same_file && map.start == mapped.start.0 && map.offset == mapped.offset.0
     })?;
+    rebuild_from_memory(pid, &maps, &own)
+}
+
+/// The loaded part of the file that `own`, one of the process's `maps`, is of.
+pub fn rebuild_from_memory(pid: u32, maps: &[u8], own: &procfs::Mapping) -> Option<Vec<u8>> {
     let mut parts: Vec<_> =
-        procfs::parse_maps(&maps).filter(|map| map.inode == own.inode && map.path == own.path).collect();
+        procfs::parse_maps(maps).filter(|map| map.inode == own.inode && map.path == own.path).collect();
     info!("rebuilding {} from the mappings of pid {pid}", String::from_utf8_lossy(own.path));
     // Data comes last, and may share a page with what must not be overwritten.
     parts.reverse();

@@ -23,6 +23,7 @@ fn knobs(analysis: Analysis) -> &'static [(&'static str, Setter)] {
         ],
         Analysis::MemoryConsumption => &[
             ("exact", |knobs, value| switch(value).map(|on| knobs.exact = on)),
+            ("probes", |knobs, value| switch(value).map(|on| knobs.probes = on)),
             ("sample-bytes", |knobs, value| interval(value).map(|bytes| knobs.sample_bytes = Some(bytes))),
         ],
         Analysis::Threading | Analysis::Latency => &[INTERPRETER, SAMPLING],

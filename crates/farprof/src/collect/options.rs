@@ -119,7 +119,7 @@ pub struct AttachOptions {
     /// Everything that runs on the target
     #[arg(long)]
     pub system: bool,
-    /// Allow methods that stop or trap the process's threads
+    /// Allow methods that stop or trap the process's threads, or put the heap shim into it
     #[arg(long)]
     pub intrusive: bool,
 }

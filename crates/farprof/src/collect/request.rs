@@ -51,6 +51,10 @@ pub fn build(options: &Options, several_targets: bool) -> Result<Collect> {
         segment_seconds: segment_length(options).map(|length| length.as_secs_f64()),
         naming: options.symbols.naming(),
     };
+    require(
+        !plan.knobs.probes || plan.intrusive && options.command.is_empty(),
+        "the knob `probes` traps the threads of a running process\nGive it with --intrusive and a process, such as --pid N.",
+    )?;
     Ok(Collect {
         plan,
         work: work(options)?,

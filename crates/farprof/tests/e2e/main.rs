@@ -23,6 +23,8 @@ mod import;
 mod io;
 mod itt;
 mod java;
+mod joining;
+mod joining_harm;
 mod ladder;
 mod latency;
 mod launch;

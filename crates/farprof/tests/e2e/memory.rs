@@ -108,18 +108,23 @@ fn known_totals_are_exact_however_the_program_ends() {
     assert!(timeline.contains("heap-bytes"), "{timeline}");
 }
 
-#[test]
-fn one_shim_serves_old_glibc_and_musl() {
-    let (host, target) = (host(), SshTarget::start());
+/// Copies CentOS 7's C library to the target, and gives the flags that build a program with it.
+pub fn for_old_glibc(target: &SshTarget) -> String {
     let old = cache_directory().join("glibc-2.17/x86_64-conda-linux-gnu/sysroot");
     assert!(old.exists(), "run `cargo xtask setup` for glibc 2.17");
-    for file in ["ld-linux-x86-64.so.2", "libc.so.6", "libpthread.so.0"] {
+    for file in ["ld-linux-x86-64.so.2", "libc.so.6", "libpthread.so.0", "libdl.so.2"] {
         target.write(&format!("old/{file}"), std::fs::read(old.join("lib64").join(file)).unwrap());
     }
     let (old, copy) = (old.display(), target.absolute("old"));
-    let flags = format!(
+    format!(
         "--sysroot={old} -idirafter /usr/include -idirafter /usr/include/x86_64-linux-gnu -B{old}/usr/lib64 -L{old}/usr/lib64 -Wl,-rpath={copy},-I{copy}/ld-linux-x86-64.so.2"
-    );
+    )
+}
+
+#[test]
+fn one_shim_serves_old_glibc_and_musl() {
+    let (host, target) = (host(), SshTarget::start());
+    let flags = for_old_glibc(&target);
     collect(&host, &target, EXACT, &[&source("known.c").flags(&flags).build_on(&target)]);
     assert_known(&host);
     collect(&host, &target, EXACT, &[&source("known.c").compiler("musl-gcc").build_on(&target)]);
@@ -145,6 +150,7 @@ fn the_shim_and_the_whole_system_work_on_aarch64() {
     assert_each_size_spells_its_stack(&host);
     collect(&[&app, "signals"]);
     assert_weights(&host, "alloc-bytes", &[("main;signals", 900), ("in_handler", 900)]);
+    crate::joining::assert_threads_are_diverted_wherever_they_are(&machine);
 
     machine.run(&format!("(while {}; do :; done) >/dev/null 2>&1 &", machine.install(&source("hog.c"))));
     host.run(&["collect", "memory-consumption", "-t", &machine.root_target(), "--system", "-d", "3"])

@@ -85,10 +85,10 @@ fn a_static_program_behind_a_script_gets_page_faults() {
 }
 
 #[test]
-fn attaching_probes_only_when_intrusive() {
+fn attaching_probes_only_when_asked_to() {
     let target = SshTarget::builder().root().start();
     let app = source("hog.c").build_on(&target);
-    for options in [&[][..], &["--intrusive"]] {
+    for options in [&[][..], &["--intrusive", "-k", "probes=true"]] {
         let host = host();
         let mut program =
             target.command(&app).arg("wait").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();

@@ -6,8 +6,10 @@ use farprof_unwind::Cursor;
 
 /// `e_machine` in an ELF header.
 pub const ELF_MACHINE: u8 = 183;
-/// `arch` in `seccomp_data`.
-pub const AUDIT_ARCH: u32 = 0xc000_00b7;
+/// The relocations that put a symbol's address in a word: `ABS64`, `GLOB_DAT` and `JUMP_SLOT`.
+pub const POINTER_RELOCATIONS: [u32; 3] = [257, 1025, 1026];
+/// The size of glibc's `pthread_mutex_t`.
+pub const MUTEX_BYTES: usize = 48;
 /// The largest page size that a kernel can be built for.
 pub const LARGEST_PAGE: usize = 64 << 10;
 
@@ -40,19 +42,27 @@ pub fn here() -> Cursor {
     Cursor { pc, sp, fp: Some(fp), sp_is_exact: true, interrupted: false }
 }
 
-/// The address of the shim's one word of thread-local data.
+/// No two threads have the same one at the same time.
 #[inline(always)]
-pub fn thread_word() -> *mut usize {
+pub fn thread_pointer() -> usize {
     let address;
+    // SAFETY: every thread that calls the C library has one.
+    unsafe { asm!("mrs {0}, tpidr_el0", out(reg) address, options(nostack, pure, nomem)) };
+    address
+}
+
+/// How far from there the shim's one word of thread-local data is. Zero if the loader has not placed it.
+#[inline(always)]
+pub fn thread_word_offset() -> usize {
+    let offset;
     // SAFETY: this is the initial-exec way to find thread-local data, which a preloaded library may use.
     unsafe {
         asm!(
             "adrp {0}, :gottprel:farprof_thread", "ldr {0}, [{0}, :gottprel_lo12:farprof_thread]",
-            "mrs {1}, tpidr_el0", "add {0}, {0}, {1}",
-            out(reg) address, out(reg) _, options(nostack, pure, nomem),
+            out(reg) offset, options(nostack, pure, nomem),
         );
     }
-    address
+    offset
 }
 
 /// Reads a weak symbol's entry in the global offset table into `$address`.
@@ -114,3 +124,35 @@ macro_rules! call_then_jump {
     };
 }
 pub(crate) use call_then_jump;
+
+/// The body of a function with two arguments, for a thread that was stopped anywhere. It maps a stack,
+/// saves the vector registers there, and calls `$first(second argument)` and `$then(first argument, stack)`.
+macro_rules! call_on_new_stack {
+    ($first:ident, $then:ident) => {
+        core::arch::naked_asm!(
+            "stp x29, x30, [sp, #-48]!; stp x19, x20, [sp, #16]; stp x21, x22, [sp, #32]",
+            "mov x19, x0; mov x20, x1",
+            "mov x0, #0; mov x1, #{bytes}; mov x2, #3; mov x3, #0x22; mov x4, #-1; mov x5, #0",
+            "mov x8, #{mmap}; svc #0; tbnz x0, #63, 2f",
+            "mov x21, x0; mov x29, sp; add x0, x0, x1; sub sp, x0, #512; mrs x22, fpsr; mov x0, sp",
+            "st1 {{v0.2d-v3.2d}}, [x0], #64; st1 {{v4.2d-v7.2d}}, [x0], #64",
+            "st1 {{v8.2d-v11.2d}}, [x0], #64; st1 {{v12.2d-v15.2d}}, [x0], #64",
+            "st1 {{v16.2d-v19.2d}}, [x0], #64; st1 {{v20.2d-v23.2d}}, [x0], #64",
+            "st1 {{v24.2d-v27.2d}}, [x0], #64; st1 {{v28.2d-v31.2d}}, [x0], #64",
+            "mov x0, x20; bl {first}; mov x0, x19; mov x1, x21; bl {then}",
+            "msr fpsr, x22; mov x0, sp",
+            "ld1 {{v0.2d-v3.2d}}, [x0], #64; ld1 {{v4.2d-v7.2d}}, [x0], #64",
+            "ld1 {{v8.2d-v11.2d}}, [x0], #64; ld1 {{v12.2d-v15.2d}}, [x0], #64",
+            "ld1 {{v16.2d-v19.2d}}, [x0], #64; ld1 {{v20.2d-v23.2d}}, [x0], #64",
+            "ld1 {{v24.2d-v27.2d}}, [x0], #64; ld1 {{v28.2d-v31.2d}}, [x0], #64",
+            "mov sp, x29; mov x0, x21; mov x1, #{bytes}; mov x8, #{munmap}; svc #0",
+            "2: ldp x21, x22, [sp, #32]; ldp x19, x20, [sp, #16]; ldp x29, x30, [sp], #48; ret",
+            bytes = const farprof_shm::join::STACK_BYTES,
+            mmap = const linux_raw_sys::general::__NR_mmap,
+            munmap = const linux_raw_sys::general::__NR_munmap,
+            first = sym $first,
+            then = sym $then,
+        )
+    };
+}
+pub(crate) use call_on_new_stack;

@@ -6,8 +6,10 @@ use farprof_unwind::Cursor;
 
 /// `e_machine` in an ELF header.
 pub const ELF_MACHINE: u8 = 62;
-/// `arch` in `seccomp_data`.
-pub const AUDIT_ARCH: u32 = 0xc000_003e;
+/// The relocations that put a symbol's address in a word: `64`, `GLOB_DAT` and `JUMP_SLOT`.
+pub const POINTER_RELOCATIONS: [u32; 3] = [1, 6, 7];
+/// The size of glibc's `pthread_mutex_t`.
+pub const MUTEX_BYTES: usize = 40;
 /// The largest page size that a kernel can be built for.
 pub const LARGEST_PAGE: usize = 4 << 10;
 
@@ -32,18 +34,27 @@ pub fn here() -> Cursor {
     Cursor { pc, sp, fp: Some(fp), sp_is_exact: true, interrupted: false }
 }
 
-/// The address of the shim's one word of thread-local data.
+/// No two threads have the same one at the same time.
 #[inline(always)]
-pub fn thread_word() -> *mut usize {
+pub fn thread_pointer() -> usize {
     let address;
+    // SAFETY: every thread that calls the C library has one.
+    unsafe { asm!("mov {0}, qword ptr fs:[0]", out(reg) address, options(nostack, pure, nomem)) };
+    address
+}
+
+/// How far from there the shim's one word of thread-local data is. Zero if the loader has not placed it.
+#[inline(always)]
+pub fn thread_word_offset() -> usize {
+    let offset;
     // SAFETY: this is the initial-exec way to find thread-local data, which a preloaded library may use.
     unsafe {
         asm!(
-            "mov {0}, qword ptr fs:[0]", "add {0}, qword ptr [rip + farprof_thread@GOTTPOFF]",
-            out(reg) address, options(nostack, pure, nomem),
+            "mov {0}, qword ptr [rip + farprof_thread@GOTTPOFF]",
+            out(reg) offset, options(nostack, pure, nomem),
         );
     }
-    address
+    offset
 }
 
 /// Reads a weak symbol's entry in the global offset table into `$address`.
@@ -103,3 +114,30 @@ macro_rules! call_then_jump {
     };
 }
 pub(crate) use call_then_jump;
+
+/// The body of a function with two arguments, for a thread that was stopped anywhere. It maps a stack,
+/// saves the vector registers there, and calls `$first(second argument)` and `$then(first argument, stack)`.
+macro_rules! call_on_new_stack {
+    ($first:ident, $then:ident) => {
+        core::arch::naked_asm!(
+            "push rbp; push rbx; push r12; push r13; push r14; mov r12, rdi; mov r13, rsi",
+            "xor edi, edi; mov esi, {bytes}; mov edx, 3; mov r10d, 0x22; mov r8, -1; xor r9d, r9d",
+            "mov eax, {mmap}; syscall; test rax, rax; js 6f",
+            "mov r14, rax; mov rbp, rsp; lea rsp, [rax + {bytes} - 4096]; cld",
+            // Bit 27 says that `xsave` works. The mask has all up to AVX-512, which `memcpy` may use.
+            "mov eax, 1; cpuid; mov ebx, ecx; mov eax, 0xff; xor edx, edx",
+            "bt ebx, 27; jc 2f; fxsave64 [rsp]; jmp 3f; 2: xsave64 [rsp]",
+            "3: mov rdi, r13; call {first}; mov rdi, r12; mov rsi, r14; call {then}",
+            "mov eax, 0xff; xor edx, edx",
+            "bt ebx, 27; jc 4f; fxrstor64 [rsp]; jmp 5f; 4: xrstor64 [rsp]",
+            "5: mov rsp, rbp; mov rdi, r14; mov esi, {bytes}; mov eax, {munmap}; syscall",
+            "6: pop r14; pop r13; pop r12; pop rbx; pop rbp; ret",
+            bytes = const farprof_shm::join::STACK_BYTES,
+            mmap = const linux_raw_sys::general::__NR_mmap,
+            munmap = const linux_raw_sys::general::__NR_munmap,
+            first = sym $first,
+            then = sym $then,
+        )
+    };
+}
+pub(crate) use call_on_new_stack;

@@ -17,7 +17,7 @@ use crate::footprint::{self, Use};
 use crate::image::{Image, Indexed};
 use crate::os::{self, Workroom};
 use crate::process::{HAS_OWN_MALLOC, Process, patience};
-use crate::{allocate, aside, next, python, seccomp};
+use crate::{allocate, aside, joined, next, python, seccomp};
 
 mod index;
 mod maps;
@@ -136,9 +136,10 @@ pub fn with_all(
 }
 
 impl Known {
-    /// Only `dlclose` unloads what was there at the start, so that needs no check in between.
+    /// Only `dlclose` unloads what was there at the start, so that needs no check in between. A shim
+    /// that has joined came too late to know what that was.
     fn is_lasting(&self, mapping: &Mapping) -> bool {
-        self.initial.contains(&mapping.start)
+        !joined::is_joined() && self.initial.contains(&mapping.start)
     }
 
     fn image(&mut self, mapping: &Mapping) -> Option<Image> {

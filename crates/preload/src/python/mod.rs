@@ -98,6 +98,11 @@ pub fn while_unloading<T>(unload: impl FnOnce() -> T) -> T {
     result
 }
 
+/// For when the shim no longer sees `dlclose`.
+pub fn forget() {
+    IS_FOUND.store(false, Release);
+}
+
 /// The child lacks the threads that were counted.
 pub fn recover_from_fork() {
     READERS.store(0, Relaxed);

@@ -1,5 +1,6 @@
 //! All that depends on the architecture: where the kernel's register set holds the parts of a system
-//! call, how a call that a stop interrupted is restarted, and [`crate::ptrace::resume_stub`].
+//! call, how a call that a stop interrupted is restarted, [`crate::ptrace::resume_stub`] and
+//! [`crate::errand::stub`].
 
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]

@@ -1,5 +1,7 @@
 //! x86-64.
 
+use crate::errand::{Diversion, Errand, NAME_BYTES};
+use crate::ptrace::RegisterSet;
 use crate::stop::{Stop, SystemCall};
 
 // Places in `user_regs_struct`.
@@ -19,6 +21,10 @@ pub const BREAKPOINT_BYTES: u64 = 8;
 
 /// Makes the kernel restart the call, unless a signal handler runs first.
 const RESTART_UNLESS_HANDLED: i64 = -514;
+/// `ERESTARTSYS` and `ERESTART_RESTARTBLOCK`. `ERESTARTNOINTR` lies between the first and the one above.
+const RESTART: i64 = -512;
+const RESTART_WITH_TIME_LEFT: i64 = -516;
+const RED_ZONE: u64 = 128;
 
 /// The place of the register with this DWARF number.
 pub fn place_of(number: u16) -> usize {
@@ -58,6 +64,34 @@ impl Stop {
     pub(crate) fn confirm(&self, call: SystemCall) -> Option<SystemCall> {
         (call.number >= 0).then_some(call)
     }
+
+    /// The frame has the first 15 registers, the flags and the address to go on at, below the red zone.
+    pub(crate) fn plan_errand(
+        &self,
+        mut set: RegisterSet,
+        _: u64,
+        errand: &Errand,
+        _: bool,
+    ) -> Option<Diversion> {
+        const FLAGS: usize = 18;
+        const R12_TO_R14: [usize; 3] = [3, 2, 1];
+        // The kernel will no longer restart the call, so this does what it would have done.
+        let restarted = match set.signed(RESULT) {
+            _ if set.signed(NUMBER_AT_STOP) < 0 => None,
+            RESTART_UNLESS_HANDLED..=RESTART => Some(set.get(NUMBER_AT_STOP)),
+            RESTART_WITH_TIME_LEFT => Some(libc::SYS_restart_syscall as u64),
+            _ => None,
+        };
+        if let Some(number) = restarted {
+            set.set(NUMBER, number);
+            set.set(PC, set.get(PC) - CALL_BYTES);
+        }
+        let frame = errand.frame((0..15).chain([FLAGS, PC]).map(|place| set.get(place)));
+        set.set(SP, set.get(SP).checked_sub(RED_ZONE + frame.len() as u64)?);
+        set.set(NUMBER_AT_STOP, u64::MAX);
+        R12_TO_R14.into_iter().zip(errand.parameters()).for_each(|(place, value)| set.set(place, value));
+        Some(Diversion { frame, registers: set })
+    }
 }
 
 std::arch::global_asm!(
@@ -72,4 +106,33 @@ std::arch::global_asm!(
     "jmp rcx",
     "farprof_resume_stub_end:",
     ".popsection",
+);
+
+std::arch::global_asm!(
+    ".pushsection .rodata",
+    ".globl farprof_errand_stub, farprof_errand_stub_end",
+    "farprof_errand_stub:",
+    "syscall; mov ebx, eax",
+    // The old mask takes the place of the new one.
+    "push -1; mov edi, 2; mov rsi, rsp; mov rdx, rsp; mov r10d, 8; mov eax, {rt_sigprocmask}; syscall",
+    "test ebx, ebx; js 4f",
+    "mov edi, ebx; xor esi, esi; mov edx, 2; mov eax, {lseek}; syscall; cmp rax, r14; jne 3f",
+    "test r12, r12; jz 2f; mov rsi, r13; call r12; jmp 3f",
+    "2: xor edi, edi; mov rsi, r14; mov edx, 5; mov r10d, 2; mov r8d, ebx; xor r9d, r9d",
+    "mov eax, {mmap}; syscall; test rax, rax; js 3f",
+    "lea rdi, [rax + r13]; sub rsi, r13; mov edx, 3; mov eax, {mprotect}; syscall",
+    "3: mov edi, ebx; mov eax, {close}; syscall",
+    "4: mov edi, 2; mov rsi, rsp; xor edx, edx; mov r10d, 8; mov eax, {rt_sigprocmask}; syscall",
+    "add rsp, 8 + {name_bytes}",
+    "pop r15; pop r14; pop r13; pop r12; pop rbp; pop rbx; pop r11; pop r10; pop r9; pop r8",
+    "pop rax; pop rcx; pop rdx; pop rsi; pop rdi; popfq; ret {red_zone}",
+    "farprof_errand_stub_end:",
+    ".popsection",
+    name_bytes = const NAME_BYTES,
+    red_zone = const RED_ZONE,
+    rt_sigprocmask = const libc::SYS_rt_sigprocmask,
+    lseek = const libc::SYS_lseek,
+    mmap = const libc::SYS_mmap,
+    mprotect = const libc::SYS_mprotect,
+    close = const libc::SYS_close,
 );

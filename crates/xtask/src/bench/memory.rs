@@ -16,28 +16,31 @@ const PYTHON: &str = "import json, sys\n\
     for _ in range(int(sys.argv[1])): json.loads(text)";
 const JEMALLOC: &str = "env LD_PRELOAD=libjemalloc.so.2";
 
+/// Each has a name, a command, and a last argument with which it takes about two seconds.
+pub fn jobs(target: &SshTarget) -> [(&'static str, String, u64); 3] {
+    let build =
+        |file: &str| Program::new(workspace().join("crates/xtask/workloads").join(file)).build_on(target);
+    target.write("parse.py", PYTHON);
+    [
+        ("Python parsing JSON", "/usr/bin/python3 parse.py".to_owned(), 500),
+        ("C++, two threads", build("index.cc"), 200),
+        ("malloc and free alone", build("pairs.c"), 400_000_000),
+    ]
+}
+
 pub fn overheads(bench: &Bench) -> Result<()> {
     let (host, target) = (bench.host(), SshTarget::start());
-    let build =
-        |file: &str| Program::new(workspace().join("crates/xtask/workloads").join(file)).build_on(&target);
-    target.write("parse.py", PYTHON);
     target.write(
         "timed",
         "#!/bin/bash\nstart=$EPOCHREALTIME; \"$@\" >/dev/null 2>&1; echo $start $EPOCHREALTIME >times",
     );
-    // Each size takes about two seconds.
-    let jobs = [
-        ("Python parsing JSON", "/usr/bin/python3 parse.py".to_owned(), 500),
-        ("C++, two threads", build("index.cc"), 200),
-        ("malloc and free alone", build("pairs.c"), 400_000_000),
-    ];
     let elapsed = || {
         let times: Vec<f64> =
             target.run("cat times").split_whitespace().map(|time| time.parse().unwrap()).collect();
         times[1] - times[0]
     };
     let mut rows = Vec::new();
-    for (name, job, size) in jobs {
+    for (name, job, size) in jobs(&target) {
         let under = |tool: &str, size: u64| {
             target.run(&format!("PYTHONMALLOC=malloc ./timed {tool} {job} {size}; rm -f peer.*"));
             elapsed()

@@ -5,6 +5,7 @@ mod connect;
 mod gate;
 mod hotspots;
 mod io;
+mod joining;
 mod ladder;
 mod latency;
 mod long_run;
@@ -41,6 +42,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("ptrace", ladder::ptrace),
     ("memory", memory::overheads),
     ("memory-errors", memory::errors),
+    ("memory-joined", joining::run),
     ("threading", threading::storm),
     ("itt", threading::itt_task),
     ("io", io::pgbench),

@@ -122,8 +122,9 @@ impl Source for Faults {
     }
 
     fn attach(&mut self, pids: &[u32], cx: &mut Context) -> Result<()> {
+        let pids = self.ladder.borrow().unjoined(pids);
         if !pids.is_empty() {
-            self.follow(&Subject::Pids(Vec::new()), pids, cx.perf, cx.sink);
+            self.follow(&Subject::Pids(Vec::new()), &pids, cx.perf, cx.sink);
         }
         Ok(())
     }

@@ -129,7 +129,7 @@ fn has_shim(pid: u32) -> Option<bool> {
         let maps = String::from_utf8_lossy(&procfs::read_maps(pid).ok()?).into_owned();
         let has_shim = maps.contains(&libraries::HEAP.prefix());
         // One that starts under a filter never joins the segment.
-        if has_shim && !maps.contains("/SYSV") && has_own_filter(pid) {
+        if has_shim && !maps.contains("/SYSV") && !maps.contains("/memfd:libfarprof") && has_own_filter(pid) {
             return Some(false);
         }
         // Debian's musl calls its loader libc.so.

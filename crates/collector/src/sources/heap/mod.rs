@@ -1,7 +1,9 @@
-//! The first rung of `memory-consumption`: the heap shim, which a launched program loads.
+//! The first rung of `memory-consumption`: the heap shim, which a launched program loads, or which
+//! joins a running one.
 
 mod coverage;
 mod identity;
+mod join;
 mod ledger;
 mod peak_error;
 mod program;
@@ -11,23 +13,32 @@ mod shim;
 mod stacks;
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use farprof_shm::heap::{Sampling, VARIABLE};
 use farprof_shm::{Backoff, Shared};
+use farprof_sys::procfs;
 use farprof_wire::memory::ALLOC_BYTES;
 
 use self::coverage::Coverage;
+use self::join::{Joins, Outcome, State};
 use self::shim::Shim;
 use crate::memory::allocator::Blindness;
-use crate::memory::{Blind, SharedLadder};
+use crate::memory::{Blind, SharedLadder, may_join};
 use crate::preloaded::{Waker, has_own_filter, libraries, serve_segment};
 use crate::sink::Sink;
 use crate::source::{Context, End, MethodPart, Rank, Setup, Source};
 use crate::subject::is_running;
 
+/// How long the start of a recording waits for its processes to be joined. Those that take longer
+/// get the lower rungs meanwhile.
+const JOIN_PATIENCE: Duration = Duration::from_secs(3);
+/// A join after this time of the run is worth a note.
+const LATE_JOIN: u64 = crate::SECOND / 2;
+
 pub struct Heap {
+    joins: Joins,
     shim: Shim,
     ladder: SharedLadder,
     coverage: Coverage,
@@ -35,48 +46,65 @@ pub struct Heap {
     waker: Waker,
     backoff: Backoff,
     next_read: u64,
-    launched: u32,
+    launched: Option<u32>,
     /// Whether the shim is known to miss the launched program's allocator, or has stepped aside in it.
     is_blind: bool,
     has_given_up_launched: bool,
 }
 
+/// Wakes the loop each time that a writer rings, for good.
+fn listen(shared: &Shared, waker: &Waker) {
+    loop {
+        if shared.wait_for_bell(Duration::from_secs(60)) {
+            waker.wake();
+        }
+    }
+}
+
+fn describe(pid: u32) -> String {
+    format!("{} (pid {pid})", procfs::thread_name(pid, pid).unwrap_or_default())
+}
+
 impl Heap {
-    /// `None` where the shim cannot be loaded.
+    /// `None` where the shim cannot be loaded, or may not join.
     pub fn start(ladder: &SharedLadder, blind: Option<&Blind>, setup: &mut Setup) -> Option<Self> {
-        let launched = setup.subject.launched()?;
-        if blind.is_some_and(|blind| matches!(blind.cause, Blindness::Foreign | Blindness::Sanitizer)) {
+        let is_launched = setup.subject.launched().is_some();
+        if !is_launched && !may_join(setup)
+            || blind.is_some_and(|blind| matches!(blind.cause, Blindness::Foreign | Blindness::Sanitizer))
+        {
             return None;
         }
-        let started = Self::open(ladder, launched, blind.is_some(), setup);
+        let started = Self::open(ladder, blind.is_some() || !is_launched, setup);
         let mut ladder = ladder.borrow_mut();
         if let Err(error) = &started {
             setup.sink.warn(format!("The heap shim could not be set up, so calls are not seen: {error:#}."));
             ladder.samples_faults_at_launch |= !ladder.is_blind;
             ladder.is_blind = true;
         }
-        ladder.has_shim = started.is_ok();
+        ladder.has_shim = started.is_ok() && is_launched;
         ladder.has_upper_rung = !ladder.is_blind;
         started.ok()
     }
 
-    fn open(ladder: &SharedLadder, launched: u32, is_blind: bool, setup: &mut Setup) -> Result<Self> {
-        let library = libraries::HEAP.install(setup.user)?;
-        let waker = Waker::new()?;
-        let own_waker = waker.clone();
-        let listen = move |shared: &Shared| {
-            loop {
-                if shared.wait_for_bell(Duration::from_secs(60)) {
-                    own_waker.wake();
-                }
-            }
-        };
-        let (shared, address) = serve_segment(setup.user, |shared| shared, listen)?;
+    fn open(ladder: &SharedLadder, is_blind: bool, setup: &mut Setup) -> Result<Self> {
+        let (waker, launched) = (Waker::new()?, setup.subject.launched());
+        let (mut segment, mut environment) = (None, Vec::new());
+        if launched.is_some() {
+            let (library, waker) = (libraries::HEAP.install(setup.user)?, waker.clone());
+            let (shared, address) =
+                serve_segment(setup.user, |shared| shared, move |shared| listen(shared, &waker))?;
+            environment = vec![("LD_PRELOAD".to_owned(), library), (VARIABLE.to_str()?.to_owned(), address)];
+            segment = Some(shared);
+        }
+        let mut shim = Shim::new(setup.plan, is_blind, setup.sink);
+        segment.into_iter().for_each(|shared| shim.add_segment(shared));
+        shim.misses_calls &= launched.is_some();
         Ok(Self {
-            shim: Shim::new(shared, setup.plan, is_blind, setup.sink),
+            joins: Joins::new(shim.sampling, waker.clone()),
+            shim,
             ladder: ladder.clone(),
             coverage: Coverage::default(),
-            environment: vec![("LD_PRELOAD".to_owned(), library), (VARIABLE.to_str()?.to_owned(), address)],
+            environment,
             waker,
             backoff: Backoff::default(),
             next_read: u64::MAX,
@@ -84,6 +112,38 @@ impl Heap {
             is_blind,
             has_given_up_launched: false,
         })
+    }
+
+    /// Takes the joins that have succeeded or failed, and waits until `deadline` for the others.
+    fn take_joins(&mut self, deadline: Instant, sink: &mut Sink) {
+        while let Some((pid, outcome)) = self.joins.next(deadline) {
+            match outcome {
+                Outcome::Joined(shared) => {
+                    self.shim.add_segment(shared);
+                    self.shim.define_metrics(sink);
+                    let mut ladder = self.ladder.borrow_mut();
+                    (self.is_blind, ladder.is_blind, ladder.has_shim) = (false, false, true);
+                    sink.explain("Blocks from before the heap shim joined are in no figure.".to_owned());
+                    if sink.now() > LATE_JOIN {
+                        sink.explain(format!(
+                            "The heap shim joined {} only after {:.1} s.",
+                            describe(pid),
+                            sink.now() as f64 / 1e9
+                        ));
+                    }
+                }
+                Outcome::Refused(_) if !is_running(pid) => {}
+                Outcome::Refused(reason) => self.say_unjoined(pid, reason.trim_end_matches('.'), sink),
+            }
+        }
+    }
+
+    fn say_unjoined(&mut self, pid: u32, reason: &str, sink: &mut Sink) {
+        self.shim.misses_calls = true;
+        sink.warn_of_detail(format!(
+            "Frees and leaks are not seen: the heap shim did not join {}, since {reason}.",
+            describe(pid)
+        ));
     }
 
     fn has_left(&self) -> bool {
@@ -104,10 +164,14 @@ impl Heap {
         // What was allocated during a pause is resident too.
         let mut pids = if self.shim.has_paused { Vec::new() } else { self.coverage.newly_unexplained() };
         for (pid, name) in self.coverage.newly_without_shim() {
-            if self.is_blind && pid == self.launched {
+            if self.is_blind && Some(pid) == self.launched
+                || self.joins.state(pid).is_some_and(|state| state != State::Joined)
+            {
                 continue;
             }
-            let cause = if has_own_filter(pid) {
+            let cause = if self.launched.is_none() {
+                " A program that a joined process starts is not joined."
+            } else if has_own_filter(pid) {
                 " It started under a seccomp filter, which could forbid the shim's system calls."
             } else if self.shim.has_kept_out() {
                 ""
@@ -130,28 +194,46 @@ impl Heap {
 
 impl Source for Heap {
     fn method(&self) -> Option<MethodPart> {
+        let shim = if self.launched.is_some() {
+            "the heap shim"
+        } else {
+            "the heap shim, joined to the running process"
+        };
         let description = match self.shim.sampling {
-            _ if self.has_left() => "the heap shim, until it stepped aside: see the warnings".to_owned(),
+            _ if self.has_left() => format!("{shim}, until it stepped aside: see the warnings"),
             _ if self.is_blind && !self.shim.has_data => return None,
-            Sampling::Exact => "the heap shim, exact: every call recorded".to_owned(),
+            Sampling::Exact => format!("{shim}, exact: every call recorded"),
             Sampling::Every(bytes) => {
                 format!(
-                    "the heap shim, sampling every {bytes} bytes on average, with exact totals of bytes and calls"
+                    "{shim}, sampling every {bytes} bytes on average, with exact totals of bytes and calls"
                 )
             }
             Sampling::Adaptive if self.shim.has_sampled => {
-                "the heap shim, sampling by bytes, with exact totals of bytes and calls".to_owned()
+                format!("{shim}, sampling by bytes, with exact totals of bytes and calls")
             }
-            Sampling::Adaptive => "the heap shim, with few enough calls to record them all".to_owned(),
+            Sampling::Adaptive => format!("{shim}, with few enough calls to record them all"),
         };
         let sees_little = self.is_blind || self.has_given_up_launched || self.coverage.is_mostly_unseen();
         let rank = if sees_little { Rank::Partial } else { Rank::Main };
         let metric = self.shim.has_data.then(|| (rank, ALLOC_BYTES.to_owned()));
-        Some(MethodPart { name: "heap-shim", description, metric })
+        Some(MethodPart {
+            name: if self.launched.is_some() { "heap-shim" } else { "joined-heap-shim" },
+            description,
+            metric,
+        })
     }
 
     fn environment(&self) -> Vec<(String, String)> {
         self.environment.clone()
+    }
+
+    fn attach(&mut self, pids: &[u32], cx: &mut Context) -> Result<()> {
+        pids.iter().for_each(|pid| self.joins.start(*pid));
+        // Only set-up may wait.
+        let patience = if cx.sink.now() == 0 { JOIN_PATIENCE } else { Duration::ZERO };
+        self.take_joins(Instant::now() + patience, cx.sink);
+        self.ladder.borrow_mut().joined = self.joins.with_state(State::Joined).collect();
+        Ok(())
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
@@ -160,24 +242,32 @@ impl Source for Heap {
 
     fn deadline(&self) -> u64 {
         // A lane that filled during the last read does not always wake the loop.
-        if self.shim.shared.has_rung() || self.ladder.borrow().growth.is_some() { 0 } else { self.next_read }
+        if self.shim.all_shared().any(Shared::has_rung) || self.ladder.borrow().growth.is_some() {
+            0
+        } else {
+            self.next_read
+        }
     }
 
     fn ready(&mut self, is_readable: bool, cx: &mut Context) {
         if is_readable {
             self.waker.clear();
         }
-        self.backoff.update(self.shim.shared.take_bell() || is_readable);
+        self.take_joins(Instant::now(), cx.sink);
+        self.backoff.update(
+            self.shim.all_shared().fold(is_readable, |was_rung, shared| shared.take_bell() | was_rung),
+        );
         let interval_start = self.ladder.borrow_mut().interval_start(cx.sink);
         self.shim.turn(interval_start, cx.sink);
-        self.next_read = cx.sink.now() + self.backoff.interval(self.shim.shared).as_nanos() as u64;
+        let interval = self.shim.all_shared().map(|shared| self.backoff.interval(shared)).min();
+        self.next_read = interval.map_or(u64::MAX, |interval| cx.sink.now() + interval.as_nanos() as u64);
 
         let has_readings = self.compare_growth();
         if self.shim.paused {
             return;
         }
         let mut pids = std::mem::take(&mut self.shim.given_up);
-        self.has_given_up_launched |= pids.contains(&self.launched);
+        self.has_given_up_launched |= self.launched.is_some_and(|pid| pids.contains(&pid));
         if has_readings {
             pids.extend(self.newly_missed(cx.sink));
         }
@@ -198,9 +288,19 @@ impl Source for Heap {
     }
 
     fn finish(&mut self, _end: End, cx: &mut Context) {
+        self.joins.end();
+        for pid in self.joins.with_state(State::Pending).filter(|pid| is_running(*pid)).collect::<Vec<_>>() {
+            self.say_unjoined(
+                pid,
+                "its threads were stopped, or stayed in calls that a stop would disturb",
+                cx.sink,
+            );
+        }
         self.shim.drain(cx.sink);
         self.compare_growth();
+        let pids = self.shim.tracked().into_keys();
         self.shim.finish(cx.sink);
+        self.joins.dismiss(pids);
         self.update_ladder();
         let Shim { has_paused, has_stepped_aside, has_data, .. } = self.shim;
         if let Some(warning) = self.coverage.warning().filter(|_| !has_paused && !has_stepped_aside) {
@@ -208,7 +308,12 @@ impl Source for Heap {
         }
         if !(has_data || self.is_blind || has_paused || self.has_left()) {
             let text = "The heap shim saw no allocation. The program makes none through malloc or mmap, or did not load the shim.";
-            cx.sink.warn(text.to_owned());
+            match self.launched {
+                Some(_) => cx.sink.warn(text.to_owned()),
+                None => {
+                    cx.sink.explain("The process allocated nothing while the heap shim was in it.".to_owned())
+                }
+            }
         }
     }
 }

@@ -52,6 +52,8 @@ pub struct Program {
     pub identity: Identity,
     pub name: String,
     pub has_own_malloc: bool,
+    /// The recorded blocks that turned out to have been freed past the shim.
+    pub unseen_frees: u64,
     /// Set once the shim has stopped recording in it. Its live blocks are then unknown.
     pub aside: Option<Aside>,
     /// Its pid as it knows it, which is its first thread's id.
@@ -127,6 +129,7 @@ impl Program {
             id: sink.add_process(Process { pid, name: name.clone() }),
             name,
             has_own_malloc: false,
+            unseen_frees: 0,
             aside: None,
             own_pid: record.word(1) as u32,
             is_repeat: record.word(8) != 0,
@@ -232,6 +235,7 @@ impl Program {
                     self.add_mapping(&std::mem::take(&mut lane.line), sink);
                 }
             }
+            kind::FREED_UNSEEN => self.unseen_frees += u64::from(self.ledger.free(address, false).is_some()),
             kind::KEEP => {
                 let freed = lane.freed.take().filter(|(freed, _)| *freed == address);
                 if let Some((_, block)) = freed {

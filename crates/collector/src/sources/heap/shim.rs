@@ -28,6 +28,7 @@ const CHECKPOINT_INTERVAL: std::ops::RangeInclusive<u64> = SECOND / 2..=10 * SEC
 const CHECKPOINT_ROWS_A_SECOND: u64 = 500;
 /// A writer that waits for room gets it at least this often.
 const RECORDS_A_RELEASE: u32 = 4096;
+const STAMP_BITS: u32 = 52;
 
 struct Lane {
     reader: Reader,
@@ -38,12 +39,15 @@ struct Lane {
     totals: [u64; 5],
 }
 
-pub struct Shim {
-    pub shared: &'static Shared,
-
-    pub sampling: Sampling,
-
+/// Launched programs share one. Each process that is joined has its own, with its children.
+struct Segment {
+    shared: &'static Shared,
     lanes: Vec<Lane>,
+}
+
+pub struct Shim {
+    segments: Vec<Segment>,
+    pub sampling: Sampling,
     peak_errors: PeakErrors,
     /// The processes in which the shim has stepped aside, until the next rung takes them.
     pub given_up: Vec<u32>,
@@ -84,19 +88,15 @@ fn why(reason: Aside) -> &'static str {
 }
 
 impl Shim {
-    pub fn new(shared: &'static Shared, plan: &Plan, is_blind: bool, sink: &mut Sink) -> Self {
+    pub fn new(plan: &Plan, is_blind: bool, sink: &mut Sink) -> Self {
         let sampling = match plan.knobs.sample_bytes {
             Some(bytes) => Sampling::Every(bytes.max(2).into()),
             None if plan.knobs.exact => Sampling::Exact,
             None => Sampling::Adaptive,
         };
-        shared.sampling.store(sampling.to_word(), Relaxed);
-        shared.paused.store(plan.start_paused.into(), Relaxed);
         Self {
-            shared,
+            segments: Vec::new(),
             sampling,
-
-            lanes: Vec::new(),
             peak_errors: PeakErrors::default(),
             given_up: Vec::new(),
             has_stepped_aside: false,
@@ -118,6 +118,25 @@ impl Shim {
         }
     }
 
+    pub fn add_segment(&mut self, shared: &'static Shared) {
+        shared.sampling.store(self.sampling.to_word(), Relaxed);
+        shared.paused.store(self.paused.into(), Relaxed);
+        self.segments.push(Segment { shared, lanes: Vec::new() });
+    }
+
+    pub fn all_shared(&self) -> impl Iterator<Item = &'static Shared> {
+        self.segments.iter().map(|segment| segment.shared)
+    }
+
+    /// For a shim that has turned out to work after all.
+    pub fn define_metrics(&mut self, sink: &mut Sink) {
+        self.rows.get_or_insert_with(|| Rows::new(sink));
+    }
+
+    fn absent(&self) -> u32 {
+        self.all_shared().fold(0, |reasons, shared| reasons | shared.absent.load(Relaxed))
+    }
+
     pub fn tracked(&self) -> FxHashMap<u32, Tracked> {
         let mut tracked = FxHashMap::<u32, Tracked>::default();
         for program in self.programs.values().chain(&self.ended) {
@@ -126,7 +145,8 @@ impl Shim {
             tracked.heap = tracked.heap.max(program.ledger.largest_footprint);
             tracked.mapped = tracked.mapped.max(program.ledger.most_mapped);
         }
-        for pid in self.lanes.iter().filter_map(|lane| self.programs.get(&lane.owner)?.identity.pid()) {
+        let lanes = self.segments.iter().flat_map(|segment| &segment.lanes);
+        for pid in lanes.filter_map(|lane| self.programs.get(&lane.owner)?.identity.pid()) {
             tracked.entry(pid).or_default().threads += 1;
         }
         tracked
@@ -152,7 +172,8 @@ impl Shim {
         if !gone.is_empty() {
             self.count(sink);
             self.retire(gone.clone(), sink);
-            for lane in self.lanes.iter_mut().filter(|lane| lane.owner != 0 && gone.contains(&lane.owner)) {
+            let lanes = self.segments.iter_mut().flat_map(|segment| &mut segment.lanes);
+            for lane in lanes.filter(|lane| lane.owner != 0 && gone.contains(&lane.owner)) {
                 lane.reader.vacate();
                 (lane.owner, lane.writing, lane.totals) = Default::default();
             }
@@ -173,7 +194,7 @@ impl Shim {
 
     /// Says where the shim has stepped aside, and why.
     fn note_asides(&mut self, sink: &mut Sink) {
-        for lane in &self.lanes {
+        for lane in self.segments.iter().flat_map(|segment| &segment.lanes) {
             if let Some(reason) = Aside::each_in(lane.reader.totals().aside.load(Relaxed)).next()
                 && let Some(program) = self.programs.get_mut(&lane.owner)
                 && program.aside.replace(reason).is_none()
@@ -192,7 +213,7 @@ impl Shim {
 
     /// Whether the shim has kept out of some program, for a reason that [`Self::finish`] gives.
     pub fn has_kept_out(&self) -> bool {
-        self.shared.absent.load(Relaxed) & !(Aside::Bypassed as u32) != 0
+        self.absent() & !(Aside::Bypassed as u32) != 0
     }
 
     /// The keys of the programs that have ended, or called exec.
@@ -212,13 +233,18 @@ impl Shim {
 
     /// Takes in the records so far, in the order that they were stamped.
     pub fn drain(&mut self, sink: &mut Sink) {
-        let (limit, now) = (self.shared.stamp(), self.last_turn);
-        for number in self.lanes.len()..self.shared.lanes_used() {
-            let reader = Reader::new(self.shared, number);
-            self.lanes.push(Lane { reader, owner: 0, writing: Writing::default(), totals: [0; 5] });
+        (0..self.segments.len()).for_each(|segment| self.drain_segment(segment, sink));
+    }
+
+    fn drain_segment(&mut self, segment: usize, sink: &mut Sink) {
+        let Segment { shared, lanes } = &mut self.segments[segment];
+        let (limit, now) = (shared.stamp(), self.last_turn);
+        for number in lanes.len()..shared.lanes_used() {
+            let reader = Reader::new(shared, number);
+            lanes.push(Lane { reader, owner: 0, writing: Writing::default(), totals: [0; 5] });
         }
         let mut next = BinaryHeap::new();
-        for (number, lane) in self.lanes.iter_mut().enumerate() {
+        for (number, lane) in lanes.iter_mut().enumerate() {
             if !lane.reader.catch_up() {
                 sink.warn("The program overwrote the shim's memory, so some calls are missing.".to_owned());
             }
@@ -235,12 +261,13 @@ impl Shim {
         let mut taken = 0_u32;
         while let Some(Reverse((_, number))) = next.pop().filter(|first| first.0.0 <= limit) {
             let until = next.peek().map_or(limit, |second| second.0.0.min(limit));
-            let lane = &mut self.lanes[number];
+            let lane = &mut lanes[number];
             let mut program = self.programs.get_mut(&lane.owner);
             loop {
                 let record = lane.reader.take();
                 if record.kind == kind::THREAD {
-                    lane.owner = record.word(0);
+                    // A key is a stamp, and so unique only in its segment.
+                    lane.owner = record.word(0) ^ (segment as u64) << STAMP_BITS;
                     let new = || Program::new(record, self.unknown, sink);
                     program = Some(self.programs.entry(lane.owner).or_insert_with(new));
                 }
@@ -258,14 +285,14 @@ impl Shim {
                 }
             }
         }
-        for lane in &self.lanes {
+        for lane in lanes {
             lane.reader.release();
         }
     }
 
     /// Takes in what each lane's totals have grown by.
     fn count(&mut self, sink: &mut Sink) {
-        for lane in &mut self.lanes {
+        for lane in self.segments.iter_mut().flat_map(|segment| &mut segment.lanes) {
             let Some(program) = self.programs.get_mut(&lane.owner) else { continue };
             let totals = lane.reader.totals();
             let new =
@@ -290,16 +317,16 @@ impl Shim {
                 );
             }
         }
-        if self.has_data && self.rows.is_none() {
-            self.rows = Some(Rows::new(sink));
+        if self.has_data {
+            self.define_metrics(sink);
         }
     }
 
     pub fn set_paused(&mut self, paused: bool, sink: &mut Sink) {
-        self.shared.paused.store(paused.into(), Relaxed);
+        self.all_shared().for_each(|shared| shared.paused.store(paused.into(), Relaxed));
         self.drain(sink);
         self.count(sink);
-        (self.paused, self.has_paused) = (paused, true);
+        (self.paused, self.has_paused) = (paused, self.has_paused || paused);
     }
 
     /// Writes what is due.
@@ -349,6 +376,13 @@ impl Shim {
                     program.name
                 ));
             }
+            if program.unseen_frees > 0 {
+                sink.warn(format!(
+                    "{} frees some blocks past the heap shim, as through a pointer to free from before the join. Such a \
+                     block counts as live until its address is used again, so leaked-bytes may be too high.",
+                    program.name
+                ));
+            }
             if let Some(rows) = &mut self.rows {
                 program.settle(misses_calls, rows, self.segment.1, &mut self.peak_errors, sink);
             }
@@ -357,17 +391,21 @@ impl Shim {
 
     /// Programs that still run go on unrecorded.
     pub fn finish(&mut self, sink: &mut Sink) {
-        self.shared.close();
+        self.all_shared().for_each(Shared::close);
         self.drain(sink);
         self.count(sink);
         self.note_asides(sink);
-        if let threads @ 1.. = self.shared.threads_without_lane.load(Relaxed) {
+        if let threads @ 1.. = self
+            .all_shared()
+            .map(|shared| shared.threads_without_lane.load(Relaxed))
+            .fold(0, u64::saturating_add)
+        {
             sink.warn(format!(
                 "{threads} threads were not recorded, since {} others ran at the same time, or `ulimit -v` left no room.",
                 farprof_shm::LANES
             ));
         }
-        for reason in Aside::each_in(self.shared.absent.load(Relaxed).into()) {
+        for reason in Aside::each_in(self.absent().into()) {
             sink.warn(match reason {
                 Aside::Limit => "A program ran under a `ulimit -v` of less than 80 MB, or such a `ulimit -d`, so the heap \
                                  shim stepped aside and its calls are not seen."

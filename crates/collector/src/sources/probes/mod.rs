@@ -171,7 +171,7 @@ impl Source for Probes {
         if self.is_launched {
             self.add_pending(cx);
         }
-        for &pid in pids {
+        for pid in self.ladder.borrow().unjoined(pids) {
             match Allocator::of_process(pid) {
                 Some(allocator) => self.pending.push((pid, allocator)),
                 None => cx.sink.explain(

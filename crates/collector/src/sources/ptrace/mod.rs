@@ -6,7 +6,6 @@
 mod hazards;
 mod tasks;
 mod thread;
-mod transfer;
 
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -26,12 +25,12 @@ use rustc_hash::FxHashMap;
 
 use self::tasks::PolledTasks;
 use self::thread::MAX_CREDIT_PERIODS;
-use self::transfer::Transfer;
 use crate::cpu_time::accounts::Accounts;
 use crate::cpu_time::cpu_clock;
 use crate::obstacles;
 use crate::sink::{Row, Sink};
 use crate::source::{Context, End, MethodPart, Rank, Setup, Source};
+use crate::transfer::Transfer;
 use crate::{MILLISECOND, SECOND};
 
 const DEFAULT_FREQUENCY: u32 = 299;

@@ -3,8 +3,16 @@
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
-use crate::arch::AUDIT_ARCH;
+/// `arch` in `seccomp_data`.
+#[cfg(target_arch = "x86_64")]
+const AUDIT_ARCH: u32 = 0xc000_003e;
+#[cfg(target_arch = "aarch64")]
+const AUDIT_ARCH: u32 = 0xc000_00b7;
 
+/// The room for a process's filters. The longest has 4,096 instructions.
+pub const WORDS: usize = 4096 + 64;
+const RET_ALLOW: u32 = 0x7fff;
+const RET_LOG: u32 = 0x7ffc;
 const DATA_BYTES: u32 = 64;
 
 /// A word of `seccomp_data`. `None` for the instruction pointer, which differs from call to call.
@@ -17,8 +25,23 @@ fn data(offset: u32, number: u32, arguments: &[usize; 6]) -> Option<u32> {
     }
 }
 
+/// Whether every one of `filters` plainly allows a system call. Each is its length and then its instructions.
+pub fn allows(mut filters: &[AtomicU64], number: u32, arguments: &[usize; 6]) -> bool {
+    while let Some((length, words)) = filters.split_first() {
+        let Some((program, rest)) = words.split_at_checked(length.load(Relaxed) as usize) else {
+            return false;
+        };
+        if !matches!(verdict(program, number, arguments).map(|value| value >> 16), Some(RET_ALLOW | RET_LOG))
+        {
+            return false;
+        }
+        filters = rest;
+    }
+    true
+}
+
 /// What the filter returns for a system call. `None` if that cannot be told.
-pub fn verdict(program: &[AtomicU64], number: u32, arguments: &[usize; 6]) -> Option<u32> {
+fn verdict(program: &[AtomicU64], number: u32, arguments: &[usize; 6]) -> Option<u32> {
     let (mut a, mut x, mut memory, mut next) = (0_u32, 0_u32, [0_u32; 16], 0);
     loop {
         let word = program.get(next)?.load(Relaxed);

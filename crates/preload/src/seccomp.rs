@@ -4,11 +4,10 @@
 //! call that the filter would not plainly allow is not made, and fails with `EPERM`. A filter that
 //! is set past the C library cannot be seen, so the shim also makes as few calls as it can.
 
-mod bpf;
-
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
+use farprof_shm::bpf::{self, WORDS};
 use farprof_shm::heap::Aside;
 use farprof_shm::{kernel, status};
 use linux_raw_sys::errno::EPERM;
@@ -17,10 +16,6 @@ use linux_raw_sys::prctl::{PR_SET_NO_NEW_PRIVS, PR_SET_SECCOMP};
 
 use crate::{aside, thread};
 
-const RET_ALLOW: u32 = 0x7fff;
-const RET_LOG: u32 = 0x7ffc;
-/// The longest filter has 4,096 instructions.
-const WORDS: usize = 4096 + 64;
 /// Bounds a wait for another thread to about a second. That may be this one, under a signal handler.
 const MAX_SPINS: u32 = 1 << 25;
 
@@ -38,6 +33,16 @@ static HARMLESS_FILTERS: AtomicU32 = AtomicU32::new(0);
 
 pub fn start(harmless_filters: u32) {
     HARMLESS_FILTERS.store(harmless_filters, Relaxed);
+    kernel::set_gate(gate);
+}
+
+/// Takes the filters of a process that is being joined, which the collector has read.
+pub fn adopt(filters: &[AtomicU64]) {
+    REFUSES_ALL.store(true, SeqCst);
+    FILTERS.iter().zip(filters).for_each(|(own, word)| own.store(word.load(Relaxed), Relaxed));
+    USED.store(filters.len(), SeqCst);
+    EXPECTS_FILTER.store(false, SeqCst);
+    REFUSES_ALL.store(false, SeqCst);
     kernel::set_gate(gate);
 }
 
@@ -76,21 +81,9 @@ fn spin_until(condition: impl Fn() -> bool) -> bool {
 }
 
 fn allows(number: u32, arguments: &[usize; 6]) -> bool {
-    if REFUSES_ALL.load(SeqCst) || EXPECTS_FILTER.load(SeqCst) {
-        return false;
-    }
-    let mut rest = &FILTERS[..USED.load(SeqCst)];
-    while let Some((length, words)) = rest.split_first() {
-        let program;
-        (program, rest) = words.split_at(length.load(Relaxed) as usize);
-        if !matches!(
-            bpf::verdict(program, number, arguments).map(|value| value >> 16),
-            Some(RET_ALLOW | RET_LOG)
-        ) {
-            return false;
-        }
-    }
-    true
+    !REFUSES_ALL.load(SeqCst)
+        && !EXPECTS_FILTER.load(SeqCst)
+        && bpf::allows(&FILTERS[..USED.load(SeqCst)], number, arguments)
 }
 
 unsafe fn gate(number: u32, arguments: [usize; 6]) -> Result<usize, u32> {
