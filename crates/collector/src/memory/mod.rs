@@ -37,6 +37,8 @@ pub struct Ladder {
     pub is_blind: bool,
     /// The running processes that the shim has joined, and that need no lower rung.
     pub joined: Vec<u32>,
+    /// Those that it may yet join. Probes would then count their calls a second time.
+    pub pending: Vec<u32>,
     /// Whether to sample a launched program's page faults from its start.
     pub samples_faults_at_launch: bool,
     /// Each process's growth in resident size. It waits here until the heap source compares it with the

@@ -32,7 +32,7 @@ use crate::source::{Context, End, MethodPart, Rank, Setup, Source};
 use crate::subject::is_running;
 
 /// How long the start of a recording waits for its processes to be joined. Those that take longer
-/// get the lower rungs meanwhile.
+/// get page faults meanwhile.
 const JOIN_PATIENCE: Duration = Duration::from_secs(3);
 /// A join after this time of the run is worth a note.
 const LATE_JOIN: u64 = crate::SECOND / 2;
@@ -232,7 +232,9 @@ impl Source for Heap {
         // Only set-up may wait.
         let patience = if cx.sink.now() == 0 { JOIN_PATIENCE } else { Duration::ZERO };
         self.take_joins(Instant::now() + patience, cx.sink);
-        self.ladder.borrow_mut().joined = self.joins.with_state(State::Joined).collect();
+        let mut ladder = self.ladder.borrow_mut();
+        [ladder.joined, ladder.pending] =
+            [State::Joined, State::Pending].map(|state| self.joins.with_state(state).collect());
         Ok(())
     }
 

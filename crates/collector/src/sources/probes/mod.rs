@@ -171,7 +171,8 @@ impl Source for Probes {
         if self.is_launched {
             self.add_pending(cx);
         }
-        for pid in self.ladder.borrow().unjoined(pids) {
+        let ladder = self.ladder.borrow();
+        for pid in ladder.unjoined(pids).into_iter().filter(|pid| !ladder.pending.contains(pid)) {
             match Allocator::of_process(pid) {
                 Some(allocator) => self.pending.push((pid, allocator)),
                 None => cx.sink.explain(
