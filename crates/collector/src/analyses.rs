@@ -62,10 +62,12 @@ fn threading(setup: &mut Setup) -> Result<List> {
          Leave out --cpu, and give reports --filter cpu=N.",
         setup.plan.analysis.name()
     );
-    Ok(match switches::Switches::start(setup)? {
+    let mut list = match switches::Switches::start(setup)? {
         Some(switches) => vec![boxed(switches), boxed(polled::Polled::for_threads_without_events(setup))],
         None => vec![cpu_time(setup)?, boxed(polled::Polled::for_all_threads(setup)?)],
-    })
+    };
+    list.push(boxed(awaits::Awaits::start(setup)));
+    Ok(list)
 }
 
 /// Spans go last, since they are divided among the rows that the others have written.

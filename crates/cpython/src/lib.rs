@@ -4,15 +4,17 @@
 //! `no_std`, and its caller supplies the reads. The offsets are in `layouts.txt`.
 #![no_std]
 
+mod objects;
+
 use core::ffi::CStr;
 
-/// The offset of the length in `bytes`, `str`, `tuple` and, from 3.11 on, code objects.
-pub const LENGTH: usize = 16;
+pub use self::objects::ObjectLayout;
 
 /// Offsets in one version's structures.
 #[derive(Clone, Copy)]
 pub struct Layout {
     pub minor: usize,
+    pub is_free_threaded: bool,
     /// In the thread state: its innermost frame, or the C structure that holds that at `via`.
     pub current: usize,
     pub via: Option<usize>,
@@ -43,13 +45,20 @@ pub struct Layout {
     pub locals: usize,
     pub stack_size: usize,
     pub frame_header: usize,
+    /// The first field after an object's header: the length of `bytes`, `str`, `tuple` and, from 3.11 on, code.
+    pub length: usize,
+    pub bytes_data: usize,
+    pub tuple_items: usize,
+    /// In bits: the width of a string's characters, which its flags `compact` and `ascii` follow.
+    pub string_kind: usize,
+    /// In a code object: the array of each thread's own copy of the bytecode.
+    pub bytecode_copies: Option<usize>,
 }
 
 /// Why a build has no layout.
 pub enum UnknownBuild {
     Old,
-    Version(usize),
-    FreeThreaded,
+    Version { minor: usize, is_free_threaded: bool },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,46 +83,51 @@ pub struct RawFrame {
 impl Layout {
     /// `version` is the value of `Py_Version`, which came with 3.11.
     pub fn of_build(version: Option<u32>, exports: impl Fn(&CStr) -> bool) -> Result<Self, UnknownBuild> {
-        if exports(c"_Py_DecRefShared") {
-            return Err(UnknownBuild::FreeThreaded);
-        }
+        let is_free_threaded = exports(c"_Py_DecRefShared");
         let first_exported_by = [(c"Py_NewRef", 10), (c"PyFrame_GetBack", 9), (c"PyConfig_Clear", 8)];
         let older = || first_exported_by.into_iter().find(|(name, _)| exports(name)).map(|(_, minor)| minor);
         let minor =
             version.map(|version| version as usize >> 16 & 0xff).or_else(older).ok_or(UnknownBuild::Old)?;
-        Self::of(minor).ok_or(UnknownBuild::Version(minor))
+        Self::of(minor, is_free_threaded).ok_or(UnknownBuild::Version { minor, is_free_threaded })
     }
 
-    fn of(minor: usize) -> Option<Self> {
-        let row = |row: &str| {
-            let mut columns = row.split_ascii_whitespace();
-            let mut next = || columns.next()?.parse().ok();
-            Some(Self {
-                minor: next().filter(|own| *own == minor)?,
-                current: next()?,
-                via: next(),
-                previous: next()?,
-                code: next()?,
-                instruction: next()?,
-                stack_top: next(),
-                entry: next(),
-                marker: next(),
-                name: next()?,
-                line_table: next()?,
-                bytecode: next()?,
-                file: next()?,
-                first_line: next()?,
-                ascii_text: next()?,
-                wide_text: next()?,
-                short_name: next()?,
-                names: next()?,
-                flags: next()?,
-                locals: next()?,
-                stack_size: next()?,
-                frame_header: next()?,
-            })
-        };
-        include_str!("layouts.txt").lines().find_map(row)
+    fn of(minor: usize, is_free_threaded: bool) -> Option<Self> {
+        let mut next = columns(include_str!("layouts.txt"), minor, is_free_threaded)?;
+        Some(Self {
+            minor,
+            is_free_threaded,
+            current: next()?,
+            via: next(),
+            previous: next()?,
+            code: next()?,
+            instruction: next()?,
+            stack_top: next(),
+            entry: next(),
+            marker: next(),
+            name: next()?,
+            line_table: next()?,
+            bytecode: next()?,
+            file: next()?,
+            first_line: next()?,
+            ascii_text: next()?,
+            wide_text: next()?,
+            short_name: next()?,
+            names: next()?,
+            flags: next()?,
+            locals: next()?,
+            stack_size: next()?,
+            frame_header: next()?,
+            length: next()?,
+            bytes_data: next()?,
+            tuple_items: next()?,
+            string_kind: next()?,
+            bytecode_copies: next(),
+        })
+    }
+
+    /// The offset of an object's type, which ends its header.
+    pub fn object_type(&self) -> usize {
+        self.length - 8
     }
 
     /// Since 3.11 a code object holds its bytecode, and one native call runs many frames.
@@ -154,7 +168,7 @@ impl Layout {
     /// Tells a code object from a later one at its address.
     pub fn fingerprint(&self, code: u64, read: &mut impl FnMut(u64) -> Option<u64>) -> Option<u64> {
         let first_line = field(code, self.first_line, read)? as u32;
-        let bytecode = if self.is_inlined() { LENGTH } else { self.bytecode };
+        let bytecode = if self.is_inlined() { self.length } else { self.bytecode };
         [self.name, self.file, self.line_table, bytecode].into_iter().try_fold(
             u64::from(first_line),
             |hash, offset| {
@@ -162,6 +176,16 @@ impl Layout {
             },
         )
     }
+}
+
+/// Gives the columns of one build's row in turn. A column that it lacks is `None`.
+fn columns(table: &str, minor: usize, is_free_threaded: bool) -> Option<impl FnMut() -> Option<usize>> {
+    let is_own = |name: &str| {
+        name.ends_with('t') == is_free_threaded && name.trim_end_matches('t').parse() == Ok(minor)
+    };
+    let mut rows = table.lines().map(str::split_ascii_whitespace);
+    let mut row = rows.find_map(|mut row| row.next().is_some_and(is_own).then_some(row))?;
+    Some(move || row.next()?.parse().ok())
 }
 
 /// A field that is narrower than a word comes with what follows it in the upper bits.

@@ -5,8 +5,8 @@ use std::rc::Rc;
 
 use farprof_wire::metrics::CPU_TIME;
 use farprof_wire::threading::{
-    BLOCKING_TIME, IDLE, LOCK_IN_PASSING, NO_STACK, SHORT_WAITS, SINGLE_WAITS, UNKNOWN_HOLDER, WAIT_COUNT,
-    WAIT_KIND, WAIT_OBJECT, WAIT_TIME, WAKER,
+    AWAIT_TIME, BLOCKING_TIME, IDLE, LOCK_IN_PASSING, NO_STACK, SHORT_WAITS, SINGLE_WAITS, UNKNOWN_HOLDER,
+    WAIT_COUNT, WAIT_KIND, WAIT_OBJECT, WAIT_TIME, WAKER,
 };
 use farprof_wire::{StackEnd, TIME_STEP_NS, ThreadId};
 use rustc_hash::FxHashMap;
@@ -71,6 +71,15 @@ pub struct Holder {
     /// Of the others' waits.
     pub wait_kind: Value,
     pub blocking_time: u64,
+}
+
+/// A place in the program where asyncio's tasks were suspended.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct AwaitSite {
+    #[serde(flatten)]
+    pub frame: WaitFrame,
+    pub await_time: u64,
 }
 
 /// The value of each key, the program's own frame, and the sums of the first two metrics.
@@ -252,6 +261,15 @@ impl Profile {
             blocking_time,
         };
         Ok(self.sums_by_site(&query, [Key::ThreadName.name(), WAIT_KIND])?.into_iter().map(holder).collect())
+    }
+
+    /// The most time first.
+    pub fn await_sites(&self, query: &Query) -> Result<Vec<AwaitSite>> {
+        if self.metric(AWAIT_TIME).is_none() {
+            return Ok(Vec::new());
+        }
+        let sums = self.sums_by_site(&Query { metrics: vec![AWAIT_TIME.to_owned()], ..query.clone() }, [])?;
+        Ok(sums.into_iter().map(|((_, frame), [await_time, _])| AwaitSite { frame, await_time }).collect())
     }
 
     /// The most weight first. A key that the profile lacks has no value.

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use farprof_profile::{Concurrency, Holder, Key, Profile, Query, WaitSite};
+use farprof_profile::{AwaitSite, Concurrency, Holder, Key, Profile, Query, WaitSite};
 use farprof_wire::metrics::{CPU_TIME, SAMPLES};
-use farprof_wire::threading::{WAIT_KIND, WAIT_TIME};
+use farprof_wire::threading::{AWAIT_TIME, WAIT_KIND, WAIT_TIME};
 use serde::Serialize;
 
 use crate::holders::write_holders;
@@ -36,6 +36,8 @@ pub(crate) struct Threading {
     wait_sites: Vec<WaitSite>,
     #[serde(serialize_with = "serialize_holders")]
     holders: Vec<Holder>,
+    await_time: u64,
+    await_sites: Vec<AwaitSite>,
     #[serde(flatten)]
     concurrency: Concurrency,
 }
@@ -77,7 +79,12 @@ impl Threading {
         wait_sites.truncate(LISTED_SITES);
         let room = LISTED_IDLE_SITES.max(LISTED_SITES + 1 - wait_sites.len());
         wait_sites.extend(others.into_iter().take(room));
+        let mut await_sites = profile.await_sites(waits)?;
+        let await_time = await_sites.iter().fold(0, |sum: u64, site| sum.saturating_add(site.await_time));
+        await_sites.truncate(LISTED_SITES);
         Ok(Some(Self {
+            await_time,
+            await_sites,
             wait_time: kinds.totals[0],
             wait_time_by_kind: kinds
                 .rows
@@ -98,7 +105,18 @@ impl Threading {
     pub fn write_delays(&self, output: &mut Output) -> io::Result<()> {
         let delays: Vec<_> = self.wait_sites.iter().filter(|site| is_delay(site)).collect();
         write_sites("Work waits in", &delays, self.delay_time, output)?;
-        write_holders(&self.holders, LISTED_HOLDERS, output)
+        write_holders(&self.holders, LISTED_HOLDERS, output)?;
+        if self.await_sites.is_empty() {
+            return Ok(());
+        }
+        let names = ["Tasks await in", "Line"].map(str::to_owned).to_vec();
+        let mut grid = Grid::new([AWAIT_TIME, "%"].map(str::to_owned).to_vec(), names);
+        for AwaitSite { frame, await_time } in &self.await_sites {
+            let numbers = vec![duration(*await_time), percent(*await_time, self.await_time)];
+            grid.push(numbers, vec![frame.function.clone(), line_of(frame).unwrap_or_default()]);
+        }
+        writeln!(output.out)?;
+        grid.write(output)
     }
 
     pub fn write(&self, output: &mut Output) -> io::Result<()> {

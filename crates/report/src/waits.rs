@@ -165,6 +165,7 @@ fn symbol(state: &str) -> char {
         "cpu" => '░',
         "sleep" => 'z',
         "signal" => 'g',
+        "gil" => 'G',
         "stopped" => 'x',
         "poll" => 'e',
         "unknown" => '?',

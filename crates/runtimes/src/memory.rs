@@ -8,7 +8,8 @@ pub const MAX_BYTES: u64 = 16 << 20;
 const BLOCK: u64 = 1024;
 /// A block is dropped once it has gone unused for this many refreshes.
 const KEPT_COPIES: u8 = 4;
-const MAX_BLOCKS: usize = 512;
+/// One system call takes no more parts.
+const MAX_BLOCKS: usize = 1024;
 
 pub fn read<const N: usize>(tid: u32, address: u64) -> Option<[u8; N]> {
     let mut bytes = [0; N];

@@ -67,12 +67,16 @@ pub fn pypi_package(requirement: &str) -> PathBuf {
     directory
 }
 
-/// The versions of CPython 3 that the agent reads.
-pub const PYTHON_MINORS: std::ops::RangeInclusive<u32> = 8..=14;
+pub const GREENLET: &str = "greenlet==3.5.6";
+
+/// The builds of CPython 3 that the agent reads, by minor version. A `t` marks a free-threaded one.
+pub fn python_builds() -> impl Iterator<Item = &'static str> {
+    "8 9 10 11 12 13 13t 14 14t 15".split(' ')
+}
 
 /// Where `cargo xtask setup` puts conda-forge's build of one of them.
-pub fn python_prefix(minor: u32) -> PathBuf {
-    cache_directory().join(format!("python-3.{minor}"))
+pub fn python_prefix(build: impl std::fmt::Display) -> PathBuf {
+    cache_directory().join(format!("python-3.{build}"))
 }
 
 /// The JDKs that tests run besides Debian's 17: the oldest and the newest that the agent reads.

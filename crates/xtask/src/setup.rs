@@ -5,7 +5,8 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use farprof_testkit::{
-    DEBIAN_PYTHON, PYTHON_MINORS, cache_directory, consumer, go_prefix, output, pypi_package, python_prefix,
+    DEBIAN_PYTHON, GREENLET, cache_directory, consumer, go_prefix, output, pypi_package, python_builds,
+    python_prefix,
 };
 
 use crate::{as_root, command, run};
@@ -27,9 +28,12 @@ pub fn install_missing() -> Result<()> {
     trace_engine(&cache_directory().join("trace-engine"))?;
     // CentOS 7's C library, which the heap shim must load under.
     conda_packages(&cache_directory().join("glibc-2.17"), "--no-deps sysroot_linux-64=2.17")?;
-    for minor in PYTHON_MINORS {
-        conda_packages(&python_prefix(minor), &format!("--no-deps python=3.{minor} libzlib"))?;
+    for build in python_builds() {
+        let minor = build.trim_end_matches('t');
+        let variant = if minor == build { String::new() } else { format!("[build=*_cp3{build}]") };
+        conda_packages(&python_prefix(build), &format!("--no-deps python=3.{minor}{variant} libzlib"))?;
     }
+    pypi_package(GREENLET);
     for version in farprof_testkit::JDK_VERSIONS {
         conda_packages(&farprof_testkit::jdk_prefix(version), &format!("--no-deps openjdk={version}"))?;
     }

@@ -6,7 +6,7 @@
 use farprof_sys::clock::{MILLISECOND, SECOND};
 
 /// All chores together take at most this percentage of one CPU, whichever sources run.
-const MAX_CHORES_PERCENT: u64 = 30;
+const MAX_CHORES_PERCENT: u64 = 40;
 
 /// Work that the collector repeats as often as it can afford to, as a percentage of one CPU.
 #[derive(Clone, Copy)]
@@ -32,6 +32,8 @@ impl Chore {
 
     /// Reading the owners of locks that have waiters.
     pub const LOCK_OWNERS: Self = Self(2);
+    /// Reading where asyncio's tasks are suspended.
+    pub const AWAITS: Self = Self(4);
     /// Reading the titles of processes.
     pub const TITLES: Self = Self(1);
 
@@ -51,6 +53,7 @@ const _: () = assert!(
         + Chore::POLLS.0
         + Chore::MEMBERS.0
         + Chore::LOCK_OWNERS.0
+        + Chore::AWAITS.0
         + Chore::TITLES.0
         <= MAX_CHORES_PERCENT
 );

@@ -1,5 +1,6 @@
 //! The sources of data, one directory each. None imports another: what they share is a level up.
 
+pub mod awaits;
 pub mod calls;
 pub mod children;
 pub mod counters;

@@ -25,6 +25,8 @@ pub enum WaitKind {
     MonitorWait,
     /// `LockSupport.park`, which is under the locks and queues of `java.util.concurrent`.
     Park,
+    /// Python's global interpreter lock.
+    Gil,
     Sleep,
     Disk,
     Network,
@@ -48,6 +50,7 @@ impl WaitKind {
             Self::Monitor => "monitor",
             Self::MonitorWait => "monitor-wait",
             Self::Park => "park",
+            Self::Gil => "gil",
             Self::Sleep => "sleep",
             Self::Disk => "disk",
             Self::Network => "network",

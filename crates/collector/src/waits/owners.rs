@@ -58,6 +58,10 @@ fn namespace_ids(tid: u32) -> Vec<u32> {
 impl Owners {
     /// `pid` and `tid` are those of a thread that waits for the lock.
     pub fn read(&mut self, lock: Lock, pid: u32, tid: u32, sink: &Sink) -> Option<Held> {
+        if lock.owner == Owner::Gil {
+            let holder = sink.runtimes().gil_holder(pid, tid, lock.address)?;
+            return (holder != Some(tid)).then_some(holder.map_or(Held::InPassing, Held::By));
+        }
         let mut bytes = [0; 28];
         read_process(tid, lock.address, &mut bytes).ok().filter(|length| *length == bytes.len())?;
         let int = |index: usize| u32::from_ne_bytes(bytes.as_chunks().0[index]);

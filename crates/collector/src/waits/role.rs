@@ -124,6 +124,11 @@ impl Roles {
     ) -> Role {
         use WaitKind::{Network, Pipe, Sleep};
         let is_futex = blocked.call == Some(BlockingCall::Futex);
+        if is_futex && let Some(gil) = sink.runtimes().gil_wait(blocked.pid, tid, blocked.arguments[0]) {
+            *cause = Cause { kind: WaitKind::Gil, object: Some(format!("GIL of pid {}", blocked.pid)) };
+            let owner = if gil.address.is_some() { Owner::Gil } else { Owner::Unrecorded };
+            return Role::Lock(Lock { pid: blocked.pid, address: gil.address.unwrap_or(0), owner });
+        }
         if is_futex
             && cause.kind == WaitKind::Lock
             && let Some(wait) = sink.runtimes().wait(&stack.frames)

@@ -38,6 +38,7 @@ mod memory_ladder;
 mod node;
 mod polling;
 mod production;
+mod python;
 mod reports;
 mod ruby;
 mod running;

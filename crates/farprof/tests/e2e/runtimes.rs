@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use farprof_elf::{Elf, GoTable};
 use farprof_testkit::{
-    Folded, Host, Machine, PYTHON_MINORS, SshTarget, go_prefix, output, python_prefix, wait_until,
+    Folded, Host, Machine, SshTarget, go_prefix, output, python_builds, python_prefix, wait_until,
 };
 use farprof_wire::Record;
 
@@ -27,8 +27,8 @@ pub fn install(target: &SshTarget, file: &str) -> String {
     target.write(file, std::fs::read(path_of(file)).unwrap())
 }
 
-fn conda_python(minor: u32) -> String {
-    python_prefix(minor).join("bin/python3").display().to_string()
+pub fn conda_python(build: impl std::fmt::Display) -> String {
+    python_prefix(build).join("bin/python3").display().to_string()
 }
 
 /// Gives the summary, and the samples by stack.
@@ -82,22 +82,29 @@ pub fn assert_unknown_version(exports: &str, version: &str) {
 
 #[test]
 fn the_layouts_are_those_of_the_real_headers() {
-    let (host, table) = (host(), include_str!("../../../cpython/src/layouts.txt"));
-    let row = |minor| {
-        let headers = format!("-w -I{}/include/python3.{minor}", python_prefix(minor).display());
-        output(&mut Command::new(
-            fixture("runtimes/layout.c").flags(&headers).flags("-O0").build_in(host.directory()),
-        ))
-    };
-    let rows: Vec<_> = table.split_inclusive('\n').filter(|line| !line.starts_with('#')).collect();
-    assert_eq!(rows, PYTHON_MINORS.map(row).collect::<Vec<_>>());
+    let (host, mut rows) = (host(), [String::new(), String::new()]);
+    for build in python_builds() {
+        let headers = format!("-w -I{}/include/python3.{build}", python_prefix(build).display());
+        let program = fixture("runtimes/layout.c").flags(&headers).flags("-O0").build_in(host.directory());
+        rows[0] += &output(&mut Command::new(&program));
+        rows[1] += &output(Command::new(&program).arg("objects"));
+    }
+    let tables =
+        [include_str!("../../../cpython/src/layouts.txt"), include_str!("../../../cpython/src/objects.txt")];
+    assert_eq!(
+        tables.map(|table| table
+            .split_inclusive('\n')
+            .filter(|line| !line.starts_with('#'))
+            .collect::<String>()),
+        rows
+    );
 }
 
 #[test]
 fn python_and_zlib_are_not_mixed_up_in_any_version() {
     let (host, target) = (host(), SshTarget::builder().root().start());
     let script = install(&target, "alternate.py");
-    for python in PYTHON_MINORS.map(conda_python).chain([DEBIAN_PYTHON.to_owned()]) {
+    for python in python_builds().map(conda_python).chain([DEBIAN_PYTHON.to_owned()]) {
         let (_, samples) = profile(&host, &target, &[&python, "-S", &script, "0.5"]);
         let (pure, squeeze) =
             (samples.weight("<module>;main;compute;pure"), samples.weight("<module>;main;pack;squeeze"));
@@ -205,7 +212,7 @@ fn every_run_of_a_process_pool_ends() {
 fn allocations_have_their_python_callers() {
     let (host, target) = (host(), SshTarget::builder().root().start());
     let script = install(&target, "allocate.py");
-    for python in PYTHON_MINORS.step_by(2).map(conda_python).chain([DEBIAN_PYTHON.to_owned()]) {
+    for python in python_builds().step_by(2).map(conda_python).chain([DEBIAN_PYTHON.to_owned()]) {
         host.collect(&target, &["memory-consumption", "--", &python, "-S", &script]).success();
         let bytes = host.folded(&["--metric", "alloc-bytes"]);
         let megabytes =

@@ -72,6 +72,7 @@ impl RegisterRecovery {
             let mut words = Vec::new();
             if evaluates(frame) && !is_bare && end.is_some() {
                 let slots = native_frame.clone().step_by(8).take(LOCATIONS - REGISTERS);
+                words.reserve_exact(LOCATIONS);
                 words.extend(registers);
                 words.extend(slots.map(|address| walked.memory.word(address).unwrap_or(0)));
             }
@@ -158,9 +159,9 @@ impl Rankings {
             return;
         }
         // Old versions also keep the start of the bytecode, which tells no line.
-        let is_instruction = |word| codes.holding(word).is_some_and(|code| word != code.bytecode.start);
+        let is_instruction = |word| codes.holding(word).is_some_and(|(_, offset)| offset != 0);
         self.instructions[kind].learn(words, true, is_instruction);
-        if let Some((code, _)) = self.position(activation, codes) {
+        if let Some((code, _)) = self.position(activation, codes, |_, _| true) {
             let calls: Vec<u64> =
                 live.iter().filter(|frame| frame.runs(&code)).map(|frame| frame.address).collect();
             // In a recursion, a location that holds some outer call would fit every time.
@@ -179,23 +180,36 @@ impl Rankings {
     }
 
     /// The code that it was running, with the offset of its instruction.
-    pub fn position(&self, activation: &Activation, codes: &CodeCache) -> Option<(Rc<Code>, u32)> {
+    ///
+    /// Only code that `is_plausible` is taken. That is told whether the word is in a register, or in the
+    /// likeliest location: another may be left from an earlier call.
+    pub fn position(
+        &self,
+        activation: &Activation,
+        codes: &CodeCache,
+        is_plausible: impl Fn(&Rc<Code>, bool) -> bool,
+    ) -> Option<(Rc<Code>, u32)> {
+        let likeliest = self.instruction(activation);
         let (ranking, words) = (&self.instructions[usize::from(activation.interrupted)], &activation.words);
         let mut best = None;
         // A register is far less often stale than a slot.
         for locations in [0..REGISTERS, REGISTERS..words.len()] {
             let ranked = ranking.0.iter().filter(|location| locations.contains(&location.index));
             for word in ranked.map(|location| words[location.index]).filter(|word| *word != 0) {
-                let Some(code) = codes.holding(word) else { continue };
+                let is_likely = locations.start == 0 || Some(word) == likeliest;
+                let Some((code, offset)) =
+                    codes.holding(word).filter(|(code, _)| is_plausible(code, is_likely))
+                else {
+                    continue;
+                };
                 // Old versions keep these addresses as well, for as long as the code runs.
                 let kept = match codes.layout.minor {
                     ..=10 => &[code.bytecode.start, code.address][..],
                     11 => &[code.bytecode.start],
                     _ => &[],
                 };
-                let penalty =
-                    (kept.iter().filter(|kept| !words.contains(kept)).count(), word == code.bytecode.start);
-                let position = (code.clone(), (word - code.bytecode.start).saturating_sub(2) as u32);
+                let penalty = (kept.iter().filter(|kept| !words.contains(kept)).count(), offset == 0);
+                let position = (code.clone(), offset.saturating_sub(2) as u32);
                 if penalty == (0, false) {
                     return Some(position);
                 }

@@ -8,7 +8,8 @@ use super::code::Code;
 use super::code_cache::CodeCache;
 use crate::memory::{FrameMemory, PAGE, read, read_word, word_at};
 
-const MAX_FRAMES: usize = 4096;
+/// With the frames that only mark a native call.
+const MAX_FRAMES: usize = 2 * farprof_wire::MAX_STACK_FRAMES;
 
 #[derive(Clone)]
 pub struct LiveFrame {
@@ -94,9 +95,13 @@ pub fn read_chain(
 
     // Each frame's address, code, instruction and whether it is an entry, innermost first.
     let mut frames: Vec<(u64, u64, u64, bool)> = Vec::new();
-    for _ in 0..MAX_FRAMES {
-        if address == 0 {
+    // A torn read can make a loop, which comes back to this frame.
+    let mut milestone = 0;
+    for step in 1..=MAX_FRAMES {
+        if address == 0 || address == milestone {
             break;
+        } else if step.is_power_of_two() {
+            milestone = address;
         }
         let frame = layout.frame(address, read)?;
         if frame.role == Role::Marker {
@@ -127,7 +132,7 @@ pub fn read_chain(
         };
         let Some(code) = code else { break };
         // An instruction outside the code means that another call was overwriting the frame.
-        let Some(offset) = code.offset_of(instruction, &layout) else { break };
+        let Some(offset) = codes.offset_in(tid, &code, instruction) else { break };
         // The call that creates a generator has an ordinary frame, on the stack of frames.
         let in_generator = code.is_generator && stack_top(&chain) != Some(address);
         chain.push(LiveFrame { address, code, offset, is_entry, in_generator });

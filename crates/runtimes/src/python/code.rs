@@ -2,23 +2,18 @@
 
 use std::cell::{Cell, OnceCell};
 use std::ops::Range;
-use std::sync::Arc;
 
-use farprof_cpython::{LENGTH, Layout};
+use farprof_cpython::Layout;
 use farprof_wire::{Frame, SourceSpan};
 
 use super::lines;
-use crate::memory::{MAX_BYTES, read, read_vec, read_word, word_at};
+use super::objects::text;
+use crate::memory::{MAX_BYTES, read_vec, read_word, word_at};
 use crate::names::{Interner, Name};
 
-// In `bytes`, `str` and `tuple`. From 3.14 on, a tuple's first item is a word later.
-const BYTES_DATA: u64 = 32;
-const STRING_STATE: usize = 32;
-const TUPLE_ITEMS: u64 = 24;
 /// The flags of generators, coroutines and asynchronous generators.
 const GENERATOR_FLAGS: u64 = 0x20 | 0x80 | 0x200;
 
-const MAX_CHARACTERS: u64 = 4 << 10;
 const MAX_NAMES: u64 = 4 << 10;
 const MAX_SOURCE_LINES: u32 = 1000;
 /// A function runs long if its calls have been checked `MIN_CHECKS` times, and at most one in this many
@@ -28,7 +23,8 @@ const MIN_CHECKS: u16 = 8;
 /// An offset for a call whose place in its caller is not known.
 pub const NO_LINE: u32 = u32::MAX;
 
-pub type Header = [u8; 144];
+/// A code object up to its bytecode, in any version.
+pub type Header = [u8; 256];
 
 pub struct Code {
     /// Unique in its process. An address is not, since it can be reused.
@@ -37,11 +33,16 @@ pub struct Code {
     pub bytecode: Range<u64>,
     pub fingerprint: u64,
     pub is_generator: bool,
+    /// Whether it is one of asyncio's, that is on the stack for as long as an event loop runs.
+    pub runs_event_loop: bool,
+    /// Whether it is where a `threading.Thread` begins, with that as its first argument.
+    pub starts_thread: bool,
     /// How much of its thread's stack of frames a call takes.
     pub frame_bytes: u64,
     /// The addresses of its own name, and of the tuple of those that it uses. Names are interned.
     short_name: u64,
-    names_tuple: u64,
+    /// Its length, and its first item.
+    names_tuple: [u64; 2],
     names: OnceCell<Vec<u8>>,
     /// How often a call was checked again some microseconds later, and how often it had returned.
     checks: Cell<(u16, u16)>,
@@ -70,10 +71,14 @@ impl Code {
     ) -> Option<Self> {
         let field = |offset| word_at(header, offset);
         let narrow_field = |offset| field(offset) as u32;
-        let data_of =
-            |bytes: u64| Some((bytes.checked_add(BYTES_DATA)?, read_word(tid, bytes + LENGTH as u64)?));
+        let data_of = |bytes: u64| {
+            Some((
+                bytes.checked_add(layout.bytes_data as u64)?,
+                read_word(tid, bytes + layout.length as u64)?,
+            ))
+        };
         let (start, length) = if layout.is_inlined() {
-            (address + layout.bytecode as u64, field(LENGTH).checked_mul(2)?)
+            (address + layout.bytecode as u64, field(layout.length).checked_mul(2)?)
         } else {
             data_of(field(layout.bytecode))?
         };
@@ -86,6 +91,7 @@ impl Code {
         let lines = lines.into_iter().chain([(NO_LINE, 0)]);
         let (function, file) =
             (text(tid, layout, field(layout.name))?, text(tid, layout, field(layout.file))?);
+        let is = |path, name| file.ends_with(path) && function.rsplit('.').next() == Some(name);
         let is_generator = field(layout.flags) & GENERATOR_FLAGS != 0;
         let slots = u64::from(narrow_field(layout.locals)) + u64::from(narrow_field(layout.stack_size));
         Some(Self {
@@ -94,9 +100,12 @@ impl Code {
             bytecode: start..start.checked_add(length)?,
             fingerprint,
             is_generator,
+            runs_event_loop: is("/asyncio/base_events.py", "run_forever") || is("/asyncio/runners.py", "run"),
+            starts_thread: is("/threading.py", "_bootstrap"),
             frame_bytes: if is_generator { 0 } else { layout.frame_header as u64 + 8 * slots },
             short_name: field(layout.short_name),
-            names_tuple: field(layout.names),
+            names_tuple: [layout.length, layout.tuple_items]
+                .map(|offset| field(layout.names).wrapping_add(offset as u64)),
             names: OnceCell::new(),
             checks: Cell::default(),
             name: Name {
@@ -113,10 +122,10 @@ impl Code {
     /// Whether it uses the name of `other`, or defines it.
     pub fn mentions(&self, tid: u32, other: &Self) -> bool {
         let names = self.names.get_or_init(|| {
-            let count = read_word(tid, self.names_tuple.wrapping_add(LENGTH as u64));
-            let items =
-                |count: u64| read_vec(tid, self.names_tuple + TUPLE_ITEMS, 8 * (count.min(MAX_NAMES) + 1));
-            count.and_then(items).unwrap_or_default()
+            let [length, items] = self.names_tuple;
+            read_word(tid, length)
+                .and_then(|count| read_vec(tid, items, 8 * count.min(MAX_NAMES)))
+                .unwrap_or_default()
         });
         let inner_name = other.name.function.strip_prefix(&*self.name.function);
         names.as_chunks().0.contains(&other.short_name.to_le_bytes())
@@ -183,22 +192,6 @@ impl Code {
     }
 }
 
-fn text(tid: u32, layout: &Layout, string: u64) -> Option<Arc<str>> {
-    let header: [u8; STRING_STATE + 1] = read(tid, string)?;
-    let (state, length) = (header[STRING_STATE], word_at(&header, LENGTH).min(MAX_CHARACTERS));
-    let (width, is_compact, is_ascii) = (state >> 2 & 7, state & 32 != 0, state & 64 != 0);
-    // A string with no references has been freed.
-    if !is_compact || !matches!(width, 1 | 2 | 4) || word_at(&header, 0) == 0 {
-        return None;
-    }
-    let start = if is_ascii { layout.ascii_text } else { layout.wide_text };
-    let bytes = read_vec(tid, string + start as u64, length * u64::from(width))?;
-    let points = bytes
-        .chunks(width.into())
-        .map(|unit| unit.iter().rfold(0, |point, byte| point << 8 | u32::from(*byte)));
-    Some(points.map(|point| char::from_u32(point).unwrap_or('\u{fffd}')).collect::<String>().into())
-}
-
 /// A library's file keeps its package, since many have a `utils.py`.
 fn module_name(file: &str) -> &str {
     let in_library =
@@ -219,9 +212,11 @@ impl Code {
             bytecode: 0..0,
             fingerprint: id,
             is_generator: false,
+            runs_event_loop: false,
+            starts_thread: false,
             frame_bytes: 100,
             short_name: 0,
-            names_tuple: 0,
+            names_tuple: [0; 2],
             names: OnceCell::new(),
             checks: Cell::new((CHECKS_PER_RETURN, 0)),
             name: Name { function: "long".into(), owner: None, file: None, line: 0 },

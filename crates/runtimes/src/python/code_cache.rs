@@ -6,44 +6,99 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use farprof_cpython::Layout;
-use rustc_hash::FxHashMap;
+use farprof_sys::memory::read_process;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::code::{Code, Header};
-use crate::memory::{PAGE, read, read_vec, word_at};
+use crate::memory::{PAGE, read_vec, read_word, word_at};
 
-/// The offset of an object's type.
-const TYPE: usize = 8;
 const MAX_CODES: usize = 1 << 16;
+const SOUGHT_ROUNDS: u64 = 256;
+const MAX_COPIES: u64 = 4096;
+/// What is read of a code object that does not hold its bytecode.
+const OLD_HEADER_BYTES: usize = 144;
 
 pub struct CodeCache {
     pub layout: Layout,
     code_type: u64,
     /// Each with the `round` in which it was last checked. [`Self::expire`] starts a new round.
     by_address: FxHashMap<u64, (Rc<Code>, u64)>,
+    /// By the start of its bytecode, and of each thread's copy of that in a free-threaded build.
     by_bytecode: BTreeMap<u64, Rc<Code>>,
+    /// The pointers that were lately searched for. Most are no instructions, and come again and again.
+    sought: FxHashSet<u64>,
     round: u64,
     next_id: u64,
 }
 
 impl CodeCache {
     pub fn new(layout: Layout, code_type: u64) -> Self {
-        let (by_address, by_bytecode) = Default::default();
-        Self { layout, code_type, by_address, by_bytecode, round: 0, next_id: 1 }
+        let (by_address, by_bytecode, sought) = Default::default();
+        Self { layout, code_type, by_address, by_bytecode, sought, round: 0, next_id: 1 }
     }
 
     /// Time has passed, so each must be checked again before it is used.
     pub fn expire(&mut self) {
         self.round += 1;
+        if self.round.is_multiple_of(SOUGHT_ROUNDS) {
+            self.sought.clear();
+        }
+    }
+
+    /// Whether to search for the code that has this instruction, which takes several reads.
+    pub fn is_worth_finding(&mut self, pointer: u64) -> bool {
+        pointer >= PAGE && pointer.is_multiple_of(2) && self.sought.insert(pointer)
     }
 
     fn checked(&self, address: u64) -> Option<&Rc<Code>> {
         self.by_address.get(&address).filter(|(_, round)| *round == self.round).map(|(code, _)| code)
     }
 
-    /// The code object that was last seen to have `pointer` in its bytecode.
-    pub fn holding(&self, pointer: u64) -> Option<&Rc<Code>> {
-        let (_, code) = self.by_bytecode.range(..=pointer).next_back()?;
-        (pointer < code.bytecode.end).then_some(code)
+    /// The code object that was last seen to have `pointer` in its bytecode, and the offset there.
+    pub fn holding(&self, pointer: u64) -> Option<(&Rc<Code>, u64)> {
+        let (start, code) = self.by_bytecode.range(..=pointer).next_back()?;
+        (pointer - start < code.bytecode.end - code.bytecode.start).then_some((code, pointer - start))
+    }
+
+    /// Where a frame's `instruction` is in the bytecode of `code`, or in a thread's copy of it.
+    pub fn offset_in(&mut self, tid: u32, code: &Rc<Code>, instruction: u64) -> Option<u32> {
+        code.offset_of(instruction, &self.layout).or_else(|| {
+            let in_copy = |codes: &Self| {
+                Some(codes.holding(instruction).filter(|(own, _)| Rc::ptr_eq(own, code))?.1 as u32)
+            };
+            in_copy(self).or_else(|| self.learn_copies(tid, code).and_then(|()| in_copy(self)))
+        })
+    }
+
+    fn learn_copies(&mut self, tid: u32, code: &Rc<Code>) -> Option<()> {
+        let array = read_word(tid, code.address + self.layout.bytecode_copies? as u64)?;
+        let starts = read_vec(tid, array.checked_add(8)?, 8 * read_word(tid, array)?.min(MAX_COPIES))?;
+        for start in starts.chunks(8).map(|start| word_at(start, 0)).filter(|start| *start >= PAGE) {
+            self.add_bytecode(start, code);
+        }
+        Some(())
+    }
+
+    /// Whatever was known to lie there has been freed.
+    fn add_bytecode(&mut self, start: u64, code: &Rc<Code>) {
+        let length = |code: &Code| code.bytecode.end - code.bytecode.start;
+        while let Some((&old_start, old)) =
+            self.by_bytecode.range(..start.saturating_add(length(code))).next_back()
+            && old_start.saturating_add(length(old)) > start
+        {
+            if old_start == old.bytecode.start && !Rc::ptr_eq(old, code) {
+                self.by_address.remove(&old.address);
+            }
+            self.by_bytecode.remove(&old_start);
+        }
+        self.by_bytecode.insert(start, code.clone());
+    }
+
+    fn header(&self, tid: u32, address: u64) -> Option<Header> {
+        let (mut header, layout) = ([0; size_of::<Header>()], &self.layout);
+        let length = if layout.is_inlined() { layout.bytecode } else { OLD_HEADER_BYTES };
+        (address >= PAGE && read_process(tid, address, &mut header[..length]).ok()? == length)
+            .then_some(header)
     }
 
     /// Whether `code` is still at its address. If that can no longer be read, nothing has replaced it.
@@ -51,18 +106,24 @@ impl CodeCache {
         if self.checked(code.address).is_some_and(|known| Rc::ptr_eq(known, code)) {
             return true;
         }
-        let Some(header) = read(tid, code.address) else { return true };
+        let Some(header) = self.header(tid, code.address) else { return true };
         let is_current =
             self.with_header(tid, code.address, &header).is_some_and(|now| Rc::ptr_eq(&now, code));
-        if !is_current && self.holding(code.bytecode.start).is_some_and(|known| Rc::ptr_eq(known, code)) {
-            self.by_bytecode.remove(&code.bytecode.start);
-            self.by_address.remove(&code.address);
+        if !is_current {
+            let is_own = |known: &Rc<Code>| Rc::ptr_eq(known, code);
+            if self.by_bytecode.get(&code.bytecode.start).is_some_and(is_own) {
+                self.by_bytecode.remove(&code.bytecode.start);
+                self.by_address.remove(&code.address);
+            }
+            if self.layout.bytecode_copies.is_some() {
+                self.by_bytecode.retain(|_, known| !is_own(known));
+            }
         }
         is_current
     }
 
     pub fn at(&mut self, tid: u32, address: u64) -> Option<Rc<Code>> {
-        self.checked(address).cloned().or_else(|| self.with_header(tid, address, &read(tid, address)?))
+        self.checked(address).cloned().or_else(|| self.with_header(tid, address, &self.header(tid, address)?))
     }
 
     fn known(&mut self, address: u64, fingerprint: u64) -> Option<Rc<Code>> {
@@ -74,7 +135,7 @@ impl CodeCache {
 
     pub fn with_fingerprint(&mut self, tid: u32, address: u64, fingerprint: u64) -> Option<Rc<Code>> {
         self.known(address, fingerprint).or_else(|| {
-            self.with_header(tid, address, &read(tid, address)?)
+            self.with_header(tid, address, &self.header(tid, address)?)
                 .filter(|code| code.fingerprint == fingerprint)
         })
     }
@@ -87,12 +148,12 @@ impl CodeCache {
             starts.into_iter().find_map(|start| Some((start, read_vec(tid, start, end - start)?)))?;
         let index =
             bytes.as_chunks().0.iter().rposition(|word| u64::from_le_bytes(*word) == self.code_type)?;
-        self.at(tid, (start + 8 * index as u64).checked_sub(TYPE as u64)?)
+        self.at(tid, (start + 8 * index as u64).checked_sub(self.layout.object_type() as u64)?)
     }
 
     fn with_header(&mut self, tid: u32, address: u64, header: &Header) -> Option<Rc<Code>> {
         let (layout, field) = (self.layout, |offset| word_at(header, offset));
-        if field(TYPE) != self.code_type {
+        if field(layout.object_type()) != self.code_type {
             return None;
         }
         let fingerprint = layout.fingerprint(0, &mut |offset| Some(field(offset as usize)))?;
@@ -101,19 +162,11 @@ impl CodeCache {
         }
 
         let code = Rc::new(Code::read(tid, &layout, self.next_id, address, fingerprint, header)?);
-        let start = code.bytecode.start;
         self.next_id += 1;
         if self.by_address.len() >= MAX_CODES {
             (self.by_address, self.by_bytecode) = Default::default();
         }
-        while let Some((_, old)) = self.by_bytecode.range(..code.bytecode.end).next_back()
-            && old.bytecode.end > start
-        {
-            let old = old.clone();
-            self.by_address.remove(&old.address);
-            self.by_bytecode.remove(&old.bytecode.start);
-        }
-        self.by_bytecode.insert(start, code.clone());
+        self.add_bytecode(code.bytecode.start, &code);
         self.by_address.insert(address, (code.clone(), self.round));
         Some(code)
     }

@@ -114,6 +114,10 @@ impl History {
             .map(|stored| &stored.read[..=stored.index])
     }
 
+    pub fn has_seen(&self, address: u64, code: &Code) -> bool {
+        self.chains.contains_key(&(address, code.id))
+    }
+
     pub fn calls_to(&self, frame: &LiveFrame) -> &[Call] {
         self.calls.get(&(frame.code.id, frame.in_generator)).map_or(&[], Vec::as_slice)
     }

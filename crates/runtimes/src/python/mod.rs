@@ -13,6 +13,8 @@
 //!
 //! Allocations need none of this: the heap shim reports their frames from inside the thread (`reported`).
 //!
+//! `threading` also asks who holds the GIL (`gil`), and where asyncio's tasks are suspended (`tasks`).
+//!
 //! Invariant: a Python frame is shown only if the sample points to it or to a frame that it called.
 
 mod activation;
@@ -20,13 +22,17 @@ mod callers;
 mod chain;
 mod code;
 mod code_cache;
+mod embedded;
+mod gil;
 mod history;
 mod interpreter;
 mod known_chains;
 mod lines;
+mod objects;
 mod process;
 mod reported;
 mod search;
+mod tasks;
 mod thread;
 
 use farprof_capture::{LoadedModule, TaskEvent, Tasks, Walked};
@@ -41,7 +47,7 @@ use self::interpreter::Interpreter;
 use self::process::{Process, Sample};
 pub use self::reported::{ReportedFrame, ReportedPython};
 use crate::names::{FrameNames, Interner};
-use crate::{Context, Rewritten, Runtime, Setup};
+use crate::{Context, Rewritten, Runtime, Runtimes, Setup};
 
 const UNKNOWN: &str = "[unknown Python]";
 /// The share of stacks with unknown frames from which the summary explains them.
@@ -62,6 +68,8 @@ pub(crate) struct Python {
     modules: FxHashMap<ModuleId, Option<Box<Binary>>>,
     /// Each with its interpreter's module. The `Process` is made at the first sample, which gives the load address.
     processes: FxHashMap<u32, (ModuleId, Option<Process>)>,
+    /// The builds of the `greenlet` extension.
+    greenlet_modules: Vec<ModuleId>,
     recovery: RegisterRecovery,
     stacks: u64,
     unknown_stacks: u64,
@@ -77,6 +85,7 @@ impl Python {
             keeps_interpreter: setup.keeps_interpreter,
             modules: FxHashMap::default(),
             processes: FxHashMap::default(),
+            greenlet_modules: Vec::new(),
             recovery: RegisterRecovery::default(),
             stacks: 0,
             unknown_stacks: 0,
@@ -84,7 +93,14 @@ impl Python {
         }
     }
 
+    fn process(&mut self, pid: u32) -> Option<&mut Process> {
+        self.processes.get_mut(&pid)?.1.as_mut()
+    }
+
     fn mapped(&mut self, pid: u32, module: &LoadedModule, notes: &mut Vec<Note>) {
+        if module.definition.path.contains("/_greenlet.") && !self.greenlet_modules.contains(&module.id) {
+            self.greenlet_modules.push(module.id);
+        }
         let known = self.modules.entry(module.id).or_insert_with(|| match Interpreter::recognise(module)? {
             Ok(interpreter) => Some(Box::new(Binary { interpreter, rankings: Rankings::default() })),
             Err(text) => {
@@ -169,6 +185,10 @@ impl Runtime for Python {
         let Binary { interpreter, rankings } = &mut **known;
         let now = context.schedule.now();
         let first_user = frames.len() - walked.cursors.len();
+        if !self.greenlet_modules.is_empty() {
+            let evaluates = |frame: &Frame| frame.module == module && interpreter.evaluates(frame.address);
+            end_at_greenlet(walked, frames, evaluates, &self.greenlet_modules);
+        }
         let activations = self.recovery.activations(walked, &frames[first_user..], module, interpreter);
         if !walked.is_still {
             // Up to 3.10 a sample holds all its frames, and only their names must be read.
@@ -180,12 +200,13 @@ impl Runtime for Python {
         let native = frames.split_off(first_user);
         let process = process.get_or_insert_with(|| {
             let bias = walked.cursors[outermost].address().wrapping_sub(native[outermost].address);
-            Process::new(interpreter.codes(bias))
+            interpreter.process(bias)
         });
         let is_complete = *walked.end == StackEnd::Complete;
         let time = (!walked.is_still).then_some(at.time);
         let sample = Sample { tid: at.tid, time, activations: &activations, is_complete };
         let groups = process.frames(&sample, now, rankings);
+        walked.thread_name = process.new_thread_name(at.tid);
         self.stacks += 1;
         self.unknown_stacks += u64::from(groups.iter().flatten().any(Option::is_none));
         self.has_read |= groups.iter().flatten().any(Option::is_some);
@@ -215,7 +236,9 @@ impl Runtime for Python {
                     .find(ProcessAddr(cursor.address()))
                     .is_some_and(|(module, _)| module.elf().is_none())
             };
-            let is_interpreter = frame.module == module && (index < outermost || !is_complete)
+            let is_interpreter = frame.module == module
+                && (index < outermost || !is_complete)
+                && interpreter.owns(frame.address)
                 || is_after_group && is_generated();
             is_after_group = evaluators.next_if_eq(&index).is_some();
             if is_after_group {
@@ -226,5 +249,22 @@ impl Runtime for Python {
         }
         add_next_group(frames);
         Rewritten::Restructured
+    }
+}
+
+/// A greenlet runs on top of the native frames of the one that started it, which are not its callers, and
+/// which have been overwritten since. So its stack ends where the extension called into Python.
+fn end_at_greenlet(
+    walked: &mut Walked,
+    frames: &mut Vec<Frame>,
+    evaluates: impl Fn(&Frame) -> bool,
+    greenlet: &[ModuleId],
+) {
+    let first_user = frames.len() - walked.cursors.len();
+    let mut outwards = frames[first_user..].iter().enumerate().skip_while(|(_, frame)| !evaluates(frame));
+    if let Some((start, _)) = outwards.find(|(_, frame)| greenlet.contains(&frame.module)) {
+        frames.truncate(first_user + start + 1);
+        walked.cursors.truncate(start + 1);
+        *walked.end = StackEnd::Complete;
     }
 }

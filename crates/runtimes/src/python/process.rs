@@ -1,17 +1,28 @@
 //! Gives the Python frames of one process's samples.
 
+use std::ops::Range;
+use std::rc::Rc;
+
+use farprof_cpython::ObjectLayout;
 use rustc_hash::FxHashMap;
 
 use super::activation::{Activation, Rankings};
 use super::callers::{Callers, Group, Leaf};
 use super::chain::{LiveFrame, group_start, groups};
+use super::code::Code;
 use super::code_cache::CodeCache;
 use super::history::History;
+use super::objects::Objects;
+use super::tasks::{EventLoops, SuspendedTasks};
 use super::thread::Thread;
+use crate::names::Interner;
 use crate::schedule::PROMPT_NS;
 
 /// A sampled frame this near above a live one is on their thread's stack of frames.
 const NEAR_BYTES: u64 = 2 << 10;
+
+/// How many of the innermost live frames are worth searching, to save reading a code object again.
+const NEAR_FRAMES: usize = 64;
 
 pub struct Sample<'a> {
     pub tid: u32,
@@ -27,20 +38,54 @@ pub struct Process {
     codes: CodeCache,
     history: History,
     threads: FxHashMap<u32, Thread>,
+    objects: ObjectLayout,
+    loops: EventLoops,
+    /// The addresses of `_PyRuntime`, and that of the GIL in it once a thread has waited for it.
+    pub runtime: Range<u64>,
+    pub gil: Option<u64>,
 }
 
 impl Process {
-    pub fn new(codes: CodeCache) -> Self {
-        Self { codes, history: History::default(), threads: FxHashMap::default() }
+    pub fn new(codes: CodeCache, objects: ObjectLayout, runtime: Range<u64>) -> Self {
+        let (history, threads, loops) = Default::default();
+        Self { codes, history, threads, objects, loops, runtime, gil: None }
     }
 
     pub fn end_thread(&mut self, tid: u32) {
         self.threads.remove(&tid);
+        self.loops.end_thread(tid);
+    }
+
+    pub fn thread_with_state(&self, state: u64) -> Option<u32> {
+        self.threads.values().find(|thread| thread.state == Some(state)).map(|thread| thread.tid)
+    }
+
+    pub fn new_thread_name(&mut self, tid: u32) -> Option<String> {
+        self.threads.get_mut(&tid)?.new_name(Objects {
+            tid,
+            layout: &self.codes.layout,
+            offsets: &self.objects,
+        })
+    }
+
+    pub fn find_event_loops(&mut self) -> &EventLoops {
+        for Thread { tid, state, live, .. } in self.threads.values() {
+            self.loops.look_at(
+                Objects { tid: *tid, layout: &self.codes.layout, offsets: &self.objects },
+                *state,
+                live,
+            );
+        }
+        &self.loops
+    }
+
+    pub fn suspended_tasks(&mut self, pid: u32, interner: &mut Interner) -> Vec<SuspendedTasks> {
+        self.loops.suspended(pid, &self.objects, &mut self.codes, interner)
     }
 
     /// The frames of each activation, innermost first. One more group may follow, for those that were cut off.
     pub fn frames(&mut self, sample: &Sample, now: u64, rankings: &mut Rankings) -> Vec<Group> {
-        let Self { codes, history, threads } = self;
+        let Self { codes, history, threads, .. } = self;
         let Sample { tid, activations, .. } = *sample;
         let thread = threads.entry(tid).or_insert_with(|| Thread::new(tid));
         let time = sample.time.unwrap_or(now);
@@ -59,13 +104,10 @@ impl Process {
         let (is_prompt, is_complete) = (thread.read_at.saturating_sub(time) < PROMPT_NS, sample.is_complete);
         let leaf = |activation| {
             let address = rankings.frame(activation).unwrap_or(0);
-            let long_running =
-                || thread.long_running(is_prompt).iter().rfind(|frame| frame.address == address).cloned();
-            Leaf {
-                activation,
-                address,
-                frame: running(thread, activation, address, rankings, codes).or_else(long_running),
-            }
+            let frame = running(thread, activation, address, rankings, codes, history).or_else(|| {
+                thread.long_running(is_prompt).iter().rfind(|frame| frame.address == address).cloned()
+            });
+            Leaf { activation, address, frame }
         };
         let leaves: Vec<_> = activations.iter().rev().map(leaf).collect();
         let outermost = leaves[0].frame.clone();
@@ -95,11 +137,13 @@ fn cut_off(
 ) -> Group {
     let is_sampled =
         |frame: &LiveFrame| activations.iter().any(|activation| activation.words.contains(&frame.address));
-    let first = outermost
-        .and_then(|leaf| thread.live.iter().position(|frame| frame.runs(&leaf.code) && is_sampled(frame)));
+    let first = outermost.and_then(|leaf| thread.live.iter().position(|frame| frame.is_same_call(&leaf)));
     let (long_running, start) =
         (thread.long_running(is_prompt), first.map(|first| group_start(&thread.live[..=first])));
-    match start.and_then(|start| long_running.get(..start)) {
+    // A frame that has so many callees is still the same call a moment later.
+    let lasting =
+        &thread.live[..if is_prompt { thread.live.len() } else { thread.unbroken().max(long_running.len()) }];
+    match start.and_then(|start| lasting.get(..start)) {
         Some(outer) => known(outer),
         None if start.is_none() && long_running.last().is_some_and(is_sampled) => vec![None],
         None => [vec![None], known(long_running)].concat(),
@@ -108,32 +152,73 @@ fn cut_off(
 
 /// The frame that the sample shows an activation to be running.
 fn running(
-    thread: &Thread,
+    thread: &mut Thread,
     activation: &Activation,
     address: u64,
     rankings: &Rankings,
     codes: &mut CodeCache,
+    history: &History,
 ) -> Option<LiveFrame> {
-    let (tid, words) = (thread.tid, &activation.words);
-    // No read may ever have shown a brief function, so look for its code object from the sample's words.
-    if !codes.layout.is_inlined() {
-        if rankings.position(activation, codes).is_none_or(|(code, _)| !words.contains(&code.address)) {
-            for word in words.iter().filter(|word| word.is_multiple_of(16)) {
-                codes.at(tid, *word);
-            }
-        }
-    } else if let Some(likeliest) = rankings.instruction(activation)
-        && codes.holding(likeliest).is_none()
-    {
-        codes.find_near(tid, likeliest);
-    }
     // If the code turns out to have been replaced, the second try finds the new one.
     let (code, offset) = (0..2).find_map(|_| {
-        let (code, offset) = rankings.position(activation, codes)?;
-        let is_live = thread.live.iter().any(|frame| frame.runs(&code));
-        (is_live || codes.is_current(tid, &code)).then_some((code, offset))
+        let (code, offset) = if codes.layout.is_inlined() {
+            inlined_position(thread, activation, address, rankings, codes, history)?
+        } else {
+            own_position(thread, activation, address, rankings, codes)?
+        };
+        let is_live = thread.live.iter().rev().take(NEAR_FRAMES).any(|frame| frame.runs(&code));
+        (is_live || codes.is_current(thread.tid, &code)).then_some((code, offset))
     })?;
     let is_near = |frame: &LiveFrame| !frame.in_generator && address.wrapping_sub(frame.address) < NEAR_BYTES;
     let in_generator = code.is_generator && !thread.live.iter().any(is_near);
     Some(LiveFrame { address, code, offset, is_entry: false, in_generator })
+}
+
+/// Up to 3.10. The stack may hold the instruction, bytecode and code of an earlier call, all in agreement.
+/// But a function keeps its frame from one call to the next, so the frame tells which code is meant.
+fn own_position(
+    thread: &mut Thread,
+    activation: &Activation,
+    address: u64,
+    rankings: &Rankings,
+    codes: &mut CodeCache,
+) -> Option<(Rc<Code>, u32)> {
+    let framed = thread.code_of_frame(address, codes).filter(|code| activation.words.contains(&code.address));
+    let is_framed = |code: &Rc<Code>, _| framed.as_ref().is_some_and(|framed| Rc::ptr_eq(code, framed));
+    if let Some(position) = rankings.position(activation, codes, is_framed) {
+        return Some(position);
+    }
+    // The frame has gone to another function. No read may ever have shown this one, so look for its code.
+    for word in activation.words.iter().filter(|word| word.is_multiple_of(16)) {
+        codes.at(thread.tid, *word);
+    }
+    let (code, offset) = rankings.position(activation, codes, |_, _| true)?;
+    let is_rival =
+        |other: &Rc<Code>, _| !Rc::ptr_eq(other, &code) && activation.words.contains(&other.address);
+    rankings.position(activation, codes, is_rival).is_none().then_some((code, offset))
+}
+
+/// From 3.11 on. An instruction in an unlikely place counts only if its code has been seen at the frame's address.
+fn inlined_position(
+    thread: &mut Thread,
+    activation: &Activation,
+    address: u64,
+    rankings: &Rankings,
+    codes: &mut CodeCache,
+    history: &History,
+) -> Option<(Rc<Code>, u32)> {
+    // No read may ever have shown a brief function, so look for its code object.
+    if let Some(likeliest) = rankings.instruction(activation)
+        && codes.holding(likeliest).is_none()
+        && codes.is_worth_finding(likeliest)
+    {
+        let framed = thread.code_of_frame(address, codes);
+        if framed.and_then(|code| codes.offset_in(thread.tid, &code, likeliest)).is_none() {
+            codes.find_near(thread.tid, likeliest);
+        }
+    }
+    rankings.position(activation, codes, |code, is_likely| {
+        let is_there = |frame: &LiveFrame| frame.runs(code) && frame.address == address;
+        is_likely || thread.live.iter().any(is_there) || history.has_seen(address, code)
+    })
 }

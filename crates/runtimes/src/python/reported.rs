@@ -50,7 +50,7 @@ impl ReportedPython {
     ) -> ReportedFrame {
         let found = self.codes.with_fingerprint(pid, code & !1, fingerprint);
         let frame = if let Some(found) = found
-            && let Some(offset) = found.offset_of(instruction, &self.codes.layout)
+            && let Some(offset) = self.codes.offset_in(pid, &found, instruction)
             && let Some(python) = runtimes.get::<Python>()
         {
             found.frame(offset, &mut python.interner)
@@ -79,7 +79,7 @@ impl ReportedPython {
         for frame in native {
             is_inside |= evaluates(frame);
             if !evaluates(frame) {
-                if !is_inside || frame.module != self.module {
+                if !is_inside || frame.module != self.module || !self.interpreter.owns(frame.address) {
                     give(*frame);
                 }
             } else if fits {

@@ -4,13 +4,17 @@
 //! that are new are therefore checked with a second read. That also shows which functions run long.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
+use farprof_sys::clock::SECOND;
 use rustc_hash::FxHashMap;
 
 use super::activation::Activation;
 use super::chain::{LiveFrame, is_thread_state, read_chain, shared};
+use super::code::Code;
 use super::code_cache::CodeCache;
 use super::history::History;
+use super::objects::{Objects, text};
 use crate::memory::FrameMemory;
 
 const STATE_CANDIDATES: usize = 64;
@@ -22,6 +26,8 @@ const CHECKED_FRAMES: usize = 16;
 const CHECK_INTERVAL: u64 = 8;
 /// A frame that is in this many reads in a row is taken to have been there between them too.
 const OLD_READS: u64 = 32;
+/// A call that is in two reads this close together has not ended and begun again between them.
+const CLOSE_READS_NS: u64 = 2_500_000;
 const EXPLORING_READS: u32 = 12;
 
 #[derive(Default)]
@@ -33,6 +39,7 @@ pub struct Thread {
     pub stable: usize,
     pub memory: FrameMemory,
     pub read_at: u64,
+    previous_read_at: u64,
     reads: u64,
     /// The read after which it was last explored.
     explored: u64,
@@ -41,7 +48,9 @@ pub struct Thread {
     /// Whether it held still when it was last checked.
     was_still: bool,
     /// The address of its `PyThreadState`.
-    state: Option<u64>,
+    pub state: Option<u64>,
+    /// Its name in Python, and when to read that again.
+    name: (Option<Arc<str>>, u64),
     failed_reads: u32,
 }
 
@@ -68,7 +77,24 @@ impl Thread {
         }
     }
 
+    /// The name of its `threading.Thread`, if that is news.
+    pub fn new_name(&mut self, objects: Objects) -> Option<String> {
+        let first =
+            self.live.first().filter(|first| first.code.starts_thread && self.read_at >= self.name.1)?;
+        self.name.1 = self.read_at + SECOND;
+        let thread = objects.reference(first.address, objects.layout.frame_header)?;
+        let name = text(self.tid, objects.layout, objects.attribute(thread, "_name")?)?;
+        (self.name.0.replace(name.clone()).as_ref() != Some(&name)).then(|| name.to_string())
+    }
+
+    /// The code of the frame at `address`, which may have returned.
+    pub fn code_of_frame(&mut self, address: u64, codes: &mut CodeCache) -> Option<Rc<Code>> {
+        let frame = codes.layout.frame(address, &mut |address| self.memory.word(self.tid, address))?;
+        codes.at(self.tid, frame.code)
+    }
+
     fn advance(&mut self, chain: Vec<LiveFrame>, now: u64) {
+        self.previous_read_at = self.read_at;
         (self.stable, self.read_at, self.reads) = (shared(&self.live, &chain), now, self.reads + 1);
         self.first_reads.truncate(self.stable);
         self.first_reads.resize(chain.len(), self.reads);
@@ -146,6 +172,11 @@ impl Thread {
         true
     }
 
+    /// How many of the live frames have been there since the previous read.
+    pub fn unbroken(&self) -> usize {
+        if self.read_at.saturating_sub(self.previous_read_at) < CLOSE_READS_NS { self.stable } else { 0 }
+    }
+
     /// How many of the live frames a long run of reads has shown.
     fn old(&self) -> usize {
         self.first_reads.partition_point(|first| first + OLD_READS <= self.reads)
@@ -203,7 +234,6 @@ fn frequent_words(activations: &[Activation]) -> impl Iterator<Item = u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::python::code::Code;
 
     #[test]
     fn a_call_that_may_have_begun_after_a_sample_is_not_shown_above_it() {

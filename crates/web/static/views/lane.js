@@ -7,7 +7,7 @@ import { quantity, seconds } from "../units.js";
 export const LANE_HEIGHT = 36;
 const TASK_HEIGHT = 13;
 const WAIT_HUES = new Map(
-  Object.entries({ lock: 25, cpu: 85, sleep: 150, poll: 195, network: 225, disk: 300, join: 340 }),
+  Object.entries({ lock: 25, gil: 55, cpu: 85, sleep: 150, poll: 195, network: 225, disk: 300, join: 340 }),
 );
 
 /** @typedef {Lane & { title: string, metric: Metric, full: number, colour: string }} Drawn `full` is the weight that fills the lane. */
