@@ -31,6 +31,7 @@ pub use module::ModuleSymbols;
 pub use places::{Fetch, Places, Root, seconds};
 pub use renamer::{Answer, Renamer, Sampled, Task};
 pub use segment::{SegmentNames, SourceLog};
+pub use table::SymbolTable;
 pub use unwind_tables::debug_frame;
 
 /// Lower-case hexadecimal, as build-ids are written.

@@ -7,20 +7,20 @@
 use std::hash::BuildHasher;
 
 use farprof_capture::{AddressSpace, Unwound};
-use farprof_wire::{Frame, StackEnd};
-use object::SymbolKind;
+use farprof_symbols::SymbolTable;
+use farprof_wire::{Frame, ModuleId, StackEnd};
+use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::cause::{Blocked, BlockingCall, Cause, WaitKind};
 use super::nesting::{Nesting, Place};
 use super::owners::{Lock, Owner};
-use super::variables::symbol_at;
 use crate::sink::Sink;
 
 /// How many of a wait's innermost frames may name its purpose. Java's locks are about 10 deep.
 const NAMING_FRAMES: usize = 14;
-/// Each takes a pass over a symbol table.
-const MAX_LOOK_UPS: usize = 4096;
+const MAX_FRAMES: usize = 1 << 16;
+const MAX_TABLES: usize = 256;
 /// The value that glibc and Rust wait on while a mutex is held and has waiters.
 const CONTENDED: u32 = 2;
 
@@ -87,8 +87,6 @@ const PURPOSES: [(Purpose, &[&str]); 6] = [
             "omp_set_lock",
             "LWLockAcquire",
             "ProcSleep",
-            "ObjectMonitor5enter",
-            "ObjectMonitor6EnterI",
             "ReentrantLock.lock",
             "ReadLock.lock",
             "WriteLock.lock",
@@ -109,6 +107,7 @@ fn purpose_of_name(name: &str) -> Option<Purpose> {
 #[derive(Default)]
 pub struct Roles {
     purposes: FxHashMap<Frame, Option<Purpose>>,
+    symbols: FxHashMap<ModuleId, Option<SymbolTable>>,
     nesting: Nesting,
 }
 
@@ -186,8 +185,8 @@ impl Roles {
     fn purpose(&mut self, pid: u32, frame: Frame, sink: &Sink) -> Option<Purpose> {
         if let Some(known) = self.purposes.get(&frame) {
             return *known;
-        } else if self.purposes.len() >= MAX_LOOK_UPS {
-            return None;
+        } else if self.purposes.len() >= MAX_FRAMES || self.symbols.len() >= MAX_TABLES {
+            (self.purposes, self.symbols) = Default::default();
         }
         let purpose = match sink.runtimes().name_of(frame) {
             Some(name) if name.file.as_ref().is_some_and(|file| is_python(file)) => {
@@ -200,19 +199,26 @@ impl Roles {
                 })
             }
             Some(name) => purpose_of_name(&name.function),
-            None => sink.tasks().space(pid).and_then(|space| purpose_of_symbol(space, frame)),
+            None => sink.tasks().space(pid).and_then(|space| self.purpose_of_symbol(space, frame)),
         };
         *self.purposes.entry(frame).or_insert(purpose)
+    }
+
+    fn purpose_of_symbol(&mut self, space: &AddressSpace, frame: Frame) -> Option<Purpose> {
+        let (_, module, _) = space.modules().find(|(_, module, _)| module.id == frame.module)?;
+        // Python's `SimpleQueue` has no Python frame of its own.
+        if module.definition.path.contains("/_queue.") {
+            return Some(Purpose::Condition);
+        }
+        let symbols = self.symbols.entry(module.id).or_insert_with(|| {
+            [SHT_SYMTAB, SHT_DYNSYM].into_iter().find_map(|kind| SymbolTable::read(module.elf()?, kind))
+        });
+        purpose_of_name(&symbols.as_ref()?.function(frame.address)?.name()?)
     }
 }
 
 fn is_python(file: &str) -> bool {
     file.ends_with(".py") || ["<string>", "<stdin>"].contains(&file) || file.starts_with("<frozen ")
-}
-
-fn purpose_of_symbol(space: &AddressSpace, frame: Frame) -> Option<Purpose> {
-    let (_, module, _) = space.modules().find(|(_, module, _)| module.id == frame.module)?;
-    purpose_of_name(symbol_at(module, SymbolKind::Text, frame.address)?.0)
 }
 
 /// Whether a futex call is one that only a mutex makes. It is all there is to go by without symbols.

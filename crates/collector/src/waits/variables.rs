@@ -34,20 +34,13 @@ fn end_of(module: &LoadedModule) -> Option<u64> {
     file.segments().map(|segment| segment.address().saturating_add(segment.size())).max()
 }
 
-/// The name and the start of the symbol around `address`. It takes a pass over the symbol tables.
-pub fn symbol_at(module: &LoadedModule, kind: SymbolKind, address: u64) -> Option<(&str, u64)> {
-    let file = module.elf()?.object().ok()?;
-    let symbol = file
-        .symbols()
-        .chain(file.dynamic_symbols())
-        .find(|symbol| symbol.kind() == kind && address.wrapping_sub(symbol.address()) < symbol.size())?;
-    Some((symbol.name().ok()?, symbol.address()))
-}
-
 fn look_up(module: &LoadedModule, address: u64) -> Option<String> {
-    let (name, start) = symbol_at(module, SymbolKind::Data, address)?;
-    let name = farprof_demangle::function_name(name);
-    Some(match address - start {
+    let file = module.elf()?.object().ok()?;
+    let symbol = file.symbols().chain(file.dynamic_symbols()).find(|symbol| {
+        symbol.kind() == SymbolKind::Data && address.wrapping_sub(symbol.address()) < symbol.size()
+    })?;
+    let name = farprof_demangle::function_name(symbol.name().ok()?);
+    Some(match address - symbol.address() {
         0 => name,
         offset => format!("{name}+{offset:#x}"),
     })
