@@ -212,7 +212,8 @@ fn every_run_of_a_process_pool_ends() {
 fn allocations_have_their_python_callers() {
     let (host, target) = (host(), SshTarget::builder().root().start());
     let script = install(&target, "allocate.py");
-    for python in python_builds().step_by(2).map(conda_python).chain([DEBIAN_PYTHON.to_owned()]) {
+    // A free-threaded build takes its objects from mimalloc.
+    for python in ["8", "10", "12", "14", "15"].into_iter().map(conda_python).chain([DEBIAN_PYTHON.to_owned()]) {
         host.collect(&target, &["memory-consumption", "--", &python, "-S", &script]).success();
         let bytes = host.folded(&["--metric", "alloc-bytes"]);
         let megabytes =
