@@ -213,7 +213,9 @@ fn allocations_have_their_python_callers() {
     let (host, target) = (host(), SshTarget::builder().root().start());
     let script = install(&target, "allocate.py");
     // A free-threaded build takes its objects from mimalloc.
-    for python in ["8", "10", "12", "14", "15"].into_iter().map(conda_python).chain([DEBIAN_PYTHON.to_owned()]) {
+    for python in
+        ["8", "10", "12", "14", "15"].into_iter().map(conda_python).chain([DEBIAN_PYTHON.to_owned()])
+    {
         host.collect(&target, &["memory-consumption", "--", &python, "-S", &script]).success();
         let bytes = host.folded(&["--metric", "alloc-bytes"]);
         let megabytes =

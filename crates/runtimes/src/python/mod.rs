@@ -189,10 +189,14 @@ impl Runtime for Python {
             let evaluates = |frame: &Frame| frame.module == module && interpreter.evaluates(frame.address);
             end_at_greenlet(walked, frames, evaluates, &self.greenlet_modules);
         }
-        let activations = self.recovery.activations(walked, &frames[first_user..], module, interpreter);
+        let mut activations = self.recovery.activations(walked, &frames[first_user..], module, interpreter);
+        if rankings.has_callers_frame(&activations) {
+            activations.remove(0);
+        }
         if !walked.is_still {
-            // Up to 3.10 a sample holds all its frames, and only their names must be read.
-            context.schedule.sampled(at, interpreter.layout.is_inlined() && !activations.is_empty());
+            // Up to 3.10 a whole sample holds all its frames, and only their names must be read.
+            let lacks_frames = interpreter.layout.is_inlined() || *walked.end == StackEnd::CopyExhausted;
+            context.schedule.sampled(at, lacks_frames && !activations.is_empty());
         }
         let Some(outermost) = activations.last().map(|activation| activation.index) else {
             return Rewritten::No;
