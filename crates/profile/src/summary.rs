@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
+use farprof_wire::hpc::Layer;
 use farprof_wire::memory::{ALLOC_BYTES, ALLOC_COUNT};
 use farprof_wire::{Aggregation, Field, Frame, LossKind, Metric, Role, StackEnd};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -332,6 +333,8 @@ impl Profile {
         }
         let mut missing: Vec<_> = (hidden.into_iter())
             .filter(|entry| entry.1 as f64 >= HIDDEN_SHARE * total as f64)
+            // Regions and calls already say what that time is.
+            .filter(|entry| !self.has_hpc() || matches!(Layer::of(entry.0), Layer::Program | Layer::System))
             .map(|(module, hidden)| {
                 let mut files = self.modules.iter().filter(|info| info.name == module);
                 MissingSymbols {

@@ -110,7 +110,12 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     let sources = summary.sources;
     let run = sources.first().map(|source| source.run.clone()).unwrap_or_default();
     let hosts = profile.host_count() as u64;
-    let place = if hosts > 1 { counted(hosts, "host") } else { run.host };
+    let noun = if profile.has_hpc() && sources.iter().all(|source| source.job_ranks.is_some()) {
+        "rank"
+    } else {
+        "host"
+    };
+    let place = if hosts > 1 { counted(hosts, noun) } else { run.host };
     let analysis = run.analysis.name();
     let room =
         output.width.map_or(usize::MAX, |width| width.saturating_sub(analysis.len() + place.len() + 8));

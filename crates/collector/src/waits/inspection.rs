@@ -31,12 +31,14 @@ pub struct Rounds {
     began: u64,
     /// A running mean of the time between rounds.
     interval: u64,
+    /// How much longer than [`INSPECTION_INTERVAL`] that is to be.
+    pub slack: u64,
     pub next: u64,
 }
 
 impl Rounds {
     pub fn interval(&self) -> u64 {
-        self.interval.max(INSPECTION_INTERVAL)
+        self.interval.max(INSPECTION_INTERVAL + self.slack)
     }
 
     /// Starts a round with the threads that `list` gives, if one is due.
@@ -60,9 +62,8 @@ impl Rounds {
         self.next = now + Chore::INSPECT_WAITS.interval_after(cost);
         if self.queue.is_empty() {
             // Jittered, so as not to keep step with the program's own timers.
-            self.next = self
-                .next
-                .max(self.began + fastrand::u64(INSPECTION_INTERVAL / 2..INSPECTION_INTERVAL * 3 / 2));
+            let mean = INSPECTION_INTERVAL + self.slack;
+            self.next = self.next.max(self.began + fastrand::u64(mean / 2..mean * 3 / 2));
         }
     }
 

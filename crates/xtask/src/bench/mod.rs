@@ -4,6 +4,7 @@ mod calls;
 mod connect;
 mod gate;
 mod hotspots;
+mod hpc;
 mod io;
 mod joining;
 mod ladder;
@@ -47,6 +48,8 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("itt", threading::itt_task),
     ("io", io::pgbench),
     ("latency", latency::run),
+    ("hpc", hpc::overheads),
+    ("many-ranks", hpc::many_ranks),
     ("naming", naming::run),
     ("python", python::run),
     ("scripts", scripts::run),

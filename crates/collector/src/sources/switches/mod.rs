@@ -19,7 +19,7 @@ use farprof_sys::procfs;
 
 use farprof_wire::metrics::{CPU_TIME, SAMPLES};
 use farprof_wire::threading::{BUSY_CPUS, WAIT_COUNT, WAIT_TIME};
-use farprof_wire::{LabelsId, Metric, Series, SeriesId, ThreadId, UNKNOWN_CPU, Unit};
+use farprof_wire::{Analysis, LabelsId, Metric, Series, SeriesId, ThreadId, UNKNOWN_CPU, Unit};
 use rustc_hash::FxHashSet;
 
 use self::audit::Reading;
@@ -50,6 +50,9 @@ const HOLD_FOR_WAKER: u64 = 5 * SECOND;
 const LAST_INSPECTIONS: u64 = SECOND / 2;
 /// The scheduler's accounts of threads that switch fast are read this often.
 const AUDIT_INTERVAL: u64 = 10 * MILLISECOND;
+/// A parallel program keeps every CPU busy, so each round of inspections holds its whole team up. At the
+/// usual rate that is 2% of its time.
+const BUSY_MACHINE_SLACK: u64 = 10 * MILLISECOND;
 
 pub struct Switches {
     states: States,
@@ -78,6 +81,8 @@ pub struct Switches {
     /// While the last stacks are looked for: when the recording ended or was paused.
     end: Option<u64>,
     rounds: Rounds,
+    /// See [`BUSY_MACHINE_SLACK`].
+    slack: u64,
     next_audit: u64,
 }
 
@@ -149,6 +154,7 @@ impl Switches {
             paused: setup.paused,
             end: None,
             rounds: Rounds::default(),
+            slack: if setup.plan.analysis == Analysis::HpcPerformance { BUSY_MACHINE_SLACK } else { 0 },
             next_audit: 0,
         }))
     }
@@ -388,6 +394,8 @@ impl Source for Switches {
             self.next_audit = now + AUDIT_INTERVAL;
         }
         let mut rounds = std::mem::take(&mut self.rounds);
+        // The duty cycle needs the loop to wake often.
+        rounds.slack = if self.duty_cycle.is_fast { 0 } else { self.slack };
         rounds.start_if_due(now, || self.states.take_switched());
         self.states.totals.inspection_interval = rounds.interval();
         rounds.work(now, |tid| self.inspect(tid, cx.sink));
