@@ -40,7 +40,7 @@ pub fn function(name: &[u8]) -> Option<*mut c_void> {
         b"pause_scoped" => pause_scoped as _,
         b"resume_scoped" => resume_scoped as _,
         b"detach" => detach as _,
-        _ => return None,
+        _ => return crate::counters::function(name).or_else(|| crate::ignored::function(name)),
     })
 }
 
@@ -65,7 +65,8 @@ extern "C" fn task_begin(domain: Option<&Domain>, _: Id, _: Id, name: Option<&Ha
     with_thread(|thread| {
         if thread.depth < MAX_DEPTH {
             let name = name.unwrap_or(&domain.handle).id(thread);
-            thread.write(kind::BEGIN_NESTED, stamp(name, thread.depth), [now()]);
+            let domain = domain.handle.id(thread);
+            thread.write(kind::BEGIN_NESTED, stamp(name, thread.depth), [now(), domain.into()]);
         }
         thread.depth = thread.depth.saturating_add(1);
     });
@@ -94,7 +95,8 @@ fn edge(kind: u8, span: Span, owner: &Handle, id: Id, name: Option<&Handle>, tim
         let mix = |key: u64, word: u64| (key.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let key = [owner.into()].into_iter().chain(id.0).fold(0, mix);
         let name = name.map_or(owner, |name| name.id(thread));
-        thread.write(kind, stamp(name, span as u32), [time, key]);
+        let is_live = span != Span::Event && id.0[0] != NO_TIME;
+        thread.write(kind, stamp(name, span as u32), [time, key, if is_live { owner.into() } else { 0 }]);
     });
 }
 

@@ -8,6 +8,8 @@
 #![cfg_attr(panic = "abort", no_std)]
 
 mod api;
+mod counters;
+mod ignored;
 mod names;
 mod thread;
 

@@ -58,7 +58,7 @@ impl Domain {
 }
 
 impl Handle {
-    fn bytes(&self) -> &[u8] {
+    pub fn bytes(&self) -> &[u8] {
         // SAFETY: a handle's text ends with a zero, and is never freed while it is in use.
         if self.text.is_null() { &[] } else { unsafe { CStr::from_ptr(self.text) }.to_bytes() }
     }

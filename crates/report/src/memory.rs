@@ -25,6 +25,7 @@ struct Ranking<'a> {
 #[derive(Serialize)]
 struct Level<'a> {
     name: &'a str,
+    unit: Unit,
     /// All processes together, over the window.
     bins: Vec<u64>,
 }
@@ -118,7 +119,10 @@ impl<'a> Memory<'a> {
             sizes: by_label(ALLOC_COUNT, SIZE)?.into_iter().take(LISTED_SIZES).collect(),
             calls: total(ALLOC_COUNT),
             mapped_bytes: mapped.map_or(0, |(_, bytes)| bytes),
-            levels: levels.into_iter().map(|(metric, bins)| Level { name: &metric.name, bins }).collect(),
+            levels: levels
+                .into_iter()
+                .map(|(metric, bins)| Level { name: &metric.name, unit: metric.unit, bins })
+                .collect(),
             caveats: caveats.into_iter().filter(|caveat| caveat.0).map(|caveat| caveat.1).collect(),
             rankings,
             growth,
@@ -163,10 +167,10 @@ impl<'a> Memory<'a> {
         if !self.levels.is_empty() {
             let mut grid =
                 Grid::new(vec!["Highest".to_owned()], vec!["Over time".to_owned(), "Level".to_owned()]);
-            for Level { name, bins } in &self.levels {
+            for Level { name, unit, bins } in &self.levels {
                 let highest = bins.iter().copied().max().unwrap_or(0);
                 grid.push(
-                    vec![quantity(Unit::Bytes, highest)],
+                    vec![quantity(*unit, highest)],
                     vec![bars(bins.iter().copied(), highest), (*name).to_owned()],
                 );
             }

@@ -13,6 +13,18 @@ pub const VARIABLE: &CStr = c"FARPROF_ITT";
 pub const MAX_NAME_BYTES: usize = 1000;
 /// Deeper tasks are not recorded.
 pub const MAX_DEPTH: u32 = 1024;
+/// The functions that record nothing, and that programs call for the sake of their profile.
+pub const IGNORED: [&str; 9] = [
+    "__itt_metadata_*",
+    "__itt_formatted_metadata_*",
+    "__itt_histogram_submit",
+    "__itt_region_begin",
+    "__itt_heap_allocate_begin",
+    "__itt_task_begin_ex",
+    "__itt_task_begin_fn_ex",
+    "__itt_task_begin_overlapped_ex",
+    "__itt_marker_ex",
+];
 
 /// The kinds of record, each with its words. In place of a stamp, a record has a name's id and a
 /// number: see [`stamp`]. Times are those of the writer's monotonic clock.
@@ -25,16 +37,21 @@ pub mod kind {
     /// Defines the name, for all processes. Its bytes, padded with zeros.
     pub const NAME: u8 = 2;
     pub const THREAD_NAME: u8 = 3;
-    /// The number is how many nested tasks enclose this one. The time.
+    /// The number is how many nested tasks enclose this one. The time, and at the start the id of its domain.
     pub const BEGIN_NESTED: u8 = 4;
     pub const END_NESTED: u8 = 5;
-    /// The number is a [`super::Span`]. The time, and a key that pairs the two within a process.
+    /// The number is a [`super::Span`]. The time, a key that pairs the two within a process, and the
+    /// id of its domain. That is zero for an event, and for a frame that is reported after its end.
     pub const BEGIN: u8 = 6;
     pub const END: u8 = 7;
     /// The time.
     pub const MARK: u8 = 8;
     /// The number is a [`super::Request`]. The writer waits for [`crate::Shared::paused`] to change.
     pub const REQUEST: u8 = 9;
+    /// The number is one if the counter changes by the value, and zero if it is set. The time, and an `f64`.
+    pub const COUNTER: u8 = 10;
+    /// The number is an index into [`super::IGNORED`].
+    pub const IGNORED: u8 = 11;
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

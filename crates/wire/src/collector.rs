@@ -18,6 +18,8 @@ pub struct Plan {
     pub intrusive: bool,
     /// Also attaches to the descendants that the subject's processes already have.
     pub children: bool,
+    /// Leave out the processes that the subject starts.
+    pub leaves_out_children: bool,
     /// Starts a new segment this often, besides whenever the tables are full.
     pub segment_seconds: Option<f64>,
     pub naming: Naming,

@@ -32,5 +32,12 @@ pub const LOCK_IN_PASSING: &str = "[lock changing hands]";
 /// The innermost ITT task of a sample's thread. Its spans have `task-time` and `task-count`.
 pub const TASK: &str = "task";
 pub const TASK_TIME: &str = "task-time";
-/// The domain of an ITT frame. Its spans have `frame-time` and `frame-count`.
+pub const TASK_COUNT: &str = "task-count";
+/// The domain of that task.
+pub const DOMAIN: &str = "domain";
+/// Begins the name of an ITT counter's gauge, and that of its last value.
+pub const COUNTER_PREFIX: &str = "itt:";
+/// The domain of the ITT frame that a CPU sample's process was in. Its spans have `frame-time` and `frame-count`.
 pub const FRAME: &str = "frame";
+pub const FRAME_TIME: &str = "frame-time";
+pub const FRAME_COUNT: &str = "frame-count";

@@ -6,7 +6,7 @@ mod editor;
 
 use std::hash::Hash;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::editor::Editor;
 use crate::samples::PendingSamples;
@@ -75,6 +75,8 @@ pub struct ResultWriter {
     labels: FxHashMap<Vec<(String, String)>, LabelsId>,
     labels_by_id: Vec<Vec<(String, String)>>,
     editor: Option<Box<dyn Editor>>,
+    /// If there are any, other processes' samples and gauges are dropped.
+    kept_pids: FxHashSet<u32>,
     stacks: StackInterner,
     pending: Vec<PendingSamples>,
     segment_samples: usize,
@@ -156,6 +158,11 @@ impl ResultWriter {
 
     /// Adds a sample, with one value for each metric of its series.
     pub fn sample(&mut self, series: SeriesId, sample: Sample, values: &[u64]) {
+        if !self.kept_pids.is_empty()
+            && self.pid_and_tid(sample.thread).is_some_and(|(pid, _)| !self.keeps(pid))
+        {
+            return;
+        }
         if let Some(mut editor) = self.editor.take() {
             editor.edit(series, sample, values, self);
             self.editor = Some(editor);
@@ -191,7 +198,18 @@ impl ResultWriter {
 
     /// Adds a record to the current segment.
     pub fn record(&mut self, record: Record) {
-        self.records.push(record);
+        if !matches!(&record, Record::Gauge(gauge) if !self.keeps(gauge.pid)) {
+            self.records.push(record);
+        }
+    }
+
+    /// From the first call on, only the processes that it has named are recorded.
+    pub fn keep_only(&mut self, pids: &[u32]) {
+        self.kept_pids.extend(pids);
+    }
+
+    fn keeps(&self, pid: u32) -> bool {
+        self.kept_pids.is_empty() || self.kept_pids.contains(&pid)
     }
 
     /// Whether the caller should call [`Self::finish_segment`] before its next stack.

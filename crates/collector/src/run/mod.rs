@@ -49,6 +49,7 @@ pub struct Run {
     method: Option<Method>,
     /// Those of `--cpu`.
     cpus: BTreeSet<u32>,
+    leaves_out_children: bool,
 }
 
 /// What was readable after a wait.
@@ -72,12 +73,28 @@ fn poll_until(descriptors: &mut [PollFd], clock: RunClock, deadline: u64) -> io:
 
 impl Run {
     pub fn new(sources: Sources, members: Members, placement: Affinity, control: File) -> Self {
-        let (paused, reports_pauses, method, cpus) = Default::default();
-        Self { sources, members, placement, control, poll: poll_until, paused, reports_pauses, method, cpus }
+        let (paused, reports_pauses, method, cpus, leaves_out_children) = Default::default();
+        Self {
+            sources,
+            members,
+            placement,
+            control,
+            poll: poll_until,
+            paused,
+            reports_pauses,
+            method,
+            cpus,
+            leaves_out_children,
+        }
     }
 
     /// Ends set-up: opens the perf events, starts the clock, and lets a launched program go.
     pub fn begin(&mut self, plan: &Plan, subject: &Subject) -> Result<()> {
+        self.leaves_out_children = plan.leaves_out_children;
+        if self.leaves_out_children {
+            self.sources.sink.keep_only(subject.launched().as_slice());
+            self.sources.sink.explain("Child processes are left out, as asked.".to_owned());
+        }
         self.sources.perf.open_planned(subject, &mut self.sources.sink)?;
         self.attach(&self.members.pids())?;
         let (machine, vector_bits) = machine::describe();
@@ -112,7 +129,8 @@ impl Run {
         };
         info!("the recording ends: {ending:?}");
         let usage = if let Ending::Stopped(usage) = ending { usage } else { None };
-        let end = End { time: self.sources.sink.now(), usage };
+        // That account includes the children.
+        let end = End { time: self.sources.sink.now(), usage: usage.filter(|_| !self.leaves_out_children) };
         self.switch_perf(true);
         self.linger()?;
         self.sources.perf.count_last_losses(&mut self.sources.sink);
@@ -256,6 +274,9 @@ impl Run {
     fn attach(&mut self, pids: &[u32]) -> Result<()> {
         if !pids.is_empty() {
             info!("attaching to the running processes {pids:?}");
+        }
+        if self.leaves_out_children {
+            self.sources.sink.keep_only(pids);
         }
         self.sources.perf.attach_planned(pids, &mut self.sources.sink)?;
         let mut outcome = Ok(());

@@ -3,12 +3,15 @@
 use std::sync::Arc;
 
 use farprof_capture::{Moment, Unwound};
-use farprof_wire::threading::TASK;
+use farprof_wire::threading::{DOMAIN, FRAME, TASK};
 use farprof_wire::{
     Frame, LabelsId, Process, ProcessId, Series, SeriesId, StackEnd, StackId, Thread, ThreadId,
 };
 
 use super::Sink;
+
+/// Comes between a task's name and its domain, which no name holds.
+pub const DOMAIN_MARK: char = '\0';
 
 /// Knows which task, in the program's own terms, a thread was in a short while ago.
 pub trait TaskFinder {
@@ -16,6 +19,9 @@ pub trait TaskFinder {
 
     /// The same, by a reading of the monotonic clock that the thread took itself.
     fn task_at_own_time(&self, tid: u32, reading: u64) -> Option<Arc<str>>;
+
+    /// The domain of the frame that a process was in.
+    fn frame_at(&self, pid: u32, time: u64) -> Option<Arc<str>>;
 
     /// For a plan that times ITT tasks: those that have ended since the last call, and the open ones.
     fn take_tasks(&self) -> Tasked {
@@ -83,7 +89,15 @@ impl Sink {
         self.capture.writer.push_frame(callers, frame)
     }
 
+    /// A task may come with its domain, as a [`TaskFinder`] gives it.
     pub fn labels(&mut self, labels: &[(String, String)]) -> LabelsId {
+        if let Some(place) = labels.iter().position(|label| label.0 == TASK)
+            && let Some((task, domain)) = labels[place].1.split_once(DOMAIN_MARK)
+        {
+            let both =
+                [(TASK, task), (DOMAIN, domain)].map(|(key, value)| (key.to_owned(), value.to_owned()));
+            return self.labels(&[&labels[..place], &both, &labels[place + 1..]].concat());
+        }
         let id = self.capture.writer.labels(labels);
         if let Some(held) = &mut self.held {
             held.note_labels(self.capture.writer.segment(), id, labels);
@@ -91,12 +105,22 @@ impl Sink {
         id
     }
 
-    /// The labels of a sample that has just been taken: its task, and `more`.
+    /// The labels of a sample that has just been taken: its task, its frame, and `more`.
     pub fn labels_at(&mut self, at: Moment, more: Option<(&str, String)>) -> LabelsId {
         let task = self.task_at(at.tid, at.time).map(|task| (TASK, task.to_string()));
-        let labels: Vec<_> =
-            task.into_iter().chain(more).map(|(key, value)| (key.to_owned(), value)).collect();
+        let frame = self.task_finder.as_ref().and_then(|finder| finder.frame_at(at.pid, at.time));
+        let labels: Vec<_> = task
+            .into_iter()
+            .chain(frame.map(|frame| (FRAME, frame.to_string())))
+            .chain(more)
+            .map(|(key, value)| (key.to_owned(), value))
+            .collect();
         self.labels(&labels)
+    }
+
+    /// From the first call on, only the processes that it has named are recorded.
+    pub fn keep_only(&mut self, pids: &[u32]) {
+        self.capture.writer.keep_only(pids);
     }
 
     pub fn set_editor(&mut self, editor: impl farprof_wire::Editor + 'static) {

@@ -34,7 +34,7 @@ use farprof_wire::{
 };
 
 use self::coarse::Coarse;
-pub use self::definitions::{Task, TaskFinder, Tasked};
+pub use self::definitions::{DOMAIN_MARK, Task, TaskFinder, Tasked};
 pub use self::held::HeldRow;
 pub use self::rows::Row;
 pub use self::thinning::Keep;

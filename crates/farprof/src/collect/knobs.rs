@@ -36,6 +36,10 @@ fn knobs(analysis: Analysis) -> &'static [(&'static str, Setter)] {
     }
 }
 
+pub fn names(analysis: Analysis) -> Vec<&'static str> {
+    knobs(analysis).iter().map(|(name, _)| *name).collect()
+}
+
 fn switch(value: &str) -> Result<bool, &'static str> {
     match value.to_ascii_lowercase().as_str() {
         "true" | "yes" | "on" | "1" => Ok(true),
@@ -72,7 +76,7 @@ pub fn parse(analysis: Analysis, settings: &[String]) -> Result<Knobs, UsageErro
         let (name, value) = setting.split_once('=').unwrap_or((setting, ""));
         let find = |analysis| knobs(analysis).iter().find(|(known, _)| *known == name);
         let Some((_, set)) = find(analysis) else {
-            let known: Vec<&str> = knobs(analysis).iter().map(|(name, _)| *name).collect();
+            let known = names(analysis);
             let step = match Analysis::ALL.into_iter().find(|other| find(*other).is_some()) {
                 Some(other) => format!("It belongs to `farprof collect {}`.", other.name()),
                 None if known.is_empty() => "It has no knobs.".to_owned(),

@@ -1,6 +1,7 @@
 //! `farprof collect`: records on one target or many, into one result.
 
 mod agentless;
+pub mod help;
 mod interrupt;
 mod knobs;
 mod member;

@@ -47,6 +47,9 @@ pub struct Options {
     /// Sample only these CPUs, such as 0-3,8
     #[arg(long, value_name = "LIST")]
     pub cpu: Option<String>,
+    /// Leave out the processes that the program starts
+    #[arg(long, conflicts_with_all = ["children", "unit", "cgroup", "system"])]
+    pub no_follow_child: bool,
     /// Raise the collector's rights; the program still runs as the login user
     #[arg(long)]
     pub sudo: bool,
@@ -170,6 +173,9 @@ impl TypedValueParser for AnalysisParser {
     }
 
     fn possible_values(&self) -> Option<Box<dyn Iterator<Item = clap::builder::PossibleValue> + '_>> {
-        Some(Box::new(Analysis::ALL.into_iter().map(|analysis| analysis.name().into())))
+        let value = |analysis: Analysis| {
+            clap::builder::PossibleValue::new(analysis.name()).help(super::help::line(analysis))
+        };
+        Some(Box::new(Analysis::ALL.into_iter().map(value)))
     }
 }

@@ -30,6 +30,7 @@ pub fn bytes(text: impl AsRef<OsStr>) -> OsBytes {
 
 pub fn build(options: &Options, several_targets: bool) -> Result<Collect> {
     check_times(options)?;
+    check_snapshot(options)?;
     options.symbols.places.check()?;
     let detach = options.long_run.detach.then(|| Detach {
         first_records: Vec::new(),
@@ -48,6 +49,7 @@ pub fn build(options: &Options, several_targets: bool) -> Result<Collect> {
         start_paused: options.start_paused || options.resume_after.is_some(),
         intrusive: options.attach.intrusive,
         children: options.attach.children,
+        leaves_out_children: options.no_follow_child,
         segment_seconds: segment_length(options).map(|length| length.as_secs_f64()),
         naming: options.symbols.naming(),
     };
@@ -106,6 +108,17 @@ fn segment_length(options: &Options) -> Option<Duration> {
     let for_time = last.map(|last| (last / 8).clamp(Duration::from_millis(500), Duration::from_secs(60)));
     let for_size = bytes.map(|bytes| Duration::from_secs((bytes / 2_000_000).clamp(1, 60)));
     options.long_run.rotate.or(for_time.into_iter().chain(for_size).min())
+}
+
+fn check_snapshot(options: &Options) -> Result<(), UsageError> {
+    let is_snapshot = options.analysis == farprof_wire::Analysis::PerformanceSnapshot;
+    if is_snapshot && options.frequency.is_some() && !options.quiet {
+        crate::terminal::say("--frequency changes nothing: performance-snapshot takes no samples");
+    }
+    require(
+        !is_snapshot || !options.no_follow_child,
+        "performance-snapshot counts a program and its children together\nLeave out --no-follow-child.",
+    )
 }
 
 fn check_times(options: &Options) -> Result<(), UsageError> {

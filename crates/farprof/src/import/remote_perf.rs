@@ -97,6 +97,7 @@ pub fn needs_agent(options: &Options) -> Option<&'static str> {
     let asked = [
         (options.analysis != Analysis::Hotspots, options.analysis.name()),
         (options.knob.iter().any(|knob| !knob.starts_with("stack-memory=")), "that knob"),
+        (options.no_follow_child, "--no-follow-child"),
         (options.sudo, "--sudo"),
         (options.cpu.is_some(), "--cpu"),
         (options.start_paused || options.resume_after.is_some(), "pausing"),

@@ -26,6 +26,7 @@ const ANALYSES: &[(&str, &str, Analysis)] = &[
 const TOP_DOWN: &str = "`-collect performance-snapshot` gives the first top-down level, and `farprof collect hw-events` events by stack.";
 const MISSES: &str =
     "`farprof collect hw-events -k events=cache-references,cache-misses` gives misses by stack.";
+const WAITS_OR_EVENTS: &str = "A run records waits or events. Collect each in a run of its own.";
 const SNAPSHOT: &str = "The nearest is `-collect performance-snapshot`.";
 const WAITS: &str = "`-collect threading` gives waits for disks, sockets and devices by stack.";
 const SYSTEM: &str = "The nearest is `-collect system-overview`.";
@@ -55,6 +56,7 @@ enum Knob {
     Sampling,
     /// Any value but `off` and `false` asks for waits.
     Waits,
+    OpenMp,
     Moot(&'static str),
     /// Only this value is what farprof does. The text gives the alternative.
     Only(&'static str, &'static str),
@@ -90,7 +92,8 @@ const KNOBS: &[(&str, Knob)] = &[
         "event-mode",
         Knob::Only("all", "Record all, then report with -filter module=[kernel] or module!=[kernel]."),
     ),
-    ("analyze-openmp", Knob::Only(OFF, "`-collect threading` points out serial phases and imbalance.")),
+    ("analyze-openmp", Knob::OpenMp),
+    ("collect-affinity", Knob::Only(OFF, "Report with -group-by thread,cpuid for where each thread ran.")),
     ("analyze-loops", Knob::Moot("loops are found when a result is read: report with -loop-mode")),
     ("collect-memory-bandwidth", Knob::Only(OFF, MISSES)),
     ("collect-pcie-bandwidth", Knob::Only(OFF, NO_UNCORE)),
@@ -144,25 +147,62 @@ pub struct Translated {
     wants_cycles: bool,
 }
 
-pub fn translate(line: &CommandLine) -> Result<Translated> {
-    let (suffix, analysis) = if line.action == Action::CollectWith {
-        expand(
-            &line.subject,
-            ["runsa", "runss"].into_iter(),
-            &format!("Cannot find collector `{}`", line.subject),
-        )?;
-        ("", Analysis::Hotspots)
-    } else {
-        let all = names().chain(LACKING.iter().map(|lacking| lacking.0));
-        let name = expand(&line.subject, all, &format!("Cannot find analysis type `{}`", line.subject))?;
-        let instead = LACKING.iter().find(|lacking| lacking.0 == name).map_or("", |lacking| lacking.1);
-        match ANALYSES.iter().find(|known| known.0 == name) {
-            Some(known) => (known.1, known.2),
-            None => return refuse(format!("farprof has no analysis like {name}\n{instead}")),
+/// The whole name of an analysis or a collector, the suffix of its results, and our analysis.
+pub fn find(action: Action, typed: &str) -> Result<(&'static str, &'static str, Analysis)> {
+    if action == Action::CollectWith {
+        let name =
+            expand(typed, ["runsa", "runss"].into_iter(), &format!("Cannot find collector `{typed}`"))?;
+        return Ok((name, "", Analysis::Hotspots));
+    }
+    let all = names().chain(LACKING.iter().map(|lacking| lacking.0));
+    let name = expand(typed, all, &format!("Cannot find analysis type `{typed}`"))?;
+    let instead = LACKING.iter().find(|lacking| lacking.0 == name).map_or("", |lacking| lacking.1);
+    match ANALYSES.iter().find(|known| known.0 == name) {
+        Some(known) => Ok(*known),
+        None => refuse(format!("farprof has no analysis like {name}\n{instead}")),
+    }
+}
+
+impl Knob {
+    /// Whether it can be honoured where the user named this analysis.
+    fn suits(self, analysis: Analysis) -> bool {
+        let has = |knob| crate::collect::help::has_knob(analysis, knob);
+        match self {
+            Self::Interval => analysis != Analysis::PerformanceSnapshot,
+            Self::Detail | Self::CallCounts | Self::Events => analysis == Analysis::Hotspots,
+            Self::Waits => [Analysis::Hotspots, Analysis::Threading].contains(&analysis),
+            Self::Sampling => has("sampling"),
+            Self::OpenMp => analysis == Analysis::HpcPerformance,
+            Self::Polls | Self::Moot(_) | Self::Only(..) => true,
         }
-    };
+    }
+}
+
+/// The knobs of an analysis, each with what it does here.
+pub fn knobs_of(analysis: Analysis) -> impl Iterator<Item = (&'static str, String)> {
+    KNOBS.iter().filter(move |(_, knob)| knob.suits(analysis)).map(|&(name, knob)| {
+        let meaning = match knob {
+            Knob::Interval => "milliseconds between samples, from 0.01 to 1000 [default: 1]".to_owned(),
+            Knob::Detail => "stack-and-callcount also counts calls".to_owned(),
+            Knob::CallCounts => "true also counts calls".to_owned(),
+            Knob::Events => {
+                "events to sample in place of CPU time, with commas between; `?` lists some".to_owned()
+            }
+            Knob::Sampling => "hw for the cycles counter, or sw for the timer [default: sw]".to_owned(),
+            Knob::Waits => "any value but off records all waits, as -collect threading does".to_owned(),
+            Knob::Polls => "true also measures polling loops, as --intrusive does".to_owned(),
+            Knob::OpenMp => "only true".to_owned(),
+            Knob::Moot(reason) => format!("changes nothing: {reason}"),
+            Knob::Only(only, _) => format!("only {only}"),
+        };
+        (name, meaning)
+    })
+}
+
+pub fn translate(line: &CommandLine) -> Result<Translated> {
+    let (_, suffix, analysis) = find(line.action, &line.subject)?;
     let mut translated = Translated { analysis, suffix, options: Vec::new(), wants_cycles: false };
-    line.values("knob").try_for_each(|setting| translated.apply(setting, line))?;
+    line.values("knob").try_for_each(|setting| translated.apply(setting, analysis, line))?;
     if translated.analysis == Analysis::Latency {
         translated
             .options
@@ -171,14 +211,16 @@ pub fn translate(line: &CommandLine) -> Result<Translated> {
         translated.options.push(if line.program.is_empty() { INTRUSIVE } else { "--span=itt:*" }.to_owned());
     }
     // A later knob may have changed the analysis.
-    if translated.wants_cycles && matches!(translated.analysis, Analysis::Hotspots | Analysis::Threading) {
+    if translated.wants_cycles && Knob::Sampling.suits(translated.analysis) {
         translated.options.push("--knob=sampling=cycles".to_owned());
+    } else if translated.wants_cycles {
+        line.notice("a sampling mode changes nothing: the events of event-config are sampled");
     }
     Ok(translated)
 }
 
 impl Translated {
-    fn apply(&mut self, setting: &str, line: &CommandLine) -> Result<()> {
+    fn apply(&mut self, setting: &str, named: Analysis, line: &CommandLine) -> Result<()> {
         let (typed, value) = setting.split_once('=').unwrap_or((setting, ON));
         let name = expand(typed, knob_names(), &format!("there is no knob `{typed}` for this analysis"))?;
         let (_, knob) = KNOBS.iter().find(|knob| knob.0 == name).expect("`expand` gives one of the names");
@@ -186,6 +228,15 @@ impl Translated {
         let moot = |reason: &str| line.notice(&format!("-knob {name} changes nothing: {reason}"));
         let is_off = [OFF, "off"].contains(&value);
         match *knob {
+            Knob::OpenMp if is_off == knob.suits(named) => match is_off {
+                true => moot("regions are always timed"),
+                false => return cannot("`-collect hpc-performance` times OpenMP's regions."),
+            },
+            Knob::OpenMp => {}
+            Knob::Events if !knob.suits(named) => return cannot("Give it to -collect-with runsa."),
+            _ if !knob.suits(named) => moot(&format!("{} has no such setting", named.name())),
+            Knob::Waits if self.analysis == Analysis::HwEvents && !is_off => return cannot(WAITS_OR_EVENTS),
+            Knob::Events if self.analysis == Analysis::Threading => return cannot(WAITS_OR_EVENTS),
             Knob::Interval => match value.parse::<f64>() {
                 Ok(ms @ 0.01..=1000.0) => self.options.push(format!("--frequency={:.0}", 1000.0 / ms)),
                 _ => return cannot("Give milliseconds, from 0.01 to 1000."),

@@ -6,7 +6,7 @@ use anyhow::Result;
 use farprof_profile::Query;
 
 use super::grammar::CommandLine;
-use super::options::{OFF, ON};
+use super::options::{NO_CHILDREN, OFF, ON};
 use super::sheet::Style;
 use super::{analyses, print, refuse, results, run_own, summary};
 use crate::read::{ResultOptions, write_output};
@@ -32,6 +32,9 @@ pub fn run(line: &CommandLine) -> Result<ExitCode> {
     words.extend(
         line.value("ring-buffer").filter(|seconds| *seconds != "0").map(|time| format!("--keep-last={time}")),
     );
+    let follows_children =
+        line.value("follow-child") != Some(OFF) && line.value("strategy") != Some(NO_CHILDREN);
+    words.extend((!follows_children).then(|| "--no-follow-child".to_owned()));
     words.push(if line.is_quiet() { "--quiet" } else { "--no-summary" }.to_owned());
 
     let has_subject =

@@ -1,6 +1,7 @@
 //! Reads VTune's command line: one dash or two, names cut to prefixes, and option files.
 
-use std::collections::VecDeque;
+use std::cell::RefCell;
+use std::collections::{BTreeSet, VecDeque};
 use std::ffi::OsString;
 
 use anyhow::Result;
@@ -19,6 +20,8 @@ pub struct CommandLine {
     /// A switch has the value `ON` or `OFF`.
     options: Vec<(&'static Spec, String)>,
     pub program: Vec<OsString>,
+    /// The options that the action has asked for.
+    read: RefCell<BTreeSet<&'static str>>,
 }
 
 /// The names that `typed` may stand for: itself, or else those whose words it abbreviates.
@@ -120,9 +123,13 @@ impl CommandLine {
                 },
             };
             match (spec.meaning, &action) {
-                // What follows is only its topic.
-                (Meaning::Starts(Action::Help), _) => {
-                    return Self::checked(Action::Help, value, Vec::new(), Vec::new());
+                // Its topic is the action before it, or else what follows.
+                (Meaning::Starts(Action::Help), action) => {
+                    let topic = match action {
+                        Some((first, _, subject)) => format!("{} {subject}", first.name),
+                        None => Vec::from_iter(words.iter().map(|word| word.to_string_lossy())).join(" "),
+                    };
+                    return Self::checked(Action::Help, topic, Vec::new(), Vec::new());
                 }
                 (Meaning::Starts(_), Some((first, ..))) => {
                     return refuse(format!(
@@ -170,7 +177,7 @@ impl CommandLine {
                 stray.display()
             ));
         }
-        let line = Self { action, subject, options, program };
+        let line = Self { action, subject, options, program, read: RefCell::default() };
         for (spec, value) in &line.options {
             match spec.meaning {
                 Meaning::Moot(reason) => line.notice(&format!("-{} changes nothing: {reason}", spec.name)),
@@ -185,7 +192,24 @@ impl CommandLine {
 
     pub fn values(&self, name: &'static str) -> impl Iterator<Item = &str> {
         debug_assert!(SPECS.iter().any(|spec| spec.name == name));
+        self.read.borrow_mut().insert(name);
         self.options.iter().filter(move |(spec, _)| spec.name == name).map(|(_, value)| value.as_str())
+    }
+
+    /// Whether an option asks for its choices. Unlike [`Self::value`], this does not count as honouring it.
+    pub fn asks_for_choices(&self, name: &str) -> bool {
+        self.options.iter().any(|(spec, value)| spec.name == name && value == "?")
+    }
+
+    /// Says which options the action has had no use for. Call it once that is done.
+    pub fn tell_of_unread(&self) {
+        let given =
+            self.options.iter().filter(|(spec, value)| matches!(spec.meaning, Meaning::Read) && value != "?");
+        let names = BTreeSet::from_iter(given.map(|(spec, _)| spec.name).filter(|name| *name != "quiet"));
+        let unread = &names - &self.read.borrow();
+        for name in unread {
+            self.notice(&format!("-{name} changes nothing in this command"));
+        }
     }
 
     /// The last one counts.
@@ -210,6 +234,9 @@ impl CommandLine {
 
     /// The values of the options that start with `prefix`, in order, with the rest of their names.
     pub fn family(&self, prefix: &str) -> impl Iterator<Item = (&str, &str)> {
+        self.read
+            .borrow_mut()
+            .extend(SPECS.iter().map(|spec| spec.name).filter(|name| name.starts_with(prefix)));
         self.options
             .iter()
             .filter_map(move |(spec, value)| Some((spec.name.strip_prefix(prefix)?, value.as_str())))
@@ -304,7 +331,7 @@ mod tests {
             ("-R summary -target-pid 1", "not an option of -report"),
             ("-c hotspots -target-p 1", "target-pid, target-process"),
             ("-c hotspots -duraton 1", "duration"),
-            ("-c hotspots -no-follow-child", "-filter process="),
+            ("-c hotspots -strategy=sh:notrace:trace", "-filter process="),
             ("-r", "needs a value"),
             ("-r x", "no action"),
         ] {

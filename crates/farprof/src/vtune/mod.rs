@@ -6,6 +6,7 @@
 mod analyses;
 mod collect;
 mod grammar;
+mod help;
 mod options;
 mod query;
 mod report;
@@ -40,16 +41,22 @@ pub fn is_meant(arguments: &[OsString]) -> bool {
 
 pub fn run(arguments: &[OsString]) -> Result<ExitCode> {
     let line = CommandLine::parse(arguments.get(1..).unwrap_or_default())?;
+    let status = act(&line)?;
+    line.tell_of_unread();
+    Ok(status)
+}
+
+fn act(line: &CommandLine) -> Result<ExitCode> {
     match line.action {
-        Action::Collect | Action::CollectWith => collect::run(&line),
-        Action::Report => report::run(&line),
-        Action::Finalize => run_own(&line, &["finalize"], results::named(&line)?),
-        Action::Import => results::create(&line, "", |directory| {
-            run_own(&line, &["import", &line.subject], vec![directory])
-        }),
+        Action::Collect | Action::CollectWith => collect::run(line),
+        Action::Report => report::run(line),
+        Action::Finalize => run_own(line, &["finalize"], results::named(line)?),
+        Action::Import => {
+            results::create(line, "", |directory| run_own(line, &["import", &line.subject], vec![directory]))
+        }
         Action::Command => match line.subject.as_str() {
             command @ ("pause" | "resume" | "stop" | "status" | "mark") => {
-                run_own(&line, &["control", command], results::named(&line)?)
+                run_own(line, &["control", command], results::named(line)?)
             }
             other => refuse(format!(
                 "farprof has no command `{other}`\n\
@@ -61,7 +68,7 @@ pub fn run(arguments: &[OsString]) -> Result<ExitCode> {
             Ok(ExitCode::SUCCESS)
         }
         Action::Version => print(&format!("farprof {}\n", env!("CARGO_PKG_VERSION"))),
-        Action::Help => print(&options::help()),
+        Action::Help => print(&help::text(&line.subject)?),
     }
 }
 

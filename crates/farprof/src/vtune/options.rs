@@ -68,7 +68,8 @@ const REPORT: &[Action] = &[Action::Report];
 const NAMING: &[Action] =
     &[Action::Collect, Action::CollectWith, Action::Finalize, Action::Import, Action::Report];
 const ALL_CHILDREN: &str =
-    "Children are always followed. Pick a process in the report, with -filter process=NAME.";
+    "All children are followed, or none. Pick a process in the report, with -filter process=NAME.";
+pub const NO_CHILDREN: &str = ":trace:notrace";
 const NAMED_LIVE: Meaning = Moot("frames are named while they are recorded");
 const NO_RAW_DATA: Meaning = Moot("no raw data is stored");
 
@@ -109,8 +110,8 @@ pub const SPECS: &[Spec] = &[
     switch("start-paused", "", COLLECT, Same("start-paused")),
     valued("resume-after", "", COLLECT, Same("resume-after")),
     valued("app-working-dir", "", COLLECT, Same("cwd")),
-    switch("follow-child", "", COLLECT, Only(&[ON], ALL_CHILDREN)),
-    valued("strategy", "", COLLECT, Only(&[":trace:trace"], ALL_CHILDREN)),
+    switch("follow-child", "", COLLECT, Read),
+    valued("strategy", "", COLLECT, Only(&[":trace:trace", NO_CHILDREN], ALL_CHILDREN)),
     valued("cpu-mask", "", COLLECT, Same("cpu")),
     valued("data-limit", "", COLLECT, NO_RAW_DATA),
     valued("ring-buffer", "", COLLECT, Read),
@@ -141,16 +142,23 @@ pub const SPECS: &[Spec] = &[
     valued("report-knob", "", REPORT, Read),
 ];
 
-pub fn help() -> String {
+/// With an action, it lists only the options of that one.
+pub fn help(action: Option<Action>) -> String {
     let mut text = format!(
         "Usage: farprof -ACTION [-OPTION]... [[--] PROGRAM [ARG]...]\n\n\
-         This is VTune's spelling. `farprof --help` gives farprof's own.\n\n\
+         This is VTune's spelling. `farprof --help` gives farprof's own.\n\
+         `-help ACTION`, `-help collect ANALYSIS` and `-help report NAME` say more of each.\n\n\
          Analyses: {}\nReports:  {}\nKnobs:    {}\n\n",
         super::analyses::names().collect::<Vec<_>>().join(", "),
         super::report::NAMES.join(", "),
         super::analyses::knob_names().collect::<Vec<_>>().join(", "),
     );
-    for spec in SPECS {
+    let belongs = |spec: &&Spec| match (action, spec.meaning) {
+        (None, _) => true,
+        (Some(action), Starts(own)) => action == own,
+        (Some(action), _) => spec.actions.is_empty() || spec.actions.contains(&action),
+    };
+    for spec in SPECS.iter().filter(belongs) {
         let short = if spec.short.is_empty() { String::new() } else { format!("-{}, ", spec.short) };
         let usage = format!("{short}-{}{}", spec.name, if spec.is_switch { "" } else { " VALUE" });
         let meaning = match spec.meaning {

@@ -5,7 +5,9 @@ use farprof_profile::{Filter, Key, LoopMode, Profile, Query, StackMode};
 use farprof_wire::hpc::{EFFECTIVE_TIME, IMBALANCE_TIME, MPI_TIME, RANK, REGION, REGION_TIME, SPIN_TIME};
 use farprof_wire::memory::{ALLOC_BYTES, ALLOC_COUNT, LEAKED_BYTES, PEAK_BYTES};
 use farprof_wire::metrics::{CALLS, CPU_TIME, SAMPLES};
-use farprof_wire::threading::{WAIT_COUNT, WAIT_OBJECT, WAIT_TIME};
+use farprof_wire::threading::{
+    DOMAIN, FRAME, FRAME_COUNT, FRAME_TIME, TASK, TASK_COUNT, TASK_TIME, WAIT_COUNT, WAIT_OBJECT, WAIT_TIME,
+};
 use farprof_wire::{io, latency, polls, system};
 
 use super::analyses::intel_name;
@@ -30,6 +32,8 @@ const KEYS: &[(&str, &str, &str)] = &[
     ("loop", "Loop", "loop"),
     ("cpuid", "Logical Core", "cpu"),
     ("task", "Task Type", "task"),
+    ("task-domain", "Task Domain", DOMAIN),
+    ("frame-domain", "Frame Domain", FRAME),
     ("region", "OpenMP Region", REGION),
     ("rank", "MPI Rank", RANK),
     ("sync-obj", "Sync Object", WAIT_OBJECT),
@@ -70,6 +74,21 @@ const METRICS: &[(&str, &str)] = &[
     (system::INTERRUPT_COUNT, "Interrupt Count"),
 ];
 
+/// These have columns only in a report by one of their keys.
+const SPAN_METRICS: &[(&str, &str, &[&str])] = &[
+    (TASK_TIME, "Task Time", &[TASK, DOMAIN]),
+    (TASK_COUNT, "Task Count", &[TASK, DOMAIN]),
+    (FRAME_TIME, "Frame Time", &[FRAME]),
+    (FRAME_COUNT, "Frame Count", &[FRAME]),
+];
+
+pub fn span_metrics(keys: &[Key], profile: &Profile) -> impl Iterator<Item = String> {
+    let is_wanted = |own: &[&str]| keys.iter().any(|key| own.contains(&key.name()));
+    let wanted =
+        SPAN_METRICS.iter().filter(move |known| is_wanted(known.2) && profile.metric(known.0).is_some());
+    wanted.map(|known| known.0.to_owned())
+}
+
 pub fn key_names() -> impl Iterator<Item = &'static str> + Clone {
     KEYS.iter().map(|key| key.0)
 }
@@ -85,6 +104,9 @@ pub fn key(typed: &str) -> Result<(&'static str, &'static str, Key)> {
 }
 
 pub fn metric_header(metric: &str, profile: &Profile) -> String {
+    if let Some(known) = SPAN_METRICS.iter().find(|known| known.0 == metric) {
+        return known.1.to_owned();
+    }
     match METRICS.iter().find(|known| known.0 == metric) {
         Some(known) => known.1.to_owned(),
         None if is_events(profile) && metric != SAMPLES => {

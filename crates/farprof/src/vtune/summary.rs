@@ -11,7 +11,10 @@ use farprof_wire::io::{IO_BYTES, IO_COUNT, IO_OBJECT, IO_OP, IO_TIME};
 use farprof_wire::memory::{ALLOC_COUNT, LEAKED_BYTES, PEAK_BYTES};
 use farprof_wire::metrics::CPU_TIME;
 use farprof_wire::system::{INTERRUPT, INTERRUPT_COUNT, INTERRUPT_TIME};
-use farprof_wire::threading::{WAIT_COUNT, WAIT_KIND, WAIT_OBJECT, WAIT_TIME};
+use farprof_wire::threading::{
+    FRAME, FRAME_COUNT, FRAME_TIME, TASK, TASK_COUNT, TASK_TIME, WAIT_COUNT, WAIT_KIND, WAIT_OBJECT,
+    WAIT_TIME,
+};
 use farprof_wire::{Metric, Unit};
 
 use super::query::{key, metric_header, metrics};
@@ -202,6 +205,29 @@ impl Summary {
             if let Some(table) = table(metrics, &keys)? {
                 let headers: Vec<_> = headers.iter().map(String::as_str).collect();
                 self.top(title, &headers, &table, facts, |keys, own| [keys, own].concat());
+            }
+        }
+        let spans = [
+            (
+                "Top Tasks",
+                TASK,
+                [TASK_TIME, TASK_COUNT],
+                ["Task Type", "Task Time", "Task Count", "Average Task Time"],
+            ),
+            (
+                "Top Frames",
+                FRAME,
+                [FRAME_TIME, FRAME_COUNT],
+                ["Frame Domain", "Frame Time", "Frame Count", "Average Frame Time"],
+            ),
+        ];
+        for (title, key, metrics, headers) in spans {
+            if let Some(table) = table(&metrics, &[Key::named(key)])? {
+                self.top(title, &headers, &table, facts, |keys, own| {
+                    let [time, count] = [0, 1].map(|place| own[place].number().unwrap_or(0.0));
+                    let mean = Cell::Amount(Unit::Nanoseconds, (time / count.max(1.0)) as i128);
+                    [&keys[..1], &own, &[mean]].concat()
+                });
             }
         }
         let keys = [WAIT_KIND, WAIT_OBJECT].into_iter().filter(|key| profile.keys().contains(key));

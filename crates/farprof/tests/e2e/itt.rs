@@ -36,6 +36,49 @@ fn tasks_frames_and_thread_names_reach_the_profile() {
 }
 
 #[test]
+fn domains_frames_and_counters_reach_both_spellings() {
+    let host = collect(&SshTarget::start(), &[], "domains");
+    let tasks = report(&host, "hotspots --group-by domain --filter task=decode");
+    for (domain, milliseconds) in [("audio", 50.0), ("video", 150.0)] {
+        assert_within(0.25, domain, sum(&tasks, "domain", domain, "cpu-time"), milliseconds * MILLISECOND);
+        assert_eq!(sum(&tasks, "domain", domain, "task-count"), 1.0);
+    }
+    let frames = report(&host, "hotspots --group-by frame");
+    assert_within(
+        0.25,
+        "another thread's time in the frame",
+        sum(&frames, "frame", "screen", "cpu-time"),
+        100.0 * MILLISECOND,
+    );
+
+    let summary = host.run(&["report"]).success().stdout;
+    let has_row = |value: &str, name: &str| {
+        summary.lines().any(|line| line.trim().starts_with(value) && line.ends_with(name))
+    };
+    assert!(has_row("7 ", "itt:video.queue") && has_row("900 ", "itt:video.queue"), "{summary}");
+    assert!(
+        has_row("-0.25", "itt:loss") && summary.contains("does not record: __itt_histogram_submit."),
+        "{summary}"
+    );
+
+    let vtune = |options: &[&str]| host.run(&[&["-format", "csv", "-R"], options].concat()).success().stdout;
+    let by_domain = vtune(&["hotspots", "-group-by", "task-domain,task"]);
+    assert!(
+        by_domain.starts_with("Task Domain\tTask Type\tCPU Time\tTask Time\tTask Count\nvideo\tdecode\t"),
+        "{by_domain}"
+    );
+    assert!(
+        vtune(&["hotspots", "-group-by", "frame-domain"])
+            .starts_with("Frame Domain\tCPU Time\tFrame Time\tFrame Count\n")
+    );
+    let summary = vtune(&["summary"]);
+    assert!(
+        ["Top Tasks", "Top Frames", "itt:video.queue"].iter().all(|part| summary.contains(part)),
+        "{summary}"
+    );
+}
+
+#[test]
 fn samples_have_their_task_whatever_takes_them() {
     let without_perf = SshTarget::builder().refusing(&[(libc::SYS_perf_event_open, libc::EPERM)]).start();
     let tasks = report(&collect(&without_perf, &[], "tasks"), "hotspots --group-by task");

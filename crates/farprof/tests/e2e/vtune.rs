@@ -169,7 +169,9 @@ fn what_cannot_be_honoured_is_refused_with_an_alternative() {
     for (line, phrase) in [
         ("-collect uarch-exploration -- true", "performance-snapshot"),
         ("-collect hotpots -- true", "Cannot find analysis type"),
-        ("-collect hotspots -knob analyze-loops=true -- true", "-source-object"),
+        ("-collect hotspots -knob analyze-openmp=true -- true", "hpc-performance"),
+        ("-collect threading -knob event-config=A -- true", "runsa"),
+        ("-help collect hotpots", "Cannot find analysis type"),
         ("-collect hotspots -target-pid x", "--pid"),
         ("-collect hotspots", "-duration"),
         ("-R hotspots -column 'Spin Time'", "It has: Function, CPU Time"),
@@ -179,6 +181,60 @@ fn what_cannot_be_honoured_is_refused_with_an_alternative() {
         run(&host, line).failure(2, &[phrase]);
     }
     assert_eq!(fs::read_dir(host.directory()).unwrap().count(), 1);
+}
+
+#[test]
+fn what_changes_nothing_is_said() {
+    let host = host();
+    save(&host, "r000hs", &[("main", 1)]);
+    for (line, option) in [
+        ("-R summary -group-by module", "-group-by"),
+        ("-R summary -report-knob bin-count=4", "-report-knob bin-count=4"),
+        ("-R top-down -sort-desc time", "-sort-desc"),
+        ("-R hotspots -report-knob show-issues=false", "-report-knob"),
+        ("-R hotspots -csv-delimiter comma", "-csv-delimiter"),
+        ("-R hotspots -format csv -report-width 80", "-report-width"),
+        ("-collect memory-consumption -knob sampling-mode=hw -- true", "-knob sampling-mode"),
+    ] {
+        let said = run(&host, line).success().stderr;
+        assert!(said.contains(&format!("{option} changes nothing")), "{line}: {said}");
+    }
+    let line = "-R hotspots -r r000hs -group-by module -format csv -csv-delimiter comma -S time -limit 1";
+    assert_eq!(run(&host, line).success().stderr, "");
+}
+
+#[test]
+fn each_analysis_and_report_has_its_help() {
+    let help = |line| run(&host(), line).success().stdout;
+    let (hotspots, hpc) = (help("-help collect hotspots"), help("-collect hpc -help"));
+    assert!(hotspots.contains("collection-detail") && !hotspots.contains("analyze-openmp"), "{hotspots}");
+    assert!(
+        hpc.contains("MPI") && hpc.contains("analyze-openmp") && !hpc.contains("collection-detail"),
+        "{hpc}"
+    );
+    let report = help("-help report top-down");
+    assert!(
+        report.contains("call tree") && report.contains("-group-by") && !report.contains("-target-pid"),
+        "{report}"
+    );
+    assert!(help("collect --help").contains("sample-bytes"));
+}
+
+#[test]
+fn children_can_be_left_out() {
+    let burn = "i=0; while [ $i -lt 100000 ]; do i=$((i+1)); done";
+    let script = format!("{burn}; ({burn}); sh -c '{burn}'; true");
+    for (analysis, option, processes) in [
+        ("hotspots", "-follow-child", 3),
+        ("hotspots", "-no-follow-child", 1),
+        ("threading", "-strategy=:trace:notrace", 1),
+    ] {
+        let host = host();
+        host.run(&["-collect", analysis, option, "--", "sh", "-c", &script]).success();
+        let table = run(&host, "-R hotspots -group-by process-id -format csv").success().stdout;
+        assert_eq!(table.lines().count() - 1, processes, "{table}");
+        assert!(host.folded(&["--metric", "cpu-time"]).share("[unsampled]") < 0.4);
+    }
 }
 
 #[test]

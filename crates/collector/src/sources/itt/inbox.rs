@@ -1,16 +1,19 @@
 //! Reads the lanes of the ITT library. No word in them is trusted.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use farprof_shm::itt::{MAX_DEPTH, Request, Span, kind, parts};
+use farprof_shm::itt::{IGNORED, MAX_DEPTH, Request, Span, kind, parts};
 use farprof_shm::{Reader, Record, Shared, kernel};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::counters::{Counters, Reading};
+use super::domains::{Domains, Frames};
 use super::spans::{Pairing, Rows, ThreadSpans};
 use crate::budget::overhead::Allowance;
 use crate::preloaded::Waker;
-use crate::sink::Tasked;
+use crate::sink::{DOMAIN_MARK, Tasked};
 use farprof_sys::clock::{Monotonic, RunClock};
 
 const MAX_NAME_BYTES_IN_ALL: usize = 64 << 20;
@@ -52,6 +55,12 @@ pub struct News {
     pub has_foreign_threads: bool,
     /// The processes that have had a lane.
     pub joined: FxHashSet<u32>,
+    pub counters: Counters,
+    pub has_lost_counters: bool,
+    pub frames: Frames,
+    domains: Domains,
+    /// The functions that were called, and record nothing.
+    pub ignored: BTreeSet<&'static str>,
     names: FxHashMap<u32, Arc<str>>,
     name_bytes: usize,
     stray_ends: Vec<StrayEnd>,
@@ -97,7 +106,15 @@ impl Inbox {
     }
 
     pub fn name(&self, id: u32) -> Arc<str> {
-        self.news.names.get(&id).cloned().unwrap_or_else(|| "[unknown]".into())
+        self.news.names.get(&self.news.domains.parts(id).0).cloned().unwrap_or_else(|| "[unknown]".into())
+    }
+
+    /// A task's name with its domain, as [`crate::sink::Sink::labels`] takes them.
+    pub fn label(&self, id: u32) -> Arc<str> {
+        match self.news.domains.parts(id) {
+            (name, Some(domain)) => format!("{}{DOMAIN_MARK}{}", self.name(name), self.name(domain)).into(),
+            (name, None) => self.name(name),
+        }
     }
 
     /// Takes in all that has been written.
@@ -156,6 +173,7 @@ impl Inbox {
             let keyed = || Span::ALL.get(detail as usize).map(|span| Pairing::Key(*span, record.word(1)));
             match (record.kind, &mut lane.thread) {
                 (kind::BEGIN_NESTED, Some(thread)) => {
+                    let name = news.domains.id(name, record.word(1) as u32);
                     thread.begin(Pairing::Depth(detail.min(MAX_DEPTH)), name, time, rows)
                 }
                 (kind::END_NESTED, Some(thread)) => {
@@ -163,10 +181,21 @@ impl Inbox {
                 }
                 (kind::BEGIN, Some(thread)) => {
                     if let Some(pairing) = keyed() {
+                        let (mut name, domain) = (name, record.word(2) as u32);
+                        match pairing {
+                            Pairing::Key(Span::Frame, _) if domain == 0 => {}
+                            Pairing::Key(Span::Frame, key) => {
+                                news.frames.begin(thread.pid, key, domain, time)
+                            }
+                            _ => name = news.domains.id(name, domain),
+                        }
                         thread.begin(pairing, name, time, rows);
                     }
                 }
                 (kind::END, Some(thread)) => {
+                    if let Some(Pairing::Key(Span::Frame, key)) = keyed() {
+                        news.frames.end(thread.pid, key, time);
+                    }
                     let stray = keyed()
                         .filter(|pairing| !thread.end(*pairing, time, rows) && detail != Span::Event as u32);
                     news.stray_ends.extend(stray.map(|pairing| StrayEnd {
@@ -190,6 +219,12 @@ impl Inbox {
                     news.thread_names.retain(|named| named.1 != thread.tid);
                     news.thread_names.push((thread.pid, thread.tid, name));
                 }
+                (kind::COUNTER, Some(thread)) => {
+                    let reading =
+                        Reading { pid: thread.pid, name, time, value: f64::from_bits(record.word(1)) };
+                    news.has_lost_counters |= !news.counters.update(reading, detail != 0);
+                }
+                (kind::IGNORED, _) => news.ignored.extend(IGNORED.get(detail as usize)),
                 (kind::NAME, _) => news.define(name, record),
                 (kind::MARK, _) if news.marks_in_all < MAX_MARKS => {
                     news.marks_in_all += 1;
@@ -212,7 +247,14 @@ impl Inbox {
             self.read();
         }
         let name = self.lanes[*self.lanes_by_tid.get(&tid)?].thread.as_ref()?.task_at(time)?;
-        Some(self.name(name))
+        Some(self.label(name))
+    }
+
+    pub fn frame_at(&mut self, pid: u32, time: u64) -> Option<Arc<str>> {
+        if time >= self.read_until {
+            self.read();
+        }
+        self.news.frames.at(pid, time).map(|domain| self.name(domain))
     }
 
     /// `reading` is of the thread's own monotonic clock.
@@ -267,6 +309,7 @@ impl Inbox {
 
     /// No sample from before `time` is still to come.
     pub fn forget_before(&mut self, time: u64) {
+        self.news.frames.forget_before(time);
         for (number, lane) in self.lanes.iter_mut().enumerate() {
             if let Some(thread) = &mut lane.thread {
                 thread.forget_before(time, MAX_CHANGES);

@@ -2,9 +2,12 @@
 //!
 //! A thread of its own empties the lanes, so that the program never waits for the main loop.
 
+mod counters;
+mod domains;
 mod inbox;
 mod spans;
 
+use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -15,8 +18,11 @@ use farprof_shm::itt::{Request, VARIABLE};
 use farprof_shm::{Backoff, Shared, kernel};
 
 use farprof_wire::latency::SpanSpec;
-use farprof_wire::threading::{FRAME, TASK};
-use farprof_wire::{Doubt, Frame, Metric, Note, Record, Series, SeriesId, StackEnd, UNKNOWN_CPU, Unit};
+use farprof_wire::threading::{COUNTER_PREFIX, FRAME, TASK};
+use farprof_wire::{
+    Aggregation, Counter, Doubt, Frame, Gauge, Metric, Note, Record, Series, SeriesId, StackEnd, UNKNOWN_CPU,
+    Unit,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::inbox::Inbox;
@@ -73,6 +79,10 @@ impl Segment {
 impl TaskFinder for Segment {
     fn task_at(&self, tid: u32, time: u64) -> Option<Arc<str>> {
         if self.shared.lanes_used() == 0 { None } else { self.inbox().task_at(tid, time) }
+    }
+
+    fn frame_at(&self, pid: u32, time: u64) -> Option<Arc<str>> {
+        if self.shared.lanes_used() == 0 { None } else { self.inbox().frame_at(pid, time) }
     }
 
     fn task_at_own_time(&self, tid: u32, reading: u64) -> Option<Arc<str>> {
@@ -176,6 +186,28 @@ impl Itt {
         }
     }
 
+    /// Gives each counter's last value, of all processes together, and names the calls that had no effect.
+    fn conclude(&self, sink: &mut Sink) {
+        let inbox = self.segment.inbox();
+        let mut values = BTreeMap::<Arc<str>, f64>::new();
+        for last in inbox.news.counters.values() {
+            *values.entry(inbox.name(last.name)).or_default() += last.value;
+        }
+        for (name, value) in values {
+            let name = format!("{COUNTER_PREFIX}{name}");
+            sink.run_record(Record::Counter(Counter { name, unit: String::new(), value: Ok(value) }));
+        }
+        if inbox.news.has_lost_counters {
+            sink.warn_of_detail(
+                "Some ITT counters are left out: there were over 1,000, or a value was not finite.".into(),
+            );
+        }
+        if !inbox.news.ignored.is_empty() {
+            let names = Vec::from_iter(inbox.news.ignored.iter().copied()).join(", ");
+            sink.explain(format!("The program calls ITT functions that farprof does not record: {names}."));
+        }
+    }
+
     fn write(&mut self, time: u64, age: u64, sink: &mut Sink) {
         let mut inbox = self.segment.inbox();
         inbox.settle(time, age);
@@ -196,7 +228,17 @@ impl Itt {
         for (time, name) in marks {
             sink.run_record(Record::Mark { time, name: inbox.name(name).to_string() });
         }
-        let names: Vec<_> = rows.iter().map(|row| inbox.name(row.name)).collect();
+        for reading in inbox.news.counters.take(time) {
+            let metric = Metric::new(&format!("{COUNTER_PREFIX}{}", inbox.name(reading.name)), Unit::Count);
+            let metric = Metric { aggregation: Aggregation::Level, ..metric };
+            sink.gauge(Gauge {
+                metric,
+                pid: reading.pid,
+                time: reading.time,
+                value: reading.value.round() as u64,
+            });
+        }
+        let names: Vec<_> = rows.iter().map(|row| inbox.label(row.name)).collect();
         drop(inbox);
 
         for (row, name) in rows.into_iter().zip(names) {
@@ -288,6 +330,7 @@ impl Source for Itt {
     fn finish(&mut self, end: End, cx: &mut Context) {
         self.detach();
         self.write(end.time, 0, cx.sink);
+        self.conclude(cx.sink);
         self.warn_of_losses(end.time.saturating_sub(1), cx.sink);
     }
 }

@@ -33,7 +33,7 @@ pub fn run(line: &CommandLine) -> Result<ExitCode> {
             "farprof cannot lay out VTune's {name} report\nThe nearest is `farprof report timeline --format csv`."
         ));
     }
-    if ["group-by", "filter"].into_iter().any(|option| line.value(option) == Some("?")) {
+    if ["group-by", "filter"].into_iter().any(|option| line.asks_for_choices(option)) {
         return print(&query::key_names().flat_map(|key| [key, "\n"]).collect::<String>());
     }
     for option in
@@ -57,7 +57,18 @@ pub fn run(line: &CommandLine) -> Result<ExitCode> {
                     "-loop-mode changes nothing in the summary: give it to -report hotspots or top-down",
                 );
             }
-            let issues = !line.values("report-knob").any(|knob| knob == "show-issues=false");
+            let mut issues = true;
+            for knob in line.values("report-knob") {
+                match knob {
+                    "show-issues=true" | "show-issues=false" => issues = knob.ends_with("true"),
+                    _ => line.notice(&format!(
+                        "-report-knob {knob} changes nothing: the summary has only show-issues"
+                    )),
+                }
+            }
+            if line.value("show-as").is_some() {
+                line.notice("-show-as changes nothing in the summary");
+            }
             let summary = summary::of(report.profile, &report.query, issues)?;
             write_output(output, |out| Ok(summary.write(&style, out)?))?;
             return Ok(ExitCode::SUCCESS);
@@ -106,6 +117,10 @@ fn style(line: &CommandLine) -> Result<Style> {
         },
     };
     let delimiter = match &*line.value("format").unwrap_or("text").to_lowercase() {
+        "text" if line.value("csv-delimiter").is_some() => {
+            line.notice("-csv-delimiter changes nothing without -format csv");
+            None
+        }
         "text" => None,
         "csv" => Some(delimiter),
         other => {
@@ -114,7 +129,8 @@ fn style(line: &CommandLine) -> Result<Style> {
             ));
         }
     };
-    Ok(Style { delimiter, width: line.number("report-width")?.filter(|width| *width > 0) })
+    let width = if delimiter.is_none() { line.number("report-width")? } else { None };
+    Ok(Style { delimiter, width: width.filter(|width| *width > 0) })
 }
 
 fn columns(sheet: &Sheet, part: &str) -> Result<Vec<usize>> {
@@ -184,6 +200,7 @@ impl Report<'_> {
     fn own_rows(&self, keys: Vec<Key>) -> Result<Table> {
         let place = keys.iter().position(|key| *key == Key::Function);
         let mut query = self.query.clone();
+        query.metrics.extend(query::span_metrics(&keys, self.profile));
         let on_leaf: Vec<Filter> =
             query.filters.extract_if(.., |filter| filter.key == Key::Function).collect();
         if place.is_none() && !on_leaf.is_empty() {
