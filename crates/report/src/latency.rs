@@ -82,8 +82,7 @@ impl<'a> Findings<'a> {
             let about = if latency.estimate { "~" } else { "" };
             let time =
                 |time: Option<u64>| time.map(|time| format!("{about}{}", duration(time))).unwrap_or_default();
-            let spans =
-                format!("{about}{}{}", if latency.lower_bound { "≥" } else { "" }, count(latency.count));
+            let spans = format!("{}{}", if latency.lower_bound { "≥" } else { about }, count(latency.count));
             let times = [latency.p50, latency.p90, latency.p99, latency.p999, latency.max].map(time);
             grid.push([spans].into_iter().chain(times).collect(), vec![latency.span.clone()]);
         }

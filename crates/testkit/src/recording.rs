@@ -171,6 +171,16 @@ impl Recording {
         std::fs::write(path, Self::result_of([&*self.end(ProgramEnd::Exited(0))])).unwrap();
     }
 
+    /// Adds a sample of any series, with the stack, thread and time of `taken`.
+    pub fn add_to(&mut self, series: SeriesId, taken: &Taken, labels: &[(&str, &str)], values: &[u64]) {
+        let frames: Vec<_> = taken.frames.iter().map(|text| self.frame(text)).collect();
+        let labels: Vec<_> = labels.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
+        let (stack, labels) = (self.writer.stack(taken.end, &frames), self.writer.labels(&labels));
+        let (thread, &Taken { time, cpu, inferred_frames, .. }) = (self.thread(taken.thread), taken);
+        self.writer.sample(series, Sample { time, thread, cpu, stack, labels, inferred_frames }, values);
+        self.now = self.now.max(time + 1);
+    }
+
     fn thread(&mut self, name: &str) -> ThreadId {
         let thread =
             Thread { process: self.process, tid: 100 + self.threads.len() as u32, name: name.into() };

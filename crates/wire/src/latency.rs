@@ -10,8 +10,11 @@ use crate::{Metric, Role, Unit};
 pub const SINGLE_SPANS: &str = "spans";
 /// Each sample adds up spans of one thread and one [`length_class`], at the start of one of them.
 pub const SUMMED_SPANS: &str = "summed spans";
-/// Each sample stands for a time in which spans were not timed. Its first value estimates their number.
+/// Each sample stands for a time in which spans were only sampled. Its first value estimates how many were
+/// not timed, or is zero if that cannot be told. Its values are [`untimed_metrics`].
 pub const UNTIMED_SPANS: &str = "untimed spans";
+/// The same, for a time in which an unknown number of spans was missed.
+pub const MISSED_SPANS: &str = "missed spans";
 /// Of `span-time`: each sample is a wait inside a span, at its own time.
 pub const SPAN_WAITS: &str = "waits in spans";
 /// Of `span-time`: each sample is some of the running time of the span that it falls in.

@@ -163,7 +163,7 @@ fn spans_that_are_too_frequent_are_sampled() {
     let (row, calls) = (&report(&host, "latency")["rows"][0], measured(&outcome.stdout)["calls"]);
     assert!(outcome.stderr.contains("Spans were sampled"), "{}", outcome.stderr);
     assert!((100.0..0.8 * calls).contains(&number(&row["timed"])), "{calls} calls: {row}");
-    assert!(row["estimate"] == true || row["lower-bound"] == true, "{row}");
+    assert!(row["estimate"] == true, "{row}");
 }
 
 /// On AMD's processors, a breakpoint in the loop's line would make it many times as slow.

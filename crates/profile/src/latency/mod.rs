@@ -31,9 +31,9 @@ pub struct Latency {
     /// With the estimate of those that were not timed.
     pub count: u64,
     pub timed: u64,
-    /// Only a sample of the spans was timed, and `count` is an estimate.
+    /// Only a sample of the spans was timed, so all the figures are estimates.
     pub estimate: bool,
-    /// An unknown number of spans was not timed.
+    /// `count` lacks an unknown number of spans.
     pub lower_bound: bool,
     pub mean: Option<u64>,
     pub p50: Option<u64>,
@@ -63,6 +63,7 @@ struct Tally {
     max: u64,
     untimed: u64,
     has_untimed: bool,
+    is_sampled: bool,
 }
 
 fn label<'a>(labels: &'a [(String, String)], key: &str) -> Option<&'a str> {
@@ -90,7 +91,7 @@ impl Latency {
             span,
             count: timed.saturating_add(tally.untimed),
             timed,
-            estimate: tally.untimed > 0,
+            estimate: tally.is_sampled,
             lower_bound: tally.has_untimed && tally.untimed == 0,
             mean: time.checked_div(timed),
             p50: percentile(500),
@@ -159,7 +160,8 @@ impl Profile {
                     let Some(span) = label(labels, SPAN) else { continue };
                     let (tally, first, count) =
                         (tallies.entry(span).or_default(), first.get(row), counts.get(row));
-                    if series.name == UNTIMED_SPANS {
+                    if [UNTIMED_SPANS, MISSED_SPANS].contains(&&*series.name) {
+                        tally.is_sampled |= series.name == UNTIMED_SPANS;
                         tally.has_untimed = true;
                         add(&mut tally.untimed, first);
                     } else if let Some(from) = slow::length_of(labels).filter(|_| count > 0) {

@@ -4,6 +4,7 @@ mod concurrency;
 mod diff;
 mod files;
 mod filters;
+mod latency;
 mod levels;
 mod model;
 mod stacks;

@@ -24,7 +24,7 @@ impl Spans {
             if is_missed || estimates.is_some() {
                 self.writer.write_untimed(
                     kind,
-                    estimates.as_ref().map_or(0, |estimates| estimates[kind]),
+                    estimates.as_ref().map(|estimates| estimates[kind]),
                     at,
                     sink,
                 );

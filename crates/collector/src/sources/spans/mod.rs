@@ -258,7 +258,7 @@ impl Spans {
         }
         for kind in (0..self.specs.len()).filter(|kind| tasks.has_lost && is_task(&self.specs[*kind])) {
             let at = self.somewhere(sink);
-            self.writer.write_untimed(kind, 0, at, sink);
+            self.writer.write_untimed(kind, None, at, sink);
         }
     }
 

@@ -90,11 +90,12 @@ impl SpanWriter {
         sink.labels(&[(SPAN.to_owned(), self.names[kind].clone())])
     }
 
-    /// Says that some spans of this kind were not timed, and about how many if that is known.
-    pub fn write_untimed(&self, kind: usize, estimate: u64, at: (ThreadId, u64), sink: &mut Sink) {
-        let series = Series { name: UNTIMED_SPANS.to_owned(), metrics: untimed_metrics(), spans: false };
+    /// Says that some spans of this kind were not timed. With an estimate, that was by sampling.
+    pub fn write_untimed(&self, kind: usize, estimate: Option<u64>, at: (ThreadId, u64), sink: &mut Sink) {
+        let name = if estimate.is_some() { UNTIMED_SPANS } else { MISSED_SPANS };
+        let series = Series { name: name.to_owned(), metrics: untimed_metrics(), spans: false };
         let (series, labels) = (sink.add_series(series), self.kind_labels(kind, sink));
-        self.write_count(series, labels, at, &[estimate, 0, 1, 1], sink);
+        self.write_count(series, labels, at, &[estimate.unwrap_or(0), 0, 1, 1], sink);
     }
 
     /// Gives each kind a row in this segment, so that reports list those that have no span too.
