@@ -75,7 +75,7 @@ impl Allowance {
     /// Nanoseconds that a thread spends on one hardware breakpoint: 2%, and it can have four.
     pub const BREAKPOINT: Self = Self::new(SECOND / 50, 5 * MILLISECOND);
     /// Nanoseconds in the probes of spans, for each second of the program's time. A short program is timed whole.
-    pub const SPAN_PROBES: Self = Self::new(SECOND / 10, 60 * MILLISECOND);
+    pub const SPAN_PROBES: Self = Self::new(SECOND / 10, 40 * MILLISECOND);
     /// Short ITT spans that get a row each.
     pub const SINGLE_SPANS: Self = Self::new(10_000, 20_000);
     /// The first stack of each place that makes I/O. Each takes the thread up to 10 µs.

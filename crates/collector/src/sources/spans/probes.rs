@@ -37,8 +37,8 @@ const HOT_SAMPLES: u64 = 5;
 const HOT_SHARE: u64 = 20;
 /// What a uprobe's hit is taken to cost where there is no breakpoint to measure. It takes one trap or two.
 const UPROBE_HIT_NS: u64 = 5000;
-/// What writing a hit's record adds to its trap.
-const RECORD_NS: u64 = 500;
+/// A hit that writes a record, in a real program, beside one that is only counted: 4.9 against 3.6 µs.
+const RECORDED_HIT_PERCENT: u64 = 135;
 
 /// A watched instruction in a process.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -149,7 +149,7 @@ impl Probes {
     }
 
     pub fn hit_ns(&self) -> u64 {
-        RECORD_NS + self.breakpoints.map_or(UPROBE_HIT_NS, |breakpoints| breakpoints.hit_ns)
+        self.breakpoints.map_or(UPROBE_HIT_NS, |breakpoints| breakpoints.hit_ns * RECORDED_HIT_PERCENT / 100)
     }
 
     /// Whether the program still takes the traps of uprobes that are being closed.

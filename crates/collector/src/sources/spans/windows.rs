@@ -14,7 +14,7 @@ const TO_OPEN: Range<u64> = 5 * MILLISECOND..15 * MILLISECOND;
 pub const MAX_OVERRUN: u64 = SECOND;
 /// With less of a window left to the program itself, a small error in the cost of a hit would be a
 /// large one in the program's pace.
-const LEAST_OWN_SHARE: f64 = 0.25;
+const LEAST_OWN_SHARE: f64 = 0.35;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum State {
