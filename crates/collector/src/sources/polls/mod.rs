@@ -2,7 +2,7 @@
 //!
 //! A polling thread is always running, so its CPU time says nothing of its load. A trap would not do:
 //! packets pile up while it is taken, and the next polls are then full. So a few instructions count the
-//! polls, in windows that take a quarter of the time.
+//! polls, in windows that take a twentieth of the time.
 
 mod dpdk;
 mod room;
@@ -25,9 +25,10 @@ use crate::sink::Sink;
 use crate::source::{Context, End, Setup, Source};
 use crate::{MILLISECOND, SECOND};
 
-/// Their lengths vary, so as not to keep step with the traffic.
-const WINDOW: Range<u64> = MILLISECOND..3 * MILLISECOND;
-const GAP: Range<u64> = 3 * MILLISECOND..9 * MILLISECOND;
+/// The callback made a loop of little but empty polls 36% slower while it was on. The lengths vary, so as
+/// not to keep step with the traffic.
+const WINDOW: Range<u64> = MILLISECOND / 4..3 * MILLISECOND / 4;
+const GAP: Range<u64> = 6 * MILLISECOND..14 * MILLISECOND;
 const WRITE_INTERVAL: u64 = 200 * MILLISECOND;
 const SCAN_INTERVAL: u64 = 100 * MILLISECOND;
 /// A process that has not started DPDK this long after we first saw it is left alone.

@@ -3,6 +3,7 @@
 use farprof_wire::latency::SpanSpec;
 use farprof_wire::{Doubt, Note};
 
+use super::sites::MAX_FUNCTIONS;
 use super::{Spans, is_task};
 use crate::sink::Sink;
 
@@ -39,9 +40,15 @@ impl Spans {
         }
     }
 
-    /// The cause and the next step, if no file had the span.
+    /// The cause and the next step, if the span was not found.
     pub(super) fn absence(&self, kind: usize) -> Option<(String, String)> {
-        let probes = self.probes.as_ref().filter(|probes| !probes.found[kind])?;
+        let probes = self.probes.as_ref()?;
+        if probes.finder.too_broad.contains(&kind) {
+            let cause = format!("{} matches over {MAX_FUNCTIONS} functions in one file", self.specs[kind]);
+            return Some((cause, "Name one, or their caller.".to_owned()));
+        } else if probes.found[kind] {
+            return None;
+        }
         let mut others = probes.finder.other_probes.clone();
         others.sort_unstable();
         others.dedup();
@@ -70,7 +77,7 @@ impl Spans {
                 Doubt::Totals
             };
             if let Some((cause, step)) = self.absence(kind) {
-                sink.note(Note { doubt, text: format!("Nothing was timed for {spec}: {cause}. {step}") });
+                sink.note(Note { doubt, text: format!("Not timed: {cause}. {step}") });
             } else if count == 0 && abandoned == 0 && open == 0 {
                 let hint = if matches!(spec, SpanSpec::Function(_)) {
                     " Calls that were inlined are not seen."

@@ -15,6 +15,8 @@ use crate::functions::NamedFunctions;
 
 /// A function may go on in this many others: its cold part, and those that it jumps to in place of a call.
 const MAX_PIECES: usize = 16;
+/// The most functions in one file that a name may match, as a template's instances do.
+pub const MAX_FUNCTIONS: usize = 16;
 
 /// What a hit at some instruction means.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -55,6 +57,8 @@ pub struct Finder {
     function_spans: Vec<(usize, Option<Role>)>,
     /// Of the providers that were asked for, to tell the user if the wanted ones are not there.
     pub other_probes: Vec<String>,
+    /// The spans whose name matched too many functions in some file.
+    pub too_broad: Vec<usize>,
 }
 
 impl Finder {
@@ -71,7 +75,13 @@ impl Finder {
             SpanSpec::Usdt { .. } | SpanSpec::Itt(_) => Vec::new(),
         });
         let (function_spans, names): (_, Vec<_>) = named.unzip();
-        Self { specs, functions: NamedFunctions::new(&names, plan), function_spans, other_probes: Vec::new() }
+        Self {
+            specs,
+            functions: NamedFunctions::new(&names, plan),
+            function_spans,
+            other_probes: Vec::new(),
+            too_broad: Vec::new(),
+        }
     }
 
     /// `pid` is a process that has the module.
@@ -82,7 +92,14 @@ impl Finder {
         let mut found = self.probes(elf);
         if !self.functions.is_empty() {
             let symbols = self.functions.symbols(pid, elf, &module.definition.path);
-            for named in self.functions.find(&symbols, false) {
+            let mut all = self.functions.find(&symbols, false);
+            for (asked, (span, _)) in self.function_spans.iter().enumerate() {
+                if all.iter().filter(|named| named.asked == asked).count() > MAX_FUNCTIONS {
+                    all.retain(|named| named.asked != asked);
+                    self.too_broad.push(*span);
+                }
+            }
+            for named in all {
                 let (entry, tables) = (named.entry, module.tables());
                 let is_go = tables.and_then(|tables| tables.go()?.function(entry.0)).is_some();
                 let (span, role) = self.function_spans[named.asked];
