@@ -7,10 +7,10 @@ use crate::{Error, Place, Profile, Result};
 
 /// Where packages put shared libraries, and interpreters their modules. Programs there are still programs.
 const LIBRARY_DIRECTORIES: [&str; 5] = ["/lib", "/usr/lib", "/nix/store/", "/opt/intel/", "/usr/local/cuda"];
-const PACKAGE_DIRECTORIES: [&str; 4] =
-    ["/site-packages/", "/dist-packages/", "/node_modules/", "/lib/python"];
+const PACKAGE_DIRECTORIES: [&str; 6] =
+    ["/site-packages/", "/dist-packages/", "/node_modules/", "/lib/python", "/gems/", "/lib/ruby/"];
 /// The runtimes of compilers and the like, wherever they are installed.
-const LIBRARY_MODULES: [&str; 23] = [
+const LIBRARY_MODULES: [&str; 27] = [
     "ld-",
     "libc.so",
     "libc-2.",
@@ -34,10 +34,14 @@ const LIBRARY_MODULES: [&str; 23] = [
     "libjemalloc",
     "libtcmalloc",
     "[vdso]",
+    "libnode.",
+    "libruby",
+    "node:",
+    "<internal:",
 ];
 /// Standard libraries that are compiled into the program.
 const LIBRARY_FILES: [&str; 4] = ["/usr/include/", "/include/c++/", "/rustc/", "/rust/deps/"];
-const LIBRARY_FUNCTIONS: [&str; 10] = [
+const LIBRARY_FUNCTIONS: [&str; 13] = [
     "std::",
     "alloc::",
     "core::",
@@ -48,6 +52,9 @@ const LIBRARY_FUNCTIONS: [&str; 10] = [
     "__rdl_",
     "__libc_",
     "runtime.",
+    "v8::",
+    "node::",
+    "[unknown ",
 ];
 
 /// Which frames of a stack are shown. A hidden frame's weight goes to its nearest caller that is shown,

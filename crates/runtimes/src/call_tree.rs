@@ -160,14 +160,15 @@ impl<C> CallTree<C> {
         let fresh = Reads::default();
         let reads = if reads.generation == self.generation { reads } else { &fresh };
         let mut outer = Call { code: None, place: 0, depth: 0 };
-        let fill_one = |anchor: &Anchor<C>| {
+        let fill_one = |(index, anchor): (usize, &Anchor<C>)| {
+            let is_leaf = index + 1 == anchors.len();
             let (inner, is_findable) = match anchor {
                 Anchor::Known(call) => (call.clone(), true),
                 Anchor::AnyCode(depth) => (Call { code: None, place: 0, depth: *depth }, true),
                 Anchor::NewCode(depth) => (Call { code: None, place: 0, depth: *depth }, false),
             };
             let mut slacks = [0, INSTRUCTION_BYTES].into_iter().filter(|_| is_findable);
-            let found = slacks.find_map(|slack| self.best_fit(reads, &outer, &inner, slack, time));
+            let found = slacks.find_map(|slack| self.best_fit(reads, &outer, &inner, is_leaf, slack, time));
             let mut steps = Vec::new();
             let mut leaf = inner.clone();
             if let Some(node) = found.map(|id| &self.nodes[id as usize]) {
@@ -184,7 +185,7 @@ impl<C> CallTree<C> {
             outer = Call { place: inner.place, ..leaf };
             steps
         };
-        anchors.iter().map(fill_one).collect()
+        anchors.iter().enumerate().map(fill_one).collect()
     }
 
     /// Adds the callers of `node` that are deeper than `floor`.
@@ -230,10 +231,12 @@ impl<C> CallTree<C> {
         reads: &Reads,
         outer: &Call<C>,
         inner: &Call<C>,
+        is_leaf: bool,
         slack: u64,
         time: u64,
     ) -> Option<u32> {
         let is_any = inner.code.is_none();
+        let must_be_innermost = is_any && is_leaf;
         let fits = |id: &u32| {
             let node = &self.nodes[*id as usize];
             // With both ends known, the same calls may have been seen at another depth.
@@ -251,7 +254,9 @@ impl<C> CallTree<C> {
             let at = live.partition_point(|id| self.nodes[*id as usize].call.depth < inner.depth);
             live.get(at).copied().filter(|id| {
                 let node = &self.nodes[*id as usize];
-                node.call.depth == inner.depth && (!is_any || node.innermost_at >= read.time) && fits(id)
+                node.call.depth == inner.depth
+                    && (!must_be_innermost || node.innermost_at >= read.time)
+                    && fits(id)
             })
         };
         nearest.into_iter().find_map(in_read).or_else(|| {
@@ -259,7 +264,7 @@ impl<C> CallTree<C> {
                 if is_any { self.by_depth.get(&inner.depth) } else { self.by_code.get(&key_of(&inner.code)) };
             let rank = |id: &u32| {
                 let node = &self.nodes[*id as usize];
-                let seen = if is_any { node.innermost_at } else { node.live_at };
+                let seen = if must_be_innermost { node.innermost_at } else { node.live_at };
                 (node.call.depth != inner.depth, seen == 0, seen.abs_diff(time))
             };
             // The rank is cheaper than the fit, so it is tried first.

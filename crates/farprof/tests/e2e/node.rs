@@ -62,6 +62,14 @@ fn a_running_service_is_read_by_its_own_user_with_its_waits() {
     assert!(waits.weight("main;nap") > 200_000_000, "{waits:?}");
 }
 
+#[test]
+fn the_ptrace_sampler_has_the_same_frames() {
+    let target = SshTarget::builder().refusing(&[(libc::SYS_perf_event_open, libc::EACCES)]).start();
+    let command = format!("{} {}", readable_node(&target), install(&target, "shop.mjs"));
+    let (_, samples) = profile(&host(), &target, &command.split(' ').collect::<Vec<_>>());
+    assert!(samples.share("main;burn;parse;spin") > 0.1, "{samples:?}");
+}
+
 /// An ordinary user cannot reach the tests' own programs, so they are mounted in its home.
 fn readable_node(target: &SshTarget) -> String {
     let [node, ..] = node_programs();

@@ -58,6 +58,13 @@ fn a_running_service_is_read_by_its_own_user_with_its_waits() {
 }
 
 #[test]
+fn the_ptrace_sampler_has_the_same_frames() {
+    let target = SshTarget::builder().refusing(&[(libc::SYS_perf_event_open, libc::EACCES)]).start();
+    let (_, samples) = profile(&host(), &target, &[DEBIAN_RUBY, &install(&target, "shop.rb")]);
+    assert!(samples.share("<main>;main;burn;block in main;parse;spin") > 0.1, "{samples:?}");
+}
+
+#[test]
 fn an_unknown_ruby_is_named_and_not_read() {
     assert_unknown_version("const int ruby_api_version[] = {9, 1, 0};", "Ruby 9.1");
 }

@@ -12,7 +12,7 @@ use super::layout::Layout;
 use super::neighbours::Neighbours;
 use crate::cache::{Cache, Found, Identity, Reading};
 use crate::function::Function;
-use crate::memory::{number_at, read, read_vec, word_at};
+use crate::memory::{PAGE, number_at, read, read_vec, word_at};
 use crate::names::{Interner, Name};
 
 // In an object's flags.
@@ -39,6 +39,8 @@ const DIRECT_BYTES: usize = DIRECT_RANKS / 9 * 8;
 const BLOCK_RANKS: usize = 512;
 const BLOCK_BYTES: usize = 80;
 
+/// The longest instruction, and the next one's opcode.
+const OPCODE_WITHIN: usize = 48;
 const MAX_TEXT_BYTES: u64 = 4 << 10;
 const MAX_OBJECTS: usize = 1 << 16;
 
@@ -105,6 +107,8 @@ fn rank(table: &[u8], index: usize) -> usize {
 pub struct Iseqs {
     pub layout: Rc<Layout>,
     pub reading: Reading,
+    /// How far above its own addresses the interpreter is loaded.
+    pub bias: u64,
     by_instruction: Cache<Iseq>,
     /// The first instruction of each object.
     objects: FxHashMap<u64, u64>,
@@ -115,7 +119,18 @@ impl Iseqs {
     pub fn new(pid: u32, layout: Rc<Layout>) -> Self {
         let reading = Reading { pid, sampled_at: 0, now: 0 };
         let (by_instruction, objects, neighbours) = Default::default();
-        Self { layout, reading, by_instruction, objects, neighbours }
+        Self { layout, reading, bias: 0, by_instruction, objects, neighbours }
+    }
+
+    /// Whether `place` is in some bytecode, where each opcode is the address of its part of the evaluator.
+    pub fn is_instruction(&mut self, place: u64) -> bool {
+        let is_opcode =
+            |word: &[u8]| self.layout.evaluator.contains(&word_at(word, 0).wrapping_sub(self.bias));
+        matches!(self.by_instruction.find(place, self.reading), Found::Current(_))
+            || read::<OPCODE_WITHIN>(self.reading.pid, place.wrapping_sub(OPCODE_WITHIN as u64 - 8))
+                .is_none_or(|words| words.chunks(8).any(is_opcode))
+                && place >= PAGE
+                && place.is_multiple_of(8)
     }
 
     /// The iseq that has the instruction at `place`.

@@ -175,6 +175,11 @@ impl Runtime for Ruby {
             context.schedule.sampled(at, !activations.is_empty());
         }
         let Some(outermost) = activations.last() else { return Rewritten::No };
+        if let Some((frame, cursor)) =
+            native.iter().zip(&*walked.cursors).find(|(frame, _)| frame.module == module)
+        {
+            process.iseqs.bias = cursor.address().wrapping_sub(frame.address);
+        }
 
         let now = context.schedule.now();
         process.iseqs.reading =

@@ -116,7 +116,11 @@ impl Process {
 
     fn anchor(&mut self, place: &Place, depth: u64) -> Anchor<Iseq> {
         let (place, otherwise) = match *place {
-            Place::Instruction(place) => (Some(place), Anchor::NewCode(depth)),
+            Place::Instruction(place) if self.iseqs.is_instruction(place) => {
+                (Some(place), Anchor::NewCode(depth))
+            }
+            // A few of the evaluator's instructions reuse the register.
+            Place::Instruction(_) => (None, Anchor::AnyCode(depth)),
             Place::AfterCall(address) => {
                 if self.jit_calls.len() >= MAX_JIT_CALLS {
                     self.jit_calls.clear();

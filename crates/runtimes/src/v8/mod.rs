@@ -145,7 +145,7 @@ impl Runtime for V8 {
         }
 
         let native = frames.split_off(frames.len() - walked.cursors.len());
-        let (mut leaf, mut has_unknown) = (None, false);
+        let (mut leaf, mut has_unknown, is_cut) = (None, false, *walked.end != StackEnd::Complete);
         for (index, ((frame, &cursor), &place)) in
             native.into_iter().zip(&*walked.cursors).zip(&found).enumerate()
         {
@@ -173,6 +173,8 @@ impl Runtime for V8 {
                         let is_named = own.is_some_and(|(own, _)| own.id != frame.module);
                         frames.push(if is_named { frame } else { self.interner.frame(Name::plain(kind)) });
                     }
+                    // The last frame of a cut stack lies beyond the copy.
+                    Found::Unknown if is_cut && index + 1 == found.len() && index > 0 => {}
                     Found::Unknown => {
                         frames.push(self.interner.names.unknown());
                         has_unknown = true;

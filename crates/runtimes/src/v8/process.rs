@@ -23,6 +23,8 @@ const DEBUG_INFO_SCRIPT: usize = 24;
 const SCRIPT_SOURCE: usize = 8;
 const SCRIPT_NAME: usize = 16;
 const SCRIPT_LINE_OFFSET: usize = 24;
+const SCRIPT_TYPE: usize = 48;
+const WASM_SCRIPT: u32 = 3;
 const SCRIPT_ID: usize = 64;
 const SCOPE_VARIABLE_COUNT: usize = 24;
 const SCOPE_EARLY_POSITIONS: usize = 32;
@@ -43,7 +45,7 @@ struct LoadedScript {
 
 /// A `SharedFunctionInfo`.
 pub struct Shared {
-    /// `None` for a built-in, or a function written in C++.
+    /// `None` for a built-in, or a function of C++ or WebAssembly.
     pub function: Option<Rc<JsFunction>>,
     /// Tagged.
     pub bytecode: Option<u64>,
@@ -120,7 +122,7 @@ impl Process {
             script = self.heap.object(script.word(DEBUG_INFO_SCRIPT), SCRIPT_ID + 8)?;
         }
         let (mut function, mut bytecode) = (None, None);
-        if script.kind == types.script {
+        if script.kind == types.script && small_integer(script.word(SCRIPT_TYPE)) != Some(WASM_SCRIPT) {
             identity[1] = part(&script, SCRIPT_ID)?;
             // Baseline code and an interpreter's data each wrap the bytecode.
             let mut data = shared.word(SHARED_DATA);
