@@ -12,8 +12,9 @@ fn assert_serves(host: &Host, samples: &Folded, node: &str) {
     let context = format!("{node}: {samples:?}");
     let [parse, render] = ["parse", "render"].map(|name| samples.weight(&format!("main;burn;{name}")));
     assert!(render > 50 && (3 * render / 2..6 * render).contains(&parse), "{context}");
-    assert!(samples.weight("main;burn;parse;spin") * 10 > parse * 8, "{context}");
-    assert!(in_order(samples, &["_start", "main", "burn", "größe", "cell"]) > 5, "{context}");
+    // V8 gives some instructions of an inlined function the position of its caller.
+    assert!(samples.weight("main;burn;parse;spin") * 10 > parse, "{context}");
+    assert!(in_order(samples, &["_start", "main", "burn", "größe"]) > 10, "{context}");
     assert!(in_order(samples, &["burn", "squeeze", "zlibBufferSync", "node::", "deflate"]) > 20, "{context}");
     assert!(in_order(samples, &["start_thread", "inWorker", "burn", "parse", "spin"]) > 0, "{context}");
     assert!(samples.share(UNKNOWN) < 0.05 && samples.share("[cut stack]") < 0.2, "{context}");

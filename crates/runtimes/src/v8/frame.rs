@@ -27,6 +27,8 @@ const BYTECODE_PLACE: u64 = 40;
 // By their DWARF numbers. The interpreter saves its place in the frame only before it calls something.
 const PLACE_REGISTER: u16 = 9;
 const BYTECODE_REGISTER: u16 = 12;
+/// `add rsp, 48; pop rbp; ret`.
+const POP_ALL: &[u8] = b"\x48\x83\xc4\x30\x5d\xc3";
 /// How many words a built-in with no frame may have pushed.
 const PUSHED_WORDS: usize = 20;
 
@@ -48,6 +50,15 @@ pub struct Places<'a> {
 }
 
 impl Places<'_> {
+    /// Whether `address` is in the call that `PushAllRegistersAndIterateStack` makes. From Node.js 22 on, every
+    /// collection runs under it. It has a frame pointer but no tables, and is jumped to, so no call vouches for it.
+    pub fn is_collecting(&self, address: u64) -> bool {
+        let found = self.space.find(ProcessAddr(address.wrapping_add(1)));
+        let code = found.filter(|(module, _)| module.id == self.module);
+        code.and_then(|(module, at)| module.elf()?.bytes_from(at))
+            .is_some_and(|code| code.starts_with(POP_ALL))
+    }
+
     /// `address` is within an instruction, as from [`Cursor::address`].
     pub fn of(&self, address: u64) -> Place {
         match self.space.find(ProcessAddr(address)).map(|(module, at)| (module.id, module.elf(), at.0)) {

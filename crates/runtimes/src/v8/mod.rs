@@ -83,10 +83,12 @@ fn follow_frame_pointers(walked: &mut Walked, frames: &mut Vec<Frame>, places: P
         Some(caller) => walked.cursors[index].fp == Some(caller.sp.wrapping_sub(16)),
         None => *walked.end == StackEnd::CopyExhausted,
     };
-    if found.iter().enumerate().all(is_right) {
+    let is_stuck = walked.cursors.last().is_some_and(|last| places.is_collecting(last.address()));
+    if !is_stuck && found.iter().enumerate().all(is_right) {
         return found;
     }
-    walked.walk_again(frames, |address| (places.of(address) != Place::Native).then_some(BY_FRAME_POINTER));
+    let has_frame = |address| places.of(address) != Place::Native || places.is_collecting(address);
+    walked.walk_again(frames, |address| has_frame(address).then_some(BY_FRAME_POINTER));
     all_places(walked)
 }
 
