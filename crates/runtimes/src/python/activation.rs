@@ -179,12 +179,6 @@ impl Rankings {
         self.frames[usize::from(activation.interrupted)].likeliest(&activation.words)
     }
 
-    /// Whether the innermost activation has only just begun, so that its registers are still its caller's.
-    pub fn has_callers_frame(&self, activations: &[Activation]) -> bool {
-        let [inner, outer, ..] = activations else { return false };
-        inner.interrupted && self.frame(inner).is_some_and(|frame| Some(frame) == self.frame(outer))
-    }
-
     /// The code that it was running, with the offset of its instruction.
     ///
     /// Only code that `is_plausible` is taken. That is told whether the word is in a register, or in the

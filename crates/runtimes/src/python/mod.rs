@@ -189,10 +189,7 @@ impl Runtime for Python {
             let evaluates = |frame: &Frame| frame.module == module && interpreter.evaluates(frame.address);
             end_at_greenlet(walked, frames, evaluates, &self.greenlet_modules);
         }
-        let mut activations = self.recovery.activations(walked, &frames[first_user..], module, interpreter);
-        if rankings.has_callers_frame(&activations) {
-            activations.remove(0);
-        }
+        let activations = self.recovery.activations(walked, &frames[first_user..], module, interpreter);
         if !walked.is_still {
             // Up to 3.10 a whole sample holds all its frames, and only their names must be read.
             let lacks_frames = interpreter.layout.is_inlined() || *walked.end == StackEnd::CopyExhausted;
