@@ -66,13 +66,18 @@ impl Tally {
         has_unknown: bool,
         context: &mut Context,
     ) {
-        self.stacks += 1;
-        self.unknown_stacks += u64::from(has_unknown);
-        self.has_names |= leaf.is_some();
+        self.count_stack(has_unknown, leaf.is_some());
         if let Some(span) = leaf.and_then(|leaf| leaf.count(HOT_SAMPLES.max(self.stacks / HOT_SHARE))) {
             let built = procfs::start_time(pid).map(|seconds| seconds as u64 + 1);
             context.sources.push((module, SourceSpan { built, ..span }));
         }
+    }
+
+    /// For a language whose source cannot be found from its frames.
+    pub fn count_stack(&mut self, has_unknown: bool, has_names: bool) {
+        self.stacks += 1;
+        self.unknown_stacks += u64::from(has_unknown);
+        self.has_names |= has_names;
     }
 
     /// Explains the unknown frames, if there are many. `why` is the reason where the process can be read.

@@ -3,9 +3,11 @@
 //! The *evaluator* is the C function that runs bytecode, and an *activation* is one native call of it. It keeps
 //! its state in registers that calls preserve, so the sample has that state for every activation.
 
+use std::ops::Range;
+
 use farprof_capture::Walked;
-use farprof_elf::ProcessAddr;
-use farprof_unwind::{Arch, Registers, SavedRegisters};
+use farprof_elf::{ElfAddr, Machine, ProcessAddr};
+use farprof_unwind::{Arch, ElfTables, Registers, SavedRegisters};
 use farprof_wire::{Frame, ModuleId, StackEnd};
 use rustc_hash::FxHashMap;
 
@@ -18,11 +20,11 @@ pub struct PreservedRegisters(FxHashMap<Frame, Option<SavedRegisters>>);
 impl PreservedRegisters {
     /// Visits the first of the user's frames, `native`, with their indexes and registers. For code with no tables,
     /// `visit` gives each register that it saves, with the slot's offset from the caller's stack pointer.
-    pub fn each(
+    pub fn each<'a>(
         &mut self,
         walked: &mut Walked,
         native: &[Frame],
-        mut visit: impl FnMut(usize, &Registers) -> Option<&'static [(u16, i64)]>,
+        mut visit: impl FnMut(usize, &Registers) -> Option<&'a [(u16, i64)]>,
     ) {
         if self.0.len() > MAX_CACHED_ROWS {
             self.0.clear();
@@ -79,4 +81,30 @@ pub fn splice(walked: &Walked, frames: &mut Vec<Frame>, groups: Vec<Group>, hidd
             None => frames.push(frame),
         }
     }
+}
+
+/// Finds the evaluator's cold part, which has no export. It is the function that most of the hot part's
+/// outward branches lead to.
+pub fn cold_part(tables: &ElfTables, hot: &Range<u64>) -> Option<Range<u64>> {
+    const MIN_BRANCHES: u32 = 8;
+    let elf = tables.elf();
+    let code = match elf.machine {
+        Machine::X86_64 => elf.bytes_from(ElfAddr(hot.start))?,
+        Machine::Aarch64 | Machine::X86 | Machine::Other => return None,
+    };
+    let mut branches = FxHashMap::<Range<u64>, u32>::default();
+    for (end, bytes) in (hot.start + 6..=hot.end).zip(code.windows(6)) {
+        if let &[0x0f, 0x80..=0x8f, a, b, c, d] = bytes
+            && let target = end.wrapping_add_signed(i32::from_le_bytes([a, b, c, d]).into())
+            && !hot.contains(&target)
+            && let Some(function) = tables.function_bounds(ElfAddr(target))
+        {
+            *branches.entry(function.start.0..function.end.0).or_default() += 1;
+        }
+    }
+    branches
+        .into_iter()
+        .filter(|(_, count)| *count >= MIN_BRANCHES)
+        .max_by_key(|(_, count)| *count)
+        .map(|most| most.0)
 }

@@ -15,6 +15,7 @@ mod interpreter;
 pub mod jit;
 mod memory;
 mod names;
+mod php;
 pub mod python;
 mod ruby;
 mod schedule;
@@ -40,6 +41,7 @@ fn all(setup: &mut Setup) -> Vec<Box<dyn Runtime>> {
         Box::new(v8::V8::new(setup)),
         Box::new(python::Python::new(setup)),
         Box::new(ruby::Ruby::new(setup)),
+        Box::new(php::Php::new(setup)),
         Box::new(go::Go::default()),
     ]
 }

@@ -107,6 +107,11 @@ pub fn ruby_prefix() -> PathBuf {
     cache_directory().join("ruby")
 }
 
+/// Where it puts a newer PHP than Debian's.
+pub fn php_prefix() -> PathBuf {
+    cache_directory().join("php")
+}
+
 /// Where it puts a Go whose tables have the newer format, which Debian's lacks.
 pub fn go_prefix() -> PathBuf {
     cache_directory().join("go")

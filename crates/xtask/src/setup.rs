@@ -41,6 +41,7 @@ pub fn install_missing() -> Result<()> {
         conda_packages(&farprof_testkit::node_prefix(version), &format!("nodejs={version}"))?;
     }
     conda_packages(&farprof_testkit::ruby_prefix(), "ruby=4.0")?;
+    conda_packages(&farprof_testkit::php_prefix(), "php=8.5")?;
     conda_packages(&go_prefix(), "--no-deps go-nocgo=1.26 go=1.26")?;
     conda_packages(&farprof_testkit::open_mpi_prefix(), "openmpi=5.0")?;
     farprof_testkit::itt::rust_program();

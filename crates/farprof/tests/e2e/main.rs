@@ -36,6 +36,7 @@ mod memory;
 mod memory_harm;
 mod memory_ladder;
 mod node;
+mod php;
 mod polling;
 mod production;
 mod python;

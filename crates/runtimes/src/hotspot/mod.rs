@@ -23,7 +23,7 @@ use farprof_log::info;
 use farprof_sys::clock::SECOND;
 use farprof_sys::memory::read_process;
 use farprof_unwind::{Arch, Registers};
-use farprof_wire::{Doubt, Frame, MAX_STACK_FRAMES, ModuleId, ModuleKind, Note};
+use farprof_wire::{Frame, MAX_STACK_FRAMES, ModuleId, ModuleKind};
 use rustc_hash::FxHashMap;
 
 use self::code_cache::CodeCache;
@@ -32,8 +32,9 @@ use self::structs::{Library, Structs};
 use self::threads::Threads;
 use self::walk::Walk;
 use crate::cache::Reading;
+use crate::function::Tally;
 use crate::names::{FrameNames, Interner};
-use crate::{Context, Rewritten, Runtime, RuntimeWait, Setup};
+use crate::{Context, Rewritten, Runtime, RuntimeWait, Setup, new_program};
 
 const UNKNOWN: &str = "[unknown Java]";
 /// Much that is not in the JVM's tables has changed between versions, so only those that were tested are read.
@@ -41,8 +42,6 @@ const VERSIONS: [u64; 5] = [8, 11, 17, 21, 25];
 const KNOWN: &str = "Java frames need HotSpot 8, 11, 17, 21 or 25, on x86-64";
 /// A JVM that is starting is tried for each batch of samples this often, and then once a second.
 const EAGER_TRIES: u32 = 200;
-/// The share of stacks with unknown frames from which the summary explains them.
-const NOTABLE_UNKNOWN: f64 = 0.02;
 /// `Thread.join` waits on a monitor, through at most this many frames.
 const JOIN_FRAMES: usize = 4;
 
@@ -150,14 +149,13 @@ impl Process {
 pub(crate) struct HotSpot {
     interner: Interner,
     processes: FxHashMap<u32, Process>,
-    stacks: u64,
-    unknown_stacks: u64,
+    tally: Tally,
 }
 
 impl HotSpot {
     pub fn new(setup: &mut Setup) -> Self {
         let interner = Interner::new(FrameNames::new(ModuleKind::Named, "[java]", UNKNOWN, setup));
-        Self { interner, processes: FxHashMap::default(), stacks: 0, unknown_stacks: 0 }
+        Self { interner, processes: FxHashMap::default(), tally: Tally::default() }
     }
 
     fn mapped(&mut self, pid: u32, module: &LoadedModule, context: &mut Context) {
@@ -174,13 +172,12 @@ impl HotSpot {
 
 impl Runtime for HotSpot {
     fn observe(&mut self, event: &TaskEvent, module: Option<&LoadedModule>, context: &mut Context) {
+        // A JVM forks only to run another program.
+        if let Some(pid) = new_program(event) {
+            self.processes.remove(&pid);
+        }
         match (*event, module) {
             (TaskEvent::Map { pid, .. }, Some(module)) => self.mapped(pid, module, context),
-            // A JVM forks only to run another program.
-            (TaskEvent::Fork { pid, parent_pid, .. }, _) if pid != parent_pid => {
-                _ = self.processes.remove(&pid)
-            }
-            (TaskEvent::Name { pid, exec: true, .. }, _) => _ = self.processes.remove(&pid),
             (TaskEvent::Name { pid, tid, .. } | TaskEvent::Exit { pid, tid }, _) => {
                 if let Some(Process { vm: Some(vm), .. }) = self.processes.get_mut(&pid) {
                     vm.threads.forget(tid);
@@ -211,13 +208,8 @@ impl Runtime for HotSpot {
 
     fn tick(&mut self, tasks: &Tasks, is_last: bool, context: &mut Context) {
         self.processes.retain(|pid, _| tasks.is_alive(*pid));
-        let share = self.unknown_stacks as f64 / self.stacks as f64;
-        if is_last && share >= NOTABLE_UNKNOWN {
-            let text = format!(
-                "{:.0}% of Java stacks have {UNKNOWN} frames: their code was replaced, or the JVM ended, before it could be read.",
-                share * 100.0
-            );
-            context.notes.push(Note { doubt: Doubt::Detail, text });
+        if is_last {
+            context.notes.extend(self.tally.note("Java", "their code was replaced before it could be read"));
         }
     }
 
@@ -276,8 +268,7 @@ impl Runtime for HotSpot {
         if frames.is_empty() {
             frames.push(unknown);
         }
-        self.stacks += 1;
-        self.unknown_stacks += u64::from(frames.contains(&unknown));
+        self.tally.count_stack(frames.contains(&unknown), true);
         walked.thread_name = vm.threads.new_name(walked, thread, reading);
         Rewritten::Restructured
     }

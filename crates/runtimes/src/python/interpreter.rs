@@ -6,12 +6,11 @@ use std::ops::Range;
 use farprof_capture::LoadedModule;
 use farprof_cpython::{Layout, ObjectLayout, UnknownBuild};
 use farprof_elf::{Elf, ElfAddr, Machine};
-use farprof_unwind::ElfTables;
-use rustc_hash::FxHashMap;
 
 use super::code_cache::CodeCache;
 use super::embedded;
 use super::process::Process;
+use crate::interpreter::cold_part;
 
 const EVALUATOR: &str = "_PyEval_EvalFrameDefault";
 
@@ -120,30 +119,4 @@ fn entry_bytes(elf: &Elf, start: u64) -> Option<u64> {
         Machine::X86 | Machine::Other => false,
     };
     code.find(is_jump).map(|(offset, _)| offset as u64)
-}
-
-/// Finds the evaluator's cold part, which has no export. It is the function that most of the hot part's
-/// outward branches lead to.
-fn cold_part(tables: &ElfTables, hot: &Range<u64>) -> Option<Range<u64>> {
-    const MIN_BRANCHES: u32 = 8;
-    let elf = tables.elf();
-    let code = match elf.machine {
-        Machine::X86_64 => elf.bytes_from(ElfAddr(hot.start))?,
-        Machine::Aarch64 | Machine::X86 | Machine::Other => return None,
-    };
-    let mut branches = FxHashMap::<Range<u64>, u32>::default();
-    for (end, bytes) in (hot.start + 6..=hot.end).zip(code.windows(6)) {
-        if let &[0x0f, 0x80..=0x8f, a, b, c, d] = bytes
-            && let target = end.wrapping_add_signed(i32::from_le_bytes([a, b, c, d]).into())
-            && !hot.contains(&target)
-            && let Some(function) = tables.function_bounds(ElfAddr(target))
-        {
-            *branches.entry(function.start.0..function.end.0).or_default() += 1;
-        }
-    }
-    branches
-        .into_iter()
-        .filter(|(_, count)| *count >= MIN_BRANCHES)
-        .max_by_key(|(_, count)| *count)
-        .map(|most| most.0)
 }

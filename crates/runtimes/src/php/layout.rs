@@ -1,0 +1,99 @@
+//! Recognises a binary that holds PHP, and says how that version lays out its structures.
+
+use std::ops::Range;
+
+use farprof_capture::LoadedModule;
+use farprof_elf::{Elf, ElfAddr, Machine};
+use farprof_unwind::Rule;
+
+use crate::interpreter::cold_part;
+
+pub const KNOWN: &str = "It reads PHP 8.2 and 8.5 on x86-64, as built by GCC without thread safety";
+/// Every build has this header for HTTP, and the version follows it.
+const VERSION_MARK: &[u8] = b"X-Powered-By: PHP/";
+const PROLOGUE_BYTES: usize = 96;
+
+// By their DWARF numbers. PHP's source asks GCC for these registers.
+pub const FRAME_REGISTER: u16 = 14;
+pub const PLACE_REGISTER: u16 = 15;
+
+/// Offsets are in bytes.
+pub struct Layout {
+    /// The address of `executor_globals.vm_stack`. `current_execute_data` is two words later.
+    pub vm_stack: ElfAddr,
+    // In `zend_op_array`.
+    pub temporaries: usize,
+    /// The number of opcodes follows it.
+    pub variables: usize,
+    pub opcodes: usize,
+    /// The first and the last line follow it.
+    pub file: usize,
+    /// `execute_ex`, and the piece that the compiler split from it.
+    evaluator: [Range<u64>; 2],
+    /// Where it keeps its caller's two registers, below its caller's stack pointer. Its tables do not say.
+    pub saved: [(u16, i64); 2],
+}
+
+impl Layout {
+    /// `None` for any other file. `Err` names a PHP that cannot be read.
+    pub fn recognise(module: &LoadedModule) -> Option<Result<Self, String>> {
+        let elf = module.elf()?;
+        let hot = elf.export("zend_call_function").and(elf.export("execute_ex"))?;
+        let version = version(elf).unwrap_or("of an unknown version");
+        let (vm_stack, temporaries, variables, opcodes, file) = match version.rsplit_once('.') {
+            Some(("8.2", _)) => (472, 56, 76, 88, 152),
+            Some(("8.5", _)) => (496, 72, 92, 104, 168),
+            _ => return Some(Err(format!("PHP {version}"))),
+        };
+        let Some(globals) = elf.export("executor_globals") else {
+            return Some(Err(format!("a thread-safe PHP {version}")));
+        };
+        let Some((saved, body)) =
+            saved_registers(module, hot.start).filter(|_| elf.machine == Machine::X86_64)
+        else {
+            return Some(Err(format!("an unusual build of PHP {version}")));
+        };
+        let cold = module.tables().and_then(|tables| cold_part(tables, &(hot.start.0..hot.end.0)));
+        let (vm_stack, evaluator) =
+            (ElfAddr(globals.start.0 + vm_stack), [body..hot.end.0, cold.unwrap_or_default()]);
+        Some(Ok(Self { vm_stack, temporaries, variables, opcodes, file, evaluator, saved }))
+    }
+
+    pub fn evaluates(&self, address: u64) -> bool {
+        self.evaluator.iter().any(|part| part.contains(&address))
+    }
+}
+
+fn version(elf: &Elf) -> Option<&str> {
+    let data = elf.bytes().get(elf.section(".rodata")?.stored)?;
+    let rest = &data[memchr::memmem::find(data, VERSION_MARK)? + VERSION_MARK.len()..];
+    let length = rest.iter().take(16).take_while(|byte| byte.is_ascii_digit() || **byte == b'.').count();
+    str::from_utf8(&rest[..length]).ok()
+}
+
+/// Finds the evaluator's stores of the two registers, and gives the address after both too. They also show that it
+/// keeps its state there.
+fn saved_registers(module: &LoadedModule, start: ElfAddr) -> Option<([(u16, i64); 2], u64)> {
+    let prologue = module.elf()?.bytes_from(start)?.get(..PROLOGUE_BYTES)?;
+    let store = |number: u16| {
+        (start.0..).zip(prologue.windows(5)).find_map(|(address, code)| {
+            // `mov [rbp + n], REGISTER` or `mov [rsp + n], REGISTER`.
+            let (from_rbp, offset, length) = match *code {
+                [0x4c, 0x89, operands, offset, _] if u16::from(operands) == 0x45 | (number & 7) << 3 => {
+                    (true, offset, 4)
+                }
+                [0x4c, 0x89, operands, 0x24, offset] if u16::from(operands) == 0x44 | (number & 7) << 3 => {
+                    (false, offset, 5)
+                }
+                _ => return None,
+            };
+            let Rule::Simple { from_frame_pointer, cfa_offset, .. } = module.rule(ElfAddr(address)) else {
+                return None;
+            };
+            let slot = i64::from(offset as i8) - i64::from(cfa_offset);
+            (from_frame_pointer == from_rbp).then_some(((number, slot), address + length))
+        })
+    };
+    let (frame, place) = (store(FRAME_REGISTER)?, store(PLACE_REGISTER)?);
+    Some(([frame.0, place.0], frame.1.max(place.1)))
+}

@@ -1,0 +1,172 @@
+//! Replaces the native frames of PHP's interpreter with PHP frames, without pausing it.
+//!
+//! For each activation, the sample's registers hold the address of its frame, and so its depth, and its opcode, and
+//! so its function and line (`code`). The frames between two activations are on PHP's own stack. That is read just
+//! after the sample (`stack`), and [`crate::call_tree`] fits it to the sample. Failing that, the callers are pieced
+//! together from known calls (`calls`).
+//!
+//! Invariant: what the sample shows is never replaced by what a later read shows.
+
+mod calls;
+mod code;
+mod layout;
+mod process;
+mod stack;
+
+use std::rc::Rc;
+
+use farprof_capture::{LoadedModule, TaskEvent, Tasks, Walked};
+use farprof_log::info;
+use farprof_wire::{Frame, ModuleId, ModuleKind};
+use rustc_hash::FxHashMap;
+
+use self::code::Code;
+use self::layout::{FRAME_REGISTER, Layout, PLACE_REGISTER};
+use self::process::{Activation, Process};
+use crate::cache::Reading;
+use crate::call_tree::Step;
+use crate::function::Tally;
+use crate::interpreter::{Group, PreservedRegisters, splice};
+use crate::names::{FrameNames, Interner, Name};
+use crate::{Context, Rewritten, Runtime, Setup, new_program};
+
+pub(crate) struct Php {
+    interner: Interner,
+    keeps_interpreter: bool,
+    /// Every module that has been mapped. `None` if it holds no PHP that can be read.
+    modules: FxHashMap<ModuleId, Option<Rc<Layout>>>,
+    /// Each with the module of its interpreter. The `Process` is made at the first sample, which gives the load address.
+    processes: FxHashMap<u32, (ModuleId, Option<Process>)>,
+    registers: PreservedRegisters,
+    tally: Tally,
+}
+
+impl Php {
+    pub fn new(setup: &mut Setup) -> Self {
+        Self {
+            interner: Interner::new(FrameNames::new(ModuleKind::Named, "[php]", "[unknown PHP]", setup)),
+            keeps_interpreter: setup.keeps_interpreter,
+            modules: FxHashMap::default(),
+            processes: FxHashMap::default(),
+            registers: PreservedRegisters::default(),
+            tally: Tally::default(),
+        }
+    }
+
+    fn start(&mut self, pid: u32, module: ModuleId, context: &mut Context) {
+        if let Some(Some(_)) = self.modules.get(&module) {
+            self.processes.entry(pid).or_insert_with(|| {
+                info!("pid {pid} runs PHP");
+                context.schedule.expect();
+                (module, None)
+            });
+        }
+    }
+}
+
+/// An activation that has native callees while it is at a call is in a built-in function, which gets a frame too.
+fn group(pid: u32, index: usize, steps: &[Step<Code>], interner: &mut Interner) -> Group {
+    let leaf = steps.first().and_then(Option::as_ref).filter(|_| index > 0);
+    let internal = leaf.and_then(|leaf| leaf.code.as_ref()?.site(leaf.place)?.internal(pid));
+    let mut frames = Vec::from_iter(internal.map(|name| interner.frame(Name::plain(name))));
+    frames.extend(steps.iter().map(|step| {
+        match step.as_ref().and_then(|call| Some((call.code.as_ref()?, call.place))) {
+            Some((code, place)) => code.frame(place, interner),
+            None => interner.names.unknown(),
+        }
+    }));
+    Group { index, frames }
+}
+
+impl Runtime for Php {
+    fn observe(&mut self, event: &TaskEvent, module: Option<&LoadedModule>, context: &mut Context) {
+        if let Some(pid) = new_program(event) {
+            self.processes.remove(&pid);
+        }
+        match (*event, module) {
+            (TaskEvent::Map { pid, .. }, Some(module)) => {
+                self.modules.entry(module.id).or_insert_with(|| {
+                    let layout = Layout::recognise(module)?;
+                    layout
+                        .map(Rc::new)
+                        .map_err(|what| context.unknown_version(module, &what, layout::KNOWN))
+                        .ok()
+                });
+                self.start(pid, module.id, context);
+            }
+            (TaskEvent::Fork { pid, parent_pid, .. }, _) => {
+                if let Some(&(module, _)) = self.processes.get(&parent_pid) {
+                    self.start(pid, module, context);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn is_in_use(&self) -> bool {
+        !self.processes.is_empty()
+    }
+
+    fn polls_when_idle(&self) -> bool {
+        self.is_in_use()
+    }
+
+    fn names(&mut self) -> Option<&mut FrameNames> {
+        Some(&mut self.interner.names)
+    }
+
+    fn forget_old_frames(&mut self) {
+        self.interner.forget_old_frames();
+        for (_, process) in self.processes.values_mut() {
+            *process = None;
+        }
+    }
+
+    fn tick(&mut self, tasks: &Tasks, is_last: bool, context: &mut Context) {
+        self.processes.retain(|pid, _| tasks.is_alive(*pid));
+        if is_last {
+            context
+                .notes
+                .extend(self.tally.note("PHP", "those calls had returned before they could be read"));
+        }
+    }
+
+    fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>, context: &mut Context) -> Rewritten {
+        let at = walked.at;
+        let Some(&mut (module, ref mut process)) = self.processes.get_mut(&at.pid) else {
+            return Rewritten::No;
+        };
+        let Some(Some(layout)) = self.modules.get(&module) else { return Rewritten::No };
+        let native = &frames[frames.len() - walked.cursors.len()..];
+        let evaluates = |frame: &Frame| frame.module == module && layout.evaluates(frame.address);
+        let outermost = native.iter().rposition(evaluates);
+        if !walked.is_still {
+            context.schedule.sampled(at, outermost.is_some());
+        }
+        let Some(outermost) = outermost else { return Rewritten::No };
+        let bias = walked.cursors[outermost].address().wrapping_sub(native[outermost].address);
+        let process = process.get_or_insert_with(|| Process::new(at.pid, layout.clone(), bias));
+        let mut activations = Vec::new();
+        self.registers.each(walked, &native[..=outermost], |index, registers| {
+            evaluates(&native[index]).then(|| {
+                let registers = registers.get(FRAME_REGISTER).zip(registers.get(PLACE_REGISTER));
+                activations.push(Activation { index, registers });
+                &layout.saved[..]
+            })
+        });
+
+        let now = context.schedule.now();
+        process.codes.reading =
+            Reading { pid: at.pid, sampled_at: if walked.is_still { now } else { at.time }, now };
+        let found = process.frames(&activations, walked.is_still);
+        if found.is_empty() {
+            return Rewritten::No;
+        }
+        let steps = || found.iter().flat_map(|(_, steps)| steps);
+        let leaf = steps().flatten().find_map(|call| call.code.as_ref()).map(|leaf| &leaf.function);
+        self.tally.count(at.pid, module, leaf, steps().any(Option::is_none), context);
+        let groups = found.iter().map(|(index, steps)| group(at.pid, *index, steps, &mut self.interner));
+        splice(walked, frames, groups.collect(), (!self.keeps_interpreter).then_some(module));
+        Rewritten::Restructured
+    }
+}
