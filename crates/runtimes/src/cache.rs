@@ -10,6 +10,8 @@ use std::rc::Rc;
 use farprof_sys::clock::{MILLISECOND, SECOND};
 use farprof_sys::memory::{read_process, read_process_parts};
 
+use crate::schedule::PROMPT_NS;
+
 /// What was just seen in use is not freed, replaced and run again within this time.
 const TRUST_NS: u64 = 20 * MILLISECOND;
 /// After an entry has been replaced so quickly that samples were in doubt, none is trusted for this long.
@@ -61,6 +63,8 @@ struct Entry<T> {
     end: u64,
     identity: Identity,
     checked_at: u64,
+    /// Earlier samples may have been in something else, since its address keeps being reused.
+    valid_from: u64,
 }
 
 pub enum Found<T> {
@@ -92,6 +96,7 @@ impl<T> Cache<T> {
         let age = sampled_at.saturating_sub(entry.checked_at);
         let trust = if sampled_at < self.churns_until { 0 } else { TRUST_NS };
         match &entry.value {
+            Some(_) if sampled_at < entry.valid_from => return Found::InDoubt,
             Some(value) if age <= trust => return Found::Current(value.clone()),
             Some(value) if !entry.identity.has_changed(pid) => {
                 entry.checked_at = now;
@@ -102,6 +107,8 @@ impl<T> Cache<T> {
                 return Found::InDoubt;
             }
             None if age == 0 => return Found::InDoubt,
+            // It stays until its successor comes.
+            None if age < DOUBT_NS => return Found::Nothing,
             _ => {}
         }
         self.entries.remove(&start);
@@ -112,15 +119,32 @@ impl<T> Cache<T> {
         if self.entries.len() >= MAX_ENTRIES {
             self.entries.clear();
         }
+        let mut valid_from = 0;
         while let Some((&start, old)) = self.entries.range(..range.end).next_back()
             && old.end > range.start
         {
+            if reading.sampled_at < old.checked_at + DOUBT_NS && reading.sampled_at < self.churns_until {
+                valid_from = reading.now.saturating_sub(PROMPT_NS);
+            }
             self.entries.remove(&start);
         }
         let value = Rc::new(value);
-        let entry = Entry { value: Some(value.clone()), end: range.end, identity, checked_at: reading.now };
+        let entry = Entry { value: Some(value.clone()), end: range.end, identity, checked_at: reading.now, valid_from };
         self.entries.insert(range.start, entry);
         value
+    }
+
+    /// After [`Self::insert`]: the new entry, unless the sample is too old for it.
+    pub fn current(&mut self, address: u64, reading: Reading) -> Option<Rc<T>> {
+        match self.find(address, reading) {
+            Found::Current(value) => Some(value),
+            Found::InDoubt | Found::Nothing => None,
+        }
+    }
+
+    /// Whether entries have lately been replaced while in use. Only a prompt read can then name a new one's samples.
+    pub fn churns(&self, reading: Reading) -> bool {
+        reading.sampled_at < self.churns_until
     }
 
     /// The entry at `address`, which `read` makes if there is none.
@@ -136,7 +160,8 @@ impl<T> Cache<T> {
             Found::Nothing => {
                 let mut identity = Identity::default();
                 let value = read(&mut identity)?;
-                Some(self.insert(address..address.checked_add(1)?, value, identity, reading))
+                self.insert(address..address.checked_add(1)?, value, identity, reading);
+                self.current(address, reading)
             }
         }
     }
@@ -163,10 +188,10 @@ mod tests {
         };
         assert_eq!([get(0, 1), get(50, 51)], [Some(1); 2]);
         word.store(2, Ordering::SeqCst);
-        assert_eq!([get(80, 90), get(89, 90), get(91, 92)], [None, None, Some(2)]);
+        assert_eq!([get(80, 90), get(89, 90), get(91, 92), get(92, 92)], [None, None, None, Some(2)]);
         // Nothing is taken on trust now.
         word.store(3, Ordering::SeqCst);
-        assert_eq!([get(93, 94), get(95, 96)], [None, Some(3)]);
+        assert_eq!([get(93, 94), get(95, 95)], [None, Some(3)]);
         word.store(4, Ordering::SeqCst);
         assert_eq!(get(5000, 5001), Some(4));
     }

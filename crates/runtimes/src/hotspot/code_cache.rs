@@ -154,9 +154,11 @@ impl CodeCache {
                     &mut identity,
                     interner,
                 )?;
-                blob.range
-                    .contains(&address)
-                    .then(|| self.blobs.insert(blob.range.clone(), blob, identity, reading))
+                if !blob.range.contains(&address) {
+                    return None;
+                }
+                self.blobs.insert(blob.range.clone(), blob, identity, reading);
+                self.blobs.current(address, reading)
             }
         }
     }

@@ -132,6 +132,10 @@ impl Methods {
         Some(Self { layout, cache: Cache::default() })
     }
 
+    pub fn churns(&self, reading: Reading) -> bool {
+        self.cache.churns(reading)
+    }
+
     pub fn at(&mut self, address: u64, reading: Reading) -> Option<Rc<Method>> {
         if !address.is_multiple_of(8) {
             return None;

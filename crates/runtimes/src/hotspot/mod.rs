@@ -241,7 +241,8 @@ impl Runtime for HotSpot {
         };
         if !walked.is_still {
             // Code must be read before it is replaced, and before the process ends.
-            context.schedule.sampled(walked.at, false);
+            let is_urgent = process.vm.as_ref().is_some_and(|vm| vm.methods.churns(reading));
+            context.schedule.sampled(walked.at, is_urgent);
         }
         process.prepare(walked, reading, context);
         let Some(vm) = &mut process.vm else { return Rewritten::No };

@@ -31,6 +31,8 @@ const BYTECODE_POINTER_8: u64 = 56;
 const CALL_STUB_THREAD: u64 = 24;
 /// The call stub lies within this distance of the address that methods return to.
 const CALL_STUB_BYTES: u64 = 256;
+/// A stub with a frame this small has its return address or its caller's `rbp` on top, and never a stale word.
+const SMALL_STUB_BYTES: u64 = 16;
 /// The most that code pushes beyond its frame, to save registers around a call.
 const MAX_PUSHED_WORDS: u64 = 64;
 
@@ -321,13 +323,17 @@ impl Walk<'_, '_> {
         if at.pc.abs_diff(self.vm.call_stub_return) < CALL_STUB_BYTES {
             return framed.filter(|caller| !self.vm.code.holds(caller.pc)).ok_or(StackEnd::NoUnwindInfo);
         }
-        // A stub with a frame of its own may have been jumped to, so the call does not lead to it.
-        let own_frame = framed.filter(|caller| caller.sp <= at.sp + blob.frame_bytes);
-        if let Some(caller) = own_frame.filter(|caller| self.is_java_caller(caller)) {
-            return Ok(caller);
-        }
         let whole = self.past_frame(at.sp, blob.frame_bytes).ok().filter(|_| blob.frame_bytes > 0);
-        let mut candidates = vec![self.past_pushed(&at, 0).ok(), framed, whole];
+        let bare = self.past_pushed(&at, 0).ok();
+        if blob.frame_bytes > 0 {
+            // A stub with a frame of its own may have been jumped to, so the call does not lead to it.
+            let own = framed.filter(|caller| caller.sp <= at.sp + blob.frame_bytes);
+            let small = bare.filter(|_| blob.frame_bytes <= SMALL_STUB_BYTES);
+            if let Some(caller) = [own, small, whole].into_iter().flatten().find(|caller| self.is_java_caller(caller)) {
+                return Ok(caller);
+            }
+        }
+        let mut candidates = vec![bare, framed, whole];
         candidates.extend((1..=MAX_PUSHED_WORDS).map(|words| self.past_pushed(&at, 8 * words).ok()));
         let caller = candidates.into_iter().flatten().find(|caller| self.calls_into(caller.pc, blob));
         let caller = caller.ok_or(StackEnd::NoUnwindInfo)?;

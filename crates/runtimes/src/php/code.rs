@@ -18,7 +18,7 @@ use crate::names::{Interner, Name};
 const HEADER_BYTES: usize = 184;
 const INTERNAL_HEADER_BYTES: usize = 24;
 const INTERNAL: u8 = 1;
-const USER: [u8; 2] = [2, 4];
+pub const USER: [u8; 2] = [2, 4];
 const FLAGS: usize = 4;
 const NAME: usize = 8;
 const CLASS: usize = 16;
@@ -29,7 +29,7 @@ const STRING_LENGTH: u64 = 16;
 const MAX_STRING_BYTES: u64 = 4 << 10;
 
 // In `zend_op`.
-const OP_BYTES: usize = 32;
+pub const OP_BYTES: usize = 32;
 const OPERAND: usize = 12;
 const LINE: usize = 24;
 const OPCODE: usize = 28;

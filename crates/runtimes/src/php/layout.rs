@@ -28,6 +28,8 @@ pub struct Layout {
     pub opcodes: usize,
     /// The first and the last line follow it.
     pub file: usize,
+    /// The functions that it defines when it runs. Their number lies 12 bytes before.
+    pub closures: usize,
     /// `execute_ex`, and the piece that the compiler split from it.
     evaluator: [Range<u64>; 2],
     /// Where it keeps its caller's two registers, below its caller's stack pointer. Its tables do not say.
@@ -40,9 +42,9 @@ impl Layout {
         let elf = module.elf()?;
         let hot = elf.export("zend_call_function").and(elf.export("execute_ex"))?;
         let version = version(elf).unwrap_or("of an unknown version");
-        let (vm_stack, temporaries, variables, opcodes, file) = match version.rsplit_once('.') {
-            Some(("8.2", _)) => (472, 56, 76, 88, 152),
-            Some(("8.5", _)) => (496, 72, 92, 104, 168),
+        let (vm_stack, temporaries, variables, opcodes, file, closures) = match version.rsplit_once('.') {
+            Some(("8.2", _)) => (472, 56, 76, 88, 152, 192),
+            Some(("8.5", _)) => (496, 72, 92, 104, 168, 200),
             _ => return Some(Err(format!("PHP {version}"))),
         };
         let Some(globals) = elf.export("executor_globals") else {
@@ -56,7 +58,7 @@ impl Layout {
         let cold = module.tables().and_then(|tables| cold_part(tables, &(hot.start.0..hot.end.0)));
         let (vm_stack, evaluator) =
             (ElfAddr(globals.start.0 + vm_stack), [body..hot.end.0, cold.unwrap_or_default()]);
-        Some(Ok(Self { vm_stack, temporaries, variables, opcodes, file, evaluator, saved }))
+        Some(Ok(Self { vm_stack, temporaries, variables, opcodes, file, closures, evaluator, saved }))
     }
 
     pub fn evaluates(&self, address: u64) -> bool {

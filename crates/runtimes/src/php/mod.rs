@@ -1,7 +1,7 @@
 //! Replaces the native frames of PHP's interpreter with PHP frames, without pausing it.
 //!
 //! For each activation, the sample's registers hold the address of its frame, and so its depth, and its opcode, and
-//! so its function and line (`code`). The frames between two activations are on PHP's own stack. That is read just
+//! so its function and line (`code`, `index`). The frames between two activations are on PHP's own stack. That is read just
 //! after the sample (`stack`), and [`crate::call_tree`] fits it to the sample. Failing that, the callers are pieced
 //! together from known calls (`calls`).
 //!
@@ -9,6 +9,7 @@
 
 mod calls;
 mod code;
+mod index;
 mod layout;
 mod process;
 mod stack;
@@ -16,8 +17,9 @@ mod stack;
 use std::rc::Rc;
 
 use farprof_capture::{LoadedModule, TaskEvent, Tasks, Walked};
+use farprof_elf::ProcessAddr;
 use farprof_log::info;
-use farprof_wire::{Frame, ModuleId, ModuleKind};
+use farprof_wire::{Frame, ModuleId, ModuleKind, StackEnd};
 use rustc_hash::FxHashMap;
 
 use self::code::Code;
@@ -29,6 +31,9 @@ use crate::function::Tally;
 use crate::interpreter::{Group, PreservedRegisters, splice};
 use crate::names::{FrameNames, Interner, Name};
 use crate::{Context, Rewritten, Runtime, Setup, new_program};
+
+/// `xor rdi, rdi; call _exit`, which a fiber's first function would return to. It has no unwind tables.
+const FIBER_ROOT: &[u8] = b"\x48\x31\xff\xe8";
 
 pub(crate) struct Php {
     interner: Interner,
@@ -76,6 +81,12 @@ fn group(pid: u32, index: usize, steps: &[Step<Code>], interner: &mut Interner) 
         }
     }));
     Group { index, frames }
+}
+
+fn ends_at_fiber_root(walked: &Walked) -> bool {
+    let found = walked.cursors.last().and_then(|root| walked.space.find(ProcessAddr(root.pc)));
+    let code = found.and_then(|(module, address)| module.elf()?.bytes_from(address));
+    code.is_some_and(|code| code.starts_with(FIBER_ROOT))
 }
 
 impl Runtime for Php {
@@ -146,6 +157,9 @@ impl Runtime for Php {
         let Some(outermost) = outermost else { return Rewritten::No };
         let bias = walked.cursors[outermost].address().wrapping_sub(native[outermost].address);
         let process = process.get_or_insert_with(|| Process::new(at.pid, layout.clone(), bias));
+        if *walked.end != StackEnd::Complete && ends_at_fiber_root(walked) {
+            *walked.end = StackEnd::Complete;
+        }
         let mut activations = Vec::new();
         self.registers.each(walked, &native[..=outermost], |index, registers| {
             evaluates(&native[index]).then(|| {

@@ -3,7 +3,8 @@
 use std::rc::Rc;
 
 use super::calls::SeenCalls;
-use super::code::{Code, Codes};
+use super::code::{Callee, Code, Codes};
+use super::index::Index;
 use super::layout::Layout;
 use super::stack::Stack;
 use crate::call_tree::{Anchor, Call, CallTree, Reads, Step};
@@ -21,6 +22,7 @@ pub struct Activation {
 
 pub struct Process {
     pub codes: Codes,
+    index: Index,
     stack: Stack,
     tree: CallTree<Code>,
     reads: Reads,
@@ -35,8 +37,8 @@ impl Process {
     /// `bias` is what to add to an address in PHP's binary to get the process's.
     pub fn new(pid: u32, layout: Rc<Layout>, bias: u64) -> Self {
         let stack = Stack::new(layout.vm_stack.0.wrapping_add(bias));
-        let (tree, reads, seen) = Default::default();
-        Self { codes: Codes::new(pid, layout), stack, tree, reads, seen }
+        let (index, tree, reads, seen) = Default::default();
+        Self { codes: Codes::new(pid, layout), index, stack, tree, reads, seen }
     }
 
     /// Gives the index and the frames of each activation that runs PHP. All three lists are innermost first.
@@ -78,6 +80,7 @@ impl Process {
             self.stack.depth(frame)?;
             self.stack.code_at(frame, &mut self.codes).filter(|code| code.opcodes.contains(&place))
         });
+        let code = code.or_else(|| self.listed(frame, place));
         let depth = match (&code, self.stack.depth(frame)) {
             (Some(code), _) if code.is_generator_at(place) => {
                 Some(floor + 1).filter(|_| outer.is_none_or(|outer| outer.place != place))?
@@ -87,6 +90,18 @@ impl Process {
             (_, None) => floor + UNKNOWN_DISTANCE,
         };
         Some(Call { code, place, depth })
+    }
+
+    fn listed(&mut self, frame: u64, place: u64) -> Option<Rc<Code>> {
+        self.stack.depth(frame)?;
+        let function = self.index.function_at(place, self.stack.globals, &self.codes.layout, self.codes.reading)?;
+        match self.codes.of_frame(function, place) {
+            Some(Callee::User(code)) if code.opcodes.contains(&place) => Some(code),
+            _ => {
+                self.index.forget();
+                None
+            }
+        }
     }
 
     /// `leaves` are outermost first.

@@ -38,7 +38,7 @@ pub struct LiveCall {
 #[derive(Default)]
 pub struct Stack {
     /// The address of `executor_globals.vm_stack`.
-    globals: u64,
+    pub globals: u64,
     /// By their starts, each with its end and its number in its stack. Each fiber has a stack.
     pages: BTreeMap<u64, (u64, u64)>,
     copy: FrameMemory,
