@@ -129,7 +129,13 @@ impl<T> Cache<T> {
             self.entries.remove(&start);
         }
         let value = Rc::new(value);
-        let entry = Entry { value: Some(value.clone()), end: range.end, identity, checked_at: reading.now, valid_from };
+        let entry = Entry {
+            value: Some(value.clone()),
+            end: range.end,
+            identity,
+            checked_at: reading.now,
+            valid_from,
+        };
         self.entries.insert(range.start, entry);
         value
     }

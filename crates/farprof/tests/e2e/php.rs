@@ -32,7 +32,10 @@ fn assert_serves(host: &Host, samples: &Folded, php: &str) {
         weight("~left;~double") + weight("~right;~negate") + in_order(samples, &["spin", "deflate"]),
         0
     );
-    assert!(samples.share("[unknown PHP]") < 0.1 && samples.share("[cut stack]") < 0.05, "{php}: {samples:?}");
+    assert!(
+        samples.share("[unknown PHP]") < 0.1 && samples.share("[cut stack]") < 0.05,
+        "{php}: {samples:?}"
+    );
     let lines = lines_of(host);
     assert!(
         lines.lines().any(|row| row.starts_with("Shop\\spin,") && row.contains("shop.php,6,")),

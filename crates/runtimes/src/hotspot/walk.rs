@@ -329,7 +329,9 @@ impl Walk<'_, '_> {
             // A stub with a frame of its own may have been jumped to, so the call does not lead to it.
             let own = framed.filter(|caller| caller.sp <= at.sp + blob.frame_bytes);
             let small = bare.filter(|_| blob.frame_bytes <= SMALL_STUB_BYTES);
-            if let Some(caller) = [own, small, whole].into_iter().flatten().find(|caller| self.is_java_caller(caller)) {
+            if let Some(caller) =
+                [own, small, whole].into_iter().flatten().find(|caller| self.is_java_caller(caller))
+            {
                 return Ok(caller);
             }
         }

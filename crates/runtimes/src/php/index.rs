@@ -42,7 +42,11 @@ pub struct Index {
 fn pointers_in(pid: u32, table: &[u8]) -> Vec<u64> {
     let length = number_at(table, USED_BUCKETS, 4) * BUCKET_BYTES as u64;
     let buckets = read_vec(pid, word_at(table, BUCKETS), length).unwrap_or_default();
-    buckets.chunks_exact(BUCKET_BYTES).filter(|bucket| bucket[8] == POINTER_TYPE).map(|bucket| word_at(bucket, 0)).collect()
+    buckets
+        .chunks_exact(BUCKET_BYTES)
+        .filter(|bucket| bucket[8] == POINTER_TYPE)
+        .map(|bucket| word_at(bucket, 0))
+        .collect()
 }
 
 /// Visits the first `length` bytes at each address. One that cannot be read is left out, with the rest of its batch.
@@ -59,7 +63,13 @@ fn read_each(pid: u32, addresses: &[u64], length: usize, mut visit: impl FnMut(u
 
 impl Index {
     /// The address of the `zend_function` that had an opcode at `place`. `vm_stack` is the address of that global.
-    pub fn function_at(&mut self, place: u64, vm_stack: u64, layout: &Layout, reading: Reading) -> Option<u64> {
+    pub fn function_at(
+        &mut self,
+        place: u64,
+        vm_stack: u64,
+        layout: &Layout,
+        reading: Reading,
+    ) -> Option<u64> {
         if self.find(place).is_none() && reading.now >= self.next_listing {
             let before = clock::own_thread_cpu();
             self.list(reading.pid, vm_stack, layout);
@@ -75,7 +85,10 @@ impl Index {
 
     fn find(&self, place: u64) -> Option<u64> {
         let before = self.functions.partition_point(|(opcodes, _)| opcodes.start <= place);
-        self.functions[..before].last().filter(|(opcodes, _)| opcodes.contains(&place)).map(|(_, function)| *function)
+        self.functions[..before]
+            .last()
+            .filter(|(opcodes, _)| opcodes.contains(&place))
+            .map(|(_, function)| *function)
     }
 
     fn list(&mut self, pid: u32, vm_stack: u64, layout: &Layout) {
@@ -99,11 +112,13 @@ impl Index {
                 if !USER.contains(&function[0]) {
                     return;
                 }
-                let (start, count) = (word_at(function, layout.opcodes), number_at(function, layout.variables + 4, 4));
+                let (start, count) =
+                    (word_at(function, layout.opcodes), number_at(function, layout.variables + 4, 4));
                 self.functions.push((start..start.saturating_add(count * OP_BYTES as u64), address));
                 let closures = number_at(function, layout.closures - 12, 4);
                 if closures > 0 && unread.len() < MAX_FUNCTIONS {
-                    let pointers = read_vec(pid, word_at(function, layout.closures), 8 * closures).unwrap_or_default();
+                    let pointers =
+                        read_vec(pid, word_at(function, layout.closures), 8 * closures).unwrap_or_default();
                     unread.extend(pointers.chunks_exact(8).map(|pointer| word_at(pointer, 0)));
                 }
             });

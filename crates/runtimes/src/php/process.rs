@@ -94,7 +94,8 @@ impl Process {
 
     fn listed(&mut self, frame: u64, place: u64) -> Option<Rc<Code>> {
         self.stack.depth(frame)?;
-        let function = self.index.function_at(place, self.stack.globals, &self.codes.layout, self.codes.reading)?;
+        let function =
+            self.index.function_at(place, self.stack.globals, &self.codes.layout, self.codes.reading)?;
         match self.codes.of_frame(function, place) {
             Some(Callee::User(code)) if code.opcodes.contains(&place) => Some(code),
             _ => {

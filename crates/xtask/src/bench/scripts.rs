@@ -1,4 +1,4 @@
-//! Node.js and Ruby on real applications: the CPU that sampling takes, and how much is left unknown.
+//! Java, Node.js, Ruby and PHP on real applications: the CPU that sampling takes, and how much is left unknown.
 
 use std::fs;
 use std::process::Command;
@@ -21,7 +21,10 @@ pub fn run(bench: &Bench) -> Result<()> {
     let ([oldest, _, newest], web, ruby) = (node_programs(), workspace().join("crates/web"), ruby_prefix());
     let tsc = format!("{0}/node_modules/typescript/bin/tsc --project {0}", web.display());
     let rdoc = "--quiet --dry-run /usr/lib/ruby/3.1.0/net /usr/lib/ruby/3.1.0/reline";
+    let workloads = workspace().join("crates/xtask/workloads").display().to_string();
     let jobs = [
+        ("Words.java with javac, JDK 17", format!("java {workloads}/wide/Words.java")),
+        ("PHP-Parser, PHP 8.2", format!("php8.2 {workloads}/reprint.php")),
         ("tsc, Node.js 20", format!("{oldest} {tsc}")),
         ("tsc, Node.js 26", format!("{newest} {tsc}")),
         ("rdoc, Ruby 3.1", format!("/usr/bin/rdoc {rdoc}")),
