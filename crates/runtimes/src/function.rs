@@ -23,6 +23,11 @@ pub struct Function {
     samples: Cell<Option<u64>>,
 }
 
+/// A Java file has a path within its source tree, which `--source-dir` can give.
+fn is_findable(file: &str) -> bool {
+    file.starts_with('/') || [".java", ".kt", ".scala"].iter().any(|ending| file.ends_with(ending))
+}
+
 impl Function {
     pub fn new(name: Name, last_line: u32) -> Self {
         Self { name, last_line, samples: Cell::new(Some(0)) }
@@ -41,7 +46,7 @@ impl Function {
     fn count(&self, enough: u64) -> Option<SourceSpan> {
         let samples = self.samples.get()? + 1;
         self.samples.set((samples < enough).then_some(samples));
-        let path = self.name.file.as_ref().filter(|file| samples >= enough && file.starts_with('/'))?;
+        let path = self.name.file.as_ref().filter(|file| samples >= enough && is_findable(file))?;
         let first_line = self.name.line.max(1);
         let last_line = self.last_line.clamp(first_line, first_line.saturating_add(MAX_SOURCE_LINES));
         Some(SourceSpan { path: path.to_string(), first_line, last_line, md5: None, built: None })
@@ -66,18 +71,13 @@ impl Tally {
         has_unknown: bool,
         context: &mut Context,
     ) {
-        self.count_stack(has_unknown, leaf.is_some());
+        self.stacks += 1;
+        self.unknown_stacks += u64::from(has_unknown);
+        self.has_names |= leaf.is_some();
         if let Some(span) = leaf.and_then(|leaf| leaf.count(HOT_SAMPLES.max(self.stacks / HOT_SHARE))) {
             let built = procfs::start_time(pid).map(|seconds| seconds as u64 + 1);
             context.sources.push((module, SourceSpan { built, ..span }));
         }
-    }
-
-    /// For a language whose source cannot be found from its frames.
-    pub fn count_stack(&mut self, has_unknown: bool, has_names: bool) {
-        self.stacks += 1;
-        self.unknown_stacks += u64::from(has_unknown);
-        self.has_names |= has_names;
     }
 
     /// Explains the unknown frames, if there are many. `why` is the reason where the process can be read.

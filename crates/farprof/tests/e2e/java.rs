@@ -93,6 +93,9 @@ fn a_running_jvm_is_read_by_its_own_user_and_when_interpreted() {
 
     let (_, samples) = profile(&host, &target, &["java", "-Xint", "Shop", "serve"]);
     assert_serves(&host, &samples, "interpreted");
+    host.run(&["finalize", "--source-dir", concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures")]).success();
+    let source = host.run(&["report", "source", "--function", "Shop.spin"]).success().stdout;
+    assert!(source.contains("value * 31 + left"), "{source}");
 }
 
 #[test]

@@ -9,6 +9,7 @@ use farprof_wire::Frame;
 use super::stream::Stream;
 use super::structs::Structs;
 use crate::cache::{Cache, Identity, Reading};
+use crate::function::Function;
 use crate::memory::{number_at, read_vec, read_word, word_at};
 use crate::names::{Interner, Name};
 
@@ -83,7 +84,7 @@ struct Line {
 }
 
 pub struct Method {
-    name: Name,
+    pub function: Function,
     /// Empty for a native method.
     pub bytecode: Range<u64>,
     /// By their starts.
@@ -100,7 +101,7 @@ impl Method {
         let frame = line
             .frame
             .get()
-            .unwrap_or_else(|| interner.frame(Name { line: line.number, ..self.name.clone() }));
+            .unwrap_or_else(|| interner.frame(Name { line: line.number, ..self.function.name.clone() }));
         line.frame.set(Some(frame));
         frame
     }
@@ -179,7 +180,12 @@ impl Layout {
             lines = lines_in(Stream::new(&table, self.version)).unwrap_or_default();
         }
         let no_line = Line { start: 0, number: 0, frame: Cell::default() };
-        Some(Method { name: name_of(&class_name, &name, file), bytecode, lines, no_line })
+        let numbers = || lines.iter().map(|line| line.number);
+        // The table starts at the first statement, just below the declaration.
+        let first_line = numbers().min().unwrap_or(0).saturating_sub(1);
+        let name = Name { line: first_line, ..name_of(&class_name, &name, file) };
+        let function = Function::new(name, numbers().max().unwrap_or(0).saturating_add(1));
+        Some(Method { function, bytecode, lines, no_line })
     }
 }
 

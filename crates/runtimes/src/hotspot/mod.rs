@@ -260,16 +260,18 @@ impl Runtime for HotSpot {
             frames,
             reading,
             thread: None,
+            leaf: None,
             sure_frames: None,
         };
-        let (end, thread) = (walk.run(at, registers), walk.thread);
+        let (end, thread, leaf) = (walk.run(at, registers), walk.thread, walk.leaf);
         *walked.end = end;
         frames.truncate(MAX_STACK_FRAMES);
         let unknown = self.interner.names.unknown();
         if frames.is_empty() {
             frames.push(unknown);
         }
-        self.tally.count_stack(frames.contains(&unknown), true);
+        let leaf = leaf.as_ref().map(|method| &method.function);
+        self.tally.count(reading.pid, process.library, leaf, frames.contains(&unknown), context);
         walked.thread_name = vm.threads.new_name(walked, thread, reading);
         Rewritten::Restructured
     }

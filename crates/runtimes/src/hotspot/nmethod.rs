@@ -12,7 +12,7 @@ use farprof_patch::{Flow, decode};
 use farprof_wire::Frame;
 use rustc_hash::FxHashMap;
 
-use super::method::Methods;
+use super::method::{Method, Methods};
 use super::stream::Stream;
 use super::structs::Structs;
 use super::x86_64::{self, FrameState};
@@ -147,6 +147,7 @@ impl Layout {
 
 /// One method in a chain of inlined calls.
 pub struct Scope {
+    pub method: Rc<Method>,
     pub frame: Frame,
     pub caller: Option<Rc<Scope>>,
 }
@@ -206,13 +207,12 @@ impl Nmethod {
             if unread.len() == MAX_SCOPES || caller == 0 && method != self.method {
                 return None;
             }
-            unread
-                .push((offset, methods.at(method, reading)?.frame(Some(index.saturating_sub(1)), interner)));
+            unread.push((offset, index.saturating_sub(1), methods.at(method, reading)?));
             offset = caller;
         }
         let mut scope = scopes.get(&offset).cloned();
-        for (offset, frame) in unread.into_iter().rev() {
-            let inner = Rc::new(Scope { frame, caller: scope });
+        for (offset, index, method) in unread.into_iter().rev() {
+            let inner = Rc::new(Scope { frame: method.frame(Some(index), interner), method, caller: scope });
             scopes.insert(offset, inner.clone());
             scope = Some(inner);
         }

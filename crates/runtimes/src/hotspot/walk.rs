@@ -13,6 +13,7 @@ use farprof_wire::{Frame, MAX_STACK_FRAMES, StackEnd};
 use super::Vm;
 use super::code_cache::{Blob, Code, StubKind};
 use super::interpreter::Codelet;
+use super::method::Method;
 use super::nmethod::Nmethod;
 use super::x86_64::{self, FrameState, R13, RAX, RBX, RETURN_REGISTERS};
 use crate::cache::Reading;
@@ -49,6 +50,8 @@ pub struct Walk<'a, 'b> {
     pub reading: Reading,
     /// The `JavaThread`, if a frame has shown it.
     pub thread: Option<u64>,
+    /// The innermost method whose line is known.
+    pub leaf: Option<Rc<Method>>,
     /// How many frames came before the first caller that was picked from candidates, until the walk bears that out.
     pub sure_frames: Option<usize>,
 }
@@ -228,6 +231,7 @@ impl Walk<'_, '_> {
         }
         let method =
             method.or(registers.get(RBX)).and_then(|method| self.vm.methods.at(method, self.reading));
+        self.leaf = self.leaf.take().or(method.clone());
         let frame = method.and_then(|method| {
             if method.bytecode.is_empty() || is_entering {
                 return Some(method.frame(Some(0), self.interner));
@@ -261,6 +265,7 @@ impl Walk<'_, '_> {
         let scope =
             is_in_body.then(|| nmethod.scope_at(address, self.reading, methods, self.interner)).flatten();
         if let Some(scope) = scope {
+            self.leaf.get_or_insert_with(|| scope.method.clone());
             self.frames
                 .extend(successors(Some(&scope), |scope| scope.caller.as_ref()).map(|scope| scope.frame));
         } else if is_described && !nmethod.is_wrapper() {
