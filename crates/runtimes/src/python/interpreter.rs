@@ -6,6 +6,7 @@ use std::ops::Range;
 use farprof_capture::LoadedModule;
 use farprof_cpython::{Layout, ObjectLayout, UnknownBuild};
 use farprof_elf::{Elf, ElfAddr, Machine};
+use rustc_hash::FxHashMap;
 
 use super::code_cache::CodeCache;
 use super::embedded;
