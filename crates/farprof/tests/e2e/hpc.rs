@@ -47,6 +47,8 @@ fn check_regions(target: &SshTarget, compiler: &str) {
     assert!(region("tasks")["has-tasks"] == true && region("tasks")["saving"] == 0, "{openmp}");
     assert!(region("shared")["count"] == 100 && region("shared")["threads"] == 2, "{openmp}");
     assert_eq!(region("inner")["count"], 2);
+    assert!(2.0 * number(&region("outer")["elapsed"]) >= number(&region("inner")["elapsed"]), "{openmp}");
+    assert!(!outcome.stderr.contains("ITT functions"), "{}", outcome.stderr);
     assert_eq!(openmp["serial-functions"][0]["function"], "set_up");
     assert!(outcome.stderr.contains("skewed@regions.c"), "{}", outcome.stderr);
 

@@ -185,6 +185,7 @@ impl HpcEditor {
         *self.labels.1.entry(key).or_insert_with(|| {
             let mut labels = writer.read_labels(own).to_vec();
             labels.extend(rank.map(|rank| (RANK.to_owned(), rank.to_string())));
+            let region = region.filter(|_| labels.iter().all(|label| label.0 != REGION));
             labels.extend(region.map(|body| (REGION.to_owned(), region_label(body))));
             writer.labels(&labels)
         })

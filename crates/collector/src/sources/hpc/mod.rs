@@ -164,7 +164,9 @@ impl Hpc {
         let series = sink.add_series(Series { name: name.to_owned(), metrics, spans: row.is_single });
         let size = (row.team.size > 0).then(|| (TEAM_SIZE.to_owned(), row.team.size.to_string()));
         let tasks = row.team.has_tasks.then(|| (HAS_TASKS.to_owned(), true.to_string()));
-        let labels = sink.labels(&Vec::from_iter(size.into_iter().chain(tasks)));
+        // A later part of a region can begin while the thread is in one that is nested in it.
+        let region = is_region.then(|| (REGION.to_owned(), region_label(stack.frames[0])));
+        let labels = sink.labels(&Vec::from_iter([size, tasks, region].into_iter().flatten()));
         let at = Moment { time: row.time, pid, tid: row.tid, cpu: UNKNOWN_CPU };
         sink.write(Row::new(series, at, labels, values), &stack);
     }
