@@ -362,7 +362,7 @@ fn next_step(profile: &Profile, query: &Query, summary: &Summary) -> Result<(Str
     let has_waits = threading::has_kinds_of_waits(profile);
     let of_its_own = match () {
         _ if profile.keys().contains(&IO_OBJECT) => {
-            Some("hotspots --group-by io-object,function --stack-mode own")
+            Some("hotspots --group-by io-object,function --stack-mode own --metric io-bytes,io-time")
         }
         _ if profile.metric(BUSY_TIME).is_some() => Some("timeline --group-by cpu,process"),
         _ => None,

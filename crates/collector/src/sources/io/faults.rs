@@ -6,9 +6,10 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use farprof_capture::perf::{Body, Record, SampleScratch, fields};
-use farprof_capture::{MappedFile, Moment, TaskEvent};
+use farprof_capture::{MappedFile, Moment, TaskEvent, Unwound};
 use farprof_sys::perf::abi;
 use farprof_sys::procfs;
+use farprof_wire::{StackEnd, UNKNOWN_CPU};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::calls::Op;
@@ -23,6 +24,9 @@ const RING_BYTES: usize = 1 << 20;
 const STACKS_A_SECOND: u32 = 250;
 /// Memory that processes share has such a name, and no storage behind it.
 const NOT_FILES: [&[u8]; 6] = [b"//", b"/dev/zero", b"/dev/shm/", b"/SYSV", b"/memfd:", b"/anon_hugepage"];
+
+/// The C library maps these as every program starts, so they count as code does.
+const START_UP_FILES: [&str; 4] = ["/ld.so.cache", "/lib/locale/", "/share/locale/", "/gconv/"];
 
 /// The end and the file of each mapping, by its start.
 #[derive(Clone, Default)]
@@ -72,8 +76,8 @@ pub struct Faults {
     mapped: FxHashMap<u32, Mapped>,
     /// Programs and libraries, whose minor faults are the cost of starting, and no I/O.
     code: FxHashSet<Rc<str>>,
-    /// Each with the time of the first.
-    counts: FxHashMap<Key, (u64, u64)>,
+    /// Each with the time of the first, and the frame of its instruction, in case no stack is taken there.
+    counts: FxHashMap<Key, (u64, u64, Unwound)>,
     sites: Sites,
     scratch: SampleScratch,
 }
@@ -113,7 +117,9 @@ impl Faults {
     fn map(&mut self, pid: u32, start: u64, length: u64, path: &[u8], is_code: bool) {
         let is_file = path.starts_with(b"/") && !NOT_FILES.iter().any(|prefix| path.starts_with(prefix));
         let file = is_file.then(|| file_name(path));
-        self.code.extend(file.clone().filter(|_| is_code));
+        self.code.extend(
+            file.clone().filter(|file| is_code || START_UP_FILES.iter().any(|part| file.contains(part))),
+        );
         self.mapped.entry(pid).or_default().set(start, length, file);
     }
 
@@ -149,7 +155,11 @@ impl Faults {
                 let Some(file) = file.filter(|file| is_major || !self.code.contains(*file)) else { return };
                 let key = Key { pid, tid, file: file.clone(), instruction: sample.ip, is_major };
                 if kind < self.every.len() {
-                    self.counts.entry(key).or_insert((0, time)).0 += 1;
+                    let first = || {
+                        let frames = user_stack(sample, record.at, &mut self.scratch, sink).frames.clone();
+                        (0, time, Unwound { frames, end: StackEnd::Unstated })
+                    };
+                    self.counts.entry(key).or_insert_with(first).0 += 1;
                 } else {
                     let stack = user_stack(sample, record.at, &mut self.scratch, sink);
                     self.sites.add(key.site(), &stack, [1; 4], true);
@@ -163,14 +173,15 @@ impl Faults {
     pub fn write(&mut self, rows: &mut Rows, sink: &mut Sink) {
         let page = rustix::param::page_size() as u64;
         // The loader touches a library's first pages before it maps the code.
-        for (key, (count, time)) in
+        for (key, (count, time, leaf)) in
             self.counts.drain().filter(|(key, _)| key.is_major || !self.code.contains(&key.file))
         {
-            let at = Moment { time, pid: key.pid, tid: key.tid, cpu: farprof_wire::UNKNOWN_CPU };
+            let at = Moment { time, pid: key.pid, tid: key.tid, cpu: UNKNOWN_CPU };
             let what =
                 What { op: Op::Fault, object: Some(&key.file), kind: Kind::Fault { is_major: key.is_major } };
             for (stack, [_, count, ..]) in self.sites.share(key.site(), [0, count, 0, 0]) {
-                let stack = stack.as_deref().map_or(Stack::Unknown, Stack::Inferred);
+                let alone = if leaf.frames.is_empty() { Stack::Unknown } else { Stack::Own(&leaf) };
+                let stack = stack.as_deref().map_or(alone, Stack::Inferred);
                 rows.write(at, what, stack, [count * page, count, 0, 0], sink);
             }
         }
