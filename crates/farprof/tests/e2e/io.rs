@@ -210,4 +210,12 @@ pub fn assert_each_method_counts_on(machine: &Machine) {
         assert!(outcome.stderr.contains(&format!("Method   {method}")), "{}", outcome.stderr);
         assert_known(&host, &outcome.stdout, home, 300);
     }
+    let (host, pid) = (
+        host(),
+        machine.run("sh -c 'while echo 1234 >>/tmp/ticks; do sleep 1; done' >/dev/null 2>&1 & echo $!"),
+    );
+    host.run(&["collect", "io", "-t", &machine.root_target(), "--system", "-d", "3"]).success();
+    machine.run(&format!("kill {}", pid.trim()));
+    let bytes = sums(&host, "io-bytes", "process,io-op", &["io-object=/tmp/ticks"]);
+    assert!(bytes.get("sh write").is_some_and(|bytes| bytes % 5 == 0), "{bytes:?}");
 }

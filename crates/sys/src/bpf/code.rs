@@ -10,8 +10,9 @@ use super::Map;
 
 const STACK_BYTES: i16 = 512;
 const FRAME: u8 = 10;
-/// Registers 6 to 9 hold the right sides of operations. Helpers leave them alone.
+/// Registers 6 to 8 hold the right sides of operations, and 9 what [`Code::pin`] was given. Helpers leave them alone.
 const FIRST_SPARE: u8 = 6;
+const PINNED: u8 = 9;
 
 // Operation codes, from the kernel's instruction-set.rst. `BY_REGISTER` turns an immediate form into the other.
 const BY_REGISTER: u8 = 0x08;
@@ -53,7 +54,7 @@ pub struct Value(Node);
 #[derive(Clone)]
 enum Node {
     Constant(i64),
-    Frame,
+    Register(u8),
     /// A map, or with `true` the first value of an array.
     Map(i32, bool),
     Load(Box<Node>, i16),
@@ -74,7 +75,7 @@ impl From<i64> for Value {
 
 impl From<Variable> for Value {
     fn from(variable: Variable) -> Self {
-        Self(Node::Load(Box::new(Node::Frame), variable.0))
+        Self(Node::Load(Box::new(Node::Register(FRAME)), variable.0))
     }
 }
 
@@ -92,7 +93,13 @@ impl Value {
 
     /// The word at this index from a pointer that the verifier knows.
     pub fn word(self, index: usize) -> Self {
-        Self(Node::Load(Box::new(self.0), 8 * index as i16))
+        match self.0 {
+            Node::Operation(ADD, base, offset) if matches!(*offset, Node::Constant(0..4096)) => {
+                let Node::Constant(offset) = *offset else { unreachable!("it has just matched") };
+                Self(Node::Load(base, offset as i16 + 8 * index as i16))
+            }
+            base => Self(Node::Load(Box::new(base), 8 * index as i16)),
+        }
     }
 
     /// Shifts right, and keeps the sign.
@@ -108,7 +115,7 @@ impl Variable {
     }
 
     pub fn address(self) -> Value {
-        Value(Node::Frame) + i64::from(self.0)
+        Value(Node::Register(FRAME)) + i64::from(self.0)
     }
 }
 
@@ -205,17 +212,17 @@ impl Code {
                 Ok(small) => self.emit(MOVE, target, 0, 0, small),
                 Err(_) => self.emit_wide(target, 0, *constant),
             },
-            Node::Frame => self.emit(MOVE | BY_REGISTER, target, FRAME, 0, 0),
+            Node::Register(source) => self.emit(MOVE | BY_REGISTER, target, *source, 0, 0),
             Node::Map(map, is_contents) => {
                 self.emit_wide(target, 1 + u8::from(*is_contents), i64::from(*map))
             }
-            Node::Load(base, offset) if matches!(**base, Node::Frame) => {
-                self.emit(LOAD, target, FRAME, *offset, 0)
-            }
-            Node::Load(base, offset) => {
-                self.evaluate(base, target, spare);
-                self.emit(LOAD, target, target, *offset, 0);
-            }
+            Node::Load(base, offset) => match **base {
+                Node::Register(base) => self.emit(LOAD, target, base, *offset, 0),
+                _ => {
+                    self.evaluate(base, target, spare);
+                    self.emit(LOAD, target, target, *offset, 0);
+                }
+            },
             Node::Operation(code, left, right) => {
                 self.evaluate(left, target, spare);
                 self.apply(*code, target, right, spare);
@@ -229,7 +236,7 @@ impl Code {
         {
             return self.emit(code, target, 0, 0, small);
         }
-        assert!(spare < FRAME, "an expression is nested too deeply");
+        assert!(spare < PINNED, "an expression is nested too deeply");
         self.evaluate(right, spare, spare + 1);
         self.emit(code | BY_REGISTER, target, spare, 0, 0);
     }
@@ -245,6 +252,12 @@ impl Code {
 
     pub fn variable(&mut self, value: impl Into<Value>) -> Variable {
         self.array([value.into()])[0]
+    }
+
+    /// Keeps one value in a register for the rest of the program, where it is quicker to reach than a variable.
+    pub fn pin(&mut self, value: impl Into<Value>) -> Value {
+        self.evaluate(&value.into().0, PINNED, FIRST_SPARE);
+        Value(Node::Register(PINNED))
     }
 
     pub fn set(&mut self, variable: Variable, value: impl Into<Value>) {

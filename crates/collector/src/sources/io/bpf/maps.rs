@@ -88,7 +88,7 @@ pub const REMAP_OUTPUT: usize = 4;
 pub const SHALLOW_STACK_BYTES: u32 = 16 << 10;
 
 /// The words of a thread's state, and of a request that is under way: a key and its start.
-pub const THREAD_WORDS: usize = 17;
+pub const THREAD_WORDS: usize = 18;
 pub const REQUEST_WORDS: usize = key::WORDS + 1;
 const ENTRIES: u32 = 1 << 14;
 

@@ -34,7 +34,7 @@ pub struct Program<'a> {
     btf: &'a Btf,
     /// The kernel never runs one program twice at once on a CPU, so each has its own.
     _memory: Map,
-    scratch: Variable,
+    scratch: Value,
 }
 
 impl<'a> Program<'a> {
@@ -43,7 +43,7 @@ impl<'a> Program<'a> {
         let first = code.variable(0);
         let scratch = code.lookup(&memory, first);
         code.exit_if(scratch.is(0));
-        Ok(Self { maps, btf, _memory: memory, scratch })
+        Ok(Self { maps, btf, _memory: memory, scratch: code.pin(scratch) })
     }
 
     /// As [`Btf::offset`], for each path.
@@ -58,7 +58,7 @@ impl<'a> Program<'a> {
 
     /// The address of a part of the scratch memory.
     pub fn at(&self, word: usize) -> Value {
-        self.scratch + 8 * word as i64
+        self.scratch.clone() + 8 * word as i64
     }
 
     pub fn record(&self) -> Value {
@@ -122,15 +122,15 @@ impl<'a> Program<'a> {
     pub fn count_or_send(&self, code: &mut Code, now: Variable, stack_pointer: Value) {
         self.count_unless(code, |code, sums, sent| {
             code.block(|code, not_sent| {
-                let site = code.variable(0);
-                (0..key::WORDS).for_each(|word| mix(code, site, self.record().word(word)));
-                let (known, is_repeat) = (code.lookup(&self.maps.sites, site), code.variable(0));
-                code.when(known.is_not(0), |code| code.set(is_repeat, 1));
                 code.when(sums.is_not(0), |code| {
                     code.store(self.record(), record::IS_DRAWN, 1);
                     let random = code.call(Helper::Random, []);
                     code.jump_if((random & (DRAW - 1)).is_not(0), not_sent);
                 });
+                let site = code.variable(0);
+                (0..key::WORDS).for_each(|word| mix(code, site, self.record().word(word)));
+                let (known, is_repeat) = (code.lookup(&self.maps.sites, site), code.variable(0));
+                code.when(known.is_not(0), |code| code.set(is_repeat, 1));
                 for (kind, allowance) in
                     [Allowance::FIRST_IO_STACKS, Allowance::IO_STACKS].into_iter().enumerate()
                 {

@@ -22,7 +22,8 @@ pub mod thread {
     /// The call's entry in the table, or zero between calls.
     pub const CALL: usize = SOURCE + 1;
     pub const START: usize = CALL + 1;
-    pub const ARGUMENTS: usize = START + 1;
+    pub const STACK_POINTER: usize = START + 1;
+    pub const ARGUMENTS: usize = STACK_POINTER + 1;
     /// Its account, as far as that has been counted.
     pub const ACCOUNT: usize = ARGUMENTS + 3;
 }
@@ -32,7 +33,7 @@ const ACCOUNT_WORDS: usize = 6;
 const _: () = assert!(thread::ACCOUNT + ACCOUNT_WORDS == THREAD_WORDS);
 const DIRECTIONS: [Op; 2] = [Op::Read, Op::Write];
 /// Enough to reach the program's own frames from below the C library's buffering.
-const CALLER_WORDS: usize = 48;
+const CALLER_WORDS: usize = 40;
 
 fn byte(word: impl Into<Value>, index: i64) -> Value {
     (word.into() >> (8 * index)) & 0xff
@@ -156,6 +157,7 @@ fn describe_site(code: &mut Code, program: &Program, state: Variable, current: V
     let hash = code.variable(0);
     [places::SP, places::PC].into_iter().for_each(|place| mix(code, hash, register(place)));
     code.store(state, key::PLACE, hash);
+    code.store(state, thread::STACK_POINTER, register(places::SP));
 
     let mm = code.read(current + mm, 8);
     let (start, end) = (code.read(mm + start, 8), code.read(mm + end, 8));
@@ -164,13 +166,14 @@ fn describe_site(code: &mut Code, program: &Program, state: Variable, current: V
         [program.at(scratch::STACK), (8 * CALLER_WORDS as i64).into(), register(places::SP)],
     );
     let words = (0..CALLER_WORDS).map(|index| program.at(scratch::STACK + index).word(0));
-    let word = code.variable(0);
-    for next in words.chain(arch::LINK_REGISTER.map(register)) {
-        code.set(word, next & arch::code_mask() as i64);
+    let signature_bits = i64::from(arch::code_mask().leading_zeros());
+    // As one expression, the hash stays in a register.
+    let hash = words.chain(arch::LINK_REGISTER.map(register)).fold(Value::from(hash), |hash, word| {
+        let word = if signature_bits == 0 { word } else { word << signature_bits >> signature_bits };
         // Only addresses in the program's own code count, since data would make every call differ.
-        let is_code = ((word - end) & (start - word)).signed_shift(63);
-        code.set(hash, (is_code & word) + hash * 31);
-    }
+        let is_code = ((word.clone() - end) & (start - word.clone())).signed_shift(63);
+        hash * 31 + (is_code & word)
+    });
     code.store(state, key::CALLERS, hash);
     Ok(())
 }
@@ -212,7 +215,6 @@ pub fn exit(code: &mut Code, program: &Program) -> io::Result<()> {
     });
     read_account(code, program);
     mark_counted(code, program, state, 0..4);
-    let stack_pointer = code.read(code.context.word(0) + 8 * places::SP as i64, 8);
     let take_storage = |code: &mut Code, side: usize| {
         program.set_sum(code, STORAGE, growth(program, state, 4 + side));
         mark_counted(code, program, state, [4 + side]);
@@ -223,7 +225,7 @@ pub fn exit(code: &mut Code, program: &Program) -> io::Result<()> {
         program.set_sum(code, COUNT, 1);
         program.set_sum(code, BYTES, moved);
         take_storage(code, 0);
-        program.count_or_send(code, now, stack_pointer.into());
+        program.count_or_send(code, now, state.word(thread::STACK_POINTER));
     });
     program.start_record(code, task, state.into(), byte(call, 0));
     code.when(!is(Op::EnterRing), |code| program.set_latency(code, state.word(thread::START), now));
@@ -231,7 +233,7 @@ pub fn exit(code: &mut Code, program: &Program) -> io::Result<()> {
     for (op, side) in [(Op::Read, 0), (Op::Write, 1), (Op::Sync, 1)] {
         code.when(is(op), |code| take_storage(code, side));
     }
-    program.count_or_send(code, now, stack_pointer.into());
+    program.count_or_send(code, now, state.word(thread::STACK_POINTER));
     Ok(())
 }
 
