@@ -35,11 +35,12 @@ fn main() -> Result<()> {
         Some(other) => bail!("FARPROF_AGENTS is {other:?}: use native, all or none"),
     };
     let out = PathBuf::from(env::var("OUT_DIR")?);
-    let mut entries = String::new();
+    let (mut entries, mut gpu_libraries) = (String::new(), String::new());
     for architecture in wanted {
+        let toolchain = Toolchain::find(architecture, &host);
         let agent = match prebuilt(architecture) {
             Some(agent) => agent,
-            None => match Toolchain::find(architecture, &host) {
+            None => match &toolchain {
                 Some(toolchain) => toolchain.build_agent()?,
                 None => {
                     let missing = format!(
@@ -54,7 +55,14 @@ fn main() -> Result<()> {
             },
         };
         entries += &pack(architecture, &agent, &out)?;
+        // The host carries this one, and sends it only with the analysis that needs it.
+        if let Some(toolchain) = toolchain {
+            let library = out.join(format!("gpu-{architecture}"));
+            fs::copy(toolchain.build_library("gpu")?, &library)?;
+            gpu_libraries += &format!("({architecture:?}, include_bytes!({library:?})),");
+        }
     }
+    fs::write(out.join("gpu_libraries.rs"), format!("&[{gpu_libraries}]"))?;
     Ok(fs::write(out.join("agents.rs"), format!("&[{entries}]"))?)
 }
 
@@ -133,13 +141,21 @@ impl Toolchain {
         has_std && gcc.is_none_or(|gcc| prints_a_path(Command::new(gcc).arg("-print-file-name=libc.a")))
     }
 
+    /// Always optimised: a library runs on the program's stack, and in its time.
+    fn build_library(&self, name: &str) -> Result<PathBuf> {
+        self.build(
+            &format!("farprof-{name}"),
+            &format!("libfarprof_{name}.so"),
+            "library",
+            &LIBRARY_FLAGS,
+            &[],
+        )
+    }
+
     fn build_agent(&self) -> Result<PathBuf> {
         let mut variables = Vec::new();
         for name in LIBRARIES {
-            // Always optimised: a library runs on the program's stack, and in its time.
-            let (package, file) = (format!("farprof-{name}"), format!("libfarprof_{name}.so"));
-            let library = self.build(&package, &file, "library", &LIBRARY_FLAGS, &[])?;
-            variables.push((format!("FARPROF_LIBRARY_{name}"), library));
+            variables.push((format!("FARPROF_LIBRARY_{name}"), self.build_library(name)?));
         }
         let profile = if is_release() { "agent" } else { "agent-dev" };
         self.build("farprof-agent", "farprof-agent", profile, &AGENT_FLAGS, &variables)

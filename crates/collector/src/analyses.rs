@@ -21,6 +21,7 @@ pub fn sources(setup: &mut Setup) -> Result<List> {
         Analysis::Latency => latency(setup)?,
         Analysis::HpcPerformance => hpc_performance(setup)?,
         Analysis::MemoryConsumption => memory_consumption(setup)?,
+        Analysis::GpuOffload => gpu_offload(setup)?,
         Analysis::HwEvents => vec![Box::new(events::HwEvents::start(setup)?)],
         Analysis::PerformanceSnapshot => vec![Box::new(counters::Counting::start(setup)?)],
         Analysis::Io => vec![io(setup)?],
@@ -102,4 +103,9 @@ fn io(setup: &mut Setup) -> Result<Box<dyn Source>> {
         Ok(programs) => boxed(io::CountedIo::start(programs, setup)?),
         Err(cause) => boxed(io::TracedIo::start(&cause.to_string(), setup)?),
     })
+}
+
+fn gpu_offload(setup: &mut Setup) -> Result<List> {
+    let gpu = gpu::Gpu::start(setup)?.map(boxed);
+    Ok(gpu.into_iter().chain(threading(setup)?).collect())
 }

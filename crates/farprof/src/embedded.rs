@@ -7,8 +7,22 @@ use std::process::ExitCode;
 
 use anyhow::anyhow;
 use farprof_remote::{Agent, Problem};
+use farprof_wire::Analysis;
+use farprof_wire::collector::SentLibrary;
 
 pub static AGENTS: &[Agent] = include!(concat!(env!("OUT_DIR"), "/agents.rs"));
+/// Each with its architecture.
+static GPU_LIBRARIES: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/gpu_libraries.rs"));
+
+pub fn gpu_libraries(analysis: Analysis) -> Vec<SentLibrary> {
+    let needed = GPU_LIBRARIES.iter().filter(|_| analysis == Analysis::GpuOffload);
+    needed
+        .map(|(architecture, bytes)| SentLibrary {
+            architecture: (*architecture).to_owned(),
+            bytes: bytes.to_vec(),
+        })
+        .collect()
+}
 
 #[derive(clap::Args)]
 pub struct Options {

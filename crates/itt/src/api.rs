@@ -5,7 +5,7 @@ use core::ffi::{CStr, c_char, c_int, c_void};
 use farprof_shm::itt::{MAX_DEPTH, Request, Span, kind, stamp};
 
 use crate::names::{self, Domain, Handle};
-use crate::thread::{now, with_thread};
+use crate::thread::{Thread, now, with_thread};
 
 /// `__itt_collection_scope_host`.
 const HOST_SCOPE: c_int = 1;
@@ -62,14 +62,17 @@ fn enabled(domain: Option<&Domain>) -> Option<&Domain> {
 
 extern "C" fn task_begin(domain: Option<&Domain>, _: Id, _: Id, name: Option<&Handle>) {
     let Some(domain) = enabled(domain) else { return };
-    with_thread(|thread| {
-        if thread.depth < MAX_DEPTH {
-            let name = name.unwrap_or(&domain.handle).id(thread);
-            let domain = domain.handle.id(thread);
-            thread.write(kind::BEGIN_NESTED, stamp(name, thread.depth), [now(), domain.into()]);
-        }
-        thread.depth = thread.depth.saturating_add(1);
-    });
+    with_thread(|thread| begin_nested(thread, name.unwrap_or(&domain.handle), Some(&domain.handle)));
+}
+
+#[inline]
+pub fn begin_nested(thread: &mut Thread, name: &Handle, domain: Option<&Handle>) {
+    if thread.depth < MAX_DEPTH {
+        let name = name.id(thread);
+        let domain = domain.map_or(0, |domain| domain.id(thread));
+        thread.write(kind::BEGIN_NESTED, stamp(name, thread.depth), [now(), domain.into()]);
+    }
+    thread.depth = thread.depth.saturating_add(1);
 }
 
 /// The task takes its domain's name.
@@ -79,13 +82,16 @@ extern "C" fn task_begin_fn(domain: Option<&Domain>, id: Id, parent: Id, _: *con
 
 extern "C" fn task_end(domain: Option<&Domain>) {
     let Some(_) = enabled(domain) else { return };
-    with_thread(|thread| {
-        let Some(depth) = thread.depth.checked_sub(1) else { return };
-        thread.depth = depth;
-        if depth < MAX_DEPTH {
-            thread.write(kind::END_NESTED, stamp(0, depth), [now()]);
-        }
-    });
+    with_thread(end_nested);
+}
+
+#[inline]
+pub fn end_nested(thread: &mut Thread) {
+    let Some(depth) = thread.depth.checked_sub(1) else { return };
+    thread.depth = depth;
+    if depth < MAX_DEPTH {
+        thread.write(kind::END_NESTED, stamp(0, depth), [now()]);
+    }
 }
 
 /// The start or end of a span that need not nest. `owner` and `id` tell it from the others.

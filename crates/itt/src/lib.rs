@@ -11,6 +11,7 @@ mod api;
 mod counters;
 mod ignored;
 mod names;
+mod nvtx;
 mod thread;
 
 use core::ffi::{CStr, c_char, c_void};

@@ -9,7 +9,7 @@ pub type Text = *const c_char;
 pub type List = *const Text;
 
 const PRELOAD: &CStr = c"LD_PRELOAD";
-const OWN_NAME: &[u8] = b"libfarprof-heap-";
+const OWN_NAME: &[u8] = b"libfarprof-";
 /// A copy that fits is made on the stack. A child of `vfork` would leave a mapping to its parent.
 const STACK_WORDS: usize = 512;
 

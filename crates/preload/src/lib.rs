@@ -14,6 +14,7 @@ mod code;
 mod environment;
 mod exec;
 mod footprint;
+mod guest;
 mod image;
 mod joined;
 mod limits;

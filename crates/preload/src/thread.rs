@@ -449,6 +449,20 @@ impl Thread {
         written
     }
 
+    /// Its stamp is unique, since another thread may write the record that refers to it.
+    pub fn write_for_guest(&mut self, words: &[u64], has_stack: bool) -> bool {
+        let stack = has_stack.then(|| {
+            let number = self.stack.number(self.shared, self.process, &mut self.writer)?;
+            self.python.send(self.shared, &mut self.writer).then_some(number as u64)
+        });
+        let all = (0..words.len() + usize::from(has_stack))
+            .map(|index| words.get(index).copied().or(stack.flatten()).unwrap_or(0));
+        let written =
+            stack != Some(None) && self.writer.write(kind::GUEST, self.shared.stamp(), all, Patience::Brief);
+        add(&self.writer.totals().lost_records, u64::from(!written));
+        written
+    }
+
     fn is_paused(&self) -> bool {
         self.shared.paused.load(Relaxed) != 0
     }

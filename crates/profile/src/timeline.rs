@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use farprof_wire::gpu::{GPU_QUEUE, GPU_TIME};
 use farprof_wire::{Aggregation, Field, Metric, Role};
 use serde::Serialize;
 
@@ -100,9 +101,11 @@ impl Bins {
 }
 
 impl Profile {
-    /// The query's first metric in `bins` equal bins, by its keys or else by thread.
+    /// The query's first metric in `bins` equal bins, by its keys or else by thread, or by queue for time on a GPU.
     pub fn timeline(&self, query: &Query, bins: usize) -> Result<Timeline> {
-        let (query, keys) = (&self.first_metric_only(query), query.keys_or(&[Key::Thread]));
+        let query = &self.first_metric_only(query);
+        let is_on_gpu = query.metrics.iter().any(|metric| metric.eq_ignore_ascii_case(GPU_TIME));
+        let keys = query.keys_or(&[if is_on_gpu { Key::named(GPU_QUEUE) } else { Key::Thread }]);
         if let Some(key) = keys.iter().find(|key| key.is_of_frames()) {
             let key = key.name();
             return Err(Error::Query(format!(

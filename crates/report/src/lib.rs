@@ -9,6 +9,7 @@ mod diff;
 mod export;
 mod figures;
 mod growth;
+mod gpu;
 mod holders;
 mod hpc;
 mod io;

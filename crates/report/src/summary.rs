@@ -15,6 +15,7 @@ use crate::cells::marked;
 use crate::counted::Extras;
 use crate::io::Io;
 use crate::latency::Findings;
+use crate::gpu::Gpu;
 use crate::memory::Memory;
 use crate::performance_snapshot;
 use crate::system::System;
@@ -36,6 +37,9 @@ pub fn write_summary(profile: &Profile, query: &Query, output: &mut Output) -> R
     let mut facts = json!(summary);
     if let Some(threading) = Threading::of(profile, query)? {
         facts["threading"] = json!(threading);
+    }
+    if let Some(gpu) = Gpu::of(profile, query)? {
+        facts["gpu"] = json!(gpu);
     }
     facts["loops"] = json!(profile.limited_loops(&summary));
     if let Some(latency) = Findings::of(profile, query)? {
@@ -138,7 +142,10 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     // It is the answer that was asked for, and the whole program's time would only crowd it out.
     let latency = Findings::of(profile, query)?;
     latency.iter().try_for_each(|latency| latency.write(output))?;
-    let threading = if latency.is_none() { Threading::of(profile, query)? } else { None };
+    let gpu = Gpu::of(profile, query)?;
+    gpu.iter().try_for_each(|gpu| gpu.write(output))?;
+    // The idle gaps have the waits that matter to a GPU, and `report waits` has the rest.
+    let threading = if latency.is_none() && gpu.is_none() { Threading::of(profile, query)? } else { None };
     if let Some(threading) = &threading {
         threading.write_delays(output)?;
     }
@@ -386,6 +393,7 @@ fn next_step(profile: &Profile, query: &Query, summary: &Summary) -> Result<(Str
     };
     let report = match caller.as_ref().or(hottest).filter(|hot| hot.function.len() <= 40) {
         _ if profile.has_spans() => "latency".to_owned(),
+        _ if profile.metric(farprof_wire::gpu::GPU_TIME).is_some() => "top-down".to_owned(),
         _ if has_waits => "waits".to_owned(),
         _ if of_its_own.is_some() => of_its_own.unwrap_or_default().to_owned(),
         _ if summary.hot_functions.is_empty() && profile.has_levels() && summary.window != profile.extent => {

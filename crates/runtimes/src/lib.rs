@@ -10,6 +10,7 @@ mod cache;
 mod call_tree;
 mod function;
 mod go;
+mod gpu;
 mod hotspot;
 mod interpreter;
 pub mod jit;
@@ -43,6 +44,7 @@ fn all(setup: &mut Setup) -> Vec<Box<dyn Runtime>> {
         Box::new(ruby::Ruby::new(setup)),
         Box::new(php::Php::new(setup)),
         Box::new(go::Go::default()),
+        Box::new(gpu::Gpu::new(setup)),
     ]
 }
 

@@ -49,6 +49,8 @@ pub mod kind {
     pub const TIME: u8 = 13;
     /// The address of a block that the allocator has given out again, so that its free was missed.
     pub const FREED_UNSEEN: u8 = 14;
+    /// A record of another library's: see [`crate::gpu`].
+    pub const GUEST: u8 = 15;
 }
 
 /// Why the shim has stopped recording in a program, or never began. Each is one bit.

@@ -12,6 +12,7 @@
 #![no_std]
 
 pub mod bpf;
+pub mod gpu;
 pub mod heap;
 pub mod hpc;
 pub mod itt;

@@ -135,3 +135,25 @@ pub fn consumer(name: &str) -> Command {
     command.env("PATH", format!("{}:/usr/bin:/bin", directory.display()));
     command
 }
+
+pub const CUDA_RELEASES: [u32; 2] = [12, 13];
+
+/// The directories of NVIDIA's headers for CUPTI and NVTX in one of [`CUDA_RELEASES`], from its wheels.
+pub fn cuda_headers(release: u32) -> Vec<PathBuf> {
+    let wheels: &[_] = match release {
+        12 => &[
+            ("cuda-cupti-cu12==12.9.79", "cuda_cupti"),
+            ("cuda-runtime-cu12==12.9.79", "cuda_runtime"),
+            ("cuda-nvcc-cu12==12.9.86", "cuda_nvcc"),
+        ],
+        _ => &[
+            ("cuda-cupti==13.5.76", "cu13"),
+            ("cuda-runtime==13.5.76", "cu13"),
+            ("cuda-crt==13.5.79", "cu13"),
+        ],
+    };
+    let include = |(wheel, directory): &(&str, &str)| {
+        pypi_package(&format!("nvidia-{wheel}")).join(format!("nvidia/{directory}/include"))
+    };
+    wheels.iter().chain(&[("nvtx-cu12==12.9.79", "nvtx")]).map(include).collect()
+}

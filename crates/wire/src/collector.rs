@@ -27,6 +27,15 @@ pub struct Plan {
     pub program: Vec<u8>,
     /// Whether to send [`FromCollector::Log`]. The supervisor fills it in.
     pub debug_log: bool,
+    /// Only `gpu-offload` has these, so that no other run uploads them. The host does not yet know the target's kind.
+    pub gpu_libraries: Vec<SentLibrary>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SentLibrary {
+    pub architecture: String,
+    #[serde(with = "serde_bytes")]
+    pub bytes: Vec<u8>,
 }
 
 /// The settings of `--knob`. Each analysis reads its own.

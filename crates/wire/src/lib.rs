@@ -13,6 +13,7 @@ pub mod format1;
 pub mod hpc;
 pub mod io;
 pub mod latency;
+pub mod gpu;
 pub mod link;
 pub mod log;
 pub mod measures;

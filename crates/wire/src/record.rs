@@ -149,10 +149,11 @@ pub enum Analysis {
     Io,
     SystemOverview,
     Latency,
+    GpuOffload,
 }
 
 impl Analysis {
-    pub const ALL: [Self; 9] = [
+    pub const ALL: [Self; 10] = [
         Self::Hotspots,
         Self::MemoryConsumption,
         Self::Threading,
@@ -162,6 +163,7 @@ impl Analysis {
         Self::Io,
         Self::SystemOverview,
         Self::Latency,
+        Self::GpuOffload,
     ];
 
     pub fn name(self) -> &'static str {
@@ -175,6 +177,7 @@ impl Analysis {
             Self::Io => "io",
             Self::SystemOverview => "system-overview",
             Self::Latency => "latency",
+            Self::GpuOffload => "gpu-offload",
         }
     }
 }

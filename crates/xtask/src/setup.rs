@@ -44,6 +44,9 @@ pub fn install_missing() -> Result<()> {
     conda_packages(&farprof_testkit::php_prefix(), "php=8.5")?;
     conda_packages(&go_prefix(), "--no-deps go-nocgo=1.26 go=1.26")?;
     conda_packages(&farprof_testkit::open_mpi_prefix(), "openmpi=5.0")?;
+    for release in farprof_testkit::CUDA_RELEASES {
+        farprof_testkit::cuda_headers(release);
+    }
     farprof_testkit::itt::rust_program();
     farprof_testkit::itt::python_package();
     npm_packages(Path::new("crates/web"))

@@ -23,6 +23,7 @@ const MAY_USE: &[(&str, &str)] = &[
     ("preload", "cpython shm unwind"),
     ("itt", "shm"),
     ("hpc", "shm unwind"),
+    ("gpu", "shm"),
     ("runtimes", "capture cpython elf log patch sys unwind wire"),
     ("collector", "capture demangle elf log patch runtimes shm symbols sys unwind wire"),
     ("agent", "collector elf log session symbols sys wire"),

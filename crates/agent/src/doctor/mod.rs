@@ -1,13 +1,14 @@
 //! Finds out what this target can do, by trying it.
 
 mod abilities;
+mod gpu;
 mod hardware;
 mod processes;
 mod trial;
 mod workload;
 
 use farprof_wire::Analysis;
-use farprof_wire::doctor::Findings;
+use farprof_wire::doctor::{Findings, Trial};
 use farprof_wire::session::Recording;
 
 pub use self::processes::list_processes;
@@ -19,10 +20,7 @@ use farprof_collector::{self as collector, obstacles};
 pub fn examine(mut sudo: Option<Sudo>, recordings: Vec<Recording>) -> Findings {
     let rights = obstacles::rights();
     let hypervisor = hardware::hypervisor();
-    let trial = |analysis| match analysis {
-        Analysis::SystemOverview => trial::judge_overview(&rights, sudo.is_some()),
-        _ => trial::run(analysis, sudo.as_mut()),
-    };
+    
     Findings {
         machine: collector::describe_machine().0,
         container: hardware::container(),
@@ -31,9 +29,22 @@ pub fn examine(mut sudo: Option<Sudo>, recordings: Vec<Recording>) -> Findings {
         pmus: hardware::pmus(),
         gpus: hardware::gpus(),
         abilities: abilities::try_all(&rights, hypervisor.as_deref()),
-        analyses: Analysis::ALL.into_iter().map(trial).collect(),
+        analyses: try_analyses(sudo.as_mut(), &rights),
         hypervisor,
         rights,
         recordings,
     }
+}
+
+fn try_analyses(mut sudo: Option<&mut Sudo>, rights: &Rights) -> Vec<Trial> {
+    let mut trials = Vec::<Trial>::new();
+    for analysis in Analysis::ALL {
+        let threads = trials.iter().find(|trial| trial.analysis == Analysis::Threading.name());
+        trials.push(match (analysis, threads) {
+            (Analysis::GpuOffload, Some(threads)) => gpu::trial(threads),
+            (Analysis::SystemOverview, _) => trial::judge_overview(rights, sudo.is_some()),
+            _ => trial::run(analysis, sudo.as_deref_mut()),
+        });
+    }
+    trials
 }

@@ -103,7 +103,11 @@ fn become_program(socket: &UnixStream, streams: [OwnedFd; 3], launch: Launch) ->
 
         for (name, value) in receive::<Vec<(String, String)>>(socket)? {
             let mut value = value.into_bytes();
-            if let Some(users) = resolved.environment.get(name.as_bytes()).filter(|_| name == "LD_PRELOAD") {
+            if let Some(users) = resolved
+                .environment
+                .get(name.as_bytes())
+                .filter(|_| ["LD_PRELOAD", "OPENCL_LAYERS"].contains(&&*name))
+            {
                 value.extend([b":", &users[..]].concat());
             }
             resolved.environment.insert(name.into_bytes(), value);

@@ -27,6 +27,11 @@ pub const HPC: Library = Library { name: "hpc", bytes: include_bytes!(concat!(en
 pub const ITT: Library = Library { name: "itt", bytes: include_bytes!(concat!(env!("OUT_DIR"), "/itt")) };
 
 impl Library {
+    /// One that the host has sent for this run.
+    pub fn new(name: &'static str, bytes: &[u8]) -> Self {
+        Self { name, bytes: bytes.to_vec().leak() }
+    }
+
     pub fn bytes(&self) -> Result<&'static [u8]> {
         ensure!(!self.bytes.is_empty(), "this agent was built without its {} library", self.name);
         Ok(self.bytes)

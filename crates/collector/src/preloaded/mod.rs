@@ -1,7 +1,12 @@
 //! What the sources share whose data comes from a library inside the program: the library's file,
 //! and the shared memory that it writes to.
 
+pub mod identity;
 pub mod libraries;
+pub mod merge;
+pub mod process;
+mod python;
+pub mod stacks;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -65,4 +70,19 @@ pub fn serve_segment<T: Clone + Send + 'static>(
         }
     })?;
     started.recv()?.context("the target refuses System V shared memory")
+}
+
+/// A segment for heap shims, with its address, and what is readable once one of them has rung.
+pub fn serve_shim(user: LoginUser) -> Result<(&'static Shared, String, Waker)> {
+    let waker = Waker::new()?;
+    let own_waker = waker.clone();
+    let listen = move |shared: &Shared| {
+        loop {
+            if shared.wait_for_bell(std::time::Duration::from_secs(60)) {
+                own_waker.wake();
+            }
+        }
+    };
+    let (shared, address) = serve_segment(user, |shared| shared, listen)?;
+    Ok((shared, address, waker))
 }

@@ -73,6 +73,30 @@ impl Sink {
         self.capture.writer.sample(series, sample, values);
     }
 
+    /// Writes a span of a thread that its source keeps track of. Its stack is `callers` and then `frame`,
+    /// or only `frame` if it is shed.
+    pub fn write_span(
+        &mut self,
+        series: SeriesId,
+        sample: Sample,
+        frame: Frame,
+        values: &[u64],
+        callers: impl FnOnce(&mut Self) -> farprof_wire::StackId,
+    ) {
+        if self.is_congested() {
+            let key = Key { series, thread: sample.thread, labels: sample.labels };
+            let key =
+                if self.coarse.has_room_for(key) { key } else { Key { labels: LabelsId::default(), ..key } };
+            // A total has one frame, which must hold for all that shares its labels.
+            let frame = if key.labels == sample.labels { frame } else { self.unsampled };
+            self.coarse.add(key, frame, sample.time..sample.time + values[0], values);
+            return self.lose(LossKind::Shed, 1);
+        }
+        let callers = callers(self);
+        let stack = self.push_frame(callers, frame);
+        self.write_total(series, Sample { stack, ..sample }, values);
+    }
+
     /// Makes each total of `metrics` that includes this thread and time a lower bound. Use it
     /// where weight was lost, and nothing says how much.
     pub fn mark_lower_bounds(

@@ -7,6 +7,7 @@ pub mod counters;
 pub mod cpu;
 pub mod events;
 pub mod faults;
+pub mod gpu;
 pub mod heap;
 pub mod hpc;
 pub mod io;

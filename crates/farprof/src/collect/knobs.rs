@@ -31,8 +31,9 @@ fn knobs(analysis: Analysis) -> &'static [(&'static str, Setter)] {
             &[("events", |knobs, value| list(value).map(|names| knobs.events = names)), INTERPRETER]
         }
         Analysis::PerformanceSnapshot => &[],
-        Analysis::HpcPerformance => &[INTERPRETER, SAMPLING],
+        Analysis::HpcPerformance | Analysis::GpuOffload => &[INTERPRETER, SAMPLING],
         Analysis::Io | Analysis::SystemOverview => &[INTERPRETER],
+        
     }
 }
 

@@ -146,6 +146,7 @@ pub fn create<T>(
         Analysis::HpcPerformance => "hpc",
         Analysis::Io => "io",
         Analysis::SystemOverview => "so",
+        Analysis::GpuOffload => "go",
     };
     let numbered = |number| directory.join(format!("r{number:03}{code}{tag}{EXTENSION}"));
     first_free(next_number(directory, rank), numbered, &mut create)

@@ -40,6 +40,7 @@ pub fn build(options: &Options, several_targets: bool) -> Result<Collect> {
     let plan = Plan {
         program: Vec::new(),
         debug_log: false,
+        gpu_libraries: crate::embedded::gpu_libraries(options.analysis),
         analysis: options.analysis,
         frequency: options
             .frequency

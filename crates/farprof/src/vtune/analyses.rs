@@ -21,6 +21,8 @@ const ANALYSES: &[(&str, &str, Analysis)] = &[
     ("io", "io", Analysis::Io),
     ("disk-io", "io", Analysis::Io),
     ("system-overview", "so", Analysis::SystemOverview),
+    ("gpu-offload", "go", Analysis::GpuOffload),
+    ("xpu-offload", "xo", Analysis::GpuOffload),
 ];
 
 const TOP_DOWN: &str = "`-collect performance-snapshot` gives the first top-down level, and `farprof collect hw-events` events by stack.";
@@ -37,9 +39,7 @@ const LACKING: &[(&str, &str)] = &[
     ("general-exploration", TOP_DOWN),
     ("memory-access", MISSES),
     ("throttling", SNAPSHOT),
-    ("gpu-hotspots", WAITS),
-    ("gpu-offload", WAITS),
-    ("xpu-offload", WAITS),
+    ("gpu-hotspots", "`-collect gpu-offload` times each kernel, but does not look inside it."),
     ("graphics-rendering", WAITS),
     ("fpga-interaction", WAITS),
     ("platform-profiler", SYSTEM),

@@ -36,6 +36,7 @@ const KEYS: &[(&str, &str, &str)] = &[
     ("frame-domain", "Frame Domain", FRAME),
     ("region", "OpenMP Region", REGION),
     ("rank", "MPI Rank", RANK),
+    ("computing-task", "Computing Task", farprof_wire::gpu::GPU_TASK),
     ("sync-obj", "Sync Object", WAIT_OBJECT),
     ("code-region-of-interest", "Code Region Of Interest", latency::SPAN),
     ("duration-type", "Slow", latency::SLOW),
@@ -50,6 +51,9 @@ const KEYS: &[(&str, &str, &str)] = &[
 
 /// In the order of their columns. Any other metric but `samples` is an event.
 const METRICS: &[(&str, &str)] = &[
+    (farprof_wire::gpu::GPU_TIME, "GPU Time"),
+    (farprof_wire::gpu::GPU_COUNT, "Instance Count"),
+    (farprof_wire::gpu::GPU_BYTES, "Transfer Size"),
     (CPU_TIME, "CPU Time"),
     (EFFECTIVE_TIME, "CPU Time:Effective Time"),
     (SPIN_TIME, "CPU Time:Spin Time"),

@@ -16,6 +16,7 @@ mod events;
 mod exports;
 mod fault_points;
 mod fleet;
+mod gpu;
 mod holdups;
 mod hotspots;
 mod hpc;

@@ -6,6 +6,7 @@ mod folded;
 mod llvm_sample;
 mod parquet;
 mod pprof;
+mod queues;
 mod trace;
 mod tracks;
 

@@ -44,6 +44,8 @@ pub struct Tracks {
     pub metric: Metric,
     pub frames: Vec<Frame>,
     nodes: Vec<Option<Node>>,
+    /// For each source, the first that has its host.
+    pub hosts: Vec<usize>,
     /// By host, pid and tid.
     pub threads: BTreeMap<(usize, u32, u32), Track>,
 }
@@ -51,25 +53,35 @@ pub struct Tracks {
 impl Tracks {
     /// Takes the query's first metric. `frame_keys` says what tells frames apart.
     pub fn gather(profile: &Profile, query: &Query, frame_keys: &[Key]) -> Result<Self> {
-        let query = profile.first_metric_only(query);
+        Self::gather_sum(profile, profile.first_metric_only(query), frame_keys)
+    }
+
+    /// Takes all of the query's metrics as one. No sample may have two of them.
+    pub fn gather_sum(profile: &Profile, query: Query, frame_keys: &[Key]) -> Result<Self> {
         if profile.count_samples(&query)? > MAX_SAMPLES {
             return Err(Error::TooMany { what: "samples", limit: MAX_SAMPLES });
         }
         let metric = profile.metrics_of(&query)?.swap_remove(0);
-        let mut tracks = Self { metric, frames: Vec::new(), nodes: Vec::new(), threads: BTreeMap::new() };
+        let mut tracks = Self {
+            metric,
+            frames: Vec::new(),
+            nodes: Vec::new(),
+            hosts: Vec::new(),
+            threads: BTreeMap::new(),
+        };
         // The results of a rotation are sources of their own, with the same threads.
         let mut firsts = BTreeMap::new();
         let hosts = profile.sources.iter().enumerate();
-        let hosts: Vec<usize> =
+        tracks.hosts =
             hosts.map(|(index, source)| *firsts.entry(&source.run.host).or_insert(index)).collect();
         let mut last = None;
         profile.walk_samples(&query, frame_keys, |sample| {
-            let (thread, value) = (sample.thread, sample.values[0]);
+            let (thread, value) = (sample.thread, sample.values.iter().copied().max().unwrap_or(0));
             if value == 0 {
                 return Ok(());
             }
             tracks.add_stack(sample.stack);
-            let track = tracks.threads.entry((hosts[sample.source], thread.pid, thread.tid));
+            let track = tracks.threads.entry((tracks.hosts[sample.source], thread.pid, thread.tid));
             let track =
                 track.or_insert(Track { process: String::new(), thread: String::new(), ticks: Vec::new() });
             if last.replace((sample.source, sample.thread_id)) != Some((sample.source, sample.thread_id)) {

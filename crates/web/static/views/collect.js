@@ -20,6 +20,7 @@ const ANALYSES = [
     "events=cycles,cache-misses",
   ],
   ["latency", "Latency", "Why the slowest requests were slow", ""],
+  ["gpu-offload", "GPU offload", "Time on the GPU by launching line, and why it is idle", ""],
   ["performance-snapshot", "Performance snapshot", "A few figures, and the analysis to run next", ""],
   ["hpc-performance", "HPC performance", "OpenMP regions, MPI ranks, spinning and imbalance", ""],
   ["io", "Input and output", "Bytes, calls and latency of each file, socket and pipe", ""],

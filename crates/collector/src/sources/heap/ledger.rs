@@ -12,9 +12,9 @@ use farprof_wire::ThreadId;
 use rustc_hash::FxHashMap;
 
 use super::peak_error::Bounds;
-use super::stacks::Node;
 use crate::MILLISECOND;
 use crate::memory::labels::{BlockKind, Task};
+use crate::preloaded::stacks::Node;
 
 /// What an allocator typically adds to a block, in its header and by rounding.
 const BLOCK_OVERHEAD: u64 = 24;

@@ -2,15 +2,12 @@
 //! joins a running one.
 
 mod coverage;
-mod identity;
 mod join;
 mod ledger;
 mod peak_error;
 mod program;
-mod python;
 mod rows;
 mod shim;
-mod stacks;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};

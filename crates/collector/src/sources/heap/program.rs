@@ -1,30 +1,26 @@
 //! One program that has the shim: takes in its records, and writes out its figures.
 
-use farprof_capture::AddressSpace;
-use farprof_elf::ProcessAddr;
-use farprof_runtimes::python::ReportedPython;
 use farprof_shm::Record;
-use farprof_shm::heap::{Aside, MAX_FRAMES, NUMBERED_STACKS, kind};
-use farprof_sys::procfs;
+use farprof_shm::heap::{Aside, kind};
+
+use farprof_wire::Frame;
 use farprof_wire::memory as names;
-use farprof_wire::{Frame, ModuleId, Process, ProcessId, StackEnd, Thread, ThreadId};
 use rustc_hash::FxHashMap;
 
-use super::identity::Identity;
 use super::ledger::{Amount, Freed, Ledger, Origin, Row};
 use super::peak_error::PeakError;
-use super::python::{Python, PythonThread};
+
 use super::rows::{LiveSeries, Rows, Tables, apportion, calibrate};
-use super::stacks::Node;
+
 use crate::SECOND;
 use crate::memory::labels::{BlockKind, Task, size_class};
 use crate::memory::series::Reading;
+use crate::preloaded::process::{ShimProcess, ShimThread};
 use crate::sink::Sink;
 
 /// Scaling fewer samples than this to the exact totals would bias them, so their rows wait for more.
 const ENOUGH_SAMPLES: u64 = 100;
 const LONGEST_WAIT: u64 = 5 * SECOND;
-const MAX_LINE_BYTES: usize = 32 << 10;
 /// No address space is larger.
 const MAX_SIZE: u64 = 1 << 56;
 
@@ -34,43 +30,23 @@ pub type PeakErrors = FxHashMap<String, PeakError>;
 /// What a lane's records leave for the next ones.
 #[derive(Default)]
 pub struct Writing {
-    thread: ThreadId,
-    tid: u32,
+    thread: ShimThread,
     task: Task,
-    /// The last stack sent, up to each of its frames, outermost first.
-    stack: Vec<Node>,
-    numbered: Vec<Node>,
-    python: PythonThread,
-    line: Vec<u8>,
     freed: Option<(u64, Freed)>,
     moving: Option<(u64, u64, Origin)>,
 }
 
 pub struct Program {
-    /// Its pid in our pid namespace if that is known, or else in its own.
-    pid: u32,
-    pub identity: Identity,
-    pub name: String,
-    pub has_own_malloc: bool,
+    pub process: ShimProcess,
     /// The recorded blocks that turned out to have been freed past the shim.
     pub unseen_frees: u64,
     /// Set once the shim has stopped recording in it. Its live blocks are then unknown.
     pub aside: Option<Aside>,
-    /// Its pid as it knows it, which is its first thread's id.
-    own_pid: u32,
     /// Whether it came after many of its name, and so is sampled coarsely.
     is_repeat: bool,
     pub is_in_checkpoint: bool,
     pub ledger: Ledger,
-    id: ProcessId,
-    threads: FxHashMap<u32, ThreadId>,
-    first_thread: ThreadId,
-    space: AddressSpace,
     tables: Tables,
-    python: Option<Python>,
-    unknown: Frame,
-    shim: Option<ModuleId>,
-    allocator: Option<ModuleId>,
     /// The exact bytes and calls that no row has yet: of the calls that were subject to sampling, and of
     /// those whose records were lost.
     pub counted: [u64; 2],
@@ -78,21 +54,13 @@ pub struct Program {
     last_levels: [Reading; 2],
 }
 
-fn text(words: impl Iterator<Item = u64>) -> impl Iterator<Item = u8> {
-    words.flat_map(u64::to_le_bytes).take_while(|byte| *byte != 0)
-}
-
-fn name_at(record: Record, first: usize) -> String {
-    String::from_utf8_lossy(&text(record.words_from(first).take(2)).collect::<Vec<_>>()).into_owned()
-}
-
 /// Programs that run many times under one name may each have too few samples to scale. Their exact totals
 /// are pooled, and shared out in proportion to their estimates.
 pub fn pool_totals(programs: &mut [Program]) {
     let mut pools = FxHashMap::<&str, Vec<_>>::default();
-    for Program { name, is_repeat, ledger, counted, lost, .. } in programs {
+    for Program { process, is_repeat, ledger, counted, lost, .. } in programs {
         if *is_repeat && ledger.samples < ENOUGH_SAMPLES {
-            pools.entry(name).or_default().push((&ledger.rows, counted, lost));
+            pools.entry(&process.name).or_default().push((&ledger.rows, counted, lost));
         }
     }
     for mut pool in pools.into_values() {
@@ -121,28 +89,14 @@ pub fn pool_totals(programs: &mut [Program]) {
 impl Program {
     /// From the first record of one of its threads.
     pub fn new(record: Record, unknown: Frame, sink: &mut Sink) -> Self {
-        let identity = Identity::find(record.word(1) as u32, record.word(2));
-        let (pid, name) = (identity.pid().unwrap_or(record.word(1) as u32), name_at(record, 4));
         Self {
-            pid,
-            identity,
-            id: sink.add_process(Process { pid, name: name.clone() }),
-            name,
-            has_own_malloc: false,
             unseen_frees: 0,
             aside: None,
-            own_pid: record.word(1) as u32,
+            process: ShimProcess::new(record, unknown, &[], sink),
             is_repeat: record.word(8) != 0,
             is_in_checkpoint: false,
             ledger: Ledger::default(),
-            threads: FxHashMap::default(),
-            first_thread: ThreadId::default(),
-            space: AddressSpace::default(),
             tables: Tables::default(),
-            python: None,
-            unknown,
-            shim: None,
-            allocator: None,
             counted: [0; 2],
             lost: [0; 2],
             last_levels: Default::default(),
@@ -162,79 +116,32 @@ impl Program {
                 let block = self.ledger.free(address, record.kind == kind::FREE_AT_ONCE);
                 lane.freed = block.map(|block| (address, block));
             }
-            kind::STACK => self.change_stack(record, lane),
-            kind::PYTHON => {
-                let pid = self.pid_to_read();
-                if let Some(python) = &mut self.python {
-                    python.change(record, pid, &mut lane.python, sink);
-                }
-            }
             kind::TIME => {
-                let task = sink.task_at_own_time(lane.tid, record.word(0));
+                let task = sink.task_at_own_time(lane.thread.tid, record.word(0));
                 lane.task = self.tables.labels.task(task);
             }
-            _ => self.take_rare(record, lane, sink),
+            kind::FREED_UNSEEN | kind::KEEP | kind::MAP | kind::UNMAP | kind::MOVE_FROM | kind::MOVE_TO => {
+                self.take_rare(record, lane)
+            }
+            _ => self.process.take(record, &mut lane.thread, &mut self.tables.stacks, sink),
         }
-    }
-
-    /// Pid 0 has no directory and no memory, so a file is then looked for by its path and inode alone.
-    fn pid_to_read(&self) -> u32 {
-        self.identity.pid().unwrap_or(0)
     }
 
     /// For a record that has a stack.
     #[inline(always)]
     fn origin(&mut self, record: Record, lane: &Writing, kind: BlockKind, size: u64) -> Origin {
-        let numbered = lane.numbered.get(record.word(record.words.saturating_sub(1)) as usize);
-        let mut stack = numbered.copied().unwrap_or(Node::root(StackEnd::NotUnwound));
-        if let Some(python) = &mut self.python {
-            stack = python.interleave(stack, &lane.python, &mut self.tables.stacks);
-        }
-        Origin { stack, thread: lane.thread, task: lane.task, kind, size_class: size_class(size) }
-    }
-
-    fn change_stack(&mut self, record: Record, lane: &mut Writing) {
-        lane.stack.truncate(record.word(1) as usize);
-        let end = StackEnd::ALL.get(record.word(2) as usize).copied().unwrap_or(StackEnd::NotUnwound);
-        let mut node = lane.stack.last().copied().unwrap_or(Node::root(end));
-        for address in record.words_from(3).take(MAX_FRAMES - lane.stack.len()) {
-            let frame = self.frame_at(address).unwrap_or(self.unknown);
-            if Some(frame.module) != self.shim {
-                node = self.tables.stacks.push(node, frame);
-            }
-            lane.stack.push(node);
-        }
-        lane.numbered.resize(NUMBERED_STACKS, Node::root(StackEnd::NotUnwound));
-        lane.numbered[record.word(0) as usize % NUMBERED_STACKS] = node;
-    }
-
-    #[inline]
-    fn frame_at(&self, address: u64) -> Option<Frame> {
-        self.space
-            .find(ProcessAddr(address))
-            .map(|(module, address)| Frame { module: module.id, address: address.0 })
+        let stack = self.process.stack_of(record, &lane.thread, &mut self.tables.stacks);
+        Origin { stack, thread: lane.thread.id, task: lane.task, kind, size_class: size_class(size) }
     }
 
     #[cold]
-    fn take_rare(&mut self, record: Record, lane: &mut Writing, sink: &mut Sink) {
+    fn take_rare(&mut self, record: Record, lane: &mut Writing) {
         let address = record.word(0);
         let length = record.word(1).min(MAX_SIZE);
         // The kernel deals in whole pages.
         let pages =
             address..address.saturating_add(length.next_multiple_of(rustix::param::page_size() as u64));
         match record.kind {
-            kind::THREAD => self.introduce(record.word(3) as u32, name_at(record, 6), lane, sink),
-            kind::PROGRAM => {
-                [self.shim, self.allocator] =
-                    [0, 1].map(|word| Some(self.frame_at(record.word(word))?.module));
-                self.has_own_malloc = record.word(2) != 0;
-            }
-            kind::MAPPING => {
-                lane.line.extend(text(record.words_from(0)).take(MAX_LINE_BYTES - lane.line.len()));
-                if lane.line.ends_with(b"\n") {
-                    self.add_mapping(&std::mem::take(&mut lane.line), sink);
-                }
-            }
             kind::FREED_UNSEEN => self.unseen_frees += u64::from(self.ledger.free(address, false).is_some()),
             kind::KEEP => {
                 let freed = lane.freed.take().filter(|(freed, _)| *freed == address);
@@ -249,7 +156,7 @@ impl Program {
                     .tables
                     .stacks
                     .innermost(origin.stack)
-                    .is_none_or(|frame| Some(frame.module) != self.allocator)
+                    .is_none_or(|frame| Some(frame.module) != self.process.allocator)
                 {
                     self.ledger.map(address, origin, length, true);
                 }
@@ -270,42 +177,6 @@ impl Program {
         }
     }
 
-    fn introduce(&mut self, tid: u32, name: String, lane: &mut Writing, sink: &mut Sink) {
-        let is_first = self.threads.is_empty();
-        // The shim spares itself the system call. It says so when a thread names itself.
-        let name = match self.identity {
-            _ if !name.is_empty() => Some(name),
-            Identity::Pid(pid) if tid != self.own_pid && pid == self.own_pid => procfs::thread_name(pid, tid),
-            _ => None,
-        };
-        lane.tid = tid;
-        let new = Thread { process: self.id, tid, name: self.name.clone() };
-        lane.thread = *self.threads.entry(tid).or_insert_with(|| sink.add_thread(new));
-        if let Some(name) = name {
-            sink.rename_thread(lane.thread, name);
-        }
-        if is_first {
-            self.first_thread = lane.thread;
-        }
-    }
-
-    fn add_mapping(&mut self, line: &[u8], sink: &mut Sink) {
-        let pid = self.pid_to_read();
-        for map in procfs::parse_maps(line).filter(|map| map.start < map.end) {
-            let module = sink.processes().map_into(&mut self.space, pid, &map);
-            if self.python.is_none() {
-                let found = ReportedPython::recognise(&module, &self.space, &mut sink.runtimes());
-                self.python =
-                    found.and_then(|found| found.map_err(|why| sink.explain(why)).ok()).map(Python::new);
-            }
-            let file_name = module.definition.path.rsplit('/').next().unwrap_or_default();
-            if farprof_capture::is_cut_name(&self.name, file_name) {
-                self.name = file_name.to_owned();
-                sink.rename_process(self.id, self.name.clone());
-            }
-        }
-    }
-
     /// Writes the highest levels of the interval that ends at `time`.
     pub fn write_levels(&mut self, time: u64, sink: &mut Sink) {
         self.ledger.catch_up();
@@ -313,7 +184,7 @@ impl Program {
             [(names::HEAP_BYTES, &mut self.ledger.heap), (names::MMAP_BYTES, &mut self.ledger.mapped)];
         for ((name, level), last) in levels.into_iter().zip(&mut self.last_levels) {
             let value = level.take_highest();
-            last.write(name, self.pid, time, if self.aside.is_some() { 0 } else { value }, sink);
+            last.write(name, self.process.pid, time, if self.aside.is_some() { 0 } else { value }, sink);
         }
     }
 
@@ -339,9 +210,14 @@ impl Program {
         self.counted =
             rows.write_allocated(&std::mem::take(&mut ledger.rows), self.counted, &mut self.tables, sink);
         let had_samples = std::mem::take(&mut ledger.samples) > 0;
-        rows.write_unsampled(std::mem::take(&mut self.lost), self.first_thread, ledger.now, sink);
+        rows.write_unsampled(std::mem::take(&mut self.lost), self.process.first_thread, ledger.now, sink);
         if all || had_samples {
-            rows.write_unsampled(std::mem::take(&mut self.counted), self.first_thread, ledger.now, sink);
+            rows.write_unsampled(
+                std::mem::take(&mut self.counted),
+                self.process.first_thread,
+                ledger.now,
+                sink,
+            );
         }
     }
 
@@ -356,7 +232,8 @@ impl Program {
         self.ledger.catch_up();
         let (time, shares) = (self.ledger.peak_time.max(earliest), self.ledger.at_peak().collect::<Vec<_>>());
         let gaps = self.ledger.peak_gaps();
-        let more = if gaps == [0.0; 2] { 0 } else { errors.entry(self.name.clone()).or_default().add(gaps) };
+        let more =
+            if gaps == [0.0; 2] { 0 } else { errors.entry(self.process.name.clone()).or_default().add(gaps) };
         let has_samples = shares.iter().any(|(_, amount)| amount.variance > 0);
         let weights =
             shares.iter().map(|(_, amount)| if has_samples { amount.variance } else { amount.bytes } as f64);
@@ -393,15 +270,12 @@ impl Program {
     ) {
         let series = rows.settled;
         self.write_allocated(rows, true, sink);
-        if misses_calls || self.aside.is_some() || self.has_own_malloc {
-            rows.write_unrecorded(self.first_thread, self.ledger.now.max(earliest), sink);
+        if misses_calls || self.aside.is_some() || self.process.has_own_malloc {
+            rows.write_unrecorded(self.process.first_thread, self.ledger.now.max(earliest), sink);
         }
         self.write_peak(rows, series, earliest, errors, sink);
         let amounts = self.ledger.live_by_birth().filter(|_| self.aside.is_none());
         rows.write_live(series.leaked, amounts, &mut self.tables, sink);
-        for thread in self.threads.into_values() {
-            sink.forget_thread(thread);
-        }
-        sink.forget_process(self.id);
+        self.process.forget(sink);
     }
 }

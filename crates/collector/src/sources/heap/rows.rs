@@ -6,9 +6,9 @@ use farprof_wire::{Frame, ModuleId, Sample, SeriesId, ThreadId, UNKNOWN_CPU, Uni
 use rustc_hash::FxHashMap;
 
 use super::ledger::{Amount, Origin, Row};
-use super::stacks::Stacks;
 use crate::memory::labels::Labels;
 use crate::memory::series::add_series;
+use crate::preloaded::stacks::Stacks;
 use crate::sink::Sink;
 
 const ALLOCATED: [(&str, Unit); 3] =

@@ -11,12 +11,12 @@ use farprof_wire::{Frame, LossKind};
 use rustc_hash::FxHashMap;
 
 use super::coverage::Tracked;
-use super::identity::Identity;
+
 use super::program::{PeakErrors, Program, Writing, pool_totals};
 use super::rows::Rows;
-use crate::preloaded::has_own_filter;
+use crate::preloaded::{has_own_filter, process};
 use crate::sink::Sink;
-use crate::subject::is_running;
+
 use crate::{MILLISECOND, SECOND};
 
 /// How often to look for programs that have ended, and how much longer for each program.
@@ -140,13 +140,13 @@ impl Shim {
     pub fn tracked(&self) -> FxHashMap<u32, Tracked> {
         let mut tracked = FxHashMap::<u32, Tracked>::default();
         for program in self.programs.values().chain(&self.ended) {
-            let Some(pid) = program.identity.pid() else { continue };
+            let Some(pid) = program.process.identity.pid() else { continue };
             let tracked = tracked.entry(pid).or_default();
             tracked.heap = tracked.heap.max(program.ledger.largest_footprint);
             tracked.mapped = tracked.mapped.max(program.ledger.most_mapped);
         }
         let lanes = self.segments.iter().flat_map(|segment| &segment.lanes);
-        for pid in lanes.filter_map(|lane| self.programs.get(&lane.owner)?.identity.pid()) {
+        for pid in lanes.filter_map(|lane| self.programs.get(&lane.owner)?.process.identity.pid()) {
             tracked.entry(pid).or_default().threads += 1;
         }
         tracked
@@ -185,8 +185,9 @@ impl Shim {
         keys.sort_unstable();
         for key in keys {
             let Some(mut program) = self.programs.remove(&key) else { continue };
-            let pid = program.identity.pid();
-            let follows = self.programs.values_mut().find(|next| pid.is_some() && next.identity.pid() == pid);
+            let pid = program.process.identity.pid();
+            let follows =
+                self.programs.values_mut().find(|next| pid.is_some() && next.process.identity.pid() == pid);
             program.end_levels(self.interval_start, follows, sink);
             self.ended.push(program);
         }
@@ -202,11 +203,11 @@ impl Shim {
                 sink.warn(format!(
                     "The heap shim stepped aside in {}, {}. Its calls and its peak are known only up to then, and \
                      its leaks are left out.",
-                    program.name,
+                    program.process.name,
                     why(reason)
                 ));
                 (program.ledger.has_changed, self.has_stepped_aside) = (true, true);
-                self.given_up.extend(program.identity.pid());
+                self.given_up.extend(program.process.identity.pid());
             }
         }
     }
@@ -218,17 +219,7 @@ impl Shim {
 
     /// The keys of the programs that have ended, or called exec.
     fn gone(&self) -> Vec<u64> {
-        let mut newest = FxHashMap::<u32, u64>::default();
-        for (key, program) in &self.programs {
-            let Some(pid) = program.identity.pid() else { continue };
-            newest.entry(pid).and_modify(|known| *known = (*known).max(*key)).or_insert(*key);
-        }
-        let gone = self.programs.iter().filter(|(key, program)| match program.identity {
-            Identity::Pid(pid) => newest[&pid] != **key || !is_running(pid),
-            Identity::Gone => true,
-            Identity::Hidden => false,
-        });
-        gone.map(|(key, _)| *key).collect()
+        process::gone(self.programs.iter().map(|(key, program)| (*key, &program.process)))
     }
 
     /// Takes in the records so far, in the order that they were stamped.
@@ -251,7 +242,8 @@ impl Shim {
             // In exact mode a program often waits for us, and its spinning would take our CPU.
             if self.sampling == Sampling::Exact
                 && lane.reader.is_crowded()
-                && let Some(pid) = self.programs.get(&lane.owner).and_then(|program| program.identity.pid())
+                && let Some(pid) =
+                    self.programs.get(&lane.owner).and_then(|program| program.process.identity.pid())
                 && !has_own_filter(pid)
             {
                 lane.reader.allow_sleep();
@@ -369,18 +361,18 @@ impl Shim {
         pool_totals(&mut self.ended);
         let misses_calls = self.misses_calls || self.has_kept_out();
         for program in self.ended.drain(..) {
-            if program.has_own_malloc {
+            if program.process.has_own_malloc {
                 sink.warn(format!(
                     "{} has a malloc of its own, so some of its memory is not seen. \
                      Link its allocator dynamically to see it all.",
-                    program.name
+                    program.process.name
                 ));
             }
             if program.unseen_frees > 0 {
                 sink.warn(format!(
                     "{} frees some blocks past the heap shim, as through a pointer to free from before the join. Such a \
                      block counts as live until its address is used again, so leaked-bytes may be too high.",
-                    program.name
+                     program.process.name
                 ));
             }
             if let Some(rows) = &mut self.rows {
