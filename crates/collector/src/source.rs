@@ -95,7 +95,7 @@ pub struct MethodPart {
     pub metric: Option<(Rank, String)>,
 }
 
-/// How good a default a metric is. The result gets the best on offer.
+/// How good a default a metric is. The result gets the best on offer, and of equals the first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rank {
     /// It has no stacks.

@@ -10,7 +10,9 @@ const LIBRARY_DIRECTORIES: [&str; 5] = ["/lib", "/usr/lib", "/nix/store/", "/opt
 const PACKAGE_DIRECTORIES: [&str; 6] =
     ["/site-packages/", "/dist-packages/", "/node_modules/", "/lib/python", "/gems/", "/lib/ruby/"];
 /// The runtimes of compilers and the like, wherever they are installed.
-const LIBRARY_MODULES: [&str; 27] = [
+const LIBRARY_MODULES: [&str; 29] = [
+    "libfarprof-",
+    "libOpenCL",
     "ld-",
     "libc.so",
     "libc-2.",

@@ -129,8 +129,8 @@ pub(crate) fn write_findings(output: &mut Output, loops: &[HotLoop], summary: &S
                 "{}waits on division or square root. Hoist it, or multiply by a reciprocal.",
                 if is_scalar { "is scalar, and " } else { "" }
             ),
-            Limit::SumInOrder => "is a scalar reduction: each addition waits for the one before. \
-                                  Let the compiler reorder the sum, with `omp simd reduction` or -ffast-math."
+            Limit::SumInOrder => "is a scalar reduction or recurrence: each addition waits for the one before. \
+                                  If it is a sum, let the compiler reorder it, with `omp simd reduction` or -ffast-math."
                 .to_owned(),
             Limit::Chain => {
                 "waits on a chain of dependent additions. Sum into several accumulators.".to_owned()
