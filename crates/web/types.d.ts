@@ -10,7 +10,12 @@ type Session = {
   collects: boolean;
   collection: Collection | null;
 };
-type Collection = { state: "running" | "paused" | "finished" | "failed"; result: number; log: string };
+type Collection = {
+  state: "running" | "paused" | "finished" | "failed";
+  result: number;
+  number: number;
+  log: string;
+};
 
 type About = {
   subject: string | null;
@@ -19,6 +24,9 @@ type About = {
   labels: string[];
   hosts: number;
   hasWaits: boolean;
+  hasCode: boolean;
+  /** The keys that only waits have. */
+  waitKeys: string[];
   warnings: string[];
   stamps: Session["results"][0]["stamp"][];
 };
@@ -33,6 +41,9 @@ type Line = { keys: Value[]; numbers: string[]; shares: [own: number, total: num
 type Sheet = { keys: Column[]; numbers: Column[]; rows: Line[]; omitted: number; whole: string };
 type Place = { depth: number; step: number; label: string; hasMore: boolean };
 type Listing = { sheet: Sheet; notes: string[]; command: string };
+type Rows = { start: number; end: number };
+type BasicBlock = { rows: Rows; line: Line; isCold: boolean };
+type Bracket = { rows: Rows; depth: number; name: string };
 
 type Change = { before: number; after: number; noise: number };
 type Graph = {
@@ -42,6 +53,7 @@ type Graph = {
   deeper: boolean;
   estimated: boolean;
   inverted: boolean;
+  found: string | null;
   names: [label: string, module: string | null][];
   name: number[];
   depth: number[];
@@ -79,7 +91,7 @@ type WaitFrame = {
   "source-file": string | null;
   "source-line": number | null;
 };
-type Wait = { begin: number; length: number; frames: WaitFrame[]; depth: number };
+type Wait = { id: string; begin: number; length: number; frames: WaitFrame[]; depth: number };
 
 type Answers = {
   session: Session;
@@ -90,7 +102,8 @@ type Answers = {
   table: { sheet: Sheet; command: string };
   tree: { sheet: Sheet; places: Place[]; isCut: boolean; command: string };
   callers: { callers: Sheet; function: Sheet; callees: Sheet; command: string };
-  listing: { source: Listing; assembly: Listing };
+  listing: { source: Listing; assembly: Listing; blocks: BasicBlock[]; loops: Bracket[] };
+  loops: { sheet: Sheet; names: string[]; command: string };
   modules: { sheet: Sheet; files: ModuleFile[][]; command: string };
   waits: { sheet: Sheet; waits: Wait[]; command: string };
   overview: { strip: Strip; selected: Span };
@@ -127,10 +140,10 @@ type Actions = {
   doctor: { findings: Findings; command: string };
   processes: { findings: { processes: RunningProcess[] } };
   start: { result: number };
-  pause: object;
-  resume: object;
-  mark: object;
-  stop: object;
+  pause: { said: string };
+  resume: { said: string };
+  mark: { said: string };
+  stop: { said: string };
 };
 
 /** Parameters of an address. Null and the empty text remove one. */

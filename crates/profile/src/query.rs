@@ -15,7 +15,7 @@ pub struct Query {
     pub metrics: Vec<String>,
     /// Empty means the report's own default.
     pub group_by: Vec<Key>,
-    /// A sample must pass one `=` filter of each key, and every `!=` filter.
+    /// A sample must pass one `=` filter of each key, and every `!=` and `&=` filter.
     pub filters: Vec<Filter>,
     /// `BEGIN:END`, as typed.
     pub time_filter: Option<String>,
@@ -25,6 +25,10 @@ pub struct Query {
     pub limit: Option<usize>,
     /// `self`, `total`, a metric or a key, then optionally `:self`, `:total`, `:asc` or `:desc`.
     pub sort: Option<String>,
+    /// Keeps a table's rows that have this text in a key, whatever its case. A tree says how much it matches.
+    pub find: Option<String>,
+    /// The [`crate::Row::step`] of each node of a tree, from a root down. Only that path and what is below it is given.
+    pub zoom: Vec<u32>,
     pub no_inline: bool,
     pub stack_mode: StackMode,
     /// From how many nanoseconds a span is `slow`. `None` takes the slowest 1% of each span.
@@ -46,6 +50,19 @@ impl Query {
             "time-filter" => self.time_filter = text(),
             "function" => self.function = text(),
             "sort" => self.sort = text(),
+            "find" => self.find = text(),
+            "zoom" => {
+                let steps = value
+                    .split('.')
+                    .filter(|step| !step.is_empty())
+                    .map(|step| u32::from_str_radix(step, 16));
+                let wrong = |_| {
+                    Error::Query(format!(
+                        "the zoom `{value}` is damaged\nCopy it again from the web page, or reset it there."
+                    ))
+                };
+                self.zoom = steps.collect::<Result<_, _>>().map_err(wrong)?;
+            }
             "no-inline" => self.no_inline = !matches!(value, "false" | "0"),
             "stack-mode" => self.stack_mode = StackMode::named(value)?,
             "slower-than" => {
@@ -67,7 +84,7 @@ impl Query {
         Ok(())
     }
 
-    pub const OPTIONS: [&str; 10] = [
+    pub const OPTIONS: [&str; 12] = [
         "metric",
         "group-by",
         "filter",
@@ -75,6 +92,8 @@ impl Query {
         "function",
         "limit",
         "sort",
+        "find",
+        "zoom",
         "no-inline",
         "stack-mode",
         "slower-than",
@@ -98,6 +117,11 @@ impl Query {
             ("limit", self.limit.map(|limit| limit.to_string())),
             ("sort", self.sort.clone()),
             ("slower-than", self.slower_than.map(|length| format!("{length}ns"))),
+            ("find", self.find.clone()),
+            (
+                "zoom",
+                self.zoom.iter().map(|step| format!("{step:x}")).reduce(|path, step| path + "." + &step),
+            ),
             ("no-inline", self.no_inline.then(String::new)),
             ("stack-mode", (self.stack_mode != StackMode::All).then(|| self.stack_mode.name().to_owned())),
         ];
@@ -108,6 +132,20 @@ impl Query {
     /// Whether it leaves out any samples.
     pub fn is_filtered(&self) -> bool {
         !self.filters.is_empty() || self.time_filter.is_some() || self.function.is_some()
+    }
+
+    /// Whether some text passes [`Self::find`].
+    pub(crate) fn finder(&self) -> impl Fn(&str) -> bool + use<> {
+        let wanted = self.find.as_deref().unwrap_or_default().to_lowercase();
+        move |text| wanted.is_empty() || text.to_lowercase().contains(&wanted)
+    }
+
+    /// Keeps the rows that [`Self::find`] asks for.
+    pub fn keep_found<T>(&self, rows: &mut Vec<T>, keys: impl Fn(&T) -> &[Value]) {
+        if self.find.is_some() {
+            let finds = self.finder();
+            rows.retain(|row| keys(row).iter().any(|key| finds(&key.to_string())));
+        }
     }
 
     pub(crate) fn row_limit(&self) -> usize {
@@ -242,6 +280,8 @@ pub struct Filter {
     /// `*` stands for any run of characters.
     pub value: String,
     pub negated: bool,
+    /// With `&=`, it must hold whatever other filters of its key do.
+    pub narrows: bool,
 }
 
 impl std::str::FromStr for Filter {
@@ -251,13 +291,19 @@ impl std::str::FromStr for Filter {
         let wrong = || Error::Query(format!("the filter `{text}` is not KEY=VALUE or KEY!=VALUE"));
         let (key, value) = text.split_once('=').filter(|parts| !parts.0.is_empty()).ok_or_else(wrong)?;
         let key = key.trim();
-        let (negated, key) = (key.ends_with('!'), Key::named(key.trim_end_matches('!').trim()));
-        Ok(Self { key, value: value.trim().to_owned(), negated })
+        let (negated, narrows) = (key.ends_with('!'), key.ends_with('&'));
+        let key = Key::named(key.trim_end_matches(['!', '&']).trim());
+        Ok(Self { key, value: value.trim().to_owned(), negated, narrows })
     }
 }
 
 impl fmt::Display for Filter {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}{}={}", self.key.name(), if self.negated { "!" } else { "" }, self.value)
+        let mark = match (self.negated, self.narrows) {
+            (true, _) => "!",
+            (_, true) => "&",
+            _ => "",
+        };
+        write!(out, "{}{mark}={}", self.key.name(), self.value)
     }
 }

@@ -30,10 +30,13 @@ pub(crate) fn passes(filters: &[&Filter], matches: impl Fn(&Filter) -> bool) -> 
     let mut passed = Vec::new();
     filters.iter().all(|filter| match filter.negated {
         true => !matches(filter),
+        false if filter.narrows => matches(filter),
         false if passed.contains(&&filter.key) => true,
         false => {
             passed.push(&filter.key);
-            filters.iter().any(|other| other.key == filter.key && !other.negated && matches(other))
+            filters
+                .iter()
+                .any(|other| other.key == filter.key && !other.negated && !other.narrows && matches(other))
         }
     })
 }
@@ -122,10 +125,10 @@ impl Profile {
     }
 
     fn stack_filter(&self, query: &Query) -> Result<Option<(Arc<Shape>, Vec<bool>)>> {
-        const FOCUS: u8 = 1;
-        const WANTED: u8 = 2;
-        const UNWANTED: u8 = 4;
-        const IN_LOOP: u8 = 8;
+        const FOCUS: u32 = 1;
+        const WANTED: u32 = 2;
+        const UNWANTED: u32 = 4;
+        const IN_LOOP: u32 = 8;
         let (of_functions, of_leaves): (Vec<_>, Vec<_>) = (query.filters.iter())
             .filter(|filter| filter.key.is_of_frames())
             .partition(|filter| filter.key == Key::Function);
@@ -139,8 +142,18 @@ impl Profile {
         keys.extend(keys.contains(&Key::SourceLine).then_some(Key::SourceFile));
         let shape = self.shape(Detail::new(&keys, query))?;
 
-        let roles =
-            of_functions.iter().map(|filter| (&filter.value, if filter.negated { UNWANTED } else { WANTED }));
+        // Each filter that narrows has a bit of its own.
+        let mut spare = (IN_LOOP.ilog2() + 1..u32::BITS).map(|bit| 1 << bit);
+        let too_many = || {
+            Error::Query("the query is over the limit of 28 `&=` filters on functions and loops".to_owned())
+        };
+        let mut role_of = |filter: &Filter, shared| match (filter.negated, filter.narrows) {
+            (true, _) => Ok(UNWANTED),
+            (_, true) => spare.next().ok_or_else(too_many),
+            _ => Ok(shared),
+        };
+        let roles = of_functions.iter().map(|filter| Ok((&filter.value, role_of(filter, WANTED)?)));
+        let roles = roles.collect::<Result<Vec<_>>>()?.into_iter();
         let (mut roles_of, mut needed) = (vec![0; shape.locations.len()], 0);
         for (name, role) in roles.chain(query.function.iter().map(|name| (name, FOCUS))) {
             let functions = match self.functions_called(name, &shape) {
@@ -154,7 +167,7 @@ impl Profile {
             }
         }
         for filter in of_loops {
-            let role = if filter.negated { UNWANTED } else { IN_LOOP };
+            let role = role_of(filter, IN_LOOP)?;
             needed |= role & !UNWANTED;
             for (roles, location) in roles_of.iter_mut().zip(&shape.locations) {
                 *roles |= if self.place_matches(&self.names.place(location), filter) { role } else { 0 };

@@ -29,9 +29,15 @@ pub struct Table {
 }
 
 impl Profile {
-    /// Weights by the query's keys, or else by function.
+    /// Weights by the query's keys, or else by function, in the rows that it finds.
     pub fn table(&self, query: &Query) -> Result<Table> {
-        self.table_by(query, query.keys_or(&[Key::Function]))
+        let keys = query.keys_or(&[Key::Function]);
+        if query.find.is_none() {
+            return self.table_by(query, keys);
+        }
+        let mut table = self.table_by(&Query { limit: None, ..query.clone() }, keys)?;
+        query.keep_found(&mut table.rows, |row| &row.keys);
+        table.arrange(query, Order::OWN).map(|()| table)
     }
 
     /// Weights by exactly these keys.

@@ -100,12 +100,19 @@ impl Bins {
     }
 }
 
+impl Query {
+    /// Its keys, or else the thread, or the queue for time on a GPU. It must name its metric.
+    pub fn lane_keys(&self) -> Vec<Key> {
+        let is_on_gpu = self.metrics.first().is_some_and(|metric| metric.eq_ignore_ascii_case(GPU_TIME));
+        self.keys_or(&[if is_on_gpu { Key::named(GPU_QUEUE) } else { Key::Thread }])
+    }
+}
+
 impl Profile {
-    /// The query's first metric in `bins` equal bins, by its keys or else by thread, or by queue for time on a GPU.
+    /// The query's first metric in `bins` equal bins, by [`Query::lane_keys`].
     pub fn timeline(&self, query: &Query, bins: usize) -> Result<Timeline> {
         let query = &self.first_metric_only(query);
-        let is_on_gpu = query.metrics.iter().any(|metric| metric.eq_ignore_ascii_case(GPU_TIME));
-        let keys = query.keys_or(&[if is_on_gpu { Key::named(GPU_QUEUE) } else { Key::Thread }]);
+        let keys = query.lane_keys();
         if let Some(key) = keys.iter().find(|key| key.is_of_frames()) {
             let key = key.name();
             return Err(Error::Query(format!(

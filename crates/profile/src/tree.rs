@@ -23,8 +23,6 @@ pub struct TreeOptions {
     pub open_share: f64,
     /// Leaves out what is more than this many levels below the node zoomed to.
     pub levels: Option<usize>,
-    /// The [`Row::step`] of each node from a root down. Only that path and what is below it is given.
-    pub zoom: Vec<u32>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -47,6 +45,11 @@ pub struct CallTree {
     pub totals: Vec<u64>,
     /// In preorder, heaviest sibling first. The list is flat, so depth costs no recursion.
     pub nodes: Vec<TreeNode>,
+    /// With [`Query::find`]: the first metric's weight in the frames that match, at and below the node
+    /// zoomed to, and that node's. It counts the nodes that were left out too.
+    pub found: Option<[u64; 2]>,
+    /// Whether each node's total is only own weight, of the function at its root.
+    pub splits_own: bool,
 }
 
 impl CallTree {
@@ -80,15 +83,29 @@ impl Profile {
         let focus =
             query.function.as_ref().map(|name| self.locations_of(name, &weighed.shape)).transpose()?;
         let whole = weighed.totals[0];
-        let mut nodes = Vec::new();
+        let finds = query.finder();
+        let is_found = |location| {
+            let place = self.names.place(location);
+            let mut shown = keys
+                .iter()
+                .filter(|key| key.is_of_frames() && !(keys.contains(&Key::Function) && **key == Key::Module));
+            shown.any(|key| finds(&place.value(key).to_string()))
+        };
+        let matches: Option<Vec<_>> =
+            query.find.as_ref().map(|_| weighed.shape.locations.iter().map(is_found).collect());
+        let (mut nodes, mut found) = (Vec::new(), [0; 2]);
         weighed.each_group(|group, weights| {
-            let grower =
-                Grower { profile: self, keys: &keys, options, group, weights, focus: focus.as_deref() };
-            grower.grow(whole, query.row_limit(), &mut nodes);
+            let (zoom, focus) = (&query.zoom[..], focus.as_deref());
+            let grower = Grower { profile: self, keys: &keys, options, zoom, group, weights, focus };
+            let zoomed_to = grower.grow(whole, query.row_limit(), &mut nodes);
+            if let Some(matches) = &matches {
+                add_each(&mut found, &grower.weigh_matches(&zoomed_to, matches));
+            }
             Ok::<_, Error>(())
         })?;
         let nodes = in_preorder(nodes, query.row_limit(), order);
-        Ok(CallTree { keys, metrics: weighed.metrics, totals: weighed.totals, nodes })
+        let (found, splits_own) = (matches.map(|_| found), options.inverted && focus.is_none());
+        Ok(CallTree { keys, metrics: weighed.metrics, totals: weighed.totals, nodes, found, splits_own })
     }
 
     /// Whether each location of `shape` is in the function.
@@ -114,15 +131,17 @@ struct Grower<'a> {
     profile: &'a Profile,
     keys: &'a [Key],
     options: &'a TreeOptions,
+    zoom: &'a [u32],
     group: &'a [Value],
     weights: &'a Weights<'a>,
     focus: Option<&'a [bool]>,
 }
 
 impl Grower<'_> {
-    /// Adds the heaviest nodes of one group, each after its parent.
-    fn grow(&self, mut whole: u64, limit: usize, nodes: &mut Vec<TreeNode>) {
-        let (first, zoom) = (nodes.len(), &self.options.zoom);
+    /// Adds the heaviest nodes of one group, each after its parent. Gives the cursors of the node zoomed to.
+    fn grow(&self, mut whole: u64, limit: usize, nodes: &mut Vec<TreeNode>) -> Vec<Cursor> {
+        let (first, zoom) = (nodes.len(), self.zoom);
+        let mut zoomed_to = if zoom.is_empty() { self.starts() } else { Vec::new() };
         let total = self.weights.total(ROOT).to_vec();
         let mut waiting = BinaryHeap::new();
         if self.group.is_empty() {
@@ -147,6 +166,7 @@ impl Grower<'_> {
             };
             if depth + 1 == zoom.len() {
                 whole = branch.total[0];
+                zoomed_to = if is_group { self.starts() } else { branch.cursors.clone() };
             }
             let (shape, index) = (self.weights.shape, Some(nodes.len()));
             let cursors = branch.cursors.iter();
@@ -165,6 +185,28 @@ impl Grower<'_> {
             nodes.push(TreeNode { depth, parent: branch.parent, is_group, pruned, row });
             waiting.extend(children.into_iter().filter(|_| !is_closed));
         }
+        zoomed_to
+    }
+
+    /// The weight that passes through a location that `matches`, from these cursors on, and all their weight.
+    fn weigh_matches(&self, cursors: &[Cursor], matches: &[bool]) -> [u64; 2] {
+        let (shape, mut sums) = (self.weights.shape, [0; 2]);
+        let is_match = |node: u32| matches[shape.location[node as usize] as usize];
+        let mut is_below_match = vec![false; if self.options.inverted { shape.len() } else { 0 }];
+        for node in 1..is_below_match.len() {
+            is_below_match[node] = is_below_match[shape.parent[node] as usize] || is_match(node as u32);
+        }
+        for &(start, origin) in cursors {
+            let (carried, mut node) = (self.carried(origin)[0], start);
+            let mut found = if is_below_match.get(start as usize) == Some(&true) { carried } else { 0 };
+            while !self.options.inverted && node < shape.end[start as usize] {
+                let is_live = self.weights.is_live(node);
+                found += if is_live && is_match(node) { self.weights.total(node)[0] } else { 0 };
+                node = if is_live && !is_match(node) { node + 1 } else { shape.end[node as usize] };
+            }
+            add_each(&mut sums, &[found, carried]);
+        }
+        sums
     }
 
     fn starts(&self) -> Vec<Cursor> {

@@ -42,7 +42,7 @@ pub use performance_snapshot::{Advice, advice};
 pub use summary::{describe_losses, describe_stacks, notes, write_summary};
 pub use tables::{Numbers, key_headings, symbol_level, write_callers, write_hotspots, write_modules};
 pub use timeline::write_timeline;
-pub use trees::{write_bottom_up, write_top_down};
+pub use trees::{describe_found, write_bottom_up, write_top_down};
 pub use waits::write_waits;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;

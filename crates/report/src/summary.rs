@@ -3,7 +3,8 @@
 use std::io;
 
 use farprof_profile::{
-    HostSummary, HotFunction, Key, Profile, Query, Source, StackCounts, Summary, Trust, describe_end,
+    HostSummary, HotFunction, Key, MissingSymbols, Profile, Query, Source, StackCounts, Summary, Trust,
+    describe_end,
 };
 use farprof_wire::io::{IO_BYTES, IO_OBJECT};
 use farprof_wire::memory::PEAK_BYTES;
@@ -144,12 +145,13 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     latency.iter().try_for_each(|latency| latency.write(output))?;
     let gpu = Gpu::of(profile, query)?;
     gpu.iter().try_for_each(|gpu| gpu.write(output))?;
-    // The idle gaps have the waits that matter to a GPU, and `report waits` has the rest.
+    // The idle gaps have the CPU time and the waits that matter to a GPU.
     let threading = if latency.is_none() && gpu.is_none() { Threading::of(profile, query)? } else { None };
     if let Some(threading) = &threading {
         threading.write_delays(output)?;
     }
     if advice.is_none()
+        && gpu.is_none()
         && io.is_none()
         && latency.is_none()
         && memory.as_ref().is_none_or(|memory| !memory.has_sites())
@@ -161,7 +163,9 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     }
     let hpc = profile.hpc(query)?;
     hpc.iter().try_for_each(|hpc| crate::hpc::write(hpc, output))?;
-    crate::loops::write_findings(output, &profile.limited_loops(summary), summary)?;
+    if gpu.is_none() {
+        crate::loops::write_findings(output, &profile.limited_loops(summary), summary)?;
+    }
     crate::polls::write_polls(&profile.polls(query)?, output)?;
     // Under a launcher each rank is a host, and has its row already.
     if hpc.as_ref().and_then(|hpc| hpc.mpi.as_ref()).is_none_or(|mpi| mpi.ranks.is_empty()) {
@@ -406,10 +410,32 @@ fn next_step(profile: &Profile, query: &Query, summary: &Summary) -> Result<(Str
         Some(hot) => format!("callers --function {}", quoted(hot.function)),
         None => "top-down".to_owned(),
     };
-    Ok((report_command(&report, profile, summary), reason.unwrap_or_default()))
+    // Names come before anything else that could be said of the hottest code.
+    let is_nameless = |missing: &&MissingSymbols| {
+        missing.hidden > summary.totals[0] / 2
+            && missing.advice.is_some_and(|advice| advice.contains("--search-dir"))
+    };
+    if let Some(missing) = summary.missing_symbols.first().filter(is_nameless) {
+        let reason = format!(
+            "Most of the profile is in unnamed code. DIR is where the debug file or an unstripped copy of {} is.",
+            missing.module
+        );
+        return Ok((format!("farprof finalize {} --search-dir DIR", result_options(profile, summary)), reason));
+    }
+    let picks = |name: &str| {
+        ["filter", "time-filter"].contains(&name) || name == "function" && !report.contains("--function")
+    };
+    let selection = query.pairs().into_iter().filter(|(name, _)| picks(name));
+    let selection: String = selection.map(|(name, value)| format!(" --{name} {}", quoted(&value))).collect();
+    let selection = selection + if query.no_inline { " --no-inline" } else { "" };
+    Ok((report_command(&report, profile, summary) + &selection, reason.unwrap_or_default()))
 }
 
 pub(crate) fn report_command(report: &str, profile: &Profile, summary: &Summary) -> String {
+    format!("farprof report {report} {}", result_options(profile, summary))
+}
+
+fn result_options(profile: &Profile, summary: &Summary) -> String {
     let mut names: Vec<_> =
         profile.files.iter().map(|file| file.path.to_string_lossy().into_owned()).collect();
     // The ranks of a job answer to one name.
@@ -424,5 +450,5 @@ pub(crate) fn report_command(report: &str, profile: &Profile, summary: &Summary)
         names = vec![job];
     }
     let results: Vec<_> = names.iter().map(|name| format!("-r {}", quoted(name))).collect();
-    format!("farprof report {report} {}", results.join(" "))
+    results.join(" ")
 }

@@ -3,7 +3,7 @@
 use std::io;
 
 use farprof_profile::derived::Derived;
-use farprof_profile::{Key, ModuleFile, Profile, Query, Row, Table, Value};
+use farprof_profile::{CallTree, Key, ModuleFile, Profile, Query, Row, Table, Value};
 use farprof_wire::{Metric, Role, SymbolLevel};
 use serde_json::json;
 
@@ -21,16 +21,29 @@ pub struct Numbers<'a> {
     whole: u64,
     /// Without keys of frames, a row's own weight is its total.
     has_totals: bool,
+    /// As [`CallTree::splits_own`]. The total is then shown as what it is.
+    splits_own: bool,
 }
 
 impl<'a> Numbers<'a> {
     pub fn new(metrics: &'a [Metric], whole: u64, has_totals: bool) -> Self {
-        Self { metrics, derived: Derived::all_of(metrics), whole, has_totals }
+        Self { metrics, derived: Derived::all_of(metrics), whole, has_totals, splits_own: false }
+    }
+
+    /// Of its first metric.
+    pub fn of_tree(tree: &'a CallTree) -> Self {
+        Self {
+            splits_own: tree.splits_own,
+            ..Self::new(&tree.metrics[..1], tree.totals[0], !tree.splits_own)
+        }
     }
 
     pub fn headings(&self) -> Vec<String> {
-        let first =
-            if self.has_totals { vec!["Self", "%", "Total", "%"] } else { vec![&*self.metrics[0].name, "%"] };
+        let first = match (self.has_totals, self.splits_own) {
+            (true, _) => vec!["Self", "%", "Total", "%"],
+            (_, true) => vec!["Self", "%"],
+            _ => vec![&*self.metrics[0].name, "%"],
+        };
         first
             .into_iter()
             .chain(self.metrics[1..].iter().map(|metric| &*metric.name))
@@ -41,7 +54,8 @@ impl<'a> Numbers<'a> {
 
     pub fn cells(&self, row: &Row) -> Vec<String> {
         let weight = &row.weights[0];
-        let first = [(weight.own, false)].into_iter().chain(self.has_totals.then_some((weight.total, true)));
+        let own = if self.splits_own { (weight.total, true) } else { (weight.own, false) };
+        let first = [own].into_iter().chain(self.has_totals.then_some((weight.total, true)));
         let first = first.flat_map(|(value, of_total)| {
             let number = marked(self.metrics[0].unit, weight, of_total);
             let share = if number.is_empty() { String::new() } else { percent(value, self.whole) };

@@ -39,11 +39,12 @@ fn write_tree(profile: &Profile, query: &Query, output: &mut Output, inverted: b
             .nodes
             .iter()
             .map(|node| [row_cells(&node.row), vec![json!(node.depth), json!(node.parent)]].concat());
-        output.rows(
-            metric_facts(&tree.metrics, &tree.totals, &lower_bounds(profile, query, &tree.metrics)?),
-            &columns,
-            rows,
-        )?;
+        let mut facts =
+            metric_facts(&tree.metrics, &tree.totals, &lower_bounds(profile, query, &tree.metrics)?);
+        if let Some([found, whole]) = tree.found {
+            facts["found"] = json!({"weight": found, "of": whole});
+        }
+        output.rows(facts, &columns, rows)?;
     } else if introduce(
         output,
         query,
@@ -53,6 +54,7 @@ fn write_tree(profile: &Profile, query: &Query, output: &mut Output, inverted: b
     )? {
         writeln!(output.out)?;
         write_text(output, &tree)?;
+        output.paragraph("", &describe_found(&tree).unwrap_or_default())?;
         if prunes && (tree.nodes.is_empty() || tree.nodes.iter().any(|node| node.pruned)) {
             let share = 100.0 * TEXT_MIN_SHARE;
             output.paragraph(
@@ -65,7 +67,7 @@ fn write_tree(profile: &Profile, query: &Query, output: &mut Output, inverted: b
 }
 
 fn write_text(output: &mut Output, tree: &CallTree) -> io::Result<()> {
-    let numbers = Numbers::new(&tree.metrics[..1], tree.totals[0], true);
+    let numbers = Numbers::of_tree(tree);
     let has_room = output.width.is_none_or(|width| width >= WIDTH_FOR_MODULES);
     let module = tree.keys.iter().position(|key| *key == Key::Module);
     let module = module.filter(|_| has_room && tree.keys.contains(&Key::Function));
@@ -83,4 +85,12 @@ fn write_text(output: &mut Output, tree: &CallTree) -> io::Result<()> {
         grid.push_indented(numbers.cells(&node.row), skipped + &"  ".repeat(node.depth % levels), names);
     }
     grid.write(output)
+}
+
+/// What a search of the tree has found.
+pub fn describe_found(tree: &CallTree) -> Option<String> {
+    Some(match tree.found? {
+        [0, _] => "No frame matches".to_owned(),
+        [found, whole] => format!("Matches {} of the graph", crate::units::percent(found, whole)),
+    })
 }

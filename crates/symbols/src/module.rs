@@ -279,7 +279,9 @@ fn advice(path: &str, level: SymbolLevel, is_damaged: bool, other_build: Option<
         true => {
             "Install its debug package on the target (NAME-dbgsym, -dbg or -debuginfo), or set DEBUGINFOD_URLS."
         }
-        false => "Build it with -g, or give its debug file's directory with --search-dir.",
+        false => {
+            "Build it with -g, or give its debug file's directory to `farprof finalize --search-dir DIR`."
+        }
     };
     match other_build {
         Some(other) => {

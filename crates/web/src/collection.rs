@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use farprof_session::lock;
 use farprof_wire::Analysis;
@@ -17,6 +18,10 @@ use crate::question::{command_line, option};
 
 /// How much of the end of a collection's output is kept.
 const LOG_BYTES: usize = 16 << 10;
+/// Its last words may still be in the pipe when it has ended. But a child of the program can hold that open.
+const LAST_WORDS: Duration = Duration::from_millis(500);
+/// The collector writes each second.
+const PAUSE_DELAY: Duration = Duration::from_secs(3);
 
 /// How the page runs farprof.
 pub struct Launcher {
@@ -31,7 +36,11 @@ struct Collection {
     path: PathBuf,
     /// The result's number in the library.
     result: usize,
-    paused: bool,
+    /// Tells it from an earlier collection that wrote nothing under the same name.
+    number: u64,
+    /// What the page last asked for, and when. The result takes a moment to say so too.
+    asked_pause: (bool, Instant),
+    ended_at: Option<Instant>,
     log: Arc<Mutex<VecDeque<u8>>>,
     reader: JoinHandle<()>,
 }
@@ -63,29 +72,38 @@ impl Collections {
             "doctor" => self.doctor(form, form.sudo_words()),
             "processes" => self.doctor(form, vec!["--processes".to_owned()]),
             "start" => self.start(form, library).map(|result| json!({"result": result})),
-            "pause" | "resume" | "mark" | "stop" => self.control(action).map(|()| json!({})),
+            "pause" | "resume" | "stop" => self.control(action, None).map(|said| json!({"said": said})),
+            "mark" => self.control(action, form.mark()).map(|said| json!({"said": said})),
             _ => Err(format!("there is no action `{action}`")),
         }
     }
 
-    pub fn status(&self) -> Option<Json> {
+    pub fn status(&self, library: &Library) -> Option<Json> {
         let mut latest = lock(&self.latest);
         let collection = latest.as_mut()?;
-        // Its last words may still be in the pipe when it has ended.
-        let ended = collection.child.try_wait().ok().flatten().filter(|_| collection.reader.is_finished());
+        let ended = collection.child.try_wait().ok().flatten().filter(|_| {
+            collection.reader.is_finished()
+                || collection.ended_at.get_or_insert_with(Instant::now).elapsed() > LAST_WORDS
+        });
+        // A terminal or the program itself can pause it too.
+        let (asked, at) = collection.asked_pause;
+        let is_paused = || {
+            let opened = (at.elapsed() > PAUSE_DELAY).then(|| library.open(&[collection.result]).ok())??;
+            Some(opened.profile.sources.first()?.pauses.last().is_some_and(|pause| pause.1))
+        };
         let state = match ended {
             Some(status) if status.success() => "finished",
             Some(_) => "failed",
-            None if collection.paused => "paused",
+            None if is_paused().unwrap_or(asked) => "paused",
             None => "running",
         };
         let log = String::from_utf8_lossy(lock(&collection.log).make_contiguous()).into_owned();
-        Some(json!({"state": state, "result": collection.result, "log": log}))
+        Some(json!({"state": state, "result": collection.result, "number": collection.number, "log": log}))
     }
 
     /// Leaves no collection behind.
     pub fn finish(&self) {
-        if self.control("stop").is_ok() {
+        if self.control("stop", None).is_ok() {
             lock(&self.latest).iter_mut().for_each(|collection| _ = collection.child.wait());
         }
     }
@@ -132,24 +150,27 @@ impl Collections {
             }
         });
         let result = library.add(&path);
-        *latest = Some(Collection { child, path, result, paused: form.starts_paused(), log, reader });
+        let (number, asked_pause) =
+            (latest.as_ref().map_or(0, |last| last.number + 1), (form.starts_paused(), Instant::now()));
+        *latest = Some(Collection { child, path, result, number, asked_pause, ended_at: None, log, reader });
         Ok(result)
     }
 
-    fn control(&self, action: &str) -> Result<(), String> {
+    /// Gives what the command printed.
+    fn control(&self, action: &str, name: Option<&str>) -> Result<String, String> {
         let running =
             lock(&self.latest).as_mut().and_then(|latest| latest.is_running().then(|| latest.path.clone()));
         let path = running.ok_or("no collection is running")?;
         let words =
             [vec!["control".to_owned(), action.to_owned()], option("--result", &path.to_string_lossy())];
-        let output = self.farprof(&words.concat()).output().map_err(cannot_run)?;
+        let output = self.farprof(&words.concat()).arg("--").args(name).output().map_err(cannot_run)?;
         if !output.status.success() {
             return Err(complaint(&output.stderr));
         }
         if let ("pause" | "resume", Some(collection)) = (action, lock(&self.latest).as_mut()) {
-            collection.paused = action == "pause";
+            collection.asked_pause = (action == "pause", Instant::now());
         }
-        Ok(())
+        Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
     }
 }
 

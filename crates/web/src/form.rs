@@ -24,6 +24,7 @@ pub struct Form {
     spans: String,
     sudo: bool,
     paused: bool,
+    mark: String,
 }
 
 #[derive(Default, Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -55,6 +56,10 @@ impl Form {
     pub fn analysis(&self) -> Result<Analysis, String> {
         let known = Analysis::ALL.into_iter().find(|analysis| analysis.name() == self.analysis);
         known.ok_or_else(|| format!("there is no analysis `{}`", self.analysis))
+    }
+
+    pub fn mark(&self) -> Option<&str> {
+        Some(self.mark.trim()).filter(|name| !name.is_empty())
     }
 
     pub fn starts_paused(&self) -> bool {

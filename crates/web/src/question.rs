@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
-use farprof_profile::{Error, Profile, Query, Result};
+use farprof_profile::{Profile, Query, Result};
 use farprof_report::text::quoted;
 
 /// No answer has more rows, whatever is asked.
@@ -46,13 +46,6 @@ impl Question {
         let numbers =
             self.text(name).unwrap_or("0").split(',').map(|number| number.parse().unwrap_or(usize::MAX));
         std::collections::BTreeSet::from_iter(numbers).into_iter().collect()
-    }
-
-    /// A path in a tree, as steps in base 36.
-    pub fn zoom(&self) -> Result<Vec<u32>> {
-        let steps = self.text("zoom").into_iter().flat_map(|path| path.split('.'));
-        let wrong = |_| Error::Query("the zoom in this address is damaged\nReset the zoom.".to_owned());
-        steps.map(|step| u32::from_str_radix(step, 36).map_err(wrong)).collect()
     }
 
     pub fn row_limit(&self) -> usize {

@@ -154,7 +154,7 @@ async fn reply(work: impl FnOnce() -> Result<Json, String> + Send + 'static) -> 
 
 async fn session(State(app): State<Arc<App>>) -> Response {
     reply(move || {
-        let collection = app.collections.as_ref().and_then(Collections::status);
+        let collection = app.collections.as_ref().and_then(|collections| collections.status(&app.library));
         Ok(json!({"results": app.library.entries(), "collects": app.collections.is_some(), "collection": collection}))
     })
     .await

@@ -49,3 +49,7 @@ export const act = (action, form = {}) =>
 
 /** @param {unknown} error */
 export const messageOf = (error) => (error instanceof Error ? error.message : String(error));
+
+/** The number and name of each result that has a file. A collection that failed has none. @param {Session} session */
+export const writtenResults = ({ results }) =>
+  results.flatMap(({ name, stamp }, number) => (stamp ? [[String(number), name]] : []));

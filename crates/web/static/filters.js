@@ -3,7 +3,7 @@
 import { ask } from "./api.js";
 import { button, fill, h, labelled, muted, setOptions, toggle } from "./dom.js";
 import { textOf } from "./sheet.js";
-import { all, get, go, withFilter } from "./state.js";
+import { all, choiceKey, get, go, withFilter } from "./state.js";
 
 const MAX_CHOICES = 2000;
 
@@ -51,11 +51,11 @@ export class Filters {
       "thread",
       "module",
       about.hosts > 1 && "host",
-      ...about.labels.filter((label) => ["task", "wait-kind"].includes(label)),
+      ...about.labels.filter((label) => ["task", "wait-kind", "span", "rank", "gpu-queue"].includes(label)),
     ];
     const keys = wanted.flatMap((name) => about.keys.filter((key) => key.name === name));
     if (String([...this.#selects.keys()]) !== String(keys.map((key) => key.name))) {
-      this.#selects = new Map(keys.map(({ name, title }) => [name, filterPicker(title)]));
+      this.#selects = new Map(keys.map(({ name, title }) => [name, filterPicker(name, title)]));
       fill(this.#pickers, ...this.#selects.values());
     }
     this.#inline.checked = !get("no-inline");
@@ -78,6 +78,8 @@ export class Filters {
       });
       if (document.activeElement !== select || select.length === 1)
         setOptions(select, [["", select.options[0].text], ...choices], "");
+      const picked = all("filter").filter((filter) => choiceKey(filter) === key);
+      select.value = picked.length === 1 && choices.some(([filter]) => filter === picked[0]) ? picked[0] : "";
     }
     if (!this.#chips.contains(document.activeElement)) this.#showChips();
   }
@@ -85,7 +87,12 @@ export class Filters {
   #addTyped() {
     const text = this.#typed.value.trim();
     this.#typed.value = "";
-    if (text) go(text.includes(":") && !text.includes("=") ? { "time-filter": text } : withFilter(text));
+    if (text)
+      go(
+        text.includes(":") && !text.includes("=")
+          ? { "time-filter": text }
+          : { filter: [...new Set([...all("filter"), text])] },
+      );
   }
 
   #showChips() {
@@ -97,11 +104,21 @@ export class Filters {
         button("×", () => go(removal), { "aria-label": `Remove filter ${text}` }),
       );
     const [filters, time] = [all("filter"), get("time-filter")];
+    // Choices of one key stand together, since a sample needs only one of them.
+    const groupOf = (/** @type {string} */ filter) => choiceKey(filter) ?? filter;
+    const groups = [...new Set(filters.map(groupOf))].map((key) =>
+      filters.filter((filter) => groupOf(filter) === key),
+    );
     fill(
       this.#chips,
       time && chip(`time ${time.replace(/^([\d.]+):([\d.]+)$/, "$1 s to $2 s")}`, { "time-filter": null }),
-      ...filters.map((filter) =>
-        chip(this.#names.get(filter) ?? filter, { filter: filters.filter((other) => other !== filter) }),
+      ...groups.flatMap((choices, group) =>
+        choices.flatMap((filter, place) => [
+          (place > 0 || group > 0 || Boolean(time)) && muted(place > 0 ? "or" : "and"),
+          chip(this.#names.get(filter) ?? filter.replace("&=", "="), {
+            filter: filters.filter((other) => other !== filter),
+          }),
+        ]),
       ),
       (time || filters.length > 0) &&
         button("Clear filters", () => go({ filter: null, "time-filter": null }), { class: "quiet" }),
@@ -110,12 +127,10 @@ export class Filters {
   }
 }
 
-/** @param {string} title */
-function filterPicker(title) {
+/** It shows its choice, so that arrow keys step from one to the next. @type {(key: string, title: string) => HTMLSelectElement} */
+function filterPicker(key, title) {
   const select = h("select", { "aria-label": title }, h("option", { value: "" }, title));
-  select.addEventListener("change", () => {
-    go(withFilter(select.value));
-    select.value = "";
-  });
+  const withoutKey = () => ({ filter: all("filter").filter((filter) => choiceKey(filter) !== key) });
+  select.addEventListener("change", () => go(select.value ? withFilter(select.value) : withoutKey()));
   return select;
 }

@@ -24,6 +24,7 @@ const HELP = "Click a frame to zoom in. Arrow keys move, Enter zooms, and Escape
  * @typedef {object} Behaviour
  * @property {(steps: number[]) => void} onZoom
  * @property {(text: string) => void} onFind
+ * @property {boolean} [asksServer] Whether each search and zoom brings a new graph, which says what it found.
  * @property {() => void} [onBottom] For when the end of a graph that goes deeper comes near.
  * @property {(name: string) => Node[]} [actions] What can be done with the selected function.
  */
@@ -61,7 +62,8 @@ export class Flame {
         behaviour.onBottom?.();
     });
     this.#scroller.addEventListener("keydown", (event) => this.#onKey(event));
-    this.#canvas.addEventListener("click", (event) => this.#zoom(this.#frameAt(event)));
+    // After the first click of two, another frame is under the pointer.
+    this.#canvas.addEventListener("click", (event) => event.detail < 2 && this.#zoom(this.#frameAt(event)));
     this.#canvas.addEventListener("mouseleave", hideTooltip);
     this.#canvas.addEventListener("mousemove", (event) => {
       const frame = this.#frameAt(event);
@@ -83,6 +85,7 @@ export class Flame {
     this.#selected = isSameZoom ? frames.follow(selection) : this.#focus;
     this.#refocus(!isSameZoom);
     this.find(text);
+    if (graph.found) fill(this.#found, graph.found);
     return frames.path(this.#focus);
   }
 
@@ -92,14 +95,17 @@ export class Flame {
     if (this.#search.value !== text) this.#search.value = text;
     if (!frames) return;
     this.#matches = text ? frames.graph.names.map(([label]) => label.toLowerCase().includes(wanted)) : null;
-    const share = this.#matches && frames.widthOf(this.#matches, this.#focus) / frames.total(this.#focus);
-    const least = frames.graph.pruned && share !== 1 ? "at least " : "";
-    fill(
-      this.#found,
-      share !== null &&
-        (share ? `Matches ${least}${percent(share)} of the graph` : "No frame in the graph matches"),
-    );
+    // Where a server has the whole tree, only its figure is shown, since the graph lacks the narrow frames.
+    if (!this.#behaviour.asksServer || !text)
+      fill(this.#found, this.#matches && this.#foundHere(frames, this.#matches));
     this.#draw();
+  }
+
+  /** @type {(frames: Frames, matches: boolean[]) => string} */
+  #foundHere(frames, matches) {
+    const share = frames.widthOf(matches, this.#focus) / frames.total(this.#focus);
+    if (!share) return frames.graph.pruned ? "No frame that is drawn matches" : "No frame matches";
+    return `Matches ${frames.graph.pruned && share !== 1 ? "at least " : ""}${percent(share)} of the graph`;
   }
 
   /** @param {boolean} scrolls */

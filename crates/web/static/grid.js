@@ -1,8 +1,11 @@
 // A table that has elements only for the rows in sight.
 
 import { button, fill, h } from "./dom.js";
+import { rememberScroll, scrollOf } from "./state.js";
 
 const SPARE_ROWS = 6;
+/** Browsers limit how often a page may change its history. */
+const SCROLL_REST_MS = 150;
 let gridCount = 0;
 
 /**
@@ -36,10 +39,15 @@ export class Grid {
   #rows = new Map();
   #behaviour;
   #rowHeight;
+  #label;
+  /** An element that leaves the page loses its own. */
+  #scrollTop = 0;
+  #resting = 0;
 
   /** @param {string} label @param {Behaviour} behaviour */
   constructor(label, behaviour = {}) {
     this.#behaviour = behaviour;
+    this.#label = label;
     this.#rowHeight = behaviour.rowHeight ?? 24;
     const attributes = { class: "grid", role: behaviour.role ?? "grid", "aria-label": label, tabindex: 0 };
     this.element = h(
@@ -49,9 +57,33 @@ export class Grid {
       this.#body,
       this.#empty,
     );
-    this.element.addEventListener("scroll", () => this.#draw());
+    this.element.addEventListener("scroll", () => this.#onScroll());
     this.element.addEventListener("keydown", (event) => this.#onKey(event));
-    new ResizeObserver(() => this.#draw()).observe(this.element);
+    new ResizeObserver(() => this.#scrollTo(this.#scrollTop)).observe(this.element);
+  }
+
+  #onScroll() {
+    if (!this.element.isConnected) return;
+    const [address, top] = [location.href, (this.#scrollTop = this.element.scrollTop)];
+    clearTimeout(this.#resting);
+    this.#resting = window.setTimeout(
+      () => location.href === address && rememberScroll(this.#label, top),
+      SCROLL_REST_MS,
+    );
+    this.#draw();
+  }
+
+  /** @param {number} top */
+  #scrollTo(top) {
+    this.element.scrollTop = this.#scrollTop = top;
+    this.#draw();
+  }
+
+  /** Goes to where it was at this step of the history, as after Back or Reload. Returns whether it had been there. */
+  recall() {
+    const top = scrollOf(this.#label);
+    if (top !== undefined) this.#scrollTo(top);
+    return top !== undefined;
   }
 
   /** @param {Content} content */
@@ -79,7 +111,7 @@ export class Grid {
   /** Goes back to the top, with no row selected. */
   reset() {
     this.selected = -1;
-    this.element.scrollTop = 0;
+    this.element.scrollTop = this.#scrollTop = 0;
   }
 
   /** Scrolls a row to the middle, if it is out of sight. @param {number} index */
@@ -88,8 +120,7 @@ export class Grid {
     const [top, room] = [index * this.#rowHeight, clientHeight - this.#head.offsetHeight - this.#rowHeight];
     if (top >= scrollTop && top <= scrollTop + room) return;
     const isNear = top >= scrollTop - this.#rowHeight && top <= scrollTop + room + this.#rowHeight;
-    this.element.scrollTop = isNear ? (top < scrollTop ? top : top - room) : top - room / 2;
-    this.#draw();
+    this.#scrollTo(isNear ? (top < scrollTop ? top : top - room) : top - room / 2);
   }
 
   /** @param {number} index */

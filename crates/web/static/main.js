@@ -1,19 +1,20 @@
 // The frame of the page. It draws the view that the address names, and again when a result grows.
 
-import { ServerLost, Superseded, ask, forgetAnswers, getSession, messageOf } from "./api.js";
+import { ServerLost, Superseded, ask, forgetAnswers, getSession, messageOf, writtenResults } from "./api.js";
 import { hideTooltip } from "./canvas.js";
 import { commandLine, fill, h, labelled, muted, notice, picker, setOptions, topBar } from "./dom.js";
 import { Filters } from "./filters.js";
 import { link } from "./links.js";
 import { Overview } from "./overview.js";
 import { RunBar, isActive } from "./run-bar.js";
-import { SELECTION, get, go } from "./state.js";
+import { SELECTION, get, go, remember, viewReset } from "./state.js";
 import { Tabs } from "./tabs.js";
 import { callersView } from "./views/callers.js";
 import { collectView } from "./views/collect.js";
-import { compareView } from "./views/compare.js";
+import { comparedPair, compareView } from "./views/compare.js";
 import { flameView } from "./views/flame.js";
 import { functionsView } from "./views/functions.js";
+import { loopsView } from "./views/loops.js";
 import { modulesView } from "./views/modules.js";
 import { sourceView } from "./views/source.js";
 import { summaryView } from "./views/summary.js";
@@ -26,10 +27,13 @@ const POLL_MS = 1000;
 const DRAWINGS_AT_ONCE = 2;
 /** Forgets all that belongs to one result. */
 const OTHER_RESULT = Object.fromEntries(
-  [...SELECTION, "function", "zoom", "group-by", "sort", "module"].map((name) => [name, null]),
+  [...SELECTION, "function", "zoom", "group-by", "sort", "module", "root", "open", "wait"].map((name) => [
+    name,
+    null,
+  ]),
 );
 
-/** @type {{ name: string, title: string, create: () => View, view?: View }[]} */
+/** @type {{ name: string, title: string, create: () => View, needs?: (about: About) => boolean, view?: View }[]} */
 const VIEWS = [
   { name: "summary", title: "Summary", create: summaryView },
   { name: "flame", title: "Flame graph", create: flameView },
@@ -38,8 +42,9 @@ const VIEWS = [
   { name: "top-down", title: "Top-down", create: () => treeView(false) },
   { name: "callers", title: "Callers", create: callersView },
   { name: "source", title: "Source", create: sourceView },
+  { name: "loops", title: "Loops", create: loopsView, needs: (about) => about.hasCode },
   { name: "timeline", title: "Timeline", create: timelineView },
-  { name: "waits", title: "Waits", create: waitsView },
+  { name: "waits", title: "Waits", create: waitsView, needs: (about) => about.hasWaits },
   { name: "modules", title: "Modules", create: modulesView },
   { name: "compare", title: "Compare", create: compareView },
 ];
@@ -73,12 +78,15 @@ const unfinished = new Set();
 const shownResults = () => (get("r") || "0").split(",").map((number) => session.results[Number(number)]);
 const currentStamps = () => JSON.stringify(shownResults().map((result) => result?.stamp));
 
-/** @param {About | undefined} about */
-function showFrame(about) {
-  const results = session.results.map(({ name }, number) => [String(number), name]);
-  const together = [results.map(([number]) => number).join(","), "All results together"];
-  setOptions(resultPicker, results.length > 1 ? [...results, together] : results, get("r") || "0");
-  const metrics = about?.metrics.map(({ name }) => name) ?? [];
+/** @type {(about: About | undefined, metrics: string[]) => string} */
+function showFrame(about, metrics) {
+  const [written, shown] = [writtenResults(session), get("r") || "0"];
+  const unwritten =
+    session.results[Number(shown)]?.stamp === null ? [[shown, session.results[Number(shown)].name]] : [];
+  const together =
+    written.length > 1 ? [[written.map(([number]) => number).join(","), "All results together"]] : [];
+  const results = [...written, ...unwritten];
+  setOptions(resultPicker, [...results, ...together], shown);
   setOptions(
     metricPicker,
     metrics.map((name) => [name, name]),
@@ -88,7 +96,7 @@ function showFrame(about) {
   metricPicker.disabled = metrics.length === 0;
   live.hidden = !shownResults().some((result) => result?.stamp?.live);
 
-  const offered = VIEWS.filter(({ name }) => results.length > 0 && (name !== "waits" || about?.hasWaits));
+  const offered = VIEWS.filter(({ needs }) => results.length > 0 && (!needs || (about && needs(about))));
   const titles = [
     ...offered.map(({ name, title }) => [name, title]),
     ...(session.collects ? [["collect", "Collect"]] : []),
@@ -104,6 +112,9 @@ function showFrame(about) {
   return name;
 }
 
+/** @param {About} about */
+const metricNames = ({ metrics }) => metrics.map(({ name }) => name);
+
 /** @param {unknown} error */
 function showFailure(error) {
   if (error instanceof Superseded) return;
@@ -118,8 +129,7 @@ function showFailure(error) {
       "div",
       { class: "document" },
       isCollected ? h("p", { class: "empty" }, waiting) : notice("error", messageOf(error)),
-      !selection.hidden &&
-        link("Reset this view", () => ({ ...OTHER_RESULT, r: get("r") }), { class: "button" }),
+      !selection.hidden && link("Reset this view", viewReset, { class: "button" }),
     ),
   );
   fill(footer);
@@ -127,6 +137,7 @@ function showFailure(error) {
 
 /** @param {unknown} error */
 function showProblem(error) {
+  if (error instanceof ServerLost) runBar.lose();
   if (!problem.hasChildNodes()) fill(problem, notice("error", messageOf(error)));
 }
 
@@ -151,11 +162,21 @@ async function drawNow(drawing) {
   hideTooltip();
   tabs.panel.ariaBusy = "true";
   try {
+    if (!get("r") && !session.results[0]?.stamp) remember({ r: writtenResults(session).at(0)?.[0] ?? null });
     shownStamps = currentStamps();
-    const asked = askNow("about", { ...OTHER_RESULT, r: get("r") });
+    const aboutOf = (/** @type {string} */ r) => askNow("about", { ...OTHER_RESULT, r });
+    const asked = aboutOf(get("r"));
     const about = await asked.catch(() => undefined);
+    // A comparison can weigh only by what both its sides have.
+    const sides = get("view") === "compare" ? comparedPair(session).map(aboutOf) : [asked];
+    const lists = await Promise.all(
+      sides.map((side) => side.then(metricNames, () => /** @type {string[]} */ ([]))),
+    );
     if (drawing !== drawings) return;
-    const name = showFrame(about);
+    const name = showFrame(
+      about,
+      lists.reduce((shared, list) => shared.filter((name) => list.includes(name))),
+    );
     const entry = VIEWS.find((view) => view.name === name);
     if (!entry) {
       fill(footer);
@@ -170,6 +191,11 @@ async function drawNow(drawing) {
     const [command] = await Promise.all([view.update(context), strip]);
     if (footer.querySelector("code")?.textContent !== command)
       fill(footer, command && muted("Same as"), command && commandLine(command));
+    // A link that led here has left the page, and the keyboard's place with it.
+    if (document.activeElement === document.body && drawing > 1)
+      /** @type {HTMLElement | null} */ (view.element.querySelector(".grid, .flame"))?.focus({
+        preventScroll: true,
+      });
     filters.loadChoices().catch(() => {});
   } catch (error) {
     showFailure(error);
@@ -180,7 +206,13 @@ async function drawNow(drawing) {
 
 /** Asks the server what it has, and draws again if that has changed. */
 async function refresh() {
-  const outline = () => JSON.stringify([session.results, session.collects, session.collection?.state]);
+  const outline = () =>
+    JSON.stringify([
+      session.results,
+      session.collects,
+      session.collection?.state,
+      session.collection?.number,
+    ]);
   const before = outline();
   try {
     session = await getSession();

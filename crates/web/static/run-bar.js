@@ -17,8 +17,11 @@ export class RunBar {
   #state = h("strong", { role: "status" });
   #name = muted();
   #problem = h("span", { role: "alert" });
+  #said = h("span", { class: "muted", role: "status" });
+  #markName = h("input", { class: "short", placeholder: "mark", "aria-label": "Name of the mark" });
   #log = h("pre", { tabindex: 0, "aria-label": "Output" });
   #output = h("details", {}, h("summary", {}, "Output"), this.#log);
+  /** @type {HTMLElement[]} */
   #buttons;
   #shown = "";
 
@@ -26,12 +29,23 @@ export class RunBar {
   constructor(onChange) {
     this.#buttons = /** @type {const} */ (["pause", "resume", "mark", "stop"]).map((action) => {
       const run = async () => {
-        fill(this.#problem, await act(action).then(() => "", messageOf));
+        const outcome = await act(action, { mark: this.#markName.value }).catch((error) => ({ error }));
+        fill(this.#problem, "error" in outcome && messageOf(outcome.error));
+        fill(this.#said, action === "mark" && "said" in outcome && outcome.said);
         await onChange();
       };
       return button(capitalised(action), run, { name: action });
     });
-    const controls = h("div", { class: "group" }, this.#state, this.#name, ...this.#buttons, this.#problem);
+    const controls = h(
+      "div",
+      { class: "group" },
+      this.#state,
+      this.#name,
+      ...this.#buttons.toSpliced(3, 0, this.#markName),
+      this.#said,
+      this.#problem,
+    );
+    this.#markName.addEventListener("keydown", ({ key }) => key === "Enter" && this.#buttons[2].click());
     this.element = h("div", { class: "run-bar", hidden: true }, controls, this.#output);
   }
 
@@ -39,15 +53,26 @@ export class RunBar {
   show({ collection, results }) {
     this.element.hidden = !collection;
     if (!collection) return;
-    const { state, log, result } = collection;
+    const { state, log, result, number } = collection;
     if (this.#log.textContent !== log) fill(this.#log, log).scrollTop = this.#log.scrollHeight;
-    if (this.#shown === `${state} ${result}`) return;
-    this.#shown = `${state} ${result}`;
+    if (this.#shown === `${state} ${number}`) return;
+    this.#shown = `${state} ${number}`;
+    fill(this.#problem);
+    fill(this.#said);
     this.element.dataset.state = state;
     this.#output.open = state === "failed";
     fill(this.#state, STATES[state]);
     fill(this.#name, results[result].name);
     const useless = state === "paused" ? "pause" : "resume";
-    for (const control of this.#buttons) control.hidden = !isActive(collection) || control.name === useless;
+    for (const control of [...this.#buttons, this.#markName])
+      control.hidden = !isActive(collection) || control.getAttribute("name") === useless;
+  }
+
+  /** The server ends its collection when it ends itself. */
+  lose() {
+    if (!["running", "paused"].includes(this.element.dataset.state ?? "")) return;
+    this.#shown = this.element.dataset.state = "unknown";
+    fill(this.#state, "No longer connected");
+    for (const control of [...this.#buttons, this.#markName]) control.hidden = true;
   }
 }

@@ -15,7 +15,11 @@ function flamePane() {
   const flame = new Flame({ onZoom() {}, onFind: (typed) => (text = typed) });
   const invert = toggle((isOn) => flame.show(isOn ? data.inverted : data.flame, [], text));
   flame.show(data.flame, [], text);
-  return pane("Flame graph", toolbar(labelled("Invert", invert), ...flame.controls), ...flame.elements);
+  return pane(
+    `Flame graph of ${data.flame.metric.name}`,
+    toolbar(labelled("Invert", invert), ...flame.controls),
+    ...flame.elements,
+  );
 }
 
 function tablePane() {

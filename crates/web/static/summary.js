@@ -7,6 +7,11 @@ import { bar } from "./sheet.js";
 const FUNCTION_TABLES = new Map([
   ["Function", "Hot functions"],
   ["Waits in", "Where threads wait"],
+  ["Work waits in", "Waits that delay work"],
+  ["Idle in", "Idle waits"],
+  ["Kernel", "Kernels"],
+  ["Launched by", "Launching lines"],
+  ["While its launcher is in", "Why the GPU is idle"],
 ]);
 /** The same for allocation sites, by their metric. */
 const ALLOCATION_TABLES = new Map([

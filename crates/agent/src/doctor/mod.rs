@@ -8,7 +8,7 @@ mod trial;
 mod workload;
 
 use farprof_wire::Analysis;
-use farprof_wire::doctor::{Findings, Trial};
+use farprof_wire::doctor::{Findings, Rights, Trial};
 use farprof_wire::session::Recording;
 
 pub use self::processes::list_processes;

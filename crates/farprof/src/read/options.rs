@@ -15,7 +15,7 @@ pub struct QueryOptions {
     /// function, module, source-file, source-line, address, block, loop, thread, process, cpu, host, task, or another label
     #[arg(long, value_name = "KEY,...")]
     group_by: Vec<String>,
-    /// Keep samples with KEY=VALUE, or drop those with KEY!=VALUE. `*` matches anything. Repeatable
+    /// Keep samples with KEY=VALUE, or drop those with KEY!=VALUE. KEY&=VALUE must hold as well. `*` matches anything. Repeatable
     #[arg(long, value_name = "KEY=VALUE")]
     filter: Vec<String>,
     /// Keep this time: seconds from the start, RFC 3339, or marks. Either side can be empty
@@ -33,6 +33,12 @@ pub struct QueryOptions {
     /// self, total, a metric or a key, optionally with :total, :asc or :desc
     #[arg(long, value_name = "COLUMN")]
     sort: Option<String>,
+    /// Keep a table's rows that have this text, in any case. A tree says how much of it matches
+    #[arg(long, value_name = "TEXT")]
+    find: Option<String>,
+    /// Show one branch of a tree, as the web page's commands name it
+    #[arg(long, value_name = "PATH")]
+    zoom: Option<String>,
     /// Count inlined functions as part of the function that holds them
     #[arg(long)]
     no_inline: bool,
@@ -51,6 +57,8 @@ impl QueryOptions {
             ("function", self.function.as_slice()),
             ("slower-than", self.slower_than.as_slice()),
             ("sort", self.sort.as_slice()),
+            ("find", self.find.as_slice()),
+            ("zoom", self.zoom.as_slice()),
             ("stack-mode", self.stack_mode.as_slice()),
         ];
         let pairs =

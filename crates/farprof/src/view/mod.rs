@@ -41,7 +41,8 @@ fn name_result(analysis: Analysis) -> Result<PathBuf, String> {
 pub fn run(options: Options) -> Result<ExitCode> {
     let named = ResultOptions { results: [options.results, options.more_results].concat() };
     let results = match named.groups() {
-        Err(_) if options.collect && named.results.is_empty() => Vec::new(),
+        // The page's earlier collections are here too, the newest first.
+        _ if options.collect && named.results.is_empty() => crate::read::runs_in(std::path::Path::new("."))?,
         found => found?,
     };
     // What is wrong inside a result is for the page to say: it may yet be written, or be one of several.

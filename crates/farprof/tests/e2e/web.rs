@@ -75,6 +75,24 @@ fn every_view_shows_real_results() {
 }
 
 #[test]
+fn the_page_shows_what_its_commands_print_and_keeps_its_place() {
+    let host = host();
+    let mut recording = Recording::on("localhost");
+    recording.samples("main big_buffers malloc clear_page", 400).samples("main small_strings malloc", 44);
+    recording
+        .samples("main big_buffers malloc", 6)
+        .samples("main small_strings free", 500)
+        .samples("main parse", 49);
+    // Too narrow to be drawn.
+    (0..50).for_each(|number| _ = recording.samples(&format!("main parse rare{number}"), 1));
+    recording.samples("main idle", 98_951).save(host.directory().join("calls.farprof"));
+    let loops = fixture("loops.c").build_in(host.directory());
+    host.run(&["collect", "threading", "-r", "loops.farprof", "--", loops.to_str().unwrap()]).success();
+    let viewer = Viewer::start(host.command(&["view", "calls.farprof", "loops.farprof"]));
+    browse("agreement.js", &[&viewer.url, env!("CARGO_BIN_EXE_farprof"), host.directory().to_str().unwrap()]);
+}
+
+#[test]
 fn awkward_profiles_draw_and_failures_are_explained() {
     let host = host();
     save_awkward(&host, "awkward.farprof");

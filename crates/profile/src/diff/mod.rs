@@ -248,6 +248,7 @@ impl<'a> Comparison<'a> {
                 (Row { keys, weights: vec![Weight::new(size(own), size(total))] }, own, total)
             })
             .collect();
+        query.keep_found(&mut rows, |(row, ..): &(Row, _, _)| &row.keys);
         rows.sort_unstable_by(|a, b| order.compare(&a.0, &b.0));
         if query.sort.is_none() {
             rows.sort_by_key(|(_, own, total)| Reverse((own.is_significant(), total.is_significant())));

@@ -50,9 +50,9 @@ fn trees_are_pruned_limited_zoomed_and_inverted() {
     assert_eq!(tree(&profile, "", TreeOptions { open_share: 2.0, ..all() }), heavy[..1]);
     assert_eq!(tree(&profile, "", TreeOptions { levels: Some(2), ..all() }), [heavy[0], heavy[1], heavy[3]]);
     let step = |name: &str| Row { keys: vec![name.into(), "app".into()], weights: Vec::new() }.step();
-    let zoom = TreeOptions { min_share: 0.5, zoom: vec![step("main"), step("walk")], ..all() };
+    let zoom = format!("zoom={:x}.{:x}", step("main"), step("walk"));
     assert_eq!(
-        tree(&profile, "", zoom),
+        tree(&profile, &zoom, TreeOptions { min_share: 0.5, ..all() }),
         ["main 0/100", " walk 5/15", "  walk 0/10", "   walk 0/10", "    leaf 10/10"]
     );
     let inverted = || TreeOptions { inverted: true, min_share: 0.12, ..all() };

@@ -6,7 +6,7 @@ use farprof_report::{Result, describe_total, relative, signed};
 use serde_json::{Value as Json, json};
 
 use super::flame::{Graph, MAX_NODES, min_share};
-use super::tables::{Column, Line, Sheet, keep_found, key_columns};
+use super::tables::{Column, Line, Sheet, key_columns};
 use crate::question::{Question, command_line, option, query_words};
 
 const TIME_OPTIONS: [&str; 2] = ["before-time", "after-time"];
@@ -15,7 +15,7 @@ const TIME_OPTIONS: [&str; 2] = ["before-time", "after-time"];
 fn shared_query(question: &Question) -> Query {
     let has_own_times = TIME_OPTIONS.iter().any(|name| question.text(name).is_some());
     let time_filter = question.query.time_filter.clone().filter(|_| !has_own_times);
-    Query { time_filter, limit: None, ..question.query.clone() }
+    Query { time_filter, limit: None, zoom: Vec::new(), ..question.query.clone() }
 }
 
 fn comparison<'a>(profiles: [&'a Profile; 2], question: &Question) -> Result<Comparison<'a>> {
@@ -38,7 +38,7 @@ fn command(profiles: [&Profile; 2], question: &Question) -> String {
 
 pub fn changes(profiles: [&Profile; 2], question: &Question) -> Result<Json> {
     let mut diff = comparison(profiles, question)?.table()?;
-    let omitted = keep_found(&mut diff.rows, |row| &row.keys, question);
+    let omitted = diff.rows.drain(question.row_limit().min(diff.rows.len())..).count();
     let (unit, whole) = (diff.metric.unit, diff.total.before.max(diff.total.after).max(1));
     let flagged = |change: Change| relative(change) + if change.is_significant() { " *" } else { "" };
     let line = |DiffRow { keys, own, total }: &DiffRow| Line {

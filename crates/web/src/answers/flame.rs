@@ -23,6 +23,8 @@ pub struct Graph {
     pub deeper: bool,
     pub estimated: bool,
     pub inverted: bool,
+    /// What the search has found, if the graph was made with one.
+    found: Option<String>,
     /// Labels, each with its module. A group of samples, such as a thread, has none.
     names: Vec<(String, Option<String>)>,
     name: Vec<usize>,
@@ -57,6 +59,7 @@ pub fn graph(profile: &Profile, query: &Query, options: &TreeOptions) -> Result<
         metric: tree.metrics.first().cloned(),
         whole: tree.totals[0],
         inverted: options.inverted,
+        found: farprof_report::describe_found(&tree),
         ..Graph::default()
     };
     for node in &tree.nodes {
@@ -67,13 +70,13 @@ pub fn graph(profile: &Profile, query: &Query, options: &TreeOptions) -> Result<
         graph.own.push(weight.own);
         graph.total.push(weight.total);
         graph.step.push(node.row.step());
-        graph.pruned |= node.pruned && node.depth + 1 >= options.zoom.len();
+        graph.pruned |= node.pruned && node.depth + 1 >= query.zoom.len();
         graph.deeper |= node.pruned
-            && Some(node.depth + 1) == options.levels.map(|levels| levels.saturating_add(options.zoom.len()));
+            && Some(node.depth + 1) == options.levels.map(|levels| levels.saturating_add(query.zoom.len()));
         graph.estimated |= weight.trust != Trust::Plain;
     }
     let roots = tree.nodes.iter().filter(|node| node.depth == 0).map(|node| node.row.weights[0].total);
-    graph.pruned |= options.zoom.is_empty() && roots.fold(0, u64::saturating_add) < graph.whole;
+    graph.pruned |= query.zoom.is_empty() && roots.fold(0, u64::saturating_add) < graph.whole;
     Ok(graph)
 }
 
@@ -82,11 +85,11 @@ pub fn answer(profile: &Profile, question: &Question) -> Result<Json> {
     let options = TreeOptions {
         inverted,
         min_share: min_share(question),
-        zoom: question.zoom()?,
+
         levels: question.number("levels"),
         open_share: 0.0,
     };
-    let query = Query { limit: Some(MAX_NODES + options.zoom.len()), ..question.query.clone() };
+    let query = Query { limit: Some(MAX_NODES + question.query.zoom.len()), ..question.query.clone() };
     let command = report_command(if inverted { "bottom-up" } else { "top-down" }, profile, &query);
     Ok(json!({"graph": graph(profile, &query, &options)?, "command": command}))
 }

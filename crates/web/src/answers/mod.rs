@@ -1,5 +1,6 @@
 //! The answer to each question of the page. `types.d.ts` has their shapes.
 
+mod code;
 mod compare;
 pub mod flame;
 pub mod tables;
@@ -28,7 +29,8 @@ pub fn named(name: &str) -> Option<Answer> {
         "table" => Answer::OfProfile(tables::table),
         "tree" => Answer::OfProfile(tables::tree),
         "callers" => Answer::OfProfile(tables::callers),
-        "listing" => Answer::OfProfile(tables::listing),
+        "listing" => Answer::OfProfile(code::listing),
+        "loops" => Answer::OfProfile(code::loops),
         "modules" => Answer::OfProfile(tables::modules),
         "waits" => Answer::OfProfile(tables::waits),
         "overview" => Answer::OfProfile(timeline::overview),
@@ -72,6 +74,8 @@ fn about(opened: &Opened) -> Json {
         "labels": profile.label_keys,
         "hosts": profile.sources.len(),
         "hasWaits": profile.has_waits(),
+        "hasCode": profile.modules.iter().any(|module| !module.code.is_empty()),
+        "waitKeys": timeline::WAIT_KEYS,
         "warnings": profile.warnings(),
         "stamps": opened.stamps,
     })

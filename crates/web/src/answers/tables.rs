@@ -2,7 +2,7 @@
 
 use farprof_profile::{Key, Profile, Query, Row, Table, TreeOptions, Value, Wait};
 use farprof_report::units::quantity;
-use farprof_report::{Numbers, Result, assembly_listing, key_headings, source_listing, symbol_level};
+use farprof_report::{Numbers, Result, key_headings, symbol_level};
 use farprof_wire::{Metric, Unit};
 use serde::Serialize;
 use serde_json::{Value as Json, json};
@@ -41,15 +41,21 @@ pub fn key_columns(keys: &[Key]) -> Vec<Column> {
     keys.iter().zip(key_headings(keys)).map(column).collect()
 }
 
-fn sheet_of<'a>(keys: &[Key], metrics: &[Metric], whole: u64, rows: impl Iterator<Item = &'a Row>) -> Sheet {
-    let has_totals = keys.iter().any(Key::is_of_frames);
-    let numbers = Numbers::new(metrics, whole, has_totals);
-    let first = ["self", "self", "total", "total"].into_iter().take(if has_totals { 4 } else { 2 });
+pub fn sheet_of<'a>(
+    keys: &[Key],
+    metrics: &[Metric],
+    whole: u64,
+    numbers: &Numbers,
+    rows: impl Iterator<Item = &'a Row>,
+) -> Sheet {
+    let parts = numbers.headings().iter().filter(|title| *title == "%").count();
+    let first = ["self", "self", "total", "total"].into_iter().take(2 * parts);
     let mut names = first.chain(metrics[1..].iter().map(|metric| &*metric.name)).map(str::to_owned);
     let line = |row: &Row| Line {
         keys: row.keys.clone(),
         numbers: numbers.cells(row),
-        shares: [row.weights[0].own, row.weights[0].total].map(|part| part as f64 / whole.max(1) as f64),
+        shares: [if parts == 1 { row.weights[0].total } else { row.weights[0].own }, row.weights[0].total]
+            .map(|part| part as f64 / whole.max(1) as f64),
     };
     Sheet {
         keys: key_columns(keys),
@@ -61,9 +67,10 @@ fn sheet_of<'a>(keys: &[Key], metrics: &[Metric], whole: u64, rows: impl Iterato
 }
 
 pub fn sheet(table: &Table) -> Sheet {
+    let numbers = Numbers::new(&table.metrics, table.totals[0], table.keys.iter().any(Key::is_of_frames));
     Sheet {
         omitted: table.omitted,
-        ..sheet_of(&table.keys, &table.metrics, table.totals[0], table.rows.iter())
+        ..sheet_of(&table.keys, &table.metrics, table.totals[0], &numbers, table.rows.iter())
     }
 }
 
@@ -77,36 +84,26 @@ pub fn with_all_metrics(profile: &Profile, query: &Query) -> Query {
     query
 }
 
-/// Keeps the rows with a key that holds the question's `find` text, up to its limit. Returns how
-/// many more there are.
-pub fn keep_found<T>(rows: &mut Vec<T>, keys: fn(&T) -> &[Value], question: &Question) -> usize {
-    if let Some(text) = question.text("find").map(str::to_lowercase) {
-        rows.retain(|row| keys(row).iter().any(|key| key.to_string().to_lowercase().contains(&text)));
-    }
-    rows.drain(question.row_limit().min(rows.len())..).count()
-}
-
 pub fn table(profile: &Profile, question: &Question) -> Result<Json> {
-    let mut query = with_all_metrics(profile, &question.limited());
-    query.limit = query.limit.filter(|_| question.text("find").is_none());
-    let mut table = profile.table(&query)?;
-    table.omitted += keep_found(&mut table.rows, |row| &row.keys, question);
-    Ok(json!({"sheet": sheet(&table), "command": report_command("hotspots", profile, &query)}))
+    let query = with_all_metrics(profile, &question.limited());
+    Ok(
+        json!({"sheet": sheet(&profile.table(&query)?), "command": report_command("hotspots", profile, &query)}),
+    )
 }
 
 /// What is below the node at `zoom`. Nodes under the share `open` of it stay closed.
 pub fn tree(profile: &Profile, question: &Question) -> Result<Json> {
-    let (inverted, zoom) = (question.text("invert").is_some(), question.zoom()?);
-    let (above, open_share) = (zoom.len(), question.number("open").unwrap_or(f64::INFINITY));
+    let inverted = question.text("invert").is_some();
+    let (above, open_share) = (question.query.zoom.len(), question.number("open").unwrap_or(f64::INFINITY));
     let limit = Some(above + question.row_limit());
     let query = profile.first_metric_only(&Query { limit, ..question.query.clone() });
-    let tree = profile.tree(&query, &TreeOptions { inverted, open_share, zoom, ..TreeOptions::default() })?;
+    let tree = profile.tree(&query, &TreeOptions { inverted, open_share, ..TreeOptions::default() })?;
     let nodes: Vec<_> = tree.nodes.iter().filter(|node| node.depth >= above).collect();
     let places = nodes.iter().map(|node| {
         json!({"depth": node.depth, "step": node.row.step(), "label": tree.label(node), "hasMore": node.pruned})
     });
     Ok(json!({
-        "sheet": sheet_of(&tree.keys, &tree.metrics, tree.totals[0], nodes.iter().map(|node| &node.row)),
+        "sheet": sheet_of(&tree.keys, &tree.metrics, tree.totals[0], &Numbers::of_tree(&tree), nodes.iter().map(|node| &node.row)),
         "places": Vec::from_iter(places),
         "isCut": nodes.len() >= question.row_limit(),
         "command": report_command(if inverted { "bottom-up" } else { "top-down" }, profile, &question.query),
@@ -120,18 +117,6 @@ pub fn callers(profile: &Profile, question: &Question) -> Result<Json> {
         "function": sheet(&answer.function),
         "callees": sheet(&answer.callees),
         "command": report_command("callers", profile, &question.query),
-    }))
-}
-
-pub fn listing(profile: &Profile, question: &Question) -> Result<Json> {
-    let query = profile.first_metric_only(&Query { limit: None, sort: None, ..question.query.clone() });
-    let part = |listing: farprof_report::Listing, report| {
-        let command = report_command(report, profile, &question.query);
-        json!({"sheet": sheet(&listing.table), "notes": listing.notes, "command": command})
-    };
-    Ok(json!({
-        "source": part(source_listing(profile, &query)?, "source"),
-        "assembly": part(assembly_listing(profile, &query)?, "assembly"),
     }))
 }
 
@@ -184,7 +169,8 @@ pub fn waits(profile: &Profile, question: &Question) -> Result<Json> {
     let details = waits.iter().map(|wait| {
         let frames = &wait.stack.frames;
         let listed = &frames[..frames.len().min(LISTED_FRAMES)];
-        json!({"begin": wait.begin, "length": wait.length, "frames": listed, "depth": frames.len()})
+        let tid = profile.sources[wait.source].thread(wait.thread).tid;
+json!({"id": format!("{tid}-{}", wait.begin), "begin": wait.begin, "length": wait.length, "frames": listed, "depth": frames.len()})
     });
     Ok(
         json!({"sheet": sheet, "waits": Vec::from_iter(details), "command": report_command("waits", profile, &query)}),

@@ -5,12 +5,13 @@ use std::collections::HashMap;
 use farprof_profile::{GaugeLane, Key, Profile, Query, Row, Timeline, Value};
 use farprof_report::Result;
 use farprof_wire::metrics::CPU_TIME;
-use farprof_wire::threading::{TASK, TASK_TIME, WAIT_KIND, WAIT_TIME};
+use farprof_wire::threading::{IDLE, TASK, TASK_TIME, WAIT_KIND, WAIT_OBJECT, WAIT_TIME, WAKER};
 use serde_json::{Value as Json, json};
 
 use super::tables::sheet;
 use crate::question::{Question, report_command};
 
+pub const WAIT_KEYS: [&str; 4] = [WAIT_KIND, WAIT_OBJECT, WAKER, IDLE];
 const MAX_BINS: u64 = 2000;
 /// Bins narrower than a few sampling periods show only where the samples happened to fall.
 const MIN_BIN_NS: u64 = 10_000_000;
@@ -76,10 +77,14 @@ fn mostly(profile: &Profile, query: &Query, label: &str, bins: usize) -> Result<
 pub fn lanes(profile: &Profile, question: &Question) -> Result<Json> {
     let mut query = profile.first_metric_only(&question.query);
     // Waits are drawn behind the bars already, and bars of them would hide their kinds.
-    if profile.has_waits() && query.metrics == [WAIT_TIME] {
+    // But CPU time has none of the keys of waits, so a filter on one would leave nothing of it.
+    let mut used = query.filters.iter().map(|filter| &filter.key).chain(&query.group_by);
+    let is_of_waits = used.any(|key| WAIT_KEYS.contains(&key.name()));
+    if profile.has_waits() && query.metrics == [WAIT_TIME] && !is_of_waits {
         query.metrics = vec![CPU_TIME.to_owned()];
     }
-    let mut keys = query.keys_or(&[Key::Thread]);
+    let command = report_command("timeline", profile, &query);
+    let mut keys = query.lane_keys();
     let picks_lane = keys[keys.len() - 1].clone();
     keys.extend((profile.sources.len() > 1 && !keys.contains(&Key::Host)).then_some(Key::Host));
     let (skip, bins) = (question.number("skip").unwrap_or(0_usize), bin_count(profile, &query, question)?);
@@ -107,7 +112,9 @@ pub fn lanes(profile: &Profile, question: &Question) -> Result<Json> {
     let weights = profile.timeline(&query, bins)?.lanes;
     let mut weights: HashMap<_, _> = weights.into_iter().map(|lane| (lane.keys, lane.bins)).collect();
     let waiting = Query { metrics: vec![WAIT_TIME.to_owned()], ..query.clone() };
-    let mut waits = mostly(profile, &waiting, WAIT_KIND, bins)?;
+    let has_kinds = !query.group_by.contains(&Key::named(WAIT_KIND))
+        && query.group_by.iter().all(|key| !key.name().starts_with("gpu-"));
+    let mut waits = if has_kinds { mostly(profile, &waiting, WAIT_KIND, bins)? } else { HashMap::new() };
     // A task's own span also covers the time that it waited.
     let spans = profile.metric(TASK_TIME);
     let in_tasks =
@@ -121,6 +128,6 @@ pub fn lanes(profile: &Profile, question: &Question) -> Result<Json> {
         "strip": whole,
         "count": count,
         "sheet": sheet(&table),
-        "command": report_command("timeline", profile, &question.query),
+        "command": command,
     }))
 }

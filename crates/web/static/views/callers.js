@@ -5,7 +5,7 @@ import { Grid } from "../grid.js";
 import { cellLink, link } from "../links.js";
 import { contentOf, narrowed } from "../sheet.js";
 import { get, go } from "../state.js";
-import { PagedGrid, chosenFunction, finder, questionOf } from "./parts.js";
+import { PagedGrid, chosenFunction, finder, questionOf, refusal } from "./parts.js";
 
 const MAX_NEIGHBOURS = 2000;
 
@@ -57,7 +57,12 @@ export function callersView() {
       const name = chosenFunction((await listed).sheet);
       right.hidden = name === undefined;
       if (name === undefined) return "";
-      const answer = await ask("callers", { function: name, limit: MAX_NEIGHBOURS });
+      const answer = await ask("callers", { function: name, limit: MAX_NEIGHBOURS }).catch(refusal);
+      callers.element.hidden = callees.element.hidden = answer instanceof Error;
+      if (answer instanceof Error) {
+        fill(chosen, h("span", {}, `${name} is not in these stacks. Pick a function from the list.`));
+        return "";
+      }
       list.selected = names.indexOf(name);
       list.refresh();
       callers.show(answer.callers, "No caller is in the selected samples.");

@@ -150,6 +150,7 @@ export function collectView(onStart) {
       .then(() => null),
   );
   start.classList.add("primary");
+  start.type = "submit";
 
   const subjects = {
     launch: h(
@@ -180,6 +181,8 @@ export function collectView(onStart) {
   async function showPlan() {
     const asked = values();
     spans.hidden = asked.analysis !== "latency";
+    // Not in the address, since a program's arguments and environment can be secret.
+    sessionStorage.setItem("form", JSON.stringify(asked));
     for (const [name, element] of Object.entries(subjects)) element.hidden = name !== asked.subject;
     input("knobs").placeholder = ANALYSES.find(([name]) => name === asked.analysis)?.[3] ?? "";
     const shown = await act("plan", asked).then(
@@ -228,7 +231,7 @@ export function collectView(onStart) {
     checkbox("Start paused", "paused"),
   );
   fill(plan, muted("To start, name a program to launch."));
-  return fill(
+  fill(
     form,
     h("h1", {}, "Collect a profile"),
     h("div", { class: "setup" }, where, what, how),
@@ -236,4 +239,11 @@ export function collectView(onStart) {
     failure,
     findings,
   );
+  const kept = JSON.parse(sessionStorage.getItem("form") ?? "null");
+  for (const field of kept ? form.querySelectorAll("input") : []) {
+    if (field.type === "text") field.value = kept[field.name] ?? "";
+    else field.checked = kept[field.name] === (field.type === "radio" ? field.value : true);
+  }
+  if (kept) showPlan();
+  return form;
 }

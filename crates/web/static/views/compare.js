@@ -1,10 +1,11 @@
 // Two results, or two times of one, as a table of changes or as one flame graph.
 
+import { writtenResults } from "../api.js";
 import { fill, h, labelled, muted, notice, picker, setOptions, setText, toolbar, viewOf } from "../dom.js";
 import { contentOf } from "../sheet.js";
 import { get, go, path } from "../state.js";
 import { addressedFlame } from "./flame.js";
-import { PagedGrid, finder, grouper, questionOf } from "./parts.js";
+import { PagedGrid, finder, grouper, questionOf, refusal } from "./parts.js";
 
 const NEEDS_TWO =
   "To compare two results, start `farprof view -r BEFORE -r AFTER`. To compare two parts of this one, give a time for each side, such as `0:2` and `2:4`.";
@@ -21,17 +22,19 @@ function side(name, title) {
   time.addEventListener("change", () => go({ [`${name}-time`]: time.value.trim() }));
   return {
     element: h("span", { class: "group" }, labelled(title, select), time),
-    /** Returns this side's parameters. @type {(session: Session, usual: number) => Changes} */
-    show({ results }, usual) {
-      setOptions(
-        select,
-        results.map((result, number) => [String(number), result.name]),
-        get(name) || String(usual),
-      );
+    /** Returns this side's parameters. @type {(results: string[][], usual: string) => Changes} */
+    show(results, usual) {
+      setOptions(select, results, get(name) || usual);
       setText(time, get(`${name}-time`));
       return { [name]: select.value, [`${name}-time`]: get(`${name}-time`) };
     },
   };
+}
+
+/** The numbers of the two results. @param {Session} session */
+export function comparedPair(session) {
+  const numbers = writtenResults(session).map(([number]) => number);
+  return [get("before") || (numbers.at(-2) ?? numbers[0]), get("after") || numbers[numbers.length - 1]];
 }
 
 /** @returns {View} */
@@ -52,8 +55,8 @@ export function compareView() {
   return {
     element: viewOf(toolbar(before.element, after.element, labelled("Show as", shape)), verdict, body),
     async update({ about, session, ask }) {
-      const last = session.results.length - 1;
-      const sides = { ...before.show(session, Math.max(0, last - 1)), ...after.show(session, last) };
+      const [results, pair] = [writtenResults(session), comparedPair(session)];
+      const sides = { ...before.show(results, pair[0]), ...after.show(results, pair[1]) };
       setOptions(
         shape,
         [
@@ -93,9 +96,8 @@ export function compareView() {
         return command;
       } catch (error) {
         // The controls stay, since another pair or another time is the cure.
-        if (!(error instanceof Error) || error.constructor !== Error) throw error;
+        fill(verdict, notice("error", refusal(error).message));
         body.hidden = true;
-        fill(verdict, notice("error", error.message));
         return "";
       }
     },

@@ -10,6 +10,7 @@ export const addressedFlame = (onBottom) =>
     onZoom: (steps) => go({ zoom: pathText(steps) }),
     onFind: (find) => amend({ find }),
     onBottom,
+    asksServer: Boolean(onBottom),
     actions: functionActions,
   });
 
@@ -33,9 +34,15 @@ export function flameView() {
       groups.show(context.about);
       invert.checked = Boolean(get("invert"));
       if (zoom !== get("zoom")) [screens, zoom] = [1, get("zoom")];
-      // A search looks at every depth.
-      const levels = get("find") ? null : screens * Math.ceil(innerHeight / ROW + 10);
-      const options = { invert: get("invert"), "group-by": get("group-by"), zoom, levels, width: innerWidth };
+      const levels = screens * Math.ceil(innerHeight / ROW + 10);
+      const options = {
+        invert: get("invert"),
+        "group-by": get("group-by"),
+        zoom,
+        find: get("find"),
+        levels,
+        width: innerWidth,
+      };
       const { graph, command } = await context.ask("flame", options);
       shownScreens = screens;
       const reached = flame.show(graph, path(), get("find"));

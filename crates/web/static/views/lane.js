@@ -7,7 +7,7 @@ import { quantity, seconds } from "../units.js";
 export const LANE_HEIGHT = 36;
 const TASK_HEIGHT = 13;
 const WAIT_HUES = new Map(
-  Object.entries({ lock: 25, gil: 55, cpu: 85, sleep: 150, poll: 195, network: 225, disk: 300, join: 340 }),
+  Object.entries({ lock: 20, gil: 55, cpu: 100, sleep: 150, poll: 195, network: 250, disk: 310 }),
 );
 
 /** @typedef {Lane & { title: string, metric: Metric, full: number, colour: string }} Drawn `full` is the weight that fills the lane. */
@@ -15,7 +15,9 @@ const WAIT_HUES = new Map(
 /** @type {(name: string, strength?: number) => string} */
 export function stateColour(name, strength = 1) {
   const lightness = isDark() ? 0.3 + 0.05 * strength : 0.96 - 0.05 * strength;
-  return `oklch(${lightness} ${0.05 * strength} ${WAIT_HUES.get(name) ?? hash(name) % 360})`;
+  // A join is seldom the finding, and seven hues are all that can be told apart.
+  const chroma = name === "join" ? 0 : 0.04 + 0.03 * strength;
+  return `oklch(${lightness} ${chroma} ${WAIT_HUES.get(name) ?? hash(name) % 360})`;
 }
 
 /** Each run with its first bin and the bin after it. @param {Runs | null} runs */

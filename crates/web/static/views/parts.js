@@ -2,7 +2,7 @@
 
 import { labelled, picker, searchBox, setOptions, setText } from "../dom.js";
 import { Grid } from "../grid.js";
-import { SELECTION, amend, get, go, parameters } from "../state.js";
+import { SELECTION, amend, get, go, parameters, remember } from "../state.js";
 
 const FIRST_ROWS = 200;
 
@@ -42,6 +42,7 @@ export class PagedGrid extends Grid {
       };
     }
     this.show(layOut(answer));
+    if (isNew) this.recall();
     return answer;
   }
 }
@@ -69,8 +70,19 @@ export function grouper(label, usual, ofFrames) {
   return { element: labelled(label, select), show };
 }
 
-/** The function in the address, or else the hottest that is code. @param {Sheet} functions */
+/**
+ * The function in the address, or else the hottest that is code, which the other views will then open at too.
+ * @param {Sheet} functions
+ */
 export function chosenFunction(functions) {
   const names = functions.rows.map((row) => String(row.keys[0]));
-  return get("function") || (names.find((name) => !name.startsWith("[")) ?? names.at(0));
+  const name = get("function") || (names.find((name) => !name.startsWith("[")) ?? names.at(0));
+  if (name !== undefined) remember({ function: name });
+  return name;
+}
+
+/** The server's reason for having no answer. Any other failure is thrown on. @param {unknown} error */
+export function refusal(error) {
+  if (!(error instanceof Error) || error.constructor !== Error) throw error;
+  return error;
 }

@@ -3,10 +3,12 @@ import { link } from "../links.js";
 import { summaryOf } from "../summary.js";
 
 const NEXT_STEPS = new Map([
-  ["source", "Show the hottest function's source"],
-  ["callers", "Show the hottest function's callers"],
+  ["source", "Show the source"],
+  ["callers", "Show the callers"],
   ["top-down", "Show the call tree"],
   ["waits", "Show the longest waits"],
+  ["timeline", "Show the timeline"],
+  ["loops", "Show the loops"],
 ]);
 
 /** @param {string} command */

@@ -26,7 +26,7 @@ export function timelineView() {
   let full = 1;
 
   const [groups, legend, status] = [
-    grouper("Lanes by", ["thread", "Thread"], false),
+    grouper("Lanes by", ["", "Thread or queue"], false),
     h("span", { class: "group" }),
     muted(),
   ];

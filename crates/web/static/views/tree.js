@@ -3,15 +3,19 @@
 import { button, fill, h, muted, toolbar, viewOf } from "../dom.js";
 import { Grid } from "../grid.js";
 import { numberCells, numberColumns, valueOf } from "../sheet.js";
-import { get, go, pathText } from "../state.js";
+import { all, get, go, pathText, remember } from "../state.js";
 import { SelectedFunction } from "./functions.js";
-import { grouper, questionOf } from "./parts.js";
+import { grouper, questionOf, refusal } from "./parts.js";
 
 const MAX_ROWS = 5000;
 /** A branch with this share of the one above it is on a hot path. */
 const HOT_SHARE = 0.3;
 /** Levels of indentation in sight. Deeper branches shift left. */
 const LEVELS = 24;
+/** How many foldings and unfoldings the address holds, since each can have a long path. */
+const KEPT_CHOICES = 40;
+/** As the root: every function. */
+const EVERY = "*";
 
 /** @typedef {Place & { line: Line, parent?: Branch, children: Branch[], isOpen: boolean }} Branch */
 
@@ -50,6 +54,12 @@ function pathOf(branch) {
   return pathText(steps.reverse());
 }
 
+/** The address has what the user has folded and unfolded, in order. @type {(branch: Branch, open: number | null) => void} */
+function rememberChoice(branch, open) {
+  const others = all("open").filter((choice) => !choice.startsWith(`${pathOf(branch)}:`));
+  remember({ open: [...others, `${pathOf(branch)}:${open ?? ""}`].slice(-KEPT_CHOICES) });
+}
+
 /** @type {(inverted: boolean) => View} */
 export function treeView(inverted) {
   let [roots, rows] = /** @type {Branch[][]} */ ([[], []]);
@@ -57,8 +67,7 @@ export function treeView(inverted) {
   let sheet;
   /** @type {(changes: Changes) => Promise<Answers["tree"]>} */
   let askTree;
-  /** What the user has folded and unfolded, in order, to do again when a result grows. @type {Map<string, number | null>} */
-  const choices = new Map();
+
   let question = "";
 
   const [groups, status] = [grouper("Split by", ["", "Nothing"], false), muted()];
@@ -99,7 +108,7 @@ export function treeView(inverted) {
   /** @type {(index: number, open: number | null) => Promise<void>} */
   async function choose(index, open) {
     const branch = rows[index];
-    choices.set(pathOf(branch), open);
+    rememberChoice(branch, open);
     await setOpen(branch, open);
     show();
     grid.select(rows.indexOf(branch));
@@ -139,37 +148,51 @@ export function treeView(inverted) {
     "Expand hot path",
     () => rows.length && choose(Math.max(0, grid.selected), HOT_SHARE),
   );
+  const everyFunction = button("Show all functions", () => go({ root: EVERY, open: null }));
   const foldAll = button("Collapse all", () => {
     for (const branch of rows.filter((branch) => branch.isOpen)) branch.isOpen = false;
-    for (const root of roots) choices.set(pathOf(root), null);
+    remember({ open: EVERY });
     rows = roots;
     grid.reset();
     show();
   });
   return {
-    element: viewOf(toolbar(groups.element, unfoldHot, foldAll, status), grid.element, selected.element),
-    async update({ about, ask }) {
+    element: viewOf(
+      toolbar(groups.element, unfoldHot, foldAll, everyFunction, status),
+      grid.element,
+      selected.element,
+    ),
+    async update({ about, ask, session }) {
       groups.show(about);
-      askTree = (changes) =>
-        ask("tree", {
-          invert: inverted ? 1 : null,
-          "group-by": get("group-by"),
-          limit: MAX_ROWS,
-          ...changes,
-        });
-      const answer = await askTree({ open: inverted ? null : HOT_SHARE });
-      if (question !== questionOf("group-by")) {
-        choices.clear();
-        grid.reset();
+      // It opens at the function that was chosen elsewhere, whose whole time is then split as under Callers.
+      if (inverted && !get("root")) remember({ root: get("function") || EVERY });
+      const root = inverted && get("root") !== EVERY ? get("root") : null;
+      everyFunction.hidden = !root;
+      const options = {
+        invert: inverted ? 1 : null,
+        function: root,
+        "group-by": get("group-by"),
+        limit: MAX_ROWS,
+      };
+      askTree = (changes) => ask("tree", { ...options, ...changes });
+      const opensHot = (root || !inverted) && !all("open").includes(EVERY);
+      const answer = await askTree({ open: opensHot ? HOT_SHARE : null }).catch(refusal);
+      if (answer instanceof Error) {
+        if (!root) throw answer;
+        remember({ root: EVERY, open: null });
+        return this.update({ about, ask, session });
       }
-      [question, sheet, roots] = [questionOf("group-by"), answer.sheet, branchesOf(answer)];
+      const isNew = question !== questionOf("group-by", "root");
+      if (isNew) grid.reset();
+      [question, sheet, roots] = [questionOf("group-by", "root"), answer.sheet, branchesOf(answer)];
       rows = unfolded(roots);
-      for (const [path, open] of choices) {
+      for (const [path, open] of all("open").map((choice) => choice.split(":"))) {
         const depth = path.split(".").length - 1;
         const branch = rows.find((row) => row.depth === depth && pathOf(row) === path);
-        if (branch) await setOpen(branch, open);
+        if (branch) await setOpen(branch, open ? Number(open) : null);
       }
       show();
+      if (isNew) grid.recall();
       selected.show(functionAt(grid.selected));
       fill(
         status,

@@ -3,7 +3,7 @@
 import { button, fill, h, muted, pane } from "../dom.js";
 import { link } from "../links.js";
 import { contentOf } from "../sheet.js";
-import { go } from "../state.js";
+import { all, get, go, remember } from "../state.js";
 import { timeFilter } from "../time.js";
 import { count } from "../units.js";
 import { PagedGrid, questionOf } from "./parts.js";
@@ -25,16 +25,23 @@ function frameOf(frame) {
 export function waitsView() {
   /** @type {Wait[]} */
   let waits = [];
+  /** @type {string[]} */
+  let waitKeys = [];
   const stack = h("div", { class: "notes" });
   const showTime = (/** @type {Wait} */ { begin, length }) =>
     go({
       view: "timeline",
+      // These would hide what the other threads did meanwhile.
+      filter: all("filter").filter(
+        (filter) => !waitKeys.some((key) => filter.replace(/[!&]?=.*/s, "") === key),
+      ),
       "time-filter": timeFilter({ begin: Math.max(0, begin - length / 10), end: begin + 1.1 * length }),
     });
   const grid = new PagedGrid("Longest waits", {
     onOpen: (index) => showTime(waits[index]),
     onSelect(index) {
-      const { frames, depth } = waits[index];
+      const { id, frames, depth } = waits[index];
+      remember({ wait: id });
       const more = depth > frames.length && muted(`… and ${count(depth - frames.length)} more callers`);
       fill(
         stack,
@@ -48,7 +55,8 @@ export function waitsView() {
   list.classList.add("wide");
   return {
     element: h("div", { class: "split" }, list, pane("Stack", stack)),
-    async update({ ask }) {
+    async update({ about, ask }) {
+      waitKeys = about.waitKeys;
       const { command } = await grid.load(
         questionOf(),
         (limit) => ask("waits", { limit }),
@@ -60,7 +68,9 @@ export function waitsView() {
         },
       );
       fill(stack);
-      if (waits.length > 0) grid.select(Math.max(0, grid.selected));
+      // In a result that is growing, a wait keeps its id but not its place.
+      const chosen = waits.findIndex(({ id }) => id === get("wait"));
+      if (waits.length > 0) grid.select(Math.max(0, chosen));
       return command;
     },
   };
