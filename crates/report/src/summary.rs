@@ -14,9 +14,9 @@ use serde_json::json;
 
 use crate::cells::marked;
 use crate::counted::Extras;
+use crate::gpu::Gpu;
 use crate::io::Io;
 use crate::latency::Findings;
-use crate::gpu::Gpu;
 use crate::memory::Memory;
 use crate::performance_snapshot;
 use crate::system::System;
@@ -420,7 +420,10 @@ fn next_step(profile: &Profile, query: &Query, summary: &Summary) -> Result<(Str
             "Most of the profile is in unnamed code. DIR is where the debug file or an unstripped copy of {} is.",
             missing.module
         );
-        return Ok((format!("farprof finalize {} --search-dir DIR", result_options(profile, summary)), reason));
+        return Ok((
+            format!("farprof finalize {} --search-dir DIR", result_options(profile, summary)),
+            reason,
+        ));
     }
     let picks = |name: &str| {
         ["filter", "time-filter"].contains(&name) || name == "function" && !report.contains("--function")

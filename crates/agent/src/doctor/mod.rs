@@ -20,7 +20,7 @@ use farprof_collector::{self as collector, obstacles};
 pub fn examine(mut sudo: Option<Sudo>, recordings: Vec<Recording>) -> Findings {
     let rights = obstacles::rights();
     let hypervisor = hardware::hypervisor();
-    
+
     Findings {
         machine: collector::describe_machine().0,
         container: hardware::container(),

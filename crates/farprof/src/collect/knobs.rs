@@ -33,7 +33,6 @@ fn knobs(analysis: Analysis) -> &'static [(&'static str, Setter)] {
         Analysis::PerformanceSnapshot => &[],
         Analysis::HpcPerformance | Analysis::GpuOffload => &[INTERPRETER, SAMPLING],
         Analysis::Io | Analysis::SystemOverview => &[INTERPRETER],
-        
     }
 }
 
