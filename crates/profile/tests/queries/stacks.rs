@@ -42,6 +42,27 @@ fn callers_and_callees_count_each_sample_once() {
 }
 
 #[test]
+fn a_search_counts_each_stack_once_and_what_is_pruned_too() {
+    let profile = recursive();
+    let found = |text: &str| {
+        let options = TreeOptions { min_share: 0.5, ..TreeOptions::default() };
+        profile.tree(&query(&format!("metric=samples {text}")), &options).unwrap().found
+    };
+    assert_eq!(found("find=WALK"), Some([15, 100]));
+    assert_eq!(found("find=nothing"), Some([0, 100]));
+    assert_eq!(found(""), None);
+    assert_rows(&profile.table(&query("metric=samples find=Oth limit=1")).unwrap(), &[("other", 0, 85)]);
+}
+
+#[test]
+fn a_filter_that_narrows_needs_both_functions() {
+    let total = |filters: &str| recursive().table(&query(&format!("metric=samples {filters}"))).unwrap().totals[0];
+    assert_eq!(total("filter=function=walk filter=function=leaf"), 100);
+    assert_eq!(total("filter=function=walk filter=function&=leaf"), 10);
+    assert_eq!(total("filter=function&=walk filter=function&=other"), 0);
+}
+
+#[test]
 fn trees_are_pruned_limited_zoomed_and_inverted() {
     let (profile, all) = (recursive(), TreeOptions::default);
     let heavy = ["main 0/100", " other 0/85", "  leaf 85/85", " walk 5/15"];
