@@ -8,8 +8,10 @@ type Span = { begin: number; end: number };
 type Session = {
   results: { name: string; stamp: { live: boolean } | null }[];
   collects: boolean;
+  analyses: Analysis[] | null;
   collection: Collection | null;
 };
+type Analysis = { name: string; purpose: string; knobs: string[] };
 type Collection = {
   state: "running" | "paused" | "finished" | "failed";
   result: number;
@@ -24,6 +26,7 @@ type About = {
   labels: string[];
   hosts: number;
   hasWaits: boolean;
+  hasSpans: boolean;
   hasCode: boolean;
   /** The keys that only waits have. */
   waitKeys: string[];
@@ -61,6 +64,7 @@ type Graph = {
   total: number[];
   step: number[];
   change: Change[];
+  sides: [before: string, after: string] | null;
 };
 
 type Gauge = { metric: Metric; host: string; pid: number; bins: (number | null)[] };
@@ -93,6 +97,19 @@ type WaitFrame = {
 };
 type Wait = { id: string; begin: number; length: number; frames: WaitFrame[]; depth: number };
 
+type Histogram = { span: string; counts: number[]; slowerThan: number | null };
+/** `tids` are of its own thread, and of those that held it up. */
+type SlowSpan = { id: string; begin: number; length: number; tids: number[]; story: Block[] };
+type GpuWork = {
+  name: string;
+  queue: string;
+  tid: number;
+  function: string;
+  launch: number;
+  begin: number;
+  length: number;
+};
+
 type Answers = {
   session: Session;
   about: About;
@@ -106,6 +123,11 @@ type Answers = {
   loops: { sheet: Sheet; names: string[]; command: string };
   modules: { sheet: Sheet; files: ModuleFile[][]; command: string };
   waits: { sheet: Sheet; waits: Wait[]; command: string };
+  "span-lengths": { histograms: Histogram[]; edges: number[]; command: string };
+  "slow-causes": { blocks: Block[] };
+  "slow-flame": { graph: Graph };
+  "slowest-spans": { sheet: Sheet; spans: SlowSpan[] };
+  launches: { work: GpuWork[]; omitted: number; command: string };
   overview: { strip: Strip; selected: Span };
   lanes: { lanes: Lane[]; strip: Strip | null; count: number; sheet: Sheet; command: string };
   changes: { sheet: Sheet; obstacles: string[]; notes: string[]; command: string };

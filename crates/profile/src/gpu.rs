@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use farprof_wire::gpu::{GPU_DEVICE, GPU_TIME};
+use farprof_wire::gpu::{GPU_DEVICE, GPU_QUEUE, GPU_QUEUED_TIME, GPU_TIME};
 use farprof_wire::metrics::CPU_TIME;
 use farprof_wire::threading::{WAIT_KIND, WAIT_TIME};
 use rustc_hash::FxHashMap;
@@ -52,6 +52,19 @@ pub struct GpuSite {
     pub time: u64,
 }
 
+/// One kernel or copy.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct GpuWork {
+    pub name: String,
+    pub queue: String,
+    /// The thread that launched it, the function of its [`GpuSite`], and when.
+    pub tid: u32,
+    pub function: String,
+    pub launch: u64,
+    pub begin: u64,
+    pub length: u64,
+}
+
 /// A source and a thread's id.
 type Launcher = (usize, u32);
 
@@ -65,11 +78,7 @@ struct Sites<'a> {
 
 impl Sites<'_> {
     fn add(&mut self, stack: Stack, state: Option<&str>, time: u64) {
-        let is_own = |caller: &Stack| self.profile.owner_of(caller.place()) == Owner::Program;
-        let depth = *self
-            .by_stack
-            .entry(stack.id())
-            .or_insert_with(|| stack.outwards().position(|caller| is_own(&caller)).unwrap_or(0));
+        let depth = *self.by_stack.entry(stack.id()).or_insert_with(|| self.profile.depth_of_site(stack));
         let site = stack.outwards().nth(depth).unwrap_or(stack);
         let (place, state) = (site.place(), state.map(str::to_owned));
         let sum = self.sums.entry((site.place_id(), state)).or_insert_with_key(|(_, state)| GpuSite {
@@ -106,6 +115,44 @@ fn gaps_between(work: &mut [(Window, Launcher)]) -> (Vec<(Window, Launcher)>, u6
 }
 
 impl Profile {
+    fn depth_of_site(&self, stack: Stack) -> usize {
+        stack.outwards().position(|caller| self.owner_of(caller.place()) == Owner::Program).unwrap_or(0)
+    }
+
+    /// The longest first, and how many more there are.
+    pub fn longest_gpu_work(&self, query: &Query, limit: usize) -> Result<(Vec<GpuWork>, usize)> {
+        let query = Query { metrics: [GPU_TIME, GPU_QUEUED_TIME].map(str::to_owned).into(), ..query.clone() };
+        let (mut found, mut count, mut shortest) = (Vec::<GpuWork>::new(), 0, 0);
+        let keep_longest = |found: &mut Vec<GpuWork>| {
+            found.sort_unstable_by_key(|work| (Reverse(work.length), work.begin));
+            found.truncate(limit);
+        };
+        self.walk_samples(&query, &FRAME_KEYS, |sample| {
+            count += usize::from(sample.length > 0);
+            if sample.length > shortest {
+                let caller = sample.stack.caller().unwrap_or(sample.stack);
+                let site = caller.outwards().nth(self.depth_of_site(caller)).unwrap_or(caller);
+                found.push(GpuWork {
+                    name: sample.stack.place().function.to_owned(),
+                    queue: label(sample, GPU_QUEUE).unwrap_or("[unknown]").to_owned(),
+                    tid: sample.thread.tid,
+                    function: site.place().function.to_owned(),
+                    launch: sample.time.saturating_sub(sample.values[1]),
+                    begin: sample.time,
+                    length: sample.length,
+                });
+            }
+            if found.len() > limit.saturating_mul(2) {
+                keep_longest(&mut found);
+                shortest = found.last().map_or(0, |work| work.length);
+            }
+            Ok::<_, Error>(())
+        })?;
+        keep_longest(&mut found);
+        let omitted = count - found.len();
+        Ok((found, omitted))
+    }
+
     /// `None` if the result has no work on a GPU.
     pub fn gpu_use(&self, query: &Query) -> Result<Option<GpuUse>> {
         if self.metric(GPU_TIME).is_none() {

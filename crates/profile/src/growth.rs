@@ -19,6 +19,7 @@ const PARTS: usize = 4;
 /// A part with less than one in this many of the usual part's bytes counts as having none.
 const UNEVENNESS: u64 = 4;
 const SHORTEST_RUN: u64 = 1_000_000_000;
+const KEPT_STEPS: u64 = 32;
 const HOUR: f64 = 3600e9;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -46,6 +47,9 @@ pub struct GrowingSite<'a> {
     pub live_bytes: u64,
     /// Half of the live bytes are at least this many nanoseconds old.
     pub median_age: u64,
+    /// At even steps through the run: how many of the live bytes had been allocated by then.
+    #[serde(skip)]
+    pub kept: Vec<u64>,
 }
 
 #[derive(Default)]
@@ -148,7 +152,17 @@ impl Profile {
                 older >= live_bytes.div_ceil(2)
             })?;
             let (pattern, usual) = pattern_of(&history.live, &history.allocated);
+            let (mut births, mut sum) = (history.births.iter().peekable(), 0_u64);
+            let kept = (1..=KEPT_STEPS).map(|step| {
+                let end =
+                    window.begin.saturating_add(window.length().div_ceil(KEPT_STEPS).saturating_mul(step));
+                while let Some((_, bytes)) = births.next_if(|(time, _)| *time <= end) {
+                    sum = sum.saturating_add(*bytes);
+                }
+                sum
+            });
             Some(GrowingSite {
+                kept: kept.collect(),
                 function,
                 module,
                 line: history

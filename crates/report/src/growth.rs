@@ -17,7 +17,10 @@ pub(crate) fn write(sites: &[GrowingSite], output: &mut Output) -> Result<()> {
     }
     let has_lines = sites.iter().any(|site| site.line.is_some());
     let headings = ["Growth", "Live", "Median age"].map(str::to_owned).to_vec();
-    let mut grid = Grid::new(headings, site_headings(has_lines));
+    // A terminal's rows have no room for it.
+    let has_picture = output.blocks.is_some();
+    let picture = has_picture.then(|| "Kept over time".to_owned());
+    let mut grid = Grid::new(headings, site_headings(has_lines).into_iter().chain(picture).collect());
     for site in sites {
         let growth = match site.pattern {
             Pattern::Steady => format!("~{}/h", quantity(Unit::Bytes, site.bytes_an_hour)),
@@ -30,7 +33,12 @@ pub(crate) fn write(sites: &[GrowingSite], output: &mut Output) -> Result<()> {
             quantity(Unit::Bytes, site.live_bytes),
             quantity(Unit::Nanoseconds, site.median_age),
         ];
-        grid.push(numbers, site_cells(site.function, site.module, site.line));
+        let mut cells = site_cells(site.function, site.module, site.line);
+        if has_picture {
+            cells.resize(2 + usize::from(has_lines), String::new());
+            cells.push(crate::timeline::bars(site.kept.iter().copied(), site.live_bytes));
+        }
+        grid.push(numbers, cells);
     }
     Ok(grid.write(output)?)
 }

@@ -214,6 +214,11 @@ fn distinct_chain(cause: &SlowCause, all: &[SlowCause], span: &str) -> String {
     text
 }
 
+/// The part of the report that comes before the single spans.
+pub fn write_slow_causes(profile: &Profile, query: &Query, output: &mut Output) -> Result<()> {
+    Ok(Findings::of_spans(profile, query)?.write(output)?)
+}
+
 pub fn write_latency(profile: &Profile, query: &Query, output: &mut Output) -> Result<()> {
     let findings = Findings::of_spans(profile, query)?;
     let limit = query.limit.or(Some(if output.format == Format::Text { TEXT_SPANS } else { DATA_SPANS }));
@@ -257,7 +262,7 @@ fn wall_clock(profile: &Profile, span: &SlowSpan) -> Option<String> {
     profile.started_unix_ns.map(|started| rfc3339(started.saturating_add(span.begin)))
 }
 
-fn write_story(profile: &Profile, span: &SlowSpan, output: &mut Output) -> io::Result<()> {
+pub fn write_story(profile: &Profile, span: &SlowSpan, output: &mut Output) -> io::Result<()> {
     let mut text = format!("{} in {} ({})", span.span, span.thread.thread, span.thread.tid);
     if profile.sources.len() > 1 {
         text += &format!(" on {}", span.host);

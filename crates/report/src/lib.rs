@@ -34,7 +34,7 @@ pub use cells::marked;
 pub use diff::{describe_total, relative, signed, write_diff};
 pub use export::*;
 pub use hpc::hpc_findings;
-pub use latency::write_latency;
+pub use latency::{write_latency, write_slow_causes, write_story};
 pub use listing::*;
 pub use loops::{LOOP_HEADINGS, loop_cells, write_loops};
 pub use output::*;

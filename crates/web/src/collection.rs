@@ -29,6 +29,8 @@ pub struct Launcher {
     pub ssh_command: Option<String>,
     /// Gives a path that no file has yet.
     pub name_result: fn(Analysis) -> Result<PathBuf, String>,
+    /// What an analysis is for, and the names of its knobs.
+    pub describe: fn(Analysis) -> (&'static str, Vec<&'static str>),
 }
 
 struct Collection {
@@ -64,6 +66,14 @@ fn cannot_run(error: io::Error) -> String {
 impl Collections {
     pub fn new(launcher: Launcher) -> Self {
         Self { launcher, latest: Mutex::default() }
+    }
+
+    pub fn analyses(&self) -> Json {
+        let described = Analysis::ALL.map(|analysis| {
+            let (purpose, knobs) = (self.launcher.describe)(analysis);
+            json!({"name": analysis.name(), "purpose": purpose, "knobs": knobs})
+        });
+        json!(described)
     }
 
     pub fn act(&self, action: &str, form: &Form, library: &Library) -> Result<Json, String> {

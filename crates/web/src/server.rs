@@ -155,7 +155,8 @@ async fn reply(work: impl FnOnce() -> Result<Json, String> + Send + 'static) -> 
 async fn session(State(app): State<Arc<App>>) -> Response {
     reply(move || {
         let collection = app.collections.as_ref().and_then(|collections| collections.status(&app.library));
-        Ok(json!({"results": app.library.entries(), "collects": app.collections.is_some(), "collection": collection}))
+        let analyses = app.collections.as_ref().map(|collections| collections.analyses());
+Ok(json!({"results": app.library.entries(), "collects": analyses.is_some(), "analyses": analyses, "collection": collection}))
     })
     .await
 }

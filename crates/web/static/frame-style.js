@@ -100,7 +100,7 @@ export function fitted(pen, name, room) {
 
 /** Terms and their values. @type {(frames: import("./frames.js").Frames, frame: number) => [string, string][]} */
 export function figuresOf(frames, frame) {
-  const { metric, whole, own, change, estimated } = frames.graph;
+  const { metric, whole, own, change, estimated, sides } = frames.graph;
   const amount = (/** @type {number} */ value) =>
     `${estimated && value ? "~" : ""}${quantity(metric.unit, value)}`;
   const share = (/** @type {number} */ value) => `${amount(value)} (${percent(value / whole)})`;
@@ -112,8 +112,8 @@ export function figuresOf(frames, frame) {
   if (!change[frame]) return [];
   const verdict = relative(change[frame]) + (isBeyondNoise(change[frame]) ? "" : ", within noise");
   return [
-    ["Before", amount(change[frame].before)],
-    ["After", amount(change[frame].after)],
+    [sides?.[0] ?? "Before", amount(change[frame].before)],
+    [sides?.[1] ?? "After", amount(change[frame].after)],
     ["Change", verdict],
   ];
 }

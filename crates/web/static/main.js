@@ -14,6 +14,8 @@ import { collectView } from "./views/collect.js";
 import { comparedPair, compareView } from "./views/compare.js";
 import { flameView } from "./views/flame.js";
 import { functionsView } from "./views/functions.js";
+import { gpuView } from "./views/gpu.js";
+import { latencyView } from "./views/latency.js";
 import { loopsView } from "./views/loops.js";
 import { modulesView } from "./views/modules.js";
 import { sourceView } from "./views/source.js";
@@ -27,15 +29,16 @@ const POLL_MS = 1000;
 const DRAWINGS_AT_ONCE = 2;
 /** Forgets all that belongs to one result. */
 const OTHER_RESULT = Object.fromEntries(
-  [...SELECTION, "function", "zoom", "group-by", "sort", "module", "root", "open", "wait"].map((name) => [
-    name,
-    null,
-  ]),
+  [...SELECTION, "function", "zoom", "group-by", "sort", "module", "root", "open", "wait", "span"].map(
+    (name) => [name, null],
+  ),
 );
 
 /** @type {{ name: string, title: string, create: () => View, needs?: (about: About) => boolean, view?: View }[]} */
 const VIEWS = [
   { name: "summary", title: "Summary", create: summaryView },
+  { name: "latency", title: "Latency", create: latencyView, needs: (about) => about.hasSpans },
+  { name: "gpu", title: "GPU", create: gpuView, needs: (about) => metricNames(about).includes("gpu-time") },
   { name: "flame", title: "Flame graph", create: flameView },
   { name: "functions", title: "Functions", create: functionsView },
   { name: "bottom-up", title: "Bottom-up", create: () => treeView(true) },
@@ -62,13 +65,11 @@ const [problem, warnings, footer] = [h("div"), h("div"), h("footer")];
 const [overview, filters, runBar] = [new Overview(), new Filters(), new RunBar(refresh)];
 const selection = h("div", { hidden: true }, overview.element, filters.element);
 const tabs = new Tabs((view) => go({ view }));
-const collect = collectView(async (result) => {
-  await refresh();
-  go({ ...OTHER_RESULT, r: result, view: "summary" });
-});
+/** @type {HTMLElement | undefined} */
+let collect;
 
 /** @type {Session} */
-let session = { results: [], collects: false, collection: null };
+let session = { results: [], collects: false, analyses: null, collection: null };
 /** The state of the files when what is shown was read from them. */
 let shownStamps = "";
 let drawings = 0;
@@ -180,6 +181,10 @@ async function drawNow(drawing) {
     const entry = VIEWS.find((view) => view.name === name);
     if (!entry) {
       fill(footer);
+      collect ??= collectView(session.analyses ?? [], async (result) => {
+        await refresh();
+        go({ ...OTHER_RESULT, r: result, view: "summary" });
+      });
       return tabs.setContent(collect);
     }
     const context = { about: await asked, session, ask: askNow };

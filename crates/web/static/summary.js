@@ -9,6 +9,7 @@ const FUNCTION_TABLES = new Map([
   ["Waits in", "Where threads wait"],
   ["Work waits in", "Waits that delay work"],
   ["Idle in", "Idle waits"],
+  ["Held up by", "Who holds others up"],
   ["Kernel", "Kernels"],
   ["Launched by", "Launching lines"],
   ["While its launcher is in", "Why the GPU is idle"],
@@ -18,6 +19,7 @@ const ALLOCATION_TABLES = new Map([
   ["alloc-bytes", "Allocated in all"],
   ["peak-bytes", "Live at the peak"],
   ["leaked-bytes", "Live at the end"],
+  ["Growth", "Growth"],
 ]);
 const CLOSING_LABELS = ["Symbols", "Note", "Holds"];
 const LEVELS = " ▁▂▃▄▅▆▇█";
@@ -44,7 +46,7 @@ function tableCard({ numbers, rows: [headings, ...rows] }, { functionLink }) {
     const content = (/** @type {string} */ text, /** @type {number} */ place) => {
       if (headings[place] === "%") return bar(text, share);
       return kind && place === numbers && functionLink
-        ? functionLink(text, headings[0])
+        ? functionLink(text, headings[0] === "Growth" ? "leaked-bytes" : headings[0])
         : picture(text, share);
     };
     const cell = (/** @type {number} */ place, text = cells[place] ?? "") =>
@@ -56,6 +58,26 @@ function tableCard({ numbers, rows: [headings, ...rows] }, { functionLink }) {
   return h("section", { class: "card" }, kind && h("h2", {}, kind), table);
 }
 
+/** A card for each table. A paragraph that leads up to a table is in its card. @type {(blocks: Block[], links?: Links, plain?: HTMLElement) => HTMLElement[]} */
+export function cardsOf(blocks, links = {}, plain = undefined) {
+  /** @type {HTMLElement[]} */
+  const cards = [];
+  /** @type {HTMLElement | undefined} */
+  let lead;
+  for (const block of blocks) {
+    if (block.kind === "grid") {
+      cards.push(tableCard(block, links));
+      cards.at(-1)?.prepend(lead ?? "");
+      lead = undefined;
+    } else if (block.kind === "paragraph") {
+      const text = facts([[block.label, prose(block.text)]]);
+      if (block.text.endsWith(":")) lead = text;
+      ((CLOSING_LABELS.includes(block.label) ? plain : cards.at(-1)) ?? plain)?.append(text);
+    }
+  }
+  return cards;
+}
+
 /** @type {(blocks: Block[], links?: Links) => HTMLElement[]} */
 export function summaryOf(blocks, links = {}) {
   const [title, run, next] = [
@@ -63,19 +85,17 @@ export function summaryOf(blocks, links = {}) {
     h("section", { class: "card" }, h("h2", {}, "This run")),
     h("section", { class: "card" }),
   ];
-  const [warnings, tables] = /** @type {HTMLElement[][]} */ ([[], []]);
+  const [warnings, rest] = /** @type {[HTMLElement[], Block[]]} */ ([[], []]);
   for (const block of blocks) {
     if (block.kind === "heading") title.append(block.text);
-    else if (block.kind === "grid") tables.push(tableCard(block, links));
+    else if (block.kind === "grid") rest.push(block);
     else if (block.kind === "command")
       next.append(h("h2", {}, "Next step"), commandLine(block.text), links.nextStep?.(block.text) ?? "");
     else if (block.label === "Warning") warnings.push(notice("warning", block.text));
     else if (block.label === "Why") next.append(h("p", {}, block.text));
-    else {
-      const card = CLOSING_LABELS.includes(block.label) ? run : (tables.at(-1) ?? run);
-      card.append(facts([[block.label, prose(block.text)]]));
-    }
+    else rest.push(block);
   }
+  const tables = cardsOf(rest, links, run);
   const side = h("div", { class: "cards" }, next.hasChildNodes() && next, run);
   return [
     title,

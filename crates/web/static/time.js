@@ -15,6 +15,10 @@ export const lengthOf = ({ begin, end }) => Math.max(1, end - begin);
 export const timeFilter = (span) =>
   [span.begin, span.end].map((time) => seconds(time, lengthOf(span) / 200)).join(":");
 
+/** A filter for something and a little on each side. @param {{ begin: number, length: number }} what */
+export const timeAround = ({ begin, length }) =>
+  timeFilter({ begin: Math.max(0, begin - length / 10), end: begin + 1.1 * length });
+
 /** @param {(number | null)[]} bins */
 export const highest = (bins) =>
   bins.reduce((/** @type {number} */ most, value) => Math.max(most, value ?? 0), 0);

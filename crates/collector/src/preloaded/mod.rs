@@ -72,17 +72,16 @@ pub fn serve_segment<T: Clone + Send + 'static>(
     started.recv()?.context("the target refuses System V shared memory")
 }
 
-/// A segment for heap shims, with its address, and what is readable once one of them has rung.
-pub fn serve_shim(user: LoginUser) -> Result<(&'static Shared, String, Waker)> {
-    let waker = Waker::new()?;
-    let own_waker = waker.clone();
-    let listen = move |shared: &Shared| {
-        loop {
-            if shared.wait_for_bell(std::time::Duration::from_secs(60)) {
-                own_waker.wake();
-            }
+/// Wakes the loop each time that a writer rings, for good.
+pub fn listen(shared: &Shared, waker: &Waker) {
+    loop {
+        if shared.wait_for_bell(std::time::Duration::from_secs(60)) {
+            waker.wake();
         }
-    };
-    let (shared, address) = serve_segment(user, |shared| shared, listen)?;
-    Ok((shared, address, waker))
+    }
+}
+
+/// A segment for heap shims, with its address.
+pub fn serve_shim(user: LoginUser, waker: Waker) -> Result<(&'static Shared, String)> {
+    serve_segment(user, |shared| shared, move |shared| listen(shared, &waker))
 }

@@ -3,7 +3,7 @@
 mod agentless;
 pub mod help;
 mod interrupt;
-mod knobs;
+pub mod knobs;
 mod member;
 mod options;
 pub mod password;

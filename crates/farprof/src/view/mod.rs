@@ -50,7 +50,10 @@ pub fn run(options: Options) -> Result<ExitCode> {
         path.metadata().map_err(|cause| failure(farprof_profile::Error::Io { path: path.clone(), cause }))?;
     }
     let farprof = options.collect.then(std::env::current_exe).transpose()?;
-    let launcher = farprof.map(|farprof| Launcher { farprof, ssh_command: options.ssh_command, name_result });
+    let describe =
+        |analysis| (crate::collect::help::purpose(analysis), crate::collect::knobs::names(analysis));
+    let launcher =
+        farprof.map(|farprof| Launcher { farprof, ssh_command: options.ssh_command, name_result, describe });
     let port = options.port.unwrap_or(0);
     let server = Server::bind(port, results, launcher).map_err(|error| {
         anyhow::anyhow!(

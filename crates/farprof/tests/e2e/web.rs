@@ -93,6 +93,20 @@ fn the_page_shows_what_its_commands_print_and_keeps_its_place() {
 }
 
 #[test]
+fn spans_files_and_launches_have_their_pictures() {
+    let (host, target) = (host(), SshTarget::start());
+    let server = fixture("latency/server.c").build_on(&target);
+    let opencl = fixture("gpu/opencl.c").flags("-lOpenCL").build_on(&target);
+    let runs: [&[&str]; 3] = [
+        &["latency", "--span", "function:handle", "-r", "0.farprof", "--", &server, "500"],
+        &["io", "-r", "1.farprof", "--", "dd", "if=/dev/zero", "of=/dev/null", "bs=1M", "count=64"],
+        &["gpu-offload", "-r", "2.farprof", "--", &opencl],
+    ];
+    runs.iter().for_each(|run| _ = host.collect(&target, run).success());
+    Viewer::start(host.command(&["view", "0.farprof", "1.farprof", "2.farprof"])).drive("pictures.js");
+}
+
+#[test]
 fn awkward_profiles_draw_and_failures_are_explained() {
     let host = host();
     save_awkward(&host, "awkward.farprof");

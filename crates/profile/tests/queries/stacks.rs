@@ -56,7 +56,8 @@ fn a_search_counts_each_stack_once_and_what_is_pruned_too() {
 
 #[test]
 fn a_filter_that_narrows_needs_both_functions() {
-    let total = |filters: &str| recursive().table(&query(&format!("metric=samples {filters}"))).unwrap().totals[0];
+    let total =
+        |filters: &str| recursive().table(&query(&format!("metric=samples {filters}"))).unwrap().totals[0];
     assert_eq!(total("filter=function=walk filter=function=leaf"), 100);
     assert_eq!(total("filter=function=walk filter=function&=leaf"), 10);
     assert_eq!(total("filter=function&=walk filter=function&=other"), 0);

@@ -1,6 +1,6 @@
 //! Two results, or two times of one, side by side.
 
-use farprof_profile::{Change, Comparison, DiffRow, Profile, Query, Row, Side};
+use farprof_profile::{Change, Comparison, DiffRow, DiffTree, Profile, Query, Row, Side};
 use farprof_report::units::quantity;
 use farprof_report::{Result, describe_total, relative, signed};
 use serde_json::{Value as Json, json};
@@ -67,9 +67,13 @@ pub fn changes(profiles: [&Profile; 2], question: &Question) -> Result<Json> {
     )
 }
 
-/// A frame is as wide as both sides together, so that what is gone shows as well as what is new.
 pub fn flame(profiles: [&Profile; 2], question: &Question) -> Result<Json> {
     let tree = comparison(profiles, question)?.tree(min_share(question) / 4.0)?;
+    Ok(json!({"graph": changed_graph(tree), "command": command(profiles, question)}))
+}
+
+/// A frame is as wide as both sides together, so that what is gone shows as well as what is new.
+pub fn changed_graph(tree: DiffTree) -> Graph {
     let both = |change: Change| change.before.saturating_add(change.after);
     let mut widths: Vec<_> = tree.nodes.iter().map(|node| both(node.total)).collect();
     widths.sort_unstable_by(|a, b| b.cmp(a));
@@ -84,5 +88,5 @@ pub fn flame(profiles: [&Profile; 2], question: &Question) -> Result<Json> {
         graph.total.push(both(node.total));
         graph.change.push(node.total);
     }
-    Ok(json!({"graph": graph, "command": command(profiles, question)}))
+    graph
 }

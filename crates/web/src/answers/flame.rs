@@ -34,6 +34,8 @@ pub struct Graph {
     pub step: Vec<u32>,
     /// Only in a comparison.
     pub change: Vec<Change>,
+    /// What a comparison's sides are, unless they are before and after.
+    pub sides: Option<[&'static str; 2]>,
     #[serde(skip)]
     numbers: HashMap<(String, Option<String>), usize>,
 }
@@ -85,7 +87,6 @@ pub fn answer(profile: &Profile, question: &Question) -> Result<Json> {
     let options = TreeOptions {
         inverted,
         min_share: min_share(question),
-
         levels: question.number("levels"),
         open_share: 0.0,
     };

@@ -3,6 +3,8 @@
 mod code;
 mod compare;
 pub mod flame;
+mod launches;
+mod spans;
 pub mod tables;
 mod timeline;
 
@@ -33,6 +35,11 @@ pub fn named(name: &str) -> Option<Answer> {
         "loops" => Answer::OfProfile(code::loops),
         "modules" => Answer::OfProfile(tables::modules),
         "waits" => Answer::OfProfile(tables::waits),
+        "span-lengths" => Answer::OfProfile(spans::lengths),
+        "slow-causes" => Answer::OfProfile(spans::causes),
+        "slow-flame" => Answer::OfProfile(spans::flame),
+        "slowest-spans" => Answer::OfProfile(spans::slowest),
+        "launches" => Answer::OfProfile(launches::launches),
         "overview" => Answer::OfProfile(timeline::overview),
         "lanes" => Answer::OfProfile(timeline::lanes),
         "changes" => Answer::OfTwo(compare::changes),
@@ -74,7 +81,8 @@ fn about(opened: &Opened) -> Json {
         "labels": profile.label_keys,
         "hosts": profile.sources.len(),
         "hasWaits": profile.has_waits(),
-        "hasCode": profile.modules.iter().any(|module| !module.code.is_empty()),
+        "hasSpans": profile.has_spans(),
+    "hasCode": profile.modules.iter().any(|module| !module.code.is_empty()),
         "waitKeys": timeline::WAIT_KEYS,
         "warnings": profile.warnings(),
         "stamps": opened.stamps,

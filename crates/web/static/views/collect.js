@@ -4,29 +4,6 @@ import { act, messageOf } from "../api.js";
 import { button, commandLine, facts, fill, h, labelled, muted, notice, prose, searchBox } from "../dom.js";
 import { Grid } from "../grid.js";
 
-const ANALYSES = [
-  ["hotspots", "Hotspots", "Where CPU time goes", "call-counts=true"],
-  ["threading", "Threading", "What threads wait for, and how busy the CPUs are", ""],
-  [
-    "memory-consumption",
-    "Memory consumption",
-    "Who allocates, what is live at the peak, and what leaks",
-    "exact=true",
-  ],
-  [
-    "hw-events",
-    "Hardware events",
-    "Cycles, cache misses, page faults and other events",
-    "events=cycles,cache-misses",
-  ],
-  ["latency", "Latency", "Why the slowest requests were slow", ""],
-  ["gpu-offload", "GPU offload", "Time on the GPU by launching line, and why it is idle", ""],
-  ["performance-snapshot", "Performance snapshot", "A few figures, and the analysis to run next", ""],
-  ["hpc-performance", "HPC performance", "OpenMP regions, MPI ranks, spinning and imbalance", ""],
-  ["io", "Input and output", "Bytes, calls and latency of each file, socket and pipe", ""],
-  ["system-overview", "System overview", "Other processes, interrupts, steal and throttling", ""],
-];
-
 /** @type {(label: string, name: string, placeholder?: string) => HTMLElement} */
 const field = (label, name, placeholder) =>
   labelled(label, h("input", { name, placeholder, spellcheck: "false" }));
@@ -41,6 +18,9 @@ const radio = (label, name, value, checked) =>
 /** @type {(title: string, ...children: import("../dom.js").Child[]) => HTMLElement} */
 const card = (title, ...children) =>
   h("section", { class: "card", "aria-label": title }, h("h2", {}, title), ...children);
+
+/** @param {Analysis | undefined} analysis */
+const knobsOf = (analysis) => `Its knobs: ${analysis?.knobs.join(", ") || "none"}`;
 
 /** @type {(works: boolean, name: string, notes: (string | null | undefined)[]) => HTMLElement} */
 function finding(works, name, notes) {
@@ -106,8 +86,8 @@ function processList(processes, onPick) {
   return h("div", { class: "processes" }, searchBox("Search processes", show), grid.element);
 }
 
-/** @param {(result: number) => Promise<void>} onStart */
-export function collectView(onStart) {
+/** @param {Analysis[]} offered @param {(result: number) => Promise<void>} onStart */
+export function collectView(offered, onStart) {
   const form = h("form", { class: "document collect", onsubmit: (event) => event.preventDefault() });
   const [findings, processes, plan, failure] = [h("div"), h("div"), h("div", { class: "plan" }), h("div")];
   const input = (/** @type {string} */ name) =>
@@ -176,6 +156,7 @@ export function collectView(onStart) {
     ),
   };
 
+  const knobs = h("p", { class: "muted" }, knobsOf(offered[0]));
   const spans = h("div", { hidden: true }, field("Spans", "spans", "function:handle_request itt:frame …"));
 
   async function showPlan() {
@@ -184,7 +165,7 @@ export function collectView(onStart) {
     // Not in the address, since a program's arguments and environment can be secret.
     sessionStorage.setItem("form", JSON.stringify(asked));
     for (const [name, element] of Object.entries(subjects)) element.hidden = name !== asked.subject;
-    input("knobs").placeholder = ANALYSES.find(([name]) => name === asked.analysis)?.[3] ?? "";
+    fill(knobs, knobsOf(offered.find(({ name }) => name === asked.analysis)));
     const shown = await act("plan", asked).then(
       ({ command }) => commandLine(command),
       (error) => muted(`To start, ${messageOf(error)}.`),
@@ -214,8 +195,8 @@ export function collectView(onStart) {
     h("div", { class: "group", role: "radiogroup", "aria-label": "What to profile" }, ...kinds),
     ...Object.values(subjects),
   );
-  const analyses = ANALYSES.map(([name, title, purpose], place) =>
-    h("div", { class: "choice" }, radio(title, "analysis", name, place === 0), muted(purpose)),
+  const analyses = offered.map(({ name, purpose }, place) =>
+    h("div", { class: "choice" }, radio(name, "analysis", name, place === 0), muted(purpose)),
   );
   const how = card(
     "How",
@@ -226,7 +207,8 @@ export function collectView(onStart) {
       field("Duration in seconds", "duration", "until stopped"),
       field("Samples a second", "frequency", "about 1000"),
     ),
-    field("Knobs", "knobs", ANALYSES[0][3]),
+    field("Knobs", "knobs", "NAME=VALUE …"),
+    knobs,
     spans,
     checkbox("Start paused", "paused"),
   );

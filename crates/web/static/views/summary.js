@@ -9,14 +9,18 @@ const NEXT_STEPS = new Map([
   ["waits", "Show the longest waits"],
   ["timeline", "Show the timeline"],
   ["loops", "Show the loops"],
+  ["latency", "Show the slow spans"],
 ]);
 
 /** @param {string} command */
 function nextStep(command) {
   const view = /^farprof report (\S+)/.exec(command)?.[1] ?? "";
   const name = /--function (?:'([^']*)'|([^\s'"]+)) /.exec(command)?.slice(1).join("") ?? null;
+  const metric = /--metric ([\w-]+)/.exec(command)?.[1];
   const text = NEXT_STEPS.get(view);
-  return text ? link(text, () => ({ view, function: name }), { class: "button primary" }) : null;
+  return text
+    ? link(text, () => ({ view, function: name, ...(metric && { metric }) }), { class: "button primary" })
+    : null;
 }
 
 /** @returns {View} */

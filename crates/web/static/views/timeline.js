@@ -4,7 +4,7 @@ import { penOf, redrawOnChange } from "../canvas.js";
 import { fill, h, legendEntry, muted, toolbar, viewOf } from "../dom.js";
 import { filterOf, nameOf } from "../filters.js";
 import { Grid } from "../grid.js";
-import { cellLink } from "../links.js";
+import { cellLink, link } from "../links.js";
 import { get, go, withFilter } from "../state.js";
 import { Axis, filterByDragging, highest, levelsOf } from "../time.js";
 import { count, quantity } from "../units.js";
@@ -13,6 +13,27 @@ import { grouper } from "./parts.js";
 
 const PAGE = 48;
 const [NAME_WIDTH, NUMBER_WIDTH, AXIS_HEIGHT] = [230, 110, 28];
+
+/** The lanes that tell the most of an analysis: a title, a metric and a key. */
+const PRESETS = [
+  ["Files and sockets", "io-bytes", "io-object"],
+  ["Time in I/O", "io-time", "io-object"],
+  ["Disks", "device-bytes", "io-device"],
+  ["CPUs", "busy-time", "cpu"],
+  ["Interrupts", "interrupt-time", "interrupt"],
+  ["OpenMP regions", "region-time", "region"],
+  ["Ranks at work", "effective-time", "rank"],
+  ["Ranks in MPI", "mpi-time", "rank"],
+  ["GPU queues", "gpu-time", "gpu-queue"],
+];
+
+/** Those that a result has the data for. @param {About} about */
+const presetLinks = ({ metrics, keys }) =>
+  PRESETS.filter(
+    ([, metric, key]) => metrics.some(({ name }) => name === metric) && keys.some(({ name }) => name === key),
+  ).map(([title, metric, key]) =>
+    link(title, () => ({ metric, "group-by": key, sort: null }), { class: "button" }),
+  );
 
 /** @returns {View} */
 export function timelineView() {
@@ -25,6 +46,7 @@ export function timelineView() {
   /** The weight that fills a lane. */
   let full = 1;
 
+  const presets = h("span", { class: "group" });
   const [groups, legend, status] = [
     grouper("Lanes by", ["", "Thread or queue"], false),
     h("span", { class: "group" }),
@@ -88,7 +110,8 @@ export function timelineView() {
       strip,
       Math.max(100, grid.element.clientWidth - NAME_WIDTH - NUMBER_WIDTH),
     ));
-    const isThreadTime = sheet.keys[0].name === "thread" && strip.metric.unit === "Nanoseconds";
+    const isThreadTime =
+      ["thread", "cpu"].includes(sheet.keys[0].name ?? "") && strip.metric.unit === "Nanoseconds";
     full = isThreadTime ? strip.binNs : highest(first.lanes.map((lane) => highest(lane.bins ?? [])));
     const ruler = h("canvas", { "aria-label": "Time" });
     const pen = penOf(ruler, shown.width, AXIS_HEIGHT);
@@ -109,9 +132,10 @@ export function timelineView() {
   filterByDragging(grid.element, () => axis);
   grid.element.classList.add("lanes");
   return {
-    element: viewOf(toolbar(groups.element, legend, status), grid.element),
+    element: viewOf(toolbar(groups.element, presets, legend, status), grid.element),
     async update({ about, ask }) {
       groups.show(about);
+      fill(presets, ...presetLinks(about));
       const options = {
         "group-by": get("group-by"),
         limit: PAGE,

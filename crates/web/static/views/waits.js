@@ -4,7 +4,7 @@ import { button, fill, h, muted, pane } from "../dom.js";
 import { link } from "../links.js";
 import { contentOf } from "../sheet.js";
 import { all, get, go, remember } from "../state.js";
-import { timeFilter } from "../time.js";
+import { timeAround } from "../time.js";
 import { count } from "../units.js";
 import { PagedGrid, questionOf } from "./parts.js";
 
@@ -28,14 +28,14 @@ export function waitsView() {
   /** @type {string[]} */
   let waitKeys = [];
   const stack = h("div", { class: "notes" });
-  const showTime = (/** @type {Wait} */ { begin, length }) =>
+  const showTime = (/** @type {Wait} */ wait) =>
     go({
       view: "timeline",
       // These would hide what the other threads did meanwhile.
       filter: all("filter").filter(
         (filter) => !waitKeys.some((key) => filter.replace(/[!&]?=.*/s, "") === key),
       ),
-      "time-filter": timeFilter({ begin: Math.max(0, begin - length / 10), end: begin + 1.1 * length }),
+      "time-filter": timeAround(wait),
     });
   const grid = new PagedGrid("Longest waits", {
     onOpen: (index) => showTime(waits[index]),

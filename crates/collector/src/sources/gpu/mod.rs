@@ -79,7 +79,8 @@ impl Gpu {
         let own = own.context("this farprof was built without its GPU library for the target")?;
         let library = Library::new("gpu", &own.bytes).install(setup.user)?;
         let (shim, itt) = (libraries::HEAP.install(setup.user)?, libraries::ITT.install(setup.user)?);
-        let (shared, address, waker) = serve_shim(setup.user)?;
+        let waker = Waker::new()?;
+        let (shared, address) = serve_shim(setup.user, waker.clone())?;
         shared.sampling.store(NEVER_SAMPLED.to_word(), Relaxed);
         shared.paused.store(1, Relaxed);
         let environment = [

@@ -23,7 +23,7 @@ use self::join::{Joins, Outcome, State};
 use self::shim::Shim;
 use crate::memory::allocator::Blindness;
 use crate::memory::{Blind, SharedLadder, may_join};
-use crate::preloaded::{Waker, has_own_filter, libraries, serve_segment};
+use crate::preloaded::{Waker, has_own_filter, libraries, serve_shim};
 use crate::sink::Sink;
 use crate::source::{Context, End, MethodPart, Rank, Setup, Source};
 use crate::subject::is_running;
@@ -47,15 +47,6 @@ pub struct Heap {
     /// Whether the shim is known to miss the launched program's allocator, or has stepped aside in it.
     is_blind: bool,
     has_given_up_launched: bool,
-}
-
-/// Wakes the loop each time that a writer rings, for good.
-fn listen(shared: &Shared, waker: &Waker) {
-    loop {
-        if shared.wait_for_bell(Duration::from_secs(60)) {
-            waker.wake();
-        }
-    }
 }
 
 fn describe(pid: u32) -> String {
@@ -87,9 +78,8 @@ impl Heap {
         let (waker, launched) = (Waker::new()?, setup.subject.launched());
         let (mut segment, mut environment) = (None, Vec::new());
         if launched.is_some() {
-            let (library, waker) = (libraries::HEAP.install(setup.user)?, waker.clone());
-            let (shared, address) =
-                serve_segment(setup.user, |shared| shared, move |shared| listen(shared, &waker))?;
+            let library = libraries::HEAP.install(setup.user)?;
+            let (shared, address) = serve_shim(setup.user, waker.clone())?;
             environment = vec![("LD_PRELOAD".to_owned(), library), (VARIABLE.to_str()?.to_owned(), address)];
             segment = Some(shared);
         }

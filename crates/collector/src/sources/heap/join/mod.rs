@@ -112,7 +112,7 @@ impl Joins {
             let shared = joined.as_ref().ok().map(|(shared, _)| *shared);
             let _ = report.send((pid, joined));
             waker.wake();
-            shared.inspect(|shared| super::listen(shared, &waker));
+            shared.inspect(|shared| crate::preloaded::listen(shared, &waker));
         };
         let started = match has_room {
             true => {
