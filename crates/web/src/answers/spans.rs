@@ -65,7 +65,7 @@ pub fn flame(profile: &Profile, question: &Question) -> Result<Json> {
     for change in changes.chain([&mut tree.total]) {
         // Rounding down keeps each frame at least as wide as its callees.
         let before = (change.before as f64 * slow / f64::max(all - slow, 1.0)) as u64;
-        *change = Change { before, after: change.after, noise: 0 };
+        *change = Change { before, noise: 0, ..*change };
     }
     let mut graph = changed_graph(tree);
     graph.sides = Some(["As many usual", "Slow"]);

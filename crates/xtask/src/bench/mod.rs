@@ -3,6 +3,7 @@
 mod calls;
 mod connect;
 mod gate;
+mod gpu;
 mod hotspots;
 mod hpc;
 mod io;
@@ -50,6 +51,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("latency", latency::run),
     ("hpc", hpc::overheads),
     ("many-ranks", hpc::many_ranks),
+    ("gpu", gpu::run),
     ("naming", naming::run),
     ("python", python::run),
     ("scripts", scripts::run),
