@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use farprof_elf::{ElfAddr, ProcessAddr};
-use farprof_unwind::{Arch, Binary, Code, Cursor, Followed, Rule, Way, is_planted};
+use farprof_unwind::{Arch, Binary, Code, Cursor, End, Followed, Rule, Way, is_planted};
 use farprof_wire::Frame;
 
 use crate::rules::Rules;
@@ -200,7 +200,7 @@ impl<'a> SpaceCode<'a> {
 
     /// Compares the tables of `frames`, which ended a walk in an unusual way, with their instructions.
     #[cold]
-    pub fn review(&mut self, frames: &[Cursor]) -> Review {
+    pub fn review(&mut self, frames: &[Cursor], end: End) -> Review {
         // Garbage seldom points into generated code.
         if frames.last().and_then(|last| self.find(last.address())).is_some_and(|last| last.0.elf().is_none())
         {
@@ -226,9 +226,10 @@ impl<'a> SpaceCode<'a> {
                 self.followed(at, Way::ToReturn).and_then(|followed| followed.confirms(self.arch, rule));
             let is_sound = is_confirmed.unwrap_or_else(|| {
                 rule != Rule::General
+                    && !(index + 1 == frames.len() && end == End::Unmapped)
                     && !self.followed(at, Way::FromEntry).is_some_and(|followed| followed.is_outermost())
             });
-            if !is_sound && self.rules.doubt(module, address).is_some() {
+            if !is_sound && self.arch.can_be_followed() && self.rules.doubt(module, address).is_some() {
                 return Review::Doubted;
             }
         }

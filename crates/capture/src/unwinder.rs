@@ -154,7 +154,7 @@ impl Unwinder {
                 if matches!(end, End::Complete | End::TooDeep) || end == End::OutOfStack && reviewed > first {
                     break end;
                 }
-                let (kept, entry) = match code.review(&cursors[reviewed..]) {
+                let (kept, entry) = match code.review(&cursors[reviewed..], end) {
                     Review::Sound => break end,
                     Review::Doubted => (first, None),
                     Review::Entry(index, frame) => (reviewed + index + 1, Some(frame)),

@@ -46,12 +46,11 @@ impl Registers {
         self
     }
 
-    /// The registers that a signal interrupted, from the kernel's frame at `sp`.
-    pub(crate) fn from_signal_frame(arch: Arch, sp: u64, memory: &mut impl Memory) -> Option<Self> {
-        let (first, order) = (arch.abi().signal_registers_offset, arch.abi().signal_registers);
+    /// The registers that a signal interrupted, from the kernel's frame, in which they start at `first`.
+    pub(crate) fn from_signal_frame(arch: Arch, first: u64, memory: &mut impl Memory) -> Option<Self> {
         let mut registers = Self::default();
-        for (offset, register) in (first..).step_by(arch.word_bytes() as usize).zip(order) {
-            registers.set(*register, Some(arch.word(memory, sp.wrapping_add(offset))?));
+        for (offset, register) in (0..).step_by(arch.word_bytes() as usize).zip(arch.abi().signal_registers) {
+            registers.set(*register, Some(arch.word(memory, first.wrapping_add(offset))?));
         }
         Some(registers)
     }

@@ -29,9 +29,9 @@ impl Rule {
         // Checked only here, since reading code costs a page fault.
         if function.as_ref().is_none_or(|function| function.is_signal_trampoline()) {
             let is_trampoline = |at| {
-                binary
-                    .bytes_from(at)
-                    .is_some_and(|code| code.starts_with(tables.arch.abi().signal_return_code))
+                binary.bytes_from(at).is_some_and(|code| {
+                    tables.arch.abi().signal_returns.iter().any(|known| code.starts_with(known.0))
+                })
             };
             if is_trampoline(address) || is_trampoline(address.wrapping_add(1)) {
                 return Self::SignalReturn;

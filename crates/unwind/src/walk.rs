@@ -357,7 +357,14 @@ impl Walker {
                 Some(fp) if !at.sp_is_exact => fp.wrapping_sub(4688),
                 _ => at.sp,
             };
-            let registers = Registers::from_signal_frame(self.arch, sp, memory).ok_or(End::OutOfStack)?;
+            let kinds = self.arch.abi().signal_returns;
+            let is_ours = |kind: &&(&[u8], u64)| {
+                code.binary(at.pc)
+                    .and_then(|(binary, pc)| binary.bytes_from(pc))
+                    .is_some_and(|here| here.starts_with(kind.0))
+            };
+            let first = sp.wrapping_add(kinds[1..].iter().find(is_ours).unwrap_or(&kinds[0]).1);
+            let registers = Registers::from_signal_frame(self.arch, first, memory).ok_or(End::OutOfStack)?;
             let at =
                 Cursor::of(self.arch, &registers, true).filter(|at| at.pc != 0).ok_or(End::BadUnwindInfo)?;
             return Ok(Checkpoint { at, registers, depth: depth + 1 });

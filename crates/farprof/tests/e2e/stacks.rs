@@ -108,6 +108,8 @@ fn programs_for_32_bit_x86_unwind() {
     }
     let samples = samples_of(&host, &root, &[&fixture("stacks/fibers.c").compiler(I686).build_on(&root)]);
     assert_whole(&samples);
+    let samples = samples_of(&host, &root, &[&fixture("stacks/handlers.c").compiler(I686).build_on(&root)]);
+    assert!(samples.share("main;raise") > 0.9 && samples.share("plain") > 0.3, "{samples:?}");
     let program = fixture("hotspots/brief.c").compiler(I686).build_on(&root);
     let samples = samples_of(&host, &root, &[&program, "kernel"]);
     assert!(samples.share("main") > 0.95 && samples.share("__kernel_vsyscall") > 0.4, "{samples:?}");

@@ -16,9 +16,8 @@ pub const ABI: Abi = Abi {
     record_tops_frame: false,
     code_mask: (1 << 48) - 1,
     cfi_vendor: Vendor::AArch64,
-    signal_return_code: &[0x68, 0x11, 0x80, 0xd2, 0x01, 0, 0, 0xd4],
     // The `ucontext` follows a `siginfo`.
-    signal_registers_offset: 312,
+    signal_returns: &[(&[0x68, 0x11, 0x80, 0xd2, 0x01, 0, 0, 0xd4], 312)],
     signal_registers: &[
         0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26, 27,
         28, 29, 30, 31, 32,

@@ -40,10 +40,10 @@ pub(crate) struct Abi {
     /// The bits of a return address that are not its signature, in the usual size of address space.
     pub code_mask: u64,
     pub cfi_vendor: Vendor,
-    /// The code that makes the `rt_sigreturn` system call.
-    pub signal_return_code: &'static [u8],
-    /// Where the registers start in the kernel's signal frame, and their order there.
-    pub signal_registers_offset: u64,
+    /// The code of each system call that returns from a signal handler, and where the registers start in
+    /// the kernel's frame for it.
+    pub signal_returns: &'static [(&'static [u8], u64)],
+    /// Their order there.
     pub signal_registers: &'static [u16],
     /// The code with which musl's `clone` calls a new thread's function, if it is to be recognised.
     pub musl_thread_call: Option<&'static [u8]>,
@@ -104,6 +104,14 @@ impl Arch {
         match self {
             Self::X86_64 => Some((Self::X86, x86::WITHIN_X86_64)),
             Self::Aarch64 | Self::X86 => None,
+        }
+    }
+
+    /// Whether a frame's rule can be worked out from its instructions.
+    pub const fn can_be_followed(self) -> bool {
+        match self {
+            Self::X86_64 | Self::X86 => true,
+            Self::Aarch64 => false,
         }
     }
 

@@ -22,9 +22,12 @@ pub const ABI: Abi = Abi {
     record_tops_frame: true,
     code_mask: u32::MAX as u64,
     cfi_vendor: Vendor::Default,
-    signal_return_code: &[0xb8, 0xad, 0, 0, 0, 0xcd, 0x80],
-    // Three arguments, a `siginfo`, the head of the `ucontext` and four segment registers come first.
-    signal_registers_offset: 176,
+    signal_returns: &[
+        // Three arguments, a `siginfo`, the head of the `ucontext` and four segment registers come first.
+        (&[0xb8, 0xad, 0, 0, 0, 0xcd, 0x80], 176),
+        // A handler without `SA_SIGINFO` has one argument, and no `ucontext`.
+        (&[0x58, 0xb8, 0x77, 0, 0, 0, 0xcd, 0x80], 20),
+    ],
     signal_registers: &[7, 6, 5, 4, 3, 2, 1, 0, NONE, NONE, 8],
     musl_thread_call: None,
 };

@@ -20,8 +20,7 @@ pub const ABI: Abi = Abi {
     record_tops_frame: true,
     code_mask: u64::MAX,
     cfi_vendor: Vendor::Default,
-    signal_return_code: &[0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05],
-    signal_registers_offset: 40,
+    signal_returns: &[(&[0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05], 40)],
     signal_registers: &[8, 9, 10, 11, 12, 13, 14, 15, 5, 4, 6, 3, 1, 0, 2, 7, 16],
     // `xor %ebp, %ebp; pop %rdi; call *%r9`
     musl_thread_call: Some(&[0x31, 0xed, 0x5f, 0x41, 0xff, 0xd1]),

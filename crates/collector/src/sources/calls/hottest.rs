@@ -72,7 +72,8 @@ impl Hottest {
             }
         }
         let (module, within) = space.find(address)?;
-        let tables = module.tables()?;
+        // Loops to a function's start, which would pass for calls, are not found in 32-bit code.
+        let tables = module.tables().filter(|tables| tables.elf().machine.is_64_bit())?;
         let start = tables.function_bounds(within)?.start;
         let frame = Frame { module: module.id, address: start.0 };
         let samples = self.samples.entry((at.tid, frame)).or_default();

@@ -145,7 +145,9 @@ impl Binary {
         let hooks: Vec<_> = symbols.iter().filter_map(hook_of).collect();
 
         let make_plan = || {
-            let Some(tables) = ElfTables::new(elf.clone()) else { return Ok(None) };
+            let Some(tables) = ElfTables::new(elf.clone()).filter(|_| elf.machine.is_64_bit()) else {
+                return Ok(None);
+            };
             if let Some(obstacle) = obstacle(&tables, mentions) {
                 return Err(obstacle);
             }
