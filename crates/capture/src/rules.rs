@@ -1,5 +1,6 @@
 //! The unwind rules that one thread of ours has looked up.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -28,6 +29,9 @@ pub(crate) struct Rules {
 struct ModuleRules {
     /// By the address's offset from the module's first.
     numbers: FxHashMap<u32, u32>,
+    /// The end and number of each row that has been read, by its start. Most of a function is one row, so
+    /// this spares many new addresses a search of the tables.
+    rows: BTreeMap<u32, (u32, u32)>,
     had_debug_frame: bool,
     /// By the program counter, whether it is a return address, and the way.
     followed: FxHashMap<(u64, bool, Way), Option<Arc<Followed>>>,
@@ -35,10 +39,15 @@ struct ModuleRules {
     doubted: Vec<Range<ElfAddr>>,
 }
 
+#[inline]
+fn key_of(module: &LoadedModule, address: ElfAddr) -> Option<u32> {
+    u32::try_from(address.0.wrapping_sub(module.first_address.0)).ok()
+}
+
 impl Rules {
     #[inline]
     pub fn at(&mut self, module: &LoadedModule, address: ElfAddr) -> Rule {
-        let key = u32::try_from(address.0.wrapping_sub(module.first_address.0)).ok();
+        let key = key_of(module, address);
         let known = self.modules.get(module.id.0 as usize);
         let known = known.filter(|known| known.had_debug_frame == module.has_debug_frame());
         match key.and_then(|key| known?.numbers.get(&key)) {
@@ -64,29 +73,47 @@ impl Rules {
         known
     }
 
-    #[cold]
-    fn add(&mut self, module: &LoadedModule, address: ElfAddr, key: Option<u32>) -> Rule {
-        let mut rule = module.rule(address);
-        let doubted = &mut self.of(module).doubted;
-        if matches!(rule, Rule::Simple { .. } | Rule::General)
-            && doubted.iter().any(|bounds| bounds.contains(&address))
-        {
-            rule = Rule::Doubtful;
-        } else if let Rule::Simple {
-            from_frame_pointer: false, cfa_offset: ..=8, frame_pointer_slot: 0, ..
-        } = rule
-            && let Some(bounds) = module.tables().and_then(|tables| tables.with_bare_table(address))
-        {
-            doubted.push(bounds);
-            rule = Rule::Doubtful;
-        }
-        let number = *self.distinct_numbers.entry(rule).or_insert_with(|| {
+    fn number_of(&mut self, rule: Rule) -> u32 {
+        *self.distinct_numbers.entry(rule).or_insert_with(|| {
             self.distinct.push(rule);
             self.distinct.len() as u32 - 1
-        });
+        })
+    }
+
+    #[cold]
+    fn add(&mut self, module: &LoadedModule, address: ElfAddr, key: Option<u32>) -> Rule {
+        let known = self.of(module);
+        let row = key.and_then(|key| known.rows.range(..=key).next_back().filter(|(_, row)| key < row.0));
+        let mut number = match row {
+            Some((_, row)) => row.1,
+            None => self.read_row(module, address),
+        };
+        let is_doubted = matches!(self.distinct[number as usize], Rule::Simple { .. } | Rule::General)
+            && self.modules[module.id.0 as usize].doubted.iter().any(|bounds| bounds.contains(&address));
+        if is_doubted {
+            number = self.number_of(Rule::Doubtful);
+        }
         self.modules[module.id.0 as usize].numbers.extend(key.map(|key| (key, number)));
         self.addresses += 1;
-        rule
+        self.distinct[number as usize]
+    }
+
+    /// Reads the tables, and gives the rule's number.
+    fn read_row(&mut self, module: &LoadedModule, address: ElfAddr) -> u32 {
+        let (rule, extent) = module.tables().and_then(|tables| tables.rule_with_extent(address)).unzip();
+        let rule = rule.unwrap_or_else(|| module.rule(address));
+        let (number, known) = (self.number_of(rule), &mut self.modules[module.id.0 as usize]);
+        if let Some(extent) = extent
+            && let (Some(start), Some(end)) = (key_of(module, extent.start), key_of(module, extent.end))
+        {
+            known.rows.insert(start, (end, number));
+            self.addresses += 2;
+        }
+        if let Rule::Simple { from_frame_pointer: false, cfa_offset: ..=8, frame_pointer_slot: 0, .. } = rule
+        {
+            known.doubted.extend(module.tables().and_then(|tables| tables.with_bare_table(address)));
+        }
+        number
     }
 
     /// As [`farprof_unwind::ElfTables::follow`].

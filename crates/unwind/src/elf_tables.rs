@@ -148,6 +148,12 @@ impl ElfTables {
         follow::has_prologue(self.arch, code).then_some(ElfAddr(bounds.start)..ElfAddr(bounds.end))
     }
 
+    /// What [`Self::rule`] gives, with all the addresses around that have it too. `None` in the rare cases.
+    pub fn rule_with_extent(&self, address: ElfAddr) -> Option<(Rule, Range<ElfAddr>)> {
+        let (rule, extent) = self.go.is_none().then(|| Rule::with_extent(self, address.0))??;
+        Some((rule, ElfAddr(extent.start)..ElfAddr(extent.end)))
+    }
+
     /// [`Rule::at`], but Go's own table goes first: it knows where a goroutine's stack ends.
     pub fn rule(&self, address: ElfAddr) -> Rule {
         let Some(function) = self.go.as_ref().and_then(|go| go.function(address.0)) else {

@@ -48,6 +48,17 @@ impl Rule {
         }
     }
 
+    /// The rule of a plain row, with the addresses that the row covers.
+    #[cfg(feature = "elf")]
+    pub(crate) fn with_extent(binary: &dyn Binary, address: u64) -> Option<(Self, core::ops::Range<u64>)> {
+        let tables = binary.tables();
+        let function = tables.function(address).filter(|function| !function.is_signal_trampoline())?;
+        function.with_row(address, |row| {
+            let rule = Self::of_row(tables.arch, row, function.return_address_column())?;
+            Some((rule, row.start_address()..row.end_address()))
+        })?
+    }
+
     fn of_row(arch: Arch, row: &Row, return_column: Register) -> Option<Self> {
         if row.register(return_column) == Some(RegisterRule::Undefined) {
             return Some(Self::Root);
