@@ -108,6 +108,10 @@ pub(crate) fn is_standard(place: &Place) -> bool {
         || place.file.is_some_and(|file| LIBRARY_FILES.iter().any(|part| file.contains(part)))
 }
 
+fn is_library_module(name: &str) -> bool {
+    LIBRARY_MODULES.iter().any(|start| name.starts_with(start))
+}
+
 fn is_packaged(path: &str) -> bool {
     LIBRARY_DIRECTORIES.iter().any(|start| path.starts_with(start))
         || PACKAGE_DIRECTORIES.iter().any(|part| path.contains(part))
@@ -120,14 +124,16 @@ impl Profile {
             None => self.modules.iter().find(|info| info.name == place.module),
         };
         let is_library = match info.map(|info| (info.module.kind, &info.module.path)) {
-            // Loadable modules have names of their own.
+            // Scripts and loadable modules have names of their own, and no loadable module's has these.
+            None if place.module.contains(['.', ':', '<']) => {
+                place.file.is_some_and(is_packaged) || is_library_module(place.module)
+            }
             None if place.module != place.function => return Owner::Kernel,
             Some((ModuleKind::Kernel, _)) => return Owner::Kernel,
             None | Some((ModuleKind::Marker, _)) => return Owner::Nobody,
             Some((ModuleKind::Jit | ModuleKind::Named, _)) if place.file.is_some_and(is_packaged) => true,
             Some((_, path)) => {
-                place.module.contains(".so") && is_packaged(path)
-                    || LIBRARY_MODULES.iter().any(|start| place.module.starts_with(start))
+                place.module.contains(".so") && is_packaged(path) || is_library_module(place.module)
             }
         };
         let is_glue = place.function == "_start" || place.function.ends_with("@plt");

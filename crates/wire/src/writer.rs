@@ -227,6 +227,11 @@ impl ResultWriter {
         std::mem::take(&mut self.flushed)
     }
 
+    /// Adds to [`Flushed::leaves`] a frame of this segment that matters without being innermost.
+    pub fn count_as_leaf(&mut self, frame: Frame) {
+        self.flushed.leaves.push(frame);
+    }
+
     /// Flushes, then starts a segment with empty tables.
     pub fn finish_segment(&mut self) -> Flushed {
         let flushed = self.flush();

@@ -42,7 +42,13 @@ impl Stacks {
     }
 
     pub fn innermost(&self, node: Node) -> Option<Frame> {
-        Self::index(node).map(|index| self.entries[index].frame)
+        self.outwards(node).next()
+    }
+
+    pub fn outwards(&self, node: Node) -> impl Iterator<Item = Frame> {
+        let indexes =
+            std::iter::successors(Self::index(node), |index| Self::index(self.entries[*index].parent));
+        indexes.map(|index| self.entries[index].frame)
     }
 
     /// Its root, and its frames from the outermost on.

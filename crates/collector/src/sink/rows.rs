@@ -97,6 +97,11 @@ impl Sink {
         self.write_total(series, Sample { stack, ..sample }, values);
     }
 
+    /// Helps a caller's code and source into the result. It must be in a stack of this segment.
+    pub fn count_as_hot(&mut self, frame: Frame) {
+        self.capture.writer.count_as_leaf(frame);
+    }
+
     /// Makes each total of `metrics` that includes this thread and time a lower bound. Use it
     /// where weight was lost, and nothing says how much.
     pub fn mark_lower_bounds(

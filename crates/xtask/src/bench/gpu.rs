@@ -17,7 +17,9 @@ pub fn run(bench: &Bench) -> Result<()> {
         let [few, many] = bench.medians(|| {
             LAUNCHES.map(|launches| launches.to_string()).map(|launches| match analysis {
                 "" => seconds(|| output(Command::new(&program).arg(&launches))),
-                _ => seconds(|| host.run(&["collect", analysis, "--quiet", "--", &program, &launches]).success()),
+                _ => seconds(|| {
+                    host.run(&["collect", analysis, "--quiet", "--", &program, &launches]).success()
+                }),
             })
         });
         let each = 1e6 * (many - few) / f64::from(LAUNCHES[1] - LAUNCHES[0]);

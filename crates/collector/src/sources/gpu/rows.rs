@@ -14,6 +14,9 @@ use crate::sink::Sink;
 
 const MAX_NAME_BYTES_IN_ALL: usize = 64 << 20;
 
+/// So many callers of a launch count as hot, since the program's own line is usually among them.
+const LAUNCHING_FRAMES: usize = 4;
+
 /// The work's name, its queue and its task.
 type LabelsKey = (u64, Option<Arc<Queue>>, Option<Arc<str>>);
 
@@ -125,6 +128,7 @@ impl Rows {
         });
         let sample = sample_of(origin, work.start, labels);
         sink.write_span(series, sample, frame, &[work.length, 1, work.bytes, work.queued], |sink| {
+            stacks.outwards(origin.stack).take(LAUNCHING_FRAMES).for_each(|frame| sink.count_as_hot(frame));
             stacks.id(origin.stack, sink)
         });
     }
