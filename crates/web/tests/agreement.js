@@ -55,7 +55,7 @@ await inBrowser(async (user) => {
 
   // A search counts the frames that are too narrow to draw, and its command does too, under a zoom as well.
   await open("view=flame&find=RARE");
-  await user.sees("Matches <0.1% of the graph");
+  await user.sees("Matches 0.1% of the graph");
   await open("view=flame&find=rare&filter=function%3Dparse");
   await user.clickFrame(2, 0.5);
   await user.sees("--zoom");
@@ -77,7 +77,7 @@ await inBrowser(async (user) => {
   await user.row("malloc", "400 ms").waitFor();
 
   // Each "Keep only" leaves fewer samples.
-  await user.openTab("Functions");
+  await open("view=functions&sort=total");
   for (const [name, total] of [
     ["small_strings", "544 ms"],
     ["malloc", "44.0 ms"],

@@ -28,6 +28,7 @@ await inBrowser(async (user) => {
   await user.openTab("Top-down");
   await user.row("parse").waitFor();
   await user.openTab("Bottom-up");
+  await user.press("Show all functions");
   await user.row("spin").getByRole("button", { name: "Expand" }).click();
   await user.row("blend").click();
   await page.keyboard.press("ArrowRight");
