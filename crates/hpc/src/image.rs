@@ -3,9 +3,10 @@
 use core::ffi::{CStr, c_char, c_int, c_void};
 use core::slice;
 
+use farprof_shm::loaded::Loaded;
 use farprof_unwind::{Arch, Binary, Placed, Tables};
-use linux_raw_sys::elf::{DT_GNU_HASH, DT_HASH, DT_NULL, DT_RELA, DT_RELASZ, DT_STRTAB, DT_SYMTAB};
-use linux_raw_sys::elf::{Elf_Dyn, Elf_Phdr, Elf_Rela, Elf_Sym, PF_R, PF_W, PT_DYNAMIC, PT_LOAD};
+use linux_raw_sys::elf::{DT_RELA, DT_RELASZ, DT_STRTAB, DT_SYMTAB};
+use linux_raw_sys::elf::{Elf_Phdr, Elf_Rela, Elf_Sym, PF_R, PF_W, PT_LOAD};
 
 use crate::arch::IMPORT_RELOCATIONS;
 
@@ -55,10 +56,18 @@ impl Image {
         found
     }
 
-    fn segments(&self, kind: u32) -> impl Iterator<Item = &Elf_Phdr> {
+    fn all_segments(&self) -> &[Elf_Phdr] {
         // SAFETY: the loader has mapped them.
-        let all = unsafe { slice::from_raw_parts(self.segments, self.segment_count.into()) };
-        all.iter().filter(move |segment| segment.p_type == kind)
+        unsafe { slice::from_raw_parts(self.segments, self.segment_count.into()) }
+    }
+
+    fn loaded(&self) -> Loaded<'_> {
+        // SAFETY: an image is used only while its file is loaded.
+        unsafe { Loaded::new(self.bias, self.all_segments()) }
+    }
+
+    fn segments(&self, kind: u32) -> impl Iterator<Item = &Elf_Phdr> {
+        self.all_segments().iter().filter(move |segment| segment.p_type == kind)
     }
 
     fn segment_at(&self, kind: u32, address: u64) -> Option<&Elf_Phdr> {
@@ -75,26 +84,10 @@ impl Image {
             && self.segment_at(PT_GNU_RELRO, address).is_none()
     }
 
-    fn dynamic(&self, tag: usize) -> Option<usize> {
-        let first =
-            self.bias.wrapping_add(self.segments(PT_DYNAMIC).next()?.p_vaddr as u64) as *const Elf_Dyn;
-        // SAFETY: the loader has read the same list, which ends with a null tag.
-        unsafe {
-            let mut entries =
-                (0..).map(|index| &*first.add(index)).take_while(|entry| entry.d_tag != DT_NULL);
-            Some(entries.find(|entry| entry.d_tag == tag)?.d_un.d_ptr)
-        }
-    }
-
-    fn table<T>(&self, tag: usize) -> Option<*const T> {
-        let value = self.dynamic(tag)? as u64;
-        // glibc has added the bias already. musl has not.
-        Some(if self.has(value) { value } else { value.wrapping_add(self.bias) } as *const T)
-    }
-
     /// Gives a function that looks up a dynamic symbol and its name by an index that the file has.
     fn symbols(&self) -> Option<impl Fn(usize) -> (&'static Elf_Sym, &'static CStr) + use<>> {
-        let (symbols, names) = (self.table::<Elf_Sym>(DT_SYMTAB)?, self.table::<c_char>(DT_STRTAB)?);
+        let (symbols, names) =
+            (self.loaded().table::<Elf_Sym>(DT_SYMTAB)?, self.loaded().table::<c_char>(DT_STRTAB)?);
         // SAFETY: the loader trusts the same tables.
         Some(move |index| unsafe {
             let symbol = &*symbols.add(index);
@@ -104,38 +97,24 @@ impl Image {
 
     /// The address of a plain function that it exports. Those that we look for have one, whatever their version.
     pub fn function(&self, name: &CStr) -> Option<u64> {
-        let symbol_at = self.symbols()?;
-        let defined = |index: usize| {
-            let (symbol, own_name) = symbol_at(index);
-            let is_it = symbol.st_shndx != 0 && symbol.st_info & 15 == STT_FUNC && own_name == name;
-            is_it.then(|| self.bias.wrapping_add(symbol.st_value as u64))
-        };
-        // SAFETY: the indices are those of the loader's own hash table.
-        let word = |table: *const u32, index: usize| unsafe { *table.add(index) } as usize;
-        let Some(table) = self.table(DT_GNU_HASH) else {
-            return (0..word(self.table(DT_HASH)?, 1)).find_map(defined);
-        };
-        let hash = name
-            .to_bytes()
-            .iter()
-            .fold(5381_u32, |hash, byte| hash.wrapping_mul(33).wrapping_add((*byte).into()));
-        let (buckets, first_hashed, first_bucket) = (word(table, 0), word(table, 1), 4 + 2 * word(table, 2));
-        let first = word(table, first_bucket + (hash as usize).checked_rem(buckets)?);
-        let next = |index: &usize| {
-            (word(table, first_bucket + buckets + index - first_hashed) & 1 == 0).then(|| index + 1)
-        };
-        core::iter::successors(Some(first).filter(|first| *first >= first_hashed.max(1)), next)
-            .find_map(defined)
+        let symbol = self.loaded().symbol(name, |symbol, _| symbol.st_info & 15 == STT_FUNC)?;
+        // SAFETY: the symbol is in the file's table.
+        Some(self.bias.wrapping_add(unsafe { (*symbol).st_value } as u64))
     }
 
     /// Visits each name that it takes from another file, with the address of the slot that it calls through.
     pub fn each_import(&self, mut visit: impl FnMut(&CStr, u64)) {
         let Some(symbol_at) = self.symbols() else { return };
         // The many relocations that have no symbol come first.
-        let tables =
-            [(DT_RELA, DT_RELASZ, self.dynamic(DT_RELACOUNT).unwrap_or(0)), (DT_JMPREL, DT_PLTRELSZ, 0)];
+        let tables = [
+            (DT_RELA, DT_RELASZ, self.loaded().value(DT_RELACOUNT).unwrap_or(0)),
+            (DT_JMPREL, DT_PLTRELSZ, 0),
+        ];
         for (table, size, skipped) in tables {
-            let Some((table, size)) = self.table::<Elf_Rela>(table).zip(self.dynamic(size)) else { continue };
+            let Some((table, size)) = self.loaded().table::<Elf_Rela>(table).zip(self.loaded().value(size))
+            else {
+                continue;
+            };
             // SAFETY: the loader has read the same table.
             let relocations = unsafe { slice::from_raw_parts(table, size / size_of::<Elf_Rela>()) };
             for relocation in relocations.iter().skip(skipped) {

@@ -1,13 +1,13 @@
 //! An ELF file as the loader has laid it out in this process.
 
-use core::ffi::{CStr, c_char};
+use core::ffi::CStr;
 use core::ops::Range;
 use core::slice;
 
 use farprof_shm::kernel;
+use farprof_shm::loaded::Loaded;
 use farprof_unwind::{Arch, Binary, IndexEntry, Placed, Tables};
-use linux_raw_sys::elf::{DT_GNU_HASH, DT_HASH, DT_NULL, DT_STRTAB, DT_SYMTAB, DT_VERSYM};
-use linux_raw_sys::elf::{Elf_Dyn, Elf_Ehdr, Elf_Phdr, Elf_Sym, PF_R, PF_W, PF_X, PT_DYNAMIC, PT_LOAD};
+use linux_raw_sys::elf::{DT_SYMTAB, Elf_Ehdr, Elf_Phdr, Elf_Sym, PF_R, PF_W, PF_X, PT_LOAD};
 use linux_raw_sys::general::{__NR_mprotect, PROT_EXEC, PROT_READ, PROT_WRITE};
 
 use crate::os;
@@ -15,7 +15,6 @@ use crate::os;
 const PT_PHDR: u32 = 6;
 const PT_GNU_EH_FRAME: u32 = 0x6474_e550;
 const STT_GNU_IFUNC: u8 = 10;
-const HIDDEN_VERSION: u16 = 0x8000;
 
 /// The address of a symbol that the program may lack, or zero. Stable Rust has no weak imports.
 macro_rules! weak_symbol {
@@ -30,16 +29,6 @@ macro_rules! weak_symbol {
     }};
 }
 pub(crate) use weak_symbol;
-
-/// # Safety
-/// `section` is a loaded file's dynamic section.
-pub unsafe fn dynamic_value(section: *const Elf_Dyn, tag: usize) -> Option<usize> {
-    // SAFETY: the loader has read the same list, which ends with a null tag.
-    unsafe {
-        let mut entries = (0..).map(|index| &*section.add(index)).take_while(|entry| entry.d_tag != DT_NULL);
-        Some(entries.find(|entry| entry.d_tag == tag)?.d_un.d_ptr)
-    }
-}
 
 /// It is valid only while the file stays loaded.
 #[derive(Clone, Copy)]
@@ -102,15 +91,9 @@ impl Image {
         loaded.find(|segment| address.wrapping_sub(segment.p_vaddr) < segment.p_filesz)
     }
 
-    pub fn dynamic_section(&self) -> Option<*const Elf_Dyn> {
-        Some(self.bias.wrapping_add(self.segment(PT_DYNAMIC)?) as *const Elf_Dyn)
-    }
-
-    fn dynamic<T>(&self, tag: usize) -> Option<*const T> {
-        // SAFETY: the file is loaded.
-        let value = unsafe { dynamic_value(self.dynamic_section()?, tag) }? as u64;
-        // glibc has added the bias already. musl has not.
-        Some(if self.segment_at(value).is_some() { value } else { value.wrapping_add(self.bias) } as *const T)
+    pub fn loaded(&self) -> Loaded<'static> {
+        // SAFETY: an image is used only while its file is loaded.
+        unsafe { Loaded::new(self.bias, self.segments) }
     }
 
     /// All the pages that it takes.
@@ -122,17 +105,7 @@ impl Image {
 
     /// The default version of an exported symbol.
     fn symbol(&self, name: &CStr) -> Option<*const Elf_Sym> {
-        let (symbols, names) = (self.dynamic::<Elf_Sym>(DT_SYMTAB)?, self.dynamic::<c_char>(DT_STRTAB)?);
-        let versions = self.dynamic::<u16>(DT_VERSYM);
-        // SAFETY: the loader trusts the same tables.
-        unsafe {
-            Some(symbols.add(self.search(name, |index| {
-                let symbol = &*symbols.add(index);
-                symbol.st_shndx != 0
-                    && versions.is_none_or(|versions| *versions.add(index) & HIDDEN_VERSION == 0)
-                    && CStr::from_ptr(names.add(symbol.st_name as usize)) == name
-            })?))
-        }
+        self.loaded().symbol(name, |_, is_default| is_default)
     }
 
     pub fn function(&self, name: &CStr) -> Option<usize> {
@@ -157,7 +130,7 @@ impl Image {
 
     /// Makes later lookups of each name find that address, or pass this file by. Returns whether it could.
     pub fn change_symbols<'a>(&self, changes: impl Iterator<Item = (&'a CStr, Option<usize>)>) -> bool {
-        let table = self.dynamic::<Elf_Sym>(DT_SYMTAB);
+        let table = self.loaded().table::<Elf_Sym>(DT_SYMTAB);
         let Some(segment) = table.and_then(|table| self.segment_at(table as u64)) else { return false };
         let start = (self.bias as usize).wrapping_add(segment.p_vaddr);
         let pages = start / os::PAGE as usize * os::PAGE as usize..start + segment.p_memsz;
@@ -182,29 +155,6 @@ impl Image {
             protect(protection);
         }
         true
-    }
-
-    /// The index of the first symbol with the hash of `name` that `is_wanted`.
-    fn search(&self, name: &CStr, is_wanted: impl Fn(usize) -> bool) -> Option<usize> {
-        // SAFETY: the indices are those of the loader's own hash table.
-        let word = |table: *const u32, index: usize| unsafe { *table.add(index) } as usize;
-        let Some(table) = self.dynamic(DT_GNU_HASH) else {
-            return (0..word(self.dynamic(DT_HASH)?, 1)).find(|index| is_wanted(*index));
-        };
-        let hash = name
-            .to_bytes()
-            .iter()
-            .fold(5381_u32, |hash, byte| hash.wrapping_mul(33).wrapping_add((*byte).into()));
-        let (buckets, first_hashed, first_bucket) = (word(table, 0), word(table, 1), 4 + 2 * word(table, 2));
-        let mut index = word(table, first_bucket + (hash as usize).checked_rem(buckets)?);
-        while index >= first_hashed.max(1) {
-            if is_wanted(index) {
-                return Some(index);
-            }
-            let is_last = word(table, first_bucket + buckets + index - first_hashed) & 1 == 1;
-            index = if is_last { 0 } else { index + 1 };
-        }
-        None
     }
 
     fn placed(&self, address: Option<u64>) -> Placed<'_> {

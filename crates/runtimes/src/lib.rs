@@ -17,6 +17,7 @@ pub mod jit;
 mod memory;
 mod names;
 mod php;
+mod programs;
 pub mod python;
 mod ruby;
 mod schedule;

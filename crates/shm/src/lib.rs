@@ -18,6 +18,7 @@ pub mod hpc;
 pub mod itt;
 pub mod join;
 pub mod kernel;
+pub mod loaded;
 mod reader;
 mod ring;
 pub mod status;

@@ -10,7 +10,7 @@ use linux_raw_sys::elf::{DT_RELA, DT_RELASZ, Elf_Dyn, Elf_Rela};
 use linux_raw_sys::general::{__NR_futex, FUTEX_WAKE_PRIVATE};
 
 use crate::arch::{MUTEX_BYTES, POINTER_RELOCATIONS};
-use crate::image::{Image, dynamic_value};
+use crate::image::Image;
 use crate::os;
 
 const DT_PLTRELSZ: usize = 2;
@@ -90,10 +90,7 @@ fn find_initial(request: &Request) -> Option<()> {
     // SAFETY: the kernel gave the process these headers. The collector has seen the list complete.
     let (program, list) = unsafe {
         let program = Image::of_program(headers, count as usize)?;
-        (
-            program,
-            &*(dynamic_value(program.dynamic_section()?, DT_DEBUG).filter(|list| *list != 0)? as *const List),
-        )
+        (program, &*(program.loaded().value(DT_DEBUG).filter(|list| *list != 0)? as *const List))
     };
     LIST.store(core::ptr::from_ref(list).cast_mut(), SeqCst);
     let (mut has_loader, mut has_libc) = (false, false);
@@ -103,7 +100,7 @@ fn find_initial(request: &Request) -> Option<()> {
         // SAFETY: the page can be read.
         let library = || os::is_readable(start).then(|| unsafe { Image::at(start) })?;
         let image = if index == 0 { program } else { library()? };
-        (image.dynamic_section() == Some(link.dynamic)).then_some(())?;
+        (image.loaded().dynamic_section() == Some(link.dynamic)).then_some(())?;
         // SAFETY: the index is in bounds, and no one reads this entry yet.
         unsafe { (&raw mut INITIAL).cast::<Image>().add(index).write(image) };
         has_loader |= image.bias == list.loader_bias;
@@ -186,7 +183,7 @@ impl Drop for Loader {
 impl Link {
     fn value(&self, tag: usize) -> Option<usize> {
         // SAFETY: the file is loaded.
-        unsafe { dynamic_value(self.dynamic, tag) }
+        unsafe { farprof_shm::loaded::dynamic_value(self.dynamic, tag) }
     }
 
     /// Whether some of [`Self::slots`] may lie in its code.

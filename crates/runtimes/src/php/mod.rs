@@ -14,13 +14,9 @@ mod layout;
 mod process;
 mod stack;
 
-use std::rc::Rc;
-
 use farprof_capture::{LoadedModule, TaskEvent, Tasks, Walked};
 use farprof_elf::ProcessAddr;
-use farprof_log::info;
-use farprof_wire::{Frame, ModuleId, ModuleKind, StackEnd};
-use rustc_hash::FxHashMap;
+use farprof_wire::{Frame, ModuleKind, StackEnd};
 
 use self::code::Code;
 use self::layout::{FRAME_REGISTER, Layout, PLACE_REGISTER};
@@ -30,7 +26,8 @@ use crate::call_tree::Step;
 use crate::function::Tally;
 use crate::interpreter::{Group, PreservedRegisters, splice};
 use crate::names::{FrameNames, Interner, Name};
-use crate::{Context, Rewritten, Runtime, Setup, new_program};
+use crate::programs::{Language, Programs};
+use crate::{Context, Rewritten, Runtime, Setup};
 
 /// `xor rdi, rdi; call _exit`, which a fiber's first function would return to. It has no unwind tables.
 const FIBER_ROOT: &[u8] = b"\x48\x31\xff\xe8";
@@ -38,11 +35,9 @@ const FIBER_ROOT: &[u8] = b"\x48\x31\xff\xe8";
 pub(crate) struct Php {
     interner: Interner,
     keeps_interpreter: bool,
-    /// Every module that has been mapped. `None` if it holds no PHP that can be read.
-    modules: FxHashMap<ModuleId, Option<Rc<Layout>>>,
-    /// Each with the module of its interpreter. The `Process` is made at the first sample, which gives the load address.
-    processes: FxHashMap<u32, (ModuleId, Option<Process>)>,
     registers: PreservedRegisters,
+    /// A `Process` is made at its first sample, which gives the load address.
+    programs: Programs<Layout, Option<Process>>,
     tally: Tally,
 }
 
@@ -51,20 +46,14 @@ impl Php {
         Self {
             interner: Interner::new(FrameNames::new(ModuleKind::Named, "[php]", "[unknown PHP]", setup)),
             keeps_interpreter: setup.keeps_interpreter,
-            modules: FxHashMap::default(),
-            processes: FxHashMap::default(),
+            programs: Programs::new(Language {
+                name: "PHP",
+                recognise: Layout::recognise,
+                known: layout::KNOWN,
+                survives_fork: true,
+            }),
             registers: PreservedRegisters::default(),
             tally: Tally::default(),
-        }
-    }
-
-    fn start(&mut self, pid: u32, module: ModuleId, context: &mut Context) {
-        if let Some(Some(_)) = self.modules.get(&module) {
-            self.processes.entry(pid).or_insert_with(|| {
-                info!("pid {pid} runs PHP");
-                context.schedule.expect();
-                (module, None)
-            });
         }
     }
 }
@@ -91,31 +80,11 @@ fn ends_at_fiber_root(walked: &Walked) -> bool {
 
 impl Runtime for Php {
     fn observe(&mut self, event: &TaskEvent, module: Option<&LoadedModule>, context: &mut Context) {
-        if let Some(pid) = new_program(event) {
-            self.processes.remove(&pid);
-        }
-        match (*event, module) {
-            (TaskEvent::Map { pid, .. }, Some(module)) => {
-                self.modules.entry(module.id).or_insert_with(|| {
-                    let layout = Layout::recognise(module)?;
-                    layout
-                        .map(Rc::new)
-                        .map_err(|what| context.unknown_version(module, &what, layout::KNOWN))
-                        .ok()
-                });
-                self.start(pid, module.id, context);
-            }
-            (TaskEvent::Fork { pid, parent_pid, .. }, _) => {
-                if let Some(&(module, _)) = self.processes.get(&parent_pid) {
-                    self.start(pid, module, context);
-                }
-            }
-            _ => {}
-        }
+        self.programs.observe(event, module, context, |_, _, _| None);
     }
 
     fn is_in_use(&self) -> bool {
-        !self.processes.is_empty()
+        !self.programs.processes.is_empty()
     }
 
     fn polls_when_idle(&self) -> bool {
@@ -128,13 +97,13 @@ impl Runtime for Php {
 
     fn forget_old_frames(&mut self) {
         self.interner.forget_old_frames();
-        for (_, process) in self.processes.values_mut() {
+        for (_, process) in self.programs.processes.values_mut() {
             *process = None;
         }
     }
 
     fn tick(&mut self, tasks: &Tasks, is_last: bool, context: &mut Context) {
-        self.processes.retain(|pid, _| tasks.is_alive(*pid));
+        self.programs.processes.retain(|pid, _| tasks.is_alive(*pid));
         if is_last {
             context
                 .notes
@@ -144,10 +113,10 @@ impl Runtime for Php {
 
     fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>, context: &mut Context) -> Rewritten {
         let at = walked.at;
-        let Some(&mut (module, ref mut process)) = self.processes.get_mut(&at.pid) else {
+        let Some(&mut (module, ref mut process)) = self.programs.processes.get_mut(&at.pid) else {
             return Rewritten::No;
         };
-        let Some(Some(layout)) = self.modules.get(&module) else { return Rewritten::No };
+        let Some(Some(layout)) = self.programs.modules.get(&module) else { return Rewritten::No };
         let native = &frames[frames.len() - walked.cursors.len()..];
         let evaluates = |frame: &Frame| frame.module == module && layout.evaluates(frame.address);
         let outermost = native.iter().rposition(evaluates);

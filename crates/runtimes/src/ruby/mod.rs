@@ -13,14 +13,10 @@ mod process;
 mod stack;
 mod yjit;
 
-use std::rc::Rc;
-
 use farprof_capture::{LoadedModule, TaskEvent, Tasks, Walked};
 use farprof_elf::ProcessAddr;
-use farprof_log::info;
 use farprof_unwind::Registers;
-use farprof_wire::{Frame, ModuleId, ModuleKind, StackEnd};
-use rustc_hash::FxHashMap;
+use farprof_wire::{Frame, ModuleKind, StackEnd};
 
 use self::layout::Layout;
 use self::process::{Activation, Place, Process};
@@ -28,7 +24,8 @@ use crate::cache::Reading;
 use crate::function::Tally;
 use crate::interpreter::{Group, PreservedRegisters, splice};
 use crate::names::{FrameNames, Interner};
-use crate::{Context, Rewritten, Runtime, Setup, new_program};
+use crate::programs::{Language, Programs};
+use crate::{Context, Rewritten, Runtime, Setup};
 
 // By their DWARF numbers. Ruby's source asks for these registers.
 const PLACE_REGISTER: u16 = 14;
@@ -42,11 +39,8 @@ const LOAD_PLACE: &[u8] = b"\x4d\x8b\x37";
 pub(crate) struct Ruby {
     interner: Interner,
     keeps_interpreter: bool,
-    /// Every module that has been mapped. `None` if it holds no Ruby that can be read.
-    modules: FxHashMap<ModuleId, Option<Rc<Layout>>>,
-    /// Each with the module of its interpreter.
-    processes: FxHashMap<u32, (ModuleId, Process)>,
     registers: PreservedRegisters,
+    programs: Programs<Layout, Process>,
     tally: Tally,
 }
 
@@ -55,21 +49,14 @@ impl Ruby {
         Self {
             interner: Interner::new(FrameNames::new(ModuleKind::Named, "[ruby]", "[unknown Ruby]", setup)),
             keeps_interpreter: setup.keeps_interpreter,
-            modules: FxHashMap::default(),
-            processes: FxHashMap::default(),
+            programs: Programs::new(Language {
+                name: "Ruby",
+                recognise: Layout::recognise,
+                known: layout::KNOWN,
+                survives_fork: true,
+            }),
             registers: PreservedRegisters::default(),
             tally: Tally::default(),
-        }
-    }
-
-    fn start(&mut self, pid: u32, module: ModuleId, context: &mut Context) {
-        if let Some(Some(layout)) = self.modules.get(&module) {
-            self.processes.entry(pid).or_insert_with(|| {
-                info!("pid {pid} runs Ruby");
-                context.self_described.insert(pid);
-                context.schedule.expect();
-                (module, Process::new(pid, layout.clone()))
-            });
         }
     }
 }
@@ -110,31 +97,14 @@ fn activations(
 
 impl Runtime for Ruby {
     fn observe(&mut self, event: &TaskEvent, module: Option<&LoadedModule>, context: &mut Context) {
-        if let Some(pid) = new_program(event) {
-            self.processes.remove(&pid);
-        }
-        match (*event, module) {
-            (TaskEvent::Map { pid, .. }, Some(module)) => {
-                self.modules.entry(module.id).or_insert_with(|| {
-                    let layout = Layout::recognise(module)?;
-                    layout
-                        .map(Rc::new)
-                        .map_err(|what| context.unknown_version(module, &what, layout::KNOWN))
-                        .ok()
-                });
-                self.start(pid, module.id, context);
-            }
-            (TaskEvent::Fork { pid, parent_pid, .. }, _) => {
-                if let Some(&(module, _)) = self.processes.get(&parent_pid) {
-                    self.start(pid, module, context);
-                }
-            }
-            _ => {}
-        }
+        self.programs.observe(event, module, context, |pid, layout, context| {
+            context.self_described.insert(pid);
+            Process::new(pid, layout.clone())
+        });
     }
 
     fn is_in_use(&self) -> bool {
-        !self.processes.is_empty()
+        !self.programs.processes.is_empty()
     }
 
     fn polls_when_idle(&self) -> bool {
@@ -147,13 +117,13 @@ impl Runtime for Ruby {
 
     fn forget_old_frames(&mut self) {
         self.interner.forget_old_frames();
-        for (pid, (_, process)) in &mut self.processes {
+        for (pid, (_, process)) in &mut self.programs.processes {
             *process = Process::new(*pid, process.iseqs.layout.clone());
         }
     }
 
     fn tick(&mut self, tasks: &Tasks, is_last: bool, context: &mut Context) {
-        self.processes.retain(|pid, _| tasks.is_alive(*pid));
+        self.programs.processes.retain(|pid, _| tasks.is_alive(*pid));
         if is_last {
             context
                 .notes
@@ -163,7 +133,7 @@ impl Runtime for Ruby {
 
     fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>, context: &mut Context) -> Rewritten {
         let at = walked.at;
-        let Some(&mut (module, ref mut process)) = self.processes.get_mut(&at.pid) else {
+        let Some(&mut (module, ref mut process)) = self.programs.processes.get_mut(&at.pid) else {
             return Rewritten::No;
         };
         yjit::unwind(walked, frames, module);

@@ -15,14 +15,10 @@ mod positions;
 mod process;
 mod script;
 
-use std::rc::Rc;
-
 use farprof_capture::{LoadedModule, TaskEvent, Tasks, Walked};
 use farprof_elf::ProcessAddr;
-use farprof_log::info;
 use farprof_unwind::Rule;
-use farprof_wire::{Frame, ModuleId, ModuleKind, StackEnd};
-use rustc_hash::FxHashMap;
+use farprof_wire::{Frame, ModuleKind, StackEnd};
 
 use self::frame::{Found, FrameReader, Place, Places};
 use self::layout::Layout;
@@ -30,7 +26,8 @@ use self::process::Process;
 use crate::cache::Reading;
 use crate::function::Tally;
 use crate::names::{FrameNames, Interner, Name};
-use crate::{Context, Rewritten, Runtime, Setup, new_program};
+use crate::programs::{Language, Programs};
+use crate::{Context, Rewritten, Runtime, Setup};
 
 const BY_FRAME_POINTER: Rule =
     Rule::Simple { from_frame_pointer: true, cfa_offset: 16, return_slot: -8, frame_pointer_slot: -16 };
@@ -38,10 +35,7 @@ const BY_FRAME_POINTER: Rule =
 pub(crate) struct V8 {
     interner: Interner,
     keeps_builtins: bool,
-    /// Every module that has been mapped. `None` if it holds no V8 that can be read.
-    modules: FxHashMap<ModuleId, Option<Rc<Layout>>>,
-    /// Each with the module of its V8.
-    processes: FxHashMap<u32, (ModuleId, Process)>,
+    programs: Programs<Layout, Process>,
     tally: Tally,
 }
 
@@ -51,24 +45,14 @@ impl V8 {
         Self {
             interner: Interner::new(names),
             keeps_builtins: setup.keeps_interpreter,
-            modules: FxHashMap::default(),
-            processes: FxHashMap::default(),
+            programs: Programs::new(Language {
+                name: "V8",
+                recognise: Layout::recognise,
+                known: layout::KNOWN,
+                // Node.js forks only to exec.
+                survives_fork: false,
+            }),
             tally: Tally::default(),
-        }
-    }
-
-    fn mapped(&mut self, pid: u32, module: &LoadedModule, context: &mut Context) {
-        let known = self.modules.entry(module.id).or_insert_with(|| {
-            let layout = Layout::recognise(module)?;
-            layout.map(Rc::new).map_err(|what| context.unknown_version(module, &what, layout::KNOWN)).ok()
-        });
-        if let Some(layout) = known {
-            self.processes.entry(pid).or_insert_with(|| {
-                info!("pid {pid} runs V8, from {}", module.definition.path);
-                context.self_described.insert(pid);
-                context.schedule.expect();
-                (module.id, Process::new(pid, layout.clone()))
-            });
         }
     }
 }
@@ -94,16 +78,14 @@ fn follow_frame_pointers(walked: &mut Walked, frames: &mut Vec<Frame>, places: P
 
 impl Runtime for V8 {
     fn observe(&mut self, event: &TaskEvent, module: Option<&LoadedModule>, context: &mut Context) {
-        if let (TaskEvent::Map { pid, .. }, Some(module)) = (*event, module) {
-            self.mapped(pid, module, context);
-        } else if let Some(pid) = new_program(event) {
-            // Node.js forks only to exec, so a child runs no JavaScript.
-            self.processes.remove(&pid);
-        }
+        self.programs.observe(event, module, context, |pid, layout, context| {
+            context.self_described.insert(pid);
+            Process::new(pid, layout.clone())
+        });
     }
 
     fn is_in_use(&self) -> bool {
-        !self.processes.is_empty()
+        !self.programs.processes.is_empty()
     }
 
     fn polls_when_idle(&self) -> bool {
@@ -116,13 +98,13 @@ impl Runtime for V8 {
 
     fn forget_old_frames(&mut self) {
         self.interner.forget_old_frames();
-        for (pid, (_, process)) in &mut self.processes {
+        for (pid, (_, process)) in &mut self.programs.processes {
             *process = Process::new(*pid, process.layout.clone());
         }
     }
 
     fn tick(&mut self, tasks: &Tasks, is_last: bool, context: &mut Context) {
-        self.processes.retain(|pid, _| tasks.is_alive(*pid));
+        self.programs.processes.retain(|pid, _| tasks.is_alive(*pid));
         if is_last {
             let why = "their code had been moved or freed before it could be read";
             context.notes.extend(self.tally.note("JavaScript", why));
@@ -130,7 +112,7 @@ impl Runtime for V8 {
     }
 
     fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>, context: &mut Context) -> Rewritten {
-        let Some(&mut (module, ref mut process)) = self.processes.get_mut(&walked.at.pid) else {
+        let Some(&mut (module, ref mut process)) = self.programs.processes.get_mut(&walked.at.pid) else {
             return Rewritten::No;
         };
         let layout = process.layout.clone();
