@@ -95,7 +95,7 @@ pub struct MethodPart {
     pub metric: Option<(Rank, String)>,
 }
 
-/// How good a default a metric is. The result gets the best on offer, and of equals the first.
+/// How good a default a metric is. The result gets the best on offer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rank {
     /// It has no stacks.
@@ -106,6 +106,8 @@ pub enum Rank {
     Partial,
     /// It is whole, but another source may have the one that the analysis is about.
     Whole,
+    /// It is what `threading` is about, but not the analyses that add to that.
+    Waits,
     /// It is what the analysis is about.
     Main,
 }

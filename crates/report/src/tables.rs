@@ -73,8 +73,13 @@ impl<'a> Numbers<'a> {
 
 pub fn key_headings(keys: &[Key]) -> Vec<String> {
     let capitalised = |name: &str| {
-        let (first, rest) = name.split_at(name.ceil_char_boundary(1));
-        first.to_uppercase() + &rest.replace('-', " ")
+        let word = name.split('-').next().unwrap_or_default();
+        let (first, rest) = name.split_at(if ["cpu", "gpu", "io"].contains(&word) {
+            word.len()
+        } else {
+            name.ceil_char_boundary(1)
+        });
+        (if word == "io" { "I/O".to_owned() } else { first.to_uppercase() }) + &rest.replace('-', " ")
     };
     keys.iter().map(|key| capitalised(key.name())).collect()
 }

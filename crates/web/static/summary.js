@@ -39,8 +39,9 @@ function tableCard({ numbers, rows: [headings, ...rows] }, { functionLink }) {
   const kind =
     FUNCTION_TABLES.get(headings[numbers]) ??
     (headings[numbers] === "Asked for by" && ALLOCATION_TABLES.get(headings[0]));
+  const widest = headings.includes("Where") ? headings.indexOf("Where") : numbers;
   const classOf = (/** @type {number} */ place) =>
-    place < numbers ? "number" : place === numbers ? "name" : "detail";
+    place < numbers ? "number" : place === widest ? "name" : "detail";
   const row = (/** @type {string[]} */ cells) => {
     const share = (parseFloat(cells[headings.indexOf("%")]) || 0) / 100;
     const content = (/** @type {string} */ text, /** @type {number} */ place) => {

@@ -297,7 +297,7 @@ impl Run {
             let cpus: Vec<_> = self.cpus.iter().map(u32::to_string).collect();
             descriptions.push(format!("{} {}", Method::ONLY_CPUS, cpus.join(",")));
         }
-        let best = parts.iter().rev().filter_map(|part| part.metric.as_ref()).max_by_key(|(rank, _)| *rank);
+        let best = parts.iter().filter_map(|part| part.metric.as_ref()).max_by_key(|(rank, _)| *rank);
         let method = Method {
             name: first.name.to_owned(),
             description: descriptions.join("; "),

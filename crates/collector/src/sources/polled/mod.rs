@@ -229,7 +229,7 @@ impl Source for Polled {
         self.cpu_time.is_none().then(|| MethodPart {
             name: "polling",
             description: "waits by polling".to_owned(),
-            metric: Some((Rank::Main, WAIT_TIME.to_owned())),
+            metric: Some((Rank::Waits, WAIT_TIME.to_owned())),
         })
     }
 

@@ -279,7 +279,7 @@ impl Source for Switches {
         let stacks = if self.stacks.is_some() { "taken at the switch" } else { "read while blocked" };
         let cpu = self.clock.method();
         let description = format!("{}; waits from switch records, their stacks {stacks}", cpu.description);
-        Some(MethodPart { name: cpu.name, description, metric: Some((Rank::Main, WAIT_TIME.to_owned())) })
+        Some(MethodPart { name: cpu.name, description, metric: Some((Rank::Waits, WAIT_TIME.to_owned())) })
     }
 
     fn attach(&mut self, _pids: &[u32], cx: &mut Context) -> Result<()> {
