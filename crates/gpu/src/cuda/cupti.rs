@@ -99,16 +99,17 @@ functions! {
     dropped = c"cuptiActivityGetNumDroppedRecords"(usize, u32, &mut usize);
 }
 
-/// Zero if it does not say.
-pub fn version(library: *mut c_void) -> u32 {
+/// Zero if it has no way to say. Release 13 gives an error if it cannot use the driver.
+pub fn version(library: *mut c_void) -> Result<u32, u32> {
+    let Some(get) = c::symbol(library, c"cuptiGetVersion") else { return Ok(0) };
     let mut version = 0;
-    if let Some(get) = c::symbol(library, c"cuptiGetVersion") {
-        // SAFETY: that is the function's type in every release.
-        unsafe {
-            core::mem::transmute::<*mut c_void, unsafe extern "C" fn(&mut u32) -> u32>(get)(&mut version)
-        };
+    // SAFETY: that is the function's type in every release.
+    match unsafe {
+        core::mem::transmute::<*mut c_void, unsafe extern "C" fn(&mut u32) -> u32>(get)(&mut version)
+    } {
+        0 => Ok(version),
+        error => Err(error),
     }
-    version
 }
 
 /// CUDA 12 counted versions one by one. Since 13 they spell the release.

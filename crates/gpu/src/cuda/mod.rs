@@ -64,7 +64,10 @@ fn start_any() -> (Status, u32) {
 }
 
 fn start(library: *mut c_void) -> (Status, u32) {
-    let version = cupti::version(library);
+    let version = match cupti::version(library) {
+        Ok(version) => version,
+        Err(error) => return (Status::CuptiFailed, error),
+    };
     let Some(cupti) = Cupti::of(library).filter(|_| cupti::is_known(version)) else {
         return (Status::UnknownCupti, version);
     };
