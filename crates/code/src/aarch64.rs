@@ -149,10 +149,13 @@ fn scalable(bits: u32, scalable_bits: u32) -> Instruction {
     }
     let is_predicated = bits >> 21 & 1 == 0;
     let is_prefix = bits & 0xff3e_e000 == 0x0410_2000;
+    // An `orr` of a register with itself is a move.
+    let is_logic = bits & 0xff20_fc00 == 0x0420_3000 && bits >> 5 & 31 != bits >> 16 & 31;
     let class = match bits >> 24 {
         _ if bits & 0xff3e_e000 == 0x650c_8000 || bits & 0xff3f_e000 == 0x650d_a000 => Class::Divide,
         0x64 | 0x65 => Class::Float,
         0x24 | 0x44 | 0x45 => Class::Integer,
+        _ if is_logic => Class::Integer,
         // The rest of this group counts elements, makes indices and copies registers.
         0x04 if is_predicated && !is_prefix || !is_predicated && matches!(bits >> 13 & 7, 0 | 3 | 4) => {
             Class::Integer

@@ -8,11 +8,13 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use farprof_wire::threading::{WAIT_KIND, WAIT_TIME};
+use farprof_wire::without_outlining;
+use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use crate::waits::is_runtime;
 use crate::weights::{add, add_each};
-use crate::{Key, Profile, Query, Result, UNSAMPLED, Value};
+use crate::{Error, Key, Profile, Query, Result, UNSAMPLED, Value};
 
 /// The slowest thread's time over the mean, from which the work counts as uneven.
 const UNEVEN: f64 = 1.2;
@@ -54,8 +56,8 @@ struct Threads {
     cpus: usize,
 }
 
-fn is_region(function: &str) -> bool {
-    function.contains("._omp_fn.") || function.contains("omp_outlined")
+fn is_outlined(symbol: &str) -> bool {
+    without_outlining(symbol).is_some()
 }
 
 fn total(times: &[u64]) -> u64 {
@@ -115,40 +117,82 @@ impl Profile {
             let (function, time, tid) = (row.keys[0].to_string(), row.weights[0].total, &row.keys[2]);
             let is_job = sampled.get(tid).is_some_and(|whole| time as f64 >= JOB_SHARE * whole);
             // Every process that a program forks is in its `main`, whatever it does.
-            if is_region(&function)
-                || is_job && function != "main" && !is_runtime(&function, &row.keys[1].to_string())
-            {
+            if is_job && function != "main" && !is_runtime(&function, &row.keys[1].to_string()) {
                 shared.entry(function).or_default().insert(tid, time);
             }
         }
         let mut candidates = Vec::new();
-        for (function, times) in shared {
+        let jobs = shared.into_iter().map(|(function, times)| (function, times, None));
+        let regions = self.regions(working, bins)?;
+        let regions = regions.iter().map(|(function, work)| {
+            (function.clone(), work.iter().map(|(tid, lane)| (tid, total(lane))).collect(), Some(work))
+        });
+        for (function, times, region) in jobs.chain(regions) {
             let each: Vec<u64> = times.values().copied().collect();
             let excess = each.iter().max().map_or(0, |most| most - total(&each) / each.len() as u64);
             if excess >= least_saving.max(1) {
-                candidates.push((is_region(&function), excess, function, Vec::from_iter(times.into_keys())));
+                candidates.push((
+                    region.is_some(),
+                    excess,
+                    function,
+                    Vec::from_iter(times.into_keys()),
+                    region,
+                ));
             }
         }
         candidates.sort_by(|a, b| b.cmp(a));
         // A job's callers have the same threads, and would only repeat its verdict.
         let mut seen = BTreeSet::new();
-        candidates.retain(|(is_region, .., tids)| seen.insert(tids.clone()) || *is_region);
+        candidates.retain(|(is_region, .., tids, _)| seen.insert(tids.clone()) || *is_region);
         if candidates.is_empty() {
             return Ok(None);
         }
 
         let threads = self.threads(all, functions, bins)?;
-        for (_, _, function, tids) in candidates.into_iter().take(MAX_CANDIDATES) {
+        for (is_region, _, function, tids, region) in candidates.into_iter().take(MAX_CANDIDATES) {
             let query = Query { function: Some(function.clone()), ..working.clone() };
-            let mut work = self.lanes(&query, bins)?.0;
+            let mut work = match region {
+                Some(work) => work.clone(),
+                None => self.lanes(&query, bins)?.0,
+            };
             work.retain(|tid, _| tids.contains(&tid));
             let stalls = self.lanes(&waits_of(&query, &["sleep", "disk"])?, bins)?.0;
-            let found = Imbalance::of(function, work, &stalls, &threads);
+            let found = Imbalance::of(function, is_region, work, &stalls, &threads);
             if found.as_ref().is_some_and(|found| found.saving >= least_saving) {
                 return Ok(found);
             }
         }
         Ok(None)
+    }
+
+    /// The time in each OpenMP body. It bears its function's name, so only its symbol tells it from the rest of that.
+    fn regions(&self, query: &Query, bins: usize) -> Result<Vec<(String, Lanes)>> {
+        if !self.names.has_symbol(is_outlined) {
+            return Ok(Vec::new());
+        }
+        let window = self.window(query)?;
+        let width = window.length().div_ceil(bins as u64).max(1);
+        let (mut by_stack, mut regions) = (FxHashMap::default(), BTreeMap::<_, (String, Lanes)>::new());
+        let query = Query { no_inline: true, ..query.clone() };
+        self.walk_samples(&query, &[Key::Function, Key::Address], |sample| {
+            let body = *by_stack.entry(sample.stack.id()).or_insert_with(|| {
+                sample.stack.outwards().find_map(|frame| {
+                    let (module, address) = frame.place().address?;
+                    let symbol = self.stored_names(module as usize, address).0?;
+                    let body = is_outlined(symbol.name.as_deref()?).then_some((module, symbol.start))?;
+                    regions.entry(body).or_insert_with(|| (frame.place().function.to_owned(), Lanes::new()));
+                    Some(body)
+                })
+            });
+            if let Some((_, lanes)) = body.and_then(|body| regions.get_mut(&body)) {
+                let lane =
+                    lanes.entry(Value::Number(sample.thread.tid.into())).or_insert_with(|| vec![0; bins]);
+                let bin = (sample.time.saturating_sub(window.begin) / width).min(bins as u64 - 1);
+                add(&mut lane[bin as usize], sample.values[0]);
+            }
+            Ok::<_, Error>(())
+        })?;
+        Ok(regions.into_values().collect())
     }
 
     /// With the width of a bin.
@@ -188,10 +232,16 @@ pub(crate) fn waits_of(query: &Query, kinds: &[&str]) -> Result<Query> {
 
 impl Imbalance {
     /// `work` has the CPU time in the function, and `stalls` the time that it slept or waited for a disk.
-    fn of(function: String, mut work: Lanes, stalls: &Lanes, threads: &Threads) -> Option<Self> {
+    fn of(
+        function: String,
+        is_region: bool,
+        mut work: Lanes,
+        stalls: &Lanes,
+        threads: &Threads,
+    ) -> Option<Self> {
         let slowest_of = |work: &Lanes| Some(work.iter().max_by_key(|lane| total(lane.1))?.0.clone());
         let (mut tid, mut begin) = (slowest_of(&work)?, 0);
-        if !is_region(&function) {
+        if !is_region {
             work.retain(|other, _| threads.are_alike(&tid, other));
             // What one thread did before a second joined in was not there to be shared.
             let mut firsts: Vec<_> =

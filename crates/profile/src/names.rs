@@ -131,6 +131,11 @@ impl Names {
         (table.symbol(address), table.lines.get(&address).map_or(&[], Vec::as_slice))
     }
 
+    pub fn has_symbol(&self, is_wanted: impl Fn(&str) -> bool) -> bool {
+        let symbols = self.tables.values().flat_map(|table| table.symbols.values());
+        symbols.filter_map(|symbol| symbol.name.as_deref()).any(is_wanted)
+    }
+
     /// Whether lines are stored for this very address of an ELF module, even if only to say that it has none.
     pub fn has_lines(&self, module: usize, address: u64) -> bool {
         self.tables.get(&(module, None)).is_some_and(|table| table.lines.contains_key(&address))

@@ -37,16 +37,18 @@ const STATISTICAL: &[&str] = &[
     "sampling::shared_counters_two_kinds_of_core_and_energy_add_up",
 ];
 
-/// Builds as the user, and runs as root. If only statistical tests fail, all tests run once more,
-/// so that those meet the same load again.
+/// Builds as the user, and runs as root. If only statistical tests fail, they run once more.
 pub fn test(filters: &[String]) -> Result<()> {
-    let cargo = || {
+    let cargo = |filters: &[&str]| {
         let mut cargo = command("cargo test --locked --workspace --no-fail-fast --config");
         cargo.arg(format!("target.'cfg(unix)'.runner = '{}'", as_root()));
         cargo.arg("--").args(filters).env("FARPROF_AGENTS", "all");
         cargo
     };
-    let mut tests = cargo().stdout(Stdio::piped()).spawn().context("cannot run cargo")?;
+    let mut tests = cargo(&Vec::from_iter(filters.iter().map(String::as_str)))
+        .stdout(Stdio::piped())
+        .spawn()
+        .context("cannot run cargo")?;
     let mut printed = Vec::new();
     for line in BufReader::new(tests.stdout.take().context("cargo has no stdout")?).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).into_owned();
@@ -57,8 +59,8 @@ pub fn test(filters: &[String]) -> Result<()> {
         return Ok(());
     }
     let failed = chance_failures(&printed).context("the tests failed")?;
-    eprintln!("Only statistical tests failed, so all tests run once more: {}", failed.join(", "));
-    run(&mut cargo())
+    eprintln!("Only statistical tests failed, so they run once more: {}", failed.join(", "));
+    run(&mut cargo(&failed))
 }
 
 /// The tests that failed, if every test binary finished and all of them are statistical.

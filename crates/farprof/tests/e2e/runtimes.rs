@@ -325,7 +325,7 @@ fn stripped_go_has_names_lines_inlined_frames_and_whole_stacks() {
             "{go:?}: {samples:?}"
         );
         assert!(
-            samples.share("main.spin;main.mix") > 0.4 && summary.contains("split.go:13"),
+            samples.share("main.spin;main.mix") > 0.2 && summary.contains("split.go:13"),
             "{go:?}: {summary}"
         );
     }

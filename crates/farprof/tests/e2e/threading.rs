@@ -219,7 +219,7 @@ fn the_summary_points_out_the_serial_phases_and_imbalance_of_an_openmp_program()
     // A busy machine might otherwise keep both threads on one CPU, where no split would save time.
     let arguments = ["threading", "--env", "OMP_PROC_BIND=spread", "--", &program];
     let summary = host.collect(&target, &arguments).success().stderr;
-    assert!(summary.contains("Imbalance solve._omp_fn.0"), "{summary}");
+    assert!(summary.contains("Imbalance solve"), "{summary}");
     let threading = &report(&host, "summary")["threading"];
     let mut serial = threading["serial-phases"].as_array().unwrap().iter();
     assert!(serial.len() > 0 && serial.all(|phase| phase["function"] == "burn"), "{threading}");

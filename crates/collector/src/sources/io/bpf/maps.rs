@@ -4,7 +4,7 @@ use std::io;
 
 use farprof_sys::bpf::{Map, MapKind};
 
-use crate::sources::io::calls::{CALL_NUMBERS, Call, Op, RING_OPCODES, ring_op};
+use super::super::calls::{CALL_NUMBERS, Call, Op, RING_OPCODES, ring_op};
 
 /// What the sums of calls are kept by.
 pub mod key {

@@ -5,9 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use farprof_sys::bpf::{Code, Helper, Value, Variable};
 
+use super::super::objects::Socket;
 use super::maps::name;
 use super::program::{Program, mix, scratch};
-use crate::sources::io::objects::Socket;
 
 /// Directories and mounts. A path that is deeper, or longer than its room, loses its start.
 const MAX_STEPS: i64 = 40;

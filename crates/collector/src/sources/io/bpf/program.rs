@@ -5,9 +5,9 @@ use std::io;
 use farprof_sys::bpf::{Btf, Code, Helper, Label, Map, MapKind, Value, Variable};
 use farprof_wire::io::LATENCIES;
 
+use super::super::rows::{COUNT, TIME};
 use super::maps::*;
 use crate::budget::overhead::Allowance;
-use crate::sources::io::rows::{COUNT, TIME};
 
 /// Where things lie in a program's scratch memory, in words. The stack is too small for them.
 pub mod scratch {

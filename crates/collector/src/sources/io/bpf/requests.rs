@@ -4,12 +4,12 @@ use std::io;
 
 use farprof_sys::bpf::{Code, Helper, Value, Variable};
 
+use super::super::calls::{CALL_NUMBERS, Op, RING_OPCODES};
+use super::super::rows::{BYTES, COUNT, TIME};
 use super::maps::*;
 use super::naming::Naming;
 use super::program::{Program, scratch};
 use super::system_calls::thread;
-use crate::sources::io::calls::{CALL_NUMBERS, Op, RING_OPCODES};
-use crate::sources::io::rows::{BYTES, COUNT, TIME};
 
 /// Where a request's entry has its start.
 const START: usize = key::WORDS;

@@ -8,12 +8,12 @@ use std::io;
 use farprof_sys::arch as places;
 use farprof_sys::bpf::{Code, Helper, Value, Variable};
 
+use super::super::calls::{Amount, CALL_NUMBERS, MAX_MESSAGES, MESSAGE_BYTES, MESSAGE_LENGTH_AT, Op};
+use super::super::rows::{BYTES, COUNT, STORAGE};
 use super::maps::*;
 use super::naming::Naming;
 use super::program::{Program, mix, scratch};
 use crate::arch;
-use crate::sources::io::calls::{Amount, CALL_NUMBERS, MAX_MESSAGES, MESSAGE_BYTES, MESSAGE_LENGTH_AT, Op};
-use crate::sources::io::rows::{BYTES, COUNT, STORAGE};
 
 /// A thread's state starts with the key of the call that it is in.
 pub mod thread {

@@ -3,8 +3,8 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use crate::sources::io::calls::Op;
-use crate::sources::io::rows::{STORAGE, Sums};
+use super::super::calls::Op;
+use super::super::rows::{STORAGE, Sums};
 
 #[derive(Default)]
 pub struct Account {

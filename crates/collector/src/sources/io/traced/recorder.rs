@@ -9,12 +9,12 @@ use farprof_sys::ptrace::RegisterSet;
 use farprof_unwind::{Arch, Registers};
 use rustc_hash::FxHashMap;
 
+use super::super::calls::{Amount, Call, MAX_MESSAGES, MESSAGE_BYTES, MESSAGE_LENGTH_AT, Op};
+use super::super::objects::{Descriptors, NO_OBJECT};
+use super::super::rows::{Kind, Rows, Stack, What, mark_incomplete};
 use super::account::Account;
 use super::rings::{Request, Rings};
 use crate::sink::Sink;
-use crate::sources::io::calls::{Amount, Call, MAX_MESSAGES, MESSAGE_BYTES, MESSAGE_LENGTH_AT, Op};
-use crate::sources::io::objects::{Descriptors, NO_OBJECT};
-use crate::sources::io::rows::{Kind, Rows, Stack, What, mark_incomplete};
 
 /// A system call that a thread is in.
 pub struct Entered {

@@ -10,7 +10,7 @@ use farprof_capture::Unwound;
 use farprof_sys::memory::read_process;
 use rustc_hash::FxHashMap;
 
-use crate::sources::io::calls::{Op, ring_op};
+use super::super::calls::{Op, ring_op};
 
 // Flags of `io_uring_setup`. A kernel thread polls the first kind of ring, and later kinds have other layouts.
 const SQPOLL: u32 = 1 << 1;
