@@ -22,6 +22,14 @@ mod report {
     pub const NAMES: [&str; 0] = [];
 }
 
+mod collect {
+    pub mod help {
+        pub fn has_knob(_: farprof_wire::Analysis, _: &str) -> bool {
+            true
+        }
+    }
+}
+
 mod terminal {
     pub fn say(_: &str) {}
 }
