@@ -23,3 +23,5 @@ async def install(prefix, specs, with_dependencies):
 
 prefix, *words = sys.argv[1:]
 asyncio.run(install(prefix, [word for word in words if word != "--no-deps"], "--no-deps" not in words))
+# Now and then the interpreter crashes as it shuts down, while rattler's threads still run.
+os._exit(0)
