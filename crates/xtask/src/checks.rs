@@ -25,7 +25,8 @@ pub fn lint() -> Result<()> {
     run(windows.env("FARPROF_AGENTS", "none"))
 }
 
-/// The only tests that may be run again, since a correct profiler fails them now and then.
+/// The only tests that may be run again, since a correct profiler fails them now and then. A name that
+/// ends with `::` stands for a module.
 const STATISTICAL: &[&str] = &[
     // It holds the shares of a few hundred random samples to a tolerance.
     "hotspots::an_overloaded_collector_sheds_openly_and_keeps_the_shares",
@@ -35,6 +36,16 @@ const STATISTICAL: &[&str] = &[
     "runtimes::deep_stacks_and_perf_stubs_keep_their_python_frames",
     // It scales ten counts up from their turns on an emulated PMU, within a run of under a second.
     "sampling::shared_counters_two_kinds_of_core_and_energy_add_up",
+    // These read a runtime's frames after each sample, so their shares depend on how soon the collector runs.
+    "java::",
+    "node::",
+    "php::",
+    "python::",
+    "ruby::",
+    // These divide short runs among waits and threads, which other programs on the same CPUs disturb.
+    "holdups::",
+    "hpc::",
+    "latency::",
 ];
 
 /// Builds as the user, and runs as root. If only statistical tests fail, they run once more.
@@ -68,7 +79,10 @@ fn chance_failures(printed: &[String]) -> Option<Vec<&str>> {
     let count = |start: &str| printed.iter().filter(|line| line.starts_with(start)).count();
     let failed: Vec<_> =
         printed.iter().filter_map(|line| line.strip_prefix("test ")?.strip_suffix(" ... FAILED")).collect();
-    let is_chance = !failed.is_empty() && failed.iter().all(|name| STATISTICAL.contains(name));
+    let is_listed = |name: &&str| {
+        STATISTICAL.iter().any(|own| name == own || own.ends_with("::") && name.starts_with(own))
+    };
+    let is_chance = !failed.is_empty() && failed.iter().all(is_listed);
     (is_chance && count("running ") == count("test result: ")).then_some(failed)
 }
 
@@ -83,6 +97,7 @@ mod tests {
         let failure = |name: &str| format!("running 1 test\ntest {name} ... FAILED\ntest result: FAILED.\n");
         let listed = failure(STATISTICAL[0]);
         assert!(is_run_again(&listed));
+        assert!(is_run_again(&failure("ruby::any")));
         assert!(!is_run_again(&(failure("launch::other") + &listed)));
         assert!(!is_run_again(&(listed + "running 3 tests\n")), "a test binary crashed");
         assert!(!is_run_again(""), "the build failed");

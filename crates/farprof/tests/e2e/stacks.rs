@@ -187,7 +187,8 @@ fn a_library_is_charged_to_its_caller_and_folded_code_has_all_its_names() {
 
     let (all, own) = (host.folded(&["-r", "run"]), host.folded(&["-r", "run", "--stack-mode", "own"]));
     assert_eq!(own.total(), all.total());
-    assert!(own.0.contains(&("callers;main;fill".to_owned(), all.weight("fill"))), "{own:?}");
+    assert_eq!(own.weight("callers;main;fill"), all.weight("fill"));
+    assert!(own.0.iter().all(|(stack, _)| !stack.contains("memset")), "{own:?}");
     let plus_one = host.folded(&["-r", "run", "--stack-mode", "own-plus-one"]);
     assert!(
         plus_one
