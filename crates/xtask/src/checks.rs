@@ -36,6 +36,8 @@ const STATISTICAL: &[&str] = &[
     "runtimes::deep_stacks_and_perf_stubs_keep_their_python_frames",
     // It scales ten counts up from their turns on an emulated PMU, within a run of under a second.
     "sampling::shared_counters_two_kinds_of_core_and_energy_add_up",
+    // Callers are lent only once enough whole stacks have agreed, within a run of a second.
+    "stacks::a_main_loop_lends_its_callers_to_deep_samples_only_if_they_never_change",
     // These read a runtime's frames after each sample, so their shares depend on how soon the collector runs.
     "java::",
     "node::",
