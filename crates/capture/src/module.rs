@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use farprof_elf::{Elf, ElfAddr, FileOffset, ProcessAddr};
-use farprof_unwind::{ElfTables, Rule};
+use farprof_unwind::{Binary, ElfTables, Rule};
 use farprof_wire::{Module, ModuleId, ModuleKind, ResultWriter};
 
 /// An executable mapping, as the kernel describes it.
@@ -121,7 +121,10 @@ impl LoadedModule {
     pub fn rule(&self, address: ElfAddr) -> Rule {
         let look_up = || self.tables().map_or(Rule::Missing, |tables| tables.rule(address));
         let rule = look_up();
-        if rule != Rule::Missing {
+        let is_followed = |tables: &ElfTables| {
+            tables.tables().arch.has_followed_rules() && tables.function_bounds(address).is_none()
+        };
+        if rule != Rule::Missing && !self.tables().is_some_and(is_followed) {
             return rule;
         }
         // Held throughout, so that another thread waits for the search and sees its result.

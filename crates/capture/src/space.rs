@@ -229,7 +229,7 @@ impl<'a> SpaceCode<'a> {
                     && !(index + 1 == frames.len() && end == End::Unmapped)
                     && !self.followed(at, Way::FromEntry).is_some_and(|followed| followed.is_outermost())
             });
-            if !is_sound && self.arch.can_be_followed() && self.rules.doubt(module, address).is_some() {
+            if !is_sound && self.rules.doubt(module, address).is_some() {
                 return Review::Doubted;
             }
         }

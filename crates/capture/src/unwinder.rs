@@ -168,9 +168,9 @@ impl Unwinder {
             };
             let has_link = registers.get(walker.arch.return_address()).is_some();
             let ([leaf], false) = (&cursors[first..], has_link) else { return end };
-            self.walker.past_lost_caller(leaf, code, memory).map_or(end, |outer| {
+            walker.past_lost_caller(leaf, code, memory).map_or(end, |outer| {
                 frames.push(self.unknown);
-                self.walker.resume(outer, code, memory, |frame, _| frames.push(frame))
+                walker.resume(outer, code, memory, |frame, _| frames.push(frame))
             })
         });
         stack_end(end)

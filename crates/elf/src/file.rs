@@ -26,6 +26,9 @@ pub enum Machine {
     Aarch64,
     /// 32-bit x86.
     X86,
+    /// 32-bit Arm.
+    Arm,
+    Riscv64,
     Other,
 }
 
@@ -33,6 +36,11 @@ impl Machine {
     /// Whether it is one of those whose runtimes' structures are known.
     pub fn is_64_bit(self) -> bool {
         matches!(self, Self::X86_64 | Self::Aarch64)
+    }
+
+    /// Where the code is that a function's symbol or pointer means. On Arm, the lowest bit marks Thumb code.
+    pub fn code_address(self, pointer: u64) -> u64 {
+        if self == Self::Arm { pointer & !1 } else { pointer }
     }
 }
 
@@ -56,12 +64,15 @@ pub struct Elf {
     pub machine: Machine,
     /// The instruction set of its code, as `uname -m` would name it.
     pub architecture: &'static str,
+    /// Without the bit that marks Thumb code.
     pub entry: ElfAddr,
     /// Empty when there is none.
     pub build_id: Vec<u8>,
     pub segments: Vec<Segment>,
     /// From `PT_GNU_EH_FRAME`.
     pub eh_frame_hdr: Option<ElfAddr>,
+    /// The address and size from `PT_ARM_EXIDX`.
+    pub exidx: Option<(ElfAddr, u64)>,
 }
 
 impl Elf {
@@ -86,7 +97,7 @@ impl Elf {
         let data = bytes.get();
         let header = Header::parse(data)?;
         let endian = header.endian()?;
-        let (mut segments, mut eh_frame_hdr, mut build_id) = (Vec::new(), None, None);
+        let (mut segments, mut eh_frame_hdr, mut exidx, mut build_id) = (Vec::new(), None, None, None);
         for program in header.program_headers(endian, data)? {
             let address = ElfAddr(program.p_vaddr(endian).into());
             match program.p_type(endian) {
@@ -97,6 +108,9 @@ impl Elf {
                     executable: program.p_flags(endian).contains(elf::PF_X),
                 }),
                 elf::PT_GNU_EH_FRAME => eh_frame_hdr = Some(address),
+                elf::PT_ARM_EXIDX if header.e_machine(endian) == elf::EM_ARM => {
+                    exidx = Some((address, program.p_filesz(endian).into()))
+                }
                 _ => {}
             }
             if let Ok(Some(mut notes)) = program.notes(endian, data) {
@@ -114,17 +128,20 @@ impl Elf {
             elf::EM_X86_64 if header.is_type_64() => Machine::X86_64,
             elf::EM_AARCH64 if header.is_type_64() => Machine::Aarch64,
             elf::EM_386 => Machine::X86,
+            elf::EM_ARM if header.is_little_endian() => Machine::Arm,
+            elf::EM_RISCV if header.is_type_64() => Machine::Riscv64,
             _ => Machine::Other,
         };
         let architecture = match header.e_machine(endian) {
             elf::EM_X86_64 => "x86_64",
             elf::EM_386 => "i686",
             elf::EM_AARCH64 => "aarch64",
-            elf::EM_ARM => "arm",
+            elf::EM_ARM if machine == Machine::Arm => "arm",
+            elf::EM_RISCV if machine == Machine::Riscv64 => "riscv64",
             _ => "unknown",
         };
-        let entry = ElfAddr(header.e_entry(endian).into());
-        Ok(Self { bytes, machine, architecture, entry, build_id, segments, eh_frame_hdr })
+        let entry = ElfAddr(machine.code_address(header.e_entry(endian).into()));
+        Ok(Self { bytes, machine, architecture, entry, build_id, segments, eh_frame_hdr, exidx })
     }
 
     pub fn bytes(&self) -> &[u8] {

@@ -174,7 +174,7 @@ impl<'a> GoFunction<'a> {
         let next = || self.table.function(self.range.end)?.name();
         let is_affected = match self.table.elf.machine {
             Machine::X86_64 => true,
-            Machine::Aarch64 | Machine::X86 | Machine::Other => false,
+            Machine::Aarch64 | Machine::X86 | Machine::Arm | Machine::Riscv64 | Machine::Other => false,
         };
         is_affected
             && address.wrapping_add(1) == self.range.end
@@ -209,7 +209,7 @@ impl<'a> GoFunction<'a> {
         let unit = match self.table.elf.machine {
             Machine::X86_64 => 1,
             Machine::Aarch64 => 4,
-            Machine::X86 | Machine::Other => return None,
+            Machine::X86 | Machine::Arm | Machine::Riscv64 | Machine::Other => return None,
         };
         let (mut value, mut end) = (-1i32, self.range.start);
         Some(std::iter::from_fn(move || {

@@ -90,7 +90,7 @@ pub fn cold_part(tables: &ElfTables, hot: &Range<u64>) -> Option<Range<u64>> {
     let elf = tables.elf();
     let code = match elf.machine {
         Machine::X86_64 => elf.bytes_from(ElfAddr(hot.start))?,
-        Machine::Aarch64 | Machine::X86 | Machine::Other => return None,
+        Machine::Aarch64 | Machine::X86 | Machine::Arm | Machine::Riscv64 | Machine::Other => return None,
     };
     let mut branches = FxHashMap::<Range<u64>, u32>::default();
     for (end, bytes) in (hot.start + 6..=hot.end).zip(code.windows(6)) {

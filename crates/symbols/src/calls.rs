@@ -2,6 +2,8 @@
 //! x86-64 it tries every byte, and callers keep only what lands on a function or a GOT slot.
 
 use farprof_elf::Machine;
+use farprof_unwind::sweep::direct_targets;
+use farprof_unwind::{Arch, Placed};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Target {
@@ -21,6 +23,12 @@ pub fn targets(machine: Machine, start: u64, code: &[u8]) -> Vec<Target> {
         Machine::Aarch64 => {
             (0..code.len()).step_by(4).filter_map(|offset| arm(at(offset), &code[offset..])).collect()
         }
+        Machine::Arm | Machine::Riscv64 => match Arch::of(machine).filter(|arch| arch.has_followed_rules()) {
+            Some(arch) => {
+                direct_targets(arch, Placed { address: start, bytes: code }, true).map(Target::Code).collect()
+            }
+            None => Vec::new(),
+        },
         Machine::Other => Vec::new(),
     }
 }

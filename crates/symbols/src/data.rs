@@ -33,6 +33,7 @@ impl Variables {
     pub fn used_by(&self, elf: &Elf, start: u64, code: &[u8]) -> Vec<Symbol> {
         let addresses = match elf.machine {
             Machine::Aarch64 => aarch64(start, code),
+            Machine::Arm | Machine::Riscv64 => Vec::new(),
             _ => x86(start, code, self.is_fixed),
         };
         let Ok(file) = elf.object() else { return Vec::new() };

@@ -101,7 +101,7 @@ impl SymbolTable {
                 continue;
             }
             let base = if is_relocatable { section_address(index) } else { 0 };
-            let start = base.wrapping_add(symbol.st_value(endian).into());
+            let start = base.wrapping_add(elf.machine.code_address(symbol.st_value(endian).into()));
             let flags = match (symbol.is_local(), kind) {
                 (true, elf::STT_NOTYPE) => LOCAL | BARE,
                 (true, _) => LOCAL,

@@ -9,6 +9,7 @@ use gimli::{BaseAddresses, UnwindSection};
 
 use crate::arch::Call;
 use crate::follow::{self, Functions};
+use crate::link::Position;
 use crate::tables::{Bytes, each_function};
 use crate::{Arch, Binary, Followed, IndexEntry, Placed, Rule, Tables, Way};
 
@@ -86,7 +87,7 @@ impl ElfTables {
 
     /// What the instruction that ends at `end` calls, if that is a fixed address.
     pub fn direct_callee(&self, end: ElfAddr) -> Option<ElfAddr> {
-        let Call::Direct(distance) = self.arch.call_before(self.code_before(end)?)? else { return None };
+        let Call::Direct(distance) = self.arch.call_before(self, end.0)? else { return None };
         Some(ElfAddr(end.0.wrapping_add_signed(distance)))
     }
 
@@ -124,6 +125,22 @@ impl ElfTables {
         // Go's own table is right, but for the functions that switch stacks. No rule fits those.
         if self.go.as_ref().is_some_and(|go| go.function(address.0).is_some()) {
             return None;
+        }
+        if self.arch.has_link_decoder() {
+            let position = Position::new(self, pc.0, is_return_address)?;
+            let from =
+                |bounds: Option<Range<ElfAddr>>, is_known| position.after_entry(bounds?.start.0, is_known);
+            let (from_likely, usual) = (|| from(self.likely_bounds(address), false), || position.follow(way));
+            return match way {
+                Way::ToReturn => usual(),
+                // A leaf may have no prologue, and the one before it is another function's.
+                Way::FromEntry => {
+                    from(self.function_bounds(address), true).or_else(|| match is_return_address {
+                        true => usual().or_else(from_likely),
+                        false => from_likely().or_else(usual),
+                    })
+                }
+            };
         }
         match way {
             Way::ToReturn => follow::to_return(self, pc.0, is_return_address),
@@ -209,5 +226,17 @@ impl Binary for ElfTables {
 
     fn entry(&self) -> u64 {
         self.elf.entry.0
+    }
+
+    fn exidx(&self) -> Placed<'_> {
+        let (address, size) = self.elf.exidx.unwrap_or_default();
+        Placed {
+            address: address.0,
+            bytes: self
+                .elf
+                .bytes_from(address)
+                .and_then(|bytes| bytes.get(..size as usize))
+                .unwrap_or_default(),
+        }
     }
 }

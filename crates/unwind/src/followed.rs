@@ -43,13 +43,40 @@ impl Place {
         *self.offsets.get_mut(usize::from(self.loads))? = offset;
         Some(self)
     }
+
+    pub fn plus(mut self, amount: i32) -> Self {
+        let last = &mut self.offsets[usize::from(self.loads)];
+        *last = last.wrapping_add(amount);
+        self
+    }
+
+    /// How much greater it is than `other`, if that is known.
+    pub fn above(self, other: Self) -> Option<i32> {
+        let last = usize::from(self.loads);
+        let difference = self.offsets[last].wrapping_sub(other.offsets[last]);
+        (other.plus(difference) == self).then_some(difference)
+    }
+
+    /// The address of the word that it is, if it is one.
+    pub fn source(self) -> Option<Self> {
+        let loads = self.loads.checked_sub(1)?;
+        (self.offsets[usize::from(self.loads)] == 0).then_some(Self { loads, ..self })
+    }
+
+    /// The register that it is, if it is one.
+    pub fn register(self) -> Option<u16> {
+        (self == Self::at(self.register, 0)).then_some(self.register)
+    }
 }
 
 /// What the instructions say of the frame at one address.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Followed {
+    /// Where the call pushed its return address. Where it pushes none, the caller's stack pointer.
     pub(crate) return_slot: Place,
-    /// The caller's registers, by their DWARF numbers.
+    /// The return address itself, where the call pushes none.
+    link: Option<Place>,
+    /// The caller's registers, by their DWARF numbers. With a `link`, those that calls preserve, in order.
     pub(crate) registers: [Option<Place>; 16],
     /// How much higher the return address may lie, since the stack pointer was rounded down.
     pub(crate) slack: u32,
@@ -60,9 +87,41 @@ pub struct Followed {
 }
 
 impl Followed {
-    #[cfg(feature = "elf")]
     pub(crate) fn new(return_slot: Place, is_sure: bool) -> Self {
-        Self { return_slot, registers: [None; 16], slack: 0, is_sure, is_outermost: false }
+        Self { return_slot, link: None, registers: [None; 16], slack: 0, is_sure, is_outermost: false }
+    }
+
+    pub(crate) fn linked(
+        arch: Arch,
+        sp: Place,
+        link: Place,
+        is_sure: bool,
+        place_of: impl Fn(u16) -> Option<Place>,
+    ) -> Self {
+        let mut followed = Self { link: Some(link), ..Self::new(sp, is_sure) };
+        for (place, register) in followed.registers.iter_mut().zip(arch.callee_saved()) {
+            *place = place_of(register);
+        }
+        followed
+    }
+
+    /// The same as a [`Rule::Simple`], if it has a link register and needs no more.
+    pub(crate) fn rule(&self, arch: Arch) -> Option<Rule> {
+        let (top, fp) = (self.return_slot, arch.frame_pointer());
+        let slot = |place: Place, register: u16| match place.source() {
+            Some(slot) => slot.above(top).filter(|slot| *slot < 0),
+            None => (place.register() == Some(register)).then_some(0),
+        };
+        let from_sp = top.above(Place::at(arch.stack_pointer(), 0));
+        Some(Rule::Simple {
+            from_frame_pointer: from_sp.is_none(),
+            cfa_offset: from_sp.or(top.above(Place::at(fp, 0)))?,
+            return_slot: slot(self.link?, arch.return_address())?,
+            frame_pointer_slot: slot(
+                self.registers[arch.callee_saved().position(|other| other == fp)?]?,
+                fp,
+            )?,
+        })
     }
 
     pub fn is_outermost(&self) -> bool {
@@ -71,6 +130,17 @@ impl Followed {
 
     /// Whether the instructions surely say the same as a table's `rule`. `None` if they are not sure.
     pub fn confirms(&self, arch: Arch, rule: Rule) -> Option<bool> {
+        if arch.has_link_decoder() {
+            let (Rule::Simple { from_frame_pointer, cfa_offset, .. }, Some(own)) = (rule, self.rule(arch))
+            else {
+                return None;
+            };
+            // A table may name a slot as soon as it is stored and long after it is loaded, so only the size must agree.
+            let Rule::Simple { from_frame_pointer: own_base, cfa_offset: own_offset, .. } = own else {
+                return None;
+            };
+            return (self.is_sure && own_base == from_frame_pointer).then_some(own_offset == cfa_offset);
+        }
         let Rule::Simple { from_frame_pointer, cfa_offset, return_slot, frame_pointer_slot } = rule else {
             return self.is_sure.then_some(false);
         };
@@ -89,6 +159,7 @@ impl Followed {
 /// A frame that is being left.
 pub(crate) struct Frame<'a, C, M> {
     pub arch: Arch,
+    pub code_mask: u64,
     pub at: &'a Cursor,
     pub registers: &'a Registers,
     pub code: &'a mut C,
@@ -158,7 +229,12 @@ impl<C: Code, M: Memory> Frame<'_, C, M> {
         if followed.slack > 0 {
             slot = self.find_slot(slot, followed.slack.min(MAX_SLACK).into())?;
         }
-        let (pc, found) = (self.word(slot)?, self.evidence_at(slot)?);
+        let link = followed.link.filter(|_| self.arch.has_link_decoder());
+        let pc = match link {
+            Some(link) => self.value(link, None)? & self.code_mask,
+            None => self.word(slot)?,
+        };
+        let found = evidence(self.arch, self.at, pc, self.code);
         let is_sound = match followed.is_sure {
             true => {
                 found > Evidence::NotACall || pc == 0 || crate::start_up::is_planted(self.arch, pc, self.code)
@@ -169,10 +245,17 @@ impl<C: Code, M: Memory> Frame<'_, C, M> {
             return Err(End::BadUnwindInfo);
         }
         let mut caller = Registers::default();
-        for (number, place) in (0..).zip(followed.registers) {
+        let mut numbers = 0xffff_u64;
+        if link.is_some() {
+            // Assembly keeps its return address in a scratch register, across calls to its own helpers.
+            caller = self.registers.keeping(!(1 << self.arch.return_address()));
+            numbers = self.arch.abi().callee_saved;
+        }
+        for (number, place) in (0..32).filter(|number| numbers >> number & 1 == 1).zip(followed.registers) {
             caller.set(number, place.and_then(|place| self.value(place, Some(slot)).ok()));
         }
-        caller.set(self.arch.stack_pointer(), Some(slot.wrapping_add(self.arch.word_bytes())));
+        let sp = slot.wrapping_add_signed(self.arch.return_address_bytes().into());
+        caller.set(self.arch.stack_pointer(), Some(sp));
         caller.set(self.arch.program_counter(), Some(pc));
         Ok(caller)
     }

@@ -5,7 +5,7 @@
 //! some outer function's frame, and the top of the stack may hold a stale return address. So
 //! each candidate is checked against the call instruction that it claims to return to.
 
-use crate::arch::{Call, Shape};
+use crate::arch::{Call, Shape, arm};
 use crate::{Arch, Binary, Code, Cursor, End, Memory, Rule, Walker};
 
 /// No function is taken to be longer than this.
@@ -33,11 +33,23 @@ pub(crate) fn step(
     let (arch, word) = (walker.arch, walker.arch.word_bytes());
     let caller =
         |pc: u64, sp, fp| Cursor { pc: pc & walker.code_mask, sp, fp, sp_is_exact: true, interrupted: false };
+    if arch.has_followed_rules() {
+        // A file's instructions have said all that can be known. Arm's frame records have no one layout.
+        if code.binary(at.address()).is_some() {
+            return Err(End::NoUnwindInfo);
+        } else if arch == Arch::Arm {
+            let leaf = link.filter(|_| arm::LEAF_HELPERS.contains(&at.pc));
+            return leaf.map(|link| caller(link, at.sp, at.fp)).ok_or(End::NoUnwindInfo);
+        }
+    }
     let mut judge = |candidate: Option<Cursor>| {
         candidate.map_or(Evidence::NotACall, |candidate| evidence(arch, at, candidate.pc, code))
     };
 
-    let record = at.fp.filter(|fp| *fp >= at.sp && fp.is_multiple_of(word));
+    // RISC-V's frame pointer points just past its record.
+    let below = if arch.has_followed_rules() { 2 * word } else { 0 };
+    let record =
+        at.fp.and_then(|fp| fp.checked_sub(below)).filter(|fp| *fp >= at.sp && fp.is_multiple_of(word));
     let framed = record.and_then(|fp| {
         let sp = fp.checked_add(2 * word)?;
         Some(Cursor {
@@ -114,10 +126,7 @@ pub(crate) fn evidence(arch: Arch, at: &Cursor, return_address: u64, code: &mut 
         return if code.locate(call).is_some() { Evidence::Possible } else { Evidence::NotACall };
     };
     let after = address.wrapping_add(1);
-    let Some(before) = binary.bytes_from(after.wrapping_sub(8)).and_then(<[u8]>::first_chunk) else {
-        return Evidence::NotACall;
-    };
-    let distance = match arch.call_before(before) {
+    let distance = match arch.call_before(binary, after) {
         None => return Evidence::NotACall,
         Some(Call::Indirect) => return Evidence::Possible,
         Some(Call::Direct(distance)) => distance,

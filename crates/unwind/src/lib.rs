@@ -14,6 +14,7 @@ mod follow;
 mod followed;
 mod general;
 mod guess;
+mod link;
 mod prologue;
 mod registers;
 mod rule;
@@ -26,6 +27,8 @@ pub use arch::{Arch, X86Encoding};
 #[cfg(feature = "elf")]
 pub use elf_tables::ElfTables;
 pub use followed::{Followed, Way};
+#[cfg(feature = "elf")]
+pub use link::{decode as linked, sweep};
 pub use registers::Registers;
 pub use rule::Rule;
 pub use saved::SavedRegisters;

@@ -8,7 +8,7 @@ use gimli::{Register, RegisterRule};
 
 use crate::arch::Call;
 use crate::guess::{Evidence, evidence};
-use crate::{Binary, Code, Cursor, Memory, Rule, Walker};
+use crate::{Binary, Code, Cursor, Memory, Rule, Walker, link};
 
 /// Arguments that are pushed for a call, or a realignment, may add this much.
 const MAX_EXTRA_BYTES: u64 = 64;
@@ -25,8 +25,8 @@ fn function_at(binary: &dyn Binary, address: u64) -> Option<(&[u8], u64)> {
 }
 
 impl Walker {
-    /// On aarch64 a leaf keeps its return address in a register, so without that its caller is
-    /// lost. This gives the caller's caller, from the frame record that the lost one made.
+    /// A leaf keeps its return address in the link register, so without that its caller is
+    /// lost. This gives the caller's caller, from the frame that the lost one made.
     pub fn past_lost_caller(
         &self,
         leaf: &Cursor,
@@ -39,6 +39,9 @@ impl Walker {
             return None;
         };
         let sp = leaf.sp.checked_add_signed(cfa_offset.into())?;
+        if self.arch.has_followed_rules() {
+            return self.past_frame_of_known_size(sp, code, memory);
+        }
         // The frame, and how far up its callee keeps its record, if the call names that callee.
         let mut record_at = |distance: u64| {
             let record = sp.checked_add(distance)?;
@@ -46,11 +49,10 @@ impl Walker {
             let (fp, pc) =
                 (memory.word(record).filter(|fp| *fp >= above)?, memory.word(record + 8)? & self.code_mask);
             let (binary, after) = code.binary(pc)?;
-            let callee =
-                match self.arch.call_before(binary.bytes_from(after.checked_sub(8)?)?.first_chunk()?)? {
-                    Call::Direct(jump) => function_at(binary, after.wrapping_add_signed(jump)),
-                    Call::Indirect => None,
-                };
+            let callee = match self.arch.call_before(binary, after)? {
+                Call::Direct(jump) => function_at(binary, after.wrapping_add_signed(jump)),
+                Call::Indirect => None,
+            };
             let caller = Cursor { pc, sp: above, fp: Some(fp), sp_is_exact: false, interrupted: false };
             Some((caller, callee.and_then(|(body, _)| self.arch.below_record(body))))
         };
@@ -59,6 +61,33 @@ impl Walker {
             distances.find_map(|distance| record_at(distance).filter(|found| found.1 == Some(distance)));
         // A C library's function is called through a stub, and GCC puts its record at the bottom.
         proven.or_else(|| record_at(0).filter(|found| found.1.is_none())).map(|found| found.0)
+    }
+
+    /// Finds a return address whose callee, with its frame starting at `sp`, would have saved it in that very slot.
+    fn past_frame_of_known_size(
+        &self,
+        sp: u64,
+        code: &mut impl Code,
+        memory: &mut impl Memory,
+    ) -> Option<Cursor> {
+        (0..MAX_LOST_FRAME).step_by(self.arch.word_bytes() as usize).find_map(|distance| {
+            let pc = self.arch.word(memory, sp.checked_add(distance)?)? & self.code_mask;
+            let (binary, after) = code.binary(pc)?;
+            let callee = link::call_before(binary, self.arch, after)?.1?;
+            let rule = link::frame_in_calls(binary, self.arch, callee)?.rule(self.arch)?;
+            let Rule::Simple { from_frame_pointer: false, cfa_offset, return_slot: slot @ ..0, .. } = rule
+            else {
+                return None;
+            };
+            let sp = sp.checked_add_signed(cfa_offset.into())?;
+            (i64::from(cfa_offset) + i64::from(slot) == distance as i64).then_some(Cursor {
+                pc,
+                sp,
+                fp: None,
+                sp_is_exact: true,
+                interrupted: false,
+            })
+        })
     }
 }
 

@@ -3,7 +3,7 @@
 use gimli::{CfaRule, Register, RegisterRule};
 
 use crate::tables::Row;
-use crate::{Arch, Binary, start_up};
+use crate::{Arch, Binary, link, start_up};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Rule {
@@ -23,11 +23,23 @@ pub enum Rule {
 }
 
 impl Rule {
+    /// `address` is as [`crate::Cursor::address`] gives it.
     pub fn at(binary: &dyn Binary, address: u64) -> Self {
+        match Self::listed(binary, address) {
+            rule if rule != Self::SignalReturn && binary.tables().arch.has_followed_rules() => {
+                link::rule(binary, address, rule)
+            }
+            rule => rule,
+        }
+    }
+
+    fn listed(binary: &dyn Binary, address: u64) -> Self {
         let tables = binary.tables();
         let function = tables.function(address);
         // Checked only here, since reading code costs a page fault.
-        if function.as_ref().is_none_or(|function| function.is_signal_trampoline()) {
+        if tables.arch.has_followed_rules()
+            || function.as_ref().is_none_or(|function| function.is_signal_trampoline())
+        {
             let is_trampoline = |at| {
                 binary.bytes_from(at).is_some_and(|code| {
                     tables.arch.abi().signal_returns.iter().any(|known| code.starts_with(known.0))
@@ -43,7 +55,7 @@ impl Rule {
                 .with_row(address, |row| Self::of_row(tables.arch, row, function.return_address_column()))
                 .flatten()
                 .unwrap_or(Self::General),
-            None if start_up::is_root(binary, address) => Self::Root,
+            None if !tables.arch.has_followed_rules() && start_up::is_root(binary, address) => Self::Root,
             None => Self::Missing,
         }
     }
@@ -51,7 +63,7 @@ impl Rule {
     /// The rule of a plain row, with the addresses that the row covers.
     #[cfg(feature = "elf")]
     pub(crate) fn with_extent(binary: &dyn Binary, address: u64) -> Option<(Self, core::ops::Range<u64>)> {
-        let tables = binary.tables();
+        let tables = Some(binary.tables()).filter(|tables| !tables.arch.has_followed_rules())?;
         let function = tables.function(address).filter(|function| !function.is_signal_trampoline())?;
         function.with_row(address, |row| {
             let rule = Self::of_row(tables.arch, row, function.return_address_column())?;

@@ -1,7 +1,7 @@
 //! The code that starts a process, a thread or a fiber, where it has no tables: the loader's, and all of musl's.
 
 use crate::guess::{Evidence, evidence};
-use crate::{Arch, Binary, Code, Cursor, Memory, Rule};
+use crate::{Arch, Binary, Code, Cursor, Memory, Rule, link};
 
 /// How far past a file's entry point its start-up code reaches.
 const START_UP_BYTES: u64 = 96;
@@ -19,7 +19,9 @@ pub(crate) fn is_root(binary: &dyn Binary, address: u64) -> bool {
             .bytes_from(address.wrapping_sub(call.len() as u64 - 1))
             .is_some_and(|code| code.starts_with(call))
     };
-    starts_process || tables.arch.abi().musl_thread_call.is_some_and(ends_here)
+    starts_process
+        || tables.arch.abi().musl_thread_call.is_some_and(ends_here)
+        || tables.arch.has_link_decoder() && link::is_root(binary, address)
 }
 
 /// Whether `return_address` is in a file's code, but follows no call. Whoever makes a fiber's stack plants
@@ -28,9 +30,11 @@ pub fn is_planted(arch: Arch, return_address: u64, code: &mut impl Code) -> bool
     /// The kernel plants one too, of code that loads the number of one of x86's `sigreturn` calls.
     const SIGNAL_RETURNS: [[u8; 4]; 3] = [[15, 0, 0, 0], [119, 0, 0, 0], [173, 0, 0, 0]];
     let Some((binary, address)) = code.binary(return_address) else { return false };
-    let around = binary.bytes_from(address.wrapping_sub(8)).and_then(<[u8]>::split_first_chunk);
-    around.is_some_and(|(before, here)| {
-        arch.call_before(before).is_none()
+    let around = binary.bytes_from(address.wrapping_sub(8)).and_then(|bytes| bytes.get(8..));
+    around.is_some_and(|here| {
+        arch.call_before(binary, address).is_none()
+            // There, constants share a segment with the code.
+            && (!arch.has_followed_rules() || link::is_fiber_exit(binary, arch, address))
             && !here.windows(4).take(4).any(|number| SIGNAL_RETURNS.iter().any(|known| known == number))
     })
 }

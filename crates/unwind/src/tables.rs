@@ -27,6 +27,10 @@ pub trait Binary {
     /// The bytes from `address` to the end of its segment.
     fn bytes_from(&self, address: u64) -> Option<&[u8]>;
     fn entry(&self) -> u64;
+    /// All of `.ARM.exidx`, and no more.
+    fn exidx(&self) -> Placed<'_> {
+        Placed::default()
+    }
 }
 
 /// A section's bytes and its address.
@@ -37,6 +41,12 @@ pub struct Placed<'a> {
 }
 
 impl<'a> Placed<'a> {
+    /// Empty if `address` is outside.
+    pub fn bytes_from(self, address: u64) -> &'a [u8] {
+        let offset = usize::try_from(address.wrapping_sub(self.address)).ok();
+        offset.and_then(|offset| self.bytes.get(offset..)).unwrap_or_default()
+    }
+
     /// Reads `.eh_frame_hdr` in the layout that every linker writes. Gives `.eh_frame`'s address,
     /// and the sorted pairs of function and entry, both relative to the header.
     pub fn search_table(self) -> Option<(u64, &'a [[u8; 8]])> {

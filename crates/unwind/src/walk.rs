@@ -4,7 +4,9 @@
 //! by walking again with whole rows.
 
 use crate::guess::{Evidence, evidence};
-use crate::{Arch, Binary, Followed, Registers, Rule, Way, followed, general, guess, prologue, start_up};
+use crate::{
+    Arch, Binary, Followed, Registers, Rule, Way, followed, general, guess, link, prologue, start_up,
+};
 
 const BOTH_WAYS: [Way; 2] = [Way::ToReturn, Way::FromEntry];
 
@@ -16,9 +18,14 @@ pub trait Code {
     fn locate(&mut self, address: u64) -> Option<(Self::Place, Rule)>;
     /// The binary mapped at `address`, and the address within it.
     fn binary(&mut self, address: u64) -> Option<(&dyn Binary, u64)>;
-    /// What the instructions say of a frame, for those who can work that out and cache it.
-    fn followed(&mut self, _at: &Cursor, _way: Way) -> Option<Followed> {
-        None
+    /// What the instructions say of a frame. Those who have a heap can work that out for x86 too, and cache it.
+    fn followed(&mut self, at: &Cursor, way: Way) -> Option<Followed> {
+        if !link::HAS_ARM && !link::HAS_RISCV64 {
+            return None;
+        }
+        let (binary, address) = self.binary(at.address())?;
+        link::Position::new(binary, address.wrapping_add((!at.interrupted).into()), !at.interrupted)?
+            .follow(way)
     }
 }
 
@@ -160,6 +167,14 @@ impl Walker {
                 && is_checked
                 && !at.interrupted
                 && start_up::is_planted(self.arch, at.pc, code);
+            // Most rules there come from instructions, and a wrong one must show no caller.
+            if self.arch.has_followed_rules()
+                && rule == Rule::Missing
+                && !(is_planted || at.interrupted)
+                && evidence(self.arch, &{ at }, at.pc, code) == Evidence::NotACall
+            {
+                return End::BadUnwindInfo;
+            }
             if rule == Rule::SignalReturn || is_planted {
                 // Nothing called this code: its "return address" is its first instruction.
                 place = code.locate(at.pc).map_or(place, |(place, _)| place);
@@ -170,6 +185,11 @@ impl Walker {
             let was_guessed = core::mem::take(&mut guessed);
             // The rare steps get a copy of `at`, so that it can stay in registers.
             let caller = match rule {
+                Rule::Simple { from_frame_pointer: true, .. }
+                    if at.fp.is_none() && self.arch.has_followed_rules() =>
+                {
+                    self.followed_step(&[Way::FromEntry], &{ at }, depth, &mut checkpoint, code, memory)
+                }
                 Rule::Simple { from_frame_pointer: true, .. } if at.fp.is_none() && at.sp_is_exact => {
                     let fp = prologue::frame_pointer(self, &{ at }, code, memory);
                     self.simple_step(rule, &Cursor { fp, ..at }, link, memory)
@@ -192,7 +212,9 @@ impl Walker {
                             guessed = true;
                             // Where the instructions are sure, a frame pointer that they do not use is another frame's.
                             let guess = match end {
-                                End::NoUnwindInfo => guess::step(self, &{ at }, link, code, memory),
+                                _ if end == End::NoUnwindInfo || !at.sp_is_exact => {
+                                    guess::step(self, &{ at }, link, code, memory)
+                                }
                                 _ => Err(End::NoUnwindInfo),
                             };
                             guess.or_else(|end| {
@@ -291,8 +313,9 @@ impl Walker {
         code: &mut impl Code,
         memory: &mut impl Memory,
     ) -> Result<Checkpoint, End> {
+        let Self { arch, code_mask, .. } = *self;
         let mut frame =
-            followed::Frame { arch: self.arch, at: &from.at, registers: &from.registers, code, memory };
+            followed::Frame { arch, code_mask, at: &from.at, registers: &from.registers, code, memory };
         let registers = frame.caller(ways)?;
         let at = Cursor::of(self.arch, &registers, false).ok_or(End::BadUnwindInfo)?;
         Ok(Checkpoint { at, registers, depth: from.depth + 1 })
@@ -333,6 +356,15 @@ impl Walker {
                 Rule::Doubtful => self
                     .follow_from(&BOTH_WAYS, &again, code, memory)
                     .or_else(|_| self.row_step(&again, code, memory)),
+                // The rule came from the instructions if there is no table, and may have in the innermost frame.
+                Rule::Simple { .. } if self.arch.has_followed_rules() => match again.at.interrupted {
+                    true => self
+                        .follow_from(&BOTH_WAYS, &again, code, memory)
+                        .or_else(|_| self.row_step(&again, code, memory)),
+                    false => self
+                        .row_step(&again, code, memory)
+                        .or_else(|_| self.follow_from(&BOTH_WAYS, &again, code, memory)),
+                },
                 _ => self.row_step(&again, code, memory),
             }
             .map_err(|end| if end == End::OutOfStack { end } else { End::BadUnwindInfo })?;

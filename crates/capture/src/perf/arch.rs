@@ -13,6 +13,8 @@ pub fn register_mask(arch: Arch) -> u64 {
         Arch::X86_64 => 0xff_01ff,
         Arch::X86 => 0x1ff,
         Arch::Aarch64 => (1 << 33) - 1,
+        Arch::Arm => 0xffff,
+        Arch::Riscv64 => 0xffff_ffff,
     }
 }
 
@@ -22,6 +24,8 @@ pub fn dwarf_number(arch: Arch, index: u16) -> u16 {
     match arch {
         Arch::X86_64 => X86_64_NUMBERS.get(usize::from(index)).copied().unwrap_or(NONE),
         Arch::X86 => [0, 3, 1, 2, 6, 7, 5, 4, 8].get(usize::from(index)).copied().unwrap_or(NONE),
-        Arch::Aarch64 => index,
+        // The program counter is where x0 would be.
+        Arch::Riscv64 if index == 0 => arch.program_counter(),
+        Arch::Aarch64 | Arch::Arm | Arch::Riscv64 => index,
     }
 }

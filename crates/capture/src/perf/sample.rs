@@ -135,7 +135,7 @@ impl<'a> PerfSample<'a> {
             (Some(0), _) if user.is_empty() => UserStack::None,
             (Some(abi @ 1..), Some(arch)) if !has_user_chain || self.stack.is_some() => {
                 self.read_registers(arch, registers);
-                if abi == ABI_64 || arch.narrow().is_some() {
+                if abi == ABI_64 || arch.narrow().is_some() || arch.word_bytes() == 4 {
                     UserStack::Copied { registers, bytes: self.stack.unwrap_or_default() }
                 } else {
                     user.clear();

@@ -16,6 +16,8 @@ fn names(arch: Arch) -> &'static [&'static str] {
         Arch::X86_64 => &["x86_64"],
         Arch::X86 => &[],
         Arch::Aarch64 => &["aarch64", "arm64"],
+        Arch::Arm => &["arm", "armv6l", "armv7l", "armv8l"],
+        Arch::Riscv64 => &["riscv64", "riscv"],
     }
 }
 
@@ -35,6 +37,7 @@ pub fn walker(arch: Option<Arch>, mapping_starts: impl Iterator<Item = u64>) -> 
     match arch {
         // With no architecture no sample's registers are read, so the walker is never used.
         Some(Arch::X86_64 | Arch::X86) | None => Walker::new(Arch::X86_64, MAX_STACK_FRAMES),
+        Some(arch @ (Arch::Arm | Arch::Riscv64)) => Walker::new(arch, MAX_STACK_FRAMES),
         Some(Arch::Aarch64) => {
             let usual = Walker::new(Arch::Aarch64, MAX_STACK_FRAMES);
             Walker { code_mask: aarch64_code_mask(mapping_starts).unwrap_or(usual.code_mask), ..usual }

@@ -32,7 +32,7 @@ impl Encoder {
         match machine {
             Machine::X86_64 => Some(&x86::ENCODER),
             Machine::Aarch64 => Some(&aarch64::ENCODER),
-            Machine::X86 | Machine::Other => None,
+            Machine::X86 | Machine::Arm | Machine::Riscv64 | Machine::Other => None,
         }
     }
 }
@@ -43,6 +43,6 @@ pub fn decode(machine: Machine, code: &[u8], address: u64) -> Option<Instruction
     match machine {
         Machine::X86_64 => x86::decode(code, address),
         Machine::Aarch64 => Some(aarch64::decode(u32::from_le_bytes(*code.first_chunk()?), address)),
-        Machine::X86 | Machine::Other => None,
+        Machine::X86 | Machine::Arm | Machine::Riscv64 | Machine::Other => None,
     }
 }

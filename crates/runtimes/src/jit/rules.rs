@@ -47,7 +47,7 @@ impl Binary for Table<'_> {
 pub fn rule_at_edge(tid: u32, address: u64) -> Option<Rule> {
     match Arch::NATIVE {
         Arch::X86_64 => x86_rule_at_edge(tid, address),
-        Arch::Aarch64 | Arch::X86 => None,
+        Arch::Aarch64 | Arch::X86 | Arch::Arm | Arch::Riscv64 => None,
     }
 }
 

@@ -117,7 +117,7 @@ fn entry_bytes(elf: &Elf, start: u64) -> Option<u64> {
     let is_jump = |(offset, bytes): &(usize, &[u8])| match elf.machine {
         Machine::X86_64 => matches!(bytes, [0xff, 0x24 | 0xe0..=0xe7, ..]),
         Machine::Aarch64 => offset % 4 == 0 && matches!(bytes, [_, 0..=3, 0x1f, 0xd6]),
-        Machine::X86 | Machine::Other => false,
+        Machine::X86 | Machine::Arm | Machine::Riscv64 | Machine::Other => false,
     };
     code.find(is_jump).map(|(offset, _)| offset as u64)
 }

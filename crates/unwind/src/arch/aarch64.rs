@@ -23,6 +23,7 @@ pub const ABI: Abi = Abi {
         28, 29, 30, 31, 32,
     ],
     musl_thread_call: None,
+    exit_call: (8, 93),
 };
 
 pub fn call_before(&[.., a, b, c, d]: &[u8; 8]) -> Option<Call> {

@@ -1,8 +1,10 @@
 //! All that unwinding knows of each architecture: its calling convention, and a few instructions.
 //!
-//! Every architecture is compiled in, since the host unwinds recordings from other machines.
+//! The host has every architecture, since it unwinds recordings from other machines.
 
 mod aarch64;
+pub(crate) mod arm;
+mod riscv64;
 mod x86;
 mod x86_64;
 mod x86_encoding;
@@ -10,7 +12,7 @@ mod x86_encoding;
 use gimli::Vendor;
 
 pub use self::x86_encoding::X86Encoding;
-use crate::{Memory, Rule};
+use crate::{Binary, Memory, Rule, link};
 
 /// How far past the setting of the frame pointer a prologue reaches.
 const PROLOGUE_BYTES: usize = 64;
@@ -21,6 +23,9 @@ pub enum Arch {
     Aarch64,
     /// 32-bit programs on an x86-64 kernel.
     X86,
+    /// 32-bit Arm, on its own kernel or on aarch64's.
+    Arm,
+    Riscv64,
 }
 
 /// Registers are given by their DWARF numbers.
@@ -47,6 +52,8 @@ pub(crate) struct Abi {
     pub signal_registers: &'static [u16],
     /// The code with which musl's `clone` calls a new thread's function, if it is to be recognised.
     pub musl_thread_call: Option<&'static [u8]>,
+    /// The register that numbers a system call, and the number of the one that ends a thread.
+    pub exit_call: (u16, i32),
 }
 
 pub(crate) enum Call {
@@ -69,7 +76,7 @@ pub(crate) enum Shape {
 
 impl Arch {
     /// Those that a kernel can have.
-    pub const ALL: [Self; 2] = [Self::X86_64, Self::Aarch64];
+    pub const ALL: [Self; 4] = [Self::X86_64, Self::Aarch64, Self::Riscv64, Self::Arm];
 
     /// The architecture that this code is built for. Only code for the target may use it.
     #[cfg(target_arch = "x86_64")]
@@ -77,6 +84,12 @@ impl Arch {
     /// The architecture that this code is built for. Only code for the target may use it.
     #[cfg(target_arch = "aarch64")]
     pub const NATIVE: Self = Self::Aarch64;
+    /// The architecture that this code is built for. Only code for the target may use it.
+    #[cfg(target_arch = "arm")]
+    pub const NATIVE: Self = Self::Arm;
+    /// The architecture that this code is built for. Only code for the target may use it.
+    #[cfg(target_arch = "riscv64")]
+    pub const NATIVE: Self = Self::Riscv64;
 
     /// `None` for code that cannot be unwound.
     #[cfg(feature = "elf")]
@@ -85,6 +98,8 @@ impl Arch {
             farprof_elf::Machine::X86_64 => Some(Self::X86_64),
             farprof_elf::Machine::Aarch64 => Some(Self::Aarch64),
             farprof_elf::Machine::X86 => Some(Self::X86),
+            farprof_elf::Machine::Arm => link::HAS_ARM.then_some(Self::Arm),
+            farprof_elf::Machine::Riscv64 => link::HAS_RISCV64.then_some(Self::Riscv64),
             farprof_elf::Machine::Other => None,
         }
     }
@@ -95,6 +110,8 @@ impl Arch {
             Self::X86_64 => &x86_64::ABI,
             Self::Aarch64 => &aarch64::ABI,
             Self::X86 => &x86::ABI,
+            Self::Arm => &arm::ABI,
+            Self::Riscv64 => &riscv64::ABI,
         }
     }
 
@@ -103,16 +120,31 @@ impl Arch {
     pub const fn narrow(self) -> Option<(Self, &'static [u16])> {
         match self {
             Self::X86_64 => Some((Self::X86, x86::WITHIN_X86_64)),
-            Self::Aarch64 | Self::X86 => None,
+            Self::Aarch64 => Some((Self::Arm, arm::WITHIN_AARCH64)),
+            Self::X86 | Self::Arm | Self::Riscv64 => None,
         }
     }
 
-    /// Whether a frame's rule can be worked out from its instructions.
-    pub const fn can_be_followed(self) -> bool {
+    /// Whether it has a link register, and this build can read its instructions.
+    #[inline(always)]
+    pub const fn has_link_decoder(self) -> bool {
         match self {
-            Self::X86_64 | Self::X86 => true,
-            Self::Aarch64 => false,
+            Self::X86_64 | Self::X86 => false,
+            Self::Aarch64 => link::HAS_AARCH64,
+            Self::Arm => link::HAS_ARM,
+            Self::Riscv64 => link::HAS_RISCV64,
         }
+    }
+
+    /// Whether [`Rule::at`] reads the instructions, because tables are so often missing or inexact.
+    #[inline(always)]
+    pub const fn has_followed_rules(self) -> bool {
+        link::HAS_ARM && matches!(self, Self::Arm) || link::HAS_RISCV64 && matches!(self, Self::Riscv64)
+    }
+
+    /// The registers that a call leaves alone.
+    pub(crate) fn callee_saved(self) -> impl Iterator<Item = u16> {
+        (0..32).filter(move |number| self.abi().callee_saved >> number & 1 != 0)
     }
 
     /// The size of an address, and of a slot of the stack.
@@ -184,16 +216,22 @@ impl Arch {
         let (cfa_offset, return_slot, frame_pointer_slot) = match self {
             Self::X86 => (size + 4, -4, 0),
             Self::X86_64 => (size + 8, -8, if size > 0 { -16 } else { 0 }),
-            Self::Aarch64 => (size, -size, 0),
+            Self::Aarch64 | Self::Arm | Self::Riscv64 => (size, -size, 0),
         };
         Rule::Simple { from_frame_pointer: false, cfa_offset, return_slot, frame_pointer_slot }
     }
 
-    /// The call instruction that `bytes` end with, if any.
-    pub(crate) fn call_before(self, bytes: &[u8; 8]) -> Option<Call> {
+    /// The call instruction that ends at `end`, if any.
+    pub(crate) fn call_before(self, binary: &dyn Binary, end: u64) -> Option<Call> {
+        let bytes = || binary.bytes_from(end.checked_sub(8)?)?.first_chunk();
         match self {
-            Self::X86_64 | Self::X86 => x86_64::call_before(bytes),
-            Self::Aarch64 => aarch64::call_before(bytes),
+            Self::X86_64 | Self::X86 => x86_64::call_before(bytes()?),
+            Self::Aarch64 => aarch64::call_before(bytes()?),
+            _ if !self.has_followed_rules() => None,
+            Self::Arm | Self::Riscv64 => Some(match link::call_before(binary, self, end)?.1 {
+                Some(target) => Call::Direct((target & !1).wrapping_sub(end) as i64),
+                None => Call::Indirect,
+            }),
         }
     }
 
@@ -203,6 +241,7 @@ impl Arch {
         match self {
             Self::X86_64 | Self::X86 => x86_64::jump_before(bytes),
             Self::Aarch64 => aarch64::jump_before(bytes),
+            Self::Arm | Self::Riscv64 => None,
         }
     }
 
@@ -212,6 +251,9 @@ impl Arch {
             Self::X86_64 => x86_64::is_stub(code),
             Self::X86 => x86::is_stub(code),
             Self::Aarch64 => aarch64::is_stub(code),
+            // `add ip, pc, #n`, and `auipc t3, n`.
+            Self::Arm => matches!(code, [_, 0xc0..=0xcf, 0x8f, 0xe2, ..]),
+            Self::Riscv64 => matches!(code, [0x17, upper, ..] if upper & 15 == 14),
         }
     }
 
@@ -221,6 +263,8 @@ impl Arch {
             Self::X86_64 => x86_64::shape(before, here, x86_64::MOV_RBP_RSP),
             Self::X86 => x86_64::shape(before, here, x86::MOV_EBP_ESP),
             Self::Aarch64 => aarch64::shape(before, here),
+            // Following its instructions has found whatever frame there is.
+            Self::Arm | Self::Riscv64 => Shape::Frameless,
         }
     }
 
@@ -232,6 +276,8 @@ impl Arch {
             Self::Aarch64 => aarch64::below_record(body),
             // The vDSO saves the frame pointer at each system call, so it is known.
             Self::X86 => None,
+            // Their instructions are followed.
+            Self::Arm | Self::Riscv64 => None,
         }
     }
 }

@@ -30,6 +30,7 @@ pub const ABI: Abi = Abi {
     ],
     signal_registers: &[7, 6, 5, 4, 3, 2, 1, 0, NONE, NONE, 8],
     musl_thread_call: None,
+    exit_call: (0, 1),
 };
 
 /// For each of its registers, the one of x86-64 that holds it.

@@ -24,6 +24,7 @@ pub const ABI: Abi = Abi {
     signal_registers: &[8, 9, 10, 11, 12, 13, 14, 15, 5, 4, 6, 3, 1, 0, 2, 7, 16],
     // `xor %ebp, %ebp; pop %rdi; call *%r9`
     musl_thread_call: Some(&[0x31, 0xed, 0x5f, 0x41, 0xff, 0xd1]),
+    exit_call: (0, 60),
 };
 
 pub fn call_before(bytes: &[u8; 8]) -> Option<Call> {

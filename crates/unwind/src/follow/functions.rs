@@ -1,17 +1,23 @@
 //! Finds where functions start and end, in code that has neither symbols nor unwind tables.
 //!
 //! The code is cut into pieces wherever control cannot run on. A piece starts a function if other code
-//! calls it or takes its address. Otherwise it does so if it is aligned and no jump joins it to the piece before.
+//! calls it or takes its address. Otherwise it does so if it looks like an entry and no jump joins it to the
+//! piece before.
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
 use super::x86::{self, Flow};
-use crate::{Binary, X86Encoding};
+use crate::link::decode::Flow as LinkedFlow;
+use crate::link::exidx;
+use crate::sweep::{Item, direct_targets, sweep};
+use crate::{Arch, Binary, Placed, X86Encoding};
 
 /// A larger stretch is read a block at a time, with a margin for the functions that cross its edges.
 const BLOCK_BYTES: u64 = 1 << 20;
+/// Boards have little memory.
+const BOARD_BLOCK_BYTES: u64 = 128 << 10;
 const MARGIN_BYTES: u64 = 64 << 10;
 /// How far around a block to look for calls into it.
 const CALLER_BYTES: u64 = 4 << 20;
@@ -25,6 +31,8 @@ struct Piece {
     range: Range<u64>,
     /// Where its jumps lead, and whether each is conditional.
     jumps: Vec<(u64, bool)>,
+    /// On x86 it is aligned. With a link register, it has not used a frame before making one.
+    may_be_entry: bool,
 }
 
 impl Functions {
@@ -32,13 +40,15 @@ impl Functions {
     pub fn around(&self, binary: &dyn Binary, section: Range<u64>, address: u64) -> Option<Range<u64>> {
         let tables = binary.tables();
         // No program lies this high, so sums of addresses below cannot overflow.
-        let is_64_bit = x86::is_64_bit(tables.arch).filter(|_| section.end < 1 << 63)?;
+        let (arch, is_64_bit) = (tables.arch, x86::is_64_bit(tables.arch));
+        (section.end < 1 << 63 && (is_64_bit.is_some() || arch.has_link_decoder())).then_some(())?;
+        let block_bytes = if arch.has_followed_rules() { BOARD_BLOCK_BYTES } else { BLOCK_BYTES };
         let before = tables.last_start(address).and_then(|start| tables.function_bounds(start));
-        let block = address / BLOCK_BYTES * BLOCK_BYTES;
+        let block = address / block_bytes * block_bytes;
         let floor = before.map_or(0, |before| before.end).max(section.start);
         let ceiling = tables.next_start(address).unwrap_or(u64::MAX).min(section.end);
         let stretch = floor.max(block.saturating_sub(MARGIN_BYTES))
-            ..ceiling.min(block.saturating_add(BLOCK_BYTES + MARGIN_BYTES));
+            ..ceiling.min(block.saturating_add(block_bytes + MARGIN_BYTES));
         let bytes = |range: &Range<u64>| {
             let all = binary.bytes_from(range.start)?;
             all.get(..all.len().min(range.end.checked_sub(range.start)? as usize))
@@ -49,9 +59,20 @@ impl Functions {
             let reach = (64 * code.len() as u64).clamp(MARGIN_BYTES, CALLER_BYTES);
             let near = stretch.start.saturating_sub(reach).max(section.start)
                 ..stretch.end.saturating_add(reach).min(section.end);
-            let mut entries = referenced(bytes(&near).unwrap_or_default(), near.start, &stretch);
-            entries.insert(binary.entry());
-            join(&pieces(code, stretch.start, &entries, is_64_bit), &entries)
+            let near = Placed { address: near.start, bytes: bytes(&near).unwrap_or_default() };
+            let mut entries = HashSet::from([binary.entry()]);
+            let pieces = if arch.has_link_decoder() {
+                entries.extend(direct_targets(arch, near, false).filter(|target| stretch.contains(target)));
+                entries.extend(
+                    exidx::starts_from(binary.exidx(), stretch.start)
+                        .take_while(|start| *start < stretch.end),
+                );
+                linked_pieces(arch, Placed { address: stretch.start, bytes: code }, &entries)
+            } else {
+                entries.extend(referenced(near.bytes, near.address, &stretch));
+                pieces(code, stretch.start, &entries, is_64_bit == Some(true))
+            };
+            join(&pieces, &entries)
         });
         let last = functions[..functions.partition_point(|function| function.start <= address)].last();
         last.filter(|function| function.contains(&address)).cloned()
@@ -89,7 +110,11 @@ fn pieces(code: &[u8], start: u64, entries: &HashSet<u64>, is_64_bit: bool) -> V
             continue;
         };
         if !is_open || may_have_ended && entries.contains(&at) {
-            pieces.push(Piece { range: at..end, jumps: Vec::new() });
+            pieces.push(Piece {
+                range: at..end,
+                jumps: Vec::new(),
+                may_be_entry: at.is_multiple_of(FUNCTION_ALIGNMENT),
+            });
         }
         let (Some(piece), flow) = (pieces.last_mut(), x86::flow(&instruction, end)) else { continue };
         piece.range.end = end;
@@ -99,6 +124,45 @@ fn pieces(code: &[u8], start: u64, entries: &HashSet<u64>, is_64_bit: bool) -> V
         is_open = matches!(flow, Flow::Next | Flow::Branch(_) | Flow::Call(_));
         may_have_ended = matches!(flow, Flow::Call(_));
     }
+    pieces
+}
+
+fn linked_pieces(arch: Arch, code: Placed, entries: &HashSet<u64>) -> Vec<Piece> {
+    let (sp, link) = (arch.stack_pointer() as u8, arch.return_address() as u8);
+    let (mut pieces, mut is_open, mut may_have_ended, mut has_frame) =
+        (Vec::<Piece>::new(), false, false, false);
+    sweep(
+        arch,
+        code,
+        |address| entries.contains(&address),
+        |pc, item| {
+            let at = pc & !1;
+            let Item::Code(instruction, cases) = item else { return is_open = false };
+            if instruction.is_padding {
+                return may_have_ended = true;
+            }
+            // A prologue after a call shows that the call does not return.
+            let saves_link = instruction.transfers(link, false) && instruction.moves(sp) < 0;
+            if !is_open || may_have_ended && (entries.contains(&at) || saves_link && has_frame) {
+                pieces.push(Piece { range: at..at, jumps: Vec::new(), may_be_entry: true });
+                has_frame = false;
+            }
+            let Some(piece) = pieces.last_mut() else { return };
+            piece.range.end = at + u64::from(instruction.length);
+            piece.jumps.extend(cases.into_iter().map(|case| (case & !1, true)));
+            if let LinkedFlow::Jump(target) = instruction.flow {
+                // Thumb's short jumps cannot be relocated, so no compiler makes a tail call with one.
+                piece.jumps.push((
+                    target & !1,
+                    instruction.is_conditional() || instruction.length == 2 && arch == Arch::Arm,
+                ));
+            }
+            has_frame |= instruction.moves(sp) < 0;
+            may_have_ended = matches!(instruction.flow, LinkedFlow::Call(_));
+            piece.may_be_entry &= has_frame || !may_have_ended && instruction.moves(sp) == 0;
+            is_open = instruction.goes_on();
+        },
+    );
     pieces
 }
 
@@ -113,9 +177,8 @@ fn join(pieces: &[Piece], entries: &HashSet<u64>) -> Vec<Range<u64>> {
                 let to = group.partition_point(|other| other.range.end <= *target);
                 let Some(other) = group.get(to).filter(|_| *target >= group[0].range.start) else { continue };
                 // A piece that belongs to the one before it has a jump forwards too.
-                let may_be_tail_call = (!is_conditional || to < from)
-                    && other.range.start == *target
-                    && target.is_multiple_of(FUNCTION_ALIGNMENT);
+                let may_be_tail_call =
+                    (!is_conditional || to < from) && other.range.start == *target && other.may_be_entry;
                 if !may_be_tail_call {
                     reach[from.min(to)] = reach[from.min(to)].max(from.max(to));
                 }
@@ -123,8 +186,7 @@ fn join(pieces: &[Piece], entries: &HashSet<u64>) -> Vec<Range<u64>> {
         }
         let mut joined_until = 0;
         for (index, piece) in group.iter().enumerate() {
-            let is_entry =
-                index == 0 || index > joined_until && piece.range.start.is_multiple_of(FUNCTION_ALIGNMENT);
+            let is_entry = index == 0 || index > joined_until && piece.may_be_entry;
             match functions.last_mut().filter(|_| !is_entry) {
                 Some(function) => function.end = piece.range.end,
                 None => functions.push(piece.range.clone()),

@@ -5,8 +5,7 @@
 //! can also leave its function, after a call that never returns or a jump through a register. So paths
 //! with few of those are tried first, and the rule says how sure it is.
 //!
-//! Only x86 has this. Elsewhere a leaf's return address is in a register, and other frames have a frame
-//! pointer.
+//! This is for x86. The architectures with a link register are in [`crate::link`].
 
 mod functions;
 mod state;
@@ -18,7 +17,7 @@ pub(crate) use self::functions::Functions;
 use self::state::{Machine, SP, State};
 use self::x86::Flow;
 use crate::followed::{Followed, Place};
-use crate::{Arch, Binary, X86Encoding};
+use crate::{Arch, Binary, X86Encoding, link};
 
 /// A search gives up after so many. That is far more than the most unrolled function has.
 const MAX_INSTRUCTIONS: usize = 40_000;
@@ -216,7 +215,11 @@ fn is_trampoline(search: &Search, entry: u64, pc: u64) -> bool {
 
 /// Whether the function with this `code` soon moves the stack pointer.
 pub(crate) fn has_prologue(arch: Arch, mut code: &[u8]) -> bool {
-    let Some(is_64_bit) = x86::is_64_bit(arch) else { return false };
+    let Some(is_64_bit) = x86::is_64_bit(arch) else {
+        return arch == Arch::Aarch64
+            && arch.has_link_decoder()
+            && link::has_prologue(arch, code, PROLOGUE_INSTRUCTIONS);
+    };
     let (mut state, mut machine) = (State::initial(), Machine::new(arch, false));
     for _ in 0..PROLOGUE_INSTRUCTIONS {
         let Some(instruction) = X86Encoding::decode(code, is_64_bit) else { break };

@@ -31,7 +31,7 @@ pub fn is_64_bit(arch: Arch) -> Option<bool> {
     match arch {
         Arch::X86_64 => Some(true),
         Arch::X86 => Some(false),
-        Arch::Aarch64 => None,
+        Arch::Aarch64 | Arch::Arm | Arch::Riscv64 => None,
     }
 }
 

@@ -206,6 +206,7 @@ pub fn after_calls(elf: &Elf, tables: &ElfTables, entry: ElfAddr) -> Vec<(ElfAdd
                 Box::new(memchr::memchr_iter(0xe8, code).map(|start| start + 5))
             }
             Machine::Aarch64 | Machine::Other => Box::new((4..=code.len()).step_by(4)),
+            Machine::Arm | Machine::Riscv64 => Box::new(std::iter::empty()),
         };
         let ends = ends.map(|end| ElfAddr(segment.address.0.wrapping_add(end as u64)));
         found.extend(
