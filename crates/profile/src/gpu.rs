@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use crate::owner::Owner;
 use crate::weights::add;
-use crate::{Error, Key, Profile, Query, Result, SampleView, Stack, Window};
+use crate::{Error, Key, Profile, Query, Result, SampleView, Stack, Window, label};
 
 const FRAME_KEYS: [Key; 4] = [Key::Function, Key::Module, Key::SourceFile, Key::SourceLine];
 
@@ -98,10 +98,6 @@ impl Sites<'_> {
     }
 }
 
-fn label<'a>(sample: &SampleView<'a>, key: &str) -> Option<&'a str> {
-    sample.labels.iter().find(|label| label.0 == key).map(|label| label.1.as_str())
-}
-
 /// The idle gaps between pieces of work, each with the launcher of the work that ended it, and the busy time.
 fn gaps_between(work: &mut [(Window, Launcher)]) -> (Vec<(Window, Launcher)>, u64) {
     work.sort_unstable_by_key(|(window, launcher)| (window.begin, *launcher));
@@ -134,7 +130,7 @@ impl Profile {
                 let site = caller.outwards().nth(self.depth_of_site(caller)).unwrap_or(caller);
                 found.push(GpuWork {
                     name: sample.stack.place().function.to_owned(),
-                    queue: label(sample, GPU_QUEUE).unwrap_or("[unknown]").to_owned(),
+                    queue: label(sample.labels, GPU_QUEUE).unwrap_or("[unknown]").to_owned(),
                     tid: sample.thread.tid,
                     function: site.place().function.to_owned(),
                     launch: sample.time.saturating_sub(sample.values[1]),
@@ -165,8 +161,9 @@ impl Profile {
             if sample.length > 0 {
                 sites.add(sample.stack.caller().unwrap_or(sample.stack), None, sample.length);
                 let devices = by_host.entry(&self.sources[sample.source].run.host).or_default();
-                let work =
-                    devices.entry(label(sample, GPU_DEVICE).unwrap_or("[unknown]").to_owned()).or_default();
+                let work = devices
+                    .entry(label(sample.labels, GPU_DEVICE).unwrap_or("[unknown]").to_owned())
+                    .or_default();
                 let window = Window { begin: sample.time, end: sample.time.saturating_add(sample.length) };
                 work.push((window, (sample.source, sample.thread.tid)));
             }
@@ -211,7 +208,7 @@ impl Profile {
                     gaps_of.get(&(sample.source, sample.thread.tid)).into_iter().flat_map(BTreeMap::values);
                 let time: u64 = lists.map(|gaps| time_within(gaps, sample)).fold(0, u64::saturating_add);
                 if time > 0 {
-                    sites.add(sample.stack, Some(label(sample, WAIT_KIND).unwrap_or("running")), time);
+                    sites.add(sample.stack, Some(label(sample.labels, WAIT_KIND).unwrap_or("running")), time);
                 }
                 Ok::<_, Error>(())
             })?;

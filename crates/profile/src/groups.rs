@@ -10,6 +10,11 @@ use crate::select::Batch;
 use crate::shape::Numbering;
 use crate::{Filter, Key, Result, Source, Value, pattern};
 
+/// The value that a sample's labels give to `key`.
+pub fn label<'a>(labels: &'a [(String, String)], key: &str) -> Option<&'a str> {
+    labels.iter().find(|label| label.0 == key).map(|label| label.1.as_str())
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct SampleContext<'a> {
     source: &'a Source,
@@ -29,13 +34,10 @@ impl SampleContext<'_> {
             Key::Cpu if self.cpu != UNKNOWN_CPU => Value::Number(self.cpu.into()),
             Key::Host => self.source.run.host.as_str().into(),
             Key::Label(key) => {
-                let label = self.labels.iter().find(|label| label.0 == *key);
+                let label = label(self.labels, key);
                 // Rank 10 comes after rank 9.
-                let number = label.filter(|_| key == RANK).and_then(|label| label.1.parse().ok());
-                number
-                    .map(Value::Number)
-                    .or(label.map(|label| label.1.as_str().into()))
-                    .unwrap_or(Value::Missing)
+                let number = label.filter(|_| key == RANK).and_then(|label| label.parse().ok());
+                number.map(Value::Number).or(label.map(Value::from)).unwrap_or(Value::Missing)
             }
             _ => Value::Missing,
         }

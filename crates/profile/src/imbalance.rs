@@ -12,6 +12,7 @@ use farprof_wire::without_outlining;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
+use crate::timeline::Bins;
 use crate::waits::is_runtime;
 use crate::weights::{add, add_each};
 use crate::{Error, Key, Profile, Query, Result, UNSAMPLED, Value};
@@ -131,25 +132,19 @@ impl Profile {
             let each: Vec<u64> = times.values().copied().collect();
             let excess = each.iter().max().map_or(0, |most| most - total(&each) / each.len() as u64);
             if excess >= least_saving.max(1) {
-                candidates.push((
-                    region.is_some(),
-                    excess,
-                    function,
-                    Vec::from_iter(times.into_keys()),
-                    region,
-                ));
+                candidates.push((excess, function, Vec::from_iter(times.into_keys()), region));
             }
         }
-        candidates.sort_by(|a, b| b.cmp(a));
+        candidates.sort_by(|a, b| (b.3.is_some(), b).cmp(&(a.3.is_some(), a)));
         // A job's callers have the same threads, and would only repeat its verdict.
         let mut seen = BTreeSet::new();
-        candidates.retain(|(is_region, .., tids, _)| seen.insert(tids.clone()) || *is_region);
+        candidates.retain(|(.., tids, region)| seen.insert(tids.clone()) || region.is_some());
         if candidates.is_empty() {
             return Ok(None);
         }
 
         let threads = self.threads(all, functions, bins)?;
-        for (is_region, _, function, tids, region) in candidates.into_iter().take(MAX_CANDIDATES) {
+        for (_, function, tids, region) in candidates.into_iter().take(MAX_CANDIDATES) {
             let query = Query { function: Some(function.clone()), ..working.clone() };
             let mut work = match region {
                 Some(work) => work.clone(),
@@ -157,7 +152,7 @@ impl Profile {
             };
             work.retain(|tid, _| tids.contains(&tid));
             let stalls = self.lanes(&waits_of(&query, &["sleep", "disk"])?, bins)?.0;
-            let found = Imbalance::of(function, is_region, work, &stalls, &threads);
+            let found = Imbalance::of(function, region.is_some(), work, &stalls, &threads);
             if found.as_ref().is_some_and(|found| found.saving >= least_saving) {
                 return Ok(found);
             }
@@ -170,8 +165,7 @@ impl Profile {
         if !self.names.has_symbol(is_outlined) {
             return Ok(Vec::new());
         }
-        let window = self.window(query)?;
-        let width = window.length().div_ceil(bins as u64).max(1);
+        let binning = Bins::across(self.window(query)?, bins);
         let (mut by_stack, mut regions) = (FxHashMap::default(), BTreeMap::<_, (String, Lanes)>::new());
         let query = Query { no_inline: true, ..query.clone() };
         self.walk_samples(&query, &[Key::Function, Key::Address], |sample| {
@@ -187,8 +181,7 @@ impl Profile {
             if let Some((_, lanes)) = body.and_then(|body| regions.get_mut(&body)) {
                 let lane =
                     lanes.entry(Value::Number(sample.thread.tid.into())).or_insert_with(|| vec![0; bins]);
-                let bin = (sample.time.saturating_sub(window.begin) / width).min(bins as u64 - 1);
-                add(&mut lane[bin as usize], sample.values[0]);
+                add(&mut lane[binning.of(sample.time)], sample.values[0]);
             }
             Ok::<_, Error>(())
         })?;

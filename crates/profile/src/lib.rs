@@ -58,6 +58,7 @@ pub use error::*;
 pub use farprof_demangle::function_name;
 use farprof_demangle::pattern;
 pub use gpu::*;
+pub use groups::label;
 pub use growth::{GrowingSite, Pattern};
 pub use hosts::HostSummary;
 pub use hpc::*;

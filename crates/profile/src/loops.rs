@@ -42,6 +42,14 @@ pub struct LoopFacts<'a> {
     pub limits: Vec<Limit>,
 }
 
+impl LoopFacts<'_> {
+    /// Whether the two are one loop of the source, inlined twice and compiled alike.
+    fn is_copy_of(&self, other: &Self) -> bool {
+        let source = |facts: &Self| (facts.function, facts.source_file, facts.source_line, facts.vector_bits);
+        self.source_line.is_some() && source(self) == source(other) && self.limits == other.limits
+    }
+}
+
 /// What holds an innermost loop back. The first of a loop's is the one to fix first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -108,9 +116,15 @@ impl Profile {
             }
         }
         functions.retain(|_, own| is_hot(*own));
-        let mut hot = Vec::new();
+        let mut hot = Vec::<HotLoop>::new();
         for code in functions.into_keys().filter_map(|(module, start)| self.decode(module, start)) {
-            hot.extend((0..code.loops.len()).map(|index| self.facts_of(&code, index, summary)));
+            for new in (0..code.loops.len()).map(|index| self.facts_of(&code, index, summary)) {
+                match hot.iter_mut().find(|known| known.facts.is_copy_of(&new.facts)) {
+                    Some(known) => add(&mut known.own, new.own),
+                    None if new.own > 0 => hot.push(new),
+                    None => {}
+                }
+            }
         }
         hot.retain(|hot| is_hot(hot.own) && !hot.facts.limits.is_empty());
         hot.sort_by_key(|hot| Reverse(hot.own));

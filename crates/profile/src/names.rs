@@ -26,6 +26,7 @@ pub(crate) type Text = NonZeroU32;
 pub(crate) struct Location {
     pub function: Option<Text>,
     pub module: Option<Text>,
+    pub kind: Option<ModuleKind>,
     pub file: Option<Text>,
     pub line: u32,
     /// An index into [`Profile::modules`], and an address there.
@@ -42,6 +43,9 @@ pub(crate) struct Location {
 pub struct Place<'a> {
     pub function: &'a str,
     pub module: &'a str,
+    /// Known along with the module. A loadable module has the kernel's, and a script its runtime's.
+    #[serde(skip)]
+    pub kind: Option<ModuleKind>,
     pub file: Option<&'a str>,
     /// Zero when it is not known.
     pub line: u32,
@@ -159,6 +163,7 @@ impl Names {
         Place {
             function: location.function.map_or("", |text| self.text(text)),
             module: location.module.map_or("", |text| self.text(text)),
+            kind: location.kind,
             file: location.file.map(|text| self.text(text)),
             line: location.line,
             address: location.address,
@@ -265,6 +270,7 @@ impl<'a> Locator<'a> {
         let is_plain = module.module.kind == ModuleKind::Named
             && module.name.starts_with('[')
             && symbol.is_some_and(|symbol| symbol.owner.is_some());
+        let kind = Some(module.module.kind);
         let module = symbol.and_then(|symbol| symbol.owner.as_deref()).unwrap_or(&module.name);
         let depths = match (inlined, lines.len().max(1)) {
             (Inlined::All, depth) => 0..depth,
@@ -289,6 +295,7 @@ impl<'a> Locator<'a> {
             give(Location {
                 function: Some(function),
                 module: Some(self.text(module)),
+                kind,
                 file: source.and_then(|source| source.file.as_deref()).map(|file| self.text(file)),
                 line: source.map_or(0, |source| source.line),
                 address: Some((index as u32, address)),

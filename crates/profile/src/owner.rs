@@ -119,21 +119,19 @@ fn is_packaged(path: &str) -> bool {
 
 impl Profile {
     pub(crate) fn owner_of(&self, place: &Place) -> Owner {
-        let info = match place.address {
-            Some((index, _)) => self.modules.get(index as usize),
-            None => self.modules.iter().find(|info| info.name == place.module),
+        let is_packaged_library = || {
+            let info = match place.address {
+                Some((index, _)) => self.modules.get(index as usize),
+                None => self.modules.iter().find(|info| info.name == place.module),
+            };
+            info.is_some_and(|info| is_packaged(&info.module.path))
         };
-        let is_library = match info.map(|info| (info.module.kind, &info.module.path)) {
-            // Scripts and loadable modules have names of their own, and no loadable module's has these.
-            None if place.module.contains(['.', ':', '<']) => {
-                place.file.is_some_and(is_packaged) || is_library_module(place.module)
-            }
-            None if place.module != place.function => return Owner::Kernel,
-            Some((ModuleKind::Kernel, _)) => return Owner::Kernel,
-            None | Some((ModuleKind::Marker, _)) => return Owner::Nobody,
-            Some((ModuleKind::Jit | ModuleKind::Named, _)) if place.file.is_some_and(is_packaged) => true,
-            Some((_, path)) => {
-                place.module.contains(".so") && is_packaged(path) || is_library_module(place.module)
+        let is_library = match place.kind {
+            Some(ModuleKind::Kernel) => return Owner::Kernel,
+            None | Some(ModuleKind::Marker) => return Owner::Nobody,
+            Some(ModuleKind::Jit | ModuleKind::Named) if place.file.is_some_and(is_packaged) => true,
+            Some(_) => {
+                place.module.contains(".so") && is_packaged_library() || is_library_module(place.module)
             }
         };
         let is_glue = place.function == "_start" || place.function.ends_with("@plt");

@@ -61,6 +61,7 @@ impl Detail {
         Location {
             function: location.function.filter(|_| self.function),
             module: location.module.filter(|_| self.module),
+            kind: location.kind.filter(|_| self.module),
             file: location.file.filter(|_| self.file),
             line: if self.line { location.line } else { 0 },
             address: location.address.filter(|_| self.address),

@@ -67,6 +67,9 @@ pub struct HotFunction<'a> {
     pub own: u64,
     /// The file and number of the line with the most weight.
     pub hottest_line: Option<(&'a str, u32)>,
+    /// Whether this is the program's code, and not a library's or the kernel's.
+    #[serde(skip)]
+    pub is_own: bool,
 }
 
 /// Counts of samples. Those whose end is [`StackEnd::Unstated`] are in none of them.
@@ -203,16 +206,10 @@ impl Profile {
         Ok(by_location)
     }
 
-    /// Whether this is the program's code, and not a library's or the kernel's.
-    pub fn is_own(&self, hot: &HotFunction) -> bool {
-        let (function, module, file) = (hot.function, hot.module, hot.hottest_line.map(|line| line.0));
-        self.owner_of(&Place { function, module, file, ..Place::default() }) == Owner::Program
-    }
-
     /// The program's function with the most weight, once it is charged with the libraries that it calls.
     pub fn hottest_own(&self, query: &Query) -> Result<Option<HotFunction<'_>>> {
         let by_location = self.innermost_shown(&Query { stack_mode: StackMode::Own, ..query.clone() })?;
-        Ok(self.hot_functions(&by_location, HOT_FUNCTIONS).into_iter().find(|hot| self.is_own(hot)))
+        Ok(self.hot_functions(&by_location, HOT_FUNCTIONS).into_iter().find(|hot| hot.is_own))
     }
 
     /// The threads and the processes that have selected samples.
@@ -304,7 +301,11 @@ impl Profile {
         Ok(parts.into_iter().flat_map(|part| part.1).chain(empty).collect())
     }
 
-    fn hot_functions(&self, by_location: &FxHashMap<Location, u64>, limit: usize) -> Vec<HotFunction<'_>> {
+    fn hot_functions<'a>(
+        &'a self,
+        by_location: &FxHashMap<Location, u64>,
+        limit: usize,
+    ) -> Vec<HotFunction<'a>> {
         let mut functions = FxHashMap::<FunctionKey, (u64, u64, &Location)>::default();
         for (location, &weight) in by_location {
             let (sum, most, hottest) =
@@ -314,16 +315,18 @@ impl Profile {
                 (*most, *hottest) = (weight, location);
             }
         }
-        let mut hot: Vec<_> = (functions.into_values())
-            .map(|(own, _, location)| {
-                let place = self.names.place(location);
-                let hottest_line = place.file.filter(|_| place.line > 0).map(|file| (file, place.line));
-                HotFunction { function: place.function, module: place.module, own, hottest_line }
-            })
-            .collect();
-        hot.sort_unstable_by_key(|hot| (Reverse(hot.own), hot.function, hot.module));
-        hot.truncate(limit);
-        hot
+        let mut hot = Vec::from_iter(
+            functions.into_values().map(|(own, _, location)| (own, self.names.place(location))),
+        );
+        hot.sort_unstable_by_key(|(own, place)| (Reverse(*own), place.function, place.module));
+        let describe = |(own, place): (u64, Place<'a>)| HotFunction {
+            function: place.function,
+            module: place.module,
+            own,
+            hottest_line: place.file.filter(|_| place.line > 0).map(|file| (file, place.line)),
+            is_own: self.owner_of(&place) == Owner::Program,
+        };
+        hot.into_iter().take(limit).map(describe).collect()
     }
 
     fn missing_symbols(&self, by_location: &FxHashMap<Location, u64>, total: u64) -> Vec<MissingSymbols<'_>> {

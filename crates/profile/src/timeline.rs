@@ -51,14 +51,14 @@ pub struct GaugeLane {
 }
 
 #[derive(Clone, Copy)]
-struct Bins {
+pub(crate) struct Bins {
     begin: u64,
     width: u64,
     count: usize,
 }
 
 impl Bins {
-    fn across(window: Window, count: usize) -> Self {
+    pub fn across(window: Window, count: usize) -> Self {
         let count = count.clamp(1, MAX_BINS);
         Self { begin: window.begin, width: window.length().div_ceil(count as u64).max(1), count }
     }
@@ -78,7 +78,7 @@ impl Bins {
     }
 
     /// A sample can come a little after the recording's stated end.
-    fn of(self, time: u64) -> usize {
+    pub fn of(self, time: u64) -> usize {
         (time.saturating_sub(self.begin) / self.width).min(self.count as u64 - 1) as usize
     }
 

@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use crate::weights::{add, add_each};
-use crate::{Error, Key, Place, Profile, Query, Result, SampleView, Stack, Value};
+use crate::{Error, Key, Place, Profile, Query, Result, SampleView, Stack, Value, label};
 
 const FRAME_KEYS: [Key; 4] = [Key::Function, Key::Module, Key::SourceFile, Key::SourceLine];
 
@@ -136,8 +136,8 @@ pub(crate) fn site_of(stack: Stack) -> (usize, Stack) {
     stack.outwards().enumerate().find(is_own).unwrap_or((0, stack))
 }
 
-fn label(sample: &SampleView, key: &str) -> Value {
-    sample.labels.iter().find(|label| label.0 == key).map_or(Value::Missing, |label| label.1.as_str().into())
+fn value_of(sample: &SampleView, key: &str) -> Value {
+    label(sample.labels, key).map_or(Value::Missing, Value::from)
 }
 
 impl Profile {
@@ -180,7 +180,7 @@ impl Profile {
             {
                 last.length = last.length.saturating_add(sample.length);
                 if last.waker == Value::Missing {
-                    last.waker = label(sample, WAKER);
+                    last.waker = value_of(sample, WAKER);
                 }
                 return Ok(());
             }
@@ -188,7 +188,7 @@ impl Profile {
                 let frames = sample.stack.outwards().map(|frame| frame.place().into()).collect();
                 Rc::new(WaitStack { frames, site: site_of(sample.stack).0 })
             });
-            let [kind, object, waker] = [WAIT_KIND, WAIT_OBJECT, WAKER].map(|key| label(sample, key));
+            let [kind, object, waker] = [WAIT_KIND, WAIT_OBJECT, WAKER].map(|key| value_of(sample, key));
             let wait = Wait {
                 begin: sample.time,
                 length: sample.length,

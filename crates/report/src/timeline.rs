@@ -21,8 +21,9 @@ pub fn write_timeline(profile: &Profile, query: &Query, output: &mut Output) -> 
     let metrics = std::slice::from_ref(&timeline.metric);
     let total = [timeline.bins.iter().fold(0_u64, |total, bin| total.saturating_add(*bin))];
     if output.format == Format::Text {
-        if introduce(output, query, metrics, &total, &lower_bounds(profile, query, metrics)?)?
-            || !timeline.gauges.is_empty()
+        let has_only_levels = total == [0] && !timeline.gauges.is_empty();
+        if has_only_levels
+            || introduce(output, query, metrics, &total, &lower_bounds(profile, query, metrics)?)?
         {
             write_text(output, &timeline, total[0])?;
         }

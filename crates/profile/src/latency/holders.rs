@@ -10,8 +10,8 @@ use farprof_wire::threading::{BLOCKING_SLOT, BLOCKING_TIME, LOCK_IN_PASSING, UNK
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::label;
 use super::stories::{FRAME_KEYS, SlowSpan, trimmed};
+use crate::label;
 use crate::waits::site_of;
 use crate::weights::add;
 use crate::{Error, Profile, Query, Result, ThreadInfo, WaitFrame};

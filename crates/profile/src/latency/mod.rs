@@ -18,7 +18,7 @@ pub(crate) use self::slow::SlowLabels;
 pub use self::slow::parse_span_length;
 pub use self::stories::{SlowSpan, StoryStep};
 use crate::weights::add;
-use crate::{Error, Profile, Query, Result};
+use crate::{Error, Profile, Query, Result, label};
 
 /// What `state` is where a span's thread was not waiting.
 pub const RUNNING: &str = "running";
@@ -64,10 +64,6 @@ struct Tally {
     untimed: u64,
     has_untimed: bool,
     is_sampled: bool,
-}
-
-fn label<'a>(labels: &'a [(String, String)], key: &str) -> Option<&'a str> {
-    labels.iter().find(|label| label.0 == key).map(|label| label.1.as_str())
 }
 
 fn count_of(classes: &[LengthClass]) -> u64 {

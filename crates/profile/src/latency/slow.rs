@@ -3,7 +3,7 @@
 use farprof_wire::LabelsId;
 use farprof_wire::latency::{SLOW, SPAN, SPAN_LENGTH};
 
-use super::label;
+use crate::label;
 use crate::segment::Segment;
 use crate::{Profile, Query, Result};
 

@@ -9,8 +9,9 @@ use farprof_wire::{Field, TIME_STEP_NS, ThreadId};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use serde::Serialize;
 
+use super::RUNNING;
 use super::slow::length_of;
-use super::{RUNNING, label};
+use crate::label;
 use crate::waits::site_of;
 use crate::weights::add;
 use crate::{Error, Key, Profile, Query, Result, SampleView, Stack, ThreadInfo, WaitFrame};

@@ -167,7 +167,7 @@ impl<'a, W: Write + Send> Table<'a, W> {
 
         sample.values.iter().for_each(|value| next().number(Some(*value)));
         for key in &self.profile.label_keys {
-            next().text(sample.labels.iter().find(|label| label.0 == *key).and_then(|label| text(&label.1)));
+            next().text(farprof_profile::label(sample.labels, key).and_then(&mut text));
         }
         if self.frames >= GROUP_FRAMES || self.columns[0].definitions.len() >= GROUP_ROWS {
             self.end_group()?;

@@ -42,9 +42,7 @@ pub fn write_queues(
     let mut names = Vec::<Option<Json>>::new();
     let has_one_host = profile.host_count() == 1;
     profile.walk_samples(&query, &[Key::Function], |sample| {
-        let label = |key: &str| {
-            sample.labels.iter().find(|label| label.0 == key).map_or("GPU", |label| &label.1).to_owned()
-        };
+        let label = |key| farprof_profile::label(sample.labels, key).unwrap_or("GPU").to_owned();
         let host = if has_one_host {
             String::new()
         } else {

@@ -1,7 +1,5 @@
 //! Reads the lanes of the programs that have loaded the heap shim.
 
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::sync::atomic::Ordering::Relaxed;
 
 use farprof_shm::heap::{Aside, Sampling, kind};
@@ -14,6 +12,7 @@ use super::coverage::Tracked;
 
 use super::program::{PeakErrors, Program, Writing, pool_totals};
 use super::rows::Rows;
+use crate::preloaded::merge::Merge;
 use crate::preloaded::{has_own_filter, process};
 use crate::sink::Sink;
 
@@ -26,12 +25,11 @@ const REAP_INTERVAL_A_PROGRAM: u64 = MILLISECOND;
 /// later still if that would be more rows a second than this.
 const CHECKPOINT_INTERVAL: std::ops::RangeInclusive<u64> = SECOND / 2..=10 * SECOND;
 const CHECKPOINT_ROWS_A_SECOND: u64 = 500;
-/// A writer that waits for room gets it at least this often.
-const RECORDS_A_RELEASE: u32 = 4096;
+
 const STAMP_BITS: u32 = 52;
 
+#[derive(Default)]
 struct Lane {
-    reader: Reader,
     /// The key of its program, or zero.
     owner: u64,
     writing: Writing,
@@ -42,7 +40,15 @@ struct Lane {
 /// Launched programs share one. Each process that is joined has its own, with its children.
 struct Segment {
     shared: &'static Shared,
+    readers: Vec<Reader>,
+    /// One for each reader.
     lanes: Vec<Lane>,
+}
+
+impl Segment {
+    fn each_lane(&mut self) -> impl Iterator<Item = (&mut Reader, &mut Lane)> {
+        self.readers.iter_mut().zip(&mut self.lanes)
+    }
 }
 
 pub struct Shim {
@@ -121,7 +127,7 @@ impl Shim {
     pub fn add_segment(&mut self, shared: &'static Shared) {
         shared.sampling.store(self.sampling.to_word(), Relaxed);
         shared.paused.store(self.paused.into(), Relaxed);
-        self.segments.push(Segment { shared, lanes: Vec::new() });
+        self.segments.push(Segment { shared, readers: Vec::new(), lanes: Vec::new() });
     }
 
     pub fn all_shared(&self) -> impl Iterator<Item = &'static Shared> {
@@ -172,10 +178,10 @@ impl Shim {
         if !gone.is_empty() {
             self.count(sink);
             self.retire(gone.clone(), sink);
-            let lanes = self.segments.iter_mut().flat_map(|segment| &mut segment.lanes);
-            for lane in lanes.filter(|lane| lane.owner != 0 && gone.contains(&lane.owner)) {
-                lane.reader.vacate();
-                (lane.owner, lane.writing, lane.totals) = Default::default();
+            let lanes = self.segments.iter_mut().flat_map(Segment::each_lane);
+            for (reader, lane) in lanes.filter(|(_, lane)| lane.owner != 0 && gone.contains(&lane.owner)) {
+                reader.vacate();
+                *lane = Lane::default();
             }
         }
     }
@@ -195,8 +201,8 @@ impl Shim {
 
     /// Says where the shim has stepped aside, and why.
     fn note_asides(&mut self, sink: &mut Sink) {
-        for lane in self.segments.iter().flat_map(|segment| &segment.lanes) {
-            if let Some(reason) = Aside::each_in(lane.reader.totals().aside.load(Relaxed)).next()
+        for (reader, lane) in self.segments.iter_mut().flat_map(Segment::each_lane) {
+            if let Some(reason) = Aside::each_in(reader.totals().aside.load(Relaxed)).next()
                 && let Some(program) = self.programs.get_mut(&lane.owner)
                 && program.aside.replace(reason).is_none()
             {
@@ -228,65 +234,44 @@ impl Shim {
     }
 
     fn drain_segment(&mut self, segment: usize, sink: &mut Sink) {
-        let Segment { shared, lanes } = &mut self.segments[segment];
-        let (limit, now) = (shared.stamp(), self.last_turn);
-        for number in lanes.len()..shared.lanes_used() {
-            let reader = Reader::new(shared, number);
-            lanes.push(Lane { reader, owner: 0, writing: Writing::default(), totals: [0; 5] });
-        }
-        let mut next = BinaryHeap::new();
-        for (number, lane) in lanes.iter_mut().enumerate() {
-            if !lane.reader.catch_up() {
-                sink.warn("The program overwrote the shim's memory, so some calls are missing.".to_owned());
-            }
+        let Segment { shared, readers, lanes } = &mut self.segments[segment];
+        let mut merge = Merge::start(shared, readers, sink);
+        lanes.resize_with(readers.len(), Lane::default);
+        for (reader, lane) in readers.iter().zip(&*lanes) {
             // In exact mode a program often waits for us, and its spinning would take our CPU.
             if self.sampling == Sampling::Exact
-                && lane.reader.is_crowded()
+                && reader.is_crowded()
                 && let Some(pid) =
                     self.programs.get(&lane.owner).and_then(|program| program.process.identity.pid())
                 && !has_own_filter(pid)
             {
-                lane.reader.allow_sleep();
+                reader.allow_sleep();
             }
-            next.extend(lane.reader.peek().map(|stamp| Reverse((stamp, number))));
         }
-        let mut taken = 0_u32;
-        while let Some(Reverse((_, number))) = next.pop().filter(|first| first.0.0 <= limit) {
-            let until = next.peek().map_or(limit, |second| second.0.0.min(limit));
+        // Most records are of the same program as the one before.
+        let (mut owner, mut program) = (0, None);
+        while let Some((number, record)) = merge.next(readers) {
             let lane = &mut lanes[number];
-            let mut program = self.programs.get_mut(&lane.owner);
-            loop {
-                let record = lane.reader.take();
-                if record.kind == kind::THREAD {
-                    // A key is a stamp, and so unique only in its segment.
-                    lane.owner = record.word(0) ^ (segment as u64) << STAMP_BITS;
-                    let new = || Program::new(record, self.unknown, sink);
-                    program = Some(self.programs.entry(lane.owner).or_insert_with(new));
-                }
-                if let Some(program) = &mut program {
-                    (program.ledger.now, program.ledger.interval_start) = (now, self.interval_start);
-                    program.take(record, &mut lane.writing, sink);
-                }
-                taken = taken.wrapping_add(1);
-                if taken.is_multiple_of(RECORDS_A_RELEASE) {
-                    lane.reader.release();
-                }
-                match lane.reader.peek() {
-                    Some(stamp) if stamp <= until => {}
-                    later => break next.extend(later.map(|stamp| Reverse((stamp, number)))),
-                }
+            if record.kind == kind::THREAD {
+                // A key is a stamp, and so unique only in its segment.
+                lane.owner = record.word(0) ^ (segment as u64) << STAMP_BITS;
+                let new = || Program::new(record, self.unknown, sink);
+                (owner, program) = (lane.owner, Some(self.programs.entry(lane.owner).or_insert_with(new)));
+            } else if lane.owner != owner {
+                (owner, program) = (lane.owner, self.programs.get_mut(&lane.owner));
             }
-        }
-        for lane in lanes {
-            lane.reader.release();
+            if let Some(program) = &mut program {
+                (program.ledger.now, program.ledger.interval_start) = (self.last_turn, self.interval_start);
+                program.take(record, &mut lane.writing, sink);
+            }
         }
     }
 
     /// Takes in what each lane's totals have grown by.
     fn count(&mut self, sink: &mut Sink) {
-        for lane in self.segments.iter_mut().flat_map(|segment| &mut segment.lanes) {
+        for (reader, lane) in self.segments.iter_mut().flat_map(Segment::each_lane) {
             let Some(program) = self.programs.get_mut(&lane.owner) else { continue };
-            let totals = lane.reader.totals();
+            let totals = reader.totals();
             let new =
                 [&totals.bytes, &totals.calls, &totals.lost_bytes, &totals.lost_calls, &totals.lost_records]
                     .map(|total| total.load(Relaxed));
