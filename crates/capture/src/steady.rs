@@ -113,16 +113,14 @@ impl SteadyFrames {
             }
             is_reading |= !frame.held.is_empty() || frame.reads < USUAL_READS && samples != frame.last_read;
             // A thread that has not run since would only show the same instant again.
-            let Some((time, callers)) = (samples != frame.last_read).then(|| read(frame.cursor)).flatten()
-            else {
-                continue;
-            };
+            let has_run = std::mem::replace(&mut frame.last_read, samples) != samples;
+            let Some((time, callers)) = has_run.then(|| read(frame.cursor)).flatten() else { continue };
             frame.has_changed =
                 callers.as_ref().is_none_or(|callers| !frame.callers.is_empty() && *callers != frame.callers);
             if frame.reads == 0 {
                 frame.span = (time, time, samples);
             }
-            (frame.span.1, frame.last_read, frame.reads) = (time, samples, frame.reads + 1);
+            (frame.span.1, frame.reads) = (time, frame.reads + 1);
             frame.callers = callers.unwrap_or_default();
         }
         is_reading

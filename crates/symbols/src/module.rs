@@ -211,7 +211,17 @@ impl ModuleSymbols {
         })
     }
 
+    fn unwind_tables(&self) -> Option<&ElfTables> {
+        self.unwind.get_or_init(|| ElfTables::new(self.binary.clone()?)).as_ref()
+    }
+
     fn find(&self, address: u64) -> Option<Function<'_>> {
+        let likely = || self.unwind_tables()?.likely_bounds(ElfAddr(address));
+        self.stated(address).or_else(|| self.without_tables(address, likely()))
+    }
+
+    /// The function that a table gives bounds for. Finding any other means reading its instructions.
+    fn stated(&self, address: u64) -> Option<Function<'_>> {
         if let Some(function) = self.go_function(address) {
             return Some(Function::Go(function));
         }
@@ -221,13 +231,7 @@ impl ModuleSymbols {
         if let Some(entry) = self.listed(address) {
             return Some(Function::Listed(entry));
         }
-        let unwind = self.unwind.get_or_init(|| ElfTables::new(self.binary.clone()?));
-        let Some(bounds) = unwind.as_ref().and_then(|tables| tables.function_bounds(ElfAddr(address))) else {
-            return self.without_tables(
-                address,
-                unwind.as_ref().and_then(|tables| tables.likely_bounds(ElfAddr(address))),
-            );
-        };
+        let bounds = self.unwind_tables()?.function_bounds(ElfAddr(address))?;
         // The tables of a signal trampoline start a byte before it.
         let label = self.label_at(bounds.start.0).or_else(|| self.label_at(bounds.start.0 + 1));
         Some(Function::Unwound(bounds.start.0..bounds.end.0, label))
@@ -358,8 +362,12 @@ impl Lookup for ModuleSymbols {
     }
 
     fn callees(&self, start: u64, code: &[u8]) -> Vec<Symbol> {
+        // Most targets are bytes that only look like a call, so nothing is spent on code with no name.
+        let is_listed = |address| self.stated(address).is_some() || self.label_at(address).is_some();
         let callee = |target| match target {
-            Target::Code(address) if self.function(address)?.start == address => self.symbol(address),
+            Target::Code(address) if is_listed(address) && self.function(address)?.start == address => {
+                self.symbol(address)
+            }
             Target::Code(_) => None,
             Target::Slot(slot) => {
                 Some(Symbol { start: slot, size: 8, name: Some(self.slot_name(slot)?), owner: None })
