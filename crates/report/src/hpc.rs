@@ -9,6 +9,8 @@ use crate::text::{Grid, shorten};
 use crate::units::{count, counted, percent};
 use crate::waits::{duration, line_of};
 
+pub(crate) const NOTHING_PARALLEL: &str = "No OpenMP region or MPI call was recorded. A runtime that is linked \
+    statically is not seen, and its spinning counts as work. Link the program with the shared one.";
 const LISTED_REGIONS: usize = 8;
 const LISTED_CALLS: usize = 6;
 const LISTED_RANKS: usize = 6;

@@ -176,6 +176,9 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     for warning in summary.warnings.iter().chain(&notes(summary, true)) {
         output.paragraph("Warning", warning)?;
     }
+    if run.analysis == farprof_wire::Analysis::HpcPerformance && hpc.is_none() {
+        output.paragraph("Warning", crate::hpc::NOTHING_PARALLEL)?;
+    }
     for missing in summary.missing_symbols.iter().take(3) {
         let (share, advice) = (percent(missing.hidden, summary.totals[0]), missing.advice.unwrap_or(""));
         output
@@ -379,7 +382,7 @@ fn next_step(profile: &Profile, query: &Query, summary: &Summary) -> Result<(Str
         _ => None,
     };
     // The user can change neither a library nor the kernel, but can change the calls to them.
-    let is_foreign = hottest.is_some_and(|hot| !profile.is_own(hot)) && !has_waits && of_its_own.is_none();
+    let is_foreign = hottest.is_some_and(|hot| !hot.is_own) && !has_waits && of_its_own.is_none();
     let caller = if is_foreign { profile.hottest_own(query)? } else { None };
     let reason = caller.as_ref().map(|caller| {
         format!(

@@ -109,6 +109,15 @@ fn two_runtimes_that_python_loads_each_keep_their_own_regions() {
 }
 
 #[test]
+fn a_runtime_that_is_linked_in_gets_a_warning() {
+    let host = host();
+    let program = regions("gcc").flags("-static").build_in(host.directory());
+    let outcome =
+        host.run(&["collect", "hpc-performance", PASSIVE, "--", program.to_str().unwrap()]).success();
+    assert!(outcome.stderr.contains("No OpenMP region"), "{}", outcome.stderr);
+}
+
+#[test]
 fn a_sanitizer_build_still_runs() {
     let host = host();
     let program = fixture("hpc/fine.c").flags("-fopenmp -fsanitize=address").build_in(host.directory());

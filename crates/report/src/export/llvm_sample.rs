@@ -128,8 +128,7 @@ impl<'a> Functions<'a> {
     fn line(&mut self, address: Address) -> Option<&mut (u64, BTreeMap<&'a str, u64>)> {
         let line_of = |frame: &SourceFrame| {
             let offset = frame.line.wrapping_sub(frame.start_line) as u16;
-            (frame.line > 0 && frame.start_line > 0)
-                .then_some((offset, base_discriminator(frame.discriminator)))
+            (frame.line > 0 && frame.start_line > 0).then_some((offset, first_number(frame.discriminator).0))
         };
         let (_, frames) = self.profile.stored_names(address.0, address.1);
         let mut samples = self.holder(address)?;
@@ -142,19 +141,22 @@ impl<'a> Functions<'a> {
 
     /// A line has run at least as often as each of its instructions.
     fn raise(&mut self, address: Address, count: u64) {
+        let innermost = self.profile.stored_names(address.0, address.1).1.last();
+        let copies = innermost.map_or(0, |frame| first_number(first_number(frame.discriminator).1).0).max(1);
         if let Some((most, _)) = self.line(address) {
-            *most = count.max(*most);
+            *most = (count * u64::from(copies)).max(*most);
         }
     }
 }
 
-/// LLVM packs three numbers into a discriminator, and looks samples up by the first. A set low bit stands
-/// for zero. Five bits follow, then a flag for seven more.
-fn base_discriminator(packed: u32) -> u32 {
+/// LLVM packs numbers into a discriminator: the one that it looks samples up by, then how many iterations one run
+/// of unrolled or vectorised code stands for. This gives the first, and the rest. A set low bit stands for zero.
+/// Otherwise five bits follow, then a flag for seven more.
+fn first_number(packed: u32) -> (u32, u32) {
     match packed >> 1 {
-        _ if packed & 1 != 0 => 0,
-        rest if rest & 0x20 != 0 => rest >> 1 & 0xfe0 | rest & 0x1f,
-        rest => rest & 0x1f,
+        rest if packed & 1 != 0 => (0, rest),
+        rest if rest & 0x20 != 0 => (rest >> 1 & 0xfe0 | rest & 0x1f, packed >> 14),
+        rest => (rest & 0x1f, packed >> 7),
     }
 }
 
