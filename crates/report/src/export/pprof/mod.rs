@@ -1,6 +1,9 @@
 //! pprof's gzipped profile.proto. Messages that follow one another merge, so each sample is written as it comes.
 
-use std::io::Write;
+use std::collections::VecDeque;
+use std::io::{self, Write};
+use std::sync::mpsc::{self, SyncSender};
+use std::thread;
 
 use farprof_pprof::{METRIC_NAMES, proto};
 use farprof_profile::{Key, Numbering, Profile, Query, Stack, Value};
@@ -8,12 +11,18 @@ use farprof_wire::{Metric, ModuleKind, NO_PROCESS, Unit};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use prost::Message;
+use prost::encoding::{WireType, encode_key, encode_varint, encoded_len_varint, int64};
 use rustc_hash::FxHashMap;
 
 use super::slot;
 use crate::{Error, Result};
 
-const BUFFER_BYTES: usize = 1 << 16;
+const BUFFER_BYTES: usize = 1 << 18;
+const LEVEL: u32 = 2;
+/// Of `sample` in a profile, and of `location_id` and `value` in a sample.
+const SAMPLE_TAG: u32 = 2;
+const LOCATION_ID_TAG: u32 = 1;
+const VALUE_TAG: u32 = 2;
 
 /// All but the samples.
 #[derive(Default)]
@@ -109,6 +118,78 @@ impl Tables {
     }
 }
 
+/// The ids of a stack's locations, encoded innermost first. It grows at its front, so that callers are encoded once.
+#[derive(Default)]
+struct LocationIds {
+    bytes: VecDeque<u8>,
+    /// For each location, outermost first, the frames and the bytes up to its end.
+    ends: Vec<(usize, usize)>,
+}
+
+impl LocationIds {
+    /// Gives the number of frames that are left. The last shared location may go on with other inlined frames.
+    fn keep_callers(&mut self, shared_frames: usize) -> usize {
+        self.ends.truncate(self.ends.partition_point(|(frames, _)| *frames < shared_frames));
+        let (frames, bytes) = self.ends.last().copied().unwrap_or_default();
+        self.bytes.drain(..self.bytes.len() - bytes);
+        frames
+    }
+
+    fn push(&mut self, frames: usize, id: u64) {
+        let mut encoded = [0; 10];
+        encode_varint(id, &mut &mut encoded[..]);
+        encoded[..encoded_len_varint(id)].iter().rev().for_each(|byte| self.bytes.push_front(*byte));
+        self.ends.push((frames, self.bytes.len()));
+    }
+}
+
+/// The tag and length of a field that holds a message or a packed list.
+fn start_field(tag: u32, length: usize, out: &mut Vec<u8>) {
+    encode_key(tag, WireType::LengthDelimited, out);
+    encode_varint(length as u64, out);
+}
+
+fn encode_samples(
+    profile: &Profile,
+    query: &Query,
+    keys: &[Key],
+    tables: &mut Tables,
+    out: SyncSender<Vec<u8>>,
+) -> Result<()> {
+    let send = |bytes| out.send(bytes).map_err(|_| Error::from(io::Error::from(io::ErrorKind::BrokenPipe)));
+    let (mut ids, mut values, mut sample, mut buffer) =
+        (LocationIds::default(), Vec::new(), Vec::new(), Vec::new());
+    let (mut group, mut labels) = (None, Vec::new());
+    profile.walk_stacks(query, keys, |visit| {
+        let mut end = ids.keep_callers(visit.shared_frames);
+        for frames in visit.frames[end..].chunk_by(|_, next| next.place().inlined) {
+            let stack = frames[frames.len() - 1].id();
+            if *slot(&mut tables.location_of, stack) == 0 {
+                tables.location_of[stack] = tables.location(profile, frames);
+            }
+            end += frames.len();
+            ids.push(end, tables.location_of[stack]);
+        }
+        if group.as_deref() != Some(visit.group) {
+            let label =
+                keys.iter().zip(visit.group).filter_map(|(key, value)| tables.label(key, value)).collect();
+            (group, labels) =
+                (Some(visit.group.to_vec()), proto::Sample { label, ..Default::default() }.encode_to_vec());
+        }
+        values.clear();
+        values.extend(visit.values.iter().map(|value| i64::try_from(*value).unwrap_or(i64::MAX)));
+        sample.clear();
+        start_field(LOCATION_ID_TAG, ids.bytes.len(), &mut sample);
+        sample.extend(&ids.bytes);
+        int64::encode_packed(VALUE_TAG, &values, &mut sample);
+        sample.extend(&labels);
+        start_field(SAMPLE_TAG, sample.len(), &mut buffer);
+        buffer.extend(&sample);
+        if buffer.len() >= BUFFER_BYTES { send(std::mem::take(&mut buffer)) } else { Ok(()) }
+    })?;
+    send(buffer)
+}
+
 /// Every metric is a sample type. Processes, threads, labels and the keys to group by are labels.
 pub fn write_pprof(profile: &Profile, query: &Query, out: &mut dyn Write) -> Result<()> {
     let mut keys = vec![Key::ProcessName, Key::ThreadName];
@@ -130,33 +211,13 @@ pub fn write_pprof(profile: &Profile, query: &Query, out: &mut dyn Write) -> Res
     if let Some((index, program)) = (0..).zip(&profile.modules).find(|(_, module)| is_program(&module.name)) {
         tables.mapping(profile, index, &program.name);
     }
-    let mut out = GzEncoder::new(out, Compression::new(3));
-    let mut one = proto::Profile { sample: vec![proto::Sample::default()], ..Default::default() };
-    let mut buffer = Vec::new();
-    // The last stack's locations, outermost first, each with the number of frames up to its end.
-    let mut locations = Vec::<(usize, u64)>::new();
-    profile.walk_stacks(query, &keys, |visit| {
-        let sample = &mut one.sample[0];
-        sample.clear();
-        // The last shared location may go on with other inlined frames.
-        locations.truncate(locations.partition_point(|(end, _)| *end < visit.shared_frames));
-        let mut end = locations.last().map_or(0, |last| last.0);
-        for frames in visit.frames[end..].chunk_by(|_, next| next.place().inlined) {
-            let stack = frames[frames.len() - 1].id();
-            if *slot(&mut tables.location_of, stack) == 0 {
-                tables.location_of[stack] = tables.location(profile, frames);
-            }
-            end += frames.len();
-            locations.push((end, tables.location_of[stack]));
-        }
-        sample.location_id.extend(locations.iter().rev().map(|(_, location)| location));
-        sample.value.extend(visit.values.iter().map(|value| i64::try_from(*value).unwrap_or(i64::MAX)));
-        sample.label.extend(keys.iter().zip(visit.group).filter_map(|(key, value)| tables.label(key, value)));
-        buffer.extend(one.encode_to_vec());
-        if buffer.len() >= BUFFER_BYTES {
-            out.write_all(&std::mem::take(&mut buffer))?;
-        }
-        Ok::<_, Error>(())
+    let mut out = GzEncoder::new(out, Compression::new(LEVEL));
+    // Each thread's stacks are written out in full, so there can be gigabytes to compress meanwhile.
+    let (send, receive) = mpsc::sync_channel(4);
+    thread::scope(|scope| {
+        let encoder = scope.spawn(|| encode_samples(profile, query, &keys, &mut tables, send));
+        receive.into_iter().try_for_each(|bytes: Vec<u8>| out.write_all(&bytes))?;
+        encoder.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     })?;
 
     let window = profile.window(query)?;
@@ -175,7 +236,6 @@ pub fn write_pprof(profile: &Profile, query: &Query, out: &mut dyn Write) -> Res
             sample_type: types,
             ..tables.rest
         };
-    buffer.extend(rest.encode_to_vec());
-    out.write_all(&buffer)?;
+    out.write_all(&rest.encode_to_vec())?;
     Ok(out.try_finish()?)
 }
