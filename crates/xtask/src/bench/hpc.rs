@@ -1,9 +1,12 @@
 //! What timing OpenMP regions and MPI calls adds to a program, and how long many ranks take to read.
 
+use std::fs;
 use std::process::Command;
 
 use anyhow::Result;
 use farprof_testkit::{Outcome, Program, measured, output};
+use farprof_wire::hpc::RANK;
+use farprof_wire::{ChunkKind, Decoded, Record, SegmentDecoder, chunks, file_header};
 
 use super::{Bench, print_table, seconds};
 use crate::workspace;
@@ -43,18 +46,43 @@ pub fn overheads(bench: &Bench) -> Result<()> {
     Ok(())
 }
 
-/// Jobs of two ranks each stand for a part of a large one, which would not fit this machine.
+/// A copy of one rank's result, as another rank of a job of [`RANKS`].
+fn as_rank(result: &[u8], rank: usize) -> Result<Vec<u8>> {
+    let mut copy = file_header().to_vec();
+    for chunk in chunks(result)? {
+        let chunk = chunk?;
+        if chunk.kind != ChunkKind::Records {
+            copy.extend(chunk.bytes());
+        } else if let Decoded::Records(mut records) = SegmentDecoder::default().decode(&chunk)? {
+            for record in &mut records {
+                match record {
+                    Record::Run(run) => run.host = format!("rank{rank}"),
+                    Record::Ranks(ranks) => *ranks = RANKS as u32,
+                    Record::Labels(_, labels) => labels
+                        .iter_mut()
+                        .filter(|label| label.0 == RANK)
+                        .for_each(|label| label.1 = rank.to_string()),
+                    _ => {}
+                }
+            }
+            copy.extend(Record::seal(chunk.segment, &records).0);
+        }
+    }
+    Ok(copy)
+}
+
+/// The results of a job of two ranks are copied, since a large one would not fit this machine.
 pub fn many_ranks(bench: &Bench) -> Result<()> {
     let host = bench.host();
-    let program = fixture("ranks.c").flags(MPICH).build_in(host.directory());
-    let as_part = "rank=$PMI_RANK; OMPI_COMM_WORLD_RANK=$((rank + $0)) exec \"$@\"";
-    for first in (0..RANKS).step_by(2) {
-        let collect = host.command(&["collect", "hpc-performance", "--quiet", "-r", "job.farprof", "--"]);
-        let mut job = Command::new(LAUNCHER[0]);
-        job.args(&LAUNCHER[1..])
-            .args(["sh", "-c", as_part, &first.to_string()])
-            .current_dir(host.directory());
-        Outcome::of(job.arg(collect.get_program()).args(collect.get_args()).arg(&program)).success();
+    let program = fixture("fine.c").flags(MPICH).build_in(host.directory());
+    let collect = host.command(&["collect", "hpc-performance", "--quiet", "-r", "job.farprof", "--"]);
+    let mut job = Command::new(LAUNCHER[0]);
+    job.args(&LAUNCHER[1..]).current_dir(host.directory());
+    Outcome::of(job.arg(collect.get_program()).args(collect.get_args()).arg(&program).arg(STEPS)).success();
+    let path = |rank: usize| host.directory().join(format!("job.rank{rank}.farprof"));
+    let results = [fs::read(path(0))?, fs::read(path(1))?];
+    for rank in 0..RANKS {
+        fs::write(path(rank), as_rank(&results[rank % 2], rank)?)?;
     }
     let rows = ["summary", "hotspots --group-by rank", "top-down --metric mpi-time"].map(|report| {
         let words = Vec::from_iter(["report", "-r", "job.farprof"].into_iter().chain(report.split(' ')));
