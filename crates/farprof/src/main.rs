@@ -2,6 +2,7 @@
 //!
 //! This file only dispatches: each command's options and work are in its own module.
 
+mod cache;
 mod collect;
 mod control;
 mod conversation;

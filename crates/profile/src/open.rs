@@ -117,7 +117,7 @@ impl Profile {
             Record::Series(id, series) => drop(part.series.insert(id, series)),
             Record::SegmentStart { time } => segment.start = Some(time),
             Record::Identity(..) | Record::SourceWanted(_) | Record::Snapshot(_) => {}
-            Record::Format1Series(..) | Record::Format1Gauge(_) => {}
+            Record::Format1Series(..) | Record::Format1Gauge(_) | Record::Recalled { .. } => {}
             Record::Ranks(ranks) => source.job_ranks = Some(ranks),
             Record::VectorBits(bits) => source.vector_bits = Some(bits),
             Record::LinedCode(id, address) => {

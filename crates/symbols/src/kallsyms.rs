@@ -2,14 +2,19 @@
 //!
 //! The kernel is slow to print them, so the list is read only as far as addresses need. Its own
 //! symbols come first and in order; those of modules and BPF programs follow in any order.
+//! A copy of the whole list, kept from an earlier run, takes a tenth of that time.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader, Seek};
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Seek};
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
-use farprof_wire::Symbol;
+use farprof_log::Logged;
+use farprof_wire::{Symbol, link};
+use serde::{Deserialize, Serialize};
 
+use crate::running_build_id;
 use crate::spelling::{alias_rank, plain_name};
 
 /// The list has no sizes, and nothing marks the end of the last function of a module or BPF program.
@@ -17,7 +22,7 @@ const LAST_FUNCTION_BYTES: u64 = 32 << 10;
 /// The smallest page. No two modules share one.
 const PAGE_BYTES: u64 = 4 << 10;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 struct Line {
     address: u64,
     /// Its place in `names`.
@@ -31,7 +36,7 @@ pub struct Kallsyms {
     file: BufReader<File>,
     /// Sorted. Those that are not code have no name, and only end the one before.
     lines: Vec<Line>,
-    names: Vec<u8>,
+    names: String,
     owners: Vec<Option<Arc<str>>>,
     is_whole: bool,
     /// The name and address of each loaded module, when they were last looked at.
@@ -46,7 +51,7 @@ impl Kallsyms {
         let mut this = Self {
             file,
             lines: Vec::new(),
-            names: Vec::new(),
+            names: String::new(),
             owners: vec![None],
             is_whole: false,
             modules: Vec::new(),
@@ -75,6 +80,60 @@ impl Kallsyms {
         }
     }
 
+    /// Saves later runs from reading the running kernel's list, with a file in `directory`.
+    pub fn keep_copy_in(&mut self, directory: &Path) {
+        // The file must not show this user what the kernel hides from them.
+        let is_shown = File::open("/proc/kallsyms").is_ok_and(|own| Self::new(own).shows_addresses());
+        let Some(mut key) = fs::read("/proc/sys/kernel/random/boot_id").ok().filter(|_| is_shown) else {
+            return;
+        };
+        self.note_modules(&fs::read_to_string("/proc/modules").unwrap_or_default());
+        for (name, address) in &self.modules {
+            key.extend(
+                name.bytes().chain(address.bytes()).chain(running_build_id(Some(name)).unwrap_or_default()),
+            );
+        }
+        self.use_copy(&directory.join("kallsyms"), &key);
+    }
+
+    /// Takes the list from `copy` if that was made under the same `key`, which must change with the kernel and its
+    /// modules. Otherwise it reads the whole list, and keeps it there.
+    fn use_copy(&mut self, copy: &Path, key: &[u8]) {
+        let load = || {
+            let file = File::open(copy).ok()?;
+            link::receive::<Vec<u8>>(&file).ok().filter(|stored| stored == key)?;
+            link::receive(&file).ok()
+        };
+        if let Some(list) = load() {
+            (self.lines, self.names, self.owners) = list;
+            self.is_whole = true;
+            return;
+        }
+        self.read_rest();
+        // What is in brackets but no module, such as a BPF program, comes and goes.
+        let lasts = |line: &&Line| match self.owners[usize::from(line.owner)].as_deref() {
+            Some(owner) => self.modules.iter().any(|(name, _)| name == owner.trim_matches(['[', ']'])),
+            None => true,
+        };
+        let store = || -> io::Result<()> {
+            // Under this name, one that is abandoned is removed by a later run.
+            let draft = copy.with_file_name(format!("upload-{}", std::process::id()));
+            let file = File::create(&draft)?;
+            let list = (Vec::from_iter(self.lines.iter().filter(lasts)), &self.names, &self.owners);
+            let written = link::send(&file, &key).and_then(|()| link::send(&file, &list));
+            written.and_then(|()| fs::rename(&draft, copy)).inspect_err(|_| drop(fs::remove_file(draft)))
+        };
+        if !self.is_hidden {
+            store().ok_or_log(format_args!("keep the kernel's symbols in {}", copy.display()));
+        }
+    }
+
+    pub fn read_rest(&mut self) {
+        if !self.is_whole {
+            self.prepare(&[0]);
+        }
+    }
+
     /// Reads what is needed to name `addresses`, which are sorted.
     pub fn prepare(&mut self, addresses: &[u64]) {
         let (Some(lowest), Some(highest)) = (addresses.first(), addresses.last()) else { return };
@@ -91,11 +150,22 @@ impl Kallsyms {
         };
         let mut text = Vec::new();
         while !self.is_whole && !is_covered(&self.lines) {
-            text.clear();
-            self.is_whole = self.is_hidden || !matches!(self.file.read_until(b'\n', &mut text), Ok(1..));
-            self.add(&text);
+            self.read_line(&mut text);
         }
         self.lines.sort_by_key(|line| line.address);
+    }
+
+    fn read_line(&mut self, text: &mut Vec<u8>) {
+        text.clear();
+        self.is_whole = self.is_hidden || !matches!(self.file.read_until(b'\n', text), Ok(1..));
+        self.add(text);
+    }
+
+    fn shows_addresses(&mut self) -> bool {
+        while !self.is_whole && self.lines.is_empty() {
+            self.read_line(&mut Vec::new());
+        }
+        !self.is_hidden
     }
 
     fn add(&mut self, text: &[u8]) -> Option<()> {
@@ -116,7 +186,7 @@ impl Kallsyms {
         let name = if is_code { name } else { "" };
         let (name_length, owner) = (name.len().try_into().ok()?, owner.try_into().ok()?);
         self.lines.push(Line { address, name: self.names.len() as u32, name_length, owner });
-        self.names.extend(name.as_bytes());
+        self.names.push_str(name);
         Some(())
     }
 
@@ -145,7 +215,10 @@ impl Kallsyms {
 
     pub fn symbol(&self, address: u64) -> Option<Symbol> {
         let (aliases, range, _) = self.find(address)?;
-        let name = |line: &Line| &self.names[line.name as usize..][..line.name_length.into()];
+        let name = |line: &Line| {
+            let from_start = self.names.as_bytes().get(line.name as usize..);
+            from_start.and_then(|rest| rest.get(..line.name_length.into())).unwrap_or_default()
+        };
         // The linker's marks, such as `_stext` and `__sched_text_start`, share functions' addresses.
         let is_mark = |name: &[u8]| {
             name.is_empty()
@@ -228,9 +301,30 @@ ffffffffc0100000 t bpf_prog_6deef7357e7b4530_filter\t[bpf]
     }
 
     #[test]
+    fn a_copy_serves_only_its_own_key_and_has_no_bpf_programs() {
+        let directory = tempfile::tempdir().unwrap();
+        let with_copy = |text: &str, key: &[u8]| {
+            let (file, mut list) = saved(text);
+            list.note_modules("aes 16384 0 - Live 0xffffffffc0001000\n");
+            list.use_copy(&directory.path().join("copy"), key);
+            let addresses = [0xffffffff810001ff, 0xffffffffc0001010, 0xffffffffc0100010];
+            let names = addresses.map(|address| name(&mut list, address).unwrap());
+            drop(file);
+            names
+        };
+        let changed = LIST.replace("do_read", "other").replace("_first", "_new").replace("_filter", "_next");
+        with_copy(LIST, b"boot");
+        assert_eq!(
+            with_copy(&changed, b"boot"),
+            ["do_read", "crypt_first[aes]", "bpf_prog_6deef7357e7b4530_next[bpf]"]
+        );
+        assert_eq!(with_copy(&changed, b"next boot")[..2], ["other", "crypt_new[aes]"]);
+    }
+
+    #[test]
     fn zeros_name_nothing() {
         let (_file, mut list) = saved("0000000000000000 T _stext\n0000000000000000 t do_read\n");
         assert_eq!(name(&mut list, 0xffffffff81000010), None);
-        assert!(list.is_hidden);
+        assert!(list.is_hidden && !list.shows_addresses() && saved(LIST).1.shows_addresses());
     }
 }

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
 use farprof_log::Logged;
@@ -53,6 +54,13 @@ impl KernelSymbols {
             places: places.clone(),
             depth,
             parts: BTreeMap::new(),
+        }
+    }
+
+    /// See [`Kallsyms::keep_copy_in`].
+    pub fn keep_copy_in(&mut self, directory: &Path) {
+        if let SymbolSource::Running(kallsyms) = &mut self.names {
+            kallsyms.keep_copy_in(directory);
         }
     }
 

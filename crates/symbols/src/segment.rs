@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use farprof_wire::collector::{Ascending, KnownSymbols};
 use farprof_wire::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -53,10 +54,19 @@ impl SourceLog {
     }
 }
 
+/// What the host has of a module's symbols.
+struct Known {
+    key: u64,
+    starts: Vec<u64>,
+    /// The places in `starts` that it has yet to be told to store. `None` if there is nothing to tell it.
+    recalled: Option<Vec<u64>>,
+}
+
 pub struct SegmentNames {
     pub segment: u32,
     encoder: NamesEncoder,
     sent: FxHashSet<(ModuleId, u64)>,
+    known: BTreeMap<ModuleId, Known>,
     with_code: FxHashSet<ModuleId>,
     described: FxHashMap<ModuleId, Vec<Record>>,
     names: BTreeMap<ModuleId, ModuleNames>,
@@ -73,6 +83,7 @@ impl SegmentNames {
             segment,
             encoder: NamesEncoder::new(segment, table),
             sent: FxHashSet::default(),
+            known: BTreeMap::new(),
             with_code: FxHashSet::default(),
             described: FxHashMap::default(),
             names: BTreeMap::new(),
@@ -92,7 +103,24 @@ impl SegmentNames {
         self.names.entry(module).or_insert_with(|| ModuleNames { module, ..Default::default() })
     }
 
-    fn add_names(&mut self, module: ModuleId, symbols: Vec<Symbol>, lines: Vec<AddressLines>) {
+    /// From now on the module's symbols that `host` lists under `key` are only referred to.
+    pub fn leave_out_known(&mut self, module: ModuleId, key: u64, host: &[KnownSymbols]) {
+        if self.known.get(&module).is_none_or(|known| known.key != key) {
+            if self.known.contains_key(&module) {
+                self.seal();
+            }
+            let starts = host.iter().filter(|known| known.key == key).flat_map(|known| known.starts.iter());
+            self.known.insert(module, Known { key, starts: starts.collect(), recalled: Some(Vec::new()) });
+        }
+    }
+
+    pub fn add_names(&mut self, module: ModuleId, mut symbols: Vec<Symbol>, lines: Vec<AddressLines>) {
+        if let Some(Known { starts, recalled, .. }) = self.known.get_mut(&module) {
+            symbols.retain(|symbol| {
+                let place = starts.binary_search(&symbol.start);
+                place.map(|place| recalled.get_or_insert_default().push(place as u64)).is_err()
+            });
+        }
         symbols.into_iter().for_each(|symbol| self.room(module, symbol.bulk()).symbols.push(symbol));
         for entry in lines {
             self.room(module, entry.frames.iter().map(SourceFrame::bulk).sum()).lines.push(entry);
@@ -184,6 +212,12 @@ impl SegmentNames {
     }
 
     fn seal(&mut self) {
+        let recalled = self.known.iter_mut().filter_map(|(&module, known)| {
+            let mut places = known.recalled.take()?;
+            places.sort_unstable();
+            Some(Record::Recalled { module, key: known.key, places: Ascending::new(places) })
+        });
+        self.chunks.extend(Record::seal_all(self.segment, &Vec::from_iter(recalled)));
         let mut names: Vec<_> = std::mem::take(&mut self.names).into_values().collect();
         names.iter_mut().for_each(|names| names.symbols.sort_unstable_by_key(|symbol| symbol.start));
         self.chunks.extend((!names.is_empty()).then(|| self.encoder.seal(&names)));

@@ -39,3 +39,12 @@ pub fn private() -> impl Iterator<Item = PathBuf> {
         is_usable
     })
 }
+
+/// One that exists, and in which a few megabytes mean nothing. On a board they may be memory.
+pub fn roomy() -> Option<PathBuf> {
+    const ROOM: u64 = 1 << 30;
+    let has_room = |path: &PathBuf| {
+        rustix::fs::statvfs(path).is_ok_and(|disk| disk.f_bavail.saturating_mul(disk.f_frsize) >= ROOM)
+    };
+    candidates().filter(|path| is_private(path)).find(has_room)
+}

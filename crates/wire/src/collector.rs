@@ -81,6 +81,44 @@ pub struct Naming {
     pub search_dirs: Vec<String>,
     pub source_dirs: Vec<String>,
     pub sysroots: Vec<String>,
+    /// `None` unless the host keeps the symbols of its runs, and so takes [`crate::Record::Recalled`].
+    pub known: Option<Vec<KnownSymbols>>,
+}
+
+/// The symbols of one file that the host has from earlier runs.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct KnownSymbols {
+    /// The symbolizer's own name for the file, in the state in which it was read.
+    pub key: u64,
+    pub starts: Ascending,
+}
+
+/// Ascending numbers, each held as its distance from the one before, which takes a byte or two.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ascending(Vec<u64>);
+
+impl Ascending {
+    pub fn new(numbers: impl IntoIterator<Item = u64>) -> Self {
+        Self(
+            numbers
+                .into_iter()
+                .scan(0, |last, number| Some(number.wrapping_sub(std::mem::replace(last, number))))
+                .collect(),
+        )
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = u64> {
+        self.0.iter().scan(0_u64, |number, step| {
+            *number = number.wrapping_add(*step);
+            Some(*number)
+        })
+    }
+}
+
+impl std::fmt::Debug for Ascending {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(out, "{} numbers", self.0.len())
+    }
 }
 
 /// A module whose debug file on the host may have unwind tables that it lacks itself.

@@ -114,6 +114,13 @@ pub enum Record {
     VectorBits(u32),
     /// The [`Record::Code`] at this address has lines wherever they change, and not only where it was sampled.
     LinedCode(ModuleId, u64),
+    /// Never stored: the host puts in its place the symbols at these places among those that it has of `key`.
+    /// It comes before the module's first names, so that the host can keep them.
+    Recalled {
+        module: ModuleId,
+        key: u64,
+        places: crate::collector::Ascending,
+    },
 }
 
 impl Record {

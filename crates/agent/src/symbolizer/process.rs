@@ -1,8 +1,10 @@
 //! The symbolizer's process. It has the login user's rights, and opens no module by its path.
 
 use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixStream;
 
 use farprof_elf::Elf;
@@ -37,6 +39,19 @@ pub fn restrain() -> u64 {
     }
     info!("naming as uid {} with at most {} MB", rustix::process::geteuid().as_raw(), memory >> 20);
     memory / 4 * 3
+}
+
+/// A number that another run gives a module only if its symbols are the same.
+fn key_of(module: &Module, file: &File, lookup: &dyn Lookup) -> Option<u64> {
+    let (about, mut key) = (file.metadata().ok()?, DefaultHasher::new());
+    // One build can have other symbols after `strip`, or with a debug file.
+    (&module.build_id, about.size(), about.mtime(), about.mtime_nsec(), lookup.status().found).hash(&mut key);
+    if module.build_id.is_empty() {
+        // No program can set this time, but an image that is built reproducibly gives all files one, in whole seconds.
+        (&module.path, about.ino(), about.ctime(), Some(about.ctime_nsec()).filter(|part| *part != 0)?)
+            .hash(&mut key);
+    }
+    (module.kind == ModuleKind::Elf && !module.path.starts_with('[')).then(|| key.finish())
 }
 
 struct Added {
@@ -89,11 +104,12 @@ impl Added {
         let depth = if is_left_to_host { Depth::Bounds } else { self.depth };
         if self.module.kind == ModuleKind::Kernel {
             let depth = if naming.on_host_only { Depth::Symbols } else { depth };
-            return Ok(Box::new(KernelSymbols::running(
-                file.try_clone().map_err(|error| error.to_string())?,
-                &self.places,
-                depth,
-            )));
+            let list = file.try_clone().map_err(|error| error.to_string())?;
+            let mut kernel = KernelSymbols::running(list, &self.places, depth);
+            if let Some(directory) = farprof_sys::directories::roomy() {
+                kernel.keep_copy_in(&directory);
+            }
+            return Ok(Box::new(kernel));
         }
         let elf = Elf::open(file).map_err(|error| format!("Its file cannot be read: {error}."))?;
         Ok(Box::new(ModuleSymbols::of_file(elf, &self.module.path, &self.places, depth)))
@@ -212,6 +228,11 @@ impl Worker {
                 return Ok(());
             }
         };
+        if let Some(known) = &self.naming.known
+            && let Some(key) = added.file.as_ref().and_then(|file| key_of(&added.module, file, &**lookup))
+        {
+            names.leave_out_known(id, key, known);
+        }
         let known = added.sampled.len();
         added.sampled.extend(&batch.new_addresses);
         added.sampled[known..].sort_unstable();

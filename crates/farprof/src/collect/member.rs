@@ -15,6 +15,7 @@ use farprof_session::{Link, SILENCE_LIMIT, StreamReader};
 use farprof_wire::SealedChunk;
 use farprof_wire::session::*;
 
+use super::known_symbols::SymbolCache;
 use super::session::Event;
 use super::{store, streams};
 use crate::debug_log::{self, TargetLog};
@@ -70,6 +71,7 @@ pub struct Member {
     pub link: Option<Link<ToSupervisor>>,
     pub forwards_streams: bool,
     same_machine: bool,
+    symbols: Option<SymbolCache>,
     client: Option<Client>,
     abandon: Arc<AtomicBool>,
     open_streams: u32,
@@ -88,6 +90,14 @@ impl Member {
         events: &SyncSender<Event>,
     ) -> Self {
         request.same_machine = target.is_local();
+        let program = match &request.work {
+            Work::Launch(launch) => launch.command.first().map(Vec::as_slice),
+            Work::Attach(_) => None,
+        };
+        // A detached recording is stored on the target.
+        let symbols =
+            (!request.same_machine && request.detach.is_none()).then(|| SymbolCache::open(&host, program));
+        request.plan.naming.known = symbols.as_ref().map(SymbolCache::offer);
         let member = Self {
             source,
             host,
@@ -104,6 +114,7 @@ impl Member {
             forwards_streams: request.detach.is_none()
                 && matches!(request.work, Work::Launch(Launch { surroundings: None, .. })),
             same_machine: request.same_machine,
+            symbols,
             client: None,
             abandon: options.abandon.clone(),
             open_streams: 0,
@@ -137,12 +148,19 @@ impl Member {
             Err(_) => report(MemberEvent::Closed(client.last_words())),
         });
         let link = Link::open(connection.reader, connection.writer, deliver);
-        let (report, source) = (self.reporter(), self.source);
+        let (report, source, mut symbols) = (self.reporter(), self.source, self.symbols.take());
         self.read_stream(&link, Stream::Profile, move |from| {
             let mut from = BufReader::new(from);
             while let Some(chunk) = SealedChunk::read(&mut from)? {
-                report(MemberEvent::Chunk(store::admit(&chunk, source)?));
+                let chunks = match &mut symbols {
+                    Some(symbols) => symbols.complete(chunk)?,
+                    None => vec![chunk],
+                };
+                for chunk in chunks {
+                    report(MemberEvent::Chunk(store::admit(&chunk, source)?));
+                }
             }
+            symbols.and_then(|symbols| symbols.save().ok_or_log("keep the symbols for later runs"));
             Ok(())
         });
         if self.forwards_streams {

@@ -4,6 +4,7 @@ mod agentless;
 pub mod help;
 mod interrupt;
 pub mod knobs;
+mod known_symbols;
 mod member;
 mod options;
 pub mod password;

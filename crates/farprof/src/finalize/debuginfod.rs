@@ -14,6 +14,7 @@ use farprof_log::{Logged, info};
 use farprof_symbols::{Fetch, hex};
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 
+use crate::cache::{self, age, prune};
 use crate::terminal::say;
 
 /// How long a server has to show that it is there.
@@ -25,8 +26,6 @@ const PATIENCE: Duration = Duration::from_secs(90);
 const MAX_FAILURES: u32 = 3;
 /// How long the end of a `collect` believes that no server has a file.
 const MISS_LIFETIME: Duration = Duration::from_secs(600);
-/// A build that nobody has asked for in this long leaves the cache, as it does elfutils' cache.
-const UNUSED: Duration = Duration::from_secs(7 * 24 * 60 * 60);
 const MAX_BYTES: u64 = 16 << 30;
 const SECOND: Duration = Duration::from_secs(1);
 const BLOCK_BYTES: usize = 64 << 10;
@@ -68,24 +67,22 @@ pub fn from_environment(trusts_misses: bool) -> Option<Fetch> {
         .map(|url| Server { url: url.trim_end_matches('/').to_owned(), has_answered: false, failures: 0 })
         .collect();
     servers.first()?;
-    let path = |name| env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
     let number = |name| env::var(name).ok()?.trim().parse::<i64>().ok();
     // As for elfutils' client, zero or less means no limit.
     let limit = |name| Some(u64::try_from(number(name)?).ok().filter(|number| *number > 0));
     let timeout = limit("DEBUGINFOD_TIMEOUT")
         .map(|seconds| seconds.map(|seconds| Duration::from_secs(seconds.min(u32::MAX.into()))));
     let home = env::home_dir().unwrap_or_default();
-    let caches =
-        path("XDG_CACHE_HOME").or_else(|| path("LOCALAPPDATA")).unwrap_or_else(|| home.join(".cache"));
-    let headers = path("DEBUGINFOD_HEADERS_FILE")
+    let caches = cache::of_user();
+    let headers = cache::path_in("DEBUGINFOD_HEADERS_FILE")
         .and_then(|file| crate::text_file::read(file).ok())
         .unwrap_or_default();
     let headers = headers.lines().filter_map(|line| line.split_once(':'));
     let client = Client {
         servers: Mutex::new(servers),
-        cache: path("DEBUGINFOD_CACHE_PATH")
+        cache: cache::path_in("DEBUGINFOD_CACHE_PATH")
             .map_or(caches.join("farprof/debuginfod"), |cache| cache.join("farprof")),
-        stock_caches: path("DEBUGINFOD_CACHE_PATH")
+        stock_caches: cache::path_in("DEBUGINFOD_CACHE_PATH")
             .map_or(vec![home.join(".debuginfod_client_cache"), caches.join("debuginfod_client")], |cache| {
                 vec![cache]
             }),
@@ -127,21 +124,6 @@ fn silent_for(time: Duration) -> anyhow::Error {
 
 fn has_build_id(file: &Path, build_id: &[u8]) -> bool {
     File::open(file).is_ok_and(|file| Elf::open(&file).is_ok_and(|elf| elf.build_id == build_id))
-}
-
-fn age(file: &Path) -> Option<Duration> {
-    fs::metadata(file).and_then(|about| about.modified()).ok()?.elapsed().ok()
-}
-
-fn prune(cache: &Path) {
-    let entries = |directory: &Path| fs::read_dir(directory).into_iter().flatten().flatten();
-    for build in entries(cache) {
-        let is_ours = build.file_name().as_encoded_bytes().iter().all(u8::is_ascii_hexdigit);
-        let newest = entries(&build.path()).map(|file| age(&file.path()).unwrap_or_default()).min();
-        if is_ours && newest.is_some_and(|age| age > UNUSED) {
-            let _ = fs::remove_dir_all(build.path());
-        }
-    }
 }
 
 impl Client {
@@ -317,7 +299,7 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             File::create(path)
                 .unwrap()
-                .set_modified(std::time::SystemTime::now() - UNUSED / 7 * days)
+                .set_modified(std::time::SystemTime::now() - cache::UNUSED / 7 * days)
                 .unwrap();
         }
         prune(cache.path());

@@ -363,3 +363,27 @@ fn aarch64_has_listings_and_a_loadable_module_has_its_own_name() {
     let summary = host.run(&["collect", "-t", &root, "--", &cipher]).success().stderr;
     assert_eq!(summary.matches("kptr_restrict").count(), 1, "{summary}");
 }
+
+#[test]
+fn a_later_run_takes_its_names_from_the_host_unless_the_file_has_changed() {
+    let (host, target) = (host(), SshTarget::start());
+    let program = fixture(HOT).flags("-Wl,--build-id=none").build_on(&target);
+    let long_name = String::from_iter(std::iter::repeat_with(fastrand::alphabetic).take(12_000));
+    let run = |name: &str| {
+        let before = target.link().downloaded();
+        host.collect(&target, &["--", &program]).success();
+        assert!(host.folded(&["--metric", "samples"]).share(&format!("main;{name}")) > 0.8);
+        target.link().downloaded() - before
+    };
+    let rename = |from: &str, to: &str| {
+        target.run(&format!(
+            "objcopy --strip-debug --redefine-sym {from}={to} {program}; touch -d 2020-01-01 {program}"
+        ));
+    };
+    rename("work", &long_name);
+    let (first, second) = (run(&long_name), run(&long_name));
+    assert!(second + 4000 < first, "{first} bytes, then {second}");
+    let other_name = long_name.to_lowercase();
+    rename(&long_name, &other_name);
+    run(&other_name);
+}

@@ -7,7 +7,7 @@ use farprof_capture::{Moment, UserStack};
 use farprof_log::Logged;
 use farprof_symbols::Kallsyms;
 use farprof_sys::perf::{Event, Watch, abi};
-use farprof_sys::{procfs, tracefs};
+use farprof_sys::{directories, procfs, tracefs};
 use farprof_unwind::{Arch, StackCopy};
 use rustc_hash::FxHashMap;
 
@@ -42,7 +42,10 @@ impl SwitchStacks {
             File::open("/proc/kallsyms").ok_or_log("open /proc/kallsyms").filter(|_| capabilities.kernel)?,
         );
         // All of it now, since a pause later would lose records.
-        symbols.prepare(&[0]);
+        if let Some(directory) = directories::roomy() {
+            symbols.keep_copy_in(&directory);
+        }
+        symbols.read_rest();
         (!symbols.is_hidden).then(|| Self {
             symbols,
             meanings: FxHashMap::default(),
