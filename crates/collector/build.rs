@@ -4,9 +4,14 @@
 use std::path::PathBuf;
 use std::{env, fs, io};
 
-const LIBRARIES: [&str; 3] = ["preload", "itt", "hpc"];
+const LIBRARIES: [&str; 4] = ["preload", "narrow_preload", "itt", "hpc"];
 
 fn main() -> io::Result<()> {
+    // The architectures that have the code for patching, BPF, and the libraries of hpc and gpu.
+    println!("cargo::rustc-check-cfg=cfg(full_port)");
+    if env::var("CARGO_CFG_TARGET_ARCH").is_ok_and(|name| ["aarch64", "x86_64"].contains(&&*name)) {
+        println!("cargo::rustc-cfg=full_port");
+    }
     for name in LIBRARIES {
         let variable = format!("FARPROF_LIBRARY_{name}");
         println!("cargo::rerun-if-env-changed={variable}");

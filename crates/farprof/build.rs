@@ -1,6 +1,6 @@
 //! Builds the static agent for each architecture with a nested cargo, and lists them for `embedded.rs`.
 //!
-//! `FARPROF_AGENTS` is `native`, `all` or `none`. Unset, it means every architecture that can be had.
+//! `FARPROF_AGENTS` is `all`, `none`, or a list such as `native,armv7`. Unset, it means every architecture that can be had.
 //! `FARPROF_PREBUILT_AGENTS` names a directory of `farprof-agent-ARCH` files to take instead.
 
 use std::hash::{DefaultHasher, Hasher};
@@ -12,7 +12,24 @@ use std::{env, fs};
 use anyhow::{Context, Result, bail, ensure};
 use lzma_rust2::{CheckType, XzOptions, XzWriter};
 
-const ARCHITECTURES: [&str; 2] = ["x86_64", "aarch64"];
+struct Architecture {
+    name: &'static str,
+    /// Rust's targets for it are `CPU-unknown-linux-LIBC` and then the ABI. Debian's gcc is `GCC-linux-gnu` and the ABI.
+    cpu: &'static str,
+    abi: &'static str,
+    gcc: &'static str,
+    /// Whether it has the libraries of hpc and gpu.
+    is_full_port: bool,
+}
+
+const ARMV7: Architecture =
+    Architecture { name: "armv7", cpu: "armv7", abi: "eabihf", gcc: "arm", is_full_port: false };
+const ARCHITECTURES: [Architecture; 4] = [
+    Architecture { name: "x86_64", cpu: "x86_64", abi: "", gcc: "x86_64", is_full_port: true },
+    Architecture { name: "aarch64", cpu: "aarch64", abi: "", gcc: "aarch64", is_full_port: true },
+    ARMV7,
+    Architecture { name: "riscv64", cpu: "riscv64gc", abi: "", gcc: "riscv64", is_full_port: false },
+];
 /// Relocations and unwind tables would add a twentieth to the first upload, and a panic aborts.
 const AGENT_FLAGS: [&str; 3] =
     ["-Ctarget-feature=+crt-static", "-Crelocation-model=static", "-Cforce-unwind-tables=no"];
@@ -28,23 +45,32 @@ fn main() -> Result<()> {
     let choice = watched_variable("FARPROF_AGENTS");
     let wanted: Vec<_> = match choice.as_deref() {
         // Clippy links nothing, so it need not wait for an agent.
-        _ if watched_variable("CLIPPY_ARGS").is_some() => Vec::new(),
+        _ if is_clippy() => Vec::new(),
         Some("none") => Vec::new(),
-        Some("native") => ARCHITECTURES.into_iter().filter(|name| host.starts_with(name)).collect(),
-        Some("all") | None => ARCHITECTURES.into(),
-        Some(other) => bail!("FARPROF_AGENTS is {other:?}: use native, all or none"),
+        Some("all") | None => ARCHITECTURES.iter().collect(),
+        Some(list) => {
+            let is_named =
+                |it: &Architecture, word| word == it.name || word == "native" && host.starts_with(it.cpu);
+            if !list.split(',').all(|word| word == "native" || ARCHITECTURES.iter().any(|it| it.name == word))
+            {
+                bail!(
+                    "FARPROF_AGENTS is {list:?}: use all, none, or some of native,x86_64,aarch64,armv7,riscv64"
+                );
+            }
+            ARCHITECTURES.iter().filter(|it| list.split(',').any(|word| is_named(it, word))).collect()
+        }
     };
     let out = PathBuf::from(env::var("OUT_DIR")?);
     let (mut entries, mut gpu_libraries) = (String::new(), String::new());
-    for architecture in wanted {
-        let toolchain = Toolchain::find(architecture, &host);
+    for wanted @ &Architecture { name: architecture, cpu, abi, .. } in wanted {
+        let toolchain = Toolchain::find(wanted, &host);
         let agent = match prebuilt(architecture) {
             Some(agent) => agent,
             None => match &toolchain {
-                Some(toolchain) => toolchain.build_agent()?,
+                Some(toolchain) => toolchain.build_agent(&host)?,
                 None => {
                     let missing = format!(
-                        "no agent for {architecture}: run `rustup target add {architecture}-unknown-linux-musl` \
+                        "no agent for {architecture}: run `rustup target add {cpu}-unknown-linux-musl{abi}` \
                          or `cargo xtask setup`, then build with FARPROF_AGENTS=all"
                     );
                     let is_this_machine = host.starts_with(architecture) && host.contains("linux");
@@ -56,7 +82,7 @@ fn main() -> Result<()> {
         };
         entries += &pack(architecture, &agent, &out)?;
         // The host carries this one, and sends it only with the analysis that needs it.
-        if let Some(toolchain) = toolchain {
+        if let Some(toolchain) = toolchain.filter(|_| wanted.is_full_port) {
             let library = out.join(format!("gpu-{architecture}"));
             fs::copy(toolchain.build_library("gpu")?, &library)?;
             gpu_libraries += &format!("({architecture:?}, include_bytes!({library:?})),");
@@ -69,6 +95,11 @@ fn main() -> Result<()> {
 fn watched_variable(name: &str) -> Option<String> {
     println!("cargo::rerun-if-env-changed={name}");
     env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn is_clippy() -> bool {
+    println!("cargo::rerun-if-env-changed=CLIPPY_ARGS");
+    env::var_os("CLIPPY_ARGS").is_some()
 }
 
 fn watch(path: &Path) {
@@ -105,6 +136,7 @@ fn pack(architecture: &str, agent: &Path, out: &Path) -> Result<String> {
 }
 
 struct Toolchain {
+    architecture: &'static Architecture,
     rustc: PathBuf,
     target: String,
     linker: Option<String>,
@@ -112,16 +144,22 @@ struct Toolchain {
 
 impl Toolchain {
     /// glibc comes first, for its faster allocator. musl needs no C toolchain, so it serves any host.
-    fn find(architecture: &str, host: &str) -> Option<Self> {
+    fn find(architecture: &'static Architecture, host: &str) -> Option<Self> {
         let own = PathBuf::from(env::var_os("RUSTC")?);
-        let [musl, gnu] = ["musl", "gnu"].map(|libc| format!("{architecture}-unknown-linux-{libc}"));
-        let cross_gcc = (gnu != host).then(|| format!("{architecture}-linux-gnu-gcc"));
+        let Architecture { name, cpu, abi, gcc, .. } = architecture;
+        let [musl, gnu] = ["musl", "gnu"].map(|libc| format!("{cpu}-unknown-linux-{libc}{abi}"));
+        let cross_gcc = (gnu != host).then(|| format!("{gcc}-linux-gnu{abi}-gcc"));
         // Where `cargo xtask setup` puts a compiler when rustup cannot add the target.
-        let spare = env::home_dir().unwrap_or_default().join(".cache/farprof-dev").join(architecture);
+        let spare = env::home_dir().unwrap_or_default().join(".cache/farprof-dev").join(name);
         let candidates = [
-            Self { rustc: own.clone(), linker: cross_gcc.clone(), target: gnu.clone() },
-            Self { rustc: spare.join("bin/rustc"), linker: cross_gcc, target: gnu },
-            Self { rustc: own, linker: (musl != host).then(|| "rust-lld".into()), target: musl },
+            Self { architecture, rustc: own.clone(), linker: cross_gcc.clone(), target: gnu.clone() },
+            Self { architecture, rustc: spare.join("bin/rustc"), linker: cross_gcc, target: gnu },
+            Self {
+                architecture,
+                rustc: own,
+                linker: (musl != host).then(|| "rust-lld".into()),
+                target: musl,
+            },
         ];
         candidates.into_iter().find(Self::is_installed)
     }
@@ -137,7 +175,7 @@ impl Toolchain {
             "--target",
             &self.target,
         ]));
-        let gcc = self.target.ends_with("gnu").then(|| self.linker.as_deref().unwrap_or("cc"));
+        let gcc = self.target.contains("-gnu").then(|| self.linker.as_deref().unwrap_or("cc"));
         has_std && gcc.is_none_or(|gcc| prints_a_path(Command::new(gcc).arg("-print-file-name=libc.a")))
     }
 
@@ -152,12 +190,20 @@ impl Toolchain {
         )
     }
 
-    fn build_agent(&self) -> Result<PathBuf> {
+    fn build_agent(&self, host: &str) -> Result<PathBuf> {
         let mut variables = Vec::new();
-        for name in LIBRARIES {
+        for name in LIBRARIES.into_iter().filter(|name| self.architecture.is_full_port || *name != "hpc") {
             variables.push((format!("FARPROF_LIBRARY_{name}"), self.build_library(name)?));
         }
-        let profile = if is_release() { "agent" } else { "agent-dev" };
+        // Many boards run 32-bit programs on a 64-bit kernel.
+        if let Some(narrow) = Self::find(&ARMV7, host).filter(|_| self.architecture.name == "aarch64") {
+            variables.push(("FARPROF_LIBRARY_narrow_preload".into(), narrow.build_library("preload")?));
+        }
+        let profile = match is_release() {
+            true => "agent",
+            false if self.architecture.is_full_port => "agent-dev",
+            false => "agent-dev-small",
+        };
         self.build("farprof-agent", "farprof-agent", profile, &AGENT_FLAGS, &variables)
     }
 
@@ -172,7 +218,8 @@ impl Toolchain {
     ) -> Result<PathBuf> {
         let manifest = PathBuf::from(env::var("CARGO_MANIFEST_DIR")?);
         let workspace = manifest.ancestors().nth(2).context("the crate is outside its workspace")?;
-        let directory = nested_builds()?.join(package).join(&self.target);
+        // All targets share one, and so their macros and build scripts.
+        let directory = nested_builds()?.join(package).join(env::var("HOST")?);
         let linker = self.linker.iter().map(|linker| format!("-Clinker={linker}"));
         let flags: Vec<_> = flags.iter().map(|&flag| flag.into()).chain(linker).collect();
 

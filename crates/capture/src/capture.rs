@@ -350,6 +350,14 @@ impl Capture {
         flushed
     }
 
+    /// Halves the limits on its largest tables that often.
+    pub fn shrink_tables(&mut self, halvings: u32) {
+        self.writer.halvings = halvings;
+        if let Some(deep) = &mut self.deep {
+            deep.halvings = halvings;
+        }
+    }
+
     fn with_deep(&mut self, change: impl FnOnce(&mut DeepStacks)) {
         let Some(deep) = &mut self.deep else { return };
         change(deep);

@@ -112,6 +112,8 @@ struct DeepThread {
 
 #[derive(Default)]
 pub(crate) struct DeepStacks {
+    /// How often to halve [`MAX_HELD_FRAMES`].
+    pub halvings: u32,
     threads: FxHashMap<u32, DeepThread>,
     held_frames: usize,
     /// By the anchors, and then for good.
@@ -175,7 +177,7 @@ impl Anchor {
 
 impl DeepStacks {
     pub fn has_room(&self) -> bool {
-        self.held_frames < MAX_HELD_FRAMES
+        (self.held_frames << self.halvings) < MAX_HELD_FRAMES
     }
 
     /// Takes note of any sample. `sp` is its stack pointer, and `found` its anchor's key and callee.
@@ -262,7 +264,7 @@ impl DeepStacks {
     /// Releases the samples that have waited long enough.
     pub fn release_old(&mut self, now: u64) {
         // With no room, waiting longer would only cut the samples that come next.
-        let min_hold = if self.held_frames < MAX_HELD_FRAMES / 2 { MIN_HOLD } else { 0 };
+        let min_hold = if (self.held_frames << self.halvings) < MAX_HELD_FRAMES / 2 { MIN_HOLD } else { 0 };
         let older =
             |samples: &[HeldSample], age| samples.partition_point(|sample| sample.at.time + age <= now);
         for anchor in self.threads.values_mut().flat_map(|thread| &mut thread.anchors) {
@@ -296,7 +298,7 @@ impl DeepStacks {
     /// Gives the samples that the anchors left cut their second chance.
     fn pass_on(&mut self) {
         // They must not crowd out the samples that come next.
-        let has_room = self.held_frames < MAX_HELD_FRAMES / 4;
+        let has_room = (self.held_frames << self.halvings) < MAX_HELD_FRAMES / 4;
         for Released { sample, inferred } in self.released.drain(..) {
             let thread = self.threads.get_mut(&sample.at.tid).filter(|_| inferred.is_none() && has_room);
             let sample = if let Some(thread) = thread { thread.steady.hold(sample) } else { Some(sample) };

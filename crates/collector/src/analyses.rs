@@ -19,16 +19,24 @@ pub fn sources(setup: &mut Setup) -> Result<List> {
         Analysis::Hotspots => hotspots(setup)?,
         Analysis::Threading => threading(setup)?,
         Analysis::Latency => latency(setup)?,
+        #[cfg(full_port)]
         Analysis::HpcPerformance => hpc_performance(setup)?,
         Analysis::MemoryConsumption => memory_consumption(setup)?,
+        #[cfg(full_port)]
         Analysis::GpuOffload => gpu_offload(setup)?,
         Analysis::HwEvents => vec![Box::new(events::HwEvents::start(setup)?)],
         Analysis::PerformanceSnapshot => vec![Box::new(counters::Counting::start(setup)?)],
+        #[cfg(full_port)]
         Analysis::Io => vec![io(setup)?],
         Analysis::SystemOverview => system::sources(setup)?,
+        #[cfg(not(full_port))]
+        analysis @ (Analysis::HpcPerformance | Analysis::GpuOffload | Analysis::Io) => {
+            anyhow::bail!("{}\nUse threading, which shows each wait.", crate::arch::lacks(analysis.name()))
+        }
     };
     list.push(boxed(titles::Titles::default()));
     list.extend(children::BusyChildren::start(setup).map(boxed));
+    #[cfg(full_port)]
     list.extend(polls::Polls::start(setup).map(boxed));
     // It goes last: a program that asks for a pause goes on once this source has seen it.
     list.extend(itt::Itt::start(setup).map(boxed));
@@ -50,6 +58,16 @@ fn hotspots(setup: &mut Setup) -> Result<List> {
     if !setup.plan.knobs.counts_calls() {
         return Ok(vec![cpu_time(setup)?]);
     }
+    counted_hotspots(setup)
+}
+
+#[cfg(not(full_port))]
+fn counted_hotspots(_: &mut Setup) -> Result<List> {
+    anyhow::bail!("{}\nLeave out the knobs that count calls.", crate::arch::lacks("counting calls"))
+}
+
+#[cfg(full_port)]
+fn counted_hotspots(setup: &mut Setup) -> Result<List> {
     setup.perf.capabilities().context("cannot count calls")?;
     let cpu = cpu::CpuSamples::start(setup)?;
     let calls = calls::Calls::start(cpu.timer(), setup)?;
@@ -78,6 +96,7 @@ fn latency(setup: &mut Setup) -> Result<List> {
     Ok(list)
 }
 
+#[cfg(full_port)]
 fn hpc_performance(setup: &mut Setup) -> Result<List> {
     let mut list = threading(setup)?;
     list.push(boxed(hpc::Hpc::start(setup)));
@@ -94,6 +113,7 @@ fn memory_consumption(setup: &mut Setup) -> Result<List> {
     Ok(list)
 }
 
+#[cfg(full_port)]
 fn io(setup: &mut Setup) -> Result<Box<dyn Source>> {
     ensure!(
         setup.plan.cpus.is_empty(),
@@ -105,6 +125,7 @@ fn io(setup: &mut Setup) -> Result<Box<dyn Source>> {
     })
 }
 
+#[cfg(full_port)]
 fn gpu_offload(setup: &mut Setup) -> Result<List> {
     let gpu = gpu::Gpu::start(setup)?.map(boxed);
     Ok(gpu.into_iter().chain(threading(setup)?).collect())

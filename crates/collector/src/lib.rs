@@ -12,6 +12,9 @@
 //! | `arch` | What differs between architectures |
 //! | `cpu_time`, `waits`, `memory`, `preloaded`, `transfer` | What several sources share |
 
+// Some of what the sources share is used only by those that need a full port.
+#![cfg_attr(not(full_port), allow(dead_code, unused_imports))]
+
 mod affinity;
 mod analyses;
 mod arch;

@@ -62,7 +62,7 @@ impl Output {
     }
 
     pub fn is_congested(&self) -> bool {
-        self.queued_bytes.load(Ordering::Relaxed) > CONGESTED_BYTES
+        self.backlog() > (CONGESTED_BYTES - USUAL_BYTES) >> farprof_sys::table_halvings()
     }
 }
 

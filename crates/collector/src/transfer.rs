@@ -108,55 +108,73 @@ fn is_stream_socket(tid: u32, path: &str, inode: u64) -> Option<bool> {
     }))
 }
 
-fn read_words(tid: u32, address: u64, count: usize) -> Option<Vec<u64>> {
-    let mut bytes = vec![0; 8 * count];
+fn read_words(stop: &Stop, address: u64, count: usize) -> Option<Vec<u64>> {
+    let (tid, width) = (stop.thread.tid, stop.set.width());
+    let mut bytes = vec![0; width * count];
     if memory::read_process(tid, address, &mut bytes).ok()? != bytes.len() {
         return None;
     }
-    Some(bytes.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word)).collect())
+    Some(bytes.chunks(width).map(farprof_elf::little_endian).collect())
 }
 
 /// The address and length of each of a call's buffers.
-fn buffers(tid: u32, call: &SystemCall, shape: Shape) -> Option<Vec<[u64; 2]>> {
+fn buffers(stop: &Stop, call: &SystemCall, shape: Shape) -> Option<Vec<[u64; 2]>> {
     let (array, count) = match shape {
         Shape::Buffer(index) => return Some(vec![[call.arguments[index], call.arguments[index + 1]]]),
         Shape::Length(index) => return Some(vec![[0, call.arguments[index]]]),
         Shape::Vector => (call.arguments[1], call.arguments[2]),
         Shape::Message => {
-            let header = read_words(tid, call.arguments[1], 4)?;
+            let header = read_words(stop, call.arguments[1], 4)?;
             (header[2], header[3])
         }
     };
-    Some(read_words(tid, array, 2 * count.min(MAX_IOVECS) as usize)?.as_chunks().0.to_vec())
+    Some(read_words(stop, array, 2 * count.min(MAX_IOVECS) as usize)?.as_chunks().0.to_vec())
 }
 
-/// Puts the stub in the padding at the end of the process's vdso, and gives its address.
-fn place_stub(tid: u32, process: &File) -> Option<u64> {
+/// Puts the stub in the unused end of a page of the kernel's, and gives its address.
+fn place_stub(tid: u32, process: &File, registers: &RegisterSet) -> Option<u64> {
+    /// Arm's kernels fill that with an undefined instruction, or leave zeros.
+    const FILLERS: [[u8; 4]; 2] = [[0; 4], 0xe7fd_def1_u32.to_le_bytes()];
+    let stub = ptrace::resume_stub(registers);
+    let address = match registers.is_32_bit() {
+        true => end_of_signal_page(tid)? - stub.len() as u64,
+        false => padding_of_vdso(tid, process, stub.len())?,
+    };
+    let mut found = vec![0; stub.len()];
+    process.read_exact_at(&mut found, address).ok()?;
+    if found != stub {
+        if !found.chunks(4).all(|word| FILLERS.iter().any(|filler| filler.starts_with(word))) {
+            return None;
+        }
+        process.write_all_at(stub, address).ok_or_log(format_args!("write a stub for thread {tid}"))?;
+    }
+    Some(address)
+}
+
+/// Every 32-bit Arm process has that page, though not always a vdso.
+fn end_of_signal_page(tid: u32) -> Option<u64> {
+    procfs::parse_maps(&procfs::read_maps(tid).ok()?).find(|map| map.path == b"[sigpage]").map(|map| map.end)
+}
+
+fn padding_of_vdso(tid: u32, process: &File, length: usize) -> Option<u64> {
     /// The vdso's last section header, and the offset of the padding that follows it.
     static END: LazyLock<Option<(&[u8], u64)>> = LazyLock::new(|| {
         let (vdso, endian) = (memory::own_vdso()?, object::LittleEndian);
         let header = object::elf::FileHeader64::parse(vdso).ok()?;
         let end = header.e_shoff(endian) as usize + 64 * usize::from(header.e_shnum(endian));
-        let padding = vdso.get(end..)?.get(..ptrace::resume_stub().len())?;
-        padding.iter().all(|byte| *byte == 0).then_some((vdso.get(end.checked_sub(64)?..end)?, end as u64))
+        Some((vdso.get(end.checked_sub(64)?..end)?, end as u64))
     });
-    let ((last_header, offset), stub) = ((*END)?, ptrace::resume_stub());
+    let (last_header, offset) =
+        END.filter(|(_, end)| memory::own_vdso().is_some_and(|vdso| *end as usize + length <= vdso.len()))?;
     let auxv = std::fs::read(format!("/proc/{tid}/auxv")).ok()?;
     let mut entries = auxv.as_chunks().0.iter().map(|entry| u128::from_le_bytes(*entry));
-    let vdso = entries.find(|entry| *entry as u64 == libc::AT_SYSINFO_EHDR)? >> 64;
+    let vdso = entries.find(|entry| *entry as libc::c_ulong == libc::AT_SYSINFO_EHDR)? >> 64;
     let address = (vdso as u64).checked_add(offset)?;
 
     // The program may have moved its vdso, and put something else there.
-    let mut found = vec![0; last_header.len() + stub.len()];
+    let mut found = vec![0; last_header.len()];
     process.read_exact_at(&mut found, address - last_header.len() as u64).ok()?;
-    let padding = found.strip_prefix(last_header)?;
-    if padding != stub {
-        if padding.iter().any(|byte| *byte != 0) {
-            return None;
-        }
-        process.write_all_at(stub, address).ok_or_log(format_args!("write to the vdso of thread {tid}"))?;
-    }
-    Some(address)
+    (found == last_header).then_some(address)
 }
 
 /// A call that has moved only some of its bytes.
@@ -177,7 +195,7 @@ impl Transfer {
         let (tid, call) = (stop.thread.tid, stop.finished_call(|call| classify(call).is_some())?);
         let (shape, direction) = classify(&call)?;
         let done = u64::try_from(call.result).ok().filter(|done| *done > 0)?;
-        let buffers = buffers(tid, &call, shape)?;
+        let buffers = buffers(stop, &call, shape)?;
         let transfer = Self { call, shape, buffers, done, registers: stop.set, has_entered: false };
         transfer.rest()?;
         let output = call.arguments[if call.number == libc::SYS_copy_file_range { 2 } else { 0 }];
@@ -218,19 +236,21 @@ impl Transfer {
             .write(true)
             .open(format!("/proc/{}/mem", thread.tid))
             .ok_or_log(format_args!("open /proc/{}/mem", thread.tid))?;
-        let (stub, [address, length]) = (place_stub(thread.tid, &process)?, self.rest()?);
+        let (stub, [address, length]) = (place_stub(thread.tid, &process, &self.registers)?, self.rest()?);
         // The thread goes back to its own code first, since a repeat's frame is about to be replaced.
         thread.set_registers(self.returning()).ok()?;
 
+        let width = self.registers.width();
         let mut words = vec![self.done, self.call.pc];
         words.extend(&self.call.arguments);
         words.push(self.call.sp);
-        let iovec = self.frame() + 8 * words.len() as u64;
+        let iovec = self.frame() + (width * words.len()) as u64;
         words.extend([address, length]);
         // With no address and no control data, which went with the first bytes.
-        let message = self.frame() + 8 * words.len() as u64;
+        let message = self.frame() + (width * words.len()) as u64;
         words.extend([0, 0, iovec, 1, 0, 0, 0]);
-        let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
+        let bytes: Vec<u8> =
+            words.iter().flat_map(|word| word.to_le_bytes().into_iter().take(width)).collect();
         process.write_all_at(&bytes, self.frame()).ok()?;
 
         let mut repeat = SystemCall { pc: stub, sp: self.frame(), ..self.call };

@@ -1,17 +1,14 @@
-//! The exports of a 64-bit file, even without section headers, as in one rebuilt from a process's memory.
+//! The exports of a file, even without section headers, as in one rebuilt from a process's memory.
 
 use std::ops::Range;
 
-use object::elf::{self, FileHeader64, Sym64};
-use object::read::elf::{FileHeader, GnuHashTable, HashTable, ProgramHeader};
+use object::elf::{self, FileHeader32, FileHeader64, Sym64};
+use object::read::elf::{FileHeader, GnuHashTable, HashTable, ProgramHeader, Sym};
 use object::{Endianness, LittleEndian, Object, ObjectSymbol};
 
 use crate::{Elf, ElfAddr};
 
-type Header = FileHeader64<Endianness>;
-
 const ENDIAN: Endianness = Endianness::Little;
-const ENTRY_BYTES: usize = 16;
 const HASH: u64 = 4;
 const STRTAB: u64 = 5;
 const SYMTAB: u64 = 6;
@@ -21,41 +18,55 @@ const FLAGS: u64 = 30;
 const FLAG_TEXTREL: u64 = 4;
 const GNU_HASH: u64 = 0x6fff_fef5;
 
-/// Where the dynamic section lies in the file, and the address of the file's first byte.
-fn layout(file: &[u8]) -> Option<(Range<usize>, u64)> {
-    let programs = Header::parse(file)
-        .ok()
-        .filter(|header| header.is_little_endian())?
-        .program_headers(ENDIAN, file)
-        .ok()?;
-    let of_type = |kind| programs.iter().find(|program| program.p_type(ENDIAN) == kind);
-    let ((start, size), first) = (of_type(elf::PT_DYNAMIC)?.file_range(ENDIAN), of_type(elf::PT_LOAD)?);
-    let base = first.p_vaddr(ENDIAN).checked_sub(first.p_offset(ENDIAN))?;
-    Some((start as usize..start.checked_add(size)? as usize, base))
+fn word_bytes(file: &[u8]) -> usize {
+    if file.starts_with(b"\x7fELF\x01") { 4 } else { 8 }
 }
 
-fn tag_and_value(entry: &[u8; ENTRY_BYTES]) -> (u64, u64) {
-    let both = u128::from_le_bytes(*entry);
-    (both as u64, (both >> 64) as u64)
+/// Where the dynamic section lies in the file, and the address of the file's first byte.
+fn layout(file: &[u8]) -> Option<(Range<usize>, u64)> {
+    fn of<Header: FileHeader<Endian = Endianness>>(file: &[u8]) -> Option<(Range<usize>, u64)> {
+        let header = Header::parse(file).ok().filter(|header| header.is_little_endian())?;
+        let programs = header.program_headers(ENDIAN, file).ok()?;
+        let of_type = |kind| programs.iter().find(|program| program.p_type(ENDIAN) == kind);
+        let ((start, size), first) = (of_type(elf::PT_DYNAMIC)?.file_range(ENDIAN), of_type(elf::PT_LOAD)?);
+        let base = first.p_vaddr(ENDIAN).into().checked_sub(first.p_offset(ENDIAN).into())?;
+        Some((start as usize..start.checked_add(size)? as usize, base))
+    }
+    if word_bytes(file) == 4 { of::<FileHeader32<_>>(file) } else { of::<FileHeader64<_>>(file) }
+}
+
+/// The value of a word of any size.
+pub fn little_endian(bytes: &[u8]) -> u64 {
+    bytes.iter().rfold(0, |sum, byte| sum << 8 | u64::from(*byte))
+}
+
+fn tag_and_value(entry: &[u8]) -> (u64, u64) {
+    let (tag, value) = entry.split_at(entry.len() / 2);
+    (little_endian(tag), little_endian(value))
 }
 
 /// Undoes what glibc's loader did to the dynamic section of a file whose first byte it put at `start`.
 pub fn unrelocate(image: &mut [u8], start: u64) -> Option<()> {
-    let (dynamic, base) = layout(image)?;
-    for entry in image.get_mut(dynamic)?.as_chunks_mut().0 {
+    let ((dynamic, base), word) = (layout(image)?, word_bytes(image));
+    for entry in image.get_mut(dynamic)?.chunks_exact_mut(2 * word) {
         if let (HASH | STRTAB | SYMTAB | GNU_HASH, address) = tag_and_value(entry)
             && address >= start
         {
-            entry[8..].copy_from_slice(&(address - start).wrapping_add(base).to_le_bytes());
+            entry[word..].copy_from_slice(&(address - start).wrapping_add(base).to_le_bytes()[..word]);
         }
     }
     Some(())
 }
 
 impl Elf {
+    /// The size of an address.
+    pub fn word_bytes(&self) -> usize {
+        word_bytes(self.bytes())
+    }
+
     fn dynamic_value(&self, wanted: u64) -> Option<u64> {
-        let entries = self.bytes().get(layout(self.bytes())?.0)?.as_chunks().0;
-        Some(entries.iter().map(tag_and_value).find(|(tag, _)| *tag == wanted)?.1)
+        let entries = self.bytes().get(layout(self.bytes())?.0)?.chunks_exact(2 * self.word_bytes());
+        Some(entries.map(tag_and_value).find(|(tag, _)| *tag == wanted)?.1)
     }
 
     /// Whether the loader writes to its code.
@@ -64,8 +75,9 @@ impl Elf {
             || self.dynamic_value(FLAGS).is_some_and(|flags| flags & FLAG_TEXTREL != 0)
     }
 
-    /// Finds a symbol that the file defines through its GNU hash table, and so reads few pages.
+    /// Finds a symbol that a 64-bit file defines through its GNU hash table, and so reads few pages.
     pub fn export(&self, name: &str) -> Option<Range<ElfAddr>> {
+        (self.word_bytes() == 8).then_some(())?;
         let bytes = |tag| self.bytes_from(ElfAddr(self.dynamic_value(tag)?));
         let table: &[[u8; 4]] = bytes(GNU_HASH)?.as_chunks().0;
         let word = |index: usize| table.get(index).map(|word| u32::from_le_bytes(*word) as usize);
@@ -99,14 +111,42 @@ impl Elf {
         })
     }
 
-    /// The dynamic symbols, and where their names lie in the file.
+    /// The value of a dynamic symbol that it defines, and whether that is a function which gives the address.
+    pub fn loaded_definition(&self, name: &[u8]) -> Option<(u64, bool)> {
+        fn find<Header: FileHeader<Endian = LittleEndian>>(file: &Elf, name: &[u8]) -> Option<(u64, bool)> {
+            let (symbols, names) = file.symbols_as::<Header>()?;
+            let names = file.bytes().get(names)?;
+            let symbol = symbols.iter().find(|symbol| {
+                let rest = names
+                    .get(symbol.st_name(LittleEndian) as usize..)
+                    .and_then(|text| text.strip_prefix(name));
+                !symbol.is_undefined(LittleEndian) && rest.is_some_and(|rest| rest.first() == Some(&0))
+            })?;
+            Some((symbol.st_value(LittleEndian).into(), symbol.st_type() == elf::STT_GNU_IFUNC))
+        }
+        if self.word_bytes() == 4 {
+            find::<FileHeader32<_>>(self, name)
+        } else {
+            find::<FileHeader64<_>>(self, name)
+        }
+    }
+
+    /// The dynamic symbols of a 64-bit file, and where their names lie in it.
     pub fn loaded_symbols(&self) -> Option<(&[Sym64<LittleEndian>], Range<usize>)> {
+        self.symbols_as::<FileHeader64<_>>().filter(|_| self.word_bytes() == 8)
+    }
+
+    fn symbols_as<Header: FileHeader<Endian = LittleEndian>>(
+        &self,
+    ) -> Option<(&[Header::Sym], Range<usize>)> {
         let value = |tag| self.dynamic_value(tag);
         let bytes = |tag| self.bytes_from(ElfAddr(value(tag)?));
         // Only the hash tables tell how many symbols there are.
         let count = match bytes(GNU_HASH) {
-            Some(table) => GnuHashTable::<Header>::parse(ENDIAN, table).ok()?.symbol_table_length(ENDIAN)?,
-            None => HashTable::<Header>::parse(ENDIAN, bytes(HASH)?).ok()?.symbol_table_length(),
+            Some(table) => {
+                GnuHashTable::<Header>::parse(LittleEndian, table).ok()?.symbol_table_length(LittleEndian)?
+            }
+            None => HashTable::<Header>::parse(LittleEndian, bytes(HASH)?).ok()?.symbol_table_length(),
         };
         let names = self.range_from(ElfAddr(value(STRTAB)?))?;
         let names = names.start..names.end.min(names.start.saturating_add(value(STRSZ)? as usize));

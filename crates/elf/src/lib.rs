@@ -12,7 +12,7 @@ mod truncation;
 mod usdt;
 
 pub use address::*;
-pub use dynamic::unrelocate;
+pub use dynamic::{little_endian, unrelocate};
 pub use file::*;
 pub use go::*;
 pub use section::*;

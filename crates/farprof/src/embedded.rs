@@ -26,7 +26,7 @@ pub fn gpu_libraries(analysis: Analysis) -> Vec<SentLibrary> {
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The target's architecture, as `uname -m` prints it there
+    /// The target's architecture: x86_64, aarch64, armv7 or riscv64, or what `uname -m` prints there
     #[arg(long, default_value = std::env::consts::ARCH)]
     arch: String,
     /// The file to create
@@ -36,6 +36,7 @@ pub struct Options {
 
 /// `farprof agent`: writes an agent out, for an administrator to install.
 pub fn write_agent(Options { arch, output }: Options) -> anyhow::Result<ExitCode> {
+    let arch = farprof_remote::architecture_of(&arch).to_owned();
     let agent = AGENTS.iter().find(|agent| agent.architecture == arch);
     let executable = agent.ok_or(Problem::NoAgent { architecture: arch })?.executable()?;
     let mut options = File::options();

@@ -1,4 +1,4 @@
-//! The ITT collector: the library that `INTEL_LIBITTNOTIFY64` names.
+//! The ITT collector: the library that `INTEL_LIBITTNOTIFY64` names, or `INTEL_LIBITTNOTIFY32`.
 //!
 //! An instrumented program holds Intel's stub, which calls through a table of pointers. At its
 //! first call it loads this library and asks it to fill the table. No other program loads it.
@@ -38,7 +38,11 @@ unsafe fn table_of(global: *const usize) -> *const Entry {
     // A mutex has five words, but six with glibc on aarch64, of which the last is zero.
     // SAFETY: the structure is longer than that.
     unsafe {
-        let handle = if *global.add(12) == 0 { 13 } else { 12 };
+        let handle = match cfg!(target_pointer_width = "32") {
+            // There the first field has two words, and a mutex six.
+            true => 14,
+            false => 12 + usize::from(*global.add(12) == 0),
+        };
         *global.add(handle + 3) as *const Entry
     }
 }

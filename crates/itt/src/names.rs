@@ -118,7 +118,7 @@ fn chunk(number: usize) -> Option<*mut u64> {
 }
 
 fn allocate(name: &[u8]) -> Option<*mut Domain> {
-    let words = size_of::<Domain>() / 8 + name.len() / 8 + 1;
+    let words = size_of::<Domain>().div_ceil(8) + name.len() / 8 + 1;
     let place = |used: usize| {
         if used % CHUNK_WORDS + words > CHUNK_WORDS { used.next_multiple_of(CHUNK_WORDS) } else { used }
     };

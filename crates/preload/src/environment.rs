@@ -5,6 +5,8 @@ use core::slice;
 
 use farprof_shm::kernel;
 
+use crate::os::WORD;
+
 pub type Text = *const c_char;
 pub type List = *const Text;
 
@@ -87,7 +89,7 @@ pub unsafe fn without_shim<T>(variables: List, work: impl FnOnce(List) -> T) -> 
         if words <= STACK_WORDS {
             return Some(on_stack);
         }
-        kernel::reserve(8 * words).inspect(|start| mapping = Some(*start..start + 8 * words))
+        kernel::reserve(WORD * words).inspect(|start| mapping = Some(*start..start + WORD * words))
     };
     // SAFETY: as the caller says. The copy is not used after `work`.
     unsafe {

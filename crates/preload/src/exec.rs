@@ -1,7 +1,7 @@
 //! Keeps the shim from the programs that could not load it.
 //!
 //! A loader that is told to preload a file that it cannot use says so on the program's stderr.
-//! That would happen after a change of user or root directory, and in a 32-bit program. A program
+//! That would happen after a change of user or root directory, and in a program of another word size. A program
 //! with too little address space to record, or with a seccomp filter, is spared the shim too.
 
 use core::ffi::{CStr, c_char, c_int, c_void};
@@ -11,9 +11,12 @@ use core::sync::atomic::Ordering::Relaxed;
 
 use farprof_shm::heap::Aside;
 use farprof_shm::kernel;
+use linux_raw_sys::elf::Elf_Ehdr;
 use linux_raw_sys::general::{__NR_execveat, AT_FDCWD, R_OK, X_OK};
 
+use crate::arch::{ELF_FLAGS, ELF_MACHINE};
 use crate::environment::{self, List, Text, strings, variable};
+use crate::image::NATIVE_ELF;
 use crate::next::{self, next_functions};
 use crate::os::{self, File};
 use crate::process::{self, environ};
@@ -39,10 +42,15 @@ pub fn start() {
     OWN_PATH.store(next::own_path().cast_mut(), Relaxed);
 }
 
-/// Whether the file is a program of another word size or architecture.
+/// Whether the file is a program of another word size, architecture or calling convention.
 fn is_foreign_file(file: &File) -> bool {
-    file.read_at::<20>(0).is_some_and(|header| {
-        header.starts_with(b"\x7fELF") && (header[4], header[18]) != (2, crate::arch::ELF_MACHINE)
+    file.read_at::<{ size_of::<Elf_Ehdr>() }>(0).is_some_and(|bytes| {
+        // SAFETY: any bytes of that length are a header.
+        let header = unsafe { bytes.as_ptr().cast::<Elf_Ehdr>().read_unaligned() };
+        let is_native = bytes.starts_with(NATIVE_ELF)
+            && header.e_machine == ELF_MACHINE.into()
+            && header.e_flags & ELF_FLAGS.0 == ELF_FLAGS.1;
+        bytes.starts_with(b"\x7fELF") && !is_native
     })
 }
 
@@ -204,7 +212,8 @@ fn leave_environment_if_unreadable() {
     // SAFETY: it is the process's environment, and the copy is never unmapped.
     unsafe {
         if must_spare(environ, || false)
-            && let Some(copy) = environment::copy_without_shim(environ, |words| kernel::reserve(8 * words))
+            && let Some(copy) =
+                environment::copy_without_shim(environ, |words| kernel::reserve(os::WORD * words))
         {
             environ = copy;
         }

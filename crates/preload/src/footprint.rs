@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
-use core::sync::atomic::{AtomicBool, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use farprof_shm::{Shared, kernel, status};
 use linux_raw_sys::general::*;
@@ -28,14 +28,15 @@ pub enum Use {
 }
 
 /// Each has a mapping's first page, its pages and its use, from the high bits to the low.
-static MAPPINGS: [AtomicUsize; MAX_MAPPINGS] = [const { AtomicUsize::new(0) }; MAX_MAPPINGS];
+static MAPPINGS: [AtomicU64; MAX_MAPPINGS] = [const { AtomicU64::new(0) }; MAX_MAPPINGS];
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 /// Set once the kernel locks each new mapping of the process.
 pub static LOCKS_FUTURE: AtomicBool = AtomicBool::new(false);
 
 pub fn add(range: Range<usize>, purpose: Use) {
-    let entry = ((range.start / PAGE) << LENGTH_BITS | range.len().div_ceil(PAGE)) << 2 | purpose as usize;
-    let takes = |slot: &AtomicUsize| {
+    let (first, pages) = ((range.start / PAGE) as u64, range.len().div_ceil(PAGE) as u64);
+    let entry = (first << LENGTH_BITS | pages) << 2 | purpose as u64;
+    let takes = |slot: &AtomicU64| {
         slot.load(Relaxed) == 0 && slot.compare_exchange(0, entry, SeqCst, Relaxed).is_ok()
     };
     if !range.is_empty()
@@ -45,13 +46,14 @@ pub fn add(range: Range<usize>, purpose: Use) {
     }
 }
 
-fn listed() -> impl Iterator<Item = &'static AtomicUsize> {
+fn listed() -> impl Iterator<Item = &'static AtomicU64> {
     MAPPINGS.iter().take(COUNT.load(SeqCst))
 }
 
-fn decode(entry: usize) -> (Range<usize>, Use) {
-    let (start, pages) = ((entry >> (LENGTH_BITS + 2)) * PAGE, (entry >> 2) % (1 << LENGTH_BITS));
-    (start..start + pages * PAGE, [Use::Guarded, Use::Record, Use::Marks, Use::Segment][entry % 4])
+fn decode(entry: u64) -> (Range<usize>, Use) {
+    let (start, pages) =
+        ((entry >> (LENGTH_BITS + 2)) as usize * PAGE, (entry >> 2) as usize % (1 << LENGTH_BITS));
+    (start..start + pages * PAGE, [Use::Guarded, Use::Record, Use::Marks, Use::Segment][entry as usize % 4])
 }
 
 pub fn mappings() -> impl Iterator<Item = Range<usize>> {
@@ -132,7 +134,7 @@ pub fn empty() -> bool {
                     let (protection, flags) =
                         (PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED);
                     kernel::call(
-                        __NR_mmap,
+                        kernel::MAP_CALL,
                         [range.start, range.len(), protection as usize, flags as usize, usize::MAX],
                     )
                 }

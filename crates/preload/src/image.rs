@@ -12,8 +12,12 @@ use linux_raw_sys::general::{__NR_mprotect, PROT_EXEC, PROT_READ, PROT_WRITE};
 
 use crate::os;
 
+/// How a file of our word size starts.
+pub const NATIVE_ELF: &[u8] = if os::WORD == 8 { b"\x7fELF\x02" } else { b"\x7fELF\x01" };
 const PT_PHDR: u32 = 6;
 const PT_GNU_EH_FRAME: u32 = 0x6474_e550;
+#[cfg(target_arch = "arm")]
+const PT_ARM_EXIDX: u32 = 0x7000_0001;
 const STT_GNU_IFUNC: u8 = 10;
 
 /// The address of a symbol that the program may lack, or zero. Stable Rust has no weak imports.
@@ -29,6 +33,16 @@ macro_rules! weak_symbol {
     }};
 }
 pub(crate) use weak_symbol;
+
+/// Calls the resolver of an indirect function. It is told of no feature of the CPU, and on RISC-V of no way to ask.
+///
+/// # Safety
+/// `resolver` is the address of one.
+#[inline(always)]
+pub unsafe fn resolve(resolver: usize) -> usize {
+    // SAFETY: as the caller says.
+    unsafe { core::mem::transmute::<usize, extern "C" fn(usize, usize) -> usize>(resolver)(0, 0) }
+}
 
 /// It is valid only while the file stays loaded.
 #[derive(Clone, Copy)]
@@ -59,7 +73,7 @@ impl Image {
             let header = (start as *const Elf_Ehdr).as_ref()?;
             let (offset, count) = (header.e_phoff, usize::from(header.e_phnum));
             let end = offset.checked_add(count * size_of::<Elf_Phdr>())?;
-            if !header.e_ident.starts_with(b"\x7fELF\x02") || end > os::PAGE as usize || offset % 8 != 0 {
+            if !header.e_ident.starts_with(NATIVE_ELF) || end > os::PAGE as usize || offset % os::WORD != 0 {
                 return None;
             }
             let segments = slice::from_raw_parts((start as usize + offset) as *const Elf_Phdr, count);
@@ -114,7 +128,7 @@ impl Image {
         unsafe {
             let address = (self.bias as usize).wrapping_add((*symbol).st_value);
             Some(match (*symbol).st_info & 15 {
-                STT_GNU_IFUNC => core::mem::transmute::<usize, extern "C" fn(u64) -> usize>(address)(0),
+                STT_GNU_IFUNC => resolve(address),
                 _ => address,
             })
         }
@@ -174,6 +188,15 @@ impl Binary for Image {
                 (Placed { address, bytes }, entries)
             });
         Tables { arch: Arch::NATIVE, eh_frame_hdr, eh_frame, debug_frame: &[], index }
+    }
+
+    #[cfg(target_arch = "arm")]
+    fn exidx(&self) -> Placed<'_> {
+        let Some(table) = self.segments.iter().find(|segment| segment.p_type == PT_ARM_EXIDX) else {
+            return Placed::default();
+        };
+        let Placed { address, bytes } = self.placed(Some(table.p_vaddr as u64));
+        Placed { address, bytes: bytes.get(..table.p_memsz).unwrap_or_default() }
     }
 
     fn bytes_from(&self, address: u64) -> Option<&[u8]> {

@@ -17,7 +17,7 @@ const LEAST_LIMIT: usize = SEGMENT_BYTES + (12 << 20);
 /// The shim takes at most one part in this many of a limit.
 const SHARE: usize = 4;
 /// A request for more than this fails with the shim or without.
-const HOPELESS_BYTES: usize = 1 << 46;
+const HOPELESS_BYTES: u64 = 1 << 46;
 
 /// The lower of the limits on address space and on data, as last read.
 static LIMIT: AtomicUsize = AtomicUsize::new(usize::MAX);
@@ -62,7 +62,7 @@ pub fn after_change(resource: u32) {
 /// For a request of the program's that has failed. Returns whether to try it again.
 #[cold]
 pub fn make_room_for(bytes: usize) -> bool {
-    (1..HOPELESS_BYTES).contains(&bytes)
+    (1..HOPELESS_BYTES).contains(&(bytes as u64))
         && footprint::mappings().next().is_some()
         && (bytes..usize::MAX).contains(&read())
         && aside::make_room()
@@ -114,11 +114,16 @@ fn own_mappings() -> impl Iterator<Item = Range<usize>> {
     footprint::mappings().chain([next::own_image().extent()])
 }
 
+/// A page of the kernel's, which is listed but cannot be locked.
+fn is_kernels(line: &[u8]) -> bool {
+    line.ends_with(b"[vsyscall]\n") || line.ends_with(b"[vectors]\n")
+}
+
 /// Visits the mapped ranges that are not the shim's. The kernel may have merged one of each.
 fn each_of_program(mut visit: impl FnMut(Range<usize>)) {
     let Some(maps) = File::maps() else { return };
     maps.each_line::<{ 6 << 10 }>(|line| {
-        let Some(range) = os::range_of(line).filter(|_| !line.ends_with(b"[vsyscall]\n")) else { return };
+        let Some(range) = os::range_of(line).filter(|_| !is_kernels(line)) else { return };
         let mut rest = range.start as usize..range.end as usize;
         while !rest.is_empty() {
             let overlapping = own_mappings().filter(|own| own.start < rest.end && rest.start < own.end);

@@ -13,8 +13,15 @@ use crate::{aside, code, joined, limits, os, python};
 
 const FAILED: Block = usize::MAX as Block;
 
+/// The words that may hold `mmap`'s last argument. On 32-bit Arm that is the first one, or an aligned pair
+/// after it, as the C library has it. They are on the stack, and all are passed on.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Offset([usize; if cfg!(target_arch = "arm") { 3 } else { 1 }]);
+
 next_functions! {
-    fn mmap(at: Block, length: usize, protection: u32, flags: u32, file: c_int, offset: i64) -> Block;
+    fn mmap(at: Block, length: usize, protection: u32, flags: u32, file: c_int, offset: Offset) -> Block;
+    fn mmap64(at: Block, length: usize, protection: u32, flags: u32, file: c_int, offset: Offset) -> Block;
     fn munmap(start: Block, length: usize) -> c_int;
     fn mremap(old: Block, old_length: usize, length: usize, flags: u32, at: Block) -> Block;
     fn dlclose(library: Block) -> c_int;
@@ -34,11 +41,9 @@ fn with_room(turn: &Turn, growth: usize, map: impl Fn() -> Block) -> Block {
 }
 
 #[inline(always)]
-unsafe fn map(at: Block, length: usize, protection: u32, flags: u32, file: c_int, offset: i64) -> Block {
+fn map(length: usize, protection: u32, flags: u32, real: impl Fn() -> Block) -> Block {
     let mut turn = Turn::take();
-    // SAFETY: the program's own arguments.
-    let start =
-        with_room(&turn, length, || unsafe { real::mmap(at, length, protection, flags, file, offset) });
+    let start = with_room(&turn, length, real);
     if start != FAILED {
         if flags & MAP_FIXED != 0 {
             turn.with(|thread| thread.write(kind::UNMAP, [start as u64, length as u64]));
@@ -51,31 +56,19 @@ unsafe fn map(at: Block, length: usize, protection: u32, flags: u32, file: c_int
     start
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn mmap(
-    at: Block,
-    length: usize,
-    protection: u32,
-    flags: u32,
-    file: c_int,
-    offset: i64,
-) -> Block {
-    // SAFETY: the program's own arguments.
-    unsafe { map(at, length, protection, flags, file, offset) }
+macro_rules! mappers {
+    ($($name:ident)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name(
+            at: Block, length: usize, protection: u32, flags: u32, file: c_int, offset: Offset,
+        ) -> Block {
+            // SAFETY: the program's own arguments.
+            map(length, protection, flags, || unsafe { real::$name(at, length, protection, flags, file, offset) })
+        }
+    )*};
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn mmap64(
-    at: Block,
-    length: usize,
-    protection: u32,
-    flags: u32,
-    file: c_int,
-    offset: i64,
-) -> Block {
-    // SAFETY: on a 64-bit system it is the same function.
-    unsafe { map(at, length, protection, flags, file, offset) }
-}
+mappers!(mmap mmap64);
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn munmap(start: Block, length: usize) -> c_int {

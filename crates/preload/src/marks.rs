@@ -8,8 +8,9 @@ use core::sync::atomic::{AtomicU64, AtomicUsize};
 use crate::footprint::{self, Use};
 
 const REGION_BITS: u32 = 26;
-/// Enough for 48-bit addresses. The bits above hold a tag, if anything.
-const REGIONS: usize = 1 << (48 - REGION_BITS);
+/// The bits above these hold a tag, if anything.
+const ADDRESS_BITS: u32 = if usize::BITS < 48 { usize::BITS } else { 48 };
+const REGIONS: usize = 1 << (ADDRESS_BITS - REGION_BITS);
 /// Blocks are aligned to at least 8 bytes, so a word covers 512.
 const REGION_WORDS: usize = 1 << (REGION_BITS - 9);
 const PAGE: usize = crate::os::PAGE as usize;

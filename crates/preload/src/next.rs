@@ -17,7 +17,7 @@ use crate::os;
 /// The start of `dl_phdr_info`.
 #[repr(C)]
 struct Loaded {
-    bias: u64,
+    bias: usize,
     path: *const c_char,
     segments: *const Elf_Phdr,
     count: u16,
@@ -39,7 +39,7 @@ fn each_image(mut visit: Visit) {
         unsafe {
             let segments = core::slice::from_raw_parts(loaded.segments, loaded.count.into());
             (*visit.cast::<Visit>())(
-                &Image { bias: loaded.bias, segments, entry: 0, indexed: None },
+                &Image { bias: loaded.bias as u64, segments, entry: 0, indexed: None },
                 loaded.path,
             )
             .is_break()
@@ -130,6 +130,16 @@ impl Next {
         address
     }
 
+    /// musl has only large files and limits, so it lacks the names that ask for those.
+    fn plain_name(&self) -> Option<&'static CStr> {
+        match self.name.to_bytes() {
+            b"mmap64" => Some(c"mmap"),
+            b"setrlimit64" => Some(c"setrlimit"),
+            b"prlimit64" => Some(c"prlimit"),
+            _ => None,
+        }
+    }
+
     /// Zero if [`Self::look_up`] found nothing.
     #[inline]
     pub fn known(&self) -> usize {
@@ -151,10 +161,11 @@ impl Next {
 
     #[cold]
     fn find(&self) -> usize {
-        match self.look_up() {
-            0 => os::die(b"farprof: the program calls a function that none of its libraries has\n"),
-            address => address,
-        }
+        let Some((address, _)) = after_shim(self.name).or_else(|| after_shim(self.plain_name()?)) else {
+            os::die(b"farprof: the program calls a function that none of its libraries has\n")
+        };
+        self.address.store(address, Relaxed);
+        address
     }
 }
 

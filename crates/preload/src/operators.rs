@@ -80,23 +80,39 @@ fn aligned(operator: &Next, size: usize, alignment: usize) -> Outcome {
     })
 }
 
+/// How a mangled name spells that type.
+#[cfg(target_pointer_width = "64")]
+macro_rules! size_t {
+    () => {
+        "m"
+    };
+}
+#[cfg(target_pointer_width = "32")]
+macro_rules! size_t {
+    () => {
+        "j"
+    };
+}
+
 /// The exported function is in assembly so that it can jump to the real one: an exception then
 /// never passes through the shim.
 macro_rules! operators {
-    (new { $($new:ident = $way:ident,)* } delete { $($delete:ident,)* }) => {
+    (
+        new { $($new:ident [$($new_name:expr),*] = $way:ident,)* }
+        delete { $($delete:ident [$($delete_name:expr),*],)* }
+    ) => {
         pub static ALL: &[&Next] = &[$(&$new::NEXT,)* $(&$delete::NEXT,)*];
         $(
-            #[allow(non_snake_case)]
             mod $new {
                 use super::*;
 
-                pub static NEXT: Next = Next::new(concat!(stringify!($new), "\0"));
+                pub static NEXT: Next = Next::new(concat!($($new_name,)* "\0"));
 
                 extern "C" fn attempt(size: usize, second: usize) -> Outcome {
                     $way(&NEXT, size, second)
                 }
 
-                #[unsafe(no_mangle)]
+                #[unsafe(export_name = concat!($($new_name),*))]
                 #[unsafe(naked)]
                 unsafe extern "C" fn $new() {
                     crate::arch::call_then_return_or_jump!(attempt)
@@ -104,13 +120,12 @@ macro_rules! operators {
             }
         )*
         $(
-            #[allow(non_snake_case)]
             mod $delete {
                 use super::*;
 
-                pub static NEXT: Next = Next::new(concat!(stringify!($delete), "\0"));
+                pub static NEXT: Next = Next::new(concat!($($delete_name,)* "\0"));
 
-                #[unsafe(no_mangle)]
+                #[unsafe(export_name = concat!($($delete_name),*))]
                 unsafe extern "C" fn $delete(block: Block, second: usize, third: usize) {
                     // SAFETY: the program's own arguments.
                     unsafe { delete(&NEXT, block, second, third) }
@@ -134,27 +149,27 @@ unsafe fn delete(operator: &Next, block: Block, second: usize, third: usize) {
 
 operators! {
     new {
-        _Znwm = plain,
-        _Znam = plain,
-        _ZnwmRKSt9nothrow_t = plain,
-        _ZnamRKSt9nothrow_t = plain,
-        _ZnwmSt11align_val_t = aligned,
-        _ZnamSt11align_val_t = aligned,
-        _ZnwmSt11align_val_tRKSt9nothrow_t = aligned,
-        _ZnamSt11align_val_tRKSt9nothrow_t = aligned,
+        new_one ["_Znw", size_t!()] = plain,
+        new_array ["_Zna", size_t!()] = plain,
+        new_nothrow ["_Znw", size_t!(), "RKSt9nothrow_t"] = plain,
+        new_array_nothrow ["_Zna", size_t!(), "RKSt9nothrow_t"] = plain,
+        new_aligned ["_Znw", size_t!(), "St11align_val_t"] = aligned,
+        new_array_aligned ["_Zna", size_t!(), "St11align_val_t"] = aligned,
+        new_aligned_nothrow ["_Znw", size_t!(), "St11align_val_tRKSt9nothrow_t"] = aligned,
+        new_array_aligned_nothrow ["_Zna", size_t!(), "St11align_val_tRKSt9nothrow_t"] = aligned,
     }
     delete {
-        _ZdlPv,
-        _ZdaPv,
-        _ZdlPvm,
-        _ZdaPvm,
-        _ZdlPvRKSt9nothrow_t,
-        _ZdaPvRKSt9nothrow_t,
-        _ZdlPvSt11align_val_t,
-        _ZdaPvSt11align_val_t,
-        _ZdlPvmSt11align_val_t,
-        _ZdaPvmSt11align_val_t,
-        _ZdlPvSt11align_val_tRKSt9nothrow_t,
-        _ZdaPvSt11align_val_tRKSt9nothrow_t,
+        delete_one ["_ZdlPv"],
+        delete_array ["_ZdaPv"],
+        delete_sized ["_ZdlPv", size_t!()],
+        delete_array_sized ["_ZdaPv", size_t!()],
+        delete_nothrow ["_ZdlPvRKSt9nothrow_t"],
+        delete_array_nothrow ["_ZdaPvRKSt9nothrow_t"],
+        delete_aligned ["_ZdlPvSt11align_val_t"],
+        delete_array_aligned ["_ZdaPvSt11align_val_t"],
+        delete_sized_aligned ["_ZdlPv", size_t!(), "St11align_val_t"],
+        delete_array_sized_aligned ["_ZdaPv", size_t!(), "St11align_val_t"],
+        delete_aligned_nothrow ["_ZdlPvSt11align_val_tRKSt9nothrow_t"],
+        delete_array_aligned_nothrow ["_ZdaPvSt11align_val_tRKSt9nothrow_t"],
     }
 }

@@ -21,6 +21,8 @@ unsafe extern "C" {
     safe fn __errno_location() -> *mut c_int;
 }
 
+/// The size of an address.
+pub const WORD: usize = size_of::<usize>();
 /// No page is smaller.
 pub const PAGE: u64 = 4096;
 
@@ -144,10 +146,10 @@ pub fn copy(address: u64, into: &mut [u64]) -> bool {
 
 /// The soft limit.
 pub fn limit(resource: u32) -> Option<usize> {
-    let mut limits = [usize::MAX; 2];
+    let mut limits = [u64::MAX; 2];
     // SAFETY: that is the layout of an `rlimit64`.
     unsafe { call(__NR_prlimit64, [0, resource as usize, 0, limits.as_mut_ptr() as usize]) }.ok()?;
-    Some(limits[0])
+    Some(limits[0].try_into().unwrap_or(usize::MAX))
 }
 
 pub fn may_access(path: *const c_char, rights: u32) -> bool {
@@ -194,8 +196,13 @@ impl File {
 
     pub fn read_at<const N: usize>(&self, offset: u64) -> Option<[u8; N]> {
         let mut bytes = [0; N];
+        // 32-bit Arm passes the offset in a pair of registers that starts at an even one.
+        let [a, b, c] = match cfg!(target_arch = "arm") {
+            true => [0, offset as usize, (offset >> 32) as usize],
+            false => [offset as usize, 0, 0],
+        };
         // SAFETY: `bytes` is valid for its length.
-        let read = unsafe { call(__NR_pread64, [self.0, bytes.as_mut_ptr() as usize, N, offset as usize]) };
+        let read = unsafe { call(__NR_pread64, [self.0, bytes.as_mut_ptr() as usize, N, a, b, c]) };
         (read == Ok(N)).then_some(bytes)
     }
 

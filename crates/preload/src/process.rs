@@ -37,7 +37,6 @@ static IS_PLAIN_CHILD: AtomicBool = AtomicBool::new(false);
 pub static MAY_CHANGE_NAMESPACE: AtomicBool = AtomicBool::new(false);
 /// How much of the segment is mapped.
 pub static SEGMENT_KEPT: AtomicUsize = AtomicUsize::new(0);
-pub static MMAP64: Next = Next::new("mmap64\0");
 pub static HAS_OWN_MALLOC: AtomicBool = AtomicBool::new(false);
 
 /// A forked child finds it all zeros: the kernel sees to that, or else [`in_child`].
@@ -134,9 +133,8 @@ pub fn is_single_threaded() -> bool {
 
 /// The C library's functions that the shim stands in front of.
 pub fn interposed() -> impl Iterator<Item = &'static Next> {
-    static ALIASES: [Next; 2] = [Next::new("setrlimit64\0"), Next::new("prlimit64\0")];
     let modules = [allocate::real::ALL, mappings::real::ALL, exec::real::ALL, settings::real::ALL];
-    modules.into_iter().flatten().copied().chain(&ALIASES).chain([&MMAP64])
+    modules.into_iter().flatten().copied()
 }
 
 #[inline]
@@ -178,6 +176,9 @@ fn attach(address: Address) -> Option<()> {
     if kept < FIRST_RINGS_END {
         // SAFETY: no ring is in use yet.
         unsafe { farprof_shm::kernel::unmap(start + kept..start + FIRST_RINGS_END) };
+    }
+    if farprof_shm::kernel::is_real_time() {
+        farprof_shm::expect_real_time();
     }
     footprint::add(start..start + kept, Use::Segment);
     SEGMENT_KEPT.store(kept, Relaxed);

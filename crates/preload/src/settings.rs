@@ -21,6 +21,10 @@ next_functions! {
     fn mlockall(flags: u32) -> c_int;
     fn setrlimit(resource: u32, new: usize) -> c_int;
     fn prlimit(pid: c_int, resource: u32, new: usize, old: usize) -> c_int;
+    fn setrlimit64(resource: u32, new: usize) -> c_int;
+    fn prlimit64(pid: c_int, resource: u32, new: usize, old: usize) -> c_int;
+    fn sched_setscheduler(pid: c_int, policy: u32, parameters: usize) -> c_int;
+    fn pthread_setschedparam(thread: usize, policy: u32, parameters: usize) -> c_int;
     fn pthread_create(thread: usize, attributes: usize, start: usize, argument: usize) -> c_int;
     fn pthread_setname_np(thread: usize, name: *const c_char) -> c_int;
 }
@@ -53,6 +57,7 @@ fn observe(number: u32, arguments: [usize; 6], call: &dyn Fn([usize; 6]) -> isiz
                 match number {
                     _ if result != 0 => {}
                     __NR_unshare | __NR_setns => process::MAY_CHANGE_NAMESPACE.store(true, Relaxed),
+                    __NR_sched_setscheduler | __NR_sched_setattr => farprof_shm::expect_real_time(),
                     __NR_setrlimit => limits::after_change(first as u32),
                     __NR_prlimit64 if third != 0 => limits::after_change(second as u32),
                     __NR_prctl if first as u32 == PR_SET_NAME => rename(second as _),
@@ -74,7 +79,7 @@ unsafe extern "C" fn syscall(
     e: usize,
     f: usize,
 ) -> isize {
-    const OBSERVED: [u32; 9] = [
+    const OBSERVED: [u32; 11] = [
         __NR_prctl,
         __NR_seccomp,
         __NR_mlockall,
@@ -84,6 +89,8 @@ unsafe extern "C" fn syscall(
         __NR_execveat,
         __NR_unshare,
         __NR_setns,
+        __NR_sched_setscheduler,
+        __NR_sched_setattr,
     ];
     // SAFETY: the program's own arguments.
     let call = move |[a, b, c, d, e, f]: [usize; 6]| unsafe { real::syscall(number, a, b, c, d, e, f) };
@@ -98,6 +105,34 @@ unsafe extern "C" fn prctl(option: usize, a: usize, b: usize, c: usize, d: usize
     // SAFETY: the program's own arguments.
     let call = |[option, a, b, c, d, _]: [usize; 6]| unsafe { real::prctl(option, a, b, c, d) as isize };
     observe(__NR_prctl, [option, a, b, c, d, 0], &call) as c_int
+}
+
+/// glibc's name for it in a 32-bit program with 64-bit times.
+#[cfg(target_pointer_width = "32")]
+#[unsafe(no_mangle)]
+unsafe extern "C" fn __prctl_time64(option: usize, a: usize, b: usize, c: usize, d: usize) -> c_int {
+    // SAFETY: it is the same function.
+    unsafe { prctl(option, a, b, c, d) }
+}
+
+fn note_policy(policy: u32) {
+    if matches!(policy & !SCHED_RESET_ON_FORK, SCHED_FIFO | SCHED_RR) {
+        farprof_shm::expect_real_time();
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn sched_setscheduler(pid: c_int, policy: u32, parameters: usize) -> c_int {
+    note_policy(policy);
+    // SAFETY: the program's own arguments.
+    unsafe { real::sched_setscheduler(pid, policy, parameters) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pthread_setschedparam(thread: usize, policy: u32, parameters: usize) -> c_int {
+    note_policy(policy);
+    // SAFETY: the program's own arguments. Every C library has it, even without libpthread.
+    unsafe { real::pthread_setschedparam(thread, policy, parameters) }
 }
 
 #[unsafe(no_mangle)]
@@ -122,11 +157,11 @@ unsafe extern "C" fn setns(file: c_int, kind: u32) -> c_int {
 
 /// Exports functions that set a limit, if their argument `new` is not null.
 macro_rules! limiters {
-    ($($name:ident($($argument:ident: $type:ty),*) = $real:ident sets $resource:ident to $new:ident;)*) => {$(
+    ($($name:ident($($argument:ident: $type:ty),*) sets $resource:ident to $new:ident;)*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> c_int {
             // SAFETY: the program's own arguments.
-            let status = unsafe { real::$real($($argument),*) };
+            let status = unsafe { real::$name($($argument),*) };
             if status == 0 && $new != 0 {
                 limits::after_change($resource);
             }
@@ -136,10 +171,10 @@ macro_rules! limiters {
 }
 
 limiters! {
-    setrlimit(resource: u32, new: usize) = setrlimit sets resource to new;
-    prlimit(pid: c_int, resource: u32, new: usize, old: usize) = prlimit sets resource to new;
-    setrlimit64(resource: u32, new: usize) = setrlimit sets resource to new;
-    prlimit64(pid: c_int, resource: u32, new: usize, old: usize) = prlimit sets resource to new;
+    setrlimit(resource: u32, new: usize) sets resource to new;
+    prlimit(pid: c_int, resource: u32, new: usize, old: usize) sets resource to new;
+    setrlimit64(resource: u32, new: usize) sets resource to new;
+    prlimit64(pid: c_int, resource: u32, new: usize, old: usize) sets resource to new;
 }
 
 /// The C library maps a stack by a way that the shim does not see.

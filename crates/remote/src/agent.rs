@@ -9,7 +9,7 @@ use flate2::write::GzEncoder;
 
 #[derive(Clone, Copy)]
 pub struct Agent {
-    /// As `uname -m` prints it.
+    /// See [`architecture_of`].
     pub architecture: &'static str,
     /// A hash of the executable, which names it in the target's cache.
     pub hash: u64,
@@ -27,7 +27,21 @@ pub(crate) enum Packing {
     Plain,
 }
 
+/// What `uname -m` prints where that is not the agent's name. `armv8l` is a 64-bit kernel under `linux32`.
+const OTHER_MACHINES: [(&str, &str); 2] = [("armv7l", "armv7"), ("armv8l", "aarch64")];
+
+/// The name of the agent for a machine whose `uname -m` prints this.
+pub fn architecture_of(machine: &str) -> &str {
+    OTHER_MACHINES.iter().find(|other| other.0 == machine).map_or(machine, |other| other.1)
+}
+
 impl Agent {
+    /// What `uname -m` prints on the machines that it runs on.
+    pub(crate) fn machines(&self) -> impl Iterator<Item = &'static str> {
+        let others = OTHER_MACHINES.into_iter().filter(|other| other.1 == self.architecture);
+        others.map(|other| other.0).chain([self.architecture])
+    }
+
     pub(crate) fn packed(&self, packing: Packing) -> io::Result<Cow<'static, [u8]>> {
         Ok(match packing {
             Packing::Xz => self.xz.into(),

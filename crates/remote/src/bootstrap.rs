@@ -38,9 +38,11 @@ pub fn connect(
 ) -> Result<Connection, ConnectError> {
     let mut arguments: Vec<_> =
         [&options.install_dir, &options.agent_path].map(|path| path.clone().unwrap_or_default()).into();
-    for Agent { architecture, hash, size, checksum, .. } in options.agents {
-        let fields = format!("{architecture} agent-{hash:016x} {size} {checksum}");
-        arguments.extend(fields.split(' ').map(String::from));
+    for agent @ Agent { hash, size, checksum, .. } in options.agents {
+        for machine in agent.machines() {
+            let fields = format!("{machine} agent-{hash:016x} {size} {checksum}");
+            arguments.extend(fields.split(' ').map(String::from));
+        }
     }
     let script = without_comments(include_str!("deploy.sh"));
     let connection = Login::open(target, options, &script, &arguments, &mut progress).and_then(|login| {
@@ -176,7 +178,7 @@ impl Login {
             match self.replies.recv_timeout(POLL) {
                 Ok(Reply::Hello { system, architecture }) if system == "Linux" => {
                     info!("logged in to Linux on {architecture}");
-                    self.architecture = architecture;
+                    self.architecture = crate::architecture_of(&architecture).to_owned();
                     return Ok(());
                 }
                 Ok(Reply::Hello { system, .. }) => return Err(Problem::NotLinux { system }),

@@ -34,7 +34,12 @@ report_progress() {
     trap 'kill $!; exit' TERM
     while sleep 1 3>&- & wait $! && [ -f "$part" ]; do say stored $(wc -c <"$part"); done
 }
+make_room() {
+    set -- $(df -Pk "$dir" 2>/dev/null | tail -n 1)
+    if [ "$4" -le $((size / 1024 + 512)) ] 2>/dev/null; then rm -f "$dir"/agent-*; fi
+}
 receive() {
+    make_room
     for unpack in xzcat gunzip cat; do command -v $unpack >/dev/null && break; done
     report_progress >/dev/null 2>&1 &
     ask send $unpack && read -r length &&

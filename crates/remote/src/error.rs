@@ -128,13 +128,24 @@ fn stall(logged_in: bool, seconds: u64, printed: &str) -> String {
 }
 
 fn how_to_add(architecture: &str) -> String {
-    match architecture {
-        "x86_64" | "aarch64" => format!(
-            "Run `rustup target add {architecture}-unknown-linux-musl`, or `cargo xtask setup` in farprof's \
-             sources. Then build farprof again with FARPROF_AGENTS=all."
-        ),
-        _ => "Agents exist for x86_64 and aarch64. Record there with perf, and use `farprof import`.".into(),
-    }
+    let install = match architecture {
+        "x86_64" | "aarch64" => format!("`rustup target add {architecture}-unknown-linux-musl`"),
+        "armv7" => {
+            "`rustup target add armv7-unknown-linux-gnueabihf && sudo apt install gcc-arm-linux-gnueabihf`"
+                .into()
+        }
+        "riscv64" => {
+            "`rustup target add riscv64gc-unknown-linux-gnu && sudo apt install gcc-riscv64-linux-gnu`".into()
+        }
+        _ => {
+            return "Agents exist for x86_64, aarch64, armv7 and riscv64. Record there with perf, and use `farprof import`."
+                .into();
+        }
+    };
+    format!(
+        "Run {install}, or `cargo xtask setup` in farprof's sources. Then build farprof again with \
+         FARPROF_AGENTS=native,{architecture}."
+    )
 }
 
 fn indented(text: &str) -> String {

@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use farprof_wire::fence::Unfenced;
 
-pub use agent::Agent;
+pub use agent::{Agent, architecture_of};
 pub use bootstrap::{connect, run_shell};
 pub use client::Client;
 pub use error::{ConnectError, Problem};

@@ -35,6 +35,10 @@ use self::schedule::WakeSchedule;
 
 /// Each stack goes through these in order, until one gives [`Rewritten::Restructured`].
 fn all(setup: &mut Setup) -> Vec<Box<dyn Runtime>> {
+    // The others read no other architecture's programs, and a board has little room for their code.
+    if !cfg!(any(target_arch = "aarch64", target_arch = "x86_64")) {
+        return vec![Box::new(jit::Jit::new(setup))];
+    }
     vec![
         // It unwinds its own code, which `Jit` would take for unnamed.
         Box::new(hotspot::HotSpot::new(setup)),

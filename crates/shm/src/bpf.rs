@@ -8,6 +8,10 @@ use core::sync::atomic::Ordering::Relaxed;
 const AUDIT_ARCH: u32 = 0xc000_003e;
 #[cfg(target_arch = "aarch64")]
 const AUDIT_ARCH: u32 = 0xc000_00b7;
+#[cfg(target_arch = "arm")]
+const AUDIT_ARCH: u32 = 0x4000_0028;
+#[cfg(target_arch = "riscv64")]
+const AUDIT_ARCH: u32 = 0xc000_00f3;
 
 /// The room for a process's filters. The longest has 4,096 instructions.
 pub const WORDS: usize = 4096 + 64;
@@ -21,7 +25,7 @@ fn data(offset: u32, number: u32, arguments: &[usize; 6]) -> Option<u32> {
         0 => Some(number),
         1 => Some(AUDIT_ARCH),
         2 | 3 => None,
-        word => Some((arguments.get(word as usize / 2 - 2)? >> (32 * (word % 2))) as u32),
+        word => Some((*arguments.get(word as usize / 2 - 2)? as u64 >> (32 * (word % 2))) as u32),
     }
 }
 

@@ -9,8 +9,11 @@ use core::time::Duration;
 use linux_raw_sys::errno::ESRCH;
 use linux_raw_sys::general::*;
 
-#[cfg(not(any(target_arch = "aarch64", target_arch = "x86_64")))]
-compile_error!("`call_ungated` needs this architecture's system call instruction");
+/// `mmap`. Only for an offset of zero, since its unit differs.
+#[cfg(target_pointer_width = "64")]
+pub const MAP_CALL: u32 = __NR_mmap;
+#[cfg(target_pointer_width = "32")]
+pub const MAP_CALL: u32 = __NR_mmap2;
 
 /// Makes or refuses a system call. Its contract is that of [`call`].
 pub type Gate = unsafe fn(u32, [usize; 6]) -> Result<usize, u32>;
@@ -57,6 +60,16 @@ pub unsafe fn call_ungated<const N: usize>(number: u32, given: [usize; N]) -> Re
             "svc 0", in("x8") number as usize, inlateout("x0") a => result,
             in("x1") b, in("x2") c, in("x3") d, in("x4") e, in("x5") f, options(nostack),
         );
+        #[cfg(target_arch = "arm")]
+        asm!(
+            "svc 0", in("r7") number, inlateout("r0") a => result,
+            in("r1") b, in("r2") c, in("r3") d, in("r4") e, in("r5") f, options(nostack),
+        );
+        #[cfg(target_arch = "riscv64")]
+        asm!(
+            "ecall", in("a7") number as usize, inlateout("a0") a => result,
+            in("a1") b, in("a2") c, in("a3") d, in("a4") e, in("a5") f, options(nostack),
+        );
     }
     if result.wrapping_neg().wrapping_sub(1) < 4095 { Err(result.wrapping_neg() as u32) } else { Ok(result) }
 }
@@ -77,7 +90,7 @@ pub unsafe fn unmap(range: Range<usize>) {
 
 /// Sleeps for up to `limit`, if the 32 bits at `word` hold `value`.
 pub fn wait<T>(word: &T, value: u32, limit: Duration) {
-    let time = [limit.as_secs(), limit.subsec_nanos().into()];
+    let time = [limit.as_secs() as usize, limit.subsec_nanos() as usize];
     let arguments = [word as *const T as usize, FUTEX_WAIT as usize, value as usize, time.as_ptr() as usize];
     // SAFETY: the kernel only reads the word and the time.
     let _ = unsafe { call(__NR_futex, arguments) };
@@ -93,19 +106,19 @@ pub fn wake<T>(word: &T) {
 pub fn reserve(bytes: usize) -> Option<usize> {
     let (protection, flags) = (PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE);
     // SAFETY: the kernel picks a free place.
-    unsafe { call(__NR_mmap, [0, bytes, protection as usize, flags as usize, usize::MAX]) }.ok()
+    unsafe { call(MAP_CALL, [0, bytes, protection as usize, flags as usize, usize::MAX]) }.ok()
 }
 
 /// In nanoseconds. This one goes through the C library, which can read it without a system call.
 #[inline]
 pub fn monotonic() -> u64 {
     unsafe extern "C" {
-        fn clock_gettime(clock: u32, time: *mut [u64; 2]) -> core::ffi::c_int;
+        fn clock_gettime(clock: u32, time: *mut [usize; 2]) -> core::ffi::c_int;
     }
     let mut time = [0; 2];
-    // SAFETY: that is the layout of a `timespec`.
+    // SAFETY: that is the layout of a `timespec`. On 32-bit systems, the one with 64-bit times has another function.
     unsafe { clock_gettime(CLOCK_MONOTONIC, &mut time) };
-    time[0].wrapping_mul(1_000_000_000).wrapping_add(time[1])
+    (time[0] as u64).wrapping_mul(1_000_000_000).wrapping_add(time[1] as u64)
 }
 
 /// How far a time namespace sets this process's monotonic clock ahead of the kernel's own, in
@@ -143,6 +156,15 @@ pub fn pid() -> u32 {
 pub fn tid() -> u32 {
     // SAFETY: it takes no arguments.
     unsafe { call(__NR_gettid, []) }.unwrap_or(0) as u32
+}
+
+/// Whether the calling thread runs before all ordinary ones, such as the collector's.
+pub fn is_real_time() -> bool {
+    // SAFETY: it takes no pointer.
+    let policy = unsafe { call(__NR_sched_getscheduler, [0]) };
+    policy.is_ok_and(|policy| {
+        matches!(policy as u32 & !SCHED_RESET_ON_FORK, SCHED_FIFO | SCHED_RR | SCHED_DEADLINE)
+    })
 }
 
 pub fn has_ended(pid: u32, tid: u32) -> bool {

@@ -8,7 +8,8 @@
 //! takes no descriptor, and the kernel frees it with its last user, however that one ends. A process that
 //! is joined may be in another IPC namespace, so it makes a file in memory for the collector to fill.
 //!
-//! Invariant: every word is atomic, and the collector trusts none of them.
+//! Invariant: every word is atomic, and the collector trusts none of them. None is a `usize`, since a
+//! 32-bit program may write to a 64-bit collector.
 #![no_std]
 
 pub mod bpf;
@@ -33,7 +34,7 @@ use linux_raw_sys::general::{__NR_shmat, __NR_shmdt, FUTEX_OWNER_DIED, MADV_DONT
 
 pub use reader::{Backoff, Reader, Record};
 pub use ring::{FIRST_RINGS_END, HEADER_BYTES, LANES, SEGMENT_BYTES};
-pub use writer::{Patience, Writer};
+pub use writer::{Patience, Writer, expect_real_time};
 
 /// A bit of the bell: a writer wants the collector to come soon.
 const FILLING: u32 = 1;
@@ -71,6 +72,8 @@ pub struct Shared {
     pub threads_without_lane: AtomicU64,
     /// No lane at or above this has ever been taken.
     lanes_used: AtomicU32,
+    /// See [`Self::limit_lanes`]. Zero for no limit.
+    lane_limit_bits: AtomicU32,
     /// A futex, set by a writer whose lane is filling: see [`FILLING`] and [`RUNG`].
     bell: Alone<AtomicU32>,
     /// Counts the times that the collector has made room in any lane.
@@ -153,6 +156,12 @@ impl Shared {
             kernel::advise(start, kept, MADV_DONTDUMP);
             &*(start as *const Self)
         }
+    }
+
+    /// Has each lane use at most about that much of its ring, so that the rest never takes memory. Call it
+    /// before any is taken.
+    pub fn limit_lanes(&self, bytes: usize) {
+        self.lane_limit_bits.store(bytes.max(1).ilog2().max(1), Relaxed);
     }
 
     /// The part of the header that the writers so far can touch.

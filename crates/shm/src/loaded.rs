@@ -79,7 +79,9 @@ impl<'a> Loaded<'a> {
             .to_bytes()
             .iter()
             .fold(5381_u32, |hash, byte| hash.wrapping_mul(33).wrapping_add((*byte).into()));
-        let (buckets, first_hashed, first_bucket) = (word(table, 0), word(table, 1), 4 + 2 * word(table, 2));
+        // A filter of native words comes before the buckets.
+        let first_bucket = 4 + size_of::<usize>() / 4 * word(table, 2);
+        let (buckets, first_hashed) = (word(table, 0), word(table, 1));
         let mut index = word(table, first_bucket + (hash as usize).checked_rem(buckets)?);
         while index >= first_hashed.max(1) {
             if is_wanted(index) {

@@ -4,6 +4,7 @@
 
 use core::ops::Range;
 use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
 
 use linux_raw_sys::general::{__NR_mremap, MREMAP_MAYMOVE};
 
@@ -32,9 +33,13 @@ const fn start(mut lane: usize) -> usize {
 /// The first `kept` bytes of the segment are mapped already.
 pub fn map(shared: &Shared, lane: usize, kept: usize) -> Option<(&'static [AtomicU64], Range<usize>)> {
     let place = start(lane)..start(lane + 1);
+    let bytes = match shared.lane_limit_bits.load(Relaxed) {
+        0 => place.len(),
+        bits => place.len().min(1 << bits.clamp(14, 20)),
+    };
     // SAFETY: it is used only where the segment is mapped at `start`, as far as the ring.
     let words = |start: usize| unsafe {
-        core::slice::from_raw_parts((start + place.start) as *const AtomicU64, place.len() / 8)
+        core::slice::from_raw_parts((start + place.start) as *const AtomicU64, bytes / 8)
     };
     if place.end <= kept {
         return Some((words(shared as *const Shared as usize), 0..0));

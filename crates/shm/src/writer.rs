@@ -1,8 +1,8 @@
 //! The writing end of a lane.
 
 use core::ops::Range;
-use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use core::sync::atomic::{AtomicBool, AtomicU64};
 use core::time::Duration;
 
 use crate::{FILLING, Lane, Shared, header, heap, kernel, ring};
@@ -14,12 +14,20 @@ const STALL_NS: u64 = 2_000_000_000;
 /// A quiet writer gives up its silence after this many spins, which take from 0.2 to 3 s.
 const MAX_SPINS: u32 = 1 << 26;
 
+static MAY_BE_REAL_TIME: AtomicBool = AtomicBool::new(false);
+
+/// Says that the process has asked for real-time scheduling, so even a quiet writer is to check its own.
+pub fn expect_real_time() {
+    MAY_BE_REAL_TIME.store(true, Relaxed);
+}
+
 /// What to do when the lane is full.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Patience {
     /// Wait for as long as the collector lives.
     Endless,
-    /// Wait while the collector works. Once it has stalled, no one waits until it moves. Leave some room.
+    /// Wait while the collector works. Once it has stalled, no one waits until it moves. A real-time thread
+    /// never waits. Leave some room.
     Brief,
     /// The same, but use that room too.
     BriefWithReserve,
@@ -118,6 +126,7 @@ impl Writer {
         let size = self.ring.len() as u64;
         let usable = if patience == Patience::Brief { size - size / 4 } else { size };
         let (mut watched, mut since, mut spins) = (0, 0, 0);
+        self.is_quiet &= !MAY_BE_REAL_TIME.load(Relaxed);
         loop {
             let tail = self.lane.tail.load(Acquire);
             let used = end.wrapping_sub(tail);
@@ -134,6 +143,9 @@ impl Writer {
             if !self.shared.is_open()
                 || patience != Patience::Endless && self.shared.stalled_at.load(Relaxed) == progress
             {
+                return false;
+            }
+            if patience != Patience::Endless && !self.is_quiet && kernel::is_real_time() {
                 return false;
             }
             if self.is_quiet && spins < MAX_SPINS && end > self.lane.may_sleep_until.load(Relaxed) {

@@ -62,7 +62,7 @@ pub fn process_cpu(pid: u32) -> Option<u64> {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
     // SAFETY: `time` is valid for writing.
     let status = unsafe { libc::clock_gettime(!(pid as i32) << 3 | SCHEDULER_CLOCK, &mut time) };
-    (status == 0 && pid != 0).then(|| nanoseconds(time.tv_sec, time.tv_nsec))
+    (status == 0 && pid != 0).then(|| nanoseconds(time.tv_sec as _, time.tv_nsec as _))
 }
 
 #[cfg(test)]

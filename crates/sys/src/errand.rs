@@ -9,7 +9,7 @@
 
 use std::io;
 
-use crate::arch;
+use crate::arch::{self, arm};
 use crate::memory::read_process;
 use crate::ptrace::{RegisterSet, Stopped};
 use crate::stop::Stop;
@@ -57,8 +57,17 @@ pub struct Diversion {
     pub registers: RegisterSet,
 }
 
-/// Machine code that can run at any address.
-pub fn stub() -> &'static [u8] {
+/// Machine code that can run at any address, for a process whose words have that size.
+pub fn stub(word_bytes: usize) -> &'static [u8] {
+    match word_bytes {
+        #[cfg(target_pointer_width = "64")]
+        8 => native_stub(),
+        _ => arm::ERRAND_STUB,
+    }
+}
+
+#[cfg(target_pointer_width = "64")]
+fn native_stub() -> &'static [u8] {
     unsafe extern "C" {
         static farprof_errand_stub: [u8; 0];
         static farprof_errand_stub_end: [u8; 0];
@@ -73,10 +82,25 @@ impl Stop {
     /// `has_just_blocked` allows a wait to start over, since that makes it no longer than it was.
     pub fn divert(&self, stub: u64, errand: &Errand, has_just_blocked: bool) -> Option<Diversion> {
         // A call that the stop made fail has been set to restart since `self.set` was read.
-        let set = self.thread.registers().ok().filter(|set| !set.is_32_bit())?;
-        if self.thread.is_in_restartable_sequence(set.get(arch::PC)) {
+        let set = self.thread.registers().ok()?;
+        if self.thread.is_in_restartable_sequence(set.get(if set.is_32_bit() { arm::PC } else { arch::PC })) {
             return None;
         }
+        match set.is_32_bit() {
+            #[cfg(target_pointer_width = "64")]
+            false => self.divert_native(set, stub, errand, has_just_blocked),
+            _ => arm::divert(self, set, stub, errand, has_just_blocked),
+        }
+    }
+
+    #[cfg(target_pointer_width = "64")]
+    fn divert_native(
+        &self,
+        set: RegisterSet,
+        stub: u64,
+        errand: &Errand,
+        has_just_blocked: bool,
+    ) -> Option<Diversion> {
         let mut diversion = self.plan_errand(set, stub, errand, has_just_blocked)?;
         let registers = &mut diversion.registers;
         registers.set(arch::PC, stub);
@@ -84,6 +108,17 @@ impl Stop {
         registers.set(arch::ARGUMENTS[0], registers.get(arch::SP));
         registers.set(arch::ARGUMENTS[1], libc::MFD_CLOEXEC.into());
         Some(diversion)
+    }
+}
+
+/// Whether this call, by the number that every architecture has, sleeps for a time and not until one.
+/// Only the kernel knows what is left of it, and only `restart_syscall` goes on with that.
+pub fn sleeps_for_a_time(number: libc::c_long, arguments: &[u64]) -> bool {
+    match (number, arguments) {
+        (libc::SYS_nanosleep, _) => true,
+        (libc::SYS_clock_nanosleep, [_, flags, ..]) => *flags as i32 & libc::TIMER_ABSTIME == 0,
+        (libc::SYS_futex, [_, how, _, limit, ..]) => *how as i32 & 0x7f == libc::FUTEX_WAIT && *limit != 0,
+        _ => false,
     }
 }
 

@@ -1,12 +1,26 @@
 //! How much more memory this process could have.
 
 use std::path::Path;
+use std::sync::LazyLock;
 
 use crate::procfs::{field, read_text};
 
 /// What the machine has free, or less if a control group of either version allows less.
 pub fn free_memory() -> Option<u64> {
     under(Path::new("/"))
+}
+
+/// What was free when this process first asked, if that is as little as on a small board. Each of the agent's
+/// larger uses of memory then keeps to a share of it.
+pub fn scarce_memory() -> Option<u64> {
+    const SCARCE: u64 = 192 << 20;
+    static FREE: LazyLock<Option<u64>> = LazyLock::new(free_memory);
+    FREE.filter(|free| *free < SCARCE)
+}
+
+/// How often to halve the limits on tables, which are set for a machine with gigabytes.
+pub fn table_halvings() -> u32 {
+    if scarce_memory().is_some() { 4 } else { 0 }
 }
 
 fn under(root: &Path) -> Option<u64> {

@@ -21,4 +21,4 @@ pub mod tracefs;
 pub mod tracer;
 pub mod wakeups;
 
-pub use free_memory::free_memory;
+pub use free_memory::{free_memory, scarce_memory, table_halvings};

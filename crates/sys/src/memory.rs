@@ -74,7 +74,7 @@ impl Memory for ThreadMemory {
     }
 }
 
-/// This process's vdso, which every 64-bit process on this kernel shares.
+/// This process's vdso, which every process of its word size on this kernel shares.
 pub fn own_vdso() -> Option<&'static [u8]> {
     let maps = crate::procfs::read_maps(std::process::id()).ok()?;
     let vdso =

@@ -14,7 +14,7 @@ const UPROBE_PMU: &str = "/sys/bus/event_source/devices/uprobe";
 /// only a few, and one more gives `ENOSPC`. The address means nothing after an exec.
 pub fn breakpoint(mut attr: Attr, address: u64) -> Attr {
     (attr.type_, attr.config, attr.bp_type) = (abi::PERF_TYPE_BREAKPOINT, 0, abi::HW_BREAKPOINT_X);
-    (attr.bp_addr, attr.bp_len) = (address, arch::BREAKPOINT_BYTES);
+    (attr.config1, attr.config2) = (address, arch::BREAKPOINT_BYTES);
     attr.set_exclude_kernel(1);
     attr.set_exclude_hv(1);
     attr
@@ -50,9 +50,13 @@ impl Uprobe {
     /// Needs root. The event is never inherited: the kernel would look for its path in the memory
     /// of the task that forks, and fail that fork. Closing it takes tens of milliseconds.
     pub fn open(&self, mut attr: Attr, watch: Watch, cpu: Option<u32>) -> io::Result<Event> {
+        // That kernel takes all code for Arm's, and would write its trap over two Thumb instructions.
+        if cfg!(target_arch = "arm") {
+            return Err(io::Error::new(io::ErrorKind::Unsupported, "they are not safe on 32-bit Arm"));
+        }
         let kind = procfs::read_text(format!("{UPROBE_PMU}/type")).and_then(|kind| kind.parse().ok());
         attr.type_ = kind.ok_or(io::ErrorKind::Unsupported)?;
-        (attr.config, attr.uprobe_path, attr.probe_offset) =
+        (attr.config, attr.config1, attr.config2) =
             (self.on_return.into(), self.path.as_ptr() as u64, self.offset);
         attr.set_inherit(0);
         Event::open(&attr, watch, cpu)

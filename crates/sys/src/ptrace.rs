@@ -156,7 +156,13 @@ impl RegisterSet {
         self.length < 128
     }
 
-    fn width(&self) -> usize {
+    /// Whether it is a 32-bit thread's, in a 64-bit agent.
+    pub fn is_narrow(&self) -> bool {
+        self.width() < size_of::<usize>()
+    }
+
+    /// The bytes of a register, and so of a pointer.
+    pub fn width(&self) -> usize {
         if self.is_32_bit() { 4 } else { 8 }
     }
 
@@ -168,6 +174,15 @@ impl RegisterSet {
 
     pub fn signed(&self, index: usize) -> i64 {
         if self.is_32_bit() { (self.get(index) as i32).into() } else { self.get(index) as i64 }
+    }
+
+    /// The number of a system call, at one of its stops.
+    pub fn call_number(&self) -> libc::c_long {
+        self.signed(crate::arch::NUMBER_AT_STOP) as libc::c_long
+    }
+
+    pub(crate) fn bytes_of(&self, count: usize) -> &[u8] {
+        &self.bytes[..count * self.width()]
     }
 
     pub fn set(&mut self, index: usize, value: u64) {
@@ -248,7 +263,16 @@ pub const RESUME_FRAME_BYTES: u64 = 272;
 ///
 /// Its frame holds that count, the address to go on at, the five arguments to put back, and the
 /// stack pointer. An error counts as 0.
-pub fn resume_stub() -> &'static [u8] {
+pub fn resume_stub(set: &RegisterSet) -> &'static [u8] {
+    match set.is_32_bit() {
+        #[cfg(target_pointer_width = "64")]
+        false => native_resume_stub(),
+        _ => crate::arch::arm::RESUME_STUB,
+    }
+}
+
+#[cfg(target_pointer_width = "64")]
+fn native_resume_stub() -> &'static [u8] {
     unsafe extern "C" {
         static farprof_resume_stub: [u8; 0];
         static farprof_resume_stub_end: [u8; 0];
@@ -267,10 +291,10 @@ impl StopSignal {
     pub fn open() -> io::Result<Self> {
         let flags = libc::SFD_CLOEXEC | libc::SFD_NONBLOCK;
         // SAFETY: the mask has the size that is given, and nothing else owns the new descriptor.
-        match unsafe { libc::syscall(libc::SYS_signalfd4, -1, &ONLY_SIGCHLD, 8, flags) } {
+        match unsafe { libc::syscall(libc::SYS_signalfd4, -1, &ONLY_SIGCHLD, 8, flags) as _ } {
             -1 => Err(io::Error::last_os_error()),
             // SAFETY: as above.
-            fd => Ok(Self(unsafe { OwnedFd::from_raw_fd(fd as i32) })),
+            fd => Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) })),
         }
     }
 

@@ -6,7 +6,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
 use farprof_log::Logged;
 use rustix::mm::{MapFlags, ProtFlags};
@@ -15,7 +15,7 @@ use crate::perf::{Event, abi};
 
 pub struct Ring {
     owner: Event,
-    control: NonNull<abi::perf_event_mmap_page>,
+    control: NonNull<abi::ControlPage>,
     page: usize,
     size: usize,
     /// Where the next record starts. The kernel learns of it in [`Ring::release`].
@@ -49,7 +49,9 @@ impl Ring {
     /// The position up to which records are whole.
     pub fn head(&self) -> u64 {
         // SAFETY: `self` owns the mapping, the field is aligned, and all our accesses are atomic.
-        unsafe { AtomicU64::from_ptr(&raw mut (*self.control.as_ptr()).data_head) }.load(Ordering::Acquire)
+        let low_half = unsafe { AtomicU32::from_ptr((&raw mut (*self.control.as_ptr()).data_head).cast()) };
+        // A 32-bit kernel's count wraps, which takes about a minute of samples.
+        self.tail + u64::from(low_half.load(Ordering::Acquire).wrapping_sub(self.tail as u32))
     }
 
     /// The position of the next unread record.

@@ -58,6 +58,10 @@ pub unsafe fn give_up(shared: &'static Shared) {
 
 /// A thread can hold only one segment open.
 fn hold_open(shared: &'static Shared) -> io::Result<()> {
+    if let Some(free) = crate::scarce_memory() {
+        // The 16 large lanes then take at most a 32nd.
+        shared.limit_lanes((free / 512) as usize);
+    }
     shared.collector.store(rustix::thread::gettid().as_raw_pid() as u32, Relaxed);
 
     // A robust list's head is its first entry, the way from an entry to its futex, and a null.

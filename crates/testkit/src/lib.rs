@@ -1,5 +1,6 @@
 //! Real targets and fixture programs for tests and benchmarks. A failure here is a panic that says why.
 
+mod board;
 mod faults;
 mod host;
 pub mod itt;
@@ -18,6 +19,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+pub use board::Board;
 pub use faults::{Process, fill_disk};
 pub use host::{Folded, Host, Outcome};
 pub use large_result::LargeResult;

@@ -1,4 +1,5 @@
-//! An emulated aarch64 machine with BusyBox, a PMU and loadable modules, from Debian's installer.
+//! An emulated machine with BusyBox: a [`Board`], or one of aarch64 with a PMU and loadable modules, from
+//! Debian's installer.
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader, Write};
@@ -10,11 +11,10 @@ use std::time::Duration;
 
 use tempfile::TempDir;
 
-use crate::{Program, cache_directory, output, wait_until};
+use crate::{Board, Program, cache_directory, output, wait_until};
 
 const IMAGES: &str = "/usr/lib/debian-installer/images/12/arm64/text/debian-installer/arm64";
-/// Connections that each user can make in one boot: a port serves one.
-const PORTS: usize = 40;
+const AARCH64: &str = "aarch64-linux-gnu";
 
 /// Claims the next of a user's ports and prints its socket. $1 is the first, $2 the last.
 const NEXT_PORT: &str = r#"cd "$(dirname "$0")"
@@ -22,14 +22,16 @@ for port in $(seq $1 $2); do mkdir used$port 2>/dev/null && exec echo $PWD/port$
 echo "the emulated machine has no port left" >&2; exit 1"#;
 
 /// Takes from the installer's files what a shell, dynamic programs and the crypto modules need.
-const PACK: &str = r#"cd "$0"
+const FROM_INSTALLER: &str = r#"cd "$0"
 {
     find bin sbin usr/bin usr/sbin -lname '*busybox' -o -name 'busybox' -o -name kmod -o -lname '*kmod'
     find lib/ld-linux* lib/libgcc_s* lib/aarch64-linux-gnu lib/modules/*/modules.* lib/modules/*/kernel/crypto
     find lib/modules -name virtio_mmio.ko -o -name virtio_console.ko
 } | cpio --quiet -pdm "$1/root"
-cd "$1/root"
-printf %s "$2" >init
+"#;
+
+const PACK: &str = r#"cd "$0/root"
+printf %s "$1" >init
 chmod 755 init
 find . | cpio --quiet -o -H newc -R 0:0 >../initrd
 "#;
@@ -39,6 +41,9 @@ find . | cpio --quiet -o -H newc -R 0:0 >../initrd
 pub struct Machine {
     qemu: Child,
     directory: TempDir,
+    triple: &'static str,
+    /// Connections that root and `tester` can make in one boot: a port serves one.
+    ports: [usize; 2],
 }
 
 impl Machine {
@@ -53,56 +58,95 @@ impl Machine {
     }
 
     fn boot_with_cpu(cpu: &str) -> Self {
+        let fill = |path: &Path| {
+            output(Command::new("sh").args(["-ec", FROM_INSTALLER]).args([&installer_files(), path]));
+        };
+        let emulator = format!("qemu-system-aarch64 -M virt -cpu {cpu} -smp 2 -m 768 -kernel {IMAGES}/linux");
+        Self::start(&emulator, "console=ttyAMA0", AARCH64, [40, 40], fill)
+    }
+
+    /// It has few ports, since each takes half a megabyte of its memory.
+    pub fn boot_board(board: Board) -> Self {
+        let fill = |path: &Path| drop(output(Command::new("cp").arg("-a").arg(board.sysroot()).arg(path)));
+        let (emulator, console) = board.emulator();
+        let emulator = format!("{emulator} -m 128 -kernel {}", board.files().join("kernel").display());
+        Self::start(&emulator, &format!("console={console} BOARD=1"), board.triple(), [32, 4], fill)
+    }
+
+    /// `fill` puts the files in `root`, in the directory that it is given.
+    fn start(
+        emulator: &str,
+        arguments: &str,
+        triple: &'static str,
+        ports: [usize; 2],
+        fill: impl FnOnce(&Path),
+    ) -> Self {
         let directory = TempDir::with_prefix("farprof-machine-").unwrap();
-        let path = directory.path();
+        let (path, all_ports) = (directory.path(), ports[0] + ports[1]);
+        // A port takes an eighth as much memory on PCI, but a controller there loses messages if it has many.
+        let (controller, group) = if triple == AARCH64 { ("device", all_ports) } else { ("pci", 6) };
         fs::create_dir_all(path.join("root/bin")).unwrap();
         fs::write(path.join("next-port"), NEXT_PORT).unwrap();
         fs::write(path.join("become_user.c"), include_str!("become_user.c")).unwrap();
-        for_aarch64(&Program::new(path.join("become_user.c"))).build_in(&path.join("root/bin"));
-        output(
-            Command::new("sh")
-                .args(["-ec", PACK])
-                .args([&installer_files(), path])
-                .arg(include_str!("init.sh")),
-        );
+        Program::new(path.join("become_user.c")).cross(triple).build_in(&path.join("root/bin"));
+        fill(path);
+        output(Command::new("sh").args(["-ec", PACK]).arg(path).arg(include_str!("init.sh")));
 
         let options = format!(
-            "-M virt -cpu {cpu} -smp 2 -m 768 -nic none -display none -monitor none -no-reboot \
-             -serial file:console -kernel {IMAGES}/linux -initrd initrd -device virtio-serial-device,max_ports={}",
-            2 * PORTS + 1
+            "{emulator} -nic none -display none -monitor none -no-reboot -serial file:console -initrd initrd"
         );
         // The machine ends when this process closes the shell's stdin, however this process ends.
         let mut qemu = Command::new("sh");
-        qemu.args(["-c", r#"qemu-system-aarch64 "$@" & read -r _; kill $!; wait"#, "sh"])
-            .args(options.split(' '));
-        qemu.arg("-append").arg(format!("console=ttyAMA0 quiet panic=-1 cryptomgr.notests PORTS={PORTS}"));
-        for port in 1..=2 * PORTS {
+        qemu.args(["-c", r#""$@" & read -r _; kill $!; wait"#, "sh"]).args(options.split(' ')).arg("-append");
+        qemu.arg(format!(
+            "{arguments} quiet panic=-1 cryptomgr.notests ROOT_PORTS={} PORTS={all_ports} GROUP={group}",
+            ports[0]
+        ));
+        for port in 1..=all_ports {
+            let (bus, number) = ((port - 1) / group, (port - 1) % group + 1);
+            if number == 1 {
+                qemu.args([
+                    "-device",
+                    &format!("virtio-serial-{controller},id=c{bus},max_ports={}", group + 1),
+                ]);
+            }
             qemu.args(["-chardev", &format!("socket,id=p{port},path=port{port},server=on,wait=off")]);
-            qemu.args(["-device", &format!("virtserialport,chardev=p{port},nr={port}")]);
+            qemu.args(["-device", &format!("virtserialport,bus=c{bus}.0,chardev=p{port},nr={number}")]);
         }
         let qemu = qemu.current_dir(path).stdin(Stdio::piped()).process_group(0).spawn().unwrap();
-        let machine = Self { qemu, directory };
-        let last_port = machine.directory.path().join(format!("port{}", 2 * PORTS));
-        wait_until("qemu-system-aarch64 has started", || last_port.exists());
+        let machine = Self { qemu, directory, triple, ports };
+        let last_port = machine.directory.path().join(format!("port{all_ports}"));
+        wait_until("QEMU has started", || last_port.exists());
         machine.run("true");
         machine
     }
 
     /// The `--target` that logs in as root.
     pub fn root_target(&self) -> String {
-        self.target(1)
+        self.target(1, self.ports[0])
     }
 
     /// The `--target` that logs in as `tester`.
     pub fn user_target(&self) -> String {
-        self.target(PORTS + 1)
+        self.target(self.ports[0] + 1, self.ports[0] + self.ports[1])
     }
 
-    fn target(&self, first_port: usize) -> String {
-        let (directory, last_port) = (self.directory.path().display(), first_port + PORTS - 1);
+    fn target(&self, first_port: usize, last_port: usize) -> String {
+        let directory = self.directory.path().display();
         format!(
             "exec:sh -c 'exec socat -t0.2 - UNIX-CONNECT:$(sh {directory}/next-port {first_port} {last_port})'"
         )
+    }
+
+    /// Gives the aarch64 machine the C libraries of 32-bit Arm.
+    pub fn add_32_bit_libraries(&self) {
+        for name in ["ld-linux-armhf.so.3", "ld-musl-armhf.so.1", "libc.so.6"] {
+            let directory = if name.starts_with("ld-") { "/lib" } else { "/lib/arm-linux-gnueabihf" };
+            self.write(
+                &format!("{directory}/{name}"),
+                fs::read(Board::Armv7.sysroot().join("lib").join(name)).unwrap(),
+            );
+        }
     }
 
     /// Runs a script that must succeed, as root, and returns what it printed on both streams.
@@ -120,10 +164,10 @@ impl Machine {
         self.run_with_input(&format!("{script}; head -c {length} >{path}; chmod 755 {path}"), contents);
     }
 
-    /// Cross-compiles a C program, puts it in /opt, and returns its path there.
+    /// Cross-compiles a C or C++ program, puts it in /opt, and returns its path there.
     #[track_caller]
     pub fn install(&self, program: &Program) -> String {
-        let built = for_aarch64(program).build_in(self.directory.path());
+        let built = program.clone().cross(self.triple).build_in(self.directory.path());
         let path = format!("/opt/{}", built.file_name().unwrap().display());
         self.write(&path, fs::read(built).unwrap());
         path
@@ -143,7 +187,7 @@ impl Machine {
     #[track_caller]
     fn run_with_input(&self, script: &str, input: &[u8]) -> String {
         let next_port = self.directory.path().join("next-port");
-        let socket = output(Command::new("sh").arg(next_port).args(["1", &PORTS.to_string()]));
+        let socket = output(Command::new("sh").arg(next_port).args(["1", &self.ports[0].to_string()]));
         let mut port = &UnixStream::connect(socket.trim_end()).unwrap();
         port.set_read_timeout(Some(Duration::from_secs(180))).unwrap();
         write!(port, "{{ exec 2>&1; set -e; echo ready\n{script}\nexit; }}\n").unwrap();
@@ -171,10 +215,6 @@ impl Drop for Machine {
         // Waiting closes the stdin first.
         let _ = self.qemu.wait();
     }
-}
-
-fn for_aarch64(program: &Program) -> Program {
-    program.clone().compiler("aarch64-linux-gnu-gcc")
 }
 
 /// The installer's initrd, unpacked once for each version of it.

@@ -33,6 +33,13 @@ impl Program {
         Self { compiler: Some(compiler.into()), ..self }
     }
 
+    /// Takes the GNU cross compiler whose name starts with `triple`, unless one has been named.
+    pub fn cross(self, triple: &str) -> Self {
+        let driver =
+            if self.source.extension().is_some_and(|extension| extension == "c") { "gcc" } else { "g++" };
+        Self { compiler: self.compiler.or(Some(format!("{triple}-{driver}"))), ..self }
+    }
+
     /// Flags, split at spaces, that follow the defaults and the source.
     pub fn flags(mut self, flags: &str) -> Self {
         self.flags.extend(flags.split_whitespace().map(String::from));

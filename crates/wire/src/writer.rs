@@ -67,6 +67,8 @@ pub struct Flushed {
 
 #[derive(Default)]
 pub struct ResultWriter {
+    /// How often to halve the size at which a segment is full.
+    pub halvings: u32,
     finished_segments: u32,
     modules: Definitions<ModuleId, Module>,
     processes: Definitions<ProcessId, Process>,
@@ -214,10 +216,10 @@ impl ResultWriter {
 
     /// Whether the caller should call [`Self::finish_segment`] before its next stack.
     pub fn is_full(&self) -> bool {
-        self.stacks.stacks() >= FULL_STACKS
-            || self.stacks.frames.len() >= FULL_FRAMES
-            || self.labels.len() >= FULL_LABELS
-            || self.segment_samples >= FULL_SAMPLES
+        self.stacks.stacks() >= FULL_STACKS >> self.halvings
+            || self.stacks.frames.len() >= FULL_FRAMES >> self.halvings
+            || self.labels.len() >= FULL_LABELS >> self.halvings
+            || self.segment_samples >= FULL_SAMPLES >> self.halvings
     }
 
     /// Everything added since the last flush.

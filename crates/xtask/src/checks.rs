@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 
-use crate::setup::{WINDOWS, cargo_deny_prefix, rustc_has, windows_sysroot};
+use crate::setup::{RISCV64, WINDOWS, cargo_deny_prefix, rustc_has, windows_sysroot};
 use crate::{as_root, command, run};
 
 pub fn lint() -> Result<()> {
@@ -16,6 +16,10 @@ pub fn lint() -> Result<()> {
     let deny = "--locked --workspace check --hide-inclusion-graph bans licenses sources";
     run(Command::new(cargo_deny_prefix().join("bin/cargo-deny")).args(deny.split(' ')))?;
     crate::fuzz::lint()?;
+
+    run(&mut command(&format!(
+        "cargo check --locked -p farprof-agent -p farprof-preload --target {RISCV64}"
+    )))?;
 
     // The `farprof` crate depends on every host crate.
     let mut windows = command(&format!("cargo check --locked --package farprof --target {WINDOWS}"));
@@ -52,10 +56,13 @@ const STATISTICAL: &[&str] = &[
 
 /// Builds as the user, and runs as root. If only statistical tests fail, they run once more.
 pub fn test(filters: &[String]) -> Result<()> {
+    // Only ignored tests run the agent for RISC-V.
+    let agents =
+        if filters.iter().any(|word| word.ends_with("-ignored")) { "all" } else { "x86_64,aarch64,armv7" };
     let cargo = |filters: &[&str]| {
         let mut cargo = command("cargo test --locked --workspace --no-fail-fast --config");
         cargo.arg(format!("target.'cfg(unix)'.runner = '{}'", as_root()));
-        cargo.arg("--").args(filters).env("FARPROF_AGENTS", "all");
+        cargo.arg("--").args(filters).env("FARPROF_AGENTS", agents);
         cargo
     };
     let mut tests = cargo(&Vec::from_iter(filters.iter().map(String::as_str)))

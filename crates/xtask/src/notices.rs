@@ -9,7 +9,7 @@ use farprof_testkit::output;
 use serde::Deserialize;
 
 use crate::command;
-use crate::setup::AARCH64;
+use crate::setup::{AARCH64, BOARDS};
 
 /// The host, the agent, and the libraries that the agent carries.
 const SHIPPED: [&str; 4] = ["farprof", "farprof-agent", "farprof-preload", "farprof-itt"];
@@ -48,8 +48,13 @@ pub fn c_library_sources() -> String {
         output(command("dpkg-query --show --showformat").args([format, package]))
     };
     let native = field("${source:Package} (= ${source:Version})", "libc6-dev");
-    let cross = field("${Built-Using}", "libc6-dev-arm64-cross");
-    let all = cross.split(", ").chain([native.as_str()]).filter(|source| source.starts_with("glibc "));
+    let cross =
+        ["arm64", "armhf", "riscv64"].map(|name| field("${Built-Using}", &format!("libc6-dev-{name}-cross")));
+    let all = cross
+        .iter()
+        .flat_map(|sources| sources.split(", "))
+        .chain([native.as_str()])
+        .filter(|source| source.starts_with("glibc "));
     Vec::from_iter(BTreeSet::from_iter(all)).join(", ")
 }
 
@@ -86,14 +91,18 @@ fn crates() -> Result<String> {
 }
 
 fn linked_crates() -> Result<Vec<Crate>> {
+    let targets = [X86_64, AARCH64].into_iter().chain(BOARDS.map(|(_, target)| target));
+    let each = |option: &str| String::from_iter(targets.clone().map(|target| format!(" {option}={target}")));
     // Unlike `cargo metadata`, this leaves out what only tests, macros and build scripts use.
     let tree = output(&mut command(&format!(
-        "cargo tree --locked --edges=normal,no-proc-macro --prefix=none --target={X86_64} --target={AARCH64} -p {}",
+        "cargo tree --locked --edges=normal,no-proc-macro --prefix=none{} -p {}",
+        each("--target"),
         SHIPPED.join(" -p ")
     )));
     let linked: BTreeSet<Vec<_>> = tree.lines().map(|line| line.split(' ').take(2).collect()).collect();
     let Metadata { mut packages } = serde_json::from_str(&output(&mut command(&format!(
-        "cargo metadata --locked --format-version=1 --filter-platform={X86_64} --filter-platform={AARCH64}"
+        "cargo metadata --locked --format-version=1{}",
+        each("--filter-platform")
     ))))?;
     packages
         .retain(|it| it.source.is_some() && linked.contains(&vec![&it.name, &*format!("v{}", it.version)]));

@@ -13,15 +13,21 @@ use crate::{as_root, command, run};
 
 pub const WINDOWS: &str = "x86_64-pc-windows-msvc";
 pub const AARCH64: &str = "aarch64-unknown-linux-gnu";
+pub const RISCV64: &str = "riscv64gc-unknown-linux-gnu";
+/// Each agent's name and Rust target. Only rustup has these.
+pub const BOARDS: [(&str, &str); 2] = [("armv7", "armv7-unknown-linux-gnueabihf"), ("riscv64", RISCV64)];
 /// conda-forge has aarch64's standard library for this version, the oldest that the project supports.
 const SPARE_RUST: &str = concat!(env!("CARGO_PKG_RUST_VERSION"), ".0");
 
-const RELEASE_PACKAGES: &str = "dpkg-dev gcc-aarch64-linux-gnu libc6-dev-arm64-cross python3-pip";
+const RELEASE_PACKAGES: &str = "dpkg-dev python3-pip gcc-aarch64-linux-gnu libc6-dev-arm64-cross \
+    gcc-arm-linux-gnueabihf libc6-dev-armhf-cross gcc-riscv64-linux-gnu libc6-dev-riscv64-cross";
 const TEST_PACKAGES: &str = include_str!("../debian-packages.txt");
 
 pub fn install_missing() -> Result<()> {
     debian_packages(&[RELEASE_PACKAGES, TEST_PACKAGES])?;
     aarch64_compiler()?;
+    board_compilers()?;
+    farprof_testkit::Board::Armv7.files();
     add_rust_target(WINDOWS, &windows_sysroot(), &format!("rust-std-{WINDOWS}={}", rust_version()))?;
     conda_packages(&cargo_deny_prefix(), "--no-deps cargo-deny=0.19")?;
     consumers(&cache_directory().join("consumers"))?;
@@ -52,10 +58,19 @@ pub fn install_missing() -> Result<()> {
     npm_packages(Path::new("crates/web"))
 }
 
-/// Installs only what builds both agents, and packs them.
+/// Installs only what builds the agents, and packs them.
 pub fn install_for_release() -> Result<()> {
     debian_packages(&[RELEASE_PACKAGES])?;
-    aarch64_compiler()
+    aarch64_compiler()?;
+    board_compilers()
+}
+
+fn board_compilers() -> Result<()> {
+    for (name, target) in BOARDS.into_iter().filter(|(_, target)| !rustc_has(target)) {
+        run(command("rustup target add").arg(target))
+            .with_context(|| format!("the agent for {name} needs Rust's {target}, which only rustup has"))?;
+    }
+    Ok(())
 }
 
 fn aarch64_compiler() -> Result<()> {

@@ -13,7 +13,7 @@ const NOBODY: u32 = 65534;
 fn both_packages_profile_for_an_ordinary_user_and_carry_their_notices() {
     let xtask = Path::new(env!("CARGO_BIN_EXE_xtask"));
     let farprof = xtask.with_file_name("farprof");
-    assert!(farprof.exists(), "run this with `cargo xtask test`, which builds farprof with both agents");
+    assert!(farprof.exists(), "run this with `cargo xtask test`, which builds farprof with its agents");
     let directory = tempfile::tempdir().unwrap();
     let directory = directory.path();
     chown(directory, Some(NOBODY), None).unwrap();
@@ -40,6 +40,7 @@ fn both_packages_profile_for_an_ordinary_user_and_carry_their_notices() {
         };
         has("farprof collect -q -- sh -c 'seq 1000000 | gzip >/dev/null'; farprof report modules", &["gzip"]);
         has("farprof agent --arch aarch64 -o agent; readelf -h agent", &["AArch64"]);
+        has("farprof agent --arch armv7l -o arm; readelf -h arm", &["ELF32", "hard-float"]);
         has("zcat share/man/man1/farprof-collect.1.gz", &[r"\-\-ssh\-command"]);
         has(
             ". share/bash-completion/completions/farprof; COMP_WORDS=(farprof collect --ssh); COMP_CWORD=2; \
@@ -47,7 +48,7 @@ fn both_packages_profile_for_an_ordinary_user_and_carry_their_notices() {
             &["--ssh-command"],
         );
         // Of the host, of the agent alone, with no text of its own, and a NOTICE.
-        let crates = ["\nring ", "\nperf-event-open-sys ", "iced project", "Apache Arrow"];
+        let crates = ["\nring ", "\nrustix ", "iced project", "Apache Arrow"];
         has("cat share/doc/farprof/third-party/crates.txt", &crates);
         has("cat share/doc/farprof/third-party/c-library.txt", &["glibc (= ", "GNU LESSER GENERAL PUBLIC"]);
     }

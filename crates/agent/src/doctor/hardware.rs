@@ -33,8 +33,8 @@ fn hypervisor_signature() -> Option<String> {
     Some(name.to_owned())
 }
 
-/// Arm has no instruction that names a hypervisor, so this goes by the firmware's words.
-#[cfg(target_arch = "aarch64")]
+/// The others have no instruction that names a hypervisor, so this goes by the firmware's words.
+#[cfg(not(target_arch = "x86_64"))]
 fn hypervisor_signature() -> Option<String> {
     let files =
         ["/sys/class/dmi/id/sys_vendor", "/sys/class/dmi/id/product_name", "/proc/device-tree/compatible"];
@@ -42,6 +42,7 @@ fn hypervisor_signature() -> Option<String> {
     let signs = [
         ("QEMU", "QEMU"),
         ("dummy-virt", "QEMU or KVM"),
+        ("riscv-virtio", "QEMU or KVM"),
         ("KVM", "KVM"),
         ("VMware", "VMware"),
         ("Virtual Machine", "Hyper-V"),

@@ -56,7 +56,7 @@ macro_rules! usdt_probe {
                 ".balign 4",
                 ".4byte 8, 4f - 3f, 3",
                 ".asciz \"stapsdt\"",
-                "3: .8byte 2b, 0, 0",
+                "3: .dc.a 2b, 0, 0",
                 concat!(".asciz \"farprof\", \"", $name, "\", \"\""),
                 "4: .balign 4",
                 ".popsection",

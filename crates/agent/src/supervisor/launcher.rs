@@ -227,7 +227,7 @@ fn explain_exec(file: &Path, start: &[u8], error: &io::Error) -> String {
         (Some(libc::ENOEXEC), _) => {
             format!(
                 "it is damaged, or not a program for this machine\nBuild it for {} Linux.",
-                env::consts::ARCH
+                farprof_sys::arch::NAME
             )
         }
         _ => format!("{error}\nCheck that it runs there without farprof."),

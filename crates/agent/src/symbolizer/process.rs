@@ -23,14 +23,39 @@ const NICENESS: i32 = 5;
 /// Private memory. Mapped files have the rest of 256 MB, and are let go as they are read.
 const MAX_MEMORY: u64 = 208 << 20;
 const MIN_MEMORY: u64 = 16 << 20;
+/// Where memory is scarce it has one part in this many, and at least enough for a kernel's names.
+const SCARCE_SHARE: u64 = 16;
+const MIN_SCARCE_MEMORY: u64 = 5 << 20;
+
+fn scarce_allowance() -> Option<u64> {
+    farprof_sys::scarce_memory().map(|free| (free / SCARCE_SHARE).max(MIN_SCARCE_MEMORY))
+}
+
+/// How much of a file can be read within `allowance`, going by the sizes of its sections.
+fn depth_that_fits(elf: &Elf, allowance: u64) -> Depth {
+    let fits = |sections: &[&str]| {
+        let sizes =
+            sections.iter().filter_map(|name| elf.section(name)).map(|section| section.stored.len() as u64);
+        // What is built from them takes about as much again.
+        2 * sizes.sum::<u64>() <= allowance
+    };
+    if !fits(&[".symtab", ".strtab"]) {
+        Depth::Bounds
+    } else if !fits(&[".symtab", ".strtab", ".debug_info", ".debug_line", ".debug_str"]) {
+        Depth::Symbols
+    } else {
+        Depth::Lines
+    }
+}
 
 /// Lowers this process's priority and limits its memory. Gives what may go to decompression.
 pub fn restrain() -> u64 {
     rustix::process::nice(NICENESS).ok_or_log("lower our priority");
     // If memory runs out, the kernel should end this process before any other.
     fs::write("/proc/self/oom_score_adj", "1000").ok_or_log("write /proc/self/oom_score_adj");
-    let memory =
-        farprof_sys::free_memory().map_or(MAX_MEMORY, |free| (free / 4).clamp(MIN_MEMORY, MAX_MEMORY));
+    let usual =
+        || farprof_sys::free_memory().map_or(MAX_MEMORY, |free| (free / 4).clamp(MIN_MEMORY, MAX_MEMORY));
+    let memory = scarce_allowance().unwrap_or_else(usual);
     let files = getrlimit(Resource::Nofile).maximum;
     for (resource, limit) in
         [(Resource::Data, Some(memory)), (Resource::Core, Some(0)), (Resource::Nofile, files)]
@@ -58,6 +83,8 @@ struct Added {
     module: Module,
     depth: Depth,
     death: Option<Death>,
+    /// Whether some of it is left to the host, for want of memory.
+    is_too_large: bool,
     file: Option<File>,
     stamp: Option<Stamp>,
     /// Keeps open the descriptor through which `places` reaches the process's root.
@@ -112,7 +139,18 @@ impl Added {
             return Ok(Box::new(kernel));
         }
         let elf = Elf::open(file).map_err(|error| format!("Its file cannot be read: {error}."))?;
-        Ok(Box::new(ModuleSymbols::of_file(elf, &self.module.path, &self.places, depth)))
+        let fitting =
+            scarce_allowance().filter(|_| naming.host_has_files).map(|room| depth_that_fits(&elf, room));
+        self.is_too_large = fitting.is_some_and(|fitting| fitting < depth);
+        if self.is_too_large {
+            info!("some of {} is left to the host, for want of memory", self.module.path);
+        }
+        Ok(Box::new(ModuleSymbols::of_file(
+            elf,
+            &self.module.path,
+            &self.places,
+            fitting.map_or(depth, |fitting| fitting.min(depth)),
+        )))
     }
 }
 
@@ -196,6 +234,7 @@ impl Worker {
                 module,
                 depth,
                 death,
+                is_too_large: false,
                 file,
                 stamp,
                 _root: root,
@@ -244,6 +283,12 @@ impl Worker {
                 "{} Copy its debug file to the host, and run `farprof finalize --search-dir DIR`.",
                 death.explanation("debug data")
             ));
+        } else if added.is_too_large {
+            status.advice = Some(
+                "The target has too little memory to read all of it, so that was left to the host. Give a copy of it \
+                 with --search-dir or --sysroot."
+                    .to_owned(),
+            );
         } else if self.naming.on_host_only && status.level == Default::default() && status.advice.is_none() {
             status.advice = Some(
                 "`--symbols host` left it to the host. Give a copy of it with --search-dir or --sysroot."
@@ -270,7 +315,9 @@ impl Worker {
         let pages = fs::read_to_string("/proc/self/statm")
             .ok()
             .and_then(|sizes| sizes.split(' ').nth(1)?.parse::<u64>().ok());
-        if pages.is_some_and(|pages| pages * rustix::param::page_size() as u64 > MAX_MEMORY / 2) {
+        if pages.is_some_and(|pages| {
+            pages * rustix::param::page_size() as u64 > scarce_allowance().unwrap_or(MAX_MEMORY) / 2
+        }) {
             for lookup in self.modules.values().flat_map(|added| &added.lookup).flatten() {
                 lookup.release_pages();
             }

@@ -3,12 +3,18 @@
 
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+#[cfg_attr(not(full_port), path = "basic.rs")]
 mod native;
 
-#[cfg(not(any(target_arch = "aarch64", target_arch = "x86_64")))]
-compile_error!("this architecture needs a file of its own in this directory");
-
 pub use native::*;
+
+/// Whether a sample of a thread in a system call has that call's first argument. RISC-V's kernel overwrites it.
+pub const SAMPLES_HAVE_FIRST_ARGUMENT: bool = !cfg!(target_arch = "riscv64");
+
+/// Says that `feature` needs a full port: see `build.rs`.
+pub fn lacks(feature: &str) -> String {
+    format!("the agent for {} has no code for {feature}", farprof_sys::arch::NAME)
+}
 
 /// The doorbell's code starts with an entry for each hook, in their order, and then the gadget.
 pub const DOORBELL_ENTRY_BYTES: u64 = 32;

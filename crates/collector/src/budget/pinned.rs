@@ -57,6 +57,12 @@ impl RingBudget {
         Self(Arc::new(AtomicUsize::new(allowance(cpus, free))))
     }
 
+    /// Where memory is scarce, rings take half their usual share.
+    pub fn for_this_machine() -> Self {
+        let free = farprof_sys::scarce_memory().map(|free| free / 2).or_else(farprof_sys::free_memory);
+        Self::new(farprof_sys::procfs::online_cpus().len(), free)
+    }
+
     pub fn left(&self) -> usize {
         self.0.load(Relaxed)
     }

@@ -78,7 +78,7 @@ fn measure(trial: Attr, cpu: u32) -> Result<(f64, bool)> {
     let is_slow = ring.head() < enough;
     drop(ring);
 
-    let counter = open(Attr { __bindgen_anon_1: Default::default(), ..trial })?;
+    let counter = open(Attr { sample_period: 0, ..trial })?;
     spin(TRIAL_NS, || false);
     let counts = counter.counts()?;
     ensure!(counts.value > 0 && counts.running_ns > 0, "the target's counter does not count");

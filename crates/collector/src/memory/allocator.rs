@@ -1,14 +1,20 @@
 //! What a program's files say about how it allocates.
 
+use std::ffi::OsStr;
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 use farprof_elf::{Elf, ElfAddr};
 use farprof_log::Logged;
 use farprof_sys::procfs;
 use farprof_unwind::Arch;
-use object::{Object, ObjectSymbol, SymbolKind};
+use object::elf::{EF_ARM_ABI_FLOAT_SOFT, EM_ARM, FileHeader32};
+use object::read::elf::FileHeader;
+use object::{LittleEndian, Object, ObjectSymbol, SymbolKind};
+
+use crate::preloaded::libraries::{self, Library};
 
 /// Where a function has the size of its block.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -47,6 +53,12 @@ const FAMILIES: [(&str, &[(&str, Size)]); 5] = [
     ),
 ];
 const MALLOC: &str = "malloc";
+/// The programs that no build of the shim suits.
+pub const FOREIGN: &str = if farprof_sys::arch::arm::IS_RUN_HERE {
+    "soft-float or for another architecture"
+} else {
+    "32-bit or for another architecture"
+};
 
 pub struct Allocator {
     pub name: &'static str,
@@ -104,6 +116,34 @@ fn is_native(elf: &Elf) -> bool {
     Arch::of(elf.machine) == Some(Arch::NATIVE)
 }
 
+/// The build of the heap shim that this file's loader takes.
+pub fn shim_for(elf: &Elf) -> Option<Library> {
+    let header = FileHeader32::<LittleEndian>::parse(elf.bytes()).ok();
+    let Some(flags) = header
+        .filter(|header| header.e_machine(LittleEndian) == EM_ARM)
+        .map(|header| header.e_flags(LittleEndian))
+    else {
+        return is_native(elf).then_some(libraries::HEAP);
+    };
+    let shim = if is_native(elf) { libraries::HEAP } else { libraries::NARROW_HEAP };
+    (flags.0 & EF_ARM_ABI_FLOAT_SOFT == 0 && shim.bytes().is_ok()).then_some(shim)
+}
+
+/// The same for a program, or a script's interpreter. Where none suits, the native one serves its children.
+pub fn shim_for_program(path: &[u8]) -> Library {
+    let of_file = || {
+        let (mut file, mut start) = (File::open(OsStr::from_bytes(path)).ok()?, [0; 256]);
+        let length = file.read_at(&mut start, 0).ok()?;
+        if let Some(line) = start[..length].strip_prefix(b"#!") {
+            file =
+                File::open(OsStr::from_bytes(line.trim_ascii_start().split(u8::is_ascii_whitespace).next()?))
+                    .ok()?;
+        }
+        shim_for(&Elf::open(&file).ok()?)
+    };
+    of_file().unwrap_or(libraries::HEAP)
+}
+
 /// Whether the program has or needs a sanitizer with an allocator of its own.
 fn has_sanitizer(elf: &Elf) -> bool {
     const STARTERS: [&str; 5] = ["__asan_init", "__hwasan_init", "__lsan_init", "__msan_init", "__tsan_init"];
@@ -140,19 +180,19 @@ impl Blindness {
 
     pub fn of_file(file: File) -> Option<(Self, Option<Allocator>)> {
         let elf = Elf::open(&file).ok()?;
-        if !is_native(&elf) {
+        if shim_for(&elf).is_none() {
             return Some((Self::Foreign, None));
         }
         if has_sanitizer(&elf) {
             return Some((Self::Sanitizer, None));
         }
         // In a dynamic program, a plain `malloc` may well call the one that the shim sees.
-        match Allocator::in_file(file, &elf) {
-            Some(allocator) if allocator.name != MALLOC => {
-                Some((Self::BuiltIn(allocator.name), Some(allocator)))
-            }
-            allocator => elf.section(".interp").is_none().then_some((Self::Static, allocator)),
-        }
+        let allocator = Allocator::in_file(file, &elf);
+        let cause = match &allocator {
+            Some(allocator) if allocator.name != MALLOC => Self::BuiltIn(allocator.name),
+            _ => elf.section(".interp").is_none().then_some(Self::Static)?,
+        };
+        Some((cause, allocator.filter(|_| is_native(&elf))))
     }
 
     pub fn explain(&self, program: &str) -> String {
@@ -160,9 +200,9 @@ impl Blindness {
             Self::Static => format!(
                 "{program} is linked statically, so the heap shim cannot load and its calls are not seen. Link it dynamically for peak-bytes and leaked-bytes."
             ),
-            Self::Foreign => format!(
-                "{program} is 32-bit or for another architecture, so the heap shim cannot load and its calls are not seen."
-            ),
+            Self::Foreign => {
+                format!("{program} is {FOREIGN}, so the heap shim cannot load and its calls are not seen.")
+            }
             Self::SetId => format!(
                 "{program} is setuid or setgid, so the loader ignores the heap shim and its calls are not seen. Run a copy without that bit."
             ),

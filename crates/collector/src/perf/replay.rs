@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Result, ensure};
 use farprof_capture::perf::Record;
-use farprof_sys::perf::abi::perf_event_mmap_page as ControlPage;
+use farprof_sys::perf::abi::ControlPage;
 use farprof_sys::ring::Ring;
 use farprof_wire::LossKind;
 use rustix::fs::{MemfdFlags, memfd_create};

@@ -18,6 +18,8 @@ use crate::budget::pinned::{self, Lease, RingBudget};
 
 /// The most that a record's 16-bit length allows.
 const MAX_COPY_BYTES: usize = 65528;
+/// On a small board, so that its ring still holds about a hundred samples.
+const SCARCE_COPY_BYTES: usize = (16 << 10) - 8;
 /// Every sample takes the whole copy's size in the ring, however shallow its stack.
 const MIN_SAMPLES_A_RING: usize = 8;
 /// How long a ring should last while we are kept from it.
@@ -224,7 +226,8 @@ fn all_rings<'a>(
 }
 
 fn copy_bytes(ring_size: usize) -> usize {
-    (ring_size / MIN_SAMPLES_A_RING - 8).min(MAX_COPY_BYTES)
+    let most = if farprof_sys::scarce_memory().is_some() { SCARCE_COPY_BYTES } else { MAX_COPY_BYTES };
+    (ring_size / MIN_SAMPLES_A_RING - 8).min(most)
 }
 
 /// The ring belongs to an event of our own, since one on the subject would signal a hang-up for

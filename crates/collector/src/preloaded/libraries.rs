@@ -23,6 +23,9 @@ pub struct Library {
 
 pub const HEAP: Library =
     Library { name: "heap", bytes: include_bytes!(concat!(env!("OUT_DIR"), "/preload")) };
+/// The heap shim for 32-bit Arm programs. It is empty but in the agent for aarch64.
+pub const NARROW_HEAP: Library =
+    Library { name: "heap", bytes: include_bytes!(concat!(env!("OUT_DIR"), "/narrow_preload")) };
 pub const HPC: Library = Library { name: "hpc", bytes: include_bytes!(concat!(env!("OUT_DIR"), "/hpc")) };
 pub const ITT: Library = Library { name: "itt", bytes: include_bytes!(concat!(env!("OUT_DIR"), "/itt")) };
 

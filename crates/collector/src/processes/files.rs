@@ -197,11 +197,12 @@ impl Files {
 
     fn copy_if_fresh(&mut self, found: Found) -> Found {
         let size = found.elf.bytes().len();
+        let room = farprof_sys::scarce_memory().map_or(MAX_COPIED_BYTES, |free| free as usize / 128);
         let copy = || {
             let file = found.file.as_ref().filter(|_| found.stamp.is_some())?;
             let written = file.metadata().ok()?.modified().ok()?;
             if written.elapsed().unwrap_or_default() > FRESH_AGE
-                || size > MAX_COPY_BYTES.min(MAX_COPIED_BYTES - self.copied_bytes)
+                || size > MAX_COPY_BYTES.min(room - self.copied_bytes)
             {
                 return None;
             }
@@ -223,7 +224,7 @@ impl Loader for Files {
         {
             return module;
         }
-        let found = if mapped.path == b"[vdso]" && mapped.start.0 > u32::MAX.into() {
+        let found = if mapped.path == b"[vdso]" && (mapped.start.0 > u32::MAX.into()) == (usize::BITS == 64) {
             let own = || memory::own_vdso().and_then(|image| in_memory(image.to_vec(), Version::OwnVdso));
             self.cached(mapped, Version::OwnVdso).map_or_else(|| Ok(own()), Err)
         } else if mapped.path == b"[vdso]" {

@@ -26,7 +26,6 @@ use farprof_capture::{Capture, Tasks};
 use farprof_log::info;
 use farprof_runtimes::Runtimes;
 use farprof_sys::clock::{self, RunClock, SECOND};
-use farprof_sys::procfs;
 use farprof_unwind::{Arch, Walker};
 use farprof_wire::collector::{FromCollector, Plan};
 use farprof_wire::{
@@ -83,6 +82,7 @@ impl Sink {
             Walker { code_mask: crate::arch::code_mask(), ..Walker::new(Arch::NATIVE, MAX_STACK_FRAMES) };
         let kernel = Module { kind: ModuleKind::Kernel, path: "[kernel]".to_owned(), build_id: Vec::new() };
         let mut capture = Capture::new(walker, kernel.clone(), true);
+        capture.shrink_tables(farprof_sys::table_halvings());
         capture.has_stale_stack_pointers = farprof_sys::stale_stack_pointer::is_stale_in_system_calls();
         info!("stack pointers are stale in system calls: {}", capture.has_stale_stack_pointers);
         let runtimes = Runtimes::new(clock, plan.knobs.interpreter_frames, &mut capture.writer);
@@ -97,7 +97,7 @@ impl Sink {
             task_finder: None,
             series: Vec::new(),
             clock,
-            ring_budget: RingBudget::new(procfs::online_cpus().len(), farprof_sys::free_memory()),
+            ring_budget: RingBudget::for_this_machine(),
             symbolizer,
             output,
             next_flush: 0,

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use farprof_capture::Tasks;
 use farprof_runtimes::RuntimeWait;
+use farprof_sys::arch::arm;
 use farprof_unwind::Memory;
 
 use super::descriptors::Descriptors;
@@ -152,17 +153,19 @@ const CALLS: &[(libc::c_long, &str, BlockingCall)] = calls! {
 };
 
 impl BlockingCall {
+    /// `number` is that of a call which every architecture has.
     pub fn numbered(number: libc::c_long) -> Option<Self> {
-        let number = arch::common_call(number);
         CALLS.iter().find(|call| call.0 == number).map(|call| call.2)
     }
 
     /// The call that a kernel function serves. A call's entry often jumps to a helper, and so
     /// leaves no frame of its own.
     pub fn of_kernel_function(name: &str) -> Option<Self> {
-        const PREFIXES: [&str; 10] = [
+        const PREFIXES: [&str; 12] = [
             "__x64_sys_",
             "__arm64_sys_",
+            "__arm64_compat_sys_",
+            "__do_compat_sys_",
             "__do_sys_",
             "__se_sys_",
             "__sys_",
@@ -173,8 +176,9 @@ impl BlockingCall {
             "do_",
         ];
         let name = PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix))?;
-        if let Some(legacy) = arch::LEGACY_CALLS.iter().find(|call| call.name == name) {
-            return Self::numbered(legacy.successor);
+        let legacy = arch::LEGACY_CALLS.iter().find(|call| call.name == name).map(|call| call.successor);
+        if let Some(number) = legacy.or_else(|| arm::common_call_named(name)) {
+            return Self::numbered(number);
         }
         CALLS.iter().find(|call| call.1.strip_prefix("SYS_") == Some(name)).map(|call| call.2)
     }

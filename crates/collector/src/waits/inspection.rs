@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{ErrorKind, Read};
 
 use farprof_log::info;
+use farprof_sys::arch::{self, arm};
 use farprof_sys::memory::ThreadMemory;
 use farprof_sys::{clock, procfs, stale_stack_pointer};
 use farprof_unwind::{Arch, Memory, Registers, StackCopy};
@@ -84,7 +85,7 @@ fn kernel_hint(pid: u32, tid: u32) -> Option<WaitKind> {
 
 /// A blocked thread's `syscall` file. Outside a call it has -1 and no arguments.
 #[derive(Debug, PartialEq, Eq)]
-struct Position {
+pub struct Position {
     number: libc::c_long,
     arguments: [u64; 3],
     sp: u64,
@@ -92,13 +93,27 @@ struct Position {
 }
 
 impl Position {
-    fn parse(text: &str) -> Option<Self> {
+    pub fn parse(text: &str) -> Option<Self> {
         let mut words = text.split_ascii_whitespace();
         let number = words.next()?.parse().ok()?;
         let values = words.map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
         let values: Vec<u64> = values.collect::<Option<_>>()?;
         let (arguments, &[sp, pc]) = values.split_last_chunk()?;
         Some(Self { number, arguments: arguments.first_chunk().copied().unwrap_or_default(), sp, pc })
+    }
+
+    /// A kernel thread has zeros, and so counts too.
+    fn is_32_bit(&self) -> bool {
+        (self.sp | self.pc) >> 32 == 0
+    }
+
+    /// The number that native code has for the call, or for the one that every architecture has in its place.
+    pub fn common_call(&self, tid: u32) -> Option<libc::c_long> {
+        let number = match self.is_32_bit() {
+            true => arm::common_call(self.number)?,
+            false => crate::arch::common_call(self.number),
+        };
+        arch::is_in_shown_call(tid, self.pc).then_some(number)
     }
 }
 
@@ -138,8 +153,7 @@ pub fn inspect(pid: u32, tid: u32, objects: &mut Objects, sink: &mut Sink) -> Op
     if sink.has_stale_stack_pointers() && position.number >= 0 && position.pc != 0 {
         position.sp = stale_stack_pointer::of_blocked(pid, tid)?;
     }
-    // A 32-bit process numbers its calls differently, and a kernel thread has zeros.
-    let is_native = (position.sp | position.pc) >> 32 != 0;
+    let is_native = position.is_32_bit() == (usize::BITS == 32);
     let mut registers = Registers::default();
     registers.set(Arch::NATIVE.stack_pointer(), Some(position.sp));
     registers.set(Arch::NATIVE.program_counter(), Some(position.pc));
@@ -148,7 +162,7 @@ pub fn inspect(pid: u32, tid: u32, objects: &mut Objects, sink: &mut Sink) -> Op
     let stack = (position.pc != 0).then(|| sink.unwind_still(pid, tid, &registers, &mut memory).clone());
 
     (blocked.call, blocked.arguments) =
-        (BlockingCall::numbered(position.number).filter(|_| is_native), position.arguments);
+        (position.common_call(tid).and_then(BlockingCall::numbered), position.arguments);
     // An interpreter's frames are read from elsewhere in memory.
     let is_plain = !sink.has_runtime_frames();
     let mut until = if is_plain { sink.clock().time_of(memory.read_at) } else { sink.now() };

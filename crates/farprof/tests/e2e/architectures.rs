@@ -29,7 +29,7 @@ fn the_aarch64_agent_reaches_a_busybox_machine() {
 fn a_machine_without_an_agent_is_named() {
     let target = SshTarget::start();
     target.run("echo 'PATH=~/bin:$PATH' >>.bashrc");
-    for (uname, message) in [("Linux riscv64", "no agent for riscv64"), ("FreeBSD amd64", "only Linux")] {
+    for (uname, message) in [("Linux mips64", "no agent for mips64"), ("FreeBSD amd64", "only Linux")] {
         target.write("bin/uname", format!("#!/bin/sh\necho {uname}"));
         host().collect(&target, &[&["threading"], &GREET[..]].concat()).failure(1, &[message]);
     }

@@ -119,7 +119,7 @@ fn folded_text_reads_the_same_however_it_was_saved() {
 fn target_with_no_agent() -> SshTarget {
     let target = SshTarget::start();
     target.run("echo 'PATH=~/bin:$PATH' >>.bashrc");
-    target.write("bin/uname", "#!/bin/sh\necho Linux riscv64");
+    target.write("bin/uname", "#!/bin/sh\necho Linux mips64");
     target
 }
 
@@ -142,11 +142,11 @@ fn a_target_with_no_agent_is_recorded_by_its_perf() {
             "-c",
             &job,
         ];
-        assert_eq!(host.collect(&target, &arguments).failure(7, &["no agent for riscv64"]).stdout, "it's\n");
+        assert_eq!(host.collect(&target, &arguments).failure(7, &["no agent for mips64"]).stdout, "it's\n");
         assert_split(&host.folded(&[]));
     }
     host().collect(&target, &["--", "./missing"]).failure(1, &["./missing was not found"]);
-    host().collect(&target, &["--sudo", "--", "true"]).failure(1, &["no agent for riscv64", "--sudo"]);
+    host().collect(&target, &["--sudo", "--", "true"]).failure(1, &["no agent for mips64", "--sudo"]);
 }
 
 #[test]

@@ -234,17 +234,16 @@ fn a_leak_is_ranked_above_larger_caches_and_page_faults_do_not_claim_to_show_it(
 }
 
 /// Part of the shim's test on aarch64, which spares it a boot of its own.
-pub fn assert_threads_are_diverted_wherever_they_are(machine: &Machine) {
+pub fn assert_threads_are_diverted_wherever_they_are(machine: &Machine, build: impl Fn(Program) -> Program) {
     let host = host();
-    let library = machine.install(&source("later.c").flags("-shared -fPIC"));
-    let [joined, busy] = ["joined.c", "busy.c"]
-        .map(|file| machine.install(&source(file).flags("-mbranch-protection=standard")));
+    let library = machine.install(&build(source("later.c")).flags("-shared -fPIC"));
+    let [joined, busy] = ["joined.c", "busy.c"].map(|file| machine.install(&build(source(file))));
     let start = |command: &str| {
         let pid = machine.run(&format!("rm -f /tmp/said; {command} <>/tmp/orders >/tmp/said 2>&1 & echo $!"));
         wait_until("it has started", || machine.run("cat /tmp/said; true").contains("here"));
         pid.trim().to_owned()
     };
-    machine.run("mknod /tmp/orders p");
+    machine.run("rm -f /tmp/orders; mknod /tmp/orders p");
     let pid = start(&format!("{joined} {library}"));
     let summary = record(&host, &machine.root_target(), &["--intrusive", "--pid", &pid], || {
         machine.run("echo >/tmp/orders");

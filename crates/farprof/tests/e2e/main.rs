@@ -4,6 +4,7 @@
 mod adding_up;
 mod architectures;
 mod attach;
+mod boards;
 mod broken_links;
 mod calls;
 mod conservation;

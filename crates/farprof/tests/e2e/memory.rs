@@ -39,7 +39,7 @@ fn assert_weights(host: &Host, name: &str, expected: &[(&str, u64)]) {
 }
 
 #[track_caller]
-fn assert_known(host: &Host) {
+pub fn assert_known(host: &Host) {
     let allocated = [
         ("main;leak_small", 12_300),
         ("main;hold", 10_000_000),
@@ -131,26 +131,37 @@ fn one_shim_serves_old_glibc_and_musl() {
     assert_known(&host);
 }
 
-#[test]
-fn the_shim_and_the_whole_system_work_on_aarch64() {
-    let (host, machine) = (host(), Machine::boot());
-    let collect = |command: &[&str]| {
-        let arguments =
-            ["collect", "memory-consumption", "--return-app-exitcode", "-t", &machine.user_target(), "--"];
-        host.run(&[&arguments, command].concat()).success()
-    };
-    collect(&[&machine.install(&source("known.c"))]);
-    assert_known(&host);
+#[track_caller]
+fn collect_on(host: &Host, target: &str, command: &[&str]) -> Outcome {
+    host.run(
+        &[&["collect", "memory-consumption", "--return-app-exitcode", "-t", target, "--"], command].concat(),
+    )
+    .success()
+}
+
+/// Those that each architecture has its own code for.
+pub fn assert_hazards_are_met(host: &Host, target: &str, machine: &Machine) {
+    let collect = |command: &[&str]| collect_on(host, target, command);
     let app = machine.install(&source("hazards.c"));
     assert_eq!(
         collect(&[&app, "starters"]).stdout.split_whitespace().take(27).collect::<Vec<_>>().join(" "),
         STARTED
     );
     collect(&[&app, "many_stacks"]);
-    assert_each_size_spells_its_stack(&host);
+    assert_each_size_spells_its_stack(host);
     collect(&[&app, "signals"]);
-    assert_weights(&host, "alloc-bytes", &[("main;signals", 900), ("in_handler", 900)]);
-    crate::joining::assert_threads_are_diverted_wherever_they_are(&machine);
+    assert_weights(host, "alloc-bytes", &[("main;signals", 900), ("in_handler", 900)]);
+}
+
+#[test]
+fn the_shim_and_the_whole_system_work_on_aarch64() {
+    let (host, machine) = (host(), Machine::boot());
+    collect_on(&host, &machine.user_target(), &[&machine.install(&source("known.c"))]);
+    assert_known(&host);
+    assert_hazards_are_met(&host, &machine.user_target(), &machine);
+    crate::joining::assert_threads_are_diverted_wherever_they_are(&machine, |program| {
+        program.flags("-mbranch-protection=standard")
+    });
 
     machine.run(&format!("(while {}; do :; done) >/dev/null 2>&1 &", machine.install(&source("hog.c"))));
     host.run(&["collect", "memory-consumption", "-t", &machine.root_target(), "--system", "-d", "3"])

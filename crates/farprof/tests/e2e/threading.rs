@@ -33,6 +33,19 @@ pub fn sum(report: &Value, key: &str, value: &str, metric: &str) -> f64 {
     rows(report, key, value).map(|row| row[metric]["total"].as_f64().unwrap()).sum()
 }
 
+/// `program` is waits.c.
+pub fn assert_emulated_waits(target: &str, program: &str) {
+    let host = host();
+    let measured =
+        measured(&host.run(&["collect", "threading", "-t", target, "--", program]).success().stdout);
+    for (function, kind) in [("take_lock", "lock"), ("read_pipe", "pipe"), ("time_out", "sleep")] {
+        let waits = host.folded(&["--metric", "wait-time", "--filter", &format!("wait-kind={kind}")]);
+        // The emulator runs slowly, and keeps threads waiting for a CPU.
+        let found = waits.weight(&format!("run_job;{function}")) as f64;
+        assert!((0.5..1.1).contains(&(found / measured[function])), "{function} in {waits:?}");
+    }
+}
+
 fn without_perf() -> SshTarget {
     SshTarget::builder().refusing(&[(libc::SYS_perf_event_open, libc::EPERM)]).start()
 }
@@ -116,17 +129,7 @@ fn waits_have_their_stacks_on_aarch64() {
     let program = machine.install(&fixture("threading/waits.c"));
     machine.run("echo 2 >/proc/sys/kernel/perf_event_paranoid");
     let (root, user) = (machine.root_target(), machine.user_target());
-    for target in [&root, &user] {
-        let host = host();
-        let measured =
-            measured(&host.run(&["collect", "threading", "-t", target, "--", &program]).success().stdout);
-        for (function, kind) in [("take_lock", "lock"), ("read_pipe", "pipe"), ("time_out", "sleep")] {
-            let waits = host.folded(&["--metric", "wait-time", "--filter", &format!("wait-kind={kind}")]);
-            // The emulator runs slowly, and keeps threads waiting for a CPU.
-            let found = waits.weight(&format!("run_job;{function}")) as f64;
-            assert!((0.5..1.1).contains(&(found / measured[function])), "{function} in {waits:?}");
-        }
-    }
+    [&root, &user].into_iter().for_each(|target| assert_emulated_waits(target, &program));
 
     let host = host();
     machine.run(&format!("{program} for-ever >/dev/null 2>&1 &"));

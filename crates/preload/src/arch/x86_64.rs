@@ -6,6 +6,8 @@ use farprof_unwind::Cursor;
 
 /// `e_machine` in an ELF header.
 pub const ELF_MACHINE: u8 = 62;
+/// A mask for its `e_flags`, and what a program that can load the shim has there.
+pub const ELF_FLAGS: (u32, u32) = (0, 0);
 /// The relocations that put a symbol's address in a word: `64`, `GLOB_DAT` and `JUMP_SLOT`.
 pub const POINTER_RELOCATIONS: [u32; 3] = [1, 6, 7];
 /// The size of glibc's `pthread_mutex_t`.

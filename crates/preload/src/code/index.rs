@@ -6,12 +6,12 @@ use core::ffi::CStr;
 use core::slice;
 
 use farprof_unwind::{Binary, IndexEntry};
+use linux_raw_sys::elf::Elf_Ehdr;
 
 use crate::footprint::{self, Use};
 use crate::image::{Image, Indexed};
-use crate::os::{self, File};
+use crate::os::{self, File, WORD};
 
-const SECTION_HEADER_BYTES: u64 = 64;
 /// No function's entry is shorter.
 const LEAST_ENTRY_BYTES: usize = 16;
 
@@ -48,13 +48,17 @@ fn find_eh_frame(file: &File, header: u64) -> Option<(u64, usize)> {
     let (mut loaded, start) = ([0; 64], file.read_at::<512>(0)?);
     let is_loaded = |loaded: &[u64]| loaded.iter().flat_map(|word| word.to_le_bytes()).eq(start);
     (os::copy(header, &mut loaded) && is_loaded(&loaded)).then_some(())?;
-    // The fields are `e_shoff`, `e_shnum` and `e_shstrndx`, then `sh_name`, `sh_addr`, `sh_offset` and `sh_size`.
-    let (table, sections, names) = (loaded[5], loaded[7] >> 32 & 0xffff, loaded[7] >> 48);
-    let field = |section: u64, word: u64| {
-        file.read_at(table.wrapping_add(section * SECTION_HEADER_BYTES + 8 * word)).map(u64::from_le_bytes)
+    // SAFETY: any bytes of that length are a header.
+    let elf = unsafe { loaded.as_ptr().cast::<Elf_Ehdr>().read() };
+    let read = |section: u16| {
+        let place = elf.e_shoff as u64 + u64::from(section) * u64::from(elf.e_shentsize);
+        let bytes = file.read_at::<{ 8 + 4 * WORD }>(place)?;
+        // A header has 32 bits each for its name and its type, and then words: flags, address, offset and size.
+        let word = |index: usize| usize::from_le_bytes(bytes[8..].as_chunks().0[index]);
+        Some((u32::from_le_bytes(*bytes.first_chunk()?), word(1) as u64, word(2) as u64, word(3)))
     };
-    let names = field(names, 3)?;
-    let name = |section| file.read_at(names.wrapping_add(field(section, 0)? & 0xffff_ffff));
-    let section = (0..sections).find(|section| name(*section) == Some(*b".eh_frame\0"))?;
-    Some((field(section, 2)?, field(section, 4)? as usize))
+    let (_, _, names, _) = read(elf.e_shstrndx)?;
+    let is_wanted = |name: u32| file.read_at(names.wrapping_add(name.into())) == Some(*b".eh_frame\0");
+    let (_, address, _, size) = (0..elf.e_shnum).map_while(read).find(|section| is_wanted(section.0))?;
+    Some((address, size))
 }

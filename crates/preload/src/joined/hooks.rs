@@ -23,7 +23,7 @@ static PAGE_BYTES: AtomicUsize = AtomicUsize::new(0);
 /// Those of a launched program, but for the ones that look after `LD_PRELOAD` and the loader's lookups.
 fn wanted() -> impl Iterator<Item = &'static Next> {
     use settings::real::{mlockall, prctl, syscall};
-    let others = [&process::MMAP64, &prctl::NEXT, &syscall::NEXT, &mlockall::NEXT];
+    let others = [&prctl::NEXT, &syscall::NEXT, &mlockall::NEXT];
     let operators = if operators::does_their_work() { operators::ALL } else { &[] };
     let families = [allocate::real::ALL, mappings::real::ALL, operators].into_iter().flatten().copied();
     families.chain(others).filter(|next| next.known() != 0)

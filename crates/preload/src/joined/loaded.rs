@@ -6,7 +6,12 @@ use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize};
 
 use farprof_shm::join::{Answer, Request};
 use farprof_shm::kernel;
-use linux_raw_sys::elf::{DT_RELA, DT_RELASZ, Elf_Dyn, Elf_Rela};
+use linux_raw_sys::elf::Elf_Dyn;
+// 32-bit Arm's relocations have no addend.
+#[cfg(target_arch = "arm")]
+use linux_raw_sys::elf::{DT_REL as DT_RELA, DT_RELSZ as DT_RELASZ, Elf_Rel as Elf_Rela};
+#[cfg(not(target_arch = "arm"))]
+use linux_raw_sys::elf::{DT_RELA, DT_RELASZ, Elf_Rela};
 use linux_raw_sys::general::{__NR_futex, FUTEX_WAKE_PRIVATE};
 
 use crate::arch::{MUTEX_BYTES, POINTER_RELOCATIONS};
@@ -17,7 +22,7 @@ const DT_PLTRELSZ: usize = 2;
 const DT_DEBUG: usize = 21;
 const DT_TEXTREL: usize = 22;
 const DT_JMPREL: usize = 23;
-const DT_RELACOUNT: usize = 0x6fff_fff9;
+const DT_RELACOUNT: usize = if cfg!(target_arch = "arm") { 0x6fff_fffa } else { 0x6fff_fff9 };
 const MAX_INITIAL: usize = 512;
 
 /// `r_debug`.
@@ -28,7 +33,7 @@ struct List {
     breakpoint: usize,
     /// Not zero while the list changes.
     state: AtomicU32,
-    loader_bias: u64,
+    loader_bias: usize,
 }
 
 /// The start of `link_map`.
@@ -47,8 +52,10 @@ struct Mutex {
     lock: AtomicU32,
     /// Before 2.34, a process without libpthread changes only this.
     depth: AtomicU32,
-    owner_and_users: [u32; 2],
+    /// With 32-bit words, the count of users comes after the kind.
+    owner_and_users: [u32; os::WORD / 4],
     kind: u32,
+    users: [u32; 2 - os::WORD / 4],
     unused: [u32; MUTEX_BYTES / 4 - 5],
 }
 
@@ -103,7 +110,7 @@ fn find_initial(request: &Request) -> Option<()> {
         (image.loaded().dynamic_section() == Some(link.dynamic)).then_some(())?;
         // SAFETY: the index is in bounds, and no one reads this entry yet.
         unsafe { (&raw mut INITIAL).cast::<Image>().add(index).write(image) };
-        has_loader |= image.bias == list.loader_bias;
+        has_loader |= image.bias == list.loader_bias as u64;
         has_libc |= image.function(c"__libc_start_main").is_some();
         if has_loader && has_libc {
             INITIAL_COUNT.store(index + 1, Release);
@@ -123,7 +130,7 @@ fn find_load_lock() -> Option<*mut Mutex> {
     }
     const RECURSIVE: u32 = 1;
     let state = initial().iter().find_map(|image| image.object(c"_rtld_global"))?;
-    let places = (state.start..state.end.saturating_sub(size_of::<Neighbourhood>())).step_by(8);
+    let places = (state.start..state.end.saturating_sub(size_of::<Neighbourhood>())).step_by(os::WORD);
     // SAFETY: each lies within the loader's variable, and any bits are valid.
     let mut found = places.map(|place| unsafe { &*(place as *const Neighbourhood) }).filter(|near| {
         (1..=16).contains(&near.namespaces)
@@ -204,7 +211,7 @@ impl Link {
         // Most relocations name no symbol, and those come first.
         let data = self.relocations(DT_RELA, DT_RELASZ).iter().skip(self.value(DT_RELACOUNT).unwrap_or(0));
         data.chain(self.relocations(DT_JMPREL, DT_PLTRELSZ))
-            .filter(|relocation| POINTER_RELOCATIONS.contains(&(relocation.r_info as u32)))
+            .filter(|relocation| POINTER_RELOCATIONS.contains(&relocation.type_()))
             .map(|relocation| self.bias.wrapping_add(relocation.r_offset))
             .filter(|address| address.is_multiple_of(size_of::<usize>()))
             // SAFETY: the loader has written there, and the word is aligned.

@@ -22,7 +22,7 @@ use linux_raw_sys::general::*;
 use self::loaded::Loader;
 use crate::arch::{self, LARGEST_PAGE};
 use crate::os::File;
-use crate::{aside, code, footprint, marks, process, python, seccomp, thread};
+use crate::{aside, code, footprint, image, marks, process, python, seccomp, thread};
 
 /// The stages, in the order that the shim goes through them.
 const UNPREPARED: u8 = 0;
@@ -64,11 +64,11 @@ unsafe extern "C" fn relocate(fixups: *mut u64) {
         let base = fixups as u64 - *fixups.add(1);
         for index in 0..fixups.read_volatile() as usize {
             let entry = fixups.add(2 + 3 * index);
-            let (place, value) = ((base + *entry) as *mut u64, *entry.add(1));
+            let (place, value) = ((base + *entry) as *mut usize, *entry.add(1));
             place.write_volatile(match *entry.add(2) {
-                fixup::RELATIVE => base.wrapping_add(value),
-                fixup::INDIRECT => core::mem::transmute::<u64, extern "C" fn(u64) -> u64>(value)(0),
-                _ => value,
+                fixup::RELATIVE => base.wrapping_add(value) as usize,
+                fixup::INDIRECT => image::resolve(value as usize),
+                _ => value as usize,
             });
         }
         fixups.write_volatile(0);
@@ -81,7 +81,7 @@ unsafe fn map_header(segment: usize, at: usize) -> Option<&'static Shared> {
     let flags = MAP_SHARED | if at == 0 { 0 } else { MAP_FIXED };
     let arguments = [at, HEADER_BYTES, (PROT_READ | PROT_WRITE) as usize, flags as usize, segment];
     // SAFETY: the collector has found that the filters allow it, and the file is a whole segment.
-    unsafe { Some(&*(call_ungated(__NR_mmap, arguments).ok()? as *const Shared)) }
+    unsafe { Some(&*(call_ungated(kernel::MAP_CALL, arguments).ok()? as *const Shared)) }
 }
 
 /// `stack` is the unused end of this function's own.

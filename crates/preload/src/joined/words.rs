@@ -33,7 +33,7 @@ pub fn start() -> Option<()> {
 
 #[inline(always)]
 fn slot(thread: usize, probe: usize) -> &'static Slot {
-    let first = thread.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - SLOT_BITS);
+    let first = ((thread as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - SLOT_BITS)) as usize;
     // SAFETY: the table is there before any hook, and stays.
     unsafe { &*TABLE.load(Relaxed).add((first + probe) % SLOTS) }
 }

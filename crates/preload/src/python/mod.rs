@@ -38,7 +38,8 @@ static UNMAPPINGS: AtomicU32 = AtomicU32::new(0);
 
 /// Takes the file as the interpreter, if it is the first one. Only one thread may call it at a time.
 pub fn adopt(image: &Image, mapping: Mapping) -> Option<()> {
-    (!IS_FOUND.load(Acquire)).then_some(())?;
+    // Only the layouts of 64-bit builds are known.
+    (crate::os::WORD == 8 && !IS_FOUND.load(Acquire)).then_some(())?;
     let this_thread_state = image.function(c"PyGILState_GetThisThreadState")?;
     let is_finalizing = image.function(c"Py_IsFinalizing").or_else(|| image.function(c"_Py_IsFinalizing"))?;
     // SAFETY: the symbol is a constant word, and the functions have these types. No one reads until the flag is set.

@@ -18,7 +18,7 @@ struct Slot {
     /// Zero if the walk did not depend on it.
     fp: u64,
     /// The `position` at which its checks are overwritten.
-    expires: usize,
+    expires: u64,
     /// The highest address that they read, as a distance from `sp`.
     reach: u32,
     length: u32,
@@ -27,7 +27,7 @@ struct Slot {
 /// All zeros is empty.
 pub struct Memo {
     /// How many checks have ever been stored.
-    position: usize,
+    position: u64,
     slots: [Slot; NUMBERED_STACKS],
     /// A ring. Each stack's lie together, innermost first.
     checks: [Read; CHECKS],
@@ -35,7 +35,7 @@ pub struct Memo {
 
 impl Memo {
     pub fn forget(&mut self) {
-        self.position += CHECKS;
+        self.position += CHECKS as u64;
     }
 
     /// The number of the stack at `at`, or else the number to give it. `at.pc` must always be the
@@ -56,7 +56,7 @@ impl Memo {
             } else if let Some(fp) = at.fp.filter(|fp| slot.fp != 0 && slot.fp != *fp) {
                 fp
             } else {
-                let checks = &self.checks[slot.expires % CHECKS..][..slot.length as usize];
+                let checks = &self.checks[slot.expires as usize % CHECKS..][..slot.length as usize];
                 // SAFETY: they are in the order of the walk.
                 let Some(value) = checks.iter().find_map(|check| unsafe { check.changed() }) else {
                     return Ok(number);
@@ -77,13 +77,13 @@ impl Memo {
     pub fn insert(&mut self, number: usize, sp: u64, fp: u64, checks: &[Read]) {
         let reach = checks.iter().map(|check| check.address.wrapping_sub(sp)).max().unwrap_or(0);
         let Ok(reach) = reach.try_into() else { return };
-        if self.position % CHECKS + checks.len() > CHECKS {
-            self.position = self.position.next_multiple_of(CHECKS);
+        if self.position as usize % CHECKS + checks.len() > CHECKS {
+            self.position = self.position.next_multiple_of(CHECKS as u64);
         }
-        let room = self.checks[self.position % CHECKS..].iter_mut();
+        let room = self.checks[self.position as usize % CHECKS..].iter_mut();
         room.zip(checks.iter().rev()).for_each(|(slot, check)| *slot = *check);
         self.slots[number] =
-            Slot { sp, fp, expires: self.position + CHECKS, reach, length: checks.len() as u32 };
-        self.position += checks.len();
+            Slot { sp, fp, expires: self.position + CHECKS as u64, reach, length: checks.len() as u32 };
+        self.position += checks.len() as u64;
     }
 }

@@ -44,7 +44,7 @@ impl Read {
             return Some(0);
         }
         // SAFETY: the word is in a live frame, or in a page that has just been checked.
-        let word = unsafe { ((self.address & !Self::UNSURE) as *const u64).read_volatile() };
+        let word = unsafe { ((self.address & !Self::UNSURE) as *const usize).read_volatile() } as u64;
         Some(word).filter(|value| *value != self.value)
     }
 }

@@ -89,7 +89,10 @@ struct OwnMemory<'a> {
 impl Memory for OwnMemory<'_> {
     #[inline(always)]
     fn word(&mut self, address: u64) -> Option<u64> {
-        if self.joined_at.get().is_some() || !address.is_multiple_of(8) || !self.readable.has(address) {
+        if self.joined_at.get().is_some()
+            || !address.is_multiple_of(os::WORD as u64)
+            || !self.readable.has(address)
+        {
             return None;
         }
         let is_new_page = address / PAGE != self.last_page && !self.readable.is_main;
@@ -99,7 +102,7 @@ impl Memory for OwnMemory<'_> {
         }
         self.last_page = address / PAGE;
         // SAFETY: the word is aligned and readable.
-        let value = unsafe { (address as *const u64).read_volatile() };
+        let value = unsafe { (address as *const usize).read_volatile() } as u64;
         if let Some(read) = self.reads.get_mut(self.count.replace(self.count.get() + 1)) {
             *read = Read { address: address | if is_unsure { Read::UNSURE } else { 0 }, value };
         }

@@ -2,10 +2,13 @@
 
 use std::io;
 
-use crate::errand::{Diversion, Errand, NAME_BYTES};
+use super::arm;
+use crate::errand::{Diversion, Errand, NAME_BYTES, sleeps_for_a_time};
+use crate::memory;
 use crate::ptrace::{RESUME_FRAME_BYTES, RegisterSet, Stopped};
-use crate::stop::{Stop, SystemCall, has_signal_to_take};
-use crate::{memory, procfs};
+use crate::stop::{Stop, SystemCall};
+
+pub const NAME: &str = "aarch64";
 
 // Places in `user_regs_struct`.
 pub const PC: usize = 32;
@@ -38,13 +41,30 @@ pub fn place_of(number: u16) -> usize {
     number.into()
 }
 
-/// 32-bit Arm is not unwound.
-pub fn narrow_place_of(_number: u16) -> Option<usize> {
-    None
+/// The same for a 32-bit thread, by the number under which perf gives its register.
+pub fn narrow_place_of(number: u16) -> Option<usize> {
+    match usize::from(number) {
+        place @ ..=arm::PC => Some(place),
+        30 => Some(14),
+        SP => Some(arm::SP),
+        PC => Some(arm::PC),
+        _ => None,
+    }
+}
+
+/// Whether an errand keeps the time that is left of a sleep.
+pub const KEEPS_TIME_LEFT: bool = true;
+
+/// Whether a blocked thread is in the call that /proc shows. This kernel shows -1 outside of one.
+pub fn is_in_shown_call(_tid: u32, _pc: u64) -> bool {
+    true
 }
 
 impl Stop {
     pub fn is_in_system_call(&self) -> bool {
+        if self.set.is_32_bit() {
+            return arm::is_in_system_call(self);
+        }
         // A call that is to be restarted has had its program counter set back.
         self.is_svc(self.program_counter().wrapping_sub(4)) || self.is_svc(self.program_counter())
     }
@@ -55,27 +75,23 @@ impl Stop {
         u32::from_le_bytes(instruction) == SVC
     }
 
-    /// Here the kernel has decided on a restart before the stop, so the call is made anew.
     pub(crate) fn restart_call(&self) -> Option<()> {
-        let call = self
-            .finished_call(|call| call.result == -i64::from(libc::EINTR) && call.number != libc::SYS_close)?;
-        if has_signal_to_take(&self.thread)? {
-            return None;
-        }
-        self.thread.restore_signal_mask().ok()?;
-        self.thread.set_registers(SystemCall { pc: call.pc - 4, ..call }.about_to_be_made(self.set)).ok()
+        self.make_call_anew()
     }
 
     /// Checks that the thread is returning from `call`, and recovers its first argument.
     pub(crate) fn confirm(&self, mut call: SystemCall) -> Option<SystemCall> {
+        if self.set.is_32_bit() {
+            return arm::confirm(self, call);
+        }
         if !self.is_svc(call.pc.wrapping_sub(4)) || self.may_be_leaving_handler(call.sp) {
             return None;
         }
         // The result has replaced the first argument. /proc shows that while the thread counts as in a call.
         self.thread.set_system_call(call.number as i32).ok()?;
-        let shown = procfs::read_text(format!("/proc/{}/syscall", self.thread.tid));
+        let shown = self.shown_first_argument();
         self.thread.set_system_call(-1).ok()?;
-        call.arguments[0] = u64::from_str_radix(shown?.split(' ').nth(1)?.strip_prefix("0x")?, 16).ok()?;
+        call.arguments[0] = shown?;
         Some(call)
     }
 
@@ -90,14 +106,10 @@ impl Stop {
     ) -> Option<Diversion> {
         let (sp, mut back) = (Some(set.get(SP)).filter(|sp| sp.is_multiple_of(16))?, set);
         let call = self.is_svc(set.get(PC)).then(|| set.signed(NUMBER));
-        let sleeps_for_a_time = match call {
-            Some(libc::SYS_nanosleep) => true,
-            Some(libc::SYS_clock_nanosleep) => set.get(1) as i32 & libc::TIMER_ABSTIME == 0,
-            Some(libc::SYS_futex) => set.get(1) as i32 & 0x7f == libc::FUTEX_WAIT && set.get(3) != 0,
-            _ => false,
-        };
         // Once it is let go, the kernel moves such a thread on to `restart_syscall`.
-        if sleeps_for_a_time && !has_just_blocked {
+        if call.is_some_and(|call| sleeps_for_a_time(call, &ARGUMENTS.map(|place| set.get(place))))
+            && !has_just_blocked
+        {
             return None;
         }
         let signal_frame = match call {

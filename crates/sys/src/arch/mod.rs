@@ -2,11 +2,11 @@
 //! call, how a call that a stop interrupted is restarted, [`crate::ptrace::resume_stub`] and
 //! [`crate::errand::stub`].
 
+pub mod arm;
 #[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+#[cfg_attr(target_arch = "arm", path = "armv7.rs")]
+#[cfg_attr(target_arch = "riscv64", path = "riscv64.rs")]
 #[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
 mod native;
-
-#[cfg(not(any(target_arch = "aarch64", target_arch = "x86_64")))]
-compile_error!("this architecture needs a file of its own in this directory");
 
 pub use native::*;

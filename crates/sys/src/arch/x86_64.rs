@@ -4,6 +4,8 @@ use crate::errand::{Diversion, Errand, NAME_BYTES};
 use crate::ptrace::RegisterSet;
 use crate::stop::{Stop, SystemCall};
 
+pub const NAME: &str = "x86_64";
+
 // Places in `user_regs_struct`.
 pub const PC: usize = 16;
 pub const PC_32_BIT: usize = 12;
@@ -34,6 +36,14 @@ pub fn place_of(number: u16) -> usize {
 /// The same for a 32-bit thread, by the number of the 64-bit register that holds its own.
 pub fn narrow_place_of(number: u16) -> Option<usize> {
     [6, 2, 1, 0, 3, 4, 5, 15].get(usize::from(number)).copied().or((number == 16).then_some(PC_32_BIT))
+}
+
+/// Whether an errand keeps the time that is left of a sleep.
+pub const KEEPS_TIME_LEFT: bool = true;
+
+/// Whether a blocked thread is in the call that /proc shows. This kernel shows -1 outside of one.
+pub fn is_in_shown_call(_tid: u32, _pc: u64) -> bool {
+    true
 }
 
 impl Stop {

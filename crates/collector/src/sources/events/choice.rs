@@ -151,7 +151,7 @@ fn settle(name: &str, frequency: u32, catalog: &Catalog) -> Result<(Planned, boo
             part.attr.sample_period = period;
         } else {
             part.attr.set_freq(1);
-            (part.attr.sample_freq, part.fields) = (frequency, fields::PERIOD);
+            (part.attr.sample_period, part.fields) = (frequency, fields::PERIOD);
         }
         part.stack = !is_precise;
         catalog.fit(part).map_err(|error| refusal = Some(error)).is_ok()

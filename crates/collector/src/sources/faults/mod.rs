@@ -38,7 +38,7 @@ fn add_event(setup: &mut Setup) -> Result<EventId> {
     let rate = checked_frequency(setup.plan.frequency, DEFAULT_FREQUENCY)?;
     let mut attr = counting_attr(abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_PAGE_FAULTS.into());
     attr.set_freq(1);
-    attr.sample_freq = rate.into();
+    attr.sample_period = rate.into();
     setup.perf.expect_samples(rate);
     Ok(setup.perf.add_on_demand(PerfEvent { fields: fields::PERIOD, ..PerfEvent::new(attr) }))
 }

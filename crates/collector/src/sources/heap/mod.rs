@@ -21,9 +21,9 @@ use farprof_wire::memory::ALLOC_BYTES;
 use self::coverage::Coverage;
 use self::join::{Joins, Outcome, State};
 use self::shim::Shim;
-use crate::memory::allocator::Blindness;
+use crate::memory::allocator::{Blindness, shim_for_program};
 use crate::memory::{Blind, SharedLadder, may_join};
-use crate::preloaded::{Waker, has_own_filter, libraries, serve_shim};
+use crate::preloaded::{Waker, has_own_filter, serve_shim};
 use crate::sink::Sink;
 use crate::source::{Context, End, MethodPart, Rank, Setup, Source};
 use crate::subject::is_running;
@@ -78,7 +78,7 @@ impl Heap {
         let (waker, launched) = (Waker::new()?, setup.subject.launched());
         let (mut segment, mut environment) = (None, Vec::new());
         if launched.is_some() {
-            let library = libraries::HEAP.install(setup.user)?;
+            let library = shim_for_program(&setup.plan.program).install(setup.user)?;
             let (shared, address) = serve_shim(setup.user, waker.clone())?;
             environment = vec![("LD_PRELOAD".to_owned(), library), (VARIABLE.to_str()?.to_owned(), address)];
             segment = Some(shared);

@@ -99,7 +99,7 @@ impl Faults {
         });
         let with_stack = kinds.map(|kind| {
             let mut some = PerfEvent { side_ring: Some(stack_ring), ..event(kind) };
-            some.attr.sample_freq = checked_frequency(None, STACKS_A_SECOND).unwrap_or(1).into();
+            some.attr.sample_period = checked_frequency(None, STACKS_A_SECOND).unwrap_or(1).into();
             some.attr.set_freq(1);
             perf.add(some)
         });

@@ -32,7 +32,8 @@ use crate::sink::{Row, Sink, TaskFinder, Tasked};
 use crate::source::{Context, End, Setup, Source};
 use crate::{MILLISECOND, SECOND};
 
-const LIBRARY_VARIABLE: &str = "INTEL_LIBITTNOTIFY64";
+const LIBRARY_VARIABLE: &str =
+    if usize::BITS == 64 { "INTEL_LIBITTNOTIFY64" } else { "INTEL_LIBITTNOTIFY32" };
 /// A span that has been open for this long is written in parts, so that a cut-off result has it.
 const LONG_OPEN: u64 = 5 * SECOND;
 /// How late a sample may reach its ring.

@@ -13,6 +13,8 @@ use farprof_sys::signals::signal_bit;
 use object::{Object, ObjectSymbol};
 use rustc_hash::FxHashMap;
 
+use crate::waits::inspection::Position;
+
 /// A thread can have only one tracer, so ours would make the program's own ptrace call fail.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Tracer {
@@ -116,9 +118,8 @@ pub const COMMONLY_IGNORED: u64 = signal_bit(libc::SIGHUP)
 /// even though no handler runs. The kernel restarts the other calls.
 pub fn waits_without_restart(pid: u32, tid: u32) -> bool {
     let call = procfs::read_text(format!("/proc/{pid}/task/{tid}/syscall")).unwrap_or_default();
-    let number = call.split(' ').next().and_then(|number| number.parse().ok());
     matches!(
-        number.map(crate::arch::common_call),
+        Position::parse(&call).and_then(|position| position.common_call(tid)),
         Some(
             libc::SYS_epoll_pwait
                 | libc::SYS_epoll_pwait2

@@ -345,7 +345,7 @@ impl PtraceSampler {
 }
 
 fn unwind(stop: &Stop, at: Moment, sink: &mut Sink) -> Unwound {
-    if stop.set.is_32_bit() && Arch::NATIVE.narrow().is_none() {
+    if stop.set.is_narrow() && Arch::NATIVE.narrow().is_none() {
         let user = UserStack::Chain(&[stop.program_counter()], StackEnd::NotUnwound);
         return sink.unwind(&StackSample { at, kernel: &[], user, user_chain: &[] }).clone();
     }

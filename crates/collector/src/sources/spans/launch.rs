@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::Duration;
 
+use farprof_shm::kernel::MAP_CALL;
 use farprof_sys::arch;
 use farprof_sys::ptrace::{self, Stopped};
 
@@ -90,8 +91,7 @@ fn follow(hold: impl Fn() -> bool) -> Option<()> {
     for _ in 0..MAX_CALLS {
         thread = step(thread)?;
         let call = thread.registers().ok().filter(|call| !call.is_32_bit())?;
-        let (number, argument) =
-            (call.signed(arch::NUMBER_AT_STOP), |place: usize| call.get(arch::ARGUMENTS[place]));
+        let (number, argument) = (call.call_number(), |place: usize| call.get(arch::ARGUMENTS[place]));
         // Only one tracer can have a thread, and a program's first thread is traced by none but us.
         let needs_freedom =
             [libc::SYS_execveat, libc::SYS_ptrace, libc::SYS_exit_group, libc::SYS_exit].contains(&number);
@@ -100,7 +100,7 @@ fn follow(hold: impl Fn() -> bool) -> Option<()> {
             return None;
         }
         thread = step(thread)?;
-        has_new_code |= number == libc::SYS_mmap && argument(2) & libc::PROT_EXEC as u64 != 0;
+        has_new_code |= number == MAP_CALL as libc::c_long && argument(2) & libc::PROT_EXEC as u64 != 0;
         let has_run = number == libc::SYS_execve && thread.registers().ok()?.get(arch::RESULT) == 0;
         // The loader closes a file once it has mapped all of it.
         if (has_run || number == libc::SYS_close && std::mem::take(&mut has_new_code)) && !hold() {

@@ -107,6 +107,11 @@ impl Spans {
         let mut probes = None;
         if !specs.iter().all(is_task) {
             ensure!(
+                cfg!(full_port),
+                "{}\nMark the spans as ITT tasks.",
+                crate::arch::lacks("timing functions and USDT probes")
+            );
+            ensure!(
                 plan.intrusive || launched.is_some(),
                 "timing spans traps the threads of the process, which may be serving traffic\nAdd --intrusive to allow it."
             );

@@ -38,6 +38,7 @@ pub struct SwitchStacks {
 
 impl SwitchStacks {
     pub fn new(capabilities: &PerfCapabilities) -> Option<Self> {
+        crate::arch::SAMPLES_HAVE_FIRST_ARGUMENT.then_some(())?;
         let mut symbols = Kallsyms::new(
             File::open("/proc/kallsyms").ok_or_log("open /proc/kallsyms").filter(|_| capabilities.kernel)?,
         );

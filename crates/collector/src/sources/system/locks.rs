@@ -73,7 +73,11 @@ impl Locks {
         let Moment { time, pid, tid, cpu } = at;
         let has_no_id = tid == 0 || tid == u32::MAX;
         let key = |offset| {
-            (tid, has_no_id.then_some(cpu), bytes_at(sample.raw, offset).map_or(0, u64::from_ne_bytes))
+            (
+                tid,
+                has_no_id.then_some(cpu),
+                bytes_at(sample.raw, offset).map_or(0, usize::from_ne_bytes) as u64,
+            )
         };
         if event == self.begin {
             // A mutex begins again when its waiter stops spinning and sleeps.

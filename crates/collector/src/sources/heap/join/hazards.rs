@@ -13,7 +13,7 @@ use farprof_sys::procfs;
 use farprof_sys::ptrace::Stopped;
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_EXEC, PROT_READ, PROT_WRITE};
 
-use crate::memory::allocator::Blindness;
+use crate::memory::allocator::{Blindness, FOREIGN};
 use crate::obstacles;
 use crate::preloaded::libraries;
 
@@ -40,7 +40,7 @@ pub fn check(pid: u32) -> Result<()> {
     let program = File::open(format!("{directory}/exe")).context("its program cannot be read")?;
     match Blindness::of_file(program).map(|(cause, _)| cause) {
         Some(Blindness::Static) => bail!("it is linked statically"),
-        Some(Blindness::Foreign) => bail!("it is 32-bit"),
+        Some(Blindness::Foreign) => bail!("it is {FOREIGN}"),
         Some(Blindness::Sanitizer) => bail!("it has a sanitizer"),
         Some(Blindness::BuiltIn(name)) => bail!("it has {name} built in"),
         Some(Blindness::SetId) | None => {}
@@ -126,6 +126,8 @@ impl Confinement {
         if self.0 == 0 || self.is_ours(pid) {
             return Ok(Vec::new());
         }
+        let is_narrow = thread.registers().is_ok_and(|set| set.is_narrow());
+        ensure!(!is_narrow, "it is 32-bit and has a seccomp filter");
         let Ok(filters) = thread.seccomp_filters() else {
             let step = if rustix::process::geteuid().is_root() { "" } else { "\nAdd --sudo" };
             bail!("it has a seccomp filter, which only CAP_SYS_ADMIN outside any filter may read{step}");
@@ -143,12 +145,16 @@ impl Confinement {
 
 /// The calls that are made before the shim can check them, and those that it cannot record or leave without.
 fn needed_calls() -> Vec<(&'static str, libc::c_long, [usize; 6])> {
-    const ADDRESS: usize = 0x7f_0000_0000;
+    const ADDRESS: usize = 0x7f << (usize::BITS / 4 + 16);
     const FILE: usize = 3;
     const LENGTH: usize = 1 << 20;
     let (code, data) = ((PROT_READ | PROT_EXEC) as usize, (PROT_READ | PROT_WRITE) as usize);
     let map = |protection, flags: i32, file| {
-        ("mmap", libc::SYS_mmap, [0, LENGTH, protection, flags as usize, file, 0])
+        (
+            "mmap",
+            farprof_shm::kernel::MAP_CALL as libc::c_long,
+            [0, LENGTH, protection, flags as usize, file, 0],
+        )
     };
     let change = |name, number, how: i32| (name, number, [ADDRESS, LENGTH, how as usize, 0, 0, 0]);
     let futex = |how: i32| ("futex", libc::SYS_futex, [ADDRESS, how as usize, 1, 0, 0, 0]);

@@ -8,13 +8,16 @@ use anyhow::{Context, Result, bail, ensure};
 use farprof_elf::Elf;
 use farprof_shm::join::{ENTRY, fixup};
 use farprof_sys::procfs;
-use object::elf::{FileHeader64, PF_W, PT_LOAD, ProgramHeader64, SHN_UNDEF, STT_GNU_IFUNC};
-use object::read::elf::{ElfFile64, FileHeader};
+use object::elf::{
+    FileHeader32, FileHeader64, PF_W, PT_LOAD, ProgramHeader32, ProgramHeader64, R_ARM_ABS32, R_ARM_RELATIVE,
+};
+use object::read::elf::{ElfFile, FileHeader, ProgramHeader};
 use object::{LittleEndian, Object, ObjectSymbol, ObjectSymbolTable, RelocationFlags, RelocationTarget};
 
 use super::is_named;
 use super::process::Library;
 use crate::arch::RELATIVE_RELOCATION;
+use crate::memory::allocator::shim_for;
 use crate::preloaded::libraries;
 
 const ENDIAN: LittleEndian = LittleEndian;
@@ -32,25 +35,28 @@ pub struct Image {
 
 /// The value of one of the C library's symbols, and what kind of fixup that is.
 fn import(libc: &Library, name: &[u8]) -> Option<[u64; 2]> {
-    let (symbols, names) = libc.elf.loaded_symbols()?;
-    let names = libc.elf.bytes().get(names)?;
-    let symbol = symbols.iter().find(|symbol| {
-        let spelling =
-            names.get(symbol.st_name.get(ENDIAN) as usize..).and_then(|text| text.strip_prefix(name));
-        symbol.st_shndx.get(ENDIAN) != SHN_UNDEF && spelling.is_some_and(|rest| rest.first() == Some(&0))
-    })?;
-    let kind = if symbol.st_type() == STT_GNU_IFUNC { fixup::INDIRECT } else { fixup::ABSOLUTE };
-    Some([libc.bias.wrapping_add(symbol.st_value.get(ENDIAN)), kind])
+    let (value, is_indirect) = libc.elf.loaded_definition(name)?;
+    Some([libc.bias.wrapping_add(value), if is_indirect { fixup::INDIRECT } else { fixup::ABSOLUTE }])
 }
 
 /// Weak imports and the place of thread-local data stay zero, by which the shim knows that it has joined.
-fn fixups(file: &ElfFile64<LittleEndian>, libc: &Library) -> Result<Vec<u64>> {
+fn fixups<Header: FileHeader<Endian = LittleEndian>>(
+    file: &ElfFile<Header>,
+    loaded: &[u8],
+    libc: &Library,
+) -> Result<Vec<u64>> {
     let mut words = Vec::new();
     for (place, relocation) in file.dynamic_relocations().into_iter().flatten() {
-        let addend = relocation.addend() as u64;
+        let RelocationFlags::Elf { r_type } = relocation.flags() else { continue };
+        // 32-bit Arm has the addend in the word itself.
+        let addend = match loaded.get(place as usize..).and_then(<[u8]>::first_chunk) {
+            Some(word) if !file.is_64() && [R_ARM_ABS32, R_ARM_RELATIVE].contains(&r_type) => {
+                u32::from_le_bytes(*word).into()
+            }
+            _ => relocation.addend() as u64,
+        };
         let RelocationTarget::Symbol(index) = relocation.target() else {
-            if matches!(relocation.flags(), RelocationFlags::Elf { r_type } if r_type == RELATIVE_RELOCATION)
-            {
+            if r_type == if file.is_64() { RELATIVE_RELOCATION } else { R_ARM_RELATIVE } {
                 words.extend([place, addend, fixup::RELATIVE]);
             }
             continue;
@@ -71,35 +77,47 @@ fn fixups(file: &ElfFile64<LittleEndian>, libc: &Library) -> Result<Vec<u64>> {
 }
 
 impl Image {
-    pub fn for_library(library: &libraries::Library, libc: &Library) -> Result<Self> {
+    pub fn of_shim_for(libc: &Library) -> Result<Self> {
+        let shim = shim_for(&libc.elf).context("no build of the shim suits its C library")?;
+        match libc.elf.word_bytes() {
+            4 if farprof_sys::arch::arm::IS_RUN_HERE => Self::lay_out::<FileHeader32<_>>(&shim, libc),
+            _ => Self::lay_out::<FileHeader64<_>>(&shim, libc),
+        }
+    }
+
+    fn lay_out<Header: FileHeader<Endian = LittleEndian>>(
+        library: &libraries::Library,
+        libc: &Library,
+    ) -> Result<Self> {
         let (bytes, page) = (library.bytes()?, rustix::param::page_size() as u64);
-        let file = ElfFile64::<LittleEndian>::parse(bytes)?;
+        let file = ElfFile::<Header>::parse(bytes)?;
         let (mut loaded, mut end, mut code_end, mut data_start) = (Vec::new(), 0, 0, u64::MAX);
-        for segment in
-            file.elf_program_headers().iter().filter(|segment| segment.p_type.get(ENDIAN) == PT_LOAD)
-        {
-            let [start, offset, length] =
-                [segment.p_vaddr, segment.p_offset, segment.p_filesz].map(|n| n.get(ENDIAN));
+        for segment in file.elf_program_headers().iter().filter(|segment| segment.p_type(ENDIAN) == PT_LOAD) {
+            let (start, (offset, length)): (u64, _) =
+                (segment.p_vaddr(ENDIAN).into(), segment.file_range(ENDIAN));
             loaded.resize(start as usize, 0);
             loaded.extend(&bytes[offset as usize..][..length as usize]);
-            end = start + segment.p_memsz.get(ENDIAN);
-            match segment.p_flags.get(ENDIAN).contains(PF_W) {
+            end = start + segment.p_memsz(ENDIAN).into();
+            match segment.p_flags(ENDIAN).contains(PF_W) {
                 true => data_start = data_start.min(start),
                 false => code_end = end,
             }
         }
         let code_bytes = code_end.next_multiple_of(page);
         ensure!(code_bytes <= data_start, "the shim's code and data share a page");
-        flatten_headers(&mut loaded).context("the shim is damaged")?;
+        flatten_headers(&mut loaded, file.is_64()).context("the shim is damaged")?;
 
-        let (entries, fixups) = (fixups(&file, libc)?, end.next_multiple_of(8));
+        let (entries, fixups) = (fixups(&file, &loaded, libc)?, end.next_multiple_of(8));
         let fixup_words = [vec![entries.len() as u64 / 3, fixups], entries].concat();
         Ok(Self {
             name: library.file_name(),
             // The last page is empty, so that the file has its full length only once all is written.
             bytes: (fixups + 8 * fixup_words.len() as u64).next_multiple_of(page) + page,
             code_bytes,
-            entry: Elf::from_bytes(bytes)?.export(ENTRY).context("the shim has no entry")?.start.0,
+            entry: Elf::from_bytes(bytes)?
+                .loaded_definition(ENTRY.as_bytes())
+                .context("the shim has no entry")?
+                .0,
             fixups,
             loaded,
             fixup_words,
@@ -123,12 +141,21 @@ impl Image {
 }
 
 /// Makes the headers describe the image, since the shim and the collector find its unwind tables by them.
-fn flatten_headers(image: &mut [u8]) -> Option<()> {
-    let (header, _) = object::from_bytes_mut::<FileHeader64<LittleEndian>>(image).ok()?;
-    let (first, count) = (header.e_phoff(ENDIAN) as usize, header.e_phnum(ENDIAN).into());
-    (header.e_shoff, header.e_shnum, header.e_shstrndx) = Default::default();
-    let (segments, _) =
-        object::slice_from_bytes_mut::<ProgramHeader64<LittleEndian>>(image.get_mut(first..)?, count).ok()?;
-    segments.iter_mut().for_each(|segment| segment.p_offset = segment.p_vaddr);
+fn flatten_headers(image: &mut [u8], is_64_bit: bool) -> Option<()> {
+    macro_rules! flatten {
+        ($header:ident, $segment:ident) => {{
+            let (header, _) = object::from_bytes_mut::<$header<LittleEndian>>(image).ok()?;
+            let (first, count) = (header.e_phoff(ENDIAN) as usize, header.e_phnum(ENDIAN).into());
+            (header.e_shoff, header.e_shnum, header.e_shstrndx) = Default::default();
+            let (segments, _) =
+                object::slice_from_bytes_mut::<$segment<LittleEndian>>(image.get_mut(first..)?, count)
+                    .ok()?;
+            segments.iter_mut().for_each(|segment| segment.p_offset = segment.p_vaddr);
+        }};
+    }
+    match is_64_bit {
+        true => flatten!(FileHeader64, ProgramHeader64),
+        false => flatten!(FileHeader32, ProgramHeader32),
+    }
     Some(())
 }

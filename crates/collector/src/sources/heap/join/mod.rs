@@ -26,7 +26,7 @@ use rustc_hash::FxHashMap;
 use self::image::Image;
 use self::process::Process;
 use self::threads::Threads;
-use crate::preloaded::{Waker, libraries};
+use crate::preloaded::Waker;
 use crate::subject::is_running;
 
 const SEGMENT_NAME: &str = "farprof-heap-segment";
@@ -199,7 +199,7 @@ fn calling(image: &Image, base: u64) -> Errand<'static> {
 /// The shim takes an empty segment as a reason to look at its own.
 fn dismiss(pid: u32, common: &Common) -> Result<()> {
     let process = Process::open(pid)?.context("its loader is at work")?;
-    let image = Image::for_library(&libraries::HEAP, &process.libc)?;
+    let image = Image::of_shim_for(&process.libc)?;
     let errand = calling(&image, image.find_in(pid).context("it has no shim")?);
     Threads::new(&process, common)?.send(&errand, |file, _| file.set_len(errand.file_bytes))
 }
@@ -207,7 +207,7 @@ fn dismiss(pid: u32, common: &Common) -> Result<()> {
 fn join(pid: u32, sampling: Sampling, common: &Common) -> Result<(&'static Shared, u64)> {
     hazards::check(pid)?;
     let process = until(pid, "its loader has not finished", || Process::open(pid))?;
-    let image = Image::for_library(&libraries::HEAP, &process.libc)?;
+    let image = Image::of_shim_for(&process.libc)?;
     let mut threads = Threads::new(&process, common)?;
     let base = match image.find_in(pid) {
         Some(base) => base,

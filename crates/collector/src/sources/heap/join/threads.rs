@@ -10,10 +10,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use farprof_log::info;
-use farprof_sys::errand::Errand;
+use farprof_sys::arch::{self, arm};
+use farprof_sys::errand::{Errand, sleeps_for_a_time};
+use farprof_sys::procfs;
 use farprof_sys::ptrace::{self, Stopped};
-use farprof_sys::stop::{Stop, has_pending_signal};
-use farprof_sys::{arch, procfs};
+use farprof_sys::stop::{Stop, SystemCall, has_pending_signal};
 use rustc_hash::FxHashMap;
 
 use super::Common;
@@ -46,16 +47,24 @@ enum Effect {
 }
 
 /// From a thread's `syscall` file. `None` for a call that a stop might cut short.
-fn effect_on(call: &str) -> Option<Effect> {
+fn effect_on(call: &str, is_32_bit: bool) -> Option<Effect> {
     let mut fields = call.split(' ');
     let number = match fields.next()? {
         "running" => return Some(Effect::Delay),
-        number => crate::arch::common_call(number.parse().ok()?),
+        number => number.parse().ok()?,
     };
     let arguments: Vec<u64> =
         fields.map_while(|field| u64::from_str_radix(field.strip_prefix("0x")?, 16).ok()).collect();
+    let (starts_over, number) = match is_32_bit {
+        true => (arm::would_start_over(number, &arguments), arm::common_call(number)?),
+        false => (
+            !arch::KEEPS_TIME_LEFT && sleeps_for_a_time(number, &arguments),
+            crate::arch::common_call(number),
+        ),
+    };
     let unless_timed = |is_timed| if is_timed { Effect::LongerWait } else { Effect::Restart };
     Some(match number {
+        _ if starts_over => Effect::LongerWait,
         libc::SYS_futex
         | libc::SYS_nanosleep
         | libc::SYS_clock_nanosleep
@@ -112,7 +121,10 @@ impl<'a> Threads<'a> {
             let has_blocked =
                 before.get(&tid).is_some_and(|old| old != blocks) && field("State").starts_with('S');
             self.last_look.0.insert(tid, blocks.to_owned());
-            candidates.extend(effect_on(&call).map(|effect| (effect, tid, has_blocked)));
+            candidates.extend(
+                effect_on(&call, self.process.libc.elf.word_bytes() == 4)
+                    .map(|effect| (effect, tid, has_blocked)),
+            );
         }
         let is_recent = then.elapsed() < JUST_NOW;
         candidates
@@ -182,7 +194,7 @@ impl<'a> Threads<'a> {
         };
         process.place_stub()?;
         let Some(diversion) = stop.divert(process.stub, errand, has_just_blocked) else { return Ok(None) };
-        let frame = diversion.registers.get(arch::SP);
+        let (_, frame) = SystemCall::result_and_sp(&diversion.registers);
         if process
             .write(frame, &diversion.frame)
             .and_then(|()| stop.thread.set_registers(diversion.registers))
@@ -196,10 +208,9 @@ impl<'a> Threads<'a> {
             ptrace::wait_for(process.pid, tid).filter(|thread| thread.at_system_call)
         };
         let Some(thread) = step(stop.thread).and_then(step) else { return Ok(None) };
-        let Some(registers) = thread.registers().ok().filter(|set| set.get(arch::SP) == frame) else {
-            return Ok(None);
-        };
-        let file = match registers.signed(arch::RESULT) {
+        let made = thread.registers().ok().map(|set| SystemCall::result_and_sp(&set));
+        let Some((result, _)) = made.filter(|(_, sp)| *sp == frame) else { return Ok(None) };
+        let file = match result {
             error @ ..0 => Err(io::Error::from_raw_os_error(-error as i32)),
             descriptor => open_made_file(tid, descriptor, errand.file_name),
         };
@@ -245,12 +256,16 @@ mod tests {
 
     #[test]
     fn only_a_wait_that_restarts_is_stopped() {
-        let effect =
-            |number, fourth| effect_on(&format!("{number} 0x3 0x7f00 0x8 {fourth} 0x0 0x0 0x7ffc 0x7f12"));
+        let effect = |number, fourth| {
+            effect_on(&format!("{number} 0x3 0x7f00 0x8 {fourth} 0x0 0x0 0x7ffc 0x7f12"), false)
+        };
         assert_eq!(effect(libc::SYS_futex, "0x0"), Some(Effect::None));
         assert_eq!(effect(libc::SYS_epoll_pwait, "0xffffffff"), Some(Effect::Restart));
         assert_eq!(effect(libc::SYS_epoll_pwait, "0x3e8"), Some(Effect::LongerWait));
         assert_eq!(effect(libc::SYS_write, "0x0"), None);
-        assert_eq!(["running", "-1 0x7ffc 0x7f12", ""].map(effect_on), [Some(Effect::Delay), None, None]);
+        assert_eq!(
+            ["running", "-1 0x7ffc 0x7f12", ""].map(|call| effect_on(call, false)),
+            [Some(Effect::Delay), None, None]
+        );
     }
 }

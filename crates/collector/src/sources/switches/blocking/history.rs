@@ -66,7 +66,7 @@ impl History {
     pub fn enter(&mut self, at: Moment, activity: Activity) {
         let timeline = self.timelines.entry(at.tid).or_default();
         timeline.pid = at.pid;
-        if self.pieces < MAX_PIECES || timeline.pieces.len() < 8 {
+        if self.pieces < MAX_PIECES >> farprof_sys::table_halvings() || timeline.pieces.len() < 8 {
             self.pieces += 1;
         } else {
             timeline.pieces.pop_front();

@@ -1,12 +1,14 @@
 //! Opens and controls perf events.
 
+pub mod abi;
+
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, RawFd};
 
 use farprof_log::Logged;
-pub use perf_event_open_sys::bindings::{self as abi, perf_event_attr as Attr};
-use perf_event_open_sys::ioctls;
+
+pub use self::abi::Attr;
 
 /// What an event watches.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -58,12 +60,17 @@ fn checked(status: libc::c_int) -> io::Result<libc::c_int> {
     if status < 0 { Err(io::Error::last_os_error()) } else { Ok(status) }
 }
 
+fn perf_event_open(attr: &mut Attr, pid: i32, cpu: i32, leader: RawFd, flags: u32) -> io::Result<RawFd> {
+    let (attr, flags) = (std::ptr::from_mut(attr), libc::c_ulong::from(flags));
+    // SAFETY: `attr` is a whole structure, and the kernel checks the size that it states.
+    checked(unsafe { libc::syscall(libc::SYS_perf_event_open, attr, pid, cpu, leader, flags) } as libc::c_int)
+}
+
 /// Whether perf_event_open exists and passes any seccomp filter. The kernel checks its flags before
 /// any rights, so a call with unknown flags shows that.
 pub fn reaches_kernel() -> bool {
-    // SAFETY: the attributes are a whole structure, and the call fails before it opens anything.
-    let status = unsafe { perf_event_open_sys::perf_event_open(&mut Attr::default(), 0, -1, -1, 1 << 30) };
-    checked(status).is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
+    perf_event_open(&mut Attr::default(), 0, -1, -1, 1 << 30)
+        .is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
 }
 
 impl Event {
@@ -85,15 +92,13 @@ impl Event {
             Watch::ThisThread => (0, 0),
             Watch::Thread(tid) => (tid as i32, 0),
             Watch::Everything => (-1, 0),
-            Watch::Group(directory) => (directory, abi::PERF_FLAG_PID_CGROUP.into()),
+            Watch::Group(directory) => (directory, abi::PERF_FLAG_PID_CGROUP),
         };
         let cpu = cpu.map_or(-1, |cpu| cpu as i32);
         let (kind, config) = (attr.type_, attr.config);
-        // SAFETY: `attr` is a whole structure of the size that it states.
-        let fd = checked(unsafe { perf_event_open_sys::perf_event_open(&mut attr, pid, cpu, leader, flags) })
-            .logged(format_args!(
-                "open perf event type {kind}, config {config:#x} on pid {pid}, CPU {cpu}"
-            ))?;
+        let fd = perf_event_open(&mut attr, pid, cpu, leader, flags).logged(format_args!(
+            "open perf event type {kind}, config {config:#x} on pid {pid}, CPU {cpu}"
+        ))?;
         // SAFETY: the descriptor is new, and nothing else owns it.
         let file = unsafe { File::from_raw_fd(fd) };
         // Kernels before 3.14 lack the flag that does this.
@@ -103,15 +108,18 @@ impl Event {
 
     /// Also reaches the events that were inherited from this one.
     pub fn set_enabled(&self, enabled: bool) -> io::Result<()> {
-        let request = if enabled { ioctls::ENABLE } else { ioctls::DISABLE };
-        // SAFETY: neither request takes a pointer.
-        checked(unsafe { request(self.file.as_raw_fd(), 0) }).map(drop).logged("switch a perf event")
+        let request = if enabled { abi::PERF_EVENT_IOC_ENABLE } else { abi::PERF_EVENT_IOC_DISABLE };
+        self.control(request, 0).logged("switch a perf event")
+    }
+
+    fn control(&self, request: u32, number: i32) -> io::Result<()> {
+        // SAFETY: these requests take a number, not a pointer.
+        checked(unsafe { libc::ioctl(self.file.as_raw_fd(), request as _, number as libc::c_long) }).map(drop)
     }
 
     /// Sends this event's records to a ring on the same CPU, with the same clock.
     pub fn write_to(&self, ring: &crate::ring::Ring) -> io::Result<()> {
-        // SAFETY: the request takes a descriptor, not a pointer.
-        checked(unsafe { ioctls::SET_OUTPUT(self.file.as_raw_fd(), ring.as_fd().as_raw_fd()) }).map(drop)
+        self.control(abi::PERF_EVENT_IOC_SET_OUTPUT, ring.as_fd().as_raw_fd())
     }
 
     /// The id that its records carry. Needs `PERF_FORMAT_ID`, which is older than the ioctl.
