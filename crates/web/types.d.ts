@@ -127,12 +127,23 @@ type Answers = {
   "slow-causes": { blocks: Block[] };
   "slow-flame": { graph: Graph };
   "slowest-spans": { sheet: Sheet; spans: SlowSpan[] };
+  data: {
+    sheet: Sheet;
+    metric: string;
+    findings: string[];
+    lines: CacheLine[];
+    omitted: number;
+    command: string;
+  };
   launches: { work: GpuWork[]; omitted: number; command: string };
   overview: { strip: Strip; selected: Span };
   lanes: { lanes: Lane[]; strip: Strip | null; count: number; sheet: Sheet; command: string };
   changes: { sheet: Sheet; obstacles: string[]; notes: string[]; command: string };
   "changed-flame": { graph: Graph; command: string };
 };
+
+type LineUser = { cells: string[]; bytes: number[]; writes: boolean; tid: number };
+type CacheLine = { name: string; text: string; sharing: string | null; users: LineUser[]; omitted: number };
 
 type Trial = {
   analysis: string;

@@ -24,11 +24,15 @@ pub fn sources(setup: &mut Setup) -> Result<List> {
         Analysis::MemoryConsumption => memory_consumption(setup)?,
         #[cfg(full_port)]
         Analysis::GpuOffload => gpu_offload(setup)?,
+        #[cfg(full_port)]
+        Analysis::MemoryAccess => memory_access(setup)?,
         Analysis::HwEvents => vec![Box::new(events::HwEvents::start(setup)?)],
         Analysis::PerformanceSnapshot => vec![Box::new(counters::Counting::start(setup)?)],
         #[cfg(full_port)]
         Analysis::Io => vec![io(setup)?],
         Analysis::SystemOverview => system::sources(setup)?,
+        #[cfg(not(full_port))]
+        Analysis::MemoryAccess => anyhow::bail!("{}\nUse hotspots.", crate::arch::lacks("memory-access")),
         #[cfg(not(full_port))]
         analysis @ (Analysis::HpcPerformance | Analysis::GpuOffload | Analysis::Io) => {
             anyhow::bail!("{}\nUse threading, which shows each wait.", crate::arch::lacks(analysis.name()))
@@ -111,6 +115,14 @@ fn memory_consumption(setup: &mut Setup) -> Result<List> {
     list.push(boxed(faults::Faults::start(&ladder, setup)?));
     list.push(boxed(resident::Resident::start(&ladder, setup)));
     Ok(list)
+}
+
+/// It goes first, since it adds to the rows that `cpu` then writes.
+#[cfg(full_port)]
+fn memory_access(setup: &mut Setup) -> Result<List> {
+    setup.perf.capabilities().context("memory-access takes its registers from perf events")?;
+    let cpu = cpu::CpuSamples::start(setup)?;
+    Ok(vec![boxed(access::DataAccesses::start(cpu.timer(), setup)?), boxed(cpu)])
 }
 
 #[cfg(full_port)]

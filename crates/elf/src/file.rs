@@ -4,7 +4,7 @@ use std::fs::File;
 use std::ops::Range;
 
 use object::read::elf::{ElfFile, FileHeader, ProgramHeader};
-use object::{Endianness, FileKind, Object, ObjectSection, elf};
+use object::{Endianness, FileKind, Object, ObjectSection, ObjectSegment, elf};
 
 use crate::{ElfAddr, FileOffset, Section, Segment};
 
@@ -160,6 +160,14 @@ impl Elf {
     /// The file with its section headers and symbol tables.
     pub fn object(&self) -> Result<object::File<'_>, ElfError> {
         Ok(object::File::parse(self.bytes())?)
+    }
+
+    /// The addresses that it takes once it is loaded, with its zeroed data.
+    pub fn extent(&self) -> Range<u64> {
+        let loaded = self.object().into_iter().flat_map(|file| {
+            Vec::from_iter(file.segments().map(|own| own.address()..own.address().saturating_add(own.size())))
+        });
+        loaded.reduce(|all, own| all.start.min(own.start)..all.end.max(own.end)).unwrap_or_default()
     }
 
     /// `None` if it is missing or has no bytes, as `.text` in a debug file.

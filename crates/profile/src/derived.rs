@@ -1,18 +1,20 @@
 //! Columns that are one metric divided by another. Each appears when both of its metrics do.
 
 use farprof_wire::Metric;
+use farprof_wire::access::{ACCESS_COUNT, ACCESS_LATENCY};
 use farprof_wire::metrics::{CALLS, CPU_TIME};
 
 use crate::{Trust, Weight};
 
 /// A column's name, and the spellings of its numerator and its denominator.
-const KNOWN: [(&str, Kind, &[&str], &[&str]); 6] = [
+const KNOWN: [(&str, Kind, &[&str], &[&str]); 7] = [
     ("instructions-per-cycle", Kind::Plain, &["instructions", "inst_retired.any"], CYCLES),
     ("cache-miss-rate", Kind::Share, &["cache-misses"], &["cache-references"]),
     ("branch-miss-rate", Kind::Share, &["branch-misses"], &["branches", "branch-instructions"]),
     ("front-end-stall-rate", Kind::Share, &["stalled-cycles-frontend"], CYCLES),
     ("back-end-stall-rate", Kind::Share, &["stalled-cycles-backend"], CYCLES),
     ("time-per-call", Kind::Nanoseconds, &[CPU_TIME], &[CALLS]),
+    ("average-latency", Kind::Plain, &[ACCESS_LATENCY], &[ACCESS_COUNT]),
 ];
 const CYCLES: &[&str] = &["cycles", "cpu-cycles", "cpu_clk_unhalted.thread"];
 

@@ -43,12 +43,15 @@ impl SampleContext<'_> {
         }
     }
 
-    /// A thread or process answers to its name and to its id, and a span to its name without its kind.
+    /// A thread or process answers to its name and to its id, a span to its name without its kind, and a block to
+    /// the function that allocated it.
     pub fn matches(&self, filter: &Filter) -> bool {
         let has = |key: &Key| pattern::matches(&filter.value, &self.value(key).to_string());
         has(&filter.key)
             || filter.key == Key::Thread && has(&Key::Tid)
             || filter.key == Key::Process && has(&Key::Pid)
+            || filter.key.name() == farprof_wire::access::DATA_OBJECT
+                && crate::access::allocator_of(&self.value(&filter.key).to_string()) == Some(&filter.value)
             || filter.key.name() == farprof_wire::latency::SPAN
                 && (self.value(&filter.key).to_string().split_once(':'))
                     .is_some_and(|(_, name)| pattern::matches(&filter.value, name))

@@ -7,6 +7,7 @@
 //!
 //! Times are nanoseconds since the earliest source started.
 
+mod access;
 mod callers;
 mod code;
 mod concurrency;
@@ -49,6 +50,7 @@ mod weight;
 mod weights;
 mod window;
 
+pub use access::*;
 pub use callers::*;
 pub use code::{HotCode, LoopMode};
 pub use concurrency::*;

@@ -30,6 +30,7 @@ impl Profile {
         profile.read_definitions()?;
         profile.name_regions();
         profile.list_metrics()?;
+        profile.name_data()?;
         profile.align_times()?;
         profile.join_parts();
         for segment in &mut profile.segments {

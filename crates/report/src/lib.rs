@@ -3,6 +3,7 @@
 //! Each report is a function of a profile, a query and an [`Output`]. Names come from a target,
 //! so every writer keeps them as text for its reader.
 
+mod access;
 mod cells;
 mod counted;
 mod diff;
@@ -30,6 +31,7 @@ mod trees;
 pub mod units;
 mod waits;
 
+pub use access::{Data, describe_line, describe_sharing, line_user_cells, write_data};
 pub use cells::marked;
 pub use diff::{describe_total, relative, signed, write_diff};
 pub use export::*;

@@ -12,6 +12,7 @@ use farprof_wire::system::BUSY_TIME;
 use farprof_wire::{LossKind, Role, StackEnd, Unit};
 use serde_json::json;
 
+use crate::access::Accesses;
 use crate::cells::marked;
 use crate::counted::Extras;
 use crate::gpu::Gpu;
@@ -66,6 +67,9 @@ pub fn write_summary(profile: &Profile, query: &Query, output: &mut Output) -> R
     }
     if let Some(io) = Io::of(profile, query)? {
         facts["io"] = json!(io);
+    }
+    if let Some(accesses) = Accesses::of(profile, query)? {
+        facts["data"] = json!(accesses);
     }
     if let Some(system) = System::of(profile, query, &summary)? {
         facts["system"] = json!(system);
@@ -139,6 +143,7 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
     memory.iter().try_for_each(|memory| memory.write(output))?;
     let io = Io::of(profile, query)?;
     io.iter().try_for_each(|io| io.write(output))?;
+    Accesses::of(profile, query)?.iter().try_for_each(|accesses| accesses.write(output))?;
     System::of(profile, query, summary)?.iter().try_for_each(|system| system.write(output))?;
     // It is the answer that was asked for, and the whole program's time would only crowd it out.
     let latency = Findings::of(profile, query)?;
@@ -378,6 +383,7 @@ fn next_step(profile: &Profile, query: &Query, summary: &Summary) -> Result<(Str
         _ if profile.keys().contains(&IO_OBJECT) => {
             Some("hotspots --group-by io-object,function --stack-mode own --metric io-bytes,io-time")
         }
+        _ if profile.has_accesses() => Some("data"),
         _ if profile.metric(BUSY_TIME).is_some() => Some("timeline --group-by cpu,process"),
         _ => None,
     };

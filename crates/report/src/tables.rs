@@ -74,7 +74,7 @@ impl<'a> Numbers<'a> {
 pub fn key_headings(keys: &[Key]) -> Vec<String> {
     let capitalised = |name: &str| {
         let word = name.split('-').next().unwrap_or_default();
-        let (first, rest) = name.split_at(if ["cpu", "gpu", "io"].contains(&word) {
+        let (first, rest) = name.split_at(if ["cpu", "gpu", "io", "tlb"].contains(&word) {
             word.len()
         } else {
             name.ceil_char_boundary(1)

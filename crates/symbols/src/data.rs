@@ -1,4 +1,6 @@
-//! The variables that hot code refers to, so that its listing can name them.
+//! The variables of a symbol table: those that hot code refers to, and those that samples touch.
+
+use std::ops::Range;
 
 use farprof_elf::{Elf, Machine};
 use farprof_wire::Symbol;
@@ -37,15 +39,21 @@ impl Variables {
             _ => x86(start, code, self.is_fixed),
         };
         let Ok(file) = elf.object() else { return Vec::new() };
+        addresses.into_iter().filter_map(|address| self.symbol(&file, address)).collect()
+    }
+
+    /// The bounds of the one at `address`.
+    pub fn holding(&self, address: u64) -> Option<Range<u64>> {
+        self.by_address.holding(address).next().map(|found| found.start..found.end())
+    }
+
+    pub(crate) fn symbol(&self, file: &object::File, address: u64) -> Option<Symbol> {
+        let found = self.by_address.holding(address).next()?;
         let table = if self.is_dynamic { file.dynamic_symbol_table() } else { file.symbol_table() };
-        let variable = |address| {
-            let found = self.by_address.holding(address).next()?;
-            let index = object::SymbolIndex(found.value as usize);
-            let symbol = object::ObjectSymbolTable::symbol_by_index(table.as_ref()?, index).ok()?;
-            let name = Some(plain_name(symbol.name_bytes().ok()?));
-            Some(Symbol { start: found.start, size: found.size.into(), name, owner: None })
-        };
-        addresses.into_iter().filter_map(variable).collect()
+        let index = object::SymbolIndex(found.value as usize);
+        let symbol = object::ObjectSymbolTable::symbol_by_index(&table?, index).ok()?;
+        let name = Some(plain_name(symbol.name_bytes().ok()?));
+        Some(Symbol { start: found.start, size: found.size.into(), name, owner: None })
     }
 }
 

@@ -23,6 +23,7 @@ mod spelling;
 mod table;
 mod unwind_tables;
 
+pub use data::Variables;
 pub use find::{binary, identify};
 pub use kallsyms::Kallsyms;
 pub use kernel::{HIDDEN_KERNEL_ADDRESSES, KernelSymbols, running_build_id};

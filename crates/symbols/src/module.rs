@@ -7,6 +7,7 @@ use std::sync::Arc;
 use farprof_elf::{Elf, ElfAddr, ElfError, GoFrame, GoFunction, GoTable, Machine};
 use farprof_log::info;
 use farprof_unwind::ElfTables;
+use farprof_wire::access::{Datum, LINE_SIZE};
 use farprof_wire::{AddressLines, Identity, SourceFrame, SourceSpan, Symbol, SymbolLevel, SymbolStatus};
 use object::elf::{SHT_DYNSYM, SHT_SYMTAB};
 
@@ -216,6 +217,9 @@ impl ModuleSymbols {
     }
 
     fn find(&self, address: u64) -> Option<Function<'_>> {
+        if Datum::at(address).is_some() {
+            return None;
+        }
         let likely = || self.unwind_tables()?.likely_bounds(ElfAddr(address));
         self.stated(address).or_else(|| self.without_tables(address, likely()))
     }
@@ -257,6 +261,56 @@ impl ModuleSymbols {
             Some(nearest) if head.is_none() => Some(Function::Listed(nearest)),
             _ => Some(Function::Unwound(likely?, head)),
         }
+    }
+
+    fn lines_of_code(&mut self, addresses: &[u64]) -> Vec<AddressLines> {
+        if !self.reads_lines {
+            return Vec::new();
+        }
+        let go_lines: Vec<_> = addresses.iter().filter_map(|address| self.go_lines(*address)).collect();
+        // Looking for a stub, which no unit holds, would read every unit.
+        let addresses: Vec<_> = addresses
+            .iter()
+            .copied()
+            .filter(|address| self.stub(*address).is_none() && self.go_function(*address).is_none())
+            .collect();
+        let mut lines = self.debug.as_mut().map(|debug| debug.lines(&addresses)).unwrap_or_default();
+        for entry in &mut lines {
+            if let Some(Function::Listed(symbol) | Function::Unwound(_, Some(symbol))) =
+                self.find(entry.address)
+            {
+                entry.frames[0].function.take_if(|written| !symbol.hides(written));
+            }
+        }
+        lines.extend(go_lines);
+        lines.sort_by_key(|entry| entry.address);
+        lines
+    }
+
+    /// The two parts of the name of a [`Datum`].
+    fn name_data(&mut self, address: u64) -> Option<AddressLines> {
+        let variable_at = |address| self.tables.iter().find_map(|table| table.variable(address));
+        let (name, rest) = match Datum::at(address)? {
+            Datum::Variable(address) => {
+                let Symbol { start, name, .. } = variable_at(address)?;
+                let field =
+                    self.debug.as_mut().and_then(|debug| debug.field_of_variable(start, address - start));
+                (name?, field.unwrap_or_default())
+            }
+            Datum::Line(address) => {
+                let (Symbol { start, name, .. }, line) =
+                    (variable_at(address)?, address - address % LINE_SIZE);
+                (name?, format!("{}{:#x}", if line < start { '-' } else { '+' }, line.abs_diff(start)))
+            }
+            Datum::Pointee { instruction, register, offset } => {
+                let (name, field) =
+                    self.debug.as_mut()?.field_of_pointee(instruction, register, offset.into())?;
+                (name.into(), field)
+            }
+        };
+        let frames =
+            [name, rest.into()].map(|part| SourceFrame { function: Some(part), ..SourceFrame::default() });
+        Some(AddressLines { address, frames: frames.into() })
     }
 
     fn slot_name(&self, slot: u64) -> Option<Arc<str>> {
@@ -319,26 +373,10 @@ impl Lookup for ModuleSymbols {
     }
 
     fn lines(&mut self, addresses: &[u64]) -> Vec<AddressLines> {
-        if !self.reads_lines {
-            return Vec::new();
-        }
-        let go_lines: Vec<_> = addresses.iter().filter_map(|address| self.go_lines(*address)).collect();
-        // Looking for a stub, which no unit holds, would read every unit.
-        let addresses: Vec<_> = addresses
-            .iter()
-            .copied()
-            .filter(|address| self.stub(*address).is_none() && self.go_function(*address).is_none())
-            .collect();
-        let mut lines = self.debug.as_mut().map(|debug| debug.lines(&addresses)).unwrap_or_default();
-        for entry in &mut lines {
-            if let Some(Function::Listed(symbol) | Function::Unwound(_, Some(symbol))) =
-                self.find(entry.address)
-            {
-                entry.frames[0].function.take_if(|written| !symbol.hides(written));
-            }
-        }
-        lines.extend(go_lines);
-        lines.sort_by_key(|entry| entry.address);
+        let (data, addresses): (Vec<u64>, Vec<u64>) =
+            addresses.iter().partition(|at| Datum::at(**at).is_some());
+        let mut lines = self.lines_of_code(&addresses);
+        lines.extend(data.into_iter().filter_map(|address| self.name_data(address)));
         lines
     }
 

@@ -178,8 +178,15 @@ impl SymbolTable {
 
     /// The variables that `code` at `start` may refer to.
     pub fn variables_of(&self, start: u64, code: &[u8]) -> Vec<farprof_wire::Symbol> {
-        let variables = self.variables.get_or_init(|| Variables::read(&self.elf, !self.is_complete));
-        variables.as_ref().map(|variables| variables.used_by(&self.elf, start, code)).unwrap_or_default()
+        self.variables().map(|variables| variables.used_by(&self.elf, start, code)).unwrap_or_default()
+    }
+
+    pub fn variable(&self, address: u64) -> Option<farprof_wire::Symbol> {
+        self.variables()?.symbol(&self.elf.object().ok()?, address)
+    }
+
+    fn variables(&self) -> Option<&Variables> {
+        self.variables.get_or_init(|| Variables::read(&self.elf, !self.is_complete)).as_ref()
     }
 
     /// Every symbol's name and address.

@@ -26,6 +26,8 @@ mod walk;
 pub use arch::{Arch, X86Encoding};
 #[cfg(feature = "elf")]
 pub use elf_tables::ElfTables;
+#[cfg(feature = "elf")]
+pub use follow::x86_effects;
 pub use followed::{Followed, Way};
 #[cfg(feature = "elf")]
 pub use link::{decode as linked, sweep};

@@ -12,6 +12,7 @@ import { Tabs } from "./tabs.js";
 import { callersView } from "./views/callers.js";
 import { collectView } from "./views/collect.js";
 import { comparedPair, compareView } from "./views/compare.js";
+import { dataView } from "./views/data.js";
 import { flameView } from "./views/flame.js";
 import { functionsView } from "./views/functions.js";
 import { gpuView } from "./views/gpu.js";
@@ -29,9 +30,19 @@ const POLL_MS = 1000;
 const DRAWINGS_AT_ONCE = 2;
 /** Forgets all that belongs to one result. */
 const OTHER_RESULT = Object.fromEntries(
-  [...SELECTION, "function", "zoom", "group-by", "sort", "module", "root", "open", "wait", "span"].map(
-    (name) => [name, null],
-  ),
+  [
+    ...SELECTION,
+    "function",
+    "zoom",
+    "group-by",
+    "sort",
+    "module",
+    "root",
+    "open",
+    "wait",
+    "span",
+    "object",
+  ].map((name) => [name, null]),
 );
 
 /** @type {{ name: string, title: string, create: () => View, needs?: (about: About) => boolean, view?: View }[]} */
@@ -39,6 +50,7 @@ const VIEWS = [
   { name: "summary", title: "Summary", create: summaryView },
   { name: "latency", title: "Latency", create: latencyView, needs: (about) => about.hasSpans },
   { name: "gpu", title: "GPU", create: gpuView, needs: (about) => metricNames(about).includes("gpu-time") },
+  { name: "data", title: "Data", create: dataView, needs: (about) => about.labels.includes("data-object") },
   { name: "flame", title: "Flame graph", create: flameView },
   { name: "functions", title: "Functions", create: functionsView },
   { name: "bottom-up", title: "Bottom-up", create: () => treeView(true) },

@@ -60,6 +60,12 @@ pub struct Knobs {
     pub trigger: Option<crate::latency::Trigger>,
     /// Count a running process's allocations with uprobes, and put no shim into it.
     pub probes: bool,
+    /// Give `memory-access` no heap shim.
+    pub leaves_heap_unnamed: bool,
+    /// The size from which it names heap blocks.
+    pub min_block_bytes: Option<u32>,
+    /// Let it also sample accesses with the processor's own events.
+    pub precise: bool,
     /// For the `many-cpus` benchmark. No shipped agent reads it.
     pub replayed_cpus: Option<u32>,
 }

@@ -3,6 +3,7 @@
 //! Everything read here may come from a hostile target or a damaged file, so each size is
 //! bounded before anything is allocated for it. The crate has no I/O policy of its own.
 
+pub mod access;
 mod chunk;
 pub mod collector;
 mod columns;

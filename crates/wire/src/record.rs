@@ -157,10 +157,11 @@ pub enum Analysis {
     SystemOverview,
     Latency,
     GpuOffload,
+    MemoryAccess,
 }
 
 impl Analysis {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Hotspots,
         Self::MemoryConsumption,
         Self::Threading,
@@ -171,6 +172,7 @@ impl Analysis {
         Self::SystemOverview,
         Self::Latency,
         Self::GpuOffload,
+        Self::MemoryAccess,
     ];
 
     pub fn name(self) -> &'static str {
@@ -185,6 +187,7 @@ impl Analysis {
             Self::SystemOverview => "system-overview",
             Self::Latency => "latency",
             Self::GpuOffload => "gpu-offload",
+            Self::MemoryAccess => "memory-access",
         }
     }
 }

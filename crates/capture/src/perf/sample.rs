@@ -24,6 +24,9 @@ pub struct PerfSample<'a> {
     pub ip: u64,
     pub addr: u64,
     pub period: u64,
+    /// Of a memory access: its latency, and a `perf_mem_data_src`.
+    pub weight: u64,
+    pub data_source: u64,
     pub call_chain: &'a [[u8; 8]],
     pub raw: &'a [u8],
     /// The source, target and flags of each branch, newest first.
@@ -84,6 +87,9 @@ impl<'a> PerfSample<'a> {
             // Past the length that follows it, the space holds older records.
             sample.stack = Some(Fields(body.bytes(reserved)?).bytes(body.u64()?)?);
         }
+        let weight = body.u64_if(has(fields::WEIGHT | fields::WEIGHT_STRUCT))?;
+        sample.weight = if has(fields::WEIGHT_STRUCT) { weight as u32 as u64 } else { weight };
+        sample.data_source = body.u64_if(has(fields::DATA_SRC))?;
 
         let cpu = if has(fields::CPU) { cpu as u32 } else { UNKNOWN_CPU };
         let at = Moment { time, pid: task as u32, tid: (task >> 32) as u32, cpu };
@@ -93,6 +99,11 @@ impl<'a> PerfSample<'a> {
     /// Whether its event takes user registers.
     pub fn has_registers(&self) -> bool {
         self.abi.is_some()
+    }
+
+    /// The bytes from the user's stack pointer up.
+    pub fn stack_copy(&self) -> &'a [u8] {
+        self.stack.unwrap_or_default()
     }
 
     /// `arch` is `None` for an architecture that cannot be unwound.

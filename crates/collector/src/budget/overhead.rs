@@ -34,6 +34,8 @@ impl Chore {
     pub const LOCK_OWNERS: Self = Self(2);
     /// Reading where asyncio's tasks are suspended.
     pub const AWAITS: Self = Self(4);
+    /// Reading the mappings of a process that touched memory in none that is known.
+    pub const DATA_MAPPINGS: Self = Self(1);
     /// Reading the titles of processes.
     pub const TITLES: Self = Self(1);
 
@@ -54,6 +56,7 @@ const _: () = assert!(
         + Chore::MEMBERS.0
         + Chore::LOCK_OWNERS.0
         + Chore::AWAITS.0
+        + Chore::DATA_MAPPINGS.0
         + Chore::TITLES.0
         <= MAX_CHORES_PERCENT
 );

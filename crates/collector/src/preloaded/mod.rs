@@ -2,6 +2,7 @@
 //! and the shared memory that it writes to.
 
 pub mod identity;
+pub mod join;
 pub mod libraries;
 pub mod merge;
 pub mod process;

@@ -144,7 +144,7 @@ impl<'a> Processes<'a> {
     }
 }
 
-fn mapped_file<'a>(map: &procfs::Mapping<'a>) -> MappedFile<'a> {
+pub fn mapped_file<'a>(map: &procfs::Mapping<'a>) -> MappedFile<'a> {
     MappedFile {
         start: ProcessAddr(map.start),
         length: map.end - map.start,

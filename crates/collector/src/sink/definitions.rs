@@ -107,13 +107,17 @@ impl Sink {
 
     /// The labels of a sample that has just been taken: its task, its frame, and `more`.
     pub fn labels_at(&mut self, at: Moment, more: Option<(&str, String)>) -> LabelsId {
+        self.labels_with(at, more.map(|(key, value)| (key.to_owned(), value)))
+    }
+
+    pub fn labels_with(&mut self, at: Moment, more: impl IntoIterator<Item = (String, String)>) -> LabelsId {
         let task = self.task_at(at.tid, at.time).map(|task| (TASK, task.to_string()));
         let frame = self.task_finder.as_ref().and_then(|finder| finder.frame_at(at.pid, at.time));
         let labels: Vec<_> = task
             .into_iter()
             .chain(frame.map(|frame| (FRAME, frame.to_string())))
-            .chain(more)
             .map(|(key, value)| (key.to_owned(), value))
+            .chain(more)
             .collect();
         self.labels(&labels)
     }

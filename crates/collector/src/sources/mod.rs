@@ -1,5 +1,7 @@
 //! The sources of data, one directory each. None imports another: what they share is a level up.
 
+#[cfg(full_port)]
+pub mod access;
 pub mod awaits;
 #[cfg(full_port)]
 pub mod calls;

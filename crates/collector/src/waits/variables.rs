@@ -2,7 +2,7 @@
 
 use farprof_capture::{AddressSpace, LoadedModule};
 use farprof_wire::Frame;
-use object::{Object, ObjectSegment, ObjectSymbol, SymbolKind};
+use object::{Object, ObjectSymbol, SymbolKind};
 use rustc_hash::FxHashMap;
 
 /// Each takes a pass over a symbol table, which must not go on for a large array of locks.
@@ -21,17 +21,13 @@ impl Variables {
         // Only code is mapped here, and a module's variables follow its code.
         let (start, module, first) = space.modules().take_while(|piece| piece.0.0 <= address).last()?;
         let frame = Frame { module: module.id, address: first.0.wrapping_add(address - start.0) };
-        let end = *self.ends.entry(module.id).or_insert_with(|| end_of(module).unwrap_or(0));
+        let end =
+            *self.ends.entry(module.id).or_insert_with(|| module.elf().map_or(0, |elf| elf.extent().end));
         if frame.address < end && self.names.len() < MAX_LOOK_UPS {
             self.names.entry(frame).or_insert_with(|| look_up(module, frame.address));
         }
         self.names.get(&frame)?.as_deref()
     }
-}
-
-fn end_of(module: &LoadedModule) -> Option<u64> {
-    let file = module.elf()?.object().ok()?;
-    file.segments().map(|segment| segment.address().saturating_add(segment.size())).max()
 }
 
 fn look_up(module: &LoadedModule, address: u64) -> Option<String> {

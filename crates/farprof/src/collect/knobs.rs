@@ -30,6 +30,15 @@ fn knobs(analysis: Analysis) -> &'static [(&'static str, Setter)] {
         Analysis::HwEvents => {
             &[("events", |knobs, value| list(value).map(|names| knobs.events = names)), INTERPRETER]
         }
+        Analysis::MemoryAccess => &[
+            ("heap", |knobs, value| switch(value).map(|on| knobs.leaves_heap_unnamed = !on)),
+            ("min-block-bytes", |knobs, value| {
+                interval(value).map(|bytes| knobs.min_block_bytes = Some(bytes))
+            }),
+            ("precise", |knobs, value| switch(value).map(|on| knobs.precise = on)),
+            ("events", |knobs, value| list(value).map(|names| knobs.events = names)),
+            INTERPRETER,
+        ],
         Analysis::PerformanceSnapshot => &[],
         Analysis::HpcPerformance | Analysis::GpuOffload => &[INTERPRETER, SAMPLING],
         Analysis::Io | Analysis::SystemOverview => &[INTERPRETER],

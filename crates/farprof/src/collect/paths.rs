@@ -147,6 +147,7 @@ pub fn create<T>(
         Analysis::Io => "io",
         Analysis::SystemOverview => "so",
         Analysis::GpuOffload => "go",
+        Analysis::MemoryAccess => "macc",
     };
     let numbered = |number| directory.join(format!("r{number:03}{code}{tag}{EXTENSION}"));
     first_free(next_number(directory, rank), numbered, &mut create)

@@ -45,6 +45,8 @@ enum Kind {
     Waits,
     /// Percentiles of spans, and the slowest with their stories
     Latency,
+    /// The data that memory accesses touched, and the cache lines that threads share
+    Data,
     /// Each module's weight, and where its names came from
     Modules,
 }
@@ -64,6 +66,7 @@ impl Report {
             Kind::Timeline => farprof_report::write_timeline,
             Kind::Waits => farprof_report::write_waits,
             Kind::Latency => farprof_report::write_latency,
+            Kind::Data => farprof_report::write_data,
             Kind::Modules => farprof_report::write_modules,
         };
         // The summary has the warnings in it, but it may be going to a file.

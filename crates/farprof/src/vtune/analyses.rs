@@ -16,6 +16,7 @@ const ANALYSES: &[(&str, &str, Analysis)] = &[
     ("locksandwaits", "lw", Analysis::Threading),
     ("anomaly-detection", "ad", Analysis::Latency),
     ("memory-consumption", "mc", Analysis::MemoryConsumption),
+    ("memory-access", "macc", Analysis::MemoryAccess),
     ("performance-snapshot", "ps", Analysis::PerformanceSnapshot),
     ("hpc-performance", "hpc", Analysis::HpcPerformance),
     ("io", "io", Analysis::Io),
@@ -37,7 +38,6 @@ const SYSTEM: &str = "The nearest is `-collect system-overview`.";
 const LACKING: &[(&str, &str)] = &[
     ("uarch-exploration", TOP_DOWN),
     ("general-exploration", TOP_DOWN),
-    ("memory-access", MISSES),
     ("throttling", SNAPSHOT),
     ("gpu-hotspots", "`-collect gpu-offload` times each kernel, but does not look inside it."),
     ("graphics-rendering", WAITS),
@@ -57,6 +57,8 @@ enum Knob {
     /// Any value but `off` and `false` asks for waits.
     Waits,
     OpenMp,
+    /// One of `memory-access`, by our name for it.
+    Objects(&'static str),
     Moot(&'static str),
     /// Only this value is what farprof does. The text gives the alternative.
     Only(&'static str, &'static str),
@@ -84,7 +86,8 @@ const KNOBS: &[(&str, Knob)] = &[
     ("enable-user-tasks", Knob::Moot("ITT tasks are always recorded")),
     ("enable-user-sync", Knob::Moot("every wait in the kernel is recorded, whatever its lock")),
     ("enable-characterization-insights", Knob::Moot("only -collect performance-snapshot gives those")),
-    ("mem-object-size-min-thres", Knob::Moot("blocks of every size are counted")),
+    ("analyze-mem-objects", Knob::Objects("heap")),
+    ("mem-object-size-min-thres", Knob::Objects("min-block-bytes")),
     ("ipt-regions-to-load", Knob::Moot("every region is timed")),
     ("max-region-duration", Knob::Moot("regions of any length are timed")),
     ("dram-bandwidth-limits", Knob::Moot("no bandwidth is measured")),
@@ -172,6 +175,7 @@ impl Knob {
             Self::Detail | Self::CallCounts | Self::Events => analysis == Analysis::Hotspots,
             Self::Waits => [Analysis::Hotspots, Analysis::Threading].contains(&analysis),
             Self::Sampling => has("sampling"),
+            Self::Objects(own) => has(own),
             Self::OpenMp => analysis == Analysis::HpcPerformance,
             Self::Polls | Self::Moot(_) | Self::Only(..) => true,
         }
@@ -191,6 +195,7 @@ pub fn knobs_of(analysis: Analysis) -> impl Iterator<Item = (&'static str, Strin
             Knob::Sampling => "hw for the cycles counter, or sw for the timer [default: sw]".to_owned(),
             Knob::Waits => "any value but off records all waits, as -collect threading does".to_owned(),
             Knob::Polls => "true also measures polling loops, as --intrusive does".to_owned(),
+            Knob::Objects(own) => format!("sets the knob `{own}`"),
             Knob::OpenMp => "only true".to_owned(),
             Knob::Moot(reason) => format!("changes nothing: {reason}"),
             Knob::Only(only, _) => format!("only {only}"),
@@ -260,6 +265,9 @@ impl Translated {
             }
             Knob::Sampling if ["hw", "sw"].contains(&value) => self.wants_cycles = value == "hw",
             Knob::Sampling => return cannot("Give hw or sw."),
+            // Our threshold starts at one.
+            Knob::Objects("min-block-bytes") if value == "0" => {}
+            Knob::Objects(own) => self.options.push(format!("--knob={own}={value}")),
             Knob::Moot(reason) => moot(reason),
             Knob::Only(only, instead) if value != only => return cannot(instead),
             Knob::Only(..) => {}

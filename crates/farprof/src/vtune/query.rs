@@ -8,7 +8,7 @@ use farprof_wire::metrics::{CALLS, CPU_TIME, SAMPLES};
 use farprof_wire::threading::{
     DOMAIN, FRAME, FRAME_COUNT, FRAME_TIME, TASK, TASK_COUNT, TASK_TIME, WAIT_COUNT, WAIT_OBJECT, WAIT_TIME,
 };
-use farprof_wire::{io, latency, polls, system};
+use farprof_wire::{access, io, latency, polls, system};
 
 use super::analyses::intel_name;
 use super::grammar::{CommandLine, expand};
@@ -45,6 +45,9 @@ const KEYS: &[(&str, &str, &str)] = &[
     ("io-object", "I/O Object", io::IO_OBJECT),
     ("io-op", "I/O Operation", io::IO_OP),
     ("io-device", "Storage Device", io::IO_DEVICE),
+    ("memory-object", "Memory Object", access::DATA_OBJECT),
+    ("memory-field", "Memory Field", access::DATA_FIELD),
+    ("cacheline", "Cacheline", access::CACHE_LINE),
     ("interrupt", "Interrupt", system::INTERRUPT),
     ("cgroup", "Control Group", system::CGROUP),
 ];
@@ -57,6 +60,9 @@ const METRICS: &[(&str, &str)] = &[
     (CPU_TIME, "CPU Time"),
     (EFFECTIVE_TIME, "CPU Time:Effective Time"),
     (SPIN_TIME, "CPU Time:Spin Time"),
+    (access::ACCESS_TIME, "Memory Access Time"),
+    (access::ACCESS_COUNT, "Sampled Accesses"),
+    (access::ACCESS_LATENCY, "Total Latency (cycles)"),
     (WAIT_TIME, "Wait Time"),
     (WAIT_COUNT, "Wait Count"),
     (latency::SPAN_TIME, "Region Time"),

@@ -7,6 +7,7 @@ use farprof_profile::{Key, Profile, Query, Source, Summary as Facts, Table, Trus
 use farprof_report::text::{printable, quoted};
 use farprof_report::units::quantity;
 use farprof_report::{describe_losses, describe_stacks, notes};
+use farprof_wire::access::ACCESS_TIME;
 use farprof_wire::io::{IO_BYTES, IO_COUNT, IO_OBJECT, IO_OP, IO_TIME};
 use farprof_wire::memory::{ALLOC_COUNT, LEAKED_BYTES, PEAK_BYTES};
 use farprof_wire::metrics::CPU_TIME;
@@ -69,6 +70,11 @@ pub fn of(profile: &Profile, query: &Query, with_issues: bool) -> Result<Summary
                 "Stacks: {}. Those that are cut start at [cut stack].",
                 describe_stacks(&own.stacks)
             ));
+        }
+        if profile.has_accesses() {
+            let data = farprof_report::Data::of(profile, &Query { metrics: Vec::new(), ..query.clone() })?;
+            let unit = data.objects.metrics[0].unit;
+            issues.extend(data.shared.iter().map(|shared| farprof_report::describe_sharing(shared, unit)));
         }
         issues.extend([notes(&own, true), notes(&own, false)].concat());
         issues.extend(Some(describe_losses(profile, &own)).filter(|losses| !losses.is_empty()));
@@ -192,15 +198,19 @@ impl Summary {
                 [&keys[..1], &own, &keys[1..]].concat()
             });
         }
-        let by_label: [(_, &[_], &[_]); 2] = [
+        let by_label: [(_, &[_], &[_]); 3] = [
+            ("Top Memory Objects", &["memory-object", "memory-field"], &[ACCESS_TIME]),
             ("Top I/O Objects", &[IO_OBJECT, IO_OP], &[IO_BYTES, IO_COUNT, IO_TIME]),
             ("Top Interrupts", &[INTERRUPT, "cpuid"], &[INTERRUPT_TIME, INTERRUPT_COUNT]),
         ];
-        for (title, names, metrics) in by_label.into_iter().filter(|top| profile.keys().contains(&top.1[0])) {
-            let (mut headers, keys): (Vec<_>, Vec<_>) = names
+        for (title, names, metrics) in by_label {
+            let (mut headers, keys): (Vec<_>, Vec<Key>) = names
                 .iter()
                 .map(|name| key(name).map(|key| (key.1.to_owned(), key.2)))
                 .collect::<Result<_>>()?;
+            if !profile.keys().contains(&keys[0].name()) {
+                continue;
+            }
             headers.extend(metrics.iter().map(|metric| metric_header(metric, profile)));
             if let Some(table) = table(metrics, &keys)? {
                 let headers: Vec<_> = headers.iter().map(String::as_str).collect();

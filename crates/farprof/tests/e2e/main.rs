@@ -35,6 +35,7 @@ mod logins;
 mod loops;
 mod manual;
 mod memory;
+mod memory_access;
 mod memory_harm;
 mod memory_ladder;
 mod node;

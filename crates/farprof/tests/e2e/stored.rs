@@ -38,3 +38,13 @@ fn a_rotation_of_format_1_reads_as_one_recording() {
     let name = format!("{}/tests/fixtures/format-1/rotated/still", env!("CARGO_MANIFEST_DIR"));
     crate::adding_up::assert_series_of_still(&host(), &name);
 }
+
+/// It is of `counters blocks`, and its labels name data by its stacks.
+#[test]
+fn a_result_of_memory_access_keeps_the_names_of_its_data() {
+    let result = format!("{}/tests/fixtures/format-2/memory-access.farprof", env!("CARGO_MANIFEST_DIR"));
+    let data = host().run(&["report", "data", "-r", &result]).success().stdout;
+    for expected in ["False sharing of line 1", "tally.misses of heap:make_tally@counters.c:41", "step+0x0"] {
+        assert!(data.contains(expected), "{expected}: {data}");
+    }
+}

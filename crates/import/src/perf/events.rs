@@ -58,6 +58,11 @@ impl Event {
         self.has(fields::BRANCH_STACK) && self.layout.branch_sample_type & BRANCH_CALL_STACK != 0
     }
 
+    /// Whether its samples say which data they touched. A timer's have the fields too, but empty.
+    pub fn has_accesses(&self) -> bool {
+        self.has(fields::ADDR) && self.has(fields::DATA_SRC) && !self.is_clock()
+    }
+
     pub fn has(&self, field: u64) -> bool {
         self.layout.sample_type & field != 0
     }

@@ -1,8 +1,10 @@
 //! Feeds ordered records to a [`Capture`], as a collector does with live ones.
 
+use farprof_access::{Access, Labeler, source_labels};
 use farprof_capture::perf::{Body, PerfSample, Record, SampleScratch, fields};
 use farprof_capture::{Capture, FileIdentity, MappedFile, Moment, StackSample, TaskEvent, UserStack};
 use farprof_unwind::Arch;
+use farprof_wire::access::{ACCESS_COUNT, ACCESS_LATENCY, SHARED_COUNT};
 use farprof_wire::{self as wire, *};
 
 use super::arch::{architecture, walker};
@@ -38,6 +40,9 @@ struct Replay<'a> {
     /// A symbol of the kernel, and its address.
     anchor: Option<(&'a str, u64)>,
     has_kernel_frames: bool,
+    /// For a recording with the addresses of data, as `perf mem` makes.
+    labeler: Option<Labeler>,
+    has_latencies: bool,
 }
 
 fn parse<'a>(events: &Events, entry: &Entry<'a>) -> Option<Record<'a>> {
@@ -85,6 +90,8 @@ pub fn replay<'a>(
         end: 0,
         anchor: None,
         has_kernel_frames: false,
+        labeler: events.list.iter().any(Event::has_accesses).then(Labeler::with_addresses),
+        has_latencies: false,
     };
     replay.apply(&TaskEvent::Name { pid: 0, tid: 0, name: b"swapper", exec: false });
     let (marks_execs, mut lost, mut throttled, mut unreadable) = (events.marks_execs(), [0u64; 2], 0, 0u64);
@@ -109,6 +116,9 @@ pub fn replay<'a>(
             }
             Body::Throttled => throttled += 1,
             _ => {}
+        }
+        if let Some(labeler) = &mut replay.labeler {
+            labeler.observe(&record.body, &replay.capture.tasks);
         }
     }
     // Newer perfs repeat each ring's losses at the end, as lost samples.
@@ -152,13 +162,26 @@ impl<'a> Replay<'a> {
         let (weight, writer) = (event.weight(sample.period), &mut self.capture.writer);
         let series = *self.series[index].get_or_insert_with(|| {
             let metrics = weight.map(|_| self.metrics[index].clone()).into_iter();
-            let metrics = metrics.chain([Metric::new(farprof_wire::metrics::SAMPLES, Unit::Count)]).collect();
+            let of_accesses =
+                [ACCESS_LATENCY, ACCESS_COUNT, SHARED_COUNT].into_iter().filter(|_| event.has_accesses());
+            let counts = [farprof_wire::metrics::SAMPLES].into_iter().chain(of_accesses);
+            let metrics = metrics.chain(counts.map(|name| Metric::new(name, Unit::Count))).collect();
             writer.add_series(Series { name: event.name.clone(), metrics, spans: false })
         });
-        let labels = match self.events.list.len() {
-            1 => LabelsId(0),
-            _ => writer.labels(&[("event".to_owned(), event.name.clone())]),
-        };
+        let mut labels =
+            Vec::from_iter((self.events.list.len() > 1).then(|| ("event".to_owned(), event.name.clone())));
+        let mut values = [weight.unwrap_or(0), 1, sample.weight, 0, 0];
+        if let Some(labeler) = self.labeler.as_mut().filter(|_| event.has_accesses())
+            && let Some(access) = Access::of_precise(sample)
+        {
+            let (touch, space) = (labeler.touch(at, access), self.capture.tasks.space(at.pid).cloned());
+            let mut intern = |frame| writer.stack(StackEnd::Unstated, &[frame]);
+            labels.extend(labeler.labels(at.pid, &space.unwrap_or_default(), &touch, None, &mut intern));
+            labels.extend(source_labels(sample.data_source));
+            (values[3], values[4]) = (1, touch.is_shared().into());
+            self.has_latencies |= sample.weight > 0;
+        }
+        let labels = writer.labels(&labels);
         let stack_sample = sample.stack_sample(Moment { time: self.end, ..at }, self.arch, &mut self.scratch);
         let user = match stack_sample.user {
             UserStack::Chain(&[leaf, ..], _) if event.has_branch_calls() => {
@@ -185,12 +208,11 @@ impl<'a> Replay<'a> {
         if !stack_sample.kernel.is_empty() && !std::mem::replace(&mut self.has_kernel_frames, true) {
             self.binaries.add_kernel(self.capture.kernel, self.anchor);
         }
-        let values = [weight.unwrap_or(0), 1];
         self.capture.sample(
             &StackSample { user, ..stack_sample },
             series,
             labels,
-            &values[usize::from(weight.is_none())..],
+            &values[usize::from(weight.is_none())..if event.has_accesses() { 5 } else { 2 }],
         );
         if self.capture.writer.is_full() {
             self.end_segment()?;
@@ -240,7 +262,10 @@ impl<'a> Replay<'a> {
         let described = Vec::from_iter(events.iter().map(|event| event.describe())).join(", ");
         let description =
             format!("recorded by perf: {}", if events.is_empty() { "no samples" } else { &described });
-        let method = Method { name: format!("perf {default_metric}"), description, default_metric };
+        let name = format!("perf {default_metric}");
+        // `perf mem report` also weighs by latency.
+        let default_metric = if self.has_latencies { ACCESS_LATENCY.to_owned() } else { default_metric };
+        let method = Method { name, description, default_metric };
         self.output.finish(method, self.end.saturating_add(TIME_STEP_NS))
     }
 }

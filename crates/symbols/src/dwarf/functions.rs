@@ -16,7 +16,7 @@ pub struct Call {
 }
 
 /// Reads one entry's attributes. Its addresses replace those in `ranges`.
-fn read_entry<'a>(
+pub fn read_entry<'a>(
     unit: UnitRef<'_, Slice<'a>>,
     entries: &mut EntriesRaw<'_, Slice<'a>>,
     abbreviation: &Abbreviation,

@@ -3,11 +3,13 @@
 //! Addresses come in sorted batches. Only the units that hold one are read, each once a batch,
 //! and little is kept of them, so memory does not grow with the size of the debug data.
 
+mod fields;
 mod functions;
 mod lines;
 mod naming;
 mod outlined;
 mod sections;
+mod variables;
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -65,6 +67,7 @@ struct Reader<'a> {
     kept: FxHashMap<usize, UnitIndex<'a>>,
     unreleased_bytes: usize,
     checksums: Checksums,
+    variables: variables::Index,
     problem: Option<String>,
 }
 
@@ -111,6 +114,31 @@ impl DebugData {
         self.0
             .with_dependent_mut(|_, reader| reader.line_starts(function).ok_or_log("read a line table"))
             .unwrap_or_default()
+    }
+
+    /// The field at an offset into the variable that starts at `address`, such as `.queue.head`.
+    pub fn field_of_variable(&mut self, address: u64, offset: u64) -> Option<String> {
+        self.0.with_dependent_mut(|_, reader| {
+            let variable = reader.static_variable(address)?;
+            fields::of_variable(&mut reader.namer, variable, offset)
+        })
+    }
+
+    /// The name of the structure that a register points to at an instruction, and its field at an offset.
+    pub fn field_of_pointee(
+        &mut self,
+        instruction: u64,
+        register: u8,
+        offset: u64,
+    ) -> Option<(String, String)> {
+        self.0.with_dependent_mut(|_, reader| {
+            let variables =
+                reader.variables_in(register, instruction).ok_or_log("read a function's variables")?;
+            variables
+                .into_iter()
+                .rev()
+                .find_map(|variable| fields::of_pointee(&mut reader.namer, variable, offset))
+        })
     }
 
     /// The MD5 of a source file that [`Self::lines`] has named.
@@ -165,6 +193,7 @@ impl<'a> Reader<'a> {
             kept: FxHashMap::default(),
             unreleased_bytes: 0,
             checksums: Checksums::default(),
+            variables: Default::default(),
             problem: None,
         }
     }

@@ -96,10 +96,31 @@ impl<'a> FunctionNamer<'a> {
     }
 
     fn follow_elsewhere(&mut self, home: Home, offset: usize, steps: usize) -> Option<(Arc<str>, bool)> {
+        self.with_entry(home, offset, |this, unit, entry| this.follow(home, unit, entry, steps))
+    }
+
+    /// Reads the entry at an offset into a file's `.debug_info`.
+    pub fn with_entry<T>(
+        &mut self,
+        home: Home,
+        offset: usize,
+        read: impl FnOnce(&mut Self, UnitRef<'_, Slice<'a>>, UnitOffset) -> Option<T>,
+    ) -> Option<T> {
         let main = self.dwarf.clone();
-        let (sections, dwarf) = match home {
-            Home::Main => (&self.files.main, &*main),
-            Home::Shared => (self.files.shared.as_ref()?, main.sup()?),
+        let dwarf = if home == Home::Shared { main.sup()? } else { &*main };
+        let (unit, entry) = self.unit_holding(home, dwarf, offset)?;
+        read(self, unit.unit_ref(dwarf), entry)
+    }
+
+    fn unit_holding(
+        &mut self,
+        home: Home,
+        dwarf: &Dwarf<Slice<'a>>,
+        offset: usize,
+    ) -> Option<(Rc<Unit<Slice<'a>>>, UnitOffset)> {
+        let sections = match home {
+            Home::Main => &self.files.main,
+            Home::Shared => self.files.shared.as_ref()?,
             Home::Split => return None,
         };
         let start = sections.unit_holding(offset)?;
@@ -111,8 +132,7 @@ impl<'a> FunctionNamer<'a> {
             unit.line_program = None;
             self.units.insert((home, start), Rc::new(unit));
         }
-        let unit = self.units[&(home, start)].clone();
-        self.follow(home, unit.unit_ref(dwarf), UnitOffset(offset - start), steps)
+        Some((self.units[&(home, start)].clone(), UnitOffset(offset - start)))
     }
 
     fn intern(&mut self, spelling: &[u8]) -> Arc<str> {

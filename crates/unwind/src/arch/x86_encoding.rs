@@ -156,12 +156,12 @@ impl X86Encoding {
     }
 
     /// The register that ModRM's middle field names.
-    pub(crate) fn register(&self) -> usize {
+    pub fn register(&self) -> usize {
         usize::from(self.extension() | (self.rex & 4) << 1)
     }
 
     /// The register that ModRM's last field names, or else the opcode's last bits. `None` for memory.
-    pub(crate) fn other_register(&self) -> Option<usize> {
+    pub fn other_register(&self) -> Option<usize> {
         (!self.has_memory()).then(|| usize::from(self.modrm.unwrap_or(self.opcode) & 7 | (self.rex & 1) << 3))
     }
 

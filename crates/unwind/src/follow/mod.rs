@@ -19,6 +19,12 @@ use self::x86::Flow;
 use crate::followed::{Followed, Place};
 use crate::{Arch, Binary, X86Encoding, link};
 
+/// For those who follow x86 instructions to other ends.
+pub mod x86_effects {
+    pub use super::state::X86_64_DWARF_NUMBERS;
+    pub use super::x86::{Flow, flow, written};
+}
+
 /// A search gives up after so many. That is far more than the most unrolled function has.
 const MAX_INSTRUCTIONS: usize = 40_000;
 /// What it costs a path to pass a call, and to go where it may have left its function.

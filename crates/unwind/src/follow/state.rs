@@ -7,7 +7,7 @@ use crate::followed::Place;
 pub const SP: usize = 4;
 pub const BP: usize = 5;
 const REGISTERS: usize = 16;
-const X86_64_DWARF_NUMBERS: [u16; REGISTERS] = [0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15];
+pub const X86_64_DWARF_NUMBERS: [u16; REGISTERS] = [0, 2, 1, 3, 7, 6, 4, 5, 8, 9, 10, 11, 12, 13, 14, 15];
 /// Symbols below [`REGISTERS`] are registers, then come loads, and from here on results that are not known.
 const FIRST_OPAQUE: u32 = 1 << 31;
 /// This bounds the search for a slot. Real paths keep a few dozen words.

@@ -191,8 +191,8 @@ impl Step<'_> {
     }
 }
 
-/// The general registers that an instruction may write.
-fn written(instruction: &X86Encoding, is_64_bit: bool) -> [Option<usize>; 4] {
+/// The general registers that an instruction may write, other than by a push or a pop.
+pub fn written(instruction: &X86Encoding, is_64_bit: bool) -> [Option<usize>; 4] {
     let (register, other) = (Some(instruction.register()), instruction.other_register());
     let vex = instruction.vex_register.map(usize::from);
     // Without REX, the byte registers from 4 up are the high halves of the first four.

@@ -2,6 +2,7 @@
 
 mod code;
 mod compare;
+mod data;
 pub mod flame;
 mod launches;
 mod spans;
@@ -39,6 +40,7 @@ pub fn named(name: &str) -> Option<Answer> {
         "slow-causes" => Answer::OfProfile(spans::causes),
         "slow-flame" => Answer::OfProfile(spans::flame),
         "slowest-spans" => Answer::OfProfile(spans::slowest),
+        "data" => Answer::OfProfile(data::answer),
         "launches" => Answer::OfProfile(launches::launches),
         "overview" => Answer::OfProfile(timeline::overview),
         "lanes" => Answer::OfProfile(timeline::lanes),

@@ -10,6 +10,7 @@ const NEXT_STEPS = new Map([
   ["timeline", "Show the timeline"],
   ["loops", "Show the loops"],
   ["latency", "Show the slow spans"],
+  ["data", "Show the data and its cache lines"],
 ]);
 
 /** @param {string} command */

@@ -13,6 +13,7 @@ mod latency;
 mod long_run;
 mod many_cpus;
 mod memory;
+mod memory_access;
 mod naming;
 mod page;
 mod python;
@@ -45,6 +46,7 @@ const BENCHMARKS: &[(&str, Benchmark)] = &[
     ("memory", memory::overheads),
     ("memory-errors", memory::errors),
     ("memory-joined", joining::run),
+    ("memory-access", memory_access::run),
     ("threading", threading::storm),
     ("itt", threading::itt_task),
     ("io", io::pgbench),

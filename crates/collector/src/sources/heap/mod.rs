@@ -2,7 +2,6 @@
 //! joins a running one.
 
 mod coverage;
-mod join;
 mod ledger;
 mod peak_error;
 mod program;
@@ -19,18 +18,15 @@ use farprof_sys::procfs;
 use farprof_wire::memory::ALLOC_BYTES;
 
 use self::coverage::Coverage;
-use self::join::{Joins, Outcome, State};
 use self::shim::Shim;
 use crate::memory::allocator::{Blindness, shim_for_program};
 use crate::memory::{Blind, SharedLadder, may_join};
+use crate::preloaded::join::{JOIN_PATIENCE, Joins, Outcome, State};
 use crate::preloaded::{Waker, has_own_filter, serve_shim};
 use crate::sink::Sink;
 use crate::source::{Context, End, MethodPart, Rank, Setup, Source};
 use crate::subject::is_running;
 
-/// How long the start of a recording waits for its processes to be joined. Those that take longer
-/// get page faults meanwhile.
-const JOIN_PATIENCE: Duration = Duration::from_secs(3);
 /// A join after this time of the run is worth a note.
 const LATE_JOIN: u64 = crate::SECOND / 2;
 

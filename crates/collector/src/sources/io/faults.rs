@@ -2,9 +2,9 @@
 //!
 //! Every fault has a small record with its address. Some also have one with a stack.
 
-use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use farprof_access::Ranges;
 use farprof_capture::perf::{Body, Record, SampleScratch, fields};
 use farprof_capture::{MappedFile, Moment, TaskEvent, Unwound};
 use farprof_sys::perf::abi;
@@ -28,30 +28,6 @@ const NOT_FILES: [&[u8]; 6] = [b"//", b"/dev/zero", b"/dev/shm/", b"/SYSV", b"/m
 /// The C library maps these as every program starts, so they count as code does.
 const START_UP_FILES: [&str; 4] = ["/ld.so.cache", "/lib/locale/", "/share/locale/", "/gconv/"];
 
-/// The end and the file of each mapping, by its start.
-#[derive(Clone, Default)]
-struct Mapped(BTreeMap<u64, (u64, Rc<str>)>);
-
-impl Mapped {
-    fn file_at(&self, address: u64) -> Option<&Rc<str>> {
-        self.0.range(..=address).next_back().filter(|(_, (end, _))| address < *end).map(|(_, (_, file))| file)
-    }
-
-    /// Replaces whatever was there.
-    fn set(&mut self, start: u64, length: u64, file: Option<Rc<str>>) {
-        let end = start.saturating_add(length);
-        let before = self.0.range(..end).rev().take_while(|(_, (old_end, _))| *old_end > start);
-        for (old_start, (old_end, old)) in
-            before.map(|(start, rest)| (*start, rest.clone())).collect::<Vec<_>>()
-        {
-            self.0.remove(&old_start);
-            self.0.extend((old_start < start).then(|| (old_start, (start, old.clone()))));
-            self.0.extend((old_end > end).then_some((end, (old_end, old))));
-        }
-        self.0.extend(file.filter(|_| length > 0).map(|file| (start, (end, file))));
-    }
-}
-
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct Key {
     pid: u32,
@@ -73,7 +49,7 @@ pub struct Faults {
     with_stack: [EventId; 2],
     /// The side ring of small records, in which mappings and faults are in order.
     pub ring: usize,
-    mapped: FxHashMap<u32, Mapped>,
+    mapped: FxHashMap<u32, Ranges<Rc<str>>>,
     /// Programs and libraries, whose minor faults are the cost of starting, and no I/O.
     code: FxHashSet<Rc<str>>,
     /// Each with the time of the first, and the frame of its instruction, in case no stack is taken there.
@@ -120,13 +96,13 @@ impl Faults {
         self.code.extend(
             file.clone().filter(|file| is_code || START_UP_FILES.iter().any(|part| file.contains(part))),
         );
-        self.mapped.entry(pid).or_default().set(start, length, file);
+        self.mapped.entry(pid).or_default().set(start..start.saturating_add(length), file);
     }
 
     /// Follows an `mremap`.
     pub fn remap(&mut self, pid: u32, from: u64, to: u64, length: u64) {
         if let Some(mapped) = self.mapped.get_mut(&pid) {
-            mapped.set(to, length, mapped.file_at(from).cloned());
+            mapped.set(to..to.saturating_add(length), mapped.get(from).map(|found| found.1.clone()));
         }
     }
 
@@ -151,7 +127,7 @@ impl Faults {
                     return;
                 };
                 let is_major = kind % 2 == 1;
-                let file = self.mapped.get(&pid).and_then(|mapped| mapped.file_at(sample.addr));
+                let file = self.mapped.get(&pid).and_then(|mapped| mapped.get(sample.addr)).map(|found| found.1);
                 let Some(file) = file.filter(|file| is_major || !self.code.contains(*file)) else { return };
                 let key = Key { pid, tid, file: file.clone(), instruction: sample.ip, is_major };
                 if kind < self.every.len() {
@@ -186,27 +162,5 @@ impl Faults {
             }
         }
         self.sites.next_round();
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    proptest! {
-        #[test]
-        fn an_address_has_the_file_that_was_last_mapped_over_it(
-            maps in prop::collection::vec((0..40_u64, 0..20_u64, prop::option::of("[a-c]")), 0..20)
-        ) {
-            let (mut mapped, mut model) = (Mapped::default(), vec![None; 60]);
-            for (start, length, file) in maps {
-                let file = file.map(Rc::<str>::from);
-                mapped.set(start, length, file.clone());
-                model[start as usize..][..length as usize].fill(file);
-            }
-            prop_assert_eq!((0..60).map(|address| mapped.file_at(address).cloned()).collect::<Vec<_>>(), model);
-        }
     }
 }

@@ -29,6 +29,8 @@ use self::threads::Threads;
 use crate::preloaded::Waker;
 use crate::subject::is_running;
 
+/// How long the start of a recording waits for its processes to be joined.
+pub const JOIN_PATIENCE: Duration = Duration::from_secs(3);
 const SEGMENT_NAME: &str = "farprof-heap-segment";
 const MAX_PROCESSES: usize = 512;
 /// How often the shim may answer that it is busy. The tries take about 20 s in all.
