@@ -1,9 +1,9 @@
 //! Basic blocks, and the edges between them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use crate::instruction::{self, Registers, is_any, starts_with_any};
+use crate::instruction::{self, Case, Registers, is_any, starts_with_any};
 use crate::{Class, Flow, Instruction, loops};
 
 /// How far before an indirect jump the load from its table can be.
@@ -39,13 +39,18 @@ pub fn holding(blocks: &[Block], instruction: usize) -> usize {
     blocks.partition_point(|block| block.instructions.end <= instruction)
 }
 
-pub fn find(instructions: &[Instruction]) -> Vec<Block> {
-    let target_of = |jump: &Instruction| {
-        let target = jump.target()?;
+pub fn find(instructions: &[Instruction], cases: &[Case]) -> Vec<Block> {
+    let at = |target: u64| {
         instruction::holding(instructions, target).filter(|index| instructions[*index].address == target)
     };
+    let target_of = |jump: &Instruction| at(jump.target()?);
+    let cases: BTreeSet<_> = cases.iter().filter_map(|case| Some((case.switch, at(case.address)?))).collect();
     let mut is_target = vec![false; instructions.len()];
-    instructions.iter().filter_map(target_of).for_each(|target| is_target[target] = true);
+    instructions
+        .iter()
+        .filter_map(target_of)
+        .chain(cases.iter().map(|case| case.1))
+        .for_each(|target| is_target[target] = true);
 
     let mut blocks = Vec::<Block>::new();
     // Padding after a jump is a block of its own, which nothing reaches.
@@ -69,6 +74,10 @@ pub fn find(instructions: &[Instruction]) -> Vec<Block> {
         let goes_on = matches!(last.flow, Flow::Next | Flow::Branch) && index + 1 < blocks.len();
         let target = target_of(last).map(|target| holding(&blocks, target));
         blocks[index].successors = goes_on.then_some(index + 1).into_iter().chain(target).collect();
+    }
+    for (switch, case) in cases {
+        let (switch, case) = (holding(&blocks, switch), holding(&blocks, case));
+        blocks[switch].successors.push(case);
     }
     connect_switches(instructions, &mut blocks);
     blocks

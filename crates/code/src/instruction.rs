@@ -6,7 +6,7 @@ pub enum Flow {
     /// To the next instruction, as after a call.
     #[default]
     Next,
-    /// To the referent, or to the next instruction.
+    /// To the referent, or to the next instruction. Without a referent, it is a conditional return or switch.
     Branch,
     /// To the referent.
     Jump,
@@ -36,6 +36,25 @@ pub enum Class {
     Branch,
 }
 
+/// How its bytes are to be read.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Form {
+    #[default]
+    Plain,
+    Thumb {
+        condition: u8,
+    },
+    /// A constant or a table among the instructions.
+    Data,
+}
+
+/// Where a jump through a table is known to lead.
+pub struct Case {
+    /// The index of the jump.
+    pub switch: usize,
+    pub address: u64,
+}
+
 /// A set of registers: the general ones from bit 0, and the vector ones from bit 32.
 pub type Registers = u64;
 pub const FIRST_VECTOR: u32 = 32;
@@ -52,6 +71,7 @@ pub struct Instruction {
     pub vector_bits: u32,
     pub loads: bool,
     pub stores: bool,
+    pub(crate) form: Form,
     pub(crate) reads: Registers,
     pub(crate) writes: Registers,
     /// Those that make the address of its memory operand.

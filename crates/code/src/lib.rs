@@ -3,16 +3,21 @@
 //! It works from a function's bytes alone, which may be anything. It knows no samples and no files.
 
 mod aarch64;
+mod arm;
 mod blocks;
 mod instruction;
+mod linked;
 mod loops;
 mod mix;
+mod riscv64;
 mod x86;
 
 use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 pub use blocks::Block;
+use farprof_unwind::Arch;
+use instruction::{Case, Form};
 pub use instruction::{Class, Flow, Instruction};
 pub use loops::Loop;
 pub use mix::{Body, Mix};
@@ -25,6 +30,12 @@ pub enum InstructionSet {
     Aarch64 {
         scalable_bits: u32,
     },
+    /// 32-bit Arm and Thumb-2, which are told apart by their bytes.
+    Arm,
+    /// With the length of its vectors, as for aarch64.
+    Riscv64 {
+        scalable_bits: u32,
+    },
 }
 
 impl InstructionSet {
@@ -34,16 +45,22 @@ impl InstructionSet {
             "x86_64" => Some(Self::X86_64),
             "i686" => Some(Self::X86),
             "aarch64" => Some(Self::Aarch64 { scalable_bits: vector_bits.unwrap_or(128) }),
+            "riscv64" => Some(Self::Riscv64 { scalable_bits: vector_bits.unwrap_or(128) }),
+            _ if architecture == "arm" || architecture.starts_with("armv") => Some(Self::Arm),
             _ => None,
         }
     }
 
-    fn decode(self, start: u64, code: &[u8]) -> Option<Vec<Instruction>> {
+    fn decode(self, start: u64, code: &[u8]) -> Option<(Vec<Instruction>, Vec<Case>)> {
         start.checked_add(code.len() as u64)?;
         Some(match self {
-            Self::X86_64 => x86::decode(64, start, code),
-            Self::X86 => x86::decode(32, start, code),
-            Self::Aarch64 { scalable_bits } => aarch64::decode(start, code, scalable_bits),
+            Self::X86_64 => (x86::decode(64, start, code), Vec::new()),
+            Self::X86 => (x86::decode(32, start, code), Vec::new()),
+            Self::Aarch64 { scalable_bits } => (aarch64::decode(start, code, scalable_bits), Vec::new()),
+            Self::Arm => linked::decode((self, Arch::Arm), start, code, arm::describe),
+            Self::Riscv64 { scalable_bits } => {
+                linked::decode((self, Arch::Riscv64), start, code, riscv64::describer(scalable_bits))
+            }
         })
     }
 
@@ -51,14 +68,19 @@ impl InstructionSet {
     fn has_exit(self, start: u64, code: &[u8]) -> bool {
         let is_outside = |target: u64| target.wrapping_sub(start) >= code.len() as u64;
         let leaves = |one: &Instruction| {
-            matches!(one.flow, Flow::Return | Flow::Indirect) || one.target().is_some_and(is_outside)
+            matches!((one.flow, one.referent), (Flow::Return | Flow::Indirect, _) | (Flow::Branch, None))
+                || one.target().is_some_and(is_outside)
         };
-        code.is_empty() || self.decode(start, code).is_none_or(|all| all.iter().any(leaves))
+        code.is_empty() || self.decode(start, code).is_none_or(|(all, _)| all.iter().any(leaves))
     }
 
-    /// The text of the instruction that `code` begins with.
-    pub fn text(self, address: u64, code: &[u8]) -> String {
+    /// `code` begins with the instruction's bytes.
+    pub fn text(self, instruction: &Instruction, code: &[u8]) -> String {
+        let (address, code) = (instruction.address, code.get(..instruction.length.into()).unwrap_or(code));
         match self {
+            _ if instruction.form == Form::Data => linked::data_text(code),
+            Self::Arm => arm::text(instruction, code),
+            Self::Riscv64 { .. } => riscv64::text(instruction, code),
             Self::X86_64 => x86::text(64, address, code),
             Self::X86 => x86::text(32, address, code),
             Self::Aarch64 { .. } => aarch64::text(address, code),
@@ -91,7 +113,7 @@ impl Function {
         code: &[u8],
         callee: impl Fn(u64) -> Callee<'a>,
     ) -> Option<Self> {
-        let mut instructions = set.decode(start, code)?;
+        let (mut instructions, cases) = set.decode(start, code)?;
         let targets: HashSet<_> = instructions.iter().filter_map(Instruction::target).collect();
         let mut has_exit = HashMap::new();
         for index in 0..instructions.len() {
@@ -108,7 +130,7 @@ impl Function {
                 instructions[index].flow = Flow::Stop;
             }
         }
-        let mut blocks = blocks::find(&instructions);
+        let mut blocks = blocks::find(&instructions, &cases);
         let loops = loops::find(&mut blocks);
         Some(Self { instructions, blocks, loops })
     }

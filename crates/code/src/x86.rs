@@ -66,6 +66,7 @@ fn describe(decoded: &iced_x86::Instruction, factory: &mut InstructionInfoFactor
         addressing: bit(decoded.memory_base()) | bit(decoded.memory_index()),
         is_indexed: decoded.memory_index() != Register::None,
         pops: adds_to_stack || matches!(decoded.mnemonic(), Mnemonic::Pop | Mnemonic::Leave),
+        ..Instruction::default()
     }
 }
 

@@ -29,7 +29,7 @@ const MAY_USE: &[(&str, &str)] = &[
     ("collector", "access capture demangle elf log patch runtimes shm symbols sys unwind wire"),
     ("agent", "collector elf log session symbols sys wire"),
     ("remote", "log wire"),
-    ("code", ""),
+    ("code", "unwind"),
     ("profile", "code demangle wire"),
     ("pprof", "wire"),
     ("report", "code pprof profile symbols wire"),

@@ -131,8 +131,7 @@ impl Lister<'_> {
         let mut holder = None;
         for index in shown {
             let (instruction, block) = (&function.instructions[index], function.block_of(index));
-            let mut text =
-                code.set.text(instruction.address, &bytes[(instruction.address - code.start) as usize..]);
+            let mut text = code.set.text(instruction, &bytes[(instruction.address - code.start) as usize..]);
             let target = instruction.target().and_then(|target| function.instruction_at(target));
             let referent = || profile.symbol_at(code.module, instruction.referent?);
             if let Some(referent) = target.map(|target| label(function.block_of(target))).or_else(referent) {
