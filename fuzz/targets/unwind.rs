@@ -32,6 +32,9 @@ fn seeds() -> impl Iterator<Item = Vec<u8>> {
         ("stacks/assembly.c", "gcc", "-s"),
         ("hotspots/split.c", "i686-linux-gnu-gcc", "-s -fno-asynchronous-unwind-tables"),
         ("hotspots/arm.c", "aarch64-linux-gnu-gcc", "-s"),
+        ("hotspots/split.c", "arm-linux-gnueabihf-gcc", "-s -mthumb"),
+        ("hotspots/split.c", "arm-linux-gnueabihf-gcc", "-s -marm -funwind-tables"),
+        ("hotspots/split.c", "riscv64-linux-gnu-gcc", "-s -fno-asynchronous-unwind-tables"),
         ("hotspots/split.c", "gcc", "-g1 -fno-asynchronous-unwind-tables"),
         ("hotspots/split.c", "gcc", "-s -fno-asynchronous-unwind-tables -fno-omit-frame-pointer"),
         ("hotspots/split.c", "musl-gcc", "-s -Wl,--no-eh-frame-hdr"),
@@ -59,7 +62,10 @@ libfuzzer_sys::fuzz_target!(init: sow(seeds), |bytes: &[u8]| {
     let mut registers = Registers::default();
     (0..32).zip(&words).for_each(|(register, word)| registers.set(register, Some(*word)));
     registers.set(arch.stack_pointer(), Some(words[0]));
-    for &pc in &words {
+    // The low halves serve 32-bit code, and every other address is a return address.
+    let mask = u64::MAX >> (64 - 8 * arch.word_bytes());
+    for pc in words.iter().map(|word| word & mask) {
+        code.0.rule(ElfAddr(pc | 1));
         code.0.function_bounds(ElfAddr(pc));
         code.0.likely_bounds(ElfAddr(pc));
         code.0.with_bare_table(ElfAddr(pc));
@@ -67,5 +73,7 @@ libfuzzer_sys::fuzz_target!(init: sow(seeds), |bytes: &[u8]| {
         registers.set(arch.program_counter(), Some(pc));
         let mut memory = StackCopy { start: words[0], bytes: stack };
         Walker::new(arch, 16).walk(&registers, &mut code, &mut memory, |_, _| {});
+        let leaf = Cursor { pc, sp: words[0], fp: None, sp_is_exact: true, interrupted: true };
+        Walker::new(arch, 16).past_lost_caller(&leaf, &mut code, &mut memory);
     }
 });

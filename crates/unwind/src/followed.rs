@@ -106,7 +106,7 @@ impl Followed {
     }
 
     /// The same as a [`Rule::Simple`], if it has a link register and needs no more.
-    pub(crate) fn rule(&self, arch: Arch) -> Option<Rule> {
+    pub fn rule(&self, arch: Arch) -> Option<Rule> {
         let (top, fp) = (self.return_slot, arch.frame_pointer());
         let slot = |place: Place, register: u16| match place.source() {
             Some(slot) => slot.above(top).filter(|slot| *slot < 0),
@@ -122,6 +122,10 @@ impl Followed {
                 fp,
             )?,
         })
+    }
+
+    pub fn is_sure(&self) -> bool {
+        self.is_sure
     }
 
     pub fn is_outermost(&self) -> bool {
@@ -176,7 +180,9 @@ impl<C: Code, M: Memory> Frame<'_, C, M> {
             if followed.is_outermost && end == End::NoUnwindInfo {
                 return Err(End::Entry);
             }
-            if *way == Way::ToReturn && !followed.is_sure {
+            // A stale link register would pass any check, so a guess at a leaf's entry must come last.
+            let has_link = self.arch.has_link_decoder() && self.at.interrupted;
+            if *way == Way::ToReturn && !followed.is_sure && !has_link {
                 unsure = Some(followed);
                 continue;
             }

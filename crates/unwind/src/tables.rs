@@ -47,6 +47,12 @@ impl<'a> Placed<'a> {
         offset.and_then(|offset| self.bytes.get(offset..)).unwrap_or_default()
     }
 
+    /// Empty if `address` is outside.
+    pub(crate) fn bytes_before(self, address: u64) -> &'a [u8] {
+        let offset = usize::try_from(address.wrapping_sub(self.address)).ok();
+        offset.and_then(|offset| self.bytes.get(..offset)).unwrap_or_default()
+    }
+
     /// Reads `.eh_frame_hdr` in the layout that every linker writes. Gives `.eh_frame`'s address,
     /// and the sorted pairs of function and entry, both relative to the header.
     pub fn search_table(self) -> Option<(u64, &'a [[u8; 8]])> {

@@ -37,6 +37,7 @@ impl Loader for Files {
 pub struct Emulated {
     arch: Arch,
     qemu: Child,
+    output: File,
     stub: BufReader<UnixStream>,
     memory: File,
     base: u64,
@@ -53,12 +54,13 @@ impl Emulated {
     pub fn start(arch: Arch, root: &str, command: &[&str]) -> Self {
         let directory = tempfile::tempdir().unwrap();
         let (socket, base) = (directory.path().join("gdb"), if arch == Arch::Arm { ARM_BASE } else { 0 });
+        let output = tempfile::tempfile().unwrap();
         let qemu = Command::new(format!("qemu-{arch:?}").to_lowercase())
             .args((base != 0).then(|| ["-B".to_owned(), base.to_string()]).into_iter().flatten())
             .args(["-L", root, "-g", socket.to_str().unwrap()])
             .args(command)
             .stdin(Stdio::null())
-            .stdout(Stdio::null())
+            .stdout(output.try_clone().unwrap())
             .spawn()
             .expect("qemu-user is needed: run `cargo xtask setup`");
         let connect =
@@ -71,12 +73,17 @@ impl Emulated {
             stub: BufReader::new((0..6000).find_map(connect).unwrap()),
             memory: File::open(format!("/proc/{}/mem", qemu.id())).unwrap(),
             qemu,
+            output,
             base,
             registers: Vec::new(),
             capture: Capture::new(walker, kernel, false),
             files: Files::default(),
             is_blocked: false,
         }
+    }
+
+    pub fn has_written(&self) -> bool {
+        self.output.metadata().unwrap().len() > 0
     }
 
     fn send(&mut self, packet: &str) -> Option<()> {
@@ -107,7 +114,7 @@ impl Emulated {
         Some(signal)
     }
 
-    /// Lets it run for a while, or until it raises a signal, which it then takes when it next runs.
+    /// Lets it run for a while. It takes its own signals.
     pub fn run(&mut self, time: Duration) -> Option<()> {
         self.send("c")?;
         std::thread::sleep(time);
@@ -153,11 +160,16 @@ impl Emulated {
         Some(Frame { module: module.id, address: address.0 })
     }
 
-    /// The length of the next instruction, and whether it is one of the usual returns.
-    fn next_instruction(&self) -> (u64, bool) {
+    fn word_at(&self, address: u64) -> u32 {
         let mut bytes = [0; 4];
-        self.memory.read_at(&mut bytes, self.base + self.register(self.arch.program_counter())).unwrap();
-        let (word, half) = (u32::from_le_bytes(bytes), u16::from_le_bytes([bytes[0], bytes[1]]));
+        self.memory.read_at(&mut bytes, self.base + address).unwrap();
+        u32::from_le_bytes(bytes)
+    }
+
+    /// Its length, and whether it is one of the usual returns.
+    fn instruction_at(&self, address: u64) -> (u64, bool) {
+        let word = self.word_at(address);
+        let half = word as u16;
         match self.arch {
             Arch::Arm if self.registers.last().unwrap() & 0x20 == 0 => {
                 (4, matches!(word << 4 >> 4, 0x12f_ff1e | 0x1a0_f00e | 0x49d_f004 | 0x8bd_8000..=0x8bd_ffff))
@@ -194,8 +206,15 @@ impl Stepper for Emulated {
     }
 
     fn step(&mut self) -> Option<Step> {
-        let (length, is_return) = self.next_instruction();
-        let after = self.register(self.arch.program_counter()) + length;
+        let mut at = self.register(self.arch.program_counter());
+        // QEMU takes a system call and the next instruction in one step.
+        at += match self.word_at(at) {
+            0xef00_0000 | 0xd400_0001 | 0x73 => 4,
+            word if word & 0xffff == 0xdf00 && self.arch == Arch::Arm => 2,
+            _ => 0,
+        };
+        let (length, is_return) = self.instruction_at(at);
+        let after = at + length;
         self.send("s")?;
         self.await_stop()?;
         let (pc, link) =
@@ -205,7 +224,7 @@ impl Stepper for Emulated {
         }
         Some(match () {
             _ if pc != after && link == after && !is_return => Step::Call(self.call_before(after)?),
-            _ if pc != after && is_return => Step::Return(self.call_before(pc)?),
+            _ if pc != after && pc != at && is_return => Step::Return(self.call_before(pc)?),
             _ => Step::Other,
         })
     }

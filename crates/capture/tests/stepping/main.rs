@@ -3,7 +3,9 @@
 
 mod emulated;
 mod shadow;
+mod tables;
 
+use std::process::Command;
 use std::time::Duration;
 
 use farprof_unwind::Arch;
@@ -29,6 +31,66 @@ fn step_through(program: &mut Emulated, stretches: usize, steps: usize, pause: D
     verdict
 }
 
+/// The prefix of its compiler's name, and of the directory with its C library.
+fn triple(arch: Arch) -> &'static str {
+    match arch {
+        Arch::Arm => "arm-linux-gnueabihf",
+        Arch::Riscv64 => "riscv64-linux-gnu",
+        _ => "aarch64-linux-gnu",
+    }
+}
+
+/// Builds `mixed.c`, stripped, and steps through each of its `modes`.
+fn check_fixture(arch: Arch, flags: &str, modes: &[&str]) {
+    let directory = tempfile::tempdir().unwrap();
+    let (program, source) =
+        (directory.path().join("mixed"), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/mixed.c"));
+    let mut compiler = Command::new(format!("{}-gcc", triple(arch)));
+    assert!(
+        compiler.args(["-s", source, "-o"]).arg(&program).args(flags.split(' ')).status().unwrap().success()
+    );
+    for mode in modes {
+        let mut program =
+            Emulated::start(arch, &format!("/usr/{}", triple(arch)), &[program.to_str().unwrap(), mode]);
+        // However slow the machine is, the loader is done and the loop has begun once the program says so.
+        while !program.has_written() {
+            program.run(Duration::from_millis(20)).unwrap();
+        }
+        let verdict = step_through(&mut program, 2, 1200, Duration::from_millis(5));
+        assert!(
+            verdict.stacks > 300 && verdict.whole * 100 >= verdict.stacks * 99,
+            "{flags} {mode}: {verdict:?}"
+        );
+        assert_eq!(verdict.wrong, 0, "{flags} {mode}");
+    }
+}
+
+const NO_TABLES: &str = "-O2 -fno-asynchronous-unwind-tables -fno-unwind-tables";
+
+#[test]
+fn thumb_code_without_tables_agrees_with_single_steps() {
+    check_fixture(Arch::Arm, "-O2 -mthumb -fstack-protector-strong", &["plain", "signals", "fiber"]);
+    check_fixture(Arch::Arm, "-O0 -mthumb", &["plain"]);
+}
+
+#[test]
+fn arm_code_agrees_with_single_steps() {
+    check_fixture(Arch::Arm, "-O2 -marm", &["plain"]);
+    check_fixture(Arch::Arm, "-O0 -marm", &["plain"]);
+    check_fixture(Arch::Arm, "-O2 -marm -funwind-tables", &["plain"]);
+}
+
+#[test]
+fn riscv_code_agrees_with_single_steps() {
+    check_fixture(Arch::Riscv64, NO_TABLES, &["plain", "fiber"]);
+    check_fixture(Arch::Riscv64, "-O2 -fasynchronous-unwind-tables -fno-omit-frame-pointer", &["plain"]);
+}
+
+#[test]
+fn aarch64_code_without_tables_or_frame_pointers_agrees_with_single_steps() {
+    check_fixture(Arch::Aarch64, &format!("{NO_TABLES} -fomit-frame-pointer"), &["plain"]);
+}
+
 #[test]
 #[ignore = "it measures FARPROF_STEPPED: arm, aarch64 or riscv64, a root, and a command"]
 fn any_program_agrees_with_single_steps() {
@@ -36,6 +98,7 @@ fn any_program_agrees_with_single_steps() {
     let words: Vec<_> = command.split(' ').collect();
     let arch = Arch::ALL.into_iter().find(|arch| format!("{arch:?}").eq_ignore_ascii_case(words[0])).unwrap();
     let mut program = Emulated::start(arch, words[1], &words[2..]);
+    program.is_blocked = std::env::var_os("FARPROF_STEPPED_AS_BLOCKED").is_some();
     let verdict = step_through(&mut program, 60, 400, Duration::from_millis(25));
     println!("{verdict:?}");
     assert!(verdict.wrong * 200 < verdict.stacks);

@@ -18,8 +18,12 @@ use farprof_sys::procfs;
 use farprof_unwind::{Arch, ElfTables, Registers, Rule, Walker, Way, X86Encoding};
 use farprof_wire::{Frame, Module, ModuleKind, ResultWriter, StackEnd};
 
+use self::shadow::{Step, Stepper, Verdict};
 use crate::stacks::I686;
 use crate::{fixture, host};
+
+#[path = "../../../capture/tests/stepping/shadow.rs"]
+mod shadow;
 
 /// Opens files by their paths, and the vDSO from the program's memory.
 struct Files<'a>(&'a File, &'a mut HashMap<Vec<u8>, Arc<LoadedModule>>);
@@ -49,12 +53,26 @@ struct Stepped {
     modules: HashMap<Vec<u8>, Arc<LoadedModule>>,
 }
 
-#[derive(Debug, Default)]
-struct Verdict {
-    stacks: usize,
-    whole: usize,
-    /// Those with a caller that was not there, or without one that was.
-    wrong: usize,
+/// A program, and its registers where it is stopped.
+struct Stopped<'a>(&'a mut Stepped, libc::user_regs_struct);
+
+impl Stepper for Stopped<'_> {
+    fn sample(&mut self) -> Unwound {
+        self.0.unwind(&self.1, &[])
+    }
+
+    fn step(&mut self) -> Option<Step> {
+        let (top, next) = (self.0.top_of_stack(&self.1), self.0.resume(None)?);
+        let (now, next_top) = (std::mem::replace(&mut self.1, next), self.0.top_of_stack(&next));
+        let is_call =
+            next.rsp < now.rsp && (2..16).contains(&next_top.wrapping_sub(now.rip)) && next.rip != next_top;
+        let step = match () {
+            _ if is_call => self.0.call_before(next_top).map(Step::Call),
+            _ if next.rsp > now.rsp && next.rip == top => self.0.call_before(top).map(Step::Return),
+            _ => None,
+        };
+        Some(step.unwrap_or(Step::Other))
+    }
 }
 
 impl Stepped {
@@ -134,42 +152,6 @@ impl Stepped {
             self.capture.tasks.space(self.pid as u32)?.find(ProcessAddr(return_address - 1))?;
         Some(Frame { module: module.id, address: address.0 })
     }
-
-    /// Steps with a shadow stack, and unwinds after one step in `stride`. The callers from before the first
-    /// step show themselves as they are returned to. Those that never are must be the same in all whole stacks.
-    fn check(&mut self, mut now: libc::user_regs_struct, steps: usize, stride: usize, verdict: &mut Verdict) {
-        let (mut shadow, mut returned_to, mut stacks) = (Vec::new(), Vec::new(), Vec::new());
-        let mut top = self.top_of_stack(&now);
-        for step in 0..steps {
-            if step % stride == 0 {
-                stacks.push((self.unwind(&now, &[]), shadow.clone(), returned_to.len()));
-            }
-            let Some(next) = self.resume(None) else { break };
-            let next_top = self.top_of_stack(&next);
-            if next.rsp < now.rsp && (2..16).contains(&next_top.wrapping_sub(now.rip)) && next.rip != next_top
-            {
-                shadow.extend(self.call_before(next_top));
-            } else if next.rsp > now.rsp && next.rip == top && shadow.pop().is_none() {
-                returned_to.extend(self.call_before(top));
-            }
-            (now, top) = (next, next_top);
-        }
-        let mut outer_parts = HashMap::<_, usize>::new();
-        for (stack, shadow, returns) in &stacks {
-            let known: Vec<_> = shadow.iter().rev().chain(&returned_to[*returns..]).collect();
-            let (callers, is_whole) = (&stack.frames[1..], stack.end == StackEnd::Complete);
-            if callers.iter().zip(&known).any(|(found, known)| found != *known)
-                || is_whole && callers.len() < known.len()
-            {
-                verdict.wrong += 1;
-            } else if is_whole {
-                *outer_parts.entry(&callers[known.len()..]).or_default() += 1;
-            }
-            verdict.whole += usize::from(is_whole);
-        }
-        verdict.stacks += stacks.len();
-        verdict.wrong += outer_parts.values().sum::<usize>() - outer_parts.values().max().unwrap_or(&0);
-    }
 }
 
 impl Drop for Stepped {
@@ -190,7 +172,7 @@ fn step_through(command: &mut Command, stretches: usize, pause: Duration) -> Ver
     for _ in 0..stretches {
         let Some(now) = program.resume(Some(pause)) else { break };
         program.read_maps();
-        program.check(now, 1500, 7, &mut verdict);
+        verdict.check(&mut Stopped(&mut program, now), 1500, 7);
     }
     verdict
 }

@@ -1,6 +1,7 @@
 //! Naming, on files from real compilers and linkers.
 
 mod agreement;
+mod boards;
 mod damage;
 mod finding;
 mod kernel;

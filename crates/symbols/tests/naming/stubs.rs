@@ -13,6 +13,9 @@ fn names_the_stubs_of_each_linker_and_architecture() {
         ("", "-fuse-ld=mold"),
         ("aarch64-linux-gnu-", ""),
         ("aarch64-linux-gnu-", "-no-pie -Wl,-z,force-bti,-z,pac-plt"),
+        ("arm-linux-gnueabihf-", "-mthumb"),
+        ("arm-linux-gnueabihf-", "-marm -Wl,--long-plt"),
+        ("riscv64-linux-gnu-", ""),
         ("", "-fno-plt"),
     ] {
         bench.sh(&format!("{tools}gcc -O2 -DSEED=1 {flags} app.c -o app"));

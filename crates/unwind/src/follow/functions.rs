@@ -139,6 +139,8 @@ fn linked_pieces(arch: Arch, code: Placed, entries: &HashSet<u64>) -> Vec<Piece>
             let at = pc & !1;
             let Item::Code(instruction, cases) = item else { return is_open = false };
             if instruction.is_padding {
+                // Compilers for Arm align functions, but not loops.
+                is_open &= !(may_have_ended && arch == Arch::Arm);
                 return may_have_ended = true;
             }
             // A prologue after a call shows that the call does not return.

@@ -151,8 +151,12 @@ impl<'a> Position<'a> {
                 at(start).take_while(|(_, found)| found.flow == Flow::Next).any(|(pc, _)| pc == save)
             };
             let reach = if self.arch == Arch::Arm { PROLOGUE_BYTES } else { 4 * PROLOGUE_BYTES };
-            let earlier =
-                before(save, reach).filter(|pc| is(*pc, &|found| found.moves(sp) < 0) && leads_to_save(*pc));
+            let is_data = |pc: u64| {
+                self.arch == Arch::Arm && pc & 2 == 0 && mode::count_distances(code.bytes_from(pc & !1)) > 0
+            };
+            let earlier = before(save, reach)
+                .take_while(|pc| !is_data(*pc))
+                .filter(|pc| is(*pc, &|found| found.moves(sp) < 0) && leads_to_save(*pc));
             self.after_entry(earlier.last().unwrap_or(save), self.is_in_call())
         })
     }
@@ -186,6 +190,14 @@ pub(crate) fn is_root(binary: &dyn Binary, address: u64) -> bool {
 /// The rule at an `address` for which the tables give `listed`. Compilers for 32-bit Arm and RISC-V often describe no
 /// epilogue, so the way to a near return goes first.
 pub(crate) fn rule(binary: &dyn Binary, address: u64, listed: Rule) -> Rule {
+    // A function that starts with a call has lost its link register, and so has no caller. RISC-V's fibers start so.
+    let starts_with_call = || {
+        let (call, bounds) = Position::of(binary, address).zip(binary.tables().function_bounds(address))?;
+        Some(call.is_in_call() && call.current & !1 == bounds.start)
+    };
+    if listed == Rule::General && starts_with_call() == Some(true) {
+        return Rule::Root;
+    }
     if listed == Rule::Root || listed != Rule::Missing && address & 1 == 1 {
         return listed;
     }

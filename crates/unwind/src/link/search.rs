@@ -10,6 +10,8 @@ const MAX_INSTRUCTIONS: usize = 20_000;
 /// What it costs a path to pass a call, and to go where it may have left its function.
 const CALL_COST: u8 = 1;
 const DOUBT_COST: u8 = 8;
+/// The condition with which Arm code checks the index of a switch.
+const ABOVE: u8 = 8;
 /// How far back an instruction can be that reads a literal.
 const LITERAL_REACH: u64 = 4096;
 
@@ -110,10 +112,10 @@ impl<'a> Search<'a> {
         let (mut address, code) = (start & !1, self.binary.bytes_from(start & !1).unwrap_or_default());
         let rest = code.strip_prefix(&[0, 0xbf]).or(code.strip_prefix(&[0xc0, 0x46])).unwrap_or(code);
         address += (code.len() - rest.len()) as u64;
-        let before = around(self.binary, address, LITERAL_REACH);
-        let before = before.bytes.get(..(address - before.address) as usize).unwrap_or_default();
+        let before = || around(self.binary, address, LITERAL_REACH).bytes_before(address);
         rest.starts_with(&[0xaf, 0xf3, 0, 0x80])
-            || address & 3 == 0 && mode::is_literal(before, address, start & 1 == 1)
+            || address & 3 == 0
+                && (mode::count_distances(rest) == 2 || mode::is_literal(before(), address, start & 1 == 1))
     }
 
     /// The next run that reaches `goal`, with the flow and the state there.
@@ -157,23 +159,29 @@ impl<'a> Search<'a> {
                     is_after_exit: true,
                     ..next
                 };
+                // If a switch has no default case, the check of its index may lead anywhere.
+                let guards_switch = HAS_ARM
+                    && condition == ABOVE
+                    && decoder.clone().take(4).any(|(_, found)| matches!(found.flow, Flow::Switch(_)));
+                let taken =
+                    Run { cost: run.cost.saturating_add(if guards_switch { DOUBT_COST } else { 0 }), ..next };
                 // Forwards is the short way out.
                 let is_backwards = matches!(flow, Flow::Jump(target) if target < pc);
                 if let (Flow::Jump(start), true) = (flow, is_backwards) {
-                    self.add(Run { start, ..next });
+                    self.add(Run { start, ..taken });
                 }
                 if instruction.is_conditional() {
                     self.add(Run { start: decoder.pc, condition: condition ^ 1, ..next });
                 }
                 match flow {
-                    Flow::Jump(start) if !is_backwards => self.add(Run { start, ..next }),
+                    Flow::Jump(start) if !is_backwards => self.add(Run { start, ..taken }),
                     Flow::Call(_) if !instruction.is_conditional() => {
                         self.add(Run { has_lost_link: true, ..after(CALL_COST) })
                     }
                     Flow::Switch(table) => {
-                        let code = self.binary.bytes_from(decoder.pc & !1).unwrap_or_default();
+                        let code = around(self.binary, decoder.pc, 64);
                         let wanted = if goal == Goal::Return { 8 } else { usize::MAX };
-                        for (start, _) in table.cases(code, decoder.pc).take(wanted) {
+                        for (start, _) in table.cases(code, decoder.pc, 2).take(wanted) {
                             self.add(Run { start, ..next });
                         }
                     }

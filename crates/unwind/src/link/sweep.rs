@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::decode::{Decoder, Effect, Flow, Instruction, mode};
+use super::decode::{Decoder, Effect, Flow, Instruction, MAX_CASES, Table, mode};
 use crate::{Arch, Placed};
 
 pub enum Item {
@@ -19,7 +19,7 @@ pub fn sweep(arch: Arch, code: Placed, is_entry: impl Fn(u64) -> bool, mut visit
     let (mut address, end) = (code.address, code.address.saturating_add(code.bytes.len() as u64));
     // What is known to lie ahead: where each piece of data ends, and the mode at each target of a jump.
     let (mut data, mut targets) = (BTreeMap::<u64, u64>::new(), BTreeMap::<u64, u64>::new());
-    let unit = if arch == Arch::Aarch64 { 4 } else { 2 };
+    let (unit, mut data_end) = (if arch == Arch::Aarch64 { 4 } else { 2 }, u64::MAX);
     while address < end {
         if let Some(first) = data.first_entry().filter(|first| *first.key() <= address) {
             let until = first.remove().min(end);
@@ -28,6 +28,7 @@ pub fn sweep(arch: Arch, code: Placed, is_entry: impl Fn(u64) -> bool, mut visit
                 let length = (4 - address % 4).min(until - address);
                 visit(address, Item::Data(length as u8));
                 address += length;
+                data_end = address;
             }
             continue;
         }
@@ -36,10 +37,20 @@ pub fn sweep(arch: Arch, code: Placed, is_entry: impl Fn(u64) -> bool, mut visit
         }
         let start = match targets.get(&address) {
             Some(target) => *target,
+            // GCC leaves literals that nothing reads.
+            None if arch == Arch::Arm
+                && address.is_multiple_of(4)
+                && !is_entry(address)
+                && mode::count_distances(code.bytes_from(address)) > usize::from(data_end != address) =>
+            {
+                data.insert(address, address.saturating_add(4));
+                continue;
+            }
             None if arch == Arch::Arm => mode::of(code, address),
             None => address,
         };
         let (mut decoder, first) = (Decoder::new(arch, code.bytes_from(address), start), address);
+        let mut is_between = !targets.contains_key(&address) && !is_entry(address);
         while let Some((pc, instruction)) = decoder.next().filter(|_| first.is_multiple_of(unit)) {
             let next = decoder.pc & !1;
             // After padding or data of an odd length, the next function is not where the lengths add up to.
@@ -54,10 +65,10 @@ pub fn sweep(arch: Arch, code: Placed, is_entry: impl Fn(u64) -> bool, mut visit
             match (instruction.flow, instruction.effect) {
                 (Flow::Jump(target), _) if target > pc => _ = targets.insert(target & !1, target),
                 (Flow::Switch(table), _) => {
-                    for (case, until) in table.cases(code.bytes_from(next), decoder.pc) {
+                    for (case, until) in table.cases(code, decoder.pc, MAX_CASES) {
                         cases.push(case);
                         targets.insert(case & !1, case);
-                        if table != super::decode::Table::Branches {
+                        if table != Table::Branches {
                             let skipped = if instruction.is_conditional() { 4 } else { 0 };
                             data.insert(next.saturating_add(skipped), until.saturating_add(until & 1));
                         }
@@ -72,8 +83,11 @@ pub fn sweep(arch: Arch, code: Placed, is_entry: impl Fn(u64) -> bool, mut visit
             }
             visit(pc, Item::Code(instruction, cases));
             address = next;
-            let may_stop =
-                !instruction.goes_on() || matches!(instruction.flow, Flow::Call(_)) && is_entry(next);
+            // Padding between functions may be followed by anything.
+            is_between &= instruction.is_padding;
+            let may_stop = is_between
+                || !instruction.goes_on()
+                || matches!(instruction.flow, Flow::Call(_)) && is_entry(next);
             if may_stop || data.first_key_value().is_some_and(|first| *first.0 <= next) {
                 targets.extend(
                     instruction
@@ -92,15 +106,17 @@ pub fn sweep(arch: Arch, code: Placed, is_entry: impl Fn(u64) -> bool, mut visit
     }
 }
 
-/// What each call in `code` may lead to, without its Thumb bit. It tries every place in each mode, and what is no
+/// What each call in `code` may lead to, without its Thumb bit. It tries every place, and what is no
 /// instruction hardly ever leads to a function's start.
 pub fn direct_targets(arch: Arch, code: Placed, with_jumps: bool) -> impl Iterator<Item = u64> {
     let halves = code.bytes.as_chunks::<2>().0.iter().zip((code.address..u64::MAX).step_by(2));
     let starts = halves.filter_map(move |([low, high], at)| match arch {
-        Arch::Arm if high & 0xf8 == 0xf0 => Some(at | 1),
-        Arch::Arm if at & 3 == 2 && matches!(high, 0xea | 0xeb | 0xfa | 0xfb) => Some(at - 2),
+        Arch::Arm if high & 0xf8 == 0xf0 => Some(at | 1).filter(|pc| mode::starts_thumb(code, *pc)),
+        Arch::Arm if at & 3 == 2 && matches!(high, 0xea | 0xeb | 0xfa | 0xfb) => {
+            Some(at.wrapping_sub(2)).filter(|pc| mode::of(code, *pc) == *pc)
+        }
         Arch::Riscv64 if matches!(low & 0x7f, 0x17 | 0x6f) => Some(at),
-        Arch::Aarch64 if at & 3 == 2 && high & 0x7c == 0x14 => Some(at - 2),
+        Arch::Aarch64 if at & 3 == 2 && high & 0x7c == 0x14 => Some(at.wrapping_sub(2)),
         _ => None,
     });
     starts.filter_map(move |pc| {

@@ -15,6 +15,8 @@ pub fn decode(word: u32, pc: u64) -> Instruction {
         0xf4 if !loads => return vectors(word),
         0xf0.. => return PLAIN,
         _ if word == 0 || word & 0x0ff0_00f0 == 0x07f0_00f0 => return goes(Flow::Trap),
+        // The linker's veneers for far jumps are stubs too.
+        _ if matches!(word, 0xe08c_f00f | 0xe08f_f00c | 0xe51f_f004) => goes(Flow::Return(LR)),
         _ => match field(word, 25, 3) {
             0 if word & 0x90 == 0x90 => extra(word, ahead),
             0 | 1 => arithmetic(word, ahead),

@@ -18,7 +18,7 @@ pub const ALWAYS: u8 = 14;
 /// The condition of a branch that makes its own test.
 const OWN_TEST: u8 = 16;
 /// No table of a switch is taken to be longer.
-const MAX_CASES: usize = 1024;
+pub(crate) const MAX_CASES: usize = 1024;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Flow {
@@ -89,7 +89,7 @@ pub(crate) enum Effect {
 pub struct Instruction {
     pub length: u8,
     pub flow: Flow,
-    pub(crate) condition: u8,
+    pub condition: u8,
     pub(crate) effect: Effect,
     /// The registers that get a value which is not tracked.
     pub(crate) clobbers: u32,
@@ -163,11 +163,6 @@ impl Instruction {
     /// Whether the next instruction can run after it.
     pub fn goes_on(&self) -> bool {
         self.is_conditional() || matches!(self.flow, Flow::Next | Flow::Call(_))
-    }
-
-    /// The address of the constant that it reads from among the instructions.
-    pub fn literal(&self) -> Option<u64> {
-        if let Effect::Literal { address, .. } = self.effect { Some(address) } else { None }
     }
 
     /// Whether it loads (or else stores) `register` as a whole word.
@@ -268,19 +263,29 @@ impl Iterator for Decoder<'_> {
 }
 
 impl Table {
-    /// Each case, with the address at which its entry ends. `code` and `after` are what follows the jump.
-    pub(crate) fn cases(self, code: &[u8], after: u64) -> impl Iterator<Item = (u64, u64)> {
+    /// Each case, with the address at which its entry ends. The jump ends at `after`. `limit` bounds a table whose
+    /// length is not stated, and whose entries could be anything.
+    pub(crate) fn cases(
+        self,
+        code: Placed<'_>,
+        after: u64,
+        limit: usize,
+    ) -> impl Iterator<Item = (u64, u64)> {
         let (thumb, after) = (after & 1, after & !1);
+        let count = match self {
+            Self::Halfwords(_) => thumb::case_count(code.bytes_before(after)).unwrap_or(limit),
+            _ => MAX_CASES,
+        };
         let (size, start) = match self {
             Self::Halfwords(size) => (size.into(), after),
             // A branch to the default case comes first.
             Self::Addresses | Self::Branches => (4, after.wrapping_add(4)),
             Self::Offsets => (4, after.wrapping_add(2) & !3),
         };
-        let entries = code.get(start.wrapping_sub(after) as usize..).unwrap_or_default().chunks_exact(size);
-        // Nothing states a table's length, but it ends before any of its cases that follow it.
+        let entries = code.bytes_from(start).chunks_exact(size);
+        // A table also ends before any of its cases that follow it.
         let (mut end, mut lowest) = (start, u64::MAX);
-        entries.take(MAX_CASES).map_while(move |entry| {
+        entries.take(count).map_while(move |entry| {
             let value = entry.iter().rfold(0, |value, byte| value << 8 | u32::from(*byte));
             end = end.wrapping_add(size as u64);
             let case = match self {

@@ -38,6 +38,8 @@ fn may_end_function(word: u32) -> bool {
     let is_thumb_return = |half: u32| half == 0x4770 || half >> 8 == 0xbd;
     is_thumb_return(word >> 16) && word >> 16 != 0xbd
         || is_thumb_return(word & 0xffff) && !matches!(word >> 28, 14)
+        // The `nop` that aligns what follows.
+        || word >> 16 == 0xbf00
         || word & 0xffff_fff0 == 0xe12f_ff10
         || word & 0xffff_8000 == 0xe8bd_8000
         || word & 0xffff_f000 == 0xe5bc_f000
@@ -63,11 +65,23 @@ pub fn of(code: Placed, address: u64) -> u64 {
 /// Whether a Thumb instruction starts at `pc`, and not in the halfword before. A halfword that cannot start a wide
 /// one ends an instruction, so the answer is in how many that can lie between.
 pub fn starts_thumb(code: Placed, pc: u64) -> bool {
-    let before = code.bytes.get(..(pc & !1).wrapping_sub(code.address) as usize).unwrap_or_default();
+    let before = code.bytes_before(pc & !1);
     let halves = before.as_rchunks().1.iter().rev().map(|half| u16::from_le_bytes(*half));
     // The top of a negative literal is no instruction.
-    let mut wide = halves.take_while(|half| thumb::is_wide(*half)).peekable();
+    let mut wide = halves.take_while(|half| thumb::is_wide(*half)).take(REACH_WORDS).peekable();
     wide.peek().is_some_and(|last| *last >= 0xfff0) || wide.count() % 2 == 0
+}
+
+/// How many words at the start of `code` look like the small distances that most literals are. As instructions they
+/// are rare.
+pub fn count_distances(code: &[u8]) -> usize {
+    let words = code.as_chunks().0.iter().take(2).map(|word| i32::from_le_bytes(*word));
+    words
+        .take_while(|word| {
+            word.unsigned_abs() < 1 << 23 && !matches!(*word as u16, 0xb400..=0xb5ff | 0xf000..=0xf7ff)
+                || word >> 20 == 0 && *word & 1 == 0
+        })
+        .count()
 }
 
 /// Whether one of the instructions of `code` reads a literal at the aligned `address`, which is where `code` ends.
@@ -83,6 +97,8 @@ pub fn is_literal(code: &[u8], address: u64, is_thumb: bool) -> bool {
     code.as_rchunks().1.iter().rev().any(|half| {
         let first = u64::from(u16::from_le_bytes(*half));
         let offset = match (first, core::mem::replace(&mut second, first)) {
+            // The low half of an earlier literal.
+            (_, ..0x40) if pc & 2 != 0 && first < 0x5000 => None,
             (0x4800..=0x4fff, _) => Some(4 * (first & 0xff)),
             (0xf8df, second) => Some(second & 0xfff),
             (0xed9f | 0xeddf, second) => Some(4 * (second & 0xff)),

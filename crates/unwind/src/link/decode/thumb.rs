@@ -16,6 +16,20 @@ pub fn if_then(code: &[u8]) -> u8 {
     }
 }
 
+/// How many cases the `tbb` or `tbh` has with which `code` ends, by the last comparison of its index.
+pub fn case_count(code: &[u8]) -> Option<usize> {
+    let mut halves = code.as_rchunks().1.iter().rev().map(|half| u16::from_le_bytes(*half));
+    let (index, mut second) = (halves.next()? & 15, 0);
+    halves.take(16).find_map(|first| {
+        let second = core::mem::replace(&mut second, first);
+        match first {
+            0x2800..=0x2fff if first >> 8 & 7 == index => Some(usize::from(first & 0xff) + 1),
+            _ if first == 0xf1b0 | index && second >> 8 == 0x0f => Some(usize::from(second & 0xff) + 1),
+            _ => None,
+        }
+    })
+}
+
 pub fn decode(code: &[u8], pc: u64) -> Option<Instruction> {
     let half = |index: usize| code.as_chunks().0.get(index).map(|half| u16::from_le_bytes(*half));
     let (first, ahead) = (half(0)?, pc.wrapping_add(4));
