@@ -27,6 +27,7 @@ type About = {
   hosts: number;
   hasWaits: boolean;
   hasSpans: boolean;
+  hasTopDown: boolean;
   hasCode: boolean;
   /** The keys that only waits have. */
   waitKeys: string[];
@@ -110,6 +111,20 @@ type GpuWork = {
   length: number;
 };
 
+type TreeNode = {
+  node: string;
+  level: number;
+  parent: string | null;
+  value: number | null;
+  text: string;
+  unit: string;
+  "is-share": boolean;
+  description: string | null;
+  advice: string | null;
+  unavailable: string | null;
+};
+type Tree = { processor: string; finding: string | null; nodes: TreeNode[] };
+
 type Answers = {
   session: Session;
   about: About;
@@ -136,6 +151,7 @@ type Answers = {
     command: string;
   };
   launches: { work: GpuWork[]; omitted: number; command: string };
+  uarch: { tree: Tree; node: number; path: number[]; otherKinds: number; sheet: Sheet; command: string };
   overview: { strip: Strip; selected: Span };
   lanes: { lanes: Lane[]; strip: Strip | null; count: number; sheet: Sheet; command: string };
   changes: { sheet: Sheet; obstacles: string[]; notes: string[]; command: string };

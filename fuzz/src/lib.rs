@@ -39,10 +39,10 @@ pub fn fixture(file: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../crates/farprof/tests/fixtures").join(file)
 }
 
-/// The stored file of each analysis that has this extension.
-pub fn stored(extension: &str) -> [Vec<u8>; Analysis::ALL.len()] {
+/// The stored file with this extension of each analysis that format 1 had.
+pub fn stored(extension: &str) -> [Vec<u8>; 5] {
     let path = |analysis: Analysis| fixture(&format!("format-1/{}.{extension}", analysis.name()));
-    Analysis::ALL.map(|analysis| fs::read(path(analysis)).unwrap())
+    std::array::from_fn(|index| fs::read(path(Analysis::ALL[index])).unwrap())
 }
 
 /// A fixture, compiled with as little padding as linkers allow.

@@ -28,6 +28,7 @@ pub fn sources(setup: &mut Setup) -> Result<List> {
         Analysis::MemoryAccess => memory_access(setup)?,
         Analysis::HwEvents => vec![Box::new(events::HwEvents::start(setup)?)],
         Analysis::PerformanceSnapshot => vec![Box::new(counters::Counting::start(setup)?)],
+        Analysis::UarchExploration => uarch_exploration(setup)?,
         #[cfg(full_port)]
         Analysis::Io => vec![io(setup)?],
         Analysis::SystemOverview => system::sources(setup)?,
@@ -122,7 +123,9 @@ fn memory_consumption(setup: &mut Setup) -> Result<List> {
 fn memory_access(setup: &mut Setup) -> Result<List> {
     setup.perf.capabilities().context("memory-access takes its registers from perf events")?;
     let cpu = cpu::CpuSamples::start(setup)?;
-    Ok(vec![boxed(access::DataAccesses::start(cpu.timer(), setup)?), boxed(cpu)])
+    let mut list = vec![boxed(access::DataAccesses::start(cpu.timer(), setup)?), boxed(cpu)];
+    list.extend(bandwidth::Bandwidth::start(setup).map(boxed));
+    Ok(list)
 }
 
 #[cfg(full_port)]
@@ -135,6 +138,12 @@ fn io(setup: &mut Setup) -> Result<Box<dyn Source>> {
         Ok(programs) => boxed(io::CountedIo::start(programs, setup)?),
         Err(cause) => boxed(io::TracedIo::start(&cause.to_string(), setup)?),
     })
+}
+
+fn uarch_exploration(setup: &mut Setup) -> Result<List> {
+    let mut list = vec![boxed(events::TopDown::start(setup)?)];
+    list.extend(bandwidth::Bandwidth::start(setup).map(boxed));
+    Ok(list)
 }
 
 #[cfg(full_port)]

@@ -8,6 +8,7 @@
 //! | `sink` | Takes rows, notes and losses, under one policy for overload |
 //! | `perf` | The one stream of perf records |
 //! | `processes` | Tasks, mappings and files |
+//! | `processor` | Asks the host what to count on this processor |
 //! | `budget` | The limits on overhead and on pinned memory |
 //! | `arch` | What differs between architectures |
 //! | `cpu_time`, `waits`, `memory`, `preloaded`, `transfer` | What several sources share |
@@ -30,6 +31,7 @@ mod output;
 mod perf;
 mod preloaded;
 mod processes;
+mod processor;
 mod run;
 mod sink;
 mod source;
@@ -56,6 +58,7 @@ pub use self::machine::describe as describe_machine;
 use self::output::Output;
 use self::perf::Perf;
 pub use self::perf::PerfCapabilities;
+pub use self::processor::require_pmu;
 use self::run::{Ending, Run};
 use self::sink::Sink;
 use self::source::{Setup, Sources};
@@ -85,7 +88,7 @@ pub fn serve(control: File, replies: File, end_program: fn(u32)) -> Result<()> {
             files.unwrap_or(u64::MAX)
         );
     }
-    let outcome = collect(&plan, &subject, user, control, &output, end_program);
+    let outcome = collect(*plan, &subject, user, control, &output, end_program);
     farprof_log::flush();
     match outcome {
         Ok(()) => output.send(FromCollector::Done),
@@ -117,13 +120,16 @@ fn wait_for_exits(mut pids: Vec<u32>) {
 }
 
 fn collect(
-    plan: &Plan,
+    mut plan: Plan,
     subject: &Subject,
     user: LoginUser,
     control: File,
     output: &Output,
     end_program: fn(u32),
 ) -> Result<()> {
+    let capabilities = PerfCapabilities::probe();
+    plan.encodings = processor::encodings(&plan, capabilities.clone(), &control, output)?;
+    let plan = &plan;
     let mut members = Members::find(subject, output)?;
     if plan.children {
         members.add_children(output);
@@ -138,7 +144,7 @@ fn collect(
             .context("cannot start the agent's symbolizer")?;
     let mut sink = Sink::new(plan, RunClock::stopped(), symbolizer, output.clone());
     let paused = run::is_set_up_paused(plan, subject);
-    let mut perf = Perf::new(PerfCapabilities::probe(), plan.cpus.clone(), paused);
+    let mut perf = Perf::new(capabilities, plan.cpus.clone(), paused);
     let list =
         analyses::sources(&mut Setup { plan, paused, subject, user, sink: &mut sink, perf: &mut perf })?;
 

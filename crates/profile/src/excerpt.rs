@@ -139,6 +139,7 @@ impl<'a> Excerpt<'a> {
         records.extend(source.started_unix_ns.map(|unix_ns| Record::Started { unix_ns }));
         records.extend(source.job_ranks.map(Record::Ranks));
         records.extend(source.vector_bits.map(Record::VectorBits));
+        records.extend(source.tree.as_ref().map(|tree| Record::TopDown(Box::new((**tree).clone()))));
         records.extend(source.method.clone().map(Record::Method));
         records.extend(source.notes.iter().cloned().map(Record::Note));
         records
@@ -172,6 +173,11 @@ impl<'a> Excerpt<'a> {
         for (&kind, &count) in &source.losses {
             self.writer.record(Record::Loss { time: own(window.begin), kind, count });
         }
+        for reading in &source.readings {
+            // Its times still scale the samples that are kept.
+            let counts = if query.is_filtered() { Vec::new() } else { reading.counts.clone() };
+            self.writer.record(Record::Counted(uarch::Reading { counts, ..reading.clone() }));
+        }
         // A filter on threads or stacks cannot narrow a process's level.
         if query.function.is_none() && query.filters.iter().all(Filter::is_of_processes) {
             let mut gauges = Vec::new();
@@ -198,7 +204,8 @@ impl Profile {
         query: &Query,
         out: &mut dyn Write,
     ) -> Result<(), E> {
-        let (selection, window) = (self.select(query)?, self.window(query)?);
+        let (mut selection, window) = (self.select(query)?, self.window(query)?);
+        selection.metrics.push(uarch::sampled_events());
         if self.sources.len() > u16::MAX.into() {
             return Err(
                 Error::Query("a result holds at most 65,535 recordings\nName fewer results.".into()).into()

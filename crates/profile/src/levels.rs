@@ -176,7 +176,7 @@ impl Source {
 }
 
 /// Which peaks a time filter keeps. A peak counts, whole, wherever its process was at that level.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct PeaksInWindow<'a> {
     /// By source, metric and process. Those that no gauge speaks for go by the time of their samples.
     verdicts: FxHashMap<(usize, &'a str, ProcessId), bool>,

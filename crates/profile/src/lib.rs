@@ -8,6 +8,7 @@
 //! Times are nanoseconds since the earliest source started.
 
 mod access;
+mod by_stack;
 mod callers;
 mod code;
 mod concurrency;
@@ -44,6 +45,7 @@ mod table;
 mod tally;
 mod timeline;
 mod tree;
+mod uarch;
 mod waits;
 mod walk;
 mod weight;
@@ -81,6 +83,7 @@ pub use summary::*;
 pub use table::*;
 pub use timeline::*;
 pub use tree::*;
+pub use uarch::{Breakdown, Pipeline};
 pub use waits::*;
 pub use walk::*;
 pub use weight::{Trust, Weight};

@@ -42,6 +42,7 @@ impl Profile {
         for source in &mut profile.sources {
             source.levels = Level::all_of(std::mem::take(&mut source.gauges), &source.covered);
         }
+        profile.gather_trees()?;
         profile.set_slow_limits()?;
         Ok(profile)
     }
@@ -126,6 +127,8 @@ impl Profile {
                     self.modules[module].lined_code.insert(address);
                 }
             }
+            Record::TopDown(tree) => source.tree = Some(tree.into()),
+            Record::Counted(reading) => source.readings.push(reading),
             Record::Gauge(gauge) => source.gauges.push(gauge),
             Record::Loss { kind, count, .. } => {
                 let lost = source.losses.entry(kind).or_default();

@@ -60,6 +60,8 @@ impl Source {
         }
         self.counters.extend(later.counters);
         self.gauges.extend(later.gauges);
+        self.readings.extend(later.readings);
+        self.tree = later.tree.or(self.tree.take());
         self.covered.extend(later.covered);
         self.machine = later.machine.or(self.machine.take());
         self.vector_bits = later.vector_bits.or(self.vector_bits);

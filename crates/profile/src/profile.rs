@@ -7,6 +7,7 @@ use farprof_wire::*;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
+use crate::by_stack::StackSumsCache;
 use crate::levels::Level;
 use crate::names::Names;
 use crate::segment::Segment;
@@ -39,7 +40,10 @@ pub struct Profile {
     pub(crate) slow_limits: BTreeMap<String, u64>,
     pub(crate) segments: Vec<Segment>,
     pub(crate) names: Names,
+    pub(crate) uarch: crate::uarch::Uarch,
     pub(crate) shapes: ShapeCache,
+    /// Only when it is [`Self::interactive`].
+    pub(crate) stack_sums: Option<StackSumsCache>,
     pub(crate) code: std::sync::OnceLock<crate::code::AllCode>,
     /// How many more bytes of unpacked stacks, and of unpacked columns, may be kept.
     pub(crate) stack_budget: AtomicUsize,
@@ -76,6 +80,11 @@ pub struct Source {
     pub notes: Vec<Note>,
     pub counters: Vec<Counter>,
     pub losses: BTreeMap<LossKind, u64>,
+    #[serde(skip)]
+    pub(crate) tree: Option<std::sync::Arc<uarch::Tree>>,
+    /// In order, and in the source's own time.
+    #[serde(skip)]
+    pub(crate) readings: Vec<uarch::Reading>,
     /// Held until they are made into `levels`.
     #[serde(skip)]
     pub(crate) gauges: Vec<Gauge>,
@@ -165,9 +174,10 @@ impl Profile {
         self.metrics.iter().find(|metric| metric.name == name)
     }
 
-    /// Keeps up to 1 GB of unpacked columns, for a caller that will ask many queries.
+    /// Keeps up to 1 GB of unpacked columns, and the latest sums, for a caller that will ask many queries.
     pub fn interactive(mut self) -> Self {
         self.column_budget = AtomicUsize::new(1 << 30);
+        self.stack_sums = Some(StackSumsCache::default());
         self
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use farprof_wire::metrics::{CPU_TIME, SAMPLES};
 use farprof_wire::threading::BUSY_CPUS;
+use farprof_wire::uarch::SLOTS;
 use farprof_wire::{Aggregation, Column, Field, FormatError, Metric, Series};
 use rustc_hash::FxHashSet;
 
@@ -12,6 +13,7 @@ use crate::levels::PeaksInWindow;
 use crate::names::{Location, Text};
 use crate::segment::{Block, OpenBlock, Segment};
 use crate::shape::{Detail, Shape};
+use crate::uarch::NodeShares;
 use crate::{Error, Filter, Key, Place, Profile, Query, Result, Window, parallel, pattern};
 
 pub(crate) struct Selection<'a> {
@@ -23,6 +25,15 @@ pub(crate) struct Selection<'a> {
     sample_filters: Vec<&'a Filter>,
     /// Whether each node of a shape passes the filters on frames.
     stack_filter: Option<(Arc<Shape>, Vec<bool>)>,
+}
+
+/// All that decides which samples are selected and what they weigh, but for the filters on frames.
+#[derive(PartialEq)]
+pub(crate) struct SampleChoice {
+    metrics: Vec<Metric>,
+    window: Window,
+    slower_than: Option<u64>,
+    filters: Vec<Filter>,
 }
 
 /// Whether each key has an `=` filter that `matches`, and no `!=` filter does.
@@ -47,6 +58,10 @@ impl Profile {
         let mut metrics = Vec::new();
         for name in &query.metrics {
             let known = self.metrics.iter().find(|metric| metric.name.eq_ignore_ascii_case(name));
+            // The vendors write a node as `Memory_Bound`.
+            let known = known.or_else(|| {
+                self.metric(&name.to_lowercase().replace('_', "-")).filter(|node| self.is_node(&node.name))
+            });
             let names = self.metrics.iter().map(|metric| metric.name.as_str());
             let metric = known.ok_or_else(|| Error::unknown("metric", name, names))?;
             if !metrics.contains(metric) {
@@ -71,10 +86,11 @@ impl Profile {
         }
     }
 
-    /// All of them. CPU time leads where the query uses a key that waits lack.
+    /// All but the nodes below the first level of a top-down tree. CPU time leads where the query uses a key that waits lack.
     fn default_metrics(&self, query: &Query) -> Vec<Metric> {
         let mut keys = query.filters.iter().map(|filter| &filter.key).chain(&query.group_by);
         let mut metrics = self.metrics.clone();
+        metrics.retain(|metric| self.uarch.levels.get(&metric.name).is_none_or(|level| *level == 1));
         if keys.any(|key| key.name().eq_ignore_ascii_case(BUSY_CPUS)) {
             metrics.sort_by_key(|metric| metric.name != CPU_TIME);
         }
@@ -187,6 +203,15 @@ impl Profile {
     }
 
     pub(crate) fn select<'a>(&'a self, query: &'a Query) -> Result<Selection<'a>> {
+        let selection = self.select_stored(query)?;
+        if selection.metrics.iter().any(|metric| self.is_node(&metric.name)) {
+            self.counts_by_function()?;
+        }
+        Ok(selection)
+    }
+
+    /// The same, for metrics that are not worked out from others.
+    pub(crate) fn select_stored<'a>(&'a self, query: &'a Query) -> Result<Selection<'a>> {
         let known = self.keys();
         let mut keys = query.group_by.iter().chain(query.filters.iter().map(|filter| &filter.key));
         if let Some(key) = keys.find(|key| !known.contains(&key.name())) {
@@ -211,6 +236,34 @@ impl Profile {
 }
 
 impl<'a> Selection<'a> {
+    pub fn sample_choice(&self) -> SampleChoice {
+        let filters = self.sample_filters.iter().copied().cloned().collect();
+        SampleChoice {
+            metrics: self.metrics.clone(),
+            window: self.window,
+            slower_than: self.slower_than,
+            filters,
+        }
+    }
+
+    /// The same without the filters on frames.
+    pub fn with_every_stack(&self) -> Self {
+        Self {
+            metrics: self.metrics.clone(),
+            peaks: self.peaks.clone(),
+            sample_filters: self.sample_filters.clone(),
+            stack_filter: None,
+            ..*self
+        }
+    }
+
+    /// Whether this stack of a segment passes the filters on frames.
+    pub fn keeps_stack(&self, segment: usize, stack: u32) -> bool {
+        self.stack_filter
+            .as_ref()
+            .is_none_or(|(shape, kept)| kept[shape.nodes[segment][stack as usize] as usize])
+    }
+
     /// Visits every batch in parallel, in no set order.
     pub fn fold<S: Send>(
         &self,
@@ -233,19 +286,32 @@ impl<'a> Selection<'a> {
         mut visit: impl FnMut(&mut Batch<'a>) -> Result<(), E>,
     ) -> Result<(), E> {
         let mut verdicts = Memo::new(self.sample_filters.iter().map(|filter| &filter.key));
+        let shares: Arc<[_]> = self
+            .metrics
+            .iter()
+            .map(|metric| self.profile.node_shares(segment.source, &metric.name))
+            .collect();
         for block in blocks {
             let block = segment.open(self.profile, block)?;
             let stored = &block.series.metrics;
-            let metrics: Vec<_> = self
-                .metrics
-                .iter()
-                .map(|metric| stored.iter().position(|own| own.name == metric.name))
+            let metrics: Vec<_> = (self.metrics.iter().zip(&*shares))
+                .map(|(metric, shares)| if shares.is_some() { SLOTS } else { &metric.name })
+                .map(|name| stored.iter().position(|own| own.name == name))
                 .collect();
             if metrics.iter().all(Option::is_none) {
                 continue;
             }
             let (profile, slower_than) = (self.profile, self.slower_than);
-            let mut batch = Batch { profile, segment, block, metrics, rows: None, clip: None, slower_than };
+            let mut batch = Batch {
+                profile,
+                segment,
+                block,
+                metrics,
+                shares: shares.clone(),
+                rows: None,
+                clip: None,
+                slower_than,
+            };
             self.filter(&mut batch, &mut verdicts)?;
             if batch.len() > 0 {
                 visit(&mut batch)?;
@@ -295,6 +361,8 @@ pub(crate) struct Batch<'a> {
     block: OpenBlock<'a>,
     /// Where the series has each selected metric.
     metrics: Vec<Option<usize>>,
+    /// For each that is a node of a top-down tree, what to multiply the slots by.
+    shares: Arc<[Option<NodeShares<'a>>]>,
     /// `None` means all.
     rows: Option<Vec<u32>>,
     clip: Option<Window>,
@@ -366,8 +434,13 @@ impl<'a> Batch<'a> {
 
     /// The nth selected metric, which is zero in a series that lacks it.
     pub fn values(&mut self, metric: usize) -> Result<Arc<Column>> {
-        self.metrics[metric]
-            .map_or(Ok(Arc::new(Column::Constant(0))), |place| self.column(Field::Value(place)))
+        let Some(place) = self.metrics[metric] else { return Ok(Arc::new(Column::Constant(0))) };
+        let values = self.column(Field::Value(place))?;
+        let Some((shape, shares)) = self.shares[metric] else { return Ok(values) };
+        let share = |node: u32| shares.get(shape.location[node as usize] as usize).copied().unwrap_or(0.0);
+        let nodes = self.nodes(shape)?.into_iter().enumerate();
+        let parts = nodes.map(|(row, node)| (values.get(row) as f64 * f64::from(share(node))).round() as u64);
+        Ok(Arc::new(Column::Varying(parts.collect())))
     }
 
     pub fn series_id(&self) -> farprof_wire::SeriesId {

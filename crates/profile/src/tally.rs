@@ -62,6 +62,9 @@ impl Tally {
         let nodes_of =
             |batch: &mut Batch| if has_frames { batch.nodes(shape) } else { Ok(vec![ROOT; batch.len()]) };
         if groups.keys.is_empty() {
+            if let Some(cache) = selection.profile.stack_sums.as_ref().filter(|_| has_frames) {
+                return cache.by_node(selection, shape).map(Self::Dense);
+            }
             let each = selection.fold(
                 || vec![0; shape.len() * width],
                 |sums, batch| {
@@ -99,6 +102,14 @@ impl Tally {
                         }
                     };
                     let list = &mut *list.lock().expect("no panic holds this lock");
+                    if !has_frames {
+                        list.nodes.resize(1, ROOT);
+                        list.values.resize(width, 0);
+                        for (sum, column) in list.values.iter_mut().zip(&columns) {
+                            *sum = rows.clone().fold(*sum, |sum, row| sum.saturating_add(column.get(row)));
+                        }
+                        continue;
+                    }
                     list.nodes.extend(&nodes[rows.clone()]);
                     let first = list.values.len();
                     list.values.resize(first + rows.len() * width, 0);

@@ -165,13 +165,8 @@ impl Profile {
         }
         let order = Order::OWN.or_as_asked(query, &keys, &selection.metrics)?;
         lanes.sort_by(|a, b| order.compare(&a.0, &b.0));
-        let within = |time: u64| (window.begin..=window.end).contains(&time);
         Ok(Timeline {
-            metric: selection.metrics[0].clone(),
-            window,
-            bin_ns: bins.width,
             bins: all,
-            trust: self.trust(query)?[0].1,
             lanes: lanes
                 .into_iter()
                 .map(|(row, bins)| Lane {
@@ -183,6 +178,24 @@ impl Profile {
                 .collect(),
             omitted: shown.map_or(0, |table| table.omitted),
             keys,
+            ..self.time_axis(query, count)?
+        })
+    }
+
+    /// The same with no lanes and empty bins, for which no sample of a plain metric is read.
+    pub fn time_axis(&self, query: &Query, bins: usize) -> Result<Timeline> {
+        let (query, window) = (&self.first_metric_only(query), self.window(query)?);
+        let (bins, (metric, trust)) = (Bins::across(window, bins), self.trust(query)?.swap_remove(0));
+        let within = |time: u64| (window.begin..=window.end).contains(&time);
+        Ok(Timeline {
+            metric,
+            window,
+            bin_ns: bins.width,
+            bins: vec![0; bins.count],
+            trust,
+            keys: Vec::new(),
+            lanes: Vec::new(),
+            omitted: 0,
             gauges: self.gauge_lanes(query, bins, window),
             marks: self.marks.iter().filter(|mark| within(mark.time)).cloned().collect(),
         })

@@ -4,6 +4,7 @@
 //! so every writer keeps them as text for its reader.
 
 mod access;
+mod bandwidth;
 mod cells;
 mod counted;
 mod diff;
@@ -28,6 +29,7 @@ pub mod text;
 mod threading;
 mod timeline;
 mod trees;
+mod uarch;
 pub mod units;
 mod waits;
 
@@ -45,6 +47,7 @@ pub use summary::{describe_losses, describe_stacks, notes, write_summary};
 pub use tables::{Numbers, key_headings, symbol_level, write_callers, write_hotspots, write_modules};
 pub use timeline::write_timeline;
 pub use trees::{describe_found, write_bottom_up, write_top_down};
+pub use uarch::{describe_bottleneck, describe_figure, pipeline_facts, write_uarch};
 pub use waits::write_waits;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -64,6 +67,8 @@ pub enum Error {
          Build the program with -gline-tables-only -fdebug-info-for-profiling, and collect again."
     )]
     NoLines,
+    #[error("this result has no top-down tree\nRecord one with `farprof collect uarch-exploration`.")]
+    NoTree,
     #[error(transparent)]
     Io(#[from] std::io::Error),
 }

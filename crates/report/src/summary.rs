@@ -13,6 +13,7 @@ use farprof_wire::{LossKind, Role, StackEnd, Unit};
 use serde_json::json;
 
 use crate::access::Accesses;
+use crate::bandwidth::Bandwidth;
 use crate::cells::marked;
 use crate::counted::Extras;
 use crate::gpu::Gpu;
@@ -52,6 +53,12 @@ pub fn write_summary(profile: &Profile, query: &Query, output: &mut Output) -> R
     }
     if let Some(hpc) = profile.hpc(query)? {
         facts["hpc"] = json!(hpc);
+    }
+    if profile.has_top_down() {
+        facts["top-down"] = profile.pipelines(query, &[])?.iter().map(crate::pipeline_facts).collect();
+    }
+    if let bandwidth @ [_, ..] = &Bandwidth::of(profile, query)?[..] {
+        facts["bandwidth"] = json!(bandwidth);
     }
     let totals = summary.metrics.iter().zip(&summary.total_weights);
     let lower_bounds = totals.filter(|(_, total)| total.trust == Trust::LowerBound);
@@ -134,11 +141,13 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
         agreed(sources, |source| source.method.iter().map(|method| method.description.clone()).collect());
     output.paragraph("Method", &methods.join("; "))?;
     if advice.is_none() {
-        output.paragraph("Total", &describe_totals(summary))?;
+        output.paragraph("Total", &describe_totals(profile, summary))?;
     }
     output.paragraph("Stacks", &describe_stacks(&summary.stacks))?;
     output.paragraph("Lost", &describe_losses(profile, summary))?;
+    Bandwidth::of(profile, query)?.iter().try_for_each(|traffic| traffic.write(output, hosts > 1))?;
     performance_snapshot::write_counters(output, sources)?;
+    crate::uarch::write_findings(profile, query, output)?;
     let memory = Memory::of(profile, query, summary)?;
     memory.iter().try_for_each(|memory| memory.write(output))?;
     let io = Io::of(profile, query)?;
@@ -156,6 +165,7 @@ fn write_text(profile: &Profile, query: &Query, summary: &Summary, output: &mut 
         threading.write_delays(output)?;
     }
     if advice.is_none()
+        && !profile.has_top_down()
         && gpu.is_none()
         && io.is_none()
         && latency.is_none()
@@ -251,11 +261,13 @@ fn describe_run(query: &Query, summary: &Summary) -> String {
     parts.join(", ")
 }
 
-fn describe_totals(summary: &Summary) -> String {
+fn describe_totals(profile: &Profile, summary: &Summary) -> String {
     // A sum over the few functions that were counted is no total.
     let totals = summary.metrics.iter().zip(&summary.total_weights).enumerate();
     let mut parts: Vec<_> = totals
-        .filter(|(place, (metric, _))| *place == 0 || metric.role != Role::Sparse)
+        .filter(|(place, (metric, _))| {
+            *place == 0 || metric.role != Role::Sparse && !profile.is_node(&metric.name)
+        })
         .map(|(_, (metric, total))| match total.trust {
             Trust::Uncounted => format!("{} not measured here", metric.name),
             _ => format!("{} {}", marked(metric.unit, total, true), metric.name),
@@ -384,6 +396,7 @@ fn next_step(profile: &Profile, query: &Query, summary: &Summary) -> Result<(Str
             Some("hotspots --group-by io-object,function --stack-mode own --metric io-bytes,io-time")
         }
         _ if profile.has_accesses() => Some("data"),
+        _ if profile.has_top_down() => Some("uarch"),
         _ if profile.metric(BUSY_TIME).is_some() => Some("timeline --group-by cpu,process"),
         _ => None,
     };

@@ -190,7 +190,13 @@ impl Grid {
     }
 
     pub fn write(&self, output: &mut Output) -> io::Result<()> {
-        let rows = || self.rows.iter().map(|row| row.1.clone()).collect();
+        let indented = |(indent, cells): &(String, Vec<String>)| {
+            let indent = |column| {
+                if column == self.numbers { indent.replace("  ", "\u{2003}") } else { String::new() }
+            };
+            cells.iter().enumerate().map(|(column, cell)| indent(column) + cell).collect::<Vec<_>>()
+        };
+        let rows = || self.rows.iter().map(indented).collect();
         if output.gathers(|| Block::Grid { numbers: self.numbers, rows: rows() }) {
             return Ok(());
         }

@@ -30,7 +30,7 @@ pub use recording::{Recording, SAMPLE_NS, Taken};
 pub use seccomp::refuse;
 pub use ssh::{PASSWORD, SshBuilder, SshTarget};
 pub use terminal::Terminal;
-pub use viewer::{Viewer, browse};
+pub use viewer::{Viewer, browse, browser_script};
 
 /// Runs a command that must succeed, and returns its stdout.
 #[track_caller]
@@ -69,6 +69,8 @@ pub fn pypi_package(requirement: &str) -> PathBuf {
     directory
 }
 
+/// toplev, whose figures the top-down trees are checked against.
+pub const PMU_TOOLS: &str = "pmu-tools==2026.7.24.0";
 pub const GREENLET: &str = "greenlet==3.5.6";
 
 /// The builds of CPython 3 that the agent reads, by minor version. A `t` marks a free-threaded one.

@@ -90,6 +90,11 @@ impl Terminal {
         self
     }
 
+    /// All that has been read so far.
+    pub fn screen(&self) -> &str {
+        &self.screen
+    }
+
     /// Types. Ctrl-C is `"\x03"`.
     pub fn send(&mut self, keys: &str) -> &mut Self {
         self.keyboard.write_all(keys.as_bytes()).unwrap();

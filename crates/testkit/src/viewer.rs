@@ -10,11 +10,17 @@ pub struct Viewer {
     pub url: String,
 }
 
-/// Runs a script in Chromium, and returns what it printed.
+/// A script that drives a browser, not yet started.
+pub fn browser_script(script: &str) -> Command {
+    let mut node = crate::consumer("node");
+    node.arg(format!("{}/../web/tests/{script}", env!("CARGO_MANIFEST_DIR")));
+    node
+}
+
+/// Runs one, and returns what it printed.
 #[track_caller]
 pub fn browse(script: &str, arguments: &[&str]) -> String {
-    let script = format!("{}/../web/tests/{script}", env!("CARGO_MANIFEST_DIR"));
-    crate::output(crate::consumer("node").arg(script).args(arguments))
+    crate::output(browser_script(script).args(arguments))
 }
 
 impl Viewer {

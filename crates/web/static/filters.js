@@ -36,8 +36,12 @@ export class Filters {
     this.#pickers,
     this.#typed,
     this.#chips,
-    labelled("Inlined frames", this.#inline),
-    labelled("Library frames", this.#libraries),
+    h(
+      "span",
+      { class: "group" },
+      labelled("Inlined frames", this.#inline),
+      labelled("Library frames", this.#libraries),
+    ),
   );
   /** @type {Map<string, HTMLSelectElement>} */
   #selects = new Map();
@@ -122,7 +126,9 @@ export class Filters {
       ),
       (time || filters.length > 0) &&
         button("Clear filters", () => go({ filter: null, "time-filter": null }), { class: "quiet" }),
-      !time && filters.length === 0 && muted("Drag over the timeline to pick a time"),
+      !time &&
+        filters.length === 0 &&
+        h("span", { class: "muted hint" }, "Drag over the timeline to pick a time"),
     );
   }
 }

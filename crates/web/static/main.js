@@ -23,6 +23,7 @@ import { sourceView } from "./views/source.js";
 import { summaryView } from "./views/summary.js";
 import { timelineView } from "./views/timeline.js";
 import { treeView } from "./views/tree.js";
+import { uarchView } from "./views/uarch.js";
 import { waitsView } from "./views/waits.js";
 
 const POLL_MS = 1000;
@@ -42,6 +43,7 @@ const OTHER_RESULT = Object.fromEntries(
     "wait",
     "span",
     "object",
+    "node",
   ].map((name) => [name, null]),
 );
 
@@ -51,6 +53,7 @@ const VIEWS = [
   { name: "latency", title: "Latency", create: latencyView, needs: (about) => about.hasSpans },
   { name: "gpu", title: "GPU", create: gpuView, needs: (about) => metricNames(about).includes("gpu-time") },
   { name: "data", title: "Data", create: dataView, needs: (about) => about.labels.includes("data-object") },
+  { name: "uarch", title: "Pipeline", create: uarchView, needs: (about) => about.hasTopDown },
   { name: "flame", title: "Flame graph", create: flameView },
   { name: "functions", title: "Functions", create: functionsView },
   { name: "bottom-up", title: "Bottom-up", create: () => treeView(true) },

@@ -29,9 +29,10 @@ export class RunBar {
   constructor(onChange) {
     this.#buttons = /** @type {const} */ (["pause", "resume", "mark", "stop"]).map((action) => {
       const run = async () => {
-        const outcome = await act(action, { mark: this.#markName.value }).catch((error) => ({ error }));
+        const mark = this.#markName.value.trim();
+        const outcome = await act(action, { mark }).catch((error) => ({ error }));
         fill(this.#problem, "error" in outcome && messageOf(outcome.error));
-        fill(this.#said, action === "mark" && "said" in outcome && outcome.said);
+        fill(this.#said, action === "mark" && "said" in outcome && (outcome.said || `Marked ${mark}`));
         await onChange();
       };
       return button(capitalised(action), run, { name: action });

@@ -50,8 +50,12 @@ export const keyColumns = (sheet) =>
         : "minmax(120px, 1fr)",
   }));
 
-/** A path with its file first, since its end is what a narrow column cuts. @param {string} path */
+/** Any column has room for this many characters. */
+const SHORT_PATH = 24;
+
+/** A long path with its file first, since its end is what a narrow column cuts. @param {string} path */
 export function fileFirst(path) {
+  if (path.length <= SHORT_PATH) return path;
   const slash = path.lastIndexOf("/");
   return h(
     "span",

@@ -21,6 +21,14 @@ const ALLOCATION_TABLES = new Map([
   ["leaked-bytes", "Live at the end"],
   ["Growth", "Growth"],
 ]);
+/** The tables that hold what their analysis is run for, and so come first. */
+const LEADING_TABLES = new Map([
+  ["Rank", "Ranks"],
+  ["OpenMP region", "OpenMP regions"],
+  ["MPI call", "MPI calls"],
+  ["Node", "Top-down tree"],
+]);
+const PERCENTAGE = /^[~<]?([\d.]+)%/;
 const CLOSING_LABELS = ["Symbols", "Note", "Holds"];
 const LEVELS = " ▁▂▃▄▅▆▇█";
 
@@ -45,7 +53,8 @@ function tableCard({ numbers, rows: [headings, ...rows] }, { functionLink }) {
   const row = (/** @type {string[]} */ cells) => {
     const share = (parseFloat(cells[headings.indexOf("%")]) || 0) / 100;
     const content = (/** @type {string} */ text, /** @type {number} */ place) => {
-      if (headings[place] === "%") return bar(text, share);
+      const percentage = place < numbers && PERCENTAGE.exec(text);
+      if (percentage) return bar(text, Number(percentage[1]) / 100);
       return kind && place === numbers && functionLink
         ? functionLink(text, headings[0] === "Growth" ? "leaked-bytes" : headings[0])
         : picture(text, share);
@@ -56,7 +65,14 @@ function tableCard({ numbers, rows: [headings, ...rows] }, { functionLink }) {
   };
   const head = h("tr", {}, ...headings.map((text, place) => h("th", { class: classOf(place) }, text)));
   const table = h("table", {}, h("thead", {}, head), h("tbody", {}, ...rows.map(row)));
-  return h("section", { class: "card" }, kind && h("h2", {}, kind), table);
+  const title = kind || LEADING_TABLES.get(headings[numbers]);
+  const leads = LEADING_TABLES.has(headings[numbers]) || (kind === "Growth" && /\d/.test(rows[0][0]));
+  return h(
+    "section",
+    { class: leads ? "card leading" : "card" },
+    title && h("h2", {}, title),
+    h("div", { class: "table" }, table),
+  );
 }
 
 /** A card for each table. A paragraph that leads up to a table is in its card. @type {(blocks: Block[], links?: Links, plain?: HTMLElement) => HTMLElement[]} */
@@ -96,7 +112,8 @@ export function summaryOf(blocks, links = {}) {
     else if (block.label === "Why") next.append(h("p", {}, block.text));
     else rest.push(block);
   }
-  const tables = cardsOf(rest, links, run);
+  const leads = (/** @type {HTMLElement} */ card) => Number(card.classList.contains("leading"));
+  const tables = cardsOf(rest, links, run).sort((a, b) => leads(b) - leads(a));
   const side = h("div", { class: "cards" }, next.hasChildNodes() && next, run);
   return [
     title,

@@ -8,50 +8,89 @@ const [url, farprof, directory] = process.argv.slice(2);
 
 await inBrowser(async (user) => {
   const { page } = user;
-  const open = async (/** @type {string} */ state) => {
-    await page.goto(`${url}&${state}`);
-    await page.locator("footer code").waitFor();
-    await user.settle();
-  };
-  const printed = async () => {
+  const open = (/** @type {string} */ state) => user.open(state);
+  const printed = async (more = "") => {
     const command = (await page.locator("footer code").innerText()).replaceAll(
-      "farprof report",
-      `${farprof} report`,
+      /farprof (?=report|diff)/g,
+      `${farprof} `,
     );
-    return execSync(command, { cwd: directory, encoding: "utf8" });
+    return execSync(`${command} ${more}`, { cwd: directory, encoding: "utf8" });
   };
 
-  // The first row with a figure, of each list that the view's command covers.
-  const lists = {
-    functions: ["Functions"],
-    "top-down": ["Top-down tree"],
-    "bottom-up": ["Bottom-up tree"],
-    callers: ["Called by"],
-    source: ["Source", "Assembly"],
-    loops: ["Loops"],
-    modules: ["Modules"],
-  };
-  const selections = [
-    "",
-    "filter=function%3Dvectors&no-inline=1",
-    "time-filter=0.1:&filter=function!%3Ddivides&stack-mode=own",
+  await page.goto(url);
+
+  /** The figures of the first rows of each list or table. They must be on one line of what the command prints. */
+  const figures = () =>
+    [...document.querySelectorAll("main :is(.grid [role=rowgroup], tbody)")].flatMap((list) =>
+      [...list.children]
+        .map((row) => [...row.querySelectorAll(".number")].map((cell) => cell.textContent ?? ""))
+        .filter((cells) => cells.some((cell) => /[1-9]/.test(cell)))
+        .slice(0, 4),
+    );
+  const ofAnyResult = [
+    ...[
+      "summary",
+      "functions",
+      "top-down",
+      "bottom-up",
+      "callers",
+      "source",
+      "loops",
+      "timeline",
+      "modules",
+      "flame",
+    ],
+    "functions&group-by=source-line&sort=total:asc",
+    "flame&invert=1",
+    "compare&before=1&after=1&before-time=0:0.3&after-time=0.1:",
   ];
-  for (const [view, names] of Object.entries(lists)) {
-    for (const selection of selections) {
-      await open(`r=1&metric=cpu-time&view=${view}&${selection}`);
-      const lines = (await printed()).split("\n");
-      for (const name of names) {
-        const row = page
-          .locator(`.grid[aria-label="${name}"] [role=rowgroup] [role=row]`)
-          .filter({ hasText: /\d%/ });
-        const cells = (await row.first().getByRole("gridcell").allTextContents()).slice(0, 3);
-        assert(
-          lines.some((line) => cells.every((cell) => line.includes(cell))),
-          `${view} ${selection}: ${cells}\n${lines.join("\n")}`,
+  // Between them, the selections have every kind of filter.
+  const cases = /** @type {[string, string[], string[]][]} */ ([
+    [
+      "r=1&metric=cpu-time",
+      ofAnyResult,
+      [
+        "",
+        "filter=function%3Dmain&filter=function%26%3Dvectors&no-inline=1&filter=thread%3Dloops&filter=host%3Dlocalhost",
+        "time-filter=0.1:&filter=function!%3Ddivides&stack-mode=own&filter=module%3Dloops&filter=module%3Dlibc*",
+      ],
+    ],
+    [
+      "r=2",
+      ["summary", "waits", "latency"],
+      ["", "slower-than=25ms&time-filter=0.05:&filter=process%3Dserver"],
+    ],
+    [
+      "r=3",
+      ["summary", "uarch", "uarch&node=0", "functions&metric=dtlb-load"],
+      ["", "filter=function%3Dtouch_few"],
+    ],
+  ]);
+  const unprinted = new Map();
+  for (const [result, views, selections] of cases) {
+    for (const state of views.flatMap((view) =>
+      selections.map((filters) => `${result}&view=${view}&${filters}`),
+    )) {
+      await open(state);
+      // A terminal's tree leaves out the smallest calls, where the page has them folded.
+      const whole = /view=(top-down|bottom-up|flame)/.test(state) ? "--limit 0" : "";
+      const [text, rows] = [await printed(whole), await page.evaluate(figures)];
+      if (state.includes("view=flame")) {
+        await page.locator(".flame").press("ArrowDown");
+        rows.push(
+          /Total (.*?) \(/.exec(await page.locator(".details").innerText())?.slice(1) ?? ["no frame"],
         );
+      }
+      assert(rows.length > 0, `${state} shows no figures`);
+      for (const cells of rows) {
+        const isPrinted = text
+          .split("\n")
+          .some((line) => cells.every((cell) => line.includes(cell.replace(/\s\*/, "*"))));
+        if (!isPrinted) unprinted.set(state, `${cells.join(" | ")}\n${text}`);
       }
     }
   }
+  assert.equal(unprinted.size, 0, [...unprinted].flat().join("\n"));
 
   // A search counts the frames that are too narrow to draw, and its command does too, under a zoom as well.
   await open("view=flame&find=RARE");
@@ -90,7 +129,7 @@ await inBrowser(async (user) => {
   await page.locator(".card code", { hasText: "function&=malloc" }).waitFor();
 
   // A function that is gone leaves the list to pick from.
-  await page.goto(`${url}&r=1&metric=cpu-time&view=callers&function=twice_plus&no-inline=1`);
+  await open("r=1&metric=cpu-time&view=callers&function=twice_plus&no-inline=1");
   await user.sees("Pick a function from the list");
   await user.row("vectors").waitFor();
 

@@ -67,7 +67,5 @@ await inBrowser(async (user) => {
 
   process.kill(Number(process.argv[3]));
   await user.sees("The server does not answer");
-  // The browser itself logs each request that fails.
-  await page.close();
-  user.faults = user.faults.filter((fault) => !fault.includes("net::ERR_"));
+  await user.leave();
 });

@@ -57,8 +57,8 @@ await inBrowser(async (user) => {
   figures.push((await time("change", () => user.pick("Thread", "worker-7")))[1]);
   await user.press("Clear filters");
   figures.push((await time("click", () => user.openTab("Timeline")))[1]);
-  for (const tab of ["Summary", "Functions", "Bottom-up", "Top-down", "Callers", "Source", "Modules"])
-    await user.openTab(tab);
+  for (const tab of ["Functions", "Bottom-up", "Top-down", "Callers", "Source", "Modules", "Summary"])
+    figures.push((await time("click", () => user.openTab(tab)))[1]);
   const { usedSize } = await (await page.context().newCDPSession(page)).send("Runtime.getHeapUsage");
   console.log(...figures, usedSize / 1e6);
   await page.close();

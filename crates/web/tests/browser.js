@@ -1,7 +1,7 @@
 // What the scripts here share. Each is run by a test of crates/farprof/tests/e2e/web.rs, which makes its results.
 
 import assert from "node:assert/strict";
-import { chromium } from "playwright-core";
+import { chromium, firefox } from "playwright-core";
 
 /** Longer than even a loaded machine needs. */
 const PATIENCE_MS = 120_000;
@@ -27,6 +27,22 @@ export class User {
 
   /** Waits until the page has drawn what was last asked of it. */
   settle = () => this.page.locator("main:not([aria-busy=true])").waitFor();
+
+  /** Goes to another state of the page, as a link would. @param {string} state */
+  async open(state) {
+    await this.page.locator("main[aria-busy=false]").waitFor();
+    await this.page.evaluate((state) => {
+      history.pushState(null, "", `?token=${new URLSearchParams(location.search).get("token")}&${state}`);
+      dispatchEvent(new PopStateEvent("popstate"));
+    }, state);
+    await this.settle();
+  }
+
+  /** For after the server has ended, since the browser itself logs each request that fails. */
+  async leave() {
+    await this.page.close();
+    this.faults = this.faults.filter((fault) => !fault.includes("net::ERR_"));
+  }
 
   /** @param {string} name */
   async openTab(name) {
@@ -72,15 +88,29 @@ export class User {
   }
 }
 
-/** Runs a session in Debian's Chromium, and fails on any fault. @param {(user: User) => Promise<void>} session */
-export async function inBrowser(session) {
-  const browser = await chromium.launch({ executablePath: "/usr/bin/chromium", timeout: PATIENCE_MS });
+/** Debian's. That channel drives a Firefox without Playwright's patches. From 1.65, it sends a command that Firefox 153 lacks. */
+const BROWSERS = {
+  chromium: () => chromium.launch({ executablePath: "/usr/bin/chromium", timeout: PATIENCE_MS }),
+  firefox: () =>
+    firefox.launch({ channel: "moz-firefox", executablePath: "/usr/bin/firefox-esr", timeout: PATIENCE_MS }),
+};
+
+/** @typedef {(user: User) => Promise<void>} Visit */
+
+/** For a session that leaves the server as it found it. @param {Visit} session */
+export async function inBothBrowsers(session) {
+  for (const name of Object.keys(BROWSERS)) await inBrowser(session, name);
+}
+
+/** Runs a session, and fails on any fault. @param {Visit} session */
+export async function inBrowser(session, name = process.env.FARPROF_BROWSER ?? "chromium") {
+  const browser = await BROWSERS[/** @type {keyof BROWSERS} */ (name)]();
   const user = new User(await browser.newPage({ viewport: { width: 1280, height: 800 } }));
   try {
     await session(user);
     assert.deepEqual(user.faults, []);
   } catch (error) {
-    console.error(user.page.url(), user.faults, await user.page.locator("body").innerText());
+    console.error(name, user.page.url(), user.faults, await user.page.locator("body").innerText());
     throw error;
   } finally {
     await browser.close();

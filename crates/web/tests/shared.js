@@ -1,9 +1,9 @@
 // The one-file export of the profile with awkward names, with no network.
 
 import assert from "node:assert/strict";
-import { inBrowser } from "./browser.js";
+import { inBothBrowsers } from "./browser.js";
 
-await inBrowser(async (user) => {
+await inBothBrowsers(async (user) => {
   const { page } = user;
   await page.context().setOffline(true);
   await page.goto(process.argv[2]);

@@ -1,9 +1,9 @@
 // Every view, on real results of hotspots/split.c, threading/waits.c and memory/known.c.
 
 import assert from "node:assert/strict";
-import { inBrowser } from "./browser.js";
+import { inBothBrowsers } from "./browser.js";
 
-await inBrowser(async (user) => {
+await inBothBrowsers(async (user) => {
   const { page } = user;
   await page.goto(process.argv[2]);
   await user.sees("Next step");

@@ -29,6 +29,8 @@ pub struct Plan {
     pub debug_log: bool,
     /// Only `gpu-offload` has these, so that no other run uploads them. The host does not yet know the target's kind.
     pub gpu_libraries: Vec<SentLibrary>,
+    /// The host's answer to [`FromCollector::WantsEncodings`]. The collector fills it in.
+    pub encodings: crate::uarch::Encodings,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -51,6 +53,9 @@ pub struct Knobs {
     pub count_functions: Vec<String>,
     /// Empty takes the default events.
     pub events: Vec<String>,
+    /// The deepest level of the top-down tree to count, and to sample.
+    pub depth: Option<u8>,
+    pub function_depth: Option<u8>,
     /// Record every allocation.
     pub exact: bool,
     /// A fixed mean interval between sampled allocations.
@@ -221,6 +226,8 @@ pub enum ToCollector {
         module: crate::ModuleId,
         debug_frame: Vec<u8>,
     },
+    /// The answer to [`FromCollector::WantsEncodings`], or the cause and the next step.
+    Encodings(Result<Box<crate::uarch::Encodings>, String>),
     /// `reaped` is the kernel's account of a launched program and its reaped descendants.
     Stop {
         reaped: Option<Usage>,
@@ -236,6 +243,8 @@ pub enum FromCollector {
     /// A line for the user's terminal, such as the processes that matched.
     Notice(String),
     WantsTables(TablesWanted),
+    /// During set-up, which waits for the answer.
+    WantsEncodings(Vec<crate::uarch::Core>),
     /// The collector drops samples, and counts them, while its stdout is not read.
     Chunk(SealedChunk),
     /// The state after each request, once the program has begun to pause and resume by itself.

@@ -28,6 +28,7 @@ pub mod session;
 mod stacks;
 pub mod system;
 pub mod threading;
+pub mod uarch;
 mod writer;
 
 pub use chunk::*;

@@ -121,6 +121,9 @@ pub enum Record {
         key: u64,
         places: crate::collector::Ascending,
     },
+    /// In the run segment.
+    TopDown(Box<crate::uarch::Tree>),
+    Counted(crate::uarch::Reading),
 }
 
 impl Record {
@@ -158,10 +161,11 @@ pub enum Analysis {
     Latency,
     GpuOffload,
     MemoryAccess,
+    UarchExploration,
 }
 
 impl Analysis {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Hotspots,
         Self::MemoryConsumption,
         Self::Threading,
@@ -173,6 +177,7 @@ impl Analysis {
         Self::Latency,
         Self::GpuOffload,
         Self::MemoryAccess,
+        Self::UarchExploration,
     ];
 
     pub fn name(self) -> &'static str {
@@ -188,6 +193,7 @@ impl Analysis {
             Self::Latency => "latency",
             Self::GpuOffload => "gpu-offload",
             Self::MemoryAccess => "memory-access",
+            Self::UarchExploration => "uarch-exploration",
         }
     }
 }

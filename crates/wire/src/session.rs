@@ -141,6 +141,8 @@ pub enum ToSupervisor {
         module: crate::ModuleId,
         debug_frame: Vec<u8>,
     },
+    /// For the collector.
+    Encodings(Result<Box<crate::uarch::Encodings>, String>),
     /// `late` is how long ago the other targets started. `clock_ahead_ns` is by how much this
     /// target's wall clock is ahead of the host's.
     Go {
@@ -175,6 +177,7 @@ pub enum FromSupervisor {
     Detached(Recording),
     Notice(String),
     WantsTables(crate::collector::TablesWanted),
+    WantsEncodings(Vec<crate::uarch::Core>),
     Obeyed {
         paused: bool,
     },

@@ -40,6 +40,7 @@ pub fn install_missing() -> Result<()> {
         conda_packages(&python_prefix(build), &format!("--no-deps python=3.{minor}{variant} libzlib"))?;
     }
     pypi_package(GREENLET);
+    pypi_package(farprof_testkit::PMU_TOOLS);
     for version in farprof_testkit::JDK_VERSIONS {
         conda_packages(&farprof_testkit::jdk_prefix(version), &format!("--no-deps openjdk={version}"))?;
     }

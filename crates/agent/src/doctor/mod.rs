@@ -42,6 +42,7 @@ fn try_analyses(mut sudo: Option<&mut Sudo>, rights: &Rights) -> Vec<Trial> {
         let threads = trials.iter().find(|trial| trial.analysis == Analysis::Threading.name());
         trials.push(match (analysis, threads) {
             (Analysis::GpuOffload, Some(threads)) => gpu::trial(threads),
+            (Analysis::UarchExploration, _) => trial::judge_uarch(&trials),
             (Analysis::SystemOverview, _) => trial::judge_overview(rights, sudo.is_some()),
             _ => trial::run(analysis, sudo.as_deref_mut()),
         });

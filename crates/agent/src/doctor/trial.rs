@@ -69,6 +69,22 @@ pub fn judge_overview(rights: &Rights, sudo: bool) -> Trial {
     }
 }
 
+/// `uarch-exploration` needs the host's tables, so it is judged by the PMU and the `earlier` trial of `hw-events`.
+pub fn judge_uarch(earlier: &[Trial]) -> Trial {
+    let events = earlier.iter().find(|trial| trial.analysis == Analysis::HwEvents.name());
+    let no_pmu = farprof_collector::require_pmu().err().map(|error| error.to_string());
+    let failure = no_pmu.or_else(|| events?.failure.clone());
+    let ready = failure.is_none();
+    Trial {
+        analysis: Analysis::UarchExploration.name().to_owned(),
+        ready,
+        method: ready.then(|| "top-down".to_owned()),
+        description: ready.then(|| "groups of counters (judged by hw-events, and not tried)".to_owned()),
+        failure,
+        ..Trial::default()
+    }
+}
+
 fn attempt(analysis: Analysis, burn_ms: u64, sudo: Option<&mut Sudo>) -> Trial {
     let mut trial = Trial { analysis: analysis.name().to_owned(), ..Trial::default() };
     info!("trying {} under a supervisor of its own", trial.analysis);

@@ -324,6 +324,7 @@ impl Session {
             (ToSupervisor::Tables { module, debug_frame }, _) => {
                 self.tell_collector(ToCollector::Tables { module, debug_frame })
             }
+            (ToSupervisor::Encodings(answer), _) => self.tell_collector(ToCollector::Encodings(answer)),
             (ToSupervisor::Control(control), _) => {
                 self.obey(control);
                 self.tell(FromSupervisor::Obeyed { paused: self.paused });
@@ -390,6 +391,9 @@ impl Session {
                     }
                     CollectorEvent::Said(FromCollector::WantsTables(wanted)) => {
                         self.tell(FromSupervisor::WantsTables(wanted))
+                    }
+                    CollectorEvent::Said(FromCollector::WantsEncodings(cores)) => {
+                        self.tell(FromSupervisor::WantsEncodings(cores))
                     }
                     CollectorEvent::Said(FromCollector::Triggered) => match &self.recorder {
                         Some(recorder) => recorder.freeze(),

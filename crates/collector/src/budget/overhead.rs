@@ -38,6 +38,8 @@ impl Chore {
     pub const DATA_MAPPINGS: Self = Self(1);
     /// Reading the titles of processes.
     pub const TITLES: Self = Self(1);
+    /// Reading the counters of a top-down tree, and again those of memory controllers.
+    pub const COUNTERS: Self = Self(2);
 
     /// How long after a round that took `cost` the next may begin.
     pub const fn interval_after(self, cost: u64) -> u64 {
@@ -58,6 +60,7 @@ const _: () = assert!(
         + Chore::AWAITS.0
         + Chore::DATA_MAPPINGS.0
         + Chore::TITLES.0
+        + 2 * Chore::COUNTERS.0
         <= MAX_CHORES_PERCENT
 );
 

@@ -25,6 +25,10 @@ pub struct PerfEvent {
     pub from_any_task: bool,
     /// Its source opens it on threads of its own choice, each with a ring: see `PerfStream::add_thread_ring`.
     pub is_per_thread: bool,
+    /// It is in the group of the event that was added before it.
+    pub follows: bool,
+    /// It has no records, so a thread needs only one for all CPUs.
+    pub is_only_counted: bool,
 }
 
 impl PerfEvent {
@@ -37,6 +41,8 @@ impl PerfEvent {
             side_ring: None,
             from_any_task: false,
             is_per_thread: false,
+            follows: false,
+            is_only_counted: false,
         }
     }
 }

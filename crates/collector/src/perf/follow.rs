@@ -101,13 +101,13 @@ impl Followed {
     }
 
     fn open(&mut self, watch: Watch, at_exec: bool, rings: &Rings) -> io::Result<OpenEvents> {
-        let open = |attr: &Attr, enabled: bool, cpu, ring| {
+        let open = |attr: &Attr, enabled: bool, cpu, leader: Option<&Event>| {
             let mut attr = *attr;
             attr.set_inherit((watch != Watch::Everything).into());
-            attr.set_disabled((at_exec || !enabled).into());
-            attr.set_enable_on_exec((at_exec && enabled).into());
-            let event = Event::open(&attr, watch, Some(cpu))?;
-            event.write_to(ring).map(|()| event)
+            // Members count whenever their leader does.
+            attr.set_disabled((leader.is_none() && (at_exec || !enabled)).into());
+            attr.set_enable_on_exec((leader.is_none() && at_exec && enabled).into());
+            Event::open_in_group(&attr, watch, cpu, leader)
         };
         // A child's events are listed by CPU, then by PMU. Opened in that order, those of one PMU
         // need not be kept apart, which would cost each switch between threads two timer updates.
@@ -121,19 +121,32 @@ impl Followed {
             _ => None,
         };
         let mut watched = OpenEvents { tasks: Vec::new(), sampling: Vec::new(), _apart };
-        for rings in &rings.cpus {
-            watched.tasks.push(open(&self.task_attr, true, rings.cpu, &rings.rings[TASK_RING])?);
-            if !self.sampled_cpus.contains(&rings.cpu) {
+        // The last round, with no CPU, is for the events that a thread needs only one of.
+        for rings in rings.cpus.iter().map(Some).chain([None]) {
+            if let Some(rings) = rings {
+                let tasks = open(&self.task_attr, true, Some(rings.cpu), None)?;
+                tasks.write_to(&rings.rings[TASK_RING])?;
+                watched.tasks.push(tasks);
+            }
+            let (cpu, mut leader) = (rings.map(|rings| rings.cpu), 0);
+            if cpu.is_some_and(|cpu| !self.sampled_cpus.contains(&cpu)) {
                 continue;
             }
             for (number, planned) in self.events.iter().enumerate() {
                 if planned.is_per_thread
-                    || planned.cpus.as_ref().is_some_and(|cpus| !cpus.contains(&rings.cpu))
+                    || cpu.is_none() != (planned.is_only_counted && watch != Watch::Everything)
+                    || planned.cpus.as_ref().zip(cpu).is_some_and(|(cpus, cpu)| !cpus.contains(&cpu))
                 {
                     continue;
                 }
-                let ring = &rings.rings[planned.side_ring.map_or(SAMPLE_RING, |side| FIRST_SIDE_RING + side)];
-                let event = open(&planned.attr, !self.paused && !self.muted[number], rings.cpu, ring)?;
+                leader = if planned.follows { leader } else { watched.sampling.len() };
+                let group = watched.sampling.get(leader).map(|(_, event)| event);
+                let event = open(&planned.attr, !self.paused && !self.muted[number], cpu, group)?;
+                if let Some(rings) = rings {
+                    event.write_to(
+                        &rings.rings[planned.side_ring.map_or(SAMPLE_RING, |side| FIRST_SIDE_RING + side)],
+                    )?;
+                }
                 self.numbers_by_id.insert(event.id()?, number);
                 watched.sampling.push((number, event));
             }
@@ -183,8 +196,9 @@ impl Followed {
     /// Gives each thread its own events where there are descriptors enough. Otherwise it watches
     /// whole CPUs if it may, or else the busiest threads.
     pub fn attach(&mut self, pids: &[u32], rings: &Rings, sink: &mut Sink) -> Result<()> {
-        let events = self.events.iter().filter(|event| !event.is_per_thread).count();
-        let each = (1 + rings.cpus.len() + self.sampled_cpus.len() * events) as u64;
+        let copies = |event: &PerfEvent| if event.is_only_counted { 1 } else { self.sampled_cpus.len() };
+        let events: usize = self.events.iter().filter(|event| !event.is_per_thread).map(copies).sum();
+        let each = (1 + rings.cpus.len() + events) as u64;
         let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let ring_count: usize = rings.cpus.iter().map(|cpu| cpu.rings.len()).sum();
         let allowed = limit.min(MAX_DESCRIPTORS).saturating_sub(SPARE_DESCRIPTORS + ring_count as u64);
@@ -242,7 +256,7 @@ impl Followed {
     pub fn set_paused(&mut self, paused: bool) {
         self.paused = paused;
         self.switch_per_cpu();
-        for (number, event) in self.sampling() {
+        for (number, event) in self.sampling().filter(|(number, _)| !self.events[*number].follows) {
             let _ = event.set_enabled(!paused && !self.muted[*number]);
         }
     }

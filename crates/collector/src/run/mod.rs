@@ -225,7 +225,9 @@ impl Run {
             Ok(ToCollector::Tables { module, debug_frame }) => {
                 sink.processes().add_unwind_tables(module, debug_frame)
             }
-            Ok(ToCollector::Start { .. }) => bail!("the collector was started twice"),
+            Ok(ToCollector::Start { .. } | ToCollector::Encodings(_)) => {
+                bail!("the collector was started twice")
+            }
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
                 return Ok(Some(Ending::SupervisorGone));
             }

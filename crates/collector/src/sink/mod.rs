@@ -148,8 +148,13 @@ impl Sink {
         self.run_records.push(record);
     }
 
+    /// Adds a record that is kept or dropped with the samples around it.
+    pub fn segment_record(&mut self, record: Record) {
+        self.capture.writer.record(record);
+    }
+
     pub fn gauge(&mut self, gauge: Gauge) {
-        self.capture.writer.record(Record::Gauge(gauge));
+        self.segment_record(Record::Gauge(gauge));
     }
 
     /// Says in the summary, once, something that limits trust in the profile.

@@ -3,6 +3,7 @@
 #[cfg(full_port)]
 pub mod access;
 pub mod awaits;
+pub mod bandwidth;
 #[cfg(full_port)]
 pub mod calls;
 pub mod children;

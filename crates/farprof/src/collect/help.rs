@@ -15,6 +15,9 @@ pub fn purpose(analysis: Analysis) -> &'static str {
         Analysis::Latency => "How long each call or span takes, and what the slow ones did.",
         Analysis::GpuOffload => "Time on the GPU by launching line, and why it is idle.",
         Analysis::MemoryAccess => "Which data the slow loads and stores touch, and false sharing.",
+        Analysis::UarchExploration => {
+            "Why the processor stalls: its top-down tree, for the run and by function."
+        }
         Analysis::Io => "Reads, writes and syncs, by stack and by file or peer.",
         Analysis::SystemOverview => "What the whole machine does, by process, control group and interrupt.",
     }

@@ -39,6 +39,11 @@ fn knobs(analysis: Analysis) -> &'static [(&'static str, Setter)] {
             ("events", |knobs, value| list(value).map(|names| knobs.events = names)),
             INTERPRETER,
         ],
+        Analysis::UarchExploration => &[
+            ("depth", |knobs, value| level(value).map(|level| knobs.depth = Some(level))),
+            ("function-depth", |knobs, value| level(value).map(|level| knobs.function_depth = Some(level))),
+            INTERPRETER,
+        ],
         Analysis::PerformanceSnapshot => &[],
         Analysis::HpcPerformance | Analysis::GpuOffload => &[INTERPRETER, SAMPLING],
         Analysis::Io | Analysis::SystemOverview => &[INTERPRETER],
@@ -63,6 +68,10 @@ fn is_cycles(value: &str) -> Result<bool, &'static str> {
         "cpu-clock" => Ok(false),
         _ => Err("cpu-clock or cycles"),
     }
+}
+
+fn level(value: &str) -> Result<u8, &'static str> {
+    value.parse().ok().filter(|level| *level > 0).ok_or("a level of the tree, from 1")
 }
 
 fn interval(value: &str) -> Result<u32, &'static str> {

@@ -83,7 +83,7 @@ pub fn run(options: &Options) -> Result<ExitCode> {
             &events,
         ));
     }
-    let mut session = Session::new(options, runs[0].subject.clone(), members, store);
+    let mut session = Session::new(options, &request.plan, runs[0].subject.clone(), members, store);
     session.run(&inbox);
 
     let status = match &session.members[..] {

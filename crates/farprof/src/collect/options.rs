@@ -44,6 +44,9 @@ pub struct Options {
     /// Which spans the summary calls slow. With --keep-last, such a span freezes a snapshot
     #[arg(long, value_name = "TIME", value_parser = farprof_profile::parse_span_length)]
     pub slower_than: Option<u64>,
+    /// A directory with Intel's or Arm's event tables [default: farprof's cache]
+    #[arg(long, value_name = "DIR")]
+    pub event_tables: Option<PathBuf>,
     /// Sample only these CPUs, such as 0-3,8
     #[arg(long, value_name = "LIST")]
     pub cpu: Option<String>,

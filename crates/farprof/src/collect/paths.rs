@@ -144,6 +144,7 @@ pub fn create<T>(
         Analysis::Latency => "la",
         Analysis::PerformanceSnapshot => "ps",
         Analysis::HpcPerformance => "hpc",
+        Analysis::UarchExploration => "ue",
         Analysis::Io => "io",
         Analysis::SystemOverview => "so",
         Analysis::GpuOffload => "go",

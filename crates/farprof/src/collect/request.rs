@@ -32,6 +32,10 @@ pub fn build(options: &Options, several_targets: bool) -> Result<Collect> {
     check_times(options)?;
     check_snapshot(options)?;
     options.symbols.places.check()?;
+    if let Some(tables) = options.event_tables.as_ref().filter(|tables| !tables.is_dir()) {
+        let step = "Give --event-tables the directory that has Intel's mapfile.csv or Arm's JSON files.";
+        Err(UsageError(format!("{} is not a directory\n{step}", tables.display())))?;
+    }
     let detach = options.long_run.detach.then(|| Detach {
         first_records: Vec::new(),
         keep: keep(options),
@@ -40,6 +44,7 @@ pub fn build(options: &Options, several_targets: bool) -> Result<Collect> {
     let plan = Plan {
         program: Vec::new(),
         debug_log: false,
+        encodings: Default::default(),
         gpu_libraries: crate::embedded::gpu_libraries(options.analysis),
         analysis: options.analysis,
         frequency: options
@@ -95,6 +100,12 @@ fn with_spans(mut knobs: Knobs, options: &Options) -> Result<Knobs, UsageError> 
         interval_ns: kept.as_nanos() as u64,
     };
     Ok(Knobs { trigger: options.slower_than.zip(kept).map(trigger), ..knobs })
+}
+
+pub fn event_tables(options: &Options) -> farprof_uarch::Tables {
+    let cached = || crate::cache::of_user().join("farprof/event-tables");
+    let directory = options.event_tables.clone().unwrap_or_else(cached);
+    farprof_uarch::Tables { directory, is_named: options.event_tables.is_some() }
 }
 
 /// What one result file keeps.

@@ -145,6 +145,7 @@ impl Rotation {
                     Record::Run(_)
                     | Record::Ranks(_)
                     | Record::Machine(_)
+                    | Record::TopDown(_)
                     | Record::Started { .. }
                     | Record::Method(_)
                     | Record::Note(_) => {}

@@ -2,6 +2,7 @@
 //!
 //! Invariant: this thread waits for no one target, so a slow or lost one holds up no other.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::mpsc::{Receiver, Sender, SyncSender};
 use std::time::{Duration, Instant, SystemTime};
@@ -9,12 +10,14 @@ use std::time::{Duration, Instant, SystemTime};
 use farprof_log::info;
 use farprof_remote::{ConnectError, Problem, Progress};
 use farprof_session::SNAPSHOT_DELAY;
+use farprof_wire::collector::Plan;
 use farprof_wire::session::*;
+use farprof_wire::uarch::Encodings;
 
 use super::member::{Member, MemberEvent, Stage};
 use super::options::Options;
 use super::store::Store;
-use super::{password, streams};
+use super::{password, request, streams};
 use crate::control::Reply;
 use crate::debug_log;
 use crate::progress::{self, SlowSteps};
@@ -43,6 +46,7 @@ struct Pending {
 
 pub struct Session<'a> {
     options: &'a Options,
+    plan: &'a Plan,
     subject: String,
     pub members: Vec<Member>,
     /// A detached collection has none.
@@ -61,6 +65,7 @@ pub struct Session<'a> {
     give_up_at: Option<Instant>,
     steps: SlowSteps,
     tables: crate::finalize::TableSender,
+    encodings: HashMap<String, Result<Box<Encodings>, String>>,
 }
 
 pub fn channel() -> (SyncSender<Event>, Receiver<Event>) {
@@ -69,10 +74,17 @@ pub fn channel() -> (SyncSender<Event>, Receiver<Event>) {
 }
 
 impl<'a> Session<'a> {
-    pub fn new(options: &'a Options, subject: String, members: Vec<Member>, store: Option<Store>) -> Self {
+    pub fn new(
+        options: &'a Options,
+        plan: &'a Plan,
+        subject: String,
+        members: Vec<Member>,
+        store: Option<Store>,
+    ) -> Self {
         Self {
             tables: crate::finalize::TableSender::start(options.symbols.places.clone()),
             options,
+            plan,
             subject,
             members,
             store,
@@ -86,6 +98,7 @@ impl<'a> Session<'a> {
             stopping: false,
             give_up_at: None,
             steps: SlowSteps::default(),
+            encodings: HashMap::new(),
         }
     }
 
@@ -230,6 +243,15 @@ impl<'a> Session<'a> {
                 if let Some(link) = &member.link {
                     self.tables.answer(wanted, link);
                 }
+            }
+            FromSupervisor::WantsEncodings(cores) if member.began.is_none() => {
+                // Hosts of one kind get one answer, so that a fleet does not wait while each has the tables read.
+                let kind = farprof_uarch::kind_of(&cores);
+                let answer = self.encodings.entry(kind).or_insert_with(|| {
+                    farprof_uarch::answer(&cores, self.plan, &request::event_tables(self.options))
+                        .map(Box::new)
+                });
+                member.send(ToSupervisor::Encodings(answer.clone()));
             }
             FromSupervisor::Triggered => {
                 // A target may not fill the disk with snapshots.

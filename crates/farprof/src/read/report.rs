@@ -47,6 +47,8 @@ enum Kind {
     Latency,
     /// The data that memory accesses touched, and the cache lines that threads share
     Data,
+    /// The processor's top-down tree, for the selected samples or by the keys of --group-by
+    Uarch,
     /// Each module's weight, and where its names came from
     Modules,
 }
@@ -67,6 +69,7 @@ impl Report {
             Kind::Waits => farprof_report::write_waits,
             Kind::Latency => farprof_report::write_latency,
             Kind::Data => farprof_report::write_data,
+            Kind::Uarch => farprof_report::write_uarch,
             Kind::Modules => farprof_report::write_modules,
         };
         // The summary has the warnings in it, but it may be going to a file.

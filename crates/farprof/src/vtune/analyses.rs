@@ -18,6 +18,8 @@ const ANALYSES: &[(&str, &str, Analysis)] = &[
     ("memory-consumption", "mc", Analysis::MemoryConsumption),
     ("memory-access", "macc", Analysis::MemoryAccess),
     ("performance-snapshot", "ps", Analysis::PerformanceSnapshot),
+    ("uarch-exploration", "ue", Analysis::UarchExploration),
+    ("general-exploration", "ge", Analysis::UarchExploration),
     ("hpc-performance", "hpc", Analysis::HpcPerformance),
     ("io", "io", Analysis::Io),
     ("disk-io", "io", Analysis::Io),
@@ -26,9 +28,6 @@ const ANALYSES: &[(&str, &str, Analysis)] = &[
     ("xpu-offload", "xo", Analysis::GpuOffload),
 ];
 
-const TOP_DOWN: &str = "`-collect performance-snapshot` gives the first top-down level, and `farprof collect hw-events` events by stack.";
-const MISSES: &str =
-    "`farprof collect hw-events -k events=cache-references,cache-misses` gives misses by stack.";
 const WAITS_OR_EVENTS: &str = "A run records waits or events. Collect each in a run of its own.";
 const SNAPSHOT: &str = "The nearest is `-collect performance-snapshot`.";
 const WAITS: &str = "`-collect threading` gives waits for disks, sockets and devices by stack.";
@@ -36,8 +35,6 @@ const SYSTEM: &str = "The nearest is `-collect system-overview`.";
 
 /// Each with the nearest that we have.
 const LACKING: &[(&str, &str)] = &[
-    ("uarch-exploration", TOP_DOWN),
-    ("general-exploration", TOP_DOWN),
     ("throttling", SNAPSHOT),
     ("gpu-hotspots", "`-collect gpu-offload` times each kernel, but does not look inside it."),
     ("graphics-rendering", WAITS),
@@ -59,6 +56,7 @@ enum Knob {
     OpenMp,
     /// One of `memory-access`, by our name for it.
     Objects(&'static str),
+    Bandwidth,
     Moot(&'static str),
     /// Only this value is what farprof does. The text gives the alternative.
     Only(&'static str, &'static str),
@@ -68,6 +66,8 @@ const NO_UNCORE: &str =
     "`-collect io` gives the bytes of each file, socket and block device that the kernel serves.";
 const INTRUSIVE: &str = "--intrusive";
 const WHOLE_STACKS: Knob = Knob::Moot("whole stacks are always taken");
+
+const WHOLE_TREE: Knob = Knob::Moot("-collect uarch-exploration counts every branch of the tree");
 
 const KNOBS: &[(&str, Knob)] = &[
     ("sampling-interval", Knob::Interval),
@@ -90,7 +90,7 @@ const KNOBS: &[(&str, Knob)] = &[
     ("mem-object-size-min-thres", Knob::Objects("min-block-bytes")),
     ("ipt-regions-to-load", Knob::Moot("every region is timed")),
     ("max-region-duration", Knob::Moot("regions of any length are timed")),
-    ("dram-bandwidth-limits", Knob::Moot("no bandwidth is measured")),
+    ("dram-bandwidth-limits", Knob::Moot("the most that memory can deliver is not measured")),
     (
         "event-mode",
         Knob::Only("all", "Record all, then report with -filter module=[kernel] or module!=[kernel]."),
@@ -98,7 +98,13 @@ const KNOBS: &[(&str, Knob)] = &[
     ("analyze-openmp", Knob::OpenMp),
     ("collect-affinity", Knob::Only(OFF, "Report with -group-by thread,cpuid for where each thread ran.")),
     ("analyze-loops", Knob::Moot("loops are found when a result is read: report with -loop-mode")),
-    ("collect-memory-bandwidth", Knob::Only(OFF, MISSES)),
+    ("collect-memory-bandwidth", Knob::Bandwidth),
+    ("collect-frontend-bound", WHOLE_TREE),
+    ("collect-bad-speculation", WHOLE_TREE),
+    ("collect-memory-bound", WHOLE_TREE),
+    ("collect-core-bound", WHOLE_TREE),
+    ("collect-retiring", WHOLE_TREE),
+    ("pmu-collection-mode", Knob::Moot("-collect uarch-exploration always both counts and samples")),
     ("collect-pcie-bandwidth", Knob::Only(OFF, NO_UNCORE)),
     ("mmio", Knob::Only(OFF, NO_UNCORE)),
     ("iommu", Knob::Only(OFF, NO_UNCORE)),
@@ -177,6 +183,7 @@ impl Knob {
             Self::Sampling => has("sampling"),
             Self::Objects(own) => has(own),
             Self::OpenMp => analysis == Analysis::HpcPerformance,
+            Self::Bandwidth => [Analysis::UarchExploration, Analysis::MemoryAccess].contains(&analysis),
             Self::Polls | Self::Moot(_) | Self::Only(..) => true,
         }
     }
@@ -197,6 +204,7 @@ pub fn knobs_of(analysis: Analysis) -> impl Iterator<Item = (&'static str, Strin
             Knob::Polls => "true also measures polling loops, as --intrusive does".to_owned(),
             Knob::Objects(own) => format!("sets the knob `{own}`"),
             Knob::OpenMp => "only true".to_owned(),
+            Knob::Bandwidth => "changes nothing: it is measured wherever the rights allow".to_owned(),
             Knob::Moot(reason) => format!("changes nothing: {reason}"),
             Knob::Only(only, _) => format!("only {only}"),
         };
@@ -238,6 +246,10 @@ impl Translated {
                 false => return cannot("`-collect hpc-performance` times OpenMP's regions."),
             },
             Knob::OpenMp => {}
+            Knob::Bandwidth if !is_off && !knob.suits(named) => {
+                return cannot("`-collect uarch-exploration` and `-collect memory-access` measure it.");
+            }
+            Knob::Bandwidth => {}
             Knob::Events if !knob.suits(named) => return cannot("Give it to -collect-with runsa."),
             _ if !knob.suits(named) => moot(&format!("{} has no such setting", named.name())),
             Knob::Waits if self.analysis == Analysis::HwEvents && !is_off => return cannot(WAITS_OR_EVENTS),

@@ -103,6 +103,7 @@ pub const SPECS: &[Spec] = &[
     valued("target-system", "", COLLECT, Read),
     valued("target-install-dir", "", COLLECT, Same("target-install-dir")),
     valued("target-tmp-dir", "", COLLECT, Moot("no data is staged on the target")),
+    valued("event-tables", "", COLLECT, Same("event-tables")),
     valued("target-pid", "", COLLECT, Same("pid")),
     valued("target-process", "", COLLECT, Same("process")),
     switch("analyze-system", "", COLLECT, Read),

@@ -40,7 +40,7 @@ pub fn of(profile: &Profile, query: &Query, with_issues: bool) -> Result<Summary
     let own = profile.summary(&Query { metrics: Vec::new(), ..query.clone() }).map_err(failure)?;
     summary.figure(0, "Elapsed Time", Cell::Amount(Unit::Nanoseconds, own.window.length().into()));
     if !profile.metrics.is_empty() {
-        for name in metrics(profile) {
+        for name in metrics(profile).into_iter().filter(|name| !profile.is_node(name)) {
             let mut totals = own.metrics.iter().zip(&own.total_weights);
             let Some((metric, total)) = totals.find(|(metric, _)| metric.name == name) else { continue };
             let value = match total.trust {
@@ -62,6 +62,17 @@ pub fn of(profile: &Profile, query: &Query, with_issues: bool) -> Result<Summary
             Err(why) => format!("N/A ({why})"),
         };
         summary.figure(1, &counter.name, Cell::text(value.trim_end()));
+    }
+    for pipeline in profile.pipelines(query, &[]).map_err(failure)? {
+        for (node, figure) in pipeline.tree.nodes.iter().zip(&pipeline.whole.figures) {
+            summary.figure(
+                node.level.into(),
+                &node.name,
+                Cell::text(farprof_report::describe_figure(node, *figure)),
+            );
+        }
+        let advice = farprof_report::describe_bottleneck(&pipeline).filter(|_| with_issues);
+        summary.0.extend(advice.map(|(finding, remedy)| Item::Advice(format!("{finding} {remedy}"))));
     }
     if with_issues {
         let mut issues = own.warnings.clone();

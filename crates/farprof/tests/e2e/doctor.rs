@@ -18,11 +18,17 @@ pub fn entry(findings: &str, list: &str, key: &str, name: &str) -> Value {
     findings[list].as_array().unwrap().iter().find(|entry| entry[key] == name).expect(name).clone()
 }
 
+pub fn analyses_that_need_no_pmu() -> impl Iterator<Item = farprof_wire::Analysis> {
+    farprof_wire::Analysis::ALL
+        .into_iter()
+        .filter(|analysis| *analysis != farprof_wire::Analysis::UarchExploration)
+}
+
 #[test]
 fn every_analysis_is_ready_on_an_ordinary_login() {
     let target = SshTarget::start();
     let json = doctor(&target, &["--format", "json"]).success().stdout;
-    for analysis in farprof_wire::Analysis::ALL {
+    for analysis in analyses_that_need_no_pmu() {
         let trial = entry(&json, "analyses", "analysis", analysis.name());
         assert!(trial["ready"] == true && trial["method"].is_string(), "{trial:#}");
     }

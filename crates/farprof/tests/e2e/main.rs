@@ -53,6 +53,7 @@ mod stored;
 mod symbols;
 mod system_overview;
 mod threading;
+mod uarch;
 #[cfg(target_arch = "x86_64")]
 mod unwinding_truth;
 mod vtune;

@@ -173,7 +173,7 @@ fn every_analysis_works_on_an_old_kernel_and_without_sysfs() {
     let assert_ready = |target: &str| {
         let json = host.run(&["doctor", "-t", target, "--format", "json"]).success().stdout;
         assert_eq!(entry(&json, "analyses", "analysis", "hotspots")["method"], "cpu-clock");
-        for analysis in farprof_wire::Analysis::ALL {
+        for analysis in crate::doctor::analyses_that_need_no_pmu() {
             let trial = entry(&json, "analyses", "analysis", analysis.name());
             assert_eq!(trial["ready"], true, "{trial:#}");
         }

@@ -167,7 +167,7 @@ fn what_cannot_be_honoured_is_refused_with_an_alternative() {
     let host = host();
     save(&host, "r000hs", &[("main", 1)]);
     for (line, phrase) in [
-        ("-collect uarch-exploration -- true", "performance-snapshot"),
+        ("-collect throttling -- true", "performance-snapshot"),
         ("-collect hotpots -- true", "Cannot find analysis type"),
         ("-collect hotspots -knob analyze-openmp=true -- true", "hpc-performance"),
         ("-collect threading -knob event-config=A -- true", "runsa"),

@@ -1,8 +1,11 @@
 //! The web page. What happens in the browser is in the scripts of crates/web/tests.
 
-use farprof_testkit::{Host, Recording, SshTarget, Viewer, browse};
+use std::io::{BufRead, BufReader};
+use std::process::Stdio;
 
-use crate::{fixture, host};
+use farprof_testkit::{Host, PASSWORD, Recording, SshTarget, Terminal, Viewer, browse, browser_script};
+
+use crate::{fixture, host, uarch};
 
 const MARKUP: &str = "<img/src=x/onerror=alert(1)></script><script>alert(2)</script>";
 
@@ -57,6 +60,76 @@ fn data_needs_the_token_and_a_local_host_and_origin() {
     host.run(&["view", "--no-open", "-r", "absent.farprof"]).failure(1, &["cannot read absent.farprof"]);
 }
 
+fn save_top_down_tree(host: &Host) {
+    let target = uarch::stand_in();
+    let app = fixture("events/faults.c").build_on(&target);
+    let run = ["uarch-exploration", "--event-tables", uarch::TABLES, "-r", "uarch.farprof", "--", &app];
+    host.collect(&target, &run).success();
+}
+
+#[test]
+fn every_tab_of_every_result_can_be_read_and_reached_at_800_px() {
+    let (host, target) = (host(), SshTarget::start());
+    let [waits, sampled] = ["threading/waits.c", "memory/sampled.c"]
+        .map(|file| fixture(file).flags("-pthread").build_on(&target));
+    host.collect(&target, &["threading", "-r", "threading.farprof", "--", &waits]).success();
+    host.collect(
+        &target,
+        &["memory-consumption", "-k", "sample-bytes=65536", "-r", "sampled.farprof", "--", &sampled],
+    )
+    .success();
+    let split = fixture("hotspots/split.c").build_in(host.directory());
+    let hosts = ["-t", "exec:env A=1", "-t", "exec:env A=2"];
+    host.run(&[&["collect", "-r", "hosts.farprof"], &hosts[..], &["--", split.to_str().unwrap()]].concat())
+        .success();
+    save_top_down_tree(&host);
+    let view = ["view", "threading.farprof", "sampled.farprof", "hosts.farprof", "uarch.farprof"];
+    Viewer::start(host.command(&view)).drive("everywhere.js");
+}
+
+#[test]
+fn the_page_keeps_its_place_and_each_click_does_what_it_says() {
+    let (host, target) = (host(), SshTarget::start());
+    let runs = [
+        ("threading", "waits", fixture("threading/waits.c").flags("-pthread")),
+        ("hotspots", "split", fixture("hotspots/split.c")),
+        ("hotspots", "stripped", fixture("hotspots/split.c").name("bare").flags("-s")),
+    ];
+    for (analysis, name, program) in runs {
+        host.collect(
+            &target,
+            &[analysis, "-r", &format!("{name}.farprof"), "--", &program.build_on(&target)],
+        )
+        .success();
+    }
+    host.run(&["export", "--format", "html", "-r", "waits.farprof", "-o", "waits.html"]).success();
+    let viewer = Viewer::start(host.command(&["view", "waits.farprof", "split.farprof", "stripped.farprof"]));
+    browse("place.js", &[&viewer.url, &format!("file://{}/waits.html", host.directory().display())]);
+}
+
+#[test]
+fn sudo_asks_in_the_terminal_and_the_page_follows_a_collection_to_its_end() {
+    let (host, target) = (host(), SshTarget::start());
+    target.run_as_root("echo 'tester ALL=(root) ALL' >/etc/sudoers.d/tester");
+    Recording::on("localhost").samples("main earlier", 10).save(host.directory().join("r000hs.farprof"));
+    let mut terminal = Terminal::spawn(host.command(&[
+        "view",
+        "--collect",
+        "--no-open",
+        "--ssh-command",
+        &target.ssh_command(),
+    ]));
+    let url = terminal.expect("Ctrl-C ends").screen().split_whitespace().next().unwrap().to_owned();
+    let arguments =
+        [&url, SshTarget::HOST, env!("CARGO_BIN_EXE_farprof"), host.directory().to_str().unwrap()];
+    let mut browser = browser_script("session.js").args(arguments).stdout(Stdio::piped()).spawn().unwrap();
+    terminal.expect("[sudo] password on").send(&format!("{PASSWORD}\n"));
+    // It prints a line once only the server's end is left to see.
+    BufReader::new(browser.stdout.take().unwrap()).lines().next();
+    terminal.send("\x03").finish();
+    assert!(browser.wait().unwrap().success());
+}
+
 #[test]
 fn every_view_shows_real_results() {
     let (host, target) = (host(), SshTarget::start());
@@ -88,7 +161,27 @@ fn the_page_shows_what_its_commands_print_and_keeps_its_place() {
     recording.samples("main idle", 98_951).save(host.directory().join("calls.farprof"));
     let loops = fixture("loops.c").build_in(host.directory());
     host.run(&["collect", "threading", "-r", "loops.farprof", "--", loops.to_str().unwrap()]).success();
-    let viewer = Viewer::start(host.command(&["view", "calls.farprof", "loops.farprof"]));
+    let server = fixture("latency/server.c").build_in(host.directory());
+    host.run(&[
+        "collect",
+        "latency",
+        "--span",
+        "function:handle",
+        "-r",
+        "spans.farprof",
+        "--",
+        server.to_str().unwrap(),
+        "200",
+    ])
+    .success();
+    save_top_down_tree(&host);
+    let viewer = Viewer::start(host.command(&[
+        "view",
+        "calls.farprof",
+        "loops.farprof",
+        "spans.farprof",
+        "uarch.farprof",
+    ]));
     browse("agreement.js", &[&viewer.url, env!("CARGO_BIN_EXE_farprof"), host.directory().to_str().unwrap()]);
 }
 

@@ -69,6 +69,13 @@ impl Comparison<'_> {
         let (mut obstacles, mut methods, mut lengths) = (Vec::new(), BTreeSet::new(), Vec::new());
         let (mut ran_to_end, mut stopped) = (false, false);
         let (mut totals, mut window_is_cut) = (self.totals.iter(), false);
+        if self.sides.iter().flat_map(|side| &side.runs).any(|run| run.is_node(&self.metric.name)) {
+            obstacles.push(format!(
+                "{} is worked out from the samples of several events, so it is noisier than is shown. \
+                 `farprof report uarch` gives each side's error.",
+                self.metric.name
+            ));
+        }
         for (side, scales) in self.sides.iter().zip(&self.scales) {
             for ((run, scale), total) in side.runs.iter().zip(scales).zip(&mut totals) {
                 obstacles.extend(run.warnings());

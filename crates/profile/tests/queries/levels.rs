@@ -118,7 +118,7 @@ fn ranks_add_up_and_a_filter_picks_their_levels() {
         open_all(&[rotate("rank0", &[vec![5, 9, 2]]), rotate("rank1", &[vec![30, 10, 20]])].concat());
     assert_eq!((peak_and_leak(&profile, ""), heap(&profile, "", 3)), (vec![39, 22], vec![35, 19, 22]));
     assert_eq!(heap(&profile, "filter=host=rank0", 3), [5, 9, 2]);
-    assert_eq!(heap(&profile, "filter=process!=app1", 3), []);
+    assert_eq!(heap(&profile, "filter=process!=app1", 3), [0_u64; 0]);
 }
 
 #[test]

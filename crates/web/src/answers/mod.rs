@@ -8,6 +8,7 @@ mod launches;
 mod spans;
 pub mod tables;
 mod timeline;
+mod uarch;
 
 use farprof_profile::{Key, Profile, Query};
 use farprof_report::{Result, key_headings};
@@ -42,6 +43,7 @@ pub fn named(name: &str) -> Option<Answer> {
         "slowest-spans" => Answer::OfProfile(spans::slowest),
         "data" => Answer::OfProfile(data::answer),
         "launches" => Answer::OfProfile(launches::launches),
+        "uarch" => Answer::OfProfile(uarch::tree),
         "overview" => Answer::OfProfile(timeline::overview),
         "lanes" => Answer::OfProfile(timeline::lanes),
         "changes" => Answer::OfTwo(compare::changes),
@@ -84,7 +86,8 @@ fn about(opened: &Opened) -> Json {
         "hosts": profile.sources.len(),
         "hasWaits": profile.has_waits(),
         "hasSpans": profile.has_spans(),
-    "hasCode": profile.modules.iter().any(|module| !module.code.is_empty()),
+        "hasTopDown": profile.has_top_down(),
+        "hasCode": profile.modules.iter().any(|module| !module.code.is_empty()),
         "waitKeys": timeline::WAIT_KEYS,
         "warnings": profile.warnings(),
         "stamps": opened.stamps,

@@ -78,7 +78,7 @@ pub fn sheet(table: &Table) -> Sheet {
 pub fn with_all_metrics(profile: &Profile, query: &Query) -> Query {
     let mut query = query.clone();
     if let [picked] = &query.metrics.clone()[..] {
-        let names = profile.metrics.iter().map(|metric| metric.name.clone());
+        let names = profile.metrics_of(&Query::default()).into_iter().flatten().map(|metric| metric.name);
         query.metrics.extend(names.filter(|name| name != picked));
     }
     query

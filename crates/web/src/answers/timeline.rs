@@ -26,10 +26,7 @@ fn bin_count(profile: &Profile, query: &Query, question: &Question) -> Result<us
 }
 
 /// All lanes together, with the marks and the highest gauges.
-fn strip(profile: &Profile, query: &Query, bins: usize) -> Result<Json> {
-    let query = Query { group_by: vec![Key::Host], limit: None, sort: None, ..query.clone() };
-    let Timeline { metric, window, bin_ns, bins, trust, mut gauges, mut marks, .. } =
-        profile.timeline(&query, bins)?;
+fn strip(Timeline { metric, window, bin_ns, bins, trust, mut gauges, mut marks, .. }: Timeline) -> Json {
     let peak = |gauge: &GaugeLane| gauge.bins.iter().flatten().max().copied().unwrap_or(0);
     gauges.sort_by_key(|gauge| std::cmp::Reverse(peak(gauge)));
     // Short helper processes would crowd out the program.
@@ -38,16 +35,22 @@ fn strip(profile: &Profile, query: &Query, bins: usize) -> Result<Json> {
     gauges.truncate(MAX_GAUGES);
     let omitted = all - gauges.len();
     marks.truncate(MAX_MARKS);
-    Ok(json!({
+    json!({
         "metric": metric, "window": window, "binNs": bin_ns, "bins": bins, "estimated": trust != farprof_profile::Trust::Plain,
         "gauges": gauges, "omittedGauges": omitted, "marks": marks,
-    }))
+    })
 }
 
 pub fn overview(profile: &Profile, question: &Question) -> Result<Json> {
-    let query = Query { time_filter: None, ..question.query.clone() };
+    let query = Query {
+        time_filter: None,
+        group_by: vec![Key::Host],
+        limit: None,
+        sort: None,
+        ..question.query.clone()
+    };
     let selected = profile.window(&question.query)?;
-    let strip = strip(profile, &query, bin_count(profile, &query, question)?)?;
+    let strip = strip(profile.timeline(&query, bin_count(profile, &query, question)?)?);
     Ok(json!({"strip": strip, "selected": selected}))
 }
 
@@ -88,12 +91,14 @@ pub fn lanes(profile: &Profile, question: &Question) -> Result<Json> {
     let picks_lane = keys[keys.len() - 1].clone();
     keys.extend((profile.sources.len() > 1 && !keys.contains(&Key::Host)).then_some(Key::Host));
     let (skip, bins) = (question.number("skip").unwrap_or(0_usize), bin_count(profile, &query, question)?);
-    let whole = (skip == 0).then(|| strip(profile, &query, bins)).transpose()?;
+    let whole = (skip == 0).then(|| profile.time_axis(&query, bins)).transpose()?.map(strip);
 
     // A thread that only waits has a lane too.
     let mut ranked =
         Query { limit: Some(skip.saturating_add(question.row_limit().min(MAX_LANES))), ..query.clone() };
-    ranked.metrics.extend(profile.has_waits().then(|| WAIT_TIME.to_owned()));
+    // A lane of many threads gets no waits, since an idle helper's would paint over the others' work.
+    let shows_waits = keys.contains(&Key::Tid) || is_of_waits;
+    ranked.metrics.extend((profile.has_waits() && shows_waits).then(|| WAIT_TIME.to_owned()));
     let mut table = profile.table_by(&ranked, keys.clone())?;
     let count = table.rows.len() + table.omitted;
     table.rows.drain(..skip.min(table.rows.len()));
@@ -112,8 +117,7 @@ pub fn lanes(profile: &Profile, question: &Question) -> Result<Json> {
     let weights = profile.timeline(&query, bins)?.lanes;
     let mut weights: HashMap<_, _> = weights.into_iter().map(|lane| (lane.keys, lane.bins)).collect();
     let waiting = Query { metrics: vec![WAIT_TIME.to_owned()], ..query.clone() };
-    let has_kinds = !query.group_by.contains(&Key::named(WAIT_KIND))
-        && query.group_by.iter().all(|key| !key.name().starts_with("gpu-"));
+    let has_kinds = shows_waits && !query.group_by.contains(&Key::named(WAIT_KIND));
     let mut waits = if has_kinds { mostly(profile, &waiting, WAIT_KIND, bins)? } else { HashMap::new() };
     // A task's own span also covers the time that it waited.
     let spans = profile.metric(TASK_TIME);

@@ -76,7 +76,7 @@ export function callersView() {
         figures,
         link("Show source", () => ({ view: "source", function: name }), { class: "button" }),
       );
-      return answer.command;
+      return `${(await listed).command} && ${answer.command}`;
     },
   };
 }

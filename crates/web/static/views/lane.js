@@ -2,6 +2,7 @@
 
 import { hash, hideTooltip, isDark, penOf, showTooltip, themed } from "../canvas.js";
 import { facts, h } from "../dom.js";
+import { highest } from "../time.js";
 import { quantity, seconds } from "../units.js";
 
 export const LANE_HEIGHT = 36;
@@ -15,8 +16,8 @@ const WAIT_HUES = new Map(
 /** @type {(name: string, strength?: number) => string} */
 export function stateColour(name, strength = 1) {
   const lightness = isDark() ? 0.3 + 0.05 * strength : 0.96 - 0.05 * strength;
-  // A join is seldom the finding, and seven hues are all that can be told apart.
-  const chroma = name === "join" ? 0 : 0.04 + 0.03 * strength;
+  // These are seldom the finding, and seven hues are all that can be told apart.
+  const chroma = name === "join" || name === "other" ? 0 : 0.04 + 0.03 * strength;
   return `oklch(${lightness} ${chroma} ${WAIT_HUES.get(name) ?? hash(name) % 360})`;
 }
 
@@ -49,7 +50,10 @@ export function laneCanvas(axis, lane) {
       pen.fillRect(x, y, width, height);
       // The name says what the colour does.
       pen.fillStyle = ink;
-      if (width > 24 && pen.measureText(name).width < width - 8)
+      const length = pen.measureText(name).width;
+      const below = runs === lane.waits ? (lane.bins?.slice(first, axis.bin(x + length + 4) + 1) ?? []) : [];
+      // Bars that reach the name would hide a part of it.
+      if (width > 24 && length < width - 8 && highest(below) < lane.full / 2)
         pen.fillText(name, x + 4, y + Math.min(height / 2, 8) + 0.5);
     }
   };

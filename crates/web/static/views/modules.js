@@ -82,7 +82,7 @@ export function modulesView() {
         ...all("filter").filter((filter) => !filter.startsWith("module=")),
         `module=${names[place]}`,
       ];
-      await functions.load(
+      const listed = await functions.load(
         questionOf() + names[place],
         (limit) => ask("table", { limit, filter }),
         ({ sheet }) => {
@@ -93,7 +93,7 @@ export function modulesView() {
           };
         },
       );
-      return command;
+      return `${command} && ${listed.command}`;
     },
   };
 }

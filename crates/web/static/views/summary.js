@@ -1,5 +1,6 @@
 import { fill, h } from "../dom.js";
 import { link } from "../links.js";
+import { all, get } from "../state.js";
 import { summaryOf } from "../summary.js";
 
 const NEXT_STEPS = new Map([
@@ -9,6 +10,7 @@ const NEXT_STEPS = new Map([
   ["waits", "Show the longest waits"],
   ["timeline", "Show the timeline"],
   ["loops", "Show the loops"],
+  ["uarch", "Show the whole tree"],
   ["latency", "Show the slow spans"],
   ["data", "Show the data and its cache lines"],
 ]);
@@ -16,12 +18,20 @@ const NEXT_STEPS = new Map([
 /** @param {string} command */
 function nextStep(command) {
   const view = /^farprof report (\S+)/.exec(command)?.[1] ?? "";
-  const name = /--function (?:'([^']*)'|([^\s'"]+)) /.exec(command)?.slice(1).join("") ?? null;
-  const metric = /--metric ([\w-]+)/.exec(command)?.[1];
+  // The command quotes as a shell does. A value that needs more than single quotes is left to the command.
+  const values = (/** @type {string} */ option) =>
+    [...command.matchAll(new RegExp(` --${option} (?:'([^']*)'|([^\\s'"]+))(?= |$)`, "g"))].map(
+      (match) => match[1] ?? match[2],
+    );
+  const changes = () => ({
+    view,
+    function: values("function"),
+    "group-by": values("group-by"),
+    filter: [...new Set([...all("filter"), ...values("filter")])],
+    metric: values("metric")[0]?.split(",")[0] ?? get("metric"),
+  });
   const text = NEXT_STEPS.get(view);
-  return text
-    ? link(text, () => ({ view, function: name, ...(metric && { metric }) }), { class: "button primary" })
-    : null;
+  return text ? link(text, changes, { class: "button primary" }) : null;
 }
 
 /** @returns {View} */

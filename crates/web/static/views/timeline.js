@@ -5,6 +5,7 @@ import { fill, h, legendEntry, muted, toolbar, viewOf } from "../dom.js";
 import { filterOf, nameOf } from "../filters.js";
 import { Grid } from "../grid.js";
 import { cellLink, link } from "../links.js";
+import { fileFirst } from "../sheet.js";
 import { get, go, withFilter } from "../state.js";
 import { Axis, filterByDragging, highest, levelsOf } from "../time.js";
 import { count, quantity } from "../units.js";
@@ -99,7 +100,11 @@ export function timelineView() {
     if (!found) return ["…"];
     const title = nameOf(found.line);
     const canvas = laneCanvas(axis, { ...found.lane, title, metric, full, colour: "activity" });
-    return [cellLink(title, () => withFilter(found.filter)), found.line.numbers[0], canvas];
+    return [
+      cellLink(title.startsWith("/") ? fileFirst(title) : title, () => withFilter(found.filter)),
+      found.line.numbers[0],
+      canvas,
+    ];
   }
 
   function show() {

@@ -6,7 +6,7 @@ use farprof_testkit::{LargeResult, browse};
 use super::{Bench, print_table};
 
 /// In the order that `benchmark.js` prints them.
-const FIGURES: [(&str, &str); 8] = [
+const FIGURES: [(&str, &str); 15] = [
     ("From starting `view` to the summary", "ms"),
     ("From starting `view` to the flame graph", "ms"),
     ("Zoom, until it is drawn", "ms"),
@@ -14,6 +14,13 @@ const FIGURES: [(&str, &str); 8] = [
     ("Time filter", "ms"),
     ("Thread filter", "ms"),
     ("The timeline of 1,000 threads", "ms"),
+    ("Opening Functions", "ms"),
+    ("Opening Bottom-up", "ms"),
+    ("Opening Top-down", "ms"),
+    ("Opening Callers", "ms"),
+    ("Opening Source", "ms"),
+    ("Opening Modules", "ms"),
+    ("Opening Summary", "ms"),
     ("The browser's heap, after every view", "MB"),
 ];
 

@@ -148,7 +148,12 @@ pub fn run_queries(bench: &Bench) -> Result<()> {
     let mut rows = Vec::new();
     for (option, value) in filters {
         let query = Query::from_pairs([("metric", "cpu-time"), (option, value)])?;
-        let limited = |limit| Query { limit: Some(limit), ..query.clone() };
+        // With no spans `slower_than` changes no answer, but it makes each a new selection, whose sums are not kept.
+        let asked = std::cell::Cell::new(0);
+        let limited = |limit| {
+            asked.update(|count| count + 1);
+            Query { limit: Some(limit), slower_than: Some(asked.get()), ..query.clone() }
+        };
         let pruned = TreeOptions { min_share: 0.0005, ..TreeOptions::default() };
         let [tree, table, timeline] = bench
             .medians(|| {

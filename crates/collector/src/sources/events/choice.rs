@@ -76,8 +76,9 @@ pub fn events(plan: &Plan, catalog: &Catalog, sink: &mut Sink) -> Result<(Vec<Pl
     let frequency = checked_frequency(plan.frequency, default)?;
     let mut events = Vec::new();
     for name in names {
-        let (event, missed) =
-            settle(name, frequency, catalog).map_err(|error| anyhow!("cannot sample `{name}`: {error}"))?;
+        let (event, missed) = choose(name, plan, catalog)
+            .and_then(|chosen| settle(name, chosen, frequency, catalog))
+            .map_err(|error| anyhow!("cannot sample `{name}`: {error}"))?;
         if missed {
             sink.warn(format!("One kind of core has no {name}, so what ran there is not in that metric."));
         }
@@ -93,8 +94,10 @@ pub fn events(plan: &Plan, catalog: &Catalog, sink: &mut Sink) -> Result<(Vec<Pl
 }
 
 fn default_names(catalog: &Catalog, sink: &mut Sink) -> Vec<&'static str> {
+    let works =
+        |name: &&str| catalog.choose(name).and_then(|chosen| settle(name, chosen, 1, catalog)).is_ok();
     let mut names = BASIC_HARDWARE.to_vec();
-    names.retain(|name| settle(name, 1, catalog).is_ok());
+    names.retain(works);
     if names.is_empty() {
         let cause =
             if catalog.pmus.cores().is_empty() { NO_PMU } else { "the target's counters cannot be sampled" };
@@ -103,13 +106,37 @@ fn default_names(catalog: &Catalog, sink: &mut Sink) -> Vec<&'static str> {
         ));
         names.push("cpu-clock");
     }
-    names.extend(["page-faults", "context-switches"].iter().filter(|name| settle(name, 1, catalog).is_ok()));
+    names.extend(["page-faults", "context-switches"].into_iter().filter(works));
     names
 }
 
-/// Also says whether some kind of core refused the event.
-fn settle(name: &str, frequency: u32, catalog: &Catalog) -> Result<(Planned, bool)> {
-    let Chosen { parts, period } = catalog.choose(name)?;
+/// A name that the kernel does not know may be a vendor's, which the host has encoded.
+fn choose(name: &str, plan: &Plan, catalog: &Catalog) -> Result<Chosen> {
+    catalog.choose(name).or_else(|unknown| match plan.encodings.events.iter().find(|event| event.0 == name) {
+        Some((_, Ok(spellings))) => {
+            let each =
+                spellings.iter().map(|spelling| catalog.choose(spelling)).collect::<Result<Vec<_>>>()?;
+            let period = each.first().ok_or(unknown)?.period;
+            Ok(Chosen { parts: each.into_iter().flat_map(|chosen| chosen.parts).collect(), period })
+        }
+        Some((_, Err(step))) if !step.is_empty() => bail!("{unknown}\n{step}"),
+        None if name.contains(['.', '_'])
+            && !name.contains([':', '/'])
+            && catalog.pmus.cores().is_empty() =>
+        {
+            bail!("{unknown}\nA vendor's events need the processor's counters, and {NO_PMU}.")
+        }
+        _ => Err(unknown),
+    })
+}
+
+/// Also says whether some kind of core lacks the event.
+fn settle(
+    name: &str,
+    Chosen { parts, period }: Chosen,
+    frequency: u32,
+    catalog: &Catalog,
+) -> Result<(Planned, bool)> {
     let (name, first) = (name.to_owned(), parts[0].attr);
     let by_switches = match software_event(&first).filter(|_| !catalog.capabilities.kernel) {
         Some(abi::PERF_COUNT_SW_CONTEXT_SWITCHES) => Some(Weighing::Switches),
@@ -162,6 +189,11 @@ fn settle(name: &str, frequency: u32, catalog: &Catalog) -> Result<(Planned, boo
             catalog.cause(&error),
             if is_precise { ", drop its `p`" } else { "" }
         ),
-        refusal => Ok((planned, refusal.is_some())),
+        refusal => {
+            let is_of_some =
+                planned.parts[0].cpus.is_some() && planned.parts.len() < catalog.pmus.cores().len();
+            let missed = refusal.is_some() || is_of_some && !planned.name.starts_with("cpu_");
+            Ok((planned, missed))
+        }
     }
 }

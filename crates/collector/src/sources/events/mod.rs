@@ -2,6 +2,7 @@
 
 mod choice;
 mod tally;
+mod top_down;
 
 use anyhow::Result;
 use farprof_capture::perf::Record;
@@ -9,6 +10,7 @@ use farprof_wire::Method;
 
 use self::choice::{Planned, Weighing};
 use self::tally::{Part, Tally};
+pub use self::top_down::TopDown;
 use crate::MILLISECOND;
 use crate::perf::catalog::Catalog;
 use crate::perf::{EventId, Perf, PerfCapabilities, PerfEvent, idle_attr};
