@@ -115,7 +115,7 @@ fn add_rust_target(target: &str, prefix: &Path, packages: &str) -> Result<()> {
     })
 }
 
-fn conda_packages(prefix: &Path, packages: &str) -> Result<()> {
+pub fn conda_packages(prefix: &Path, packages: &str) -> Result<()> {
     if prefix.exists() {
         return Ok(());
     }

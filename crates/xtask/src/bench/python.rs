@@ -9,7 +9,7 @@ use farprof_testkit::{Folded, Program, output, pypi_package};
 use super::{Bench, print_table};
 use crate::workspace;
 
-const PY_SPY: &str = "py-spy==0.4.4";
+pub const PY_SPY: &str = "py-spy==0.4.4";
 const STEPS: [&str; 3] = ["parse", "compare", "compress"];
 
 /// Both run locally, and each figure counts all of the tool's processes.

@@ -1,5 +1,5 @@
 <?php
-// Parses Debian's PHP-Parser with itself, resolves its names, and prints it again.
+// Parses Debian's PHP-Parser with itself, resolves its names, and prints it again, until it is killed.
 const SOURCE = '/usr/share/php/PhpParser';
 require SOURCE . '/autoload.php';
 
@@ -8,7 +8,8 @@ $printer = new PhpParser\PrettyPrinter\Standard;
 $traverser = new PhpParser\NodeTraverser;
 $traverser->addVisitor(new PhpParser\NodeVisitor\NameResolver);
 $files = new RegexIterator(new RecursiveIteratorIterator(new RecursiveDirectoryIterator(SOURCE)), '/\.php$/');
-for ($pass = 0; $pass < 8; $pass++) {
+echo "ready\n";
+while (true) {
     foreach ($files as $file) {
         $printer->prettyPrintFile($traverser->traverse($parser->parse(file_get_contents($file))));
     }
