@@ -71,7 +71,7 @@ pub use self::unsampled::UNSAMPLED_SERIES;
 /// dies, `end_program` gets the pid of a launched program. Call it before any thread starts.
 pub fn serve(control: File, replies: File, end_program: fn(u32)) -> Result<()> {
     // So that the sources that use ptrace can wait for it.
-    farprof_sys::signals::block(&[libc::SIGCHLD]);
+    farprof_sys::signals::block(&[libc::SIGCHLD, libc::SIGIO]);
 
     farprof_elf::survive_truncated_files();
     raise_file_limit();

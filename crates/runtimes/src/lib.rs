@@ -1,11 +1,12 @@
 //! Adds the frames that native unwinding and ELF symbols cannot give: those of interpreters, of JIT
 //! code and of goroutines.
 //!
-//! Each directory implements [`Runtime`] for one of them, and [`all`] lists them. The collector holds a
+//! Each directory implements [`Runtime`] or [`programs::Language`] for one of them, and [`all`] lists them. The collector holds a
 //! [`Runtimes`], which passes on task events, stacks and flushes to each in turn.
 //!
 //! Invariant: a runtime only reads the profiled process. It never stops it or writes to it.
 
+mod aarch64;
 mod cache;
 mod call_tree;
 mod function;
@@ -27,10 +28,11 @@ use std::any::Any;
 
 use farprof_capture::{LoadedModule, Rewriter, TaskEvent, Tasks, Walked};
 use farprof_sys::clock::RunClock;
-use farprof_wire::{Doubt, Flushed, Frame, ModuleId, Note, ResultWriter, SealedChunk, SourceSpan};
+use farprof_wire::{Flushed, Frame, ModuleId, Note, ResultWriter, SealedChunk, SourceSpan};
 use rustc_hash::FxHashSet;
 
 use self::names::FrameNames;
+use self::programs::Programs;
 use self::schedule::WakeSchedule;
 
 /// Each stack goes through these in order, until one gives [`Rewritten::Restructured`].
@@ -41,13 +43,13 @@ fn all(setup: &mut Setup) -> Vec<Box<dyn Runtime>> {
     }
     vec![
         // It unwinds its own code, which `Jit` would take for unnamed.
-        Box::new(hotspot::HotSpot::new(setup)),
+        Box::new(Programs::<hotspot::HotSpot>::new(setup)),
         // Next, since its unwind rules can lead to the frames that the others look for.
         Box::new(jit::Jit::new(setup)),
-        Box::new(v8::V8::new(setup)),
-        Box::new(python::Python::new(setup)),
-        Box::new(ruby::Ruby::new(setup)),
-        Box::new(php::Php::new(setup)),
+        Box::new(Programs::<v8::V8>::new(setup)),
+        Box::new(Programs::<python::Python>::new(setup)),
+        Box::new(Programs::<ruby::Ruby>::new(setup)),
+        Box::new(Programs::<php::Php>::new(setup)),
         Box::new(go::Go::default()),
         Box::new(gpu::Gpu::new(setup)),
     ]
@@ -145,23 +147,6 @@ struct Context {
     self_described: FxHashSet<u32>,
 }
 
-impl Context {
-    /// Says that `module` is `what`, which is not read. `known` says which versions are.
-    fn unknown_version(&mut self, module: &LoadedModule, what: &str, known: &str) {
-        let text =
-            format!("{} is {what}, whose frames farprof cannot read. {known}.", module.definition.path);
-        self.notes.push(Note { doubt: Doubt::Nothing, text });
-    }
-
-    fn unreadable(&mut self, language: &str) {
-        let text = format!(
-            "{language} frames are missing: this user may not read the process's memory, as under \
-             kernel.yama.ptrace_scope. Add --sudo, or have farprof launch it."
-        );
-        self.notes.push(Note { doubt: Doubt::Detail, text });
-    }
-}
-
 pub struct Runtimes {
     runtimes: Vec<Box<dyn Runtime>>,
     context: Context,
@@ -206,6 +191,11 @@ impl Runtimes {
         self.context.schedule.next_wake(now, period, polls_when_idle)
     }
 
+    /// Whether so many samples are urgent that each should wake the collector.
+    pub fn wants_each_sample(&self) -> bool {
+        self.context.schedule.wants_each_sample()
+    }
+
     /// Call it before each flush. Gives the notes for the summary.
     pub fn tick(&mut self, tasks: &Tasks, is_last: bool) -> Vec<Note> {
         self.context.self_described.retain(|pid| tasks.is_alive(*pid));
@@ -213,6 +203,8 @@ impl Runtimes {
             runtime.tick(tasks, is_last, &mut self.context);
             self.context.notes.extend(runtime.names().and_then(|names| names.loss_note()));
         }
+        let is_in_use = self.are_in_use();
+        self.context.schedule.review(is_in_use);
         std::mem::take(&mut self.context.notes)
     }
 
@@ -253,6 +245,7 @@ impl Runtimes {
 impl Rewriter for Runtimes {
     fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>) -> bool {
         let mut has_changed = false;
+        self.context.schedule.count(walked);
         for runtime in &mut self.runtimes {
             match runtime.rewrite(walked, frames, &mut self.context) {
                 Rewritten::No => {}

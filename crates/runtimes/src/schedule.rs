@@ -1,10 +1,11 @@
 //! Decides when the collector wakes to drain samples, for runtimes that read live memory after each.
 //!
 //! Normally samples wait in the ring until there is a batch, but by then an interpreter's frames are
-//! gone. Having the kernel wake us for each sample would slow every other program too. A busy thread's
-//! samples are one period apart, so the collector sets a timer for just after the next one is due.
+//! gone. So where many samples are urgent, the kernel is asked to wake us for each. That slows every sampled
+//! program a little, so it is not done for a few among many. A busy thread's samples are one period apart, and
+//! the collector then sets a timer for just after the next one is due.
 
-use farprof_capture::Moment;
+use farprof_capture::Walked;
 use farprof_sys::clock::{MILLISECOND, RunClock, SECOND};
 use farprof_sys::wakeups;
 use rustc_hash::FxHashMap;
@@ -19,18 +20,31 @@ const URGENT_INTERVAL: u64 = 2 * MILLISECOND;
 const UNHURRIED_INTERVAL: u64 = 4 * MILLISECOND;
 const IDLE_AFTER: u64 = 2 * SECOND;
 const IDLE_INTERVAL: u64 = 20 * MILLISECOND;
+/// Each sample wakes us if one in this many is urgent, of at least `REVIEWED_SAMPLES`.
+const URGENT_SHARE: u64 = 8;
+const REVIEWED_SAMPLES: u64 = 64;
 
 pub struct WakeSchedule {
-    clock: RunClock,
+    pub clock: RunClock,
     /// The time of each CPU's last urgent sample.
     last_samples: FxHashMap<u32, u64>,
     /// When a sample last came or was expected, and whether it was urgent.
     last_active: Option<(u64, bool)>,
+    /// Since the last review: all the samples, and the urgent ones.
+    samples: (u64, u64),
+    /// `None` until urgent samples are expected, or there has been a review.
+    wants_each_sample: Option<bool>,
 }
 
 impl WakeSchedule {
     pub fn new(clock: RunClock) -> Self {
-        Self { clock, last_samples: FxHashMap::default(), last_active: None }
+        Self {
+            clock,
+            last_samples: FxHashMap::default(),
+            last_active: None,
+            samples: (0, 0),
+            wants_each_sample: None,
+        }
     }
 
     /// On the samples' clock.
@@ -38,17 +52,42 @@ impl WakeSchedule {
         self.clock.now()
     }
 
-    /// Starts polling, since urgent samples may be about to come.
-    pub fn expect(&mut self) {
-        self.activate(self.now(), true);
+    /// Starts polling, since samples may be about to come.
+    pub fn expect(&mut self, are_urgent: bool) {
+        if are_urgent {
+            self.wants_each_sample.get_or_insert(true);
+        }
+        self.activate(self.now(), are_urgent);
     }
 
-    /// Reports a sample. `is_urgent` says that samples like it need a read within [`PROMPT_NS`].
-    pub fn sampled(&mut self, at: Moment, is_urgent: bool) {
-        if is_urgent {
-            self.last_samples.insert(at.cpu, at.time);
+    /// Counts a stack of any process.
+    pub fn count(&mut self, walked: &Walked) {
+        self.samples.0 += u64::from(!walked.is_still);
+    }
+
+    /// Reports a stack of a runtime. `is_urgent` says that samples like it need a read within [`PROMPT_NS`].
+    pub fn sampled(&mut self, walked: &Walked, is_urgent: bool) {
+        if walked.is_still {
+            return;
         }
-        self.activate(at.time, is_urgent);
+        if is_urgent {
+            self.last_samples.insert(walked.at.cpu, walked.at.time);
+            self.samples.1 += 1;
+        }
+        self.activate(walked.at.time, is_urgent);
+    }
+
+    /// Call it about once a second. `is_in_use` says whether any process has a runtime.
+    pub fn review(&mut self, is_in_use: bool) {
+        let (all, urgent) = self.samples;
+        if !is_in_use || all >= REVIEWED_SAMPLES {
+            self.wants_each_sample = is_in_use.then_some(urgent * URGENT_SHARE >= all);
+            self.samples = (0, 0);
+        }
+    }
+
+    pub fn wants_each_sample(&self) -> bool {
+        self.wants_each_sample == Some(true)
     }
 
     fn activate(&mut self, time: u64, is_urgent: bool) {

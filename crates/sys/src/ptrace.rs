@@ -4,7 +4,6 @@
 //! on with the signal that it was about to take. If we die, the kernel lets it go.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use farprof_log::Logged;
 
@@ -280,31 +279,4 @@ fn native_resume_stub() -> &'static [u8] {
     let (start, end) = (&raw const farprof_resume_stub, &raw const farprof_resume_stub_end);
     // SAFETY: the two labels enclose bytes of one read-only section.
     unsafe { std::slice::from_raw_parts(start.cast(), end as usize - start as usize) }
-}
-
-/// Readable when an interrupted thread may have stopped. SIGCHLD must be blocked in every thread.
-pub struct StopSignal(OwnedFd);
-
-const ONLY_SIGCHLD: u64 = 1 << (libc::SIGCHLD - 1);
-
-impl StopSignal {
-    pub fn open() -> io::Result<Self> {
-        let flags = libc::SFD_CLOEXEC | libc::SFD_NONBLOCK;
-        // SAFETY: the mask has the size that is given, and nothing else owns the new descriptor.
-        match unsafe { libc::syscall(libc::SYS_signalfd4, -1, &ONLY_SIGCHLD, 8, flags) as _ } {
-            -1 => Err(io::Error::last_os_error()),
-            // SAFETY: as above.
-            fd => Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) })),
-        }
-    }
-
-    pub fn clear(&self) {
-        let _ = rustix::io::read(&self.0, &mut [0; size_of::<libc::signalfd_siginfo>()]);
-    }
-}
-
-impl AsFd for StopSignal {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
 }

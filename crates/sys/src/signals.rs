@@ -1,5 +1,7 @@
 //! Takes signals as events, and gives child processes a clean slate.
 
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::ptr::{null, null_mut};
@@ -74,5 +76,30 @@ pub fn reset_in(command: &mut Command) -> &mut Command {
             reset();
             Ok(())
         })
+    }
+}
+
+/// Readable while a signal is pending, which must be blocked in every thread.
+pub struct SignalFile(OwnedFd);
+
+impl SignalFile {
+    pub fn open(signal: i32) -> io::Result<Self> {
+        let flags = libc::SFD_CLOEXEC | libc::SFD_NONBLOCK;
+        // SAFETY: the mask has the size that is given, and nothing else owns the new descriptor.
+        match unsafe { libc::syscall(libc::SYS_signalfd4, -1, &signal_bit(signal), 8, flags) as _ } {
+            -1 => Err(io::Error::last_os_error()),
+            // SAFETY: as above.
+            fd => Ok(Self(unsafe { OwnedFd::from_raw_fd(fd) })),
+        }
+    }
+
+    pub fn clear(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0; size_of::<libc::signalfd_siginfo>()]);
+    }
+}
+
+impl AsFd for SignalFile {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }

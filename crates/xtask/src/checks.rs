@@ -42,12 +42,9 @@ const STATISTICAL: &[&str] = &[
     "sampling::shared_counters_two_kinds_of_core_and_energy_add_up",
     // Callers are lent only once enough whole stacks have agreed, within a run of a second.
     "stacks::a_main_loop_lends_its_callers_to_deep_samples_only_if_they_never_change",
-    // These read a runtime's frames after each sample, so their shares depend on how soon the collector runs.
-    "java::",
-    "node::",
-    "php::",
-    "python::",
-    "ruby::",
+    // These allow 0.5% of a few hundred samples to be wrong, which a correct profiler exceeds now and then.
+    "node::code_that_is_moved_or_replaced_does_not_get_anothers_name",
+    "python::stacks_have_only_calls_that_a_trace_has",
     // These divide short runs among waits and threads, which other programs on the same CPUs disturb.
     "holdups::",
     "hpc::",
@@ -106,7 +103,7 @@ mod tests {
         let failure = |name: &str| format!("running 1 test\ntest {name} ... FAILED\ntest result: FAILED.\n");
         let listed = failure(STATISTICAL[0]);
         assert!(is_run_again(&listed));
-        assert!(is_run_again(&failure("ruby::any")));
+        assert!(is_run_again(&failure("hpc::any")));
         assert!(!is_run_again(&(failure("launch::other") + &listed)));
         assert!(!is_run_again(&(listed + "running 3 tests\n")), "a test binary crashed");
         assert!(!is_run_again(""), "the build failed");

@@ -1,6 +1,6 @@
 //! An event as a source asks for it.
 
-use farprof_sys::perf::Attr;
+use farprof_sys::perf::{Attr, abi};
 
 /// An event that ran for more than this share of the time had a counter to itself.
 pub const WHOLE_SHARE: f64 = 0.99;
@@ -44,6 +44,14 @@ impl PerfEvent {
             follows: false,
             is_only_counted: false,
         }
+    }
+
+    /// Whether its samples have stacks, and come at a steady rate that could wake us for each.
+    pub fn is_steady(&self) -> bool {
+        let is_clock = self.attr.type_ == abi::PERF_TYPE_SOFTWARE
+            && self.attr.config <= abi::PERF_COUNT_SW_TASK_CLOCK.into();
+        let is_timer = is_clock || self.attr.type_ == abi::PERF_TYPE_HARDWARE;
+        is_timer && self.stack && self.side_ring.is_none() && !self.is_per_thread
     }
 }
 

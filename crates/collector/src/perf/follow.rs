@@ -40,6 +40,8 @@ pub struct Followed {
     /// The CPUs to sample. Task records come from all.
     sampled_cpus: Vec<u32>,
     paused: bool,
+    /// Whether each sample of a steady event raises a signal.
+    pub is_signalling: bool,
     /// Which events are off even while we record.
     muted: Vec<bool>,
     /// Threads that there were no descriptors for.
@@ -79,6 +81,7 @@ impl Followed {
             events,
             sampled_cpus,
             paused,
+            is_signalling: false,
             threads: FxHashMap::default(),
             whole_cpus: None,
             per_cpu: None,
@@ -147,6 +150,9 @@ impl Followed {
                         &rings.rings[planned.side_ring.map_or(SAMPLE_RING, |side| FIRST_SIDE_RING + side)],
                     )?;
                 }
+                if self.is_signalling && planned.is_steady() {
+                    event.set_signalling(true)?;
+                }
                 self.numbers_by_id.insert(event.id()?, number);
                 watched.sampling.push((number, event));
             }
@@ -190,6 +196,7 @@ impl Followed {
         let Some(PerCpu { number, events, .. }) = &self.per_cpu else { return };
         for event in events {
             let _ = event.set_enabled(!self.paused && !self.muted[*number]);
+            let _ = event.set_signalling(self.is_signalling);
         }
     }
 
@@ -259,6 +266,18 @@ impl Followed {
         for (number, event) in self.sampling().filter(|(number, _)| !self.events[*number].follows) {
             let _ = event.set_enabled(!paused && !self.muted[*number]);
         }
+    }
+
+    pub fn set_signalling(&mut self, signals: bool) -> io::Result<()> {
+        self.is_signalling = signals;
+        self.switch_per_cpu();
+        let mut steady = self.sampling().filter(|(number, _)| self.events[*number].is_steady());
+        steady.try_for_each(|(_, event)| event.set_signalling(signals))
+    }
+
+    /// Whether every sample that has a stack raises a signal.
+    pub fn always_signals(&self) -> bool {
+        self.is_signalling && self.events.iter().all(|event| event.is_steady() || !event.stack)
     }
 
     pub fn set_muted(&mut self, number: usize, muted: bool) {

@@ -6,6 +6,7 @@ use anyhow::{Result, bail};
 use farprof_capture::perf::{Body, Layout, Record, fields, register_mask};
 use farprof_log::Logged;
 use farprof_sys::perf::{Attr, Counts, Event, Watch};
+use farprof_sys::signals::SignalFile;
 use farprof_sys::{clock, procfs};
 use farprof_unwind::Arch;
 use farprof_wire::LossKind;
@@ -32,6 +33,8 @@ const TRAILER_FIELDS: u64 = fields::TID | fields::TIME | fields::ID | fields::CP
 /// The least time between two drains, for each CPU. With many CPUs some ring is always ready, and every
 /// drain visits them all.
 const TURN_INTERVAL_A_CPU: u64 = 16_000;
+/// Samples that come faster than this never wake us one by one.
+const MIN_SIGNAL_PERIOD: u64 = MILLISECOND / 5;
 /// One more thread unwinds for every so many waiting samples, and for every so many CPUs.
 const SAMPLES_A_THREAD: usize = 512;
 const CPUS_A_THREAD: usize = 16;
@@ -73,6 +76,8 @@ pub struct PerfStream {
     pub(super) clock_offset: Option<i64>,
     pub(super) next_task_wake: u64,
     next_sample_wake: u64,
+    /// What a sample raises while a runtime wants to be read just after each. `None` if that is not possible.
+    signal: Option<SignalFile>,
     /// How many threads of ours can run at once.
     parallelism: usize,
     announced_losses: u64,
@@ -145,13 +150,17 @@ impl PerfStream {
             }
             _ => {}
         }
+        let period = SECOND / u64::from(rate.max(1));
+        // Inherited events have raised signals for about as long as events have had a choice of clock.
+        let may_signal = capabilities.monotonic_clock && period >= MIN_SIGNAL_PERIOD;
         Ok(Self {
+            signal: may_signal.then(|| SignalFile::open(libc::SIGIO).ok_or_log("open a signalfd")).flatten(),
             capabilities,
             layout,
             sample_layouts,
             live: RunningThreads::new(sink.clock()),
             next_live_read: u64::MAX,
-            period: SECOND / u64::from(rate.max(1)),
+            period,
             rings,
             side_rings,
             followed,
@@ -186,12 +195,15 @@ impl PerfStream {
         let task_rings = cpus(self.next_task_wake).map(|cpu| cpu.rings[TASK_RING].as_fd());
         let other_rings =
             cpus(self.next_sample_wake).flat_map(|cpu| &cpu.rings[SAMPLE_RING..]).map(AsFd::as_fd);
-        [task_rings.collect(), other_rings.collect()]
+        let signal = self.signal.iter().filter(|_| self.followed.is_signalling).map(AsFd::as_fd);
+        [task_rings.collect(), other_rings.chain(signal).collect()]
     }
 
     pub fn deadline(&self, now: u64, sink: &Sink) -> u64 {
         let rests = [self.next_task_wake, self.next_sample_wake].into_iter().filter(|end| *end > now);
-        rests.fold(self.next_live_read.min(sink.next_prompt_wake(self.period)), u64::min)
+        let is_woken = self.signal.is_some() && self.followed.always_signals();
+        let prompt = if is_woken { u64::MAX } else { sink.next_prompt_wake(self.period) };
+        rests.fold(self.next_live_read.min(prompt), u64::min)
     }
 
     /// Keeps each group of rings that woke the loop from waking it again for a short while, so that records
@@ -199,6 +211,9 @@ impl PerfStream {
     pub fn woken(&mut self, [by_tasks, by_samples]: [bool; 2], now: u64) {
         if by_tasks {
             self.next_task_wake = now + TASK_WAKE_INTERVAL;
+        }
+        if let Some(signal) = self.signal.as_ref().filter(|_| by_samples && self.followed.is_signalling) {
+            signal.clear();
         }
         if by_samples && self.rings.cpus.len() >= CPUS_A_THREAD {
             let interval = self.rings.cpus.len() as u64 * TURN_INTERVAL_A_CPU;
@@ -209,6 +224,13 @@ impl PerfStream {
     /// Counts the work since `start` as load, and completes the stacks that were deeper than their copy.
     pub fn end_turn(&mut self, start: u64, sink: &mut Sink) {
         sink.worked_since(start);
+        let signals = sink.runtimes().wants_each_sample();
+        if self.signal.is_some()
+            && signals != self.followed.is_signalling
+            && self.followed.set_signalling(signals).logged("have samples raise a signal").is_err()
+        {
+            self.signal = None;
+        }
         let pause = sink.read_live_stacks(&mut self.live);
         self.next_live_read =
             pause.map_or(u64::MAX, |mean| sink.now() + fastrand::u64(mean / 2..mean * 3 / 2));

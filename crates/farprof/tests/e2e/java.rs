@@ -1,12 +1,11 @@
 //! HotSpot's frames, threads and waits, on real JVMs with no flags.
 
-use std::io::{BufRead, BufReader};
-use std::process::Stdio;
+use std::process::Command;
+use std::sync::LazyLock;
 
-use farprof_testkit::{Folded, Host, JDK_VERSIONS, SshTarget, jdk_prefix, wait_until};
+use farprof_testkit::{Folded, Host, JDK_VERSIONS, SshTarget, jdk_prefix, output};
 
-use crate::running::Running;
-use crate::runtimes::{in_order, install, lines_of, profile};
+use crate::runtimes::{attach_for_a_round, in_order, lines_of, path_of, profile};
 use crate::{fixture, host};
 
 const WORKER: &str = "http-nio-8080-exec-wörker-α";
@@ -17,8 +16,20 @@ fn javas() -> impl Iterator<Item = String> {
     ["java".to_owned()].into_iter().chain(others)
 }
 
-fn compile(target: &SshTarget) {
-    target.run(&format!("javac -J-XX:TieredStopAtLevel=1 --release 8 {}", install(target, "Shop.java")));
+/// The fixtures are compiled once for all the tests.
+fn install_classes(target: &SshTarget) {
+    static CLASSES: LazyLock<Vec<(String, Vec<u8>)>> = LazyLock::new(|| {
+        let (host, mut javac) = (host(), Command::new("javac"));
+        javac.args(["-J-XX:TieredStopAtLevel=1", "--release", "8", "-d"]).arg(host.directory());
+        output(javac.args(["Shop.java", "Plugins.java"].map(path_of)));
+        let files = std::fs::read_dir(host.directory()).unwrap().flatten();
+        files
+            .map(|file| (file.file_name().display().to_string(), std::fs::read(file.path()).unwrap()))
+            .collect()
+    });
+    for (name, bytes) in &*CLASSES {
+        target.write(name, bytes);
+    }
 }
 
 fn rows(host: &Host, arguments: &[&str]) -> String {
@@ -47,9 +58,10 @@ fn assert_serves(host: &Host, samples: &Folded, java: &str) {
         in_order(samples, &["Shop.parse", "Shop.mix"]) + in_order(samples, &["Shop.cold", "Shop.spin"]),
         0
     );
-    assert!(samples.weight("Shop.cold;Shop$$Lambda.applyAsInt;Shop.lambda$cold$0;Shop.mix") > 0, "{context}");
+    let in_lambda = samples.weight("Shop.cold;Shop$$Lambda.applyAsInt;Shop.lambda$cold$0;Shop.mix");
+    assert!(in_lambda * 10 > cold * 8, "{context}");
     let whole = under(&[]);
-    assert!(whole * 100 > (samples.weight("Shop.burn") + samples.weight("[unknown Java]")) * 95, "{context}");
+    assert!(whole * 100 > (samples.weight("Shop.burn") + samples.weight("[unknown Java]")) * 97, "{context}");
     let lines = lines_of(host);
     assert!(
         lines.lines().any(|row| row.starts_with("Shop.spin,") && row.contains("Shop.java,17,")),
@@ -61,7 +73,7 @@ fn assert_serves(host: &Host, samples: &Folded, java: &str) {
 #[test]
 fn every_version_has_its_methods_lines_and_threads() {
     let (host, target) = (host(), SshTarget::builder().root().start());
-    compile(&target);
+    install_classes(&target);
     for java in javas() {
         let (_, samples) = profile(&host, &target, &[&java, "-XX:+UseParallelGC", "Shop", "serve"]);
         assert_serves(&host, &samples, &java);
@@ -73,22 +85,8 @@ fn every_version_has_its_methods_lines_and_threads() {
 #[test]
 fn a_running_jvm_is_read_by_its_own_user_and_when_interpreted() {
     let (host, target) = (host(), SshTarget::start());
-    compile(&target);
-    let mut java = target
-        .command("sh")
-        .args(["-c", "echo $$; exec java Shop serve again"])
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap();
-    let mut output = BufReader::new(java.stdout.take().unwrap()).lines();
-    let pid = output.next().unwrap().unwrap();
-    output.next().unwrap().unwrap();
-    let collect = Running::start(host.collect_command(&target, &["--pid", &pid]));
-    wait_until("samples", || host.run(&["export", "--format", "folded"]).stdout.contains("Shop.cold"));
-    output.nth(2).unwrap().unwrap();
-    target.run(&format!("kill {pid}"));
-    java.wait().unwrap();
-    collect.finish().success();
+    install_classes(&target);
+    attach_for_a_round(&host, &target, "hotspots", "java Shop serve again");
     assert_serves(&host, &host.folded(&["--metric", "samples"]), "attached");
 
     let (_, samples) = profile(&host, &target, &["java", "-Xint", "Shop", "serve"]);
@@ -101,9 +99,8 @@ fn a_running_jvm_is_read_by_its_own_user_and_when_interpreted() {
 #[test]
 fn monitors_parks_and_sleeps_are_told_apart() {
     let (host, root, user) = (host(), SshTarget::builder().root().start(), SshTarget::start());
-    compile(&root);
-    user.write("Shop.class", std::fs::read(root.path("Shop.class")).unwrap());
-    user.write("Shop$Wait.class", std::fs::read(root.path("Shop$Wait.class")).unwrap());
+    install_classes(&root);
+    install_classes(&user);
     for (target, java) in javas().map(|java| (&root, java)).chain([(&user, "java".to_owned())]) {
         host.collect(target, &["threading", "--", &java, "Shop", "wait"]).success();
         for (kind, thread, frames) in [
@@ -118,6 +115,23 @@ fn monitors_parks_and_sleeps_are_told_apart() {
             let waits = host.folded(&["--metric", "wait-time", "--filter", &kind, "--filter", &thread]);
             assert!(waits.weight(frames) > 200_000_000, "{java}, {kind}, {thread}: {waits:?}");
         }
+    }
+}
+
+#[test]
+fn a_class_that_was_unloaded_does_not_get_its_successors_name() {
+    let (host, target) = (host(), SshTarget::builder().root().start());
+    install_classes(&target);
+    for java in javas() {
+        let (_, samples) = profile(&host, &target, &[&java, "-XX:+UseSerialGC", "-Xmx8m", "Plugins"]);
+        let (mut right, mut wrong) = (0, 0);
+        for (stack, weight) in &samples.0 {
+            let Some((callers, plugin)) = stack.split_once("Plugins$Plugin") else { continue };
+            let caller = ["Plugins.even;", "Plugins.odd;"][plugin[..4].parse::<usize>().unwrap() % 2];
+            let is_right = callers.ends_with(caller) || !plugin[4..].starts_with(".applyAsInt");
+            *(if is_right { &mut right } else { &mut wrong }) += weight;
+        }
+        assert!(right > 30 && wrong * 200 <= right, "{java}: {wrong} of {right} in {samples:?}");
     }
 }
 

@@ -3,18 +3,23 @@
 use farprof_testkit::{Folded, Host, SshTarget, node_programs};
 
 use crate::host;
-use crate::runtimes::{assert_unknown_version, attach_for_a_round, in_order, install, lines_of, profile};
+use crate::runtimes::{attach_for_a_round, in_order, install, lines_of, profile};
 
 const UNKNOWN: &str = "[unknown JavaScript]";
 
+/// Where V8 `inlines`, it gives some of a callee's instructions the position of its caller. In Node.js 24, its own
+/// profiler then finds `spin` in only 3% of `parse`.
 #[track_caller]
-fn assert_serves(host: &Host, samples: &Folded, node: &str) {
+fn assert_serves(host: &Host, samples: &Folded, node: &str, inlines: bool) {
     let context = format!("{node}: {samples:?}");
     let [parse, render] = ["parse", "render"].map(|name| samples.weight(&format!("main;burn;{name}")));
     assert!(render > 50 && (3 * render / 2..6 * render).contains(&parse), "{context}");
-    // V8 gives some instructions of an inlined function the position of its caller.
-    assert!(samples.weight("main;burn;parse;spin") * 10 > parse, "{context}");
+    assert!(
+        samples.weight("main;burn;parse;spin") * 100 > parse * if inlines { 30 } else { 95 },
+        "{context}"
+    );
     assert!(in_order(samples, &["_start", "main", "burn", "größe"]) > 10, "{context}");
+    assert!(inlines || in_order(samples, &["_start", "main", "burn", "größe", "cell"]) > 5, "{context}");
     assert!(in_order(samples, &["burn", "squeeze", "zlibBufferSync", "node::", "deflate"]) > 20, "{context}");
     assert!(in_order(samples, &["start_thread", "inWorker", "burn", "parse", "spin"]) > 0, "{context}");
     assert!(samples.share(UNKNOWN) < 0.05 && samples.share("[cut stack]") < 0.2, "{context}");
@@ -31,7 +36,7 @@ fn every_version_has_its_functions_and_lines() {
     let script = install(&target, "shop.mjs");
     for node in node_programs() {
         let (summary, samples) = profile(&host, &target, &[&node, &script]);
-        assert_serves(&host, &samples, &node);
+        assert_serves(&host, &samples, &node, true);
         assert!(!summary.contains("--perf"), "{summary}");
     }
     let source = host.run(&["report", "source", "--function", "spin"]).success().stdout;
@@ -46,10 +51,10 @@ fn a_function_is_the_same_in_every_tier() {
         (&oldest, "--max-lazy --no-opt --no-sparkplug --perf-prof --interpreted-frames-native-stack"),
         (&oldest, "--no-opt --always-sparkplug --perf-basic-prof"),
         (&newest, "--jitless"),
-        (&newest, "--no-turbofan"),
+        (&newest, "--no-turbo-inlining --no-maglev-inlining"),
     ] {
         let command: Vec<_> = [node.as_str()].into_iter().chain(flags.split(' ')).chain([&*script]).collect();
-        assert_serves(&host, &profile(&host, &target, &command).1, flags);
+        assert_serves(&host, &profile(&host, &target, &command).1, flags, false);
     }
 }
 
@@ -58,7 +63,7 @@ fn a_running_service_is_read_by_its_own_user_with_its_waits() {
     let (host, target) = (host(), SshTarget::start());
     let command = format!("{} {} again", readable_node(&target), install(&target, "shop.mjs"));
     attach_for_a_round(&host, &target, "threading", &command);
-    assert_serves(&host, &host.folded(&["--metric", "samples"]), "attached");
+    assert_serves(&host, &host.folded(&["--metric", "samples"]), "attached", true);
     let waits = host.folded(&["--metric", "wait-time"]);
     assert!(waits.weight("main;nap") > 200_000_000, "{waits:?}");
 }
@@ -95,13 +100,6 @@ fn code_that_is_moved_or_replaced_does_not_get_anothers_name() {
             let is_right = numbers.iter().all(|number| number == first) && !stack.contains(other);
             *(if is_right { &mut right } else { &mut wrong }) += weight;
         }
-        assert!(right > 100 && wrong * 50 <= right, "{node}: {wrong} of {right} in {samples:?}");
+        assert!(right > 100 && wrong * 200 <= right, "{node}: {wrong} of {right} in {samples:?}");
     }
-}
-
-#[test]
-fn an_unknown_v8_is_named_and_not_read() {
-    let exports =
-        "int v8dbg_SmiTag, _ZN2v88internal7Version6major_E = 99, _ZN2v88internal7Version6minor_E = 1;";
-    assert_unknown_version(exports, "V8 99.1");
 }

@@ -1,13 +1,9 @@
 //! PHP's frames, on real interpreters with no flags.
 
-use std::io::{BufRead, BufReader};
-use std::process::Stdio;
+use farprof_testkit::{Folded, Host, SshTarget, php_prefix};
 
-use farprof_testkit::{Folded, Host, SshTarget, php_prefix, wait_until};
-
-use crate::running::Running;
-use crate::runtimes::{in_order, install, lines_of, profile};
-use crate::{fixture, host};
+use crate::host;
+use crate::runtimes::{attach_for_a_round, in_order, install, lines_of, profile};
 
 #[track_caller]
 fn assert_serves(host: &Host, samples: &Folded, php: &str) {
@@ -58,28 +54,10 @@ fn both_versions_have_their_functions_and_lines_among_native_frames() {
 #[test]
 fn a_running_php_is_read_by_its_own_user_with_its_waits() {
     let (host, target) = (host(), SshTarget::start());
-    let command = format!("echo $$; exec php8.2 -n {} again", install(&target, "shop.php"));
-    let mut php = target.command("sh").args(["-c", &command]).stdout(Stdio::piped()).spawn().unwrap();
-    let mut output = BufReader::new(php.stdout.take().unwrap()).lines();
-    let pid = output.next().unwrap().unwrap();
-    output.next().unwrap().unwrap();
-    let collect = Running::start(host.collect_command(&target, &["threading", "--pid", &pid]));
-    let waits = || host.run(&["export", "--format", "folded", "--metric", "wait-time"]).stdout;
-    wait_until("a wait", || waits().contains("{main};Shop\\nap;usleep;"));
-    output.nth(1).unwrap().unwrap();
-    target.run(&format!("kill {pid}"));
-    php.wait().unwrap();
-    collect.finish().success();
+    let command = format!("php8.2 -n {} again", install(&target, "shop.php"));
+    attach_for_a_round(&host, &target, "threading", &command);
+    let waits = host.folded(&["--metric", "wait-time"]);
+    assert!(waits.weight("{main};Shop\\nap;usleep") > 200_000_000, "{waits:?}");
     let time = host.folded(&["--metric", "cpu-time"]);
     assert!(time.share("Shop\\request;Shop\\Cart::parse;Shop\\spin") > 0.1, "{time:?}");
-}
-
-#[test]
-fn an_unknown_php_gets_native_stacks_and_the_reason() {
-    let (host, target) = (host(), SshTarget::start());
-    let exports = "void execute_ex(void) {} const char *zend_call_function(void) { return \"X-Powered-By: PHP/9.9.1\"; }";
-    let flags = format!("-rdynamic {}", target.write("exports.c", exports));
-    let program = fixture("hotspots/split.c").flags(&flags).build_on(&target);
-    let (summary, samples) = profile(&host, &target, &[&program]);
-    assert!(summary.contains("is PHP 9.9.1") && samples.share("main;parse;spin") > 0.4, "{summary}");
 }

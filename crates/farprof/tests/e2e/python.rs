@@ -35,10 +35,7 @@ fn the_gil_has_its_holder_and_tasks_have_their_awaits_in_any_version() {
         assert!(waits.weight("doze") > 50_000_000, "{python}: {waits:?}");
         assert!(blocking.weight("crunch") > waits.weight("doze") / 8, "{python}: {blocking:?}");
         let holders = report(&host, "hotspots --metric blocking-time --group-by thread --function crunch");
-        // From 3.14 the kernel has the name's first 15 bytes too, and a thread can be left with those.
-        let names = ["the thread that does crunch", "the thread that"];
-        let names = &names[..if python.contains("3.14") || python.contains("3.15") { 2 } else { 1 }];
-        assert!(names.iter().any(|name| holders["rows"][0]["thread"] == *name), "{python}: {holders}");
+        assert_eq!(holders["rows"][0]["thread"], "the thread that does crunch", "{python}: {holders}");
     }
 }
 
@@ -60,7 +57,7 @@ fn stacks_have_only_calls_that_a_trace_has() {
         };
         let wrong: Vec<_> = samples.0.iter().filter(|(stack, _)| is_wrong(stack)).collect();
         assert!(
-            wrong.iter().map(|stack| stack.1).sum::<u64>() * 100 <= samples.total(),
+            wrong.iter().map(|stack| stack.1).sum::<u64>() * 200 <= samples.total(),
             "{python}: {wrong:?}"
         );
         assert!(samples.share("tangle") > 0.5 && samples.share("leaf_a") > 0.02, "{python}: {samples:?}");

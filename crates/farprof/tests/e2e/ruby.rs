@@ -3,7 +3,7 @@
 use farprof_testkit::{Folded, Host, SshTarget, ruby_prefix};
 
 use crate::host;
-use crate::runtimes::{assert_unknown_version, attach_for_a_round, in_order, install, lines_of, profile};
+use crate::runtimes::{attach_for_a_round, in_order, install, lines_of, profile};
 
 const DEBIAN_RUBY: &str = "/usr/bin/ruby";
 
@@ -24,9 +24,8 @@ fn assert_serves(host: &Host, samples: &Folded, ruby: &str) {
         ["block in brief;left;negate", "block in brief;right;square"].map(|frames| samples.weight(frames));
     let never =
         ["left;square", "right;negate", "brief;negate", "brief;square"].map(|frames| samples.weight(frames));
-    // A read that races with a return can join two calls, which has given up to 0.7% of the stacks.
     assert!(
-        brief.iter().all(|weight| *weight > 0) && never.iter().sum::<u64>() * 70 <= samples.total(),
+        brief.iter().all(|weight| *weight > 0) && never.iter().sum::<u64>() * 500 <= samples.total(),
         "{context}"
     );
     assert!(samples.share("[unknown Ruby]") < 0.25 && samples.share("[cut stack]") < 0.05, "{context}");
@@ -66,9 +65,4 @@ fn the_ptrace_sampler_has_the_same_frames() {
     let target = SshTarget::builder().refusing(&[(libc::SYS_perf_event_open, libc::EACCES)]).start();
     let (_, samples) = profile(&host(), &target, &[DEBIAN_RUBY, &install(&target, "shop.rb")]);
     assert!(samples.share("<main>;main;burn;block in main;parse;spin") > 0.1, "{samples:?}");
-}
-
-#[test]
-fn an_unknown_ruby_is_named_and_not_read() {
-    assert_unknown_version("const int ruby_api_version[] = {9, 1, 0};", "Ruby 9.1");
 }

@@ -1,6 +1,6 @@
 //! Python, generated code and Go, on the real runtimes.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use crate::{fixture, host};
 const DEBIAN_PYTHON: &str = "/usr/bin/python3";
 const UNKNOWN: &str = "[unknown Python]";
 
-fn path_of(file: &str) -> String {
+pub fn path_of(file: &str) -> String {
     format!("{}/tests/fixtures/runtimes/{file}", env!("CARGO_MANIFEST_DIR"))
 }
 
@@ -53,31 +53,38 @@ pub fn lines_of(host: &Host) -> String {
     host.run(&arguments).success().stdout
 }
 
-/// Starts `command`, which prints a line after each round of its work, and records a whole round of it.
+/// Starts `command`, which prints a line after each round of its work and then reads one, and records its second round.
 pub fn attach_for_a_round(host: &Host, target: &SshTarget, analysis: &str, command: &str) {
     let mut shell = target.command("sh");
-    let mut service =
-        shell.args(["-c", &format!("echo $$; exec {command}")]).stdout(Stdio::piped()).spawn().unwrap();
+    shell.args(["-c", &format!("echo $$; exec {command}")]).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut service = shell.spawn().unwrap();
     let mut lines = BufReader::new(service.stdout.take().unwrap()).lines().map(Result::unwrap);
     let pid = lines.next().unwrap();
     lines.next().unwrap();
     let collect = Running::start(host.collect_command(target, &[analysis, "--pid", &pid]));
-    let export = ["export", "--format", "folded", "--metric", "samples"];
-    wait_until("samples", || host.run(&export).stdout.contains("spin"));
-    lines.nth(1).unwrap();
-    target.run(&format!("kill {pid}"));
-    service.wait().unwrap();
+    wait_until("the attach", || host.run(&["report", "summary"]).stdout.contains(" Hz"));
+    service.stdin.as_ref().unwrap().write_all(b"\n").unwrap();
+    lines.next().unwrap();
+    collect.signal("INT");
     collect.finish().success();
+    assert!(service.wait().unwrap().success());
 }
 
-/// A C program with these `exports` looks like `version` of a runtime.
-#[track_caller]
-pub fn assert_unknown_version(exports: &str, version: &str) {
+#[test]
+fn unknown_versions_are_named_and_not_read() {
     let (host, target) = (host(), SshTarget::start());
-    let exports = target.write("exports.c", exports);
+    let exports = [
+        "char PyCode_Type[8]; const long Py_Version = 0x036300f0; void _PyEval_EvalFrameDefault(void) {}",
+        "int v8dbg_SmiTag, _ZN2v88internal7Version6major_E = 99, _ZN2v88internal7Version6minor_E = 1;",
+        "const int ruby_api_version[] = {9, 1, 0};",
+        "void execute_ex(void) {} const char *zend_call_function(void) { return \"X-Powered-By: PHP/9.9.1\"; }",
+    ];
+    let exports = target.write("exports.c", exports.concat());
     let program = fixture("hotspots/split.c").flags(&format!("-rdynamic {exports}")).build_on(&target);
     let (summary, samples) = profile(&host, &target, &[&program]);
-    assert!(summary.contains(version) && samples.share("main;parse;spin") > 0.4, "{summary}");
+    for version in ["is Python 3.99", "is V8 99.1", "is Ruby 9.1", "is PHP 9.9.1"] {
+        assert!(summary.contains(version) && samples.share("main;parse;spin") > 0.4, "{summary}");
+    }
 }
 
 #[test]
@@ -222,13 +229,6 @@ fn allocations_have_their_python_callers() {
             [["main", "large"], ["main", "small"]].map(|frames| in_order(&bytes, &frames) / 1_000_000);
         assert_eq!(megabytes, [30, 10], "{python}: {bytes:?}");
     }
-}
-
-#[test]
-fn an_unknown_python_gets_native_stacks_and_the_reason() {
-    let exports =
-        "char PyCode_Type[8]; const long Py_Version = 0x036300f0; void _PyEval_EvalFrameDefault(void) {}";
-    assert_unknown_version(exports, "3.99");
 }
 
 #[test]

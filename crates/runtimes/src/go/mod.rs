@@ -233,7 +233,7 @@ impl Go {
         if walked.is_still {
             return is_complete.then_some((callers, true));
         }
-        schedule.sampled(walked.at, true);
+        schedule.sampled(walked, true);
         let callee = walked.cursors[..index].last()?.address();
         let fits = if sampled.is_empty() {
             binary.calls_c(fp, callee, &mut memory)

@@ -11,7 +11,7 @@ use farprof_wire::Frame;
 use super::interpreter::{self, Interpreter};
 use super::nmethod::{self, Nmethod, Place};
 use super::structs::Structs;
-use crate::cache::{Cache, Found, Identity, Reading};
+use crate::cache::{Cache, Found, Frees, Identity, Reading};
 use crate::memory::{number_at, read_c_string, read_vec, read_word, word_at};
 use crate::names::{Interner, Name};
 
@@ -119,7 +119,7 @@ impl Heap {
 }
 
 impl CodeCache {
-    pub fn new(structs: &Structs, version: u64) -> Option<Self> {
+    pub fn new(structs: &Structs, version: u64, unloads: Option<Frees>) -> Option<Self> {
         let layout = Layout {
             block_header: structs.size("HeapBlock")?,
             block_used: structs.offset("HeapBlock::Header::_used")?,
@@ -134,7 +134,7 @@ impl CodeCache {
             nmethod: nmethod::Layout::new(structs, version)?,
             interpreter: interpreter::Layout::new(structs)?,
         };
-        Some(Self { heaps: heaps(structs)?, layout, blobs: Cache::default() })
+        Some(Self { heaps: heaps(structs)?, layout, blobs: Cache::new(unloads) })
     }
 
     pub fn holds(&self, address: u64) -> bool {

@@ -1,8 +1,8 @@
 //! HotSpot's interpreter, which it generates at start-up as a series of codelets: one for each bytecode, and
 //! some to enter a method or return to one.
 
+use super::cpu::CPU;
 use super::structs::Structs;
-use super::x86_64;
 use crate::memory::{number_at, read_c_string, read_vec, read_word, word_at};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -51,7 +51,7 @@ impl Layout {
             let description = read_c_string::<128>(pid, word_at(own, self.description)).unwrap_or_default();
             let codelet = match description.as_str() {
                 entry if entry.starts_with("method entry") => Codelet::Entry {
-                    frame_start: x86_64::interpreter_frame_start(own).map(|offset| address + offset as u64),
+                    frame_start: (CPU.interpreter_frame_start)(own).map(|offset| address + offset as u64),
                     takes_monitor: entry.contains("zerolocals_synchronized"),
                 },
                 other if other.contains("return entry") || other.contains("deoptimization") => {

@@ -4,11 +4,12 @@ use std::cell::Cell;
 use std::ops::Range;
 use std::rc::Rc;
 
+use farprof_sys::memory::read_process;
 use farprof_wire::Frame;
 
 use super::stream::Stream;
 use super::structs::Structs;
-use crate::cache::{Cache, Identity, Reading};
+use crate::cache::{Cache, Frees, Identity, Reading};
 use crate::function::Function;
 use crate::memory::{number_at, read_vec, read_word, word_at};
 use crate::names::{Interner, Name};
@@ -18,6 +19,7 @@ const HAS_LINES: u64 = 1;
 const LONG_STEP: u8 = 0xff;
 /// A method has under 64 kB of bytecode, and its line table is followed by others.
 const MAX_TABLE_BYTES: u64 = 64 << 10;
+const USUAL_SYMBOL_BYTES: usize = 128;
 const MAX_SYMBOL_BYTES: u64 = 2 << 10;
 
 /// Where a class keeps the index of its source file's name.
@@ -43,9 +45,12 @@ impl Symbols {
     }
 
     fn text(&self, pid: u32, symbol: u64, identity: &mut Identity) -> Option<String> {
-        let length = number_at(&read_vec(pid, symbol.wrapping_add(self.length), 2)?, 0, 2);
-        let body = symbol.wrapping_add(self.body);
-        let bytes = read_vec(pid, body, length.min(MAX_SYMBOL_BYTES))?;
+        let mut head = [0; USUAL_SYMBOL_BYTES];
+        let copied = read_process(pid, symbol, &mut head).ok()?;
+        let (length, body) = (number_at(&head, self.length as usize, 2), symbol.wrapping_add(self.body));
+        let in_head =
+            head[..copied].get(self.body as usize..(self.body + length) as usize).map(<[u8]>::to_vec);
+        let bytes = in_head.or_else(|| read_vec(pid, body, length.min(MAX_SYMBOL_BYTES)))?;
         identity.add(body, &bytes);
         // Modified UTF-8 has no zero bytes, so this is no symbol.
         (!bytes.is_empty() && !bytes.contains(&0)).then(|| String::from_utf8_lossy(&bytes).into_owned())
@@ -113,7 +118,7 @@ pub struct Methods {
 }
 
 impl Methods {
-    pub fn new(structs: &Structs, version: u64) -> Option<Self> {
+    pub fn new(structs: &Structs, version: u64, unloads: Option<Frees>) -> Option<Self> {
         let in_class = structs.field("InstanceKlass::_source_file_name_index").map(SourceIndex::InClass);
         let in_pool = structs.offset("ConstantPool::_source_file_name_index").map(SourceIndex::InPool);
         let layout = Layout {
@@ -130,7 +135,7 @@ impl Methods {
             class_name: structs.field("Klass::_name")?,
             source_index: in_class.or(in_pool)?,
         };
-        Some(Self { layout, cache: Cache::default() })
+        Some(Self { layout, cache: Cache::new(unloads) })
     }
 
     pub fn churns(&self, reading: Reading) -> bool {

@@ -8,7 +8,9 @@
 //!
 //! Invariant: a Java method's caller is shown only if it is at a place that the JVM describes as a call.
 
+mod aarch64;
 mod code_cache;
+mod cpu;
 mod interpreter;
 mod method;
 mod nmethod;
@@ -18,30 +20,34 @@ mod threads;
 mod walk;
 mod x86_64;
 
-use farprof_capture::{LoadedModule, TaskEvent, Tasks, Walked};
+use std::rc::Rc;
+
+use farprof_capture::{LoadedModule, Walked};
 use farprof_log::info;
-use farprof_sys::clock::SECOND;
+use farprof_sys::clock::{RunClock, SECOND};
 use farprof_sys::memory::read_process;
-use farprof_unwind::{Arch, Registers};
-use farprof_wire::{Frame, MAX_STACK_FRAMES, ModuleId, ModuleKind};
-use rustc_hash::FxHashMap;
+use farprof_unwind::Registers;
+use farprof_wire::{Doubt, Frame, MAX_STACK_FRAMES, ModuleId, Note};
 
 use self::code_cache::CodeCache;
 use self::method::Methods;
 use self::structs::{Library, Structs};
 use self::threads::Threads;
 use self::walk::Walk;
-use crate::cache::Reading;
-use crate::function::Tally;
-use crate::names::{FrameNames, Interner};
-use crate::{Context, Rewritten, Runtime, RuntimeWait, Setup, new_program};
+use crate::cache::{Frees, Reading};
+use crate::names::FrameNames;
+use crate::programs::{Language, Sampled, is_known, unknown_version};
+use crate::{Context, Rewritten, RuntimeWait};
 
-const UNKNOWN: &str = "[unknown Java]";
 /// Much that is not in the JVM's tables has changed between versions, so only those that were tested are read.
 const VERSIONS: [u64; 5] = [8, 11, 17, 21, 25];
-const KNOWN: &str = "Java frames need HotSpot 8, 11, 17, 21 or 25, on x86-64";
-/// A JVM that is starting is tried for each batch of samples this often, and then once a second.
-const EAGER_TRIES: u32 = 200;
+const KNOWN: &str = "It reads HotSpot 8, 11, 17, 21 and 25, on x86-64 and aarch64";
+const FORBIDDEN: &str = "Java frames are missing: this user may not read the process's memory, as under \
+                         kernel.yama.ptrace_scope. Add --sudo, or have farprof launch it.";
+/// A JVM that is starting is tried again after one part in this many of the time that it has taken so far.
+const RETRY_PARTS: u64 = 32;
+/// After this long, one whose heap cannot be read goes without its threads' names.
+const START_NS: u64 = 60 * SECOND;
 /// `Thread.join` waits on a monitor, through at most this many frames.
 const JOIN_FRAMES: usize = 4;
 
@@ -65,7 +71,7 @@ enum Obstacle {
 }
 
 impl Vm {
-    fn read(library: Library) -> Result<Self, Obstacle> {
+    fn read(library: Library, clock: RunClock) -> Result<Self, Obstacle> {
         let table = library
             .elf
             .export(structs::FIELDS)
@@ -86,10 +92,12 @@ impl Vm {
         let release = structs.release().ok_or(Obstacle::NotRunning)?;
         let unknown = || Obstacle::Unknown(format!("HotSpot {release}"));
         let version = structs.version().filter(|version| VERSIONS.contains(version)).ok_or_else(unknown)?;
+        let unloads = structs.counter("java.cls.unloadedClasses");
+        let unloads = unloads.and_then(|address| Frees::at(structs.pid(), address, clock));
         let parts = || {
             Some((
-                CodeCache::new(&structs, version)?,
-                Methods::new(&structs, version)?,
+                CodeCache::new(&structs, version, unloads)?,
+                Methods::new(&structs, version, unloads)?,
                 Threads::new(&structs, version)?,
             ))
         };
@@ -100,35 +108,32 @@ impl Vm {
     }
 }
 
-struct Process {
-    library: ModuleId,
+#[derive(Default)]
+pub(crate) struct Process {
     vm: Option<Vm>,
-    tries: u32,
+    first_try: Option<u64>,
     /// Samples up to this time bring no new try.
     tried_until: u64,
 }
 
 impl Process {
-    fn new(library: ModuleId) -> Self {
-        Self { library, vm: None, tries: 0, tried_until: 0 }
-    }
-
     /// Reads the JVM's layouts, until it has come far enough to have them all.
-    fn prepare(&mut self, walked: &Walked, reading: Reading, context: &mut Context) {
-        if self.vm.as_ref().is_some_and(|vm| vm.threads.knows_heap() || self.tries > EAGER_TRIES)
+    fn prepare(&mut self, library: ModuleId, walked: &Walked, reading: Reading, context: &mut Context) {
+        let taken = reading.now - *self.first_try.get_or_insert(reading.now);
+        if self.vm.as_ref().is_some_and(|vm| vm.threads.knows_heap() || taken > START_NS)
             || reading.sampled_at <= self.tried_until
         {
             return;
         }
         let Some((start, module, address)) =
-            walked.space.modules().find(|(_, module, _)| module.id == self.library)
+            walked.space.modules().find(|(_, module, _)| module.id == library)
         else {
             return;
         };
         let Some(elf) = module.elf() else { return };
-        self.tries += 1;
-        self.tried_until = reading.now + if self.tries < EAGER_TRIES { 0 } else { SECOND };
-        match Vm::read(Library { pid: reading.pid, elf, bias: start.0.wrapping_sub(address.0) }) {
+        self.tried_until = reading.now + SECOND.min(taken / RETRY_PARTS);
+        let library = Library { pid: reading.pid, elf, bias: start.0.wrapping_sub(address.0) };
+        match Vm::read(library, context.schedule.clock) {
             Ok(vm) => {
                 info!("pid {} runs HotSpot {}", reading.pid, vm.version);
                 self.vm = Some(vm);
@@ -136,85 +141,52 @@ impl Process {
             Err(Obstacle::NotRunning) => {}
             Err(Obstacle::Forbidden) => {
                 self.tried_until = u64::MAX;
-                context.unreadable("Java");
+                context.notes.push(Note { doubt: Doubt::Detail, text: FORBIDDEN.to_owned() });
             }
             Err(Obstacle::Unknown(what)) => {
                 self.tried_until = u64::MAX;
-                context.unknown_version(module, &what, KNOWN);
+                context
+                    .notes
+                    .push(Note { doubt: Doubt::Nothing, text: unknown_version(module, &what, KNOWN) });
             }
         }
     }
 }
 
-pub(crate) struct HotSpot {
-    interner: Interner,
-    processes: FxHashMap<u32, Process>,
-    tally: Tally,
-}
+#[derive(Default)]
+pub(crate) struct HotSpot;
 
-impl HotSpot {
-    pub fn new(setup: &mut Setup) -> Self {
-        let interner = Interner::new(FrameNames::new(ModuleKind::Named, "[java]", UNKNOWN, setup));
-        Self { interner, processes: FxHashMap::default(), tally: Tally::default() }
+impl Language for HotSpot {
+    const NAME: &str = "Java";
+    const WHY_UNKNOWN: &str = "their code was replaced before it could be read";
+    const IS_INTERPRETER: bool = false;
+
+    /// Its layouts are in its memory.
+    type Binary = ();
+    type Process = Process;
+
+    fn recognise(module: &LoadedModule) -> Option<Result<(), String>> {
+        let elf = module.elf().filter(|elf| elf.export("JNI_CreateJavaVM").is_some())?;
+        let what = match elf.export(structs::FIELDS) {
+            None => "a JVM other than HotSpot",
+            Some(_) if !is_known(elf.machine) => "HotSpot for another architecture",
+            Some(_) => return Some(Ok(())),
+        };
+        Some(Err(unknown_version(module, what, KNOWN)))
     }
 
-    fn mapped(&mut self, pid: u32, module: &LoadedModule, context: &mut Context) {
-        let Some(elf) = module.elf().filter(|elf| elf.export("JNI_CreateJavaVM").is_some()) else { return };
-        if elf.export(structs::FIELDS).is_none() {
-            context.unknown_version(module, "a JVM other than HotSpot", KNOWN);
-        } else if Arch::NATIVE != Arch::X86_64 {
-            context.unknown_version(module, "HotSpot for another architecture", KNOWN);
-        } else {
-            self.processes.entry(pid).or_insert_with(|| Process::new(module.id));
-        }
+    fn start(_: u32, _: &Rc<()>) -> Process {
+        Process::default()
     }
-}
 
-impl Runtime for HotSpot {
-    fn observe(&mut self, event: &TaskEvent, module: Option<&LoadedModule>, context: &mut Context) {
-        // A JVM forks only to run another program.
-        if let Some(pid) = new_program(event) {
-            self.processes.remove(&pid);
-        }
-        match (*event, module) {
-            (TaskEvent::Map { pid, .. }, Some(module)) => self.mapped(pid, module, context),
-            (TaskEvent::Name { pid, tid, .. } | TaskEvent::Exit { pid, tid }, _) => {
-                if let Some(Process { vm: Some(vm), .. }) = self.processes.get_mut(&pid) {
-                    vm.threads.forget(tid);
-                }
-            }
-            _ => {}
+    fn thread_changed(process: &mut Process, tid: u32, _: bool) {
+        if let Some(vm) = &mut process.vm {
+            vm.threads.forget(tid);
         }
     }
 
-    fn is_in_use(&self) -> bool {
-        !self.processes.is_empty()
-    }
-
-    fn polls_when_idle(&self) -> bool {
-        self.is_in_use()
-    }
-
-    fn names(&mut self) -> Option<&mut FrameNames> {
-        Some(&mut self.interner.names)
-    }
-
-    fn forget_old_frames(&mut self) {
-        self.interner.forget_old_frames();
-        for process in self.processes.values_mut().filter(|process| process.vm.is_some()) {
-            *process = Process::new(process.library);
-        }
-    }
-
-    fn tick(&mut self, tasks: &Tasks, is_last: bool, context: &mut Context) {
-        self.processes.retain(|pid, _| tasks.is_alive(*pid));
-        if is_last {
-            context.notes.extend(self.tally.note("Java", "their code was replaced before it could be read"));
-        }
-    }
-
-    fn wait(&self, frames: &[Frame]) -> Option<RuntimeWait> {
-        let mut methods = frames.iter().filter_map(|frame| Some(&*self.interner.names.get(*frame)?.function));
+    fn wait(names: &FrameNames, frames: &[Frame]) -> Option<RuntimeWait> {
+        let mut methods = frames.iter().filter_map(|frame| Some(&*names.get(*frame)?.function));
         let innermost = methods.next()?;
         if innermost.starts_with("java.lang.Object.wait") {
             let joins = methods.take(JOIN_FRAMES).any(|method| method == "java.lang.Thread.join");
@@ -231,20 +203,17 @@ impl Runtime for HotSpot {
         }
     }
 
-    fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>, context: &mut Context) -> Rewritten {
-        let Some(process) = self.processes.get_mut(&walked.at.pid) else { return Rewritten::No };
-        let now = context.schedule.now();
-        let reading = Reading {
-            pid: walked.at.pid,
-            sampled_at: if walked.is_still { now } else { walked.at.time },
-            now,
-        };
-        if !walked.is_still {
-            // Code must be read before it is replaced, and before the process ends.
-            let is_urgent = process.vm.as_ref().is_some_and(|vm| vm.methods.churns(reading));
-            context.schedule.sampled(walked.at, is_urgent);
-        }
-        process.prepare(walked, reading, context);
+    fn rewrite(
+        &mut self,
+        sampled: Sampled<Self>,
+        walked: &mut Walked,
+        frames: &mut Vec<Frame>,
+        context: &mut Context,
+    ) -> Rewritten {
+        let Sampled { module, process, reading, interner, tally, .. } = sampled;
+        // Code must be read before it is replaced, and before the process ends.
+        context.schedule.sampled(walked, process.vm.as_ref().is_some_and(|vm| vm.methods.churns(reading)));
+        process.prepare(module, walked, reading, context);
         let Some(vm) = &mut process.vm else { return Rewritten::No };
         let Some(first) = walked.cursors.iter().position(|cursor| vm.code.holds(cursor.address())) else {
             walked.thread_name = vm.threads.new_name(walked, None, reading);
@@ -255,23 +224,24 @@ impl Runtime for HotSpot {
         let registers = if first == 0 { *walked.registers } else { Registers::default() };
         let mut walk = Walk {
             vm,
-            interner: &mut self.interner,
+            interner,
             walked,
             frames,
             reading,
             thread: None,
             leaf: None,
             sure_frames: None,
+            link: None,
         };
         let (end, thread, leaf) = (walk.run(at, registers), walk.thread, walk.leaf);
         *walked.end = end;
         frames.truncate(MAX_STACK_FRAMES);
-        let unknown = self.interner.names.unknown();
+        let unknown = interner.names.unknown();
         if frames.is_empty() {
             frames.push(unknown);
         }
         let leaf = leaf.as_ref().map(|method| &method.function);
-        self.tally.count(reading.pid, process.library, leaf, frames.contains(&unknown), context);
+        tally.count(reading.pid, module, leaf, frames.contains(&unknown), context);
         walked.thread_name = vm.threads.new_name(walked, thread, reading);
         Rewritten::Restructured
     }

@@ -7,15 +7,14 @@ use std::cell::{OnceCell, RefCell};
 use std::ops::Range;
 use std::rc::Rc;
 
-use farprof_elf::Machine;
 use farprof_patch::{Flow, decode};
 use farprof_wire::Frame;
 use rustc_hash::FxHashMap;
 
+use super::cpu::{AROUND_BYTES, CPU, FrameState};
 use super::method::{Method, Methods};
 use super::stream::Stream;
 use super::structs::Structs;
-use super::x86_64::{self, FrameState};
 use crate::cache::{Identity, Reading};
 use crate::memory::{number_at, read, read_vec, word_at};
 use crate::names::Interner;
@@ -229,10 +228,10 @@ impl Nmethod {
                 let prologue = || read_vec(pid, self.code.start, self.framed - self.code.start);
                 let prologue = self.prologue.get_or_init(prologue).as_deref().unwrap_or_default();
                 let offset = pc.saturating_sub(self.code.start) as usize;
-                return (x86_64::state_in_prologue(prologue, offset, frame_bytes), pc);
+                return ((CPU.state_in_prologue)(prologue, offset, frame_bytes), pc);
             }
-            let code = read(pid, pc - x86_64::AROUND_BYTES as u64);
-            let state = code.map_or(FrameState::Whole, |code| x86_64::state_in_body(&code));
+            let code = read(pid, pc - AROUND_BYTES as u64);
+            let state = code.map_or(FrameState::Whole, |code| (CPU.state_in_body)(&code));
             let onward = (state == FrameState::Whole && !self.describes_all).then(|| self.onward(pid, pc));
             (state, onward.flatten().unwrap_or(pc))
         })
@@ -246,8 +245,7 @@ impl Nmethod {
         'stretch: for _ in 0..MAX_JUMPS {
             let length = described_after(start).unwrap_or(self.code.end).saturating_sub(start);
             let (code, mut offset) = (read_vec(pid, start, length.min(MAX_RUN_BYTES))?, 0);
-            while let Some(instruction) = decode(Machine::X86_64, code.get(offset..)?, start + offset as u64)
-            {
+            while let Some(instruction) = decode(CPU.machine, code.get(offset..)?, start + offset as u64) {
                 match instruction.flow {
                     Flow::Jump(target) if self.code.contains(&target) => {
                         start = target;

@@ -114,6 +114,21 @@ impl<'a> Structs<'a> {
         self.fields.iter().find(|((_, field), _)| field.contains(&index)).map(|(_, address)| *address)
     }
 
+    /// The address of one of the counters that `jstat` shows. There are none with `-XX:-UsePerfData`.
+    pub fn counter(&self, name: &str) -> Option<u64> {
+        let start = self.value("PerfMemory::_start", 8)?;
+        let bytes = read_vec(self.pid(), start, self.value("PerfMemory::_top", 8)?.checked_sub(start)?)?;
+        let field = |at: usize, name| Some(number_at(&bytes, at + self.offset(name)?, 4) as usize);
+        let mut entry = field(0, "PerfDataPrologue::entry_offset")?;
+        loop {
+            let own = bytes.get(entry + field(entry, "PerfDataEntry::name_offset")?..)?;
+            if own.strip_prefix(name.as_bytes()).is_some_and(|rest| rest.first() == Some(&0)) {
+                return Some(start + (entry + field(entry, "PerfDataEntry::data_offset")?) as u64);
+            }
+            entry += field(entry, "PerfDataEntry::entry_length").filter(|length| *length > 0)?;
+        }
+    }
+
     /// Whether each of these `-XX` flags is on. `None` for one that this version lacks.
     pub fn flags<const N: usize>(&self, names: [&str; N]) -> Option<[Option<bool>; N]> {
         let size = self.size("JVMFlag").or(self.size("Flag")).filter(|size| *size > 0)?;

@@ -8,10 +8,10 @@ use farprof_sys::clock::SECOND;
 use farprof_sys::procfs;
 use rustc_hash::FxHashMap;
 
+use super::cpu::CPU;
 use super::method::Symbols;
 use super::stream::Stream;
 use super::structs::Structs;
-use super::x86_64::R15;
 use crate::cache::{Identity, Reading};
 use crate::memory::{number_at, read_c_string, read_vec, read_word};
 
@@ -238,7 +238,7 @@ impl Threads {
         });
         let is_own = |address: &u64| layout.tid_of(pid, *address) == Some(own_tid);
         thread.address = thread.address.filter(is_own).or_else(|| {
-            let hints = [shown, walked.registers.get(R15)].into_iter().flatten();
+            let hints = [shown, walked.registers.get(CPU.thread)].into_iter().flatten();
             hints.chain(outer_words(walked).filter(|_| thread.searches < MAX_SEARCHES)).find(is_own)
         });
         let is_watcher = || procfs::thread_name(pid, tid).is_some_and(|name| is_cut_name(&name, WATCHER));

@@ -10,12 +10,13 @@ use farprof_capture::Walked;
 use farprof_unwind::{Cursor, Registers};
 use farprof_wire::{Frame, MAX_STACK_FRAMES, StackEnd};
 
-use super::Vm;
 use super::code_cache::{Blob, Code, StubKind};
+use super::cpu::{CALL_BYTES, CPU, FrameState};
 use super::interpreter::Codelet;
 use super::method::Method;
 use super::nmethod::Nmethod;
-use super::x86_64::{self, FrameState, R13, RAX, RBX, RETURN_REGISTERS};
+use super::{Vm, aarch64};
+use crate::aarch64::{IS_NATIVE as IS_AARCH64, LINK_REGISTER};
 use crate::cache::Reading;
 use crate::memory::read;
 use crate::names::{Interner, Name};
@@ -25,11 +26,8 @@ const SENDER_SP: u64 = 8;
 /// Zero unless the frame is in a Java call.
 const LAST_SP: u64 = 16;
 const METHOD: u64 = 24;
-const BYTECODE_POINTER: u64 = 64;
 /// JDK 8's frames lack the class's mirror.
 const BYTECODE_POINTER_8: u64 = 56;
-/// Where the call stub has its `JavaThread` argument, above its frame pointer.
-const CALL_STUB_THREAD: u64 = 24;
 /// The call stub lies within this distance of the address that methods return to.
 const CALL_STUB_BYTES: u64 = 256;
 /// A stub with a frame this small has its return address or its caller's `rbp` on top, and never a stale word.
@@ -54,6 +52,8 @@ pub struct Walk<'a, 'b> {
     pub leaf: Option<Rc<Method>>,
     /// How many frames came before the first caller that was picked from candidates, until the walk bears that out.
     pub sure_frames: Option<usize>,
+    /// The link register of the frame in hand, if it is known.
+    pub link: Option<u64>,
 }
 
 fn returning_to(pc: u64, sp: u64, fp: Option<u64>) -> Cursor {
@@ -63,13 +63,17 @@ fn returning_to(pc: u64, sp: u64, fp: Option<u64>) -> Cursor {
 impl Walk<'_, '_> {
     /// Appends the frames from `at` outwards. `registers` are that frame's, as far as they are known.
     pub fn run(&mut self, mut at: Cursor, mut registers: Registers) -> StackEnd {
-        let mut is_java_callee = false;
+        let (mut is_java_callee, mut is_native_callee) = (false, !at.interrupted);
         while self.frames.len() < MAX_STACK_FRAMES {
             let caller = if self.vm.code.holds(at.address()) {
+                if std::mem::take(&mut is_native_callee) && IS_AARCH64 && !at.interrupted {
+                    at.sp += aarch64::pushed_for_call(self.reading.pid, at.pc);
+                }
+                self.link = registers.get(LINK_REGISTER);
                 self.step(at, &std::mem::take(&mut registers), &mut is_java_callee)
             } else {
                 let code = &self.vm.code;
-                is_java_callee = false;
+                (is_java_callee, is_native_callee) = (false, true);
                 self.walked.resume_until(at, self.frames, |address| code.holds(address))
             };
             at = match caller {
@@ -95,7 +99,7 @@ impl Walk<'_, '_> {
         let was_java_callee = std::mem::replace(is_java_callee, true);
         if at.pc == self.vm.call_stub_return {
             self.sure_frames = None;
-            self.thread = at.fp.and_then(|fp| self.word(fp.wrapping_add(CALL_STUB_THREAD)).ok());
+            self.thread = at.fp.and_then(|fp| self.word(fp.wrapping_add_signed(CPU.call_stub_thread)).ok());
             return self.by_frame_pointer(&at);
         }
         let Some(blob) = self.blob(at.address()) else { return self.give_up() };
@@ -134,15 +138,18 @@ impl Walk<'_, '_> {
         self.past_frame(fp, 16)
     }
 
-    /// The caller of a frame of `bytes`, which ends with the caller's `rbp` and the return address.
+    /// The caller of a frame of `bytes`, which ends with the caller's frame pointer and the return address.
     fn past_frame(&mut self, sp: u64, bytes: u64) -> Step {
         let end = sp.wrapping_add(bytes);
         Ok(returning_to(self.word(end.wrapping_sub(8))?, end, self.word(end.wrapping_sub(16)).ok()))
     }
 
-    /// The caller of code that has pushed `bytes`, and has left `rbp` alone.
+    /// The caller of code that has pushed `bytes`, and has left the frame pointer and any link register alone.
     fn past_pushed(&mut self, at: &Cursor, bytes: u64) -> Step {
         let slot = at.sp.wrapping_add(bytes);
+        if IS_AARCH64 {
+            return Ok(returning_to(self.link.ok_or(StackEnd::NoUnwindInfo)?, slot, at.fp));
+        }
         Ok(returning_to(self.word(slot)?, slot.wrapping_add(8), at.fp))
     }
 
@@ -182,23 +189,40 @@ impl Walk<'_, '_> {
 
     /// Whether the instruction before `pc` is generated code's call into `blob`.
     fn calls_into(&self, pc: u64, blob: &Blob) -> bool {
-        let target = || x86_64::call_target(&read(self.reading.pid, pc - x86_64::CALL_BYTES as u64)?, pc);
+        let pid = self.reading.pid;
+        let target = || {
+            let target = (CPU.call_target)(&read(pid, pc - CALL_BYTES as u64)?, pc)?;
+            Some(if IS_AARCH64 { aarch64::past_trampoline(pid, target) } else { target })
+        };
         self.vm.code.holds(pc) && target().is_some_and(|target| blob.range.contains(&target))
     }
 
+    fn sender_sp(&self, registers: &Registers) -> Option<u64> {
+        registers.get((CPU.sender_sp)(self.vm.version))
+    }
+
     fn interpreted(&mut self, at: Cursor, codelet: Codelet, registers: &Registers) -> Step {
+        let (method_register, sender_register) = (registers.get(CPU.method), self.sender_sp(registers));
         if let Codelet::Entry { frame_start, .. } = codelet
-            && frame_start.is_none_or(|start| at.pc <= start + 1)
+            && frame_start.is_none_or(|start| at.pc <= start + CPU.entering_bytes)
+            && at.interrupted
         {
-            // The return address moves through `rax` while room is made for the locals.
-            let Some(method) = registers.get(RBX).and_then(|method| self.vm.methods.at(method, self.reading))
+            let Some(method) = method_register.and_then(|method| self.vm.methods.at(method, self.reading))
             else {
                 return self.give_up();
             };
             self.frames.push(method.frame(Some(0), self.interner));
-            let slot = at.sp + if frame_start == Some(at.pc - 1) { 8 } else { 0 };
-            let pcs = [self.word(slot).ok(), registers.get(RAX)];
-            return self.java_caller(&at, &pcs, &[registers.get(R13)]);
+            let has_started = frame_start.is_some_and(|start| at.pc > start);
+            let on_stack =
+                self.past_pushed(&at, if has_started { 8 } else { 0 }).ok().map(|caller| caller.pc);
+            let fp = if has_started && IS_AARCH64 { self.by_frame_pointer(&at)?.fp } else { at.fp };
+            // The return address moves through a register while room is made for the locals.
+            let pcs = [on_stack, registers.get(CPU.entry_return)];
+            return self.java_caller(&Cursor { fp, ..at }, &pcs, &[sender_register]);
+        }
+        if matches!(codelet, Codelet::Entry { frame_start: None, .. }) {
+            // The entry of an intrinsic has called native code, with no frame of its own.
+            return self.give_up();
         }
         let is_entering = at.interrupted && matches!(codelet, Codelet::Entry { .. });
         let fp = at.fp.unwrap_or(0);
@@ -206,37 +230,37 @@ impl Walk<'_, '_> {
             fp.checked_sub(below).filter(|slot| *slot >= at.sp).and_then(|slot| self.walked.memory.word(slot))
         };
         let (sender_sp, last_sp, method) = (slot(SENDER_SP), slot(LAST_SP), slot(METHOD));
-        let saved_pointer = slot(if self.vm.version == 8 { BYTECODE_POINTER_8 } else { BYTECODE_POINTER });
-        let is_being_built = is_entering && fp >= at.sp && fp - at.sp < BYTECODE_POINTER;
+        let saved_pointer = slot(if self.vm.version == 8 { BYTECODE_POINTER_8 } else { CPU.bytecode_slot });
+        let is_being_built = is_entering && fp >= at.sp && fp - at.sp < CPU.bytecode_slot;
         if at.interrupted
             && last_sp != Some(0)
             && !is_being_built
             && !matches!(codelet, Codelet::Invoke | Codelet::Return)
         {
             // It has removed its frame, so the frame pointer is no longer its own.
-            let pcs = [&[self.word(at.sp).ok()], &RETURN_REGISTERS.map(|number| registers.get(number))[..]]
-                .concat();
-            return self.java_caller(&at, &pcs, &[registers.get(RBX)]).or_else(|_| self.give_up());
+            let values =
+                |numbers: &[u16]| Vec::from_iter(numbers.iter().map(|number| registers.get(*number)));
+            let pcs = [vec![self.past_pushed(&at, 0).ok().map(|caller| caller.pc)], values(CPU.exit_returns)];
+            return self.java_caller(&at, &pcs.concat(), &values(CPU.exit_sps)).or_else(|_| self.give_up());
         }
         if fp < at.sp {
             return self.give_up();
         }
         let mut caller = self.by_frame_pointer(&at)?;
-        caller.sp = sender_sp.or(registers.get(R13)).ok_or(StackEnd::BadUnwindInfo)?;
+        caller.sp = sender_sp.or(sender_register).ok_or(StackEnd::BadUnwindInfo)?;
 
         let takes_monitor =
             matches!(codelet, Codelet::MonitorEnter | Codelet::Entry { takes_monitor: true, .. });
         if takes_monitor && !at.interrupted {
             self.frames.push(self.interner.frame(Name::plain(MONITOR_ENTER)));
         }
-        let method =
-            method.or(registers.get(RBX)).and_then(|method| self.vm.methods.at(method, self.reading));
+        let method = method.or(method_register).and_then(|method| self.vm.methods.at(method, self.reading));
         self.leaf = self.leaf.take().or(method.clone());
         let frame = method.and_then(|method| {
             if method.bytecode.is_empty() || is_entering {
                 return Some(method.frame(Some(0), self.interner));
             }
-            let mut pointers = [registers.get(R13), saved_pointer].into_iter().flatten();
+            let mut pointers = [registers.get(CPU.bytecode_pointer), saved_pointer].into_iter().flatten();
             let index =
                 (pointers.find(|pointer| method.bytecode.contains(pointer))? - method.bytecode.start) as u32;
             // `monitorenter` steps past itself before it blocks.
@@ -308,13 +332,14 @@ impl Walk<'_, '_> {
                 return Ok(Cursor { interrupted, ..caller });
             }
         }
-        let top = self.word(at.sp).ok();
+        let bare = self.past_pushed(&at, 0).ok();
         match kind {
             StubKind::Frameless => return self.past_pushed(&at, 0),
-            // An adapter holds the return address in `rax` while it moves the arguments.
+            // An adapter holds the return address in a register while it moves the arguments.
             StubKind::Dispatch if at.interrupted => {
-                let sps = [Some(at.sp + 8), registers.get(R13), Some(at.sp)];
-                return self.java_caller(&at, &[top, registers.get(RAX)], &sps);
+                let sps = [bare.map(|caller| caller.sp), self.sender_sp(registers), Some(at.sp)];
+                let pcs = [bare.map(|caller| caller.pc), registers.get(CPU.entry_return)];
+                return self.java_caller(&at, &pcs, &sps);
             }
             // It may have aligned the stack for a call.
             StubKind::Unwind => {
@@ -329,7 +354,6 @@ impl Walk<'_, '_> {
             return framed.filter(|caller| !self.vm.code.holds(caller.pc)).ok_or(StackEnd::NoUnwindInfo);
         }
         let whole = self.past_frame(at.sp, blob.frame_bytes).ok().filter(|_| blob.frame_bytes > 0);
-        let bare = self.past_pushed(&at, 0).ok();
         if blob.frame_bytes > 0 {
             // A stub with a frame of its own may have been jumped to, so the call does not lead to it.
             let own = framed.filter(|caller| caller.sp <= at.sp + blob.frame_bytes);
@@ -340,7 +364,8 @@ impl Walk<'_, '_> {
                 return Ok(caller);
             }
         }
-        let mut candidates = vec![bare, framed, whole];
+        // A link register keeps the return address after a frame has been built.
+        let mut candidates = if IS_AARCH64 { vec![framed, whole, bare] } else { vec![bare, framed, whole] };
         candidates.extend((1..=MAX_PUSHED_WORDS).map(|words| self.past_pushed(&at, 8 * words).ok()));
         let caller = candidates.into_iter().flatten().find(|caller| self.calls_into(caller.pc, blob));
         let caller = caller.ok_or(StackEnd::NoUnwindInfo)?;

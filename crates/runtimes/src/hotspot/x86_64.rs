@@ -1,29 +1,33 @@
 //! The instructions with which HotSpot's generated code builds and removes its frames on x86-64.
 
-// By their DWARF numbers. The interpreter has the method in `rbx` on entry, and its bytecode pointer in `r13`.
-pub const RAX: u16 = 0;
-pub const RBX: u16 = 3;
-pub const R13: u16 = 13;
-/// Where the interpreter may have its return address after it has removed its frame: `rsi`, `rdx`, `r13` and `rdi`.
-pub const RETURN_REGISTERS: [u16; 4] = [4, 1, R13, 5];
-/// Holds the `JavaThread` in all generated code.
-pub const R15: u16 = 15;
+use farprof_elf::Machine;
 
-/// How much code on either side of an instruction shows whether it is in an epilogue.
-pub const AROUND_BYTES: usize = 32;
-pub const CALL_BYTES: usize = 13;
+use super::cpu::{AROUND_BYTES, CALL_BYTES, Cpu, FrameState};
+
+pub const CPU: Cpu = Cpu {
+    machine: Machine::X86_64,
+    thread: 15,
+    method: RBX,
+    bytecode_pointer: R13,
+    sender_sp: |_| R13,
+    entry_return: RAX,
+    // With `rsi`, `rdx` and `rdi`.
+    exit_returns: &[4, 1, R13, 5],
+    exit_sps: &[RBX],
+    bytecode_slot: 64,
+    call_stub_thread: 24,
+    interpreter_frame_start,
+    entering_bytes: 1,
+    state_in_prologue,
+    state_in_body,
+    call_target,
+};
+
+const RAX: u16 = 0;
+const RBX: u16 = 3;
+const R13: u16 = 13;
 const PUSH_RBP: u8 = 0x55;
 const POP_RBP: u8 = 0x5d;
-
-/// How much of a compiled method's frame is on the stack.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum FrameState {
-    /// This many bytes lie below the return address, and `rbp` is still the caller's.
-    Pushed(u64),
-    /// The caller's `rbp` lies just below the return address, and nothing else does.
-    OnlyLink,
-    Whole,
-}
 
 fn sets_frame_pointer(code: &[u8]) -> bool {
     matches!(code, [0x48, 0x8b, 0xec, ..] | [0x48, 0x89, 0xe5, ..])
@@ -40,7 +44,7 @@ fn reserves(code: &[u8]) -> Option<(usize, u64)> {
 
 /// A prologue checks the receiver's class and the stack's size. It then either pushes `rbp` and reserves the rest
 /// of the frame, or reserves it all and stores `rbp` there.
-pub fn state_in_prologue(code: &[u8], offset: usize, frame_bytes: u64) -> FrameState {
+fn state_in_prologue(code: &[u8], offset: usize, frame_bytes: u64) -> FrameState {
     let rest = frame_bytes.saturating_sub(16);
     for start in 0..offset.min(code.len()) {
         if let Some((length, bytes)) = reserves(&code[start..])
@@ -62,7 +66,7 @@ pub fn state_in_prologue(code: &[u8], offset: usize, frame_bytes: u64) -> FrameS
 }
 
 /// An epilogue pops the frame, polls for a safepoint and returns. The instruction is in the middle of `code`.
-pub fn state_in_body(code: &[u8; 2 * AROUND_BYTES]) -> FrameState {
+fn state_in_body(code: &[u8; 2 * AROUND_BYTES]) -> FrameState {
     let (before, mut here) = code.split_at(AROUND_BYTES);
     // After an exception the frame is popped, and a jump follows.
     if matches!((before, here), ([.., POP_RBP], [0xe9, ..])) {
@@ -95,11 +99,12 @@ pub fn state_in_body(code: &[u8; 2 * AROUND_BYTES]) -> FrameState {
     }
 }
 
-/// What the call that returns to `pc` leads to, if the instructions say. `before` ends at `pc`.
-pub fn call_target(before: &[u8; CALL_BYTES], pc: u64) -> Option<u64> {
+fn call_target(before: &[u8; CALL_BYTES], pc: u64) -> Option<u64> {
     match *before {
         // `mov r10, n; call r10`
-        [0x49, 0xba, ref target @ .., 0x41, 0xff, 0xd2] => Some(u64::from_le_bytes(*target)),
+        [_, _, _, _, _, _, _, 0x49, 0xba, ref target @ .., 0x41, 0xff, 0xd2] => {
+            Some(u64::from_le_bytes(*target))
+        }
         [.., 0xe8, a, b, c, d] => Some(pc.wrapping_add_signed(i32::from_le_bytes([a, b, c, d]).into())),
         _ => None,
     }
@@ -107,7 +112,7 @@ pub fn call_target(before: &[u8; CALL_BYTES], pc: u64) -> Option<u64> {
 
 /// The offset of `push rbp` in one of the interpreter's method entries, if that builds a frame. The return
 /// address is pushed from `rax` just before.
-pub fn interpreter_frame_start(entry: &[u8]) -> Option<usize> {
+fn interpreter_frame_start(entry: &[u8]) -> Option<usize> {
     let starts = |code: &[u8]| matches!(code, [0x50, PUSH_RBP, rest @ ..] if sets_frame_pointer(rest));
     entry.windows(5).position(starts).map(|offset| offset + 1)
 }

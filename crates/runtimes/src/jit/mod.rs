@@ -302,7 +302,7 @@ impl Runtime for Jit {
         process.code.advance(time, &mut self.names);
         process.samples += 1;
         if !walked.is_still && process.code.last_untimed_reuse.is_some_and(|last| time < last + CHURN_NS) {
-            context.schedule.sampled(walked.at, false);
+            context.schedule.sampled(walked, false);
         }
 
         let first_user = frames.len() - walked.cursors.len();

@@ -14,49 +14,26 @@ mod layout;
 mod process;
 mod stack;
 
-use farprof_capture::{LoadedModule, TaskEvent, Tasks, Walked};
+use std::rc::Rc;
+
+use farprof_capture::{LoadedModule, Walked};
 use farprof_elf::ProcessAddr;
-use farprof_wire::{Frame, ModuleKind, StackEnd};
+use farprof_wire::{Frame, StackEnd};
 
 use self::code::Code;
-use self::layout::{FRAME_REGISTER, Layout, PLACE_REGISTER};
+use self::layout::{FRAME_REGISTER, KNOWN, Layout, PLACE_REGISTER};
 use self::process::{Activation, Process};
-use crate::cache::Reading;
 use crate::call_tree::Step;
-use crate::function::Tally;
 use crate::interpreter::{Group, PreservedRegisters, splice};
-use crate::names::{FrameNames, Interner, Name};
-use crate::programs::{Language, Programs};
-use crate::{Context, Rewritten, Runtime, Setup};
+use crate::names::{Interner, Name};
+use crate::programs::{Language, Sampled, unknown_version};
+use crate::{Context, Rewritten, aarch64};
 
-/// `xor rdi, rdi; call _exit`, which a fiber's first function would return to. It has no unwind tables.
-const FIBER_ROOT: &[u8] = b"\x48\x31\xff\xe8";
+/// The start of the call `_exit(0)`, which a fiber's first function would return to. It has no unwind tables.
+const FIBER_ROOT: &[u8] = if aarch64::IS_NATIVE { b"\0\0\x80\xd2" } else { b"\x48\x31\xff\xe8" };
 
-pub(crate) struct Php {
-    interner: Interner,
-    keeps_interpreter: bool,
-    registers: PreservedRegisters,
-    /// A `Process` is made at its first sample, which gives the load address.
-    programs: Programs<Layout, Option<Process>>,
-    tally: Tally,
-}
-
-impl Php {
-    pub fn new(setup: &mut Setup) -> Self {
-        Self {
-            interner: Interner::new(FrameNames::new(ModuleKind::Named, "[php]", "[unknown PHP]", setup)),
-            keeps_interpreter: setup.keeps_interpreter,
-            programs: Programs::new(Language {
-                name: "PHP",
-                recognise: Layout::recognise,
-                known: layout::KNOWN,
-                survives_fork: true,
-            }),
-            registers: PreservedRegisters::default(),
-            tally: Tally::default(),
-        }
-    }
-}
+#[derive(Default)]
+pub(crate) struct Php(PreservedRegisters);
 
 /// An activation that has native callees while it is at a call is in a built-in function, which gets a frame too.
 fn group(pid: u32, index: usize, steps: &[Step<Code>], interner: &mut Interner) -> Group {
@@ -78,59 +55,44 @@ fn ends_at_fiber_root(walked: &Walked) -> bool {
     code.is_some_and(|code| code.starts_with(FIBER_ROOT))
 }
 
-impl Runtime for Php {
-    fn observe(&mut self, event: &TaskEvent, module: Option<&LoadedModule>, context: &mut Context) {
-        self.programs.observe(event, module, context, |_, _, _| None);
+impl Language for Php {
+    const NAME: &str = "PHP";
+    const WHY_UNKNOWN: &str = "those calls had returned before they could be read";
+    const IS_INTERPRETER: bool = true;
+
+    type Binary = Layout;
+    /// It is made at the first sample, which gives the load address.
+    type Process = Option<Process>;
+
+    fn recognise(module: &LoadedModule) -> Option<Result<Layout, String>> {
+        Some(Layout::recognise(module)?.map_err(|what| unknown_version(module, &what, KNOWN)))
     }
 
-    fn is_in_use(&self) -> bool {
-        !self.programs.processes.is_empty()
+    fn start(_: u32, _: &Rc<Layout>) -> Self::Process {
+        None
     }
 
-    fn polls_when_idle(&self) -> bool {
-        self.is_in_use()
-    }
-
-    fn names(&mut self) -> Option<&mut FrameNames> {
-        Some(&mut self.interner.names)
-    }
-
-    fn forget_old_frames(&mut self) {
-        self.interner.forget_old_frames();
-        for (_, process) in self.programs.processes.values_mut() {
-            *process = None;
-        }
-    }
-
-    fn tick(&mut self, tasks: &Tasks, is_last: bool, context: &mut Context) {
-        self.programs.processes.retain(|pid, _| tasks.is_alive(*pid));
-        if is_last {
-            context
-                .notes
-                .extend(self.tally.note("PHP", "those calls had returned before they could be read"));
-        }
-    }
-
-    fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>, context: &mut Context) -> Rewritten {
-        let at = walked.at;
-        let Some(&mut (module, ref mut process)) = self.programs.processes.get_mut(&at.pid) else {
-            return Rewritten::No;
-        };
-        let Some(Some(layout)) = self.programs.modules.get(&module) else { return Rewritten::No };
+    fn rewrite(
+        &mut self,
+        sampled: Sampled<Self>,
+        walked: &mut Walked,
+        frames: &mut Vec<Frame>,
+        context: &mut Context,
+    ) -> Rewritten {
+        let Sampled { module, binary: layout, process, reading, interner, tally, keeps_interpreter } =
+            sampled;
         let native = &frames[frames.len() - walked.cursors.len()..];
         let evaluates = |frame: &Frame| frame.module == module && layout.evaluates(frame.address);
         let outermost = native.iter().rposition(evaluates);
-        if !walked.is_still {
-            context.schedule.sampled(at, outermost.is_some());
-        }
+        context.schedule.sampled(walked, outermost.is_some());
         let Some(outermost) = outermost else { return Rewritten::No };
         let bias = walked.cursors[outermost].address().wrapping_sub(native[outermost].address);
-        let process = process.get_or_insert_with(|| Process::new(at.pid, layout.clone(), bias));
+        let process = process.get_or_insert_with(|| Process::new(reading.pid, layout.clone(), bias));
         if *walked.end != StackEnd::Complete && ends_at_fiber_root(walked) {
             *walked.end = StackEnd::Complete;
         }
         let mut activations = Vec::new();
-        self.registers.each(walked, &native[..=outermost], |index, registers| {
+        self.0.each(walked, &native[..=outermost], |index, registers| {
             evaluates(&native[index]).then(|| {
                 let registers = registers.get(FRAME_REGISTER).zip(registers.get(PLACE_REGISTER));
                 activations.push(Activation { index, registers });
@@ -138,18 +100,16 @@ impl Runtime for Php {
             })
         });
 
-        let now = context.schedule.now();
-        process.codes.reading =
-            Reading { pid: at.pid, sampled_at: if walked.is_still { now } else { at.time }, now };
+        process.codes.reading = reading;
         let found = process.frames(&activations, walked.is_still);
         if found.is_empty() {
             return Rewritten::No;
         }
         let steps = || found.iter().flat_map(|(_, steps)| steps);
         let leaf = steps().flatten().find_map(|call| call.code.as_ref()).map(|leaf| &leaf.function);
-        self.tally.count(at.pid, module, leaf, steps().any(Option::is_none), context);
-        let groups = found.iter().map(|(index, steps)| group(at.pid, *index, steps, &mut self.interner));
-        splice(walked, frames, groups.collect(), (!self.keeps_interpreter).then_some(module));
+        tally.count(reading.pid, module, leaf, steps().any(Option::is_none), context);
+        let groups = found.iter().map(|(index, steps)| group(reading.pid, *index, steps, interner));
+        splice(walked, frames, groups.collect(), (!keeps_interpreter).then_some(module));
         Rewritten::Restructured
     }
 }

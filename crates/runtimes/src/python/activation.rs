@@ -24,8 +24,8 @@ const LOCATIONS: usize = 192;
 const BARE_FRAME_BYTES: u64 = 64;
 const MAX_CACHED_ROWS: usize = 1 << 16;
 /// After this many samples, the rankings learn from only one in `LEARNING_INTERVAL`.
-const EAGER_SAMPLES: u64 = 2000;
-const LEARNING_INTERVAL: u64 = 8;
+const EAGER_SAMPLES: u64 = 500;
+const LEARNING_INTERVAL: u64 = 16;
 
 /// One native call of the evaluator.
 pub struct Activation {

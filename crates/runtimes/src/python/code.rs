@@ -4,10 +4,11 @@ use std::cell::{Cell, OnceCell};
 use std::ops::Range;
 
 use farprof_cpython::Layout;
-use farprof_wire::{Frame, SourceSpan};
+use farprof_wire::Frame;
 
 use super::lines;
 use super::objects::text;
+use crate::function::Function;
 use crate::memory::{MAX_BYTES, read_vec, read_word, word_at};
 use crate::names::{Interner, Name};
 
@@ -15,7 +16,6 @@ use crate::names::{Interner, Name};
 const GENERATOR_FLAGS: u64 = 0x20 | 0x80 | 0x200;
 
 const MAX_NAMES: u64 = 4 << 10;
-const MAX_SOURCE_LINES: u32 = 1000;
 /// A function runs long if its calls have been checked `MIN_CHECKS` times, and at most one in this many
 /// had returned.
 const CHECKS_PER_RETURN: u16 = 32;
@@ -46,11 +46,8 @@ pub struct Code {
     names: OnceCell<Vec<u8>>,
     /// How often a call was checked again some microseconds later, and how often it had returned.
     checks: Cell<(u16, u16)>,
-    /// With the line of its definition.
-    name: Name,
+    pub function: Function,
     lines: Vec<Line>,
-    /// How many stacks have had it innermost. `None` once it is hot.
-    samples: Cell<Option<u64>>,
 }
 
 /// A run of bytecode that is all of one line.
@@ -88,6 +85,7 @@ impl Code {
         let (table, table_length) = data_of(field(layout.line_table))?;
         let first_line = narrow_field(layout.first_line);
         let lines = lines::decode(layout.minor, &read_vec(tid, table, table_length)?, first_line);
+        let last_line = lines.iter().map(|(_, number)| *number).max().unwrap_or(0);
         let lines = lines.into_iter().chain([(NO_LINE, 0)]);
         let (function, file) =
             (text(tid, layout, field(layout.name))?, text(tid, layout, field(layout.file))?);
@@ -108,14 +106,11 @@ impl Code {
                 .map(|offset| field(layout.names).wrapping_add(offset as u64)),
             names: OnceCell::new(),
             checks: Cell::default(),
-            name: Name {
-                function,
-                owner: Some(module_name(&file).into()),
-                file: Some(file),
-                line: first_line,
-            },
+            function: Function::new(
+                Name { function, owner: Some(module_name(&file).into()), file: Some(file), line: first_line },
+                last_line,
+            ),
             lines: lines.map(|(end, number)| Line { end, number, frame: Cell::new(None) }).collect(),
-            samples: Cell::new(Some(0)),
         })
     }
 
@@ -127,10 +122,10 @@ impl Code {
                 .and_then(|count| read_vec(tid, items, 8 * count.min(MAX_NAMES)))
                 .unwrap_or_default()
         });
-        let inner_name = other.name.function.strip_prefix(&*self.name.function);
+        let inner_name = other.function.name.function.strip_prefix(&*self.function.name.function);
         names.as_chunks().0.contains(&other.short_name.to_le_bytes())
             || inner_name.is_some_and(|name| name.starts_with(".<locals>."))
-                && other.name.file == self.name.file
+                && other.function.name.file == self.function.name.file
     }
 
     /// Counts whether a call was still running a moment after it was seen. Old counts are halved now and then.
@@ -151,19 +146,6 @@ impl Code {
         checks >= MIN_CHECKS && ends * CHECKS_PER_RETURN <= checks
     }
 
-    /// Counts a sample. Gives its source when it first has `enough` of them.
-    pub fn count(&self, enough: u64) -> Option<SourceSpan> {
-        let samples = self.samples.get()? + 1;
-        self.samples.set((samples < enough).then_some(samples));
-        if samples < enough {
-            return None;
-        }
-        let path = self.name.file.as_ref().filter(|file| file.starts_with('/'))?;
-        let (first_line, last) = (self.name.line, self.lines.iter().map(|line| line.number).max()?);
-        let last_line = last.clamp(first_line, first_line.saturating_add(MAX_SOURCE_LINES));
-        Some(SourceSpan { path: path.to_string(), first_line, last_line, md5: None, built: None })
-    }
-
     /// Where a frame's `instruction` is in the bytecode, if it is.
     pub fn offset_of(&self, instruction: u64, layout: &Layout) -> Option<u32> {
         let offset = match layout.minor {
@@ -179,13 +161,13 @@ impl Code {
 
     /// `None` for the interpreter's own stubs, which have no source.
     pub fn frame(&self, offset: u32, interner: &mut Interner) -> Option<Frame> {
-        if self.name.line == 0 {
+        if self.function.name.line == 0 {
             return None;
         }
         let run = self.lines.partition_point(|line| line.end <= offset);
         let Line { number, frame: known, .. } = self.lines.get(run).or(self.lines.last())?;
         if known.get().is_none_or(|frame| !interner.names.holds(frame)) {
-            let name = Name { line: *number, ..self.name.clone() };
+            let name = Name { line: *number, ..self.function.name.clone() };
             known.set(Some(interner.frame(name)));
         }
         known.get()
@@ -219,9 +201,8 @@ impl Code {
             names_tuple: [0; 2],
             names: OnceCell::new(),
             checks: Cell::new((CHECKS_PER_RETURN, 0)),
-            name: Name { function: "long".into(), owner: None, file: None, line: 0 },
+            function: Function::new(Name::plain("long"), 0),
             lines: Vec::new(),
-            samples: Cell::new(None),
         }
     }
 }

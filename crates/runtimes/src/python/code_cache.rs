@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use farprof_cpython::Layout;
+use farprof_sys::clock::SECOND;
 use farprof_sys::memory::read_process;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -17,29 +18,50 @@ const SOUGHT_ROUNDS: u64 = 256;
 const MAX_COPIES: u64 = 4096;
 /// What is read of a code object that does not hold its bytecode.
 const OLD_HEADER_BYTES: usize = 144;
+/// A code object that has lasted this long is checked only once in `TRUST_NS`, until any such is replaced.
+const LASTING_NS: u64 = SECOND / 2;
+const TRUST_NS: u64 = SECOND / 20;
+
+struct Known {
+    code: Rc<Code>,
+    read_at: u64,
+    checked_at: u64,
+}
 
 pub struct CodeCache {
     pub layout: Layout,
     code_type: u64,
-    /// Each with the `round` in which it was last checked. [`Self::expire`] starts a new round.
-    by_address: FxHashMap<u64, (Rc<Code>, u64)>,
+    by_address: FxHashMap<u64, Known>,
     /// By the start of its bytecode, and of each thread's copy of that in a free-threaded build.
     by_bytecode: BTreeMap<u64, Rc<Code>>,
     /// The pointers that were lately searched for. Most are no instructions, and come again and again.
     sought: FxHashSet<u64>,
     round: u64,
+    /// The time of that round.
+    now: u64,
+    trusts: bool,
     next_id: u64,
 }
 
 impl CodeCache {
     pub fn new(layout: Layout, code_type: u64) -> Self {
         let (by_address, by_bytecode, sought) = Default::default();
-        Self { layout, code_type, by_address, by_bytecode, sought, round: 0, next_id: 1 }
+        Self {
+            layout,
+            code_type,
+            by_address,
+            by_bytecode,
+            sought,
+            round: 0,
+            now: 0,
+            trusts: true,
+            next_id: 1,
+        }
     }
 
-    /// Time has passed, so each must be checked again before it is used.
-    pub fn expire(&mut self) {
-        self.round += 1;
+    /// Time has passed, so each that is not trusted must be checked again before it is used.
+    pub fn expire(&mut self, now: u64) {
+        (self.round, self.now) = (self.round + 1, now);
         if self.round.is_multiple_of(SOUGHT_ROUNDS) {
             self.sought.clear();
         }
@@ -51,7 +73,9 @@ impl CodeCache {
     }
 
     fn checked(&self, address: u64) -> Option<&Rc<Code>> {
-        self.by_address.get(&address).filter(|(_, round)| *round == self.round).map(|(code, _)| code)
+        let Known { code, read_at, checked_at } = self.by_address.get(&address)?;
+        let is_trusted = self.trusts && checked_at - read_at >= LASTING_NS;
+        (self.now <= checked_at + if is_trusted { TRUST_NS } else { 0 }).then_some(code)
     }
 
     /// The code object that was last seen to have `pointer` in its bytecode, and the offset there.
@@ -127,10 +151,14 @@ impl CodeCache {
     }
 
     fn known(&mut self, address: u64, fingerprint: u64) -> Option<Rc<Code>> {
-        let (code, round) =
-            self.by_address.get_mut(&address).filter(|known| known.0.fingerprint == fingerprint)?;
-        *round = self.round;
-        Some(code.clone())
+        let known = self.by_address.get_mut(&address)?;
+        if known.code.fingerprint != fingerprint {
+            self.trusts &=
+                known.checked_at - known.read_at < LASTING_NS || self.now > known.checked_at + 4 * TRUST_NS;
+            return None;
+        }
+        known.checked_at = self.now;
+        Some(known.code.clone())
     }
 
     pub fn with_fingerprint(&mut self, tid: u32, address: u64, fingerprint: u64) -> Option<Rc<Code>> {
@@ -167,7 +195,8 @@ impl CodeCache {
             (self.by_address, self.by_bytecode) = Default::default();
         }
         self.add_bytecode(code.bytecode.start, &code);
-        self.by_address.insert(address, (code.clone(), self.round));
+        self.by_address
+            .insert(address, Known { code: code.clone(), read_at: self.now, checked_at: self.now });
         Some(code)
     }
 }

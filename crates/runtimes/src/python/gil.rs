@@ -3,7 +3,6 @@
 //! The lock is a structure inside `_PyRuntime`, at an offset that changes even between patch releases. So it is
 //! found from the futex of a thread that waits for it, which is in one of its conditions or mutexes.
 
-use super::Python;
 use super::chain::is_thread_state;
 use crate::Runtimes;
 use crate::memory::{read, word_at};
@@ -34,7 +33,7 @@ fn gil_before(tid: u32, futex: u64) -> Option<u64> {
 impl Runtimes {
     /// `None` unless `futex` is part of a GIL. The thread's stack must have been through [`Runtimes`].
     pub fn gil_wait(&mut self, pid: u32, tid: u32, futex: u64) -> Option<GilWait> {
-        let process = self.get::<Python>()?.process(pid)?;
+        let process = self.python_process(pid)?;
         // The runtime's other locks are on the heap, or park their waiters on futexes of their own.
         if !process.runtime.contains(&futex) {
             return None;
@@ -49,6 +48,6 @@ impl Runtimes {
         if word_at(&header, 16) as u32 == 0 {
             return Some(None);
         }
-        self.get::<Python>()?.process(pid)?.thread_with_state(word_at(&header, 8)).map(Some)
+        self.python_process(pid)?.thread_with_state(word_at(&header, 8)).map(Some)
     }
 }

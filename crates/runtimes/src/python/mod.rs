@@ -35,166 +35,94 @@ mod search;
 mod tasks;
 mod thread;
 
-use farprof_capture::{LoadedModule, TaskEvent, Tasks, Walked};
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use farprof_capture::{LoadedModule, Walked};
 use farprof_elf::ProcessAddr;
-use farprof_log::info;
-use farprof_sys::procfs;
-use farprof_wire::{Doubt, Frame, ModuleId, ModuleKind, Note, SourceSpan, StackEnd};
-use rustc_hash::FxHashMap;
+use farprof_wire::{Frame, ModuleId, StackEnd};
 
 use self::activation::{Rankings, RegisterRecovery};
 use self::interpreter::Interpreter;
 use self::process::{Process, Sample};
 pub use self::reported::{ReportedFrame, ReportedPython};
-use crate::names::{FrameNames, Interner};
-use crate::{Context, Rewritten, Runtime, Runtimes, Setup};
+use crate::programs::{Language, Programs, Sampled};
+use crate::{Context, Rewritten, Runtimes};
 
-const UNKNOWN: &str = "[unknown Python]";
-/// The share of stacks with unknown frames from which the summary explains them.
-const NOTABLE_UNKNOWN: f64 = 0.02;
-/// A function is hot with this many samples, and one in `HOT_SHARE` of all so far.
-const HOT_SAMPLES: u64 = 5;
-const HOT_SHARE: u64 = 200;
-
-struct Binary {
+pub(crate) struct Binary {
     interpreter: Interpreter,
-    rankings: Rankings,
+    rankings: RefCell<Rankings>,
 }
 
+#[derive(Default)]
 pub(crate) struct Python {
-    interner: Interner,
-    keeps_interpreter: bool,
-    /// Every module that has been mapped. `None` if it is not a supported CPython.
-    modules: FxHashMap<ModuleId, Option<Box<Binary>>>,
-    /// Each with its interpreter's module. The `Process` is made at the first sample, which gives the load address.
-    processes: FxHashMap<u32, (ModuleId, Option<Process>)>,
     /// The builds of the `greenlet` extension.
     greenlet_modules: Vec<ModuleId>,
     recovery: RegisterRecovery,
-    stacks: u64,
-    unknown_stacks: u64,
-    /// Whether any thread's frames could be read.
-    has_read: bool,
 }
 
-impl Python {
-    pub fn new(setup: &mut Setup) -> Self {
-        let names = FrameNames::new(ModuleKind::Named, "[python]", UNKNOWN, setup);
-        Self {
-            interner: Interner::new(names),
-            keeps_interpreter: setup.keeps_interpreter,
-            modules: FxHashMap::default(),
-            processes: FxHashMap::default(),
-            greenlet_modules: Vec::new(),
-            recovery: RegisterRecovery::default(),
-            stacks: 0,
-            unknown_stacks: 0,
-            has_read: false,
-        }
+impl Runtimes {
+    fn python(&mut self) -> Option<&mut Programs<Python>> {
+        self.get()
     }
 
-    fn process(&mut self, pid: u32) -> Option<&mut Process> {
-        self.processes.get_mut(&pid)?.1.as_mut()
+    fn python_process(&mut self, pid: u32) -> Option<&mut Process> {
+        self.python()?.by_pid.get_mut(&pid)?.process.as_mut()
+    }
+}
+
+impl Language for Python {
+    const NAME: &str = "Python";
+    const WHY_UNKNOWN: &str = "those calls had returned before they could be read";
+    const IS_INTERPRETER: bool = true;
+
+    type Binary = Binary;
+    /// It is made at the first sample, which gives the load address.
+    type Process = Option<Process>;
+
+    fn recognise(module: &LoadedModule) -> Option<Result<Binary, String>> {
+        Some(
+            Interpreter::recognise(module)?
+                .map(|interpreter| Binary { interpreter, rankings: RefCell::default() }),
+        )
     }
 
-    fn mapped(&mut self, pid: u32, module: &LoadedModule, notes: &mut Vec<Note>) {
+    fn start(_: u32, _: &Rc<Binary>) -> Self::Process {
+        None
+    }
+
+    fn mapped(&mut self, module: &LoadedModule) {
         if module.definition.path.contains("/_greenlet.") && !self.greenlet_modules.contains(&module.id) {
             self.greenlet_modules.push(module.id);
         }
-        let known = self.modules.entry(module.id).or_insert_with(|| match Interpreter::recognise(module)? {
-            Ok(interpreter) => Some(Box::new(Binary { interpreter, rankings: Rankings::default() })),
-            Err(text) => {
-                notes.push(Note { doubt: Doubt::Nothing, text });
-                None
-            }
-        });
-        if known.is_some() {
-            info!("pid {pid} runs Python, from {}", module.definition.path);
-            self.processes.entry(pid).or_insert((module.id, None));
-        }
     }
-}
 
-impl Runtime for Python {
-    fn observe(&mut self, event: &TaskEvent, module: Option<&LoadedModule>, context: &mut Context) {
-        match (*event, module) {
-            (TaskEvent::Map { pid, .. }, Some(module)) => self.mapped(pid, module, &mut context.notes),
-            (TaskEvent::Fork { pid, parent_pid, .. }, _) if pid != parent_pid => {
-                self.processes.remove(&pid);
-                if let Some(&(interpreter, _)) = self.processes.get(&parent_pid) {
-                    self.processes.insert(pid, (interpreter, None));
-                }
-            }
-            (TaskEvent::Name { pid, exec: true, .. }, _) => {
-                self.processes.remove(&pid);
-            }
-            (TaskEvent::Exit { pid, tid }, _) => {
-                if let Some((_, Some(process))) = self.processes.get_mut(&pid) {
-                    process.end_thread(tid);
-                }
-            }
-            _ => {}
-        }
-        // A process that loads code or starts a thread is about to be sampled.
-        if let TaskEvent::Map { pid, .. } | TaskEvent::Fork { pid, .. } = *event
-            && self.processes.contains_key(&pid)
-        {
-            context.schedule.expect();
+    fn thread_changed(process: &mut Self::Process, tid: u32, has_ended: bool) {
+        match process {
+            Some(process) if has_ended => process.end_thread(tid),
+            Some(process) => process.forget_thread_name(tid),
+            None => {}
         }
     }
 
-    fn is_in_use(&self) -> bool {
-        !self.processes.is_empty()
-    }
-
-    fn polls_when_idle(&self) -> bool {
-        self.is_in_use()
-    }
-
-    fn names(&mut self) -> Option<&mut FrameNames> {
-        Some(&mut self.interner.names)
-    }
-
-    fn forget_old_frames(&mut self) {
-        self.interner.forget_old_frames();
-    }
-
-    fn tick(&mut self, tasks: &Tasks, is_last: bool, context: &mut Context) {
-        self.processes.retain(|pid, _| tasks.is_alive(*pid));
-        let share = self.unknown_stacks as f64 / self.stacks as f64;
-        if is_last && share >= NOTABLE_UNKNOWN {
-            let why = if self.has_read {
-                "those calls had returned before they could be read"
-            } else {
-                "the process had ended, or this user may not read its memory. Add --sudo, or have farprof launch it"
-            };
-            let percent = (share * 100.0).round() as u32;
-            context.notes.push(Note {
-                doubt: if self.has_read { Doubt::Nothing } else { Doubt::Detail },
-                text: format!("{percent}% of Python stacks have {UNKNOWN} frames: {why}."),
-            });
-        }
-    }
-
-    fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>, context: &mut Context) -> Rewritten {
-        let at = walked.at;
-        let Some(&mut (module, ref mut process)) = self.processes.get_mut(&at.pid) else {
-            return Rewritten::No;
-        };
-        let Some(Some(known)) = self.modules.get_mut(&module) else { return Rewritten::No };
-        let Binary { interpreter, rankings } = &mut **known;
-        let now = context.schedule.now();
+    fn rewrite(
+        &mut self,
+        sampled: Sampled<Self>,
+        walked: &mut Walked,
+        frames: &mut Vec<Frame>,
+        context: &mut Context,
+    ) -> Rewritten {
+        let Sampled { module, binary, process, reading, interner, tally, keeps_interpreter } = sampled;
+        let (at, interpreter) = (walked.at, &binary.interpreter);
         let first_user = frames.len() - walked.cursors.len();
         if !self.greenlet_modules.is_empty() {
             let evaluates = |frame: &Frame| frame.module == module && interpreter.evaluates(frame.address);
             end_at_greenlet(walked, frames, evaluates, &self.greenlet_modules);
         }
         let activations = self.recovery.activations(walked, &frames[first_user..], module, interpreter);
-        if !walked.is_still {
-            // Up to 3.10 a whole sample holds all its frames, and only their names must be read.
-            let lacks_frames = interpreter.layout.is_inlined() || *walked.end == StackEnd::CopyExhausted;
-            context.schedule.sampled(at, lacks_frames && !activations.is_empty());
-        }
+        // Up to 3.10 a whole sample holds all its frames, and only their names must be read.
+        let lacks_frames = interpreter.layout.is_inlined() || *walked.end == StackEnd::CopyExhausted;
+        context.schedule.sampled(walked, lacks_frames && !activations.is_empty());
         let Some(outermost) = activations.last().map(|activation| activation.index) else {
             return Rewritten::No;
         };
@@ -206,25 +134,18 @@ impl Runtime for Python {
         let is_complete = *walked.end == StackEnd::Complete;
         let time = (!walked.is_still).then_some(at.time);
         let sample = Sample { tid: at.tid, time, activations: &activations, is_complete };
-        let groups = process.frames(&sample, now, rankings);
+        let groups = process.frames(&sample, reading.now, &mut binary.rankings.borrow_mut());
         walked.thread_name = process.new_thread_name(at.tid);
-        self.stacks += 1;
-        self.unknown_stacks += u64::from(groups.iter().flatten().any(Option::is_none));
-        self.has_read |= groups.iter().flatten().any(Option::is_some);
-        if let Some(leaf) = groups.iter().flatten().flatten().next()
-            && let Some(span) = leaf.code.count(HOT_SAMPLES.max(self.stacks / HOT_SHARE))
-        {
-            let built = procfs::start_time(at.pid).map(|seconds| seconds as u64 + 1);
-            context.sources.push((module, SourceSpan { built, ..span }));
-        }
+        let leaf = groups.iter().flatten().flatten().next().map(|leaf| &leaf.code.function);
+        tally.count(at.pid, module, leaf, groups.iter().flatten().any(Option::is_none), context);
 
         let mut groups = groups.into_iter();
         let mut evaluators = activations.iter().map(|activation| activation.index).peekable();
         let mut add_next_group = |frames: &mut Vec<Frame>| {
             for frame in groups.next().unwrap_or_default() {
                 frames.extend(match frame {
-                    Some(frame) => frame.code.frame(frame.offset, &mut self.interner),
-                    None => Some(self.interner.names.unknown()),
+                    Some(frame) => frame.code.frame(frame.offset, interner),
+                    None => Some(interner.names.unknown()),
                 });
             }
         };
@@ -244,7 +165,7 @@ impl Runtime for Python {
             is_after_group = evaluators.next_if_eq(&index).is_some();
             if is_after_group {
                 add_next_group(frames);
-            } else if !is_interpreter || self.keeps_interpreter {
+            } else if !is_interpreter || keeps_interpreter {
                 frames.push(frame);
             }
         }

@@ -56,6 +56,13 @@ impl Process {
         self.loops.end_thread(tid);
     }
 
+    /// From 3.14 on, a thread gives the kernel the start of its name, which must not replace the whole.
+    pub fn forget_thread_name(&mut self, tid: u32) {
+        if let Some(thread) = self.threads.get_mut(&tid) {
+            thread.name = Default::default();
+        }
+    }
+
     pub fn thread_with_state(&self, state: u64) -> Option<u32> {
         self.threads.values().find(|thread| thread.state == Some(state)).map(|thread| thread.tid)
     }
@@ -79,7 +86,8 @@ impl Process {
         &self.loops
     }
 
-    pub fn suspended_tasks(&mut self, pid: u32, interner: &mut Interner) -> Vec<SuspendedTasks> {
+    pub fn suspended_tasks(&mut self, pid: u32, now: u64, interner: &mut Interner) -> Vec<SuspendedTasks> {
+        self.codes.expire(now);
         self.loops.suspended(pid, &self.objects, &mut self.codes, interner)
     }
 
@@ -90,7 +98,7 @@ impl Process {
         let thread = threads.entry(tid).or_insert_with(|| Thread::new(tid));
         let time = sample.time.unwrap_or(now);
         if thread.read_at <= time {
-            codes.expire();
+            codes.expire(now);
             thread.read(now, sample.time.is_none(), activations, codes, history);
         }
         if sample.time.is_none() && groups(&thread.live).count() == activations.len() {

@@ -3,7 +3,6 @@
 use farprof_capture::{AddressSpace, LoadedModule};
 use farprof_wire::{Frame, ModuleId};
 
-use super::Python;
 use super::code_cache::CodeCache;
 use super::interpreter::Interpreter;
 use crate::Runtimes;
@@ -32,7 +31,7 @@ impl ReportedPython {
     ) -> Option<Result<Self, String>> {
         let interpreter = Interpreter::recognise(module)?;
         let (start, _, address) = space.modules().find(|(_, own, _)| own.id == module.id)?;
-        let unknown = runtimes.get::<Python>()?.interner.names.unknown();
+        let unknown = runtimes.python()?.interner.names.unknown();
         Some(interpreter.map(|interpreter| Self {
             module: module.id,
             codes: interpreter.codes(start.0.wrapping_sub(address.0)),
@@ -51,7 +50,7 @@ impl ReportedPython {
         let found = self.codes.with_fingerprint(pid, code & !1, fingerprint);
         let frame = if let Some(found) = found
             && let Some(offset) = self.codes.offset_in(pid, &found, instruction)
-            && let Some(python) = runtimes.get::<Python>()
+            && let Some(python) = runtimes.python()
         {
             found.frame(offset, &mut python.interner)
         } else {

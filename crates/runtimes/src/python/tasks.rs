@@ -5,10 +5,10 @@
 use farprof_wire::Frame;
 use rustc_hash::FxHashMap;
 
+use super::Runtimes;
 use super::chain::LiveFrame;
 use super::code_cache::CodeCache;
 use super::objects::Objects;
-use super::{Python, Runtimes};
 use crate::memory::{read, read_vec, word_at};
 use crate::names::Interner;
 
@@ -188,7 +188,6 @@ impl EventLoops {
         for (tid, list) in self.lists.clone() {
             let objects = Objects { tid, layout: &layout, offsets };
             let Some((coroutines, stands_for)) = self.coroutines(objects, list) else { continue };
-            codes.expire();
             let mut counts = FxHashMap::<Vec<Frame>, f64>::default();
             for frames in coroutines
                 .into_iter()
@@ -254,16 +253,17 @@ impl Position {
 impl Runtimes {
     /// Looks for new event loops among the stacks that have been read. Gives whether any is known.
     pub fn find_event_loops(&mut self) -> bool {
-        let Some(python) = self.get::<Python>() else { return false };
-        let processes = python.processes.values_mut().filter_map(|(_, process)| process.as_mut());
+        let Some(python) = self.python() else { return false };
+        let processes = python.by_pid.values_mut().filter_map(|program| program.process.as_mut());
         processes.map(|process| process.find_event_loops().lists.len()).sum::<usize>() > 0
     }
 
     /// The tasks of those loops that are suspended now.
     pub fn suspended_tasks(&mut self) -> Vec<SuspendedTasks> {
-        let Some(Python { processes, interner, .. }) = self.get::<Python>() else { return Vec::new() };
+        let now = self.context.schedule.now();
+        let Some(python) = self.python() else { return Vec::new() };
         let processes =
-            processes.iter_mut().filter_map(|(pid, (_, process))| Some((*pid, process.as_mut()?)));
-        processes.flat_map(|(pid, process)| process.suspended_tasks(pid, interner)).collect()
+            python.by_pid.iter_mut().filter_map(|(pid, program)| Some((*pid, program.process.as_mut()?)));
+        processes.flat_map(|(pid, process)| process.suspended_tasks(pid, now, &mut python.interner)).collect()
     }
 }

@@ -28,6 +28,7 @@ const CHECK_INTERVAL: u64 = 8;
 const OLD_READS: u64 = 32;
 /// A call that is in two reads this close together has not ended and begun again between them.
 const CLOSE_READS_NS: u64 = 2_500_000;
+const NAME_RETRY_NS: u64 = SECOND / 50;
 const EXPLORING_READS: u32 = 12;
 
 #[derive(Default)]
@@ -50,7 +51,7 @@ pub struct Thread {
     /// The address of its `PyThreadState`.
     pub state: Option<u64>,
     /// Its name in Python, and when to read that again.
-    name: (Option<Arc<str>>, u64),
+    pub name: (Option<Arc<str>>, u64),
     failed_reads: u32,
 }
 
@@ -81,9 +82,10 @@ impl Thread {
     pub fn new_name(&mut self, objects: Objects) -> Option<String> {
         let first =
             self.live.first().filter(|first| first.code.starts_thread && self.read_at >= self.name.1)?;
-        self.name.1 = self.read_at + SECOND;
+        self.name.1 = self.read_at + NAME_RETRY_NS;
         let thread = objects.reference(first.address, objects.layout.frame_header)?;
         let name = text(self.tid, objects.layout, objects.attribute(thread, "_name")?)?;
+        self.name.1 = self.read_at + SECOND;
         (self.name.0.replace(name.clone()).as_ref() != Some(&name)).then(|| name.to_string())
     }
 

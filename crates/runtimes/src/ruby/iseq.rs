@@ -42,6 +42,7 @@ const BLOCK_BYTES: usize = 80;
 /// The longest instruction, and the next one's opcode.
 const OPCODE_WITHIN: usize = 48;
 const MAX_TEXT_BYTES: u64 = 4 << 10;
+const MAX_METHODS: usize = 16;
 const MAX_OBJECTS: usize = 1 << 16;
 
 pub fn is_iseq(flags: u64) -> bool {
@@ -55,13 +56,23 @@ pub fn instructions_in(body: &[u8]) -> Option<Range<u64>> {
 }
 
 /// What the instruction before a place calls.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct CallSite {
-    /// The method that its inline cache held, if that is written in Ruby.
-    pub method: Option<Arc<str>>,
+    /// The methods written in Ruby that its inline cache has held.
+    pub methods: Vec<Arc<str>>,
     /// Its last operand, which is the iseq of its block if it has one.
     pub last_operand: u64,
     pub calls_c: bool,
+    /// Whether it can lead to code that it does not name, as `yield`, `send` and `Proc#call` do.
+    pub is_open: bool,
+}
+
+impl CallSite {
+    pub fn add(&mut self, method: &Arc<str>) {
+        if !self.methods.contains(method) && self.methods.len() < MAX_METHODS {
+            self.methods.push(method.clone());
+        }
+    }
 }
 
 pub struct Iseq {
@@ -69,6 +80,8 @@ pub struct Iseq {
     pub object: u64,
     pub instructions: Range<u64>,
     pub function: Function,
+    /// Whether it is a method or a block. Only a call leads to those.
+    pub is_called: bool,
     lines: Vec<u32>,
     /// For each instruction, how many of `lines` start at or before it.
     ranks: Vec<u8>,
@@ -89,6 +102,13 @@ impl Iseq {
             let line = index.and_then(|index| self.lines.get(rank(&self.ranks, index).saturating_sub(1)));
             self.function.frame(line.copied().filter(|line| *line > 0), interner)
         })
+    }
+
+    /// Adds to what is known of the call before `place`.
+    pub fn amend_site(&self, place: u64, amend: impl FnOnce(&mut CallSite)) {
+        if let Some(site) = self.sites.borrow_mut().get_mut(&place) {
+            amend(site);
+        }
     }
 }
 
@@ -200,7 +220,8 @@ impl Iseqs {
         self.neighbours.add(instructions.clone(), object);
         let places = start..instructions.end + 1;
         let (frames, sites) = Default::default();
-        let iseq = Iseq { object, instructions, function, lines, ranks, frames, sites };
+        let is_called = matches!(number_at(&body, 0, 4), 1 | 2);
+        let iseq = Iseq { object, instructions, function, is_called, lines, ranks, frames, sites };
         Some(self.by_instruction.insert(places, iseq, identity, self.reading))
     }
 
@@ -226,30 +247,41 @@ impl Iseqs {
         )
     }
 
-    /// What `caller` calls just before `place`.
-    pub fn site(&mut self, caller: &Iseq, place: u64) -> CallSite {
+    /// Asks about what `caller` calls just before `place`. Its inline cache is read at first, and if `afresh`.
+    pub fn site(&mut self, caller: &Iseq, place: u64, afresh: bool, ask: impl Fn(&CallSite) -> bool) -> bool {
         if !caller.holds(place) || place < caller.instructions.start + 16 {
-            return CallSite::default();
+            return false;
         }
         let mut sites = caller.sites.borrow_mut();
-        sites.entry(place).or_insert_with(|| self.read_site(place).unwrap_or_default()).clone()
+        let is_new = !sites.contains_key(&place);
+        let site = sites.entry(place).or_default();
+        if is_new || afresh {
+            self.read_site(place, site);
+        }
+        ask(site)
     }
 
-    fn read_site(&mut self, place: u64) -> Option<CallSite> {
+    fn read_site(&mut self, place: u64, site: &mut CallSite) -> Option<()> {
         let operands: [u8; 16] = read(self.reading.pid, place - 16)?;
-        let last_operand = word_at(&operands, 8);
+        site.last_operand = word_at(&operands, 8);
         // The call's data is its last operand, or the one before its block.
-        let definition = [last_operand, word_at(&operands, 0)].into_iter().find_map(|data| {
-            let cache = self.object(self.object(data)?[1]).filter(|cache| cache[0] & TYPE == INTERNAL)?;
-            self.object(self.object(cache[2]).filter(|entry| entry[0] & INTERNAL_TYPE == METHOD_ENTRY)?[2])
-        });
-        // A definition starts with its type: 0 for Ruby, and 1 for C.
-        let callee = definition.filter(|words| words[0] & 15 == 0).and_then(|words| self.at(words[1]));
-        Some(CallSite {
-            method: callee.map(|callee| callee.function.name.function.clone()),
-            last_operand,
-            calls_c: definition.is_some_and(|words| words[0] & 15 == 1),
-        })
+        let (call, cache) = [site.last_operand, word_at(&operands, 0)].into_iter().find_map(|data| {
+            let [call, cache, ..] = self.object(data)?;
+            Some((call, self.object(cache).filter(|cache| cache[0] & TYPE == INTERNAL)?))
+        })?;
+        // Most calls are packed in a word, with the method's name in the upper half. `yield` and `super` have none.
+        let name = if call & 1 == 1 { call >> 32 } else { self.object(call)?[2] };
+        site.is_open |= name == 0;
+        let entry = self.object(cache[2]).filter(|entry| entry[0] & INTERNAL_TYPE == METHOD_ENTRY)?;
+        let definition = self.object(entry[2])?;
+        // A definition starts with its type: Ruby, C, an attribute's writer or reader, or a way to another method.
+        match definition[0] & 15 {
+            0 => site.add(&self.at(definition[1])?.function.name.function),
+            1 => site.calls_c = true,
+            2 | 3 => {}
+            _ => site.is_open = true,
+        }
+        Some(())
     }
 }
 

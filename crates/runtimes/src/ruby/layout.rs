@@ -3,13 +3,27 @@
 use std::ops::Range;
 
 use farprof_capture::LoadedModule;
-use farprof_elf::{ElfAddr, Machine};
+use farprof_elf::ElfAddr;
 use farprof_unwind::ElfTables;
 use rustc_hash::FxHashMap;
 
-pub const KNOWN: &str = "It reads Ruby 3.1 to 3.4 and 4.0 on x86-64, as built by GCC";
-/// `jmp [r14]`, with which the evaluator goes to its next instruction. GCC gives it at least ten.
-const DISPATCH: &[u8] = b"\x41\xff\x26";
+use super::yjit;
+use crate::aarch64::IS_NATIVE as IS_AARCH64;
+use crate::programs::is_known;
+
+pub const KNOWN: &str = "It reads Ruby 3.1 to 3.4 and 4.0 on x86-64 and aarch64, as built by GCC";
+
+// By their DWARF numbers. Ruby's source asks for these two.
+pub const PLACE_REGISTER: u16 = if IS_AARCH64 { 19 } else { 14 };
+pub const FRAME_REGISTER: u16 = if IS_AARCH64 { 20 } else { 15 };
+/// Where the execution context may be: in YJIT's register, or in the compiler's choice.
+pub const CONTEXT_REGISTERS: &[u16] =
+    if IS_AARCH64 { &[21, 22, 23, 24, 25, 26, 27, 28] } else { &[yjit::CONTEXT_REGISTER, 3, 6, 13] };
+/// `ldr x19, [x20]` or `mov r14, [r15]`. Before it, the frame has changed and the place has not.
+pub const LOAD_PLACE: &[u8] = if IS_AARCH64 { b"\x93\x02\x40\xf9" } else { b"\x4d\x8b\x37" };
+/// That and `ldr x0, [x19]`, or `jmp [r14]`, with which the evaluator goes to its next instruction. GCC gives it
+/// at least ten.
+const DISPATCH: &[u8] = if IS_AARCH64 { b"\x93\x02\x40\xf9\x60\x02\x40\xf9" } else { b"\x41\xff\x26" };
 const MIN_DISPATCHES: u32 = 4;
 
 /// Offsets and sizes are in bytes.
@@ -36,7 +50,7 @@ impl Layout {
             (3, 3 | 4) | (4, 0) => (56, 112),
             _ => return Some(Err(format!("Ruby {major}.{minor}"))),
         };
-        let evaluator = module.tables().filter(|_| elf.machine == Machine::X86_64).and_then(find_evaluator);
+        let evaluator = module.tables().filter(|_| is_known(elf.machine)).and_then(find_evaluator);
         let is_before_3_2 = (major, minor) < (3, 2);
         let layout = evaluator.map(|evaluator| Self { frame_bytes, line_info, is_before_3_2, evaluator });
         Some(layout.ok_or_else(|| format!("an unusual build of Ruby {major}.{minor}")))
@@ -47,9 +61,8 @@ impl Layout {
 fn find_evaluator(tables: &ElfTables) -> Option<Range<u64>> {
     let mut counts = FxHashMap::<Range<u64>, u32>::default();
     for segment in tables.elf().segments.iter().filter(|segment| segment.executable) {
-        let code =
-            (segment.address.0..).zip(tables.elf().bytes_from(segment.address)?.windows(DISPATCH.len()));
-        for (address, _) in code.filter(|(_, code)| code[0] == DISPATCH[0] && *code == DISPATCH) {
+        for offset in memchr::memmem::find_iter(tables.elf().bytes_from(segment.address)?, DISPATCH) {
+            let address = segment.address.0 + offset as u64;
             if let Some(function) = tables.function_bounds(ElfAddr(address)) {
                 *counts.entry(function.start.0..function.end.0).or_default() += 1;
             }

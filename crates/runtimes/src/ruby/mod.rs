@@ -13,53 +13,24 @@ mod process;
 mod stack;
 mod yjit;
 
-use farprof_capture::{LoadedModule, TaskEvent, Tasks, Walked};
+use std::rc::Rc;
+
+use farprof_capture::{LoadedModule, Walked};
 use farprof_elf::ProcessAddr;
 use farprof_unwind::Registers;
-use farprof_wire::{Frame, ModuleKind, StackEnd};
+use farprof_wire::{Frame, StackEnd};
 
-use self::layout::Layout;
+use self::layout::{CONTEXT_REGISTERS, FRAME_REGISTER, KNOWN, LOAD_PLACE, Layout, PLACE_REGISTER};
 use self::process::{Activation, Place, Process};
-use crate::cache::Reading;
-use crate::function::Tally;
 use crate::interpreter::{Group, PreservedRegisters, splice};
-use crate::names::{FrameNames, Interner};
-use crate::programs::{Language, Programs};
-use crate::{Context, Rewritten, Runtime, Setup};
+use crate::programs::{Language, Sampled, unknown_version};
+use crate::{Context, Rewritten};
 
-// By their DWARF numbers. Ruby's source asks for these registers.
-const PLACE_REGISTER: u16 = 14;
-const FRAME_REGISTER: u16 = 15;
-/// Where the execution context may be: YJIT's register, or the compiler's choice of register or stack slot.
-const CONTEXT_REGISTERS: [u16; 4] = [yjit::CONTEXT_REGISTER, 3, 6, 13];
-const CONTEXT_SLOTS: u64 = 16;
-/// `mov r14, [r15]`. Before it, the frame has changed and the place has not.
-const LOAD_PLACE: &[u8] = b"\x4d\x8b\x37";
+/// How many stack slots may hold the execution context.
+const CONTEXT_SLOTS: u64 = 32;
 
-pub(crate) struct Ruby {
-    interner: Interner,
-    keeps_interpreter: bool,
-    registers: PreservedRegisters,
-    programs: Programs<Layout, Process>,
-    tally: Tally,
-}
-
-impl Ruby {
-    pub fn new(setup: &mut Setup) -> Self {
-        Self {
-            interner: Interner::new(FrameNames::new(ModuleKind::Named, "[ruby]", "[unknown Ruby]", setup)),
-            keeps_interpreter: setup.keeps_interpreter,
-            programs: Programs::new(Language {
-                name: "Ruby",
-                recognise: Layout::recognise,
-                known: layout::KNOWN,
-                survives_fork: true,
-            }),
-            registers: PreservedRegisters::default(),
-            tally: Tally::default(),
-        }
-    }
-}
+#[derive(Default)]
+pub(crate) struct Ruby(PreservedRegisters);
 
 /// Innermost first, with the registers of the outermost.
 fn activations(
@@ -95,55 +66,37 @@ fn activations(
     (found, outermost)
 }
 
-impl Runtime for Ruby {
-    fn observe(&mut self, event: &TaskEvent, module: Option<&LoadedModule>, context: &mut Context) {
-        self.programs.observe(event, module, context, |pid, layout, context| {
-            context.self_described.insert(pid);
-            Process::new(pid, layout.clone())
-        });
+impl Language for Ruby {
+    const NAME: &str = "Ruby";
+    const WHY_UNKNOWN: &str = "those calls had returned before they could be read";
+    const IS_INTERPRETER: bool = true;
+    const DESCRIBES_GENERATED_CODE: bool = yjit::IS_READ;
+
+    type Binary = Layout;
+    type Process = Process;
+
+    fn recognise(module: &LoadedModule) -> Option<Result<Layout, String>> {
+        Some(Layout::recognise(module)?.map_err(|what| unknown_version(module, &what, KNOWN)))
     }
 
-    fn is_in_use(&self) -> bool {
-        !self.programs.processes.is_empty()
+    fn start(pid: u32, layout: &Rc<Layout>) -> Process {
+        Process::new(pid, layout.clone())
     }
 
-    fn polls_when_idle(&self) -> bool {
-        self.is_in_use()
-    }
-
-    fn names(&mut self) -> Option<&mut FrameNames> {
-        Some(&mut self.interner.names)
-    }
-
-    fn forget_old_frames(&mut self) {
-        self.interner.forget_old_frames();
-        for (pid, (_, process)) in &mut self.programs.processes {
-            *process = Process::new(*pid, process.iseqs.layout.clone());
-        }
-    }
-
-    fn tick(&mut self, tasks: &Tasks, is_last: bool, context: &mut Context) {
-        self.programs.processes.retain(|pid, _| tasks.is_alive(*pid));
-        if is_last {
-            context
-                .notes
-                .extend(self.tally.note("Ruby", "those calls had returned before they could be read"));
-        }
-    }
-
-    fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>, context: &mut Context) -> Rewritten {
-        let at = walked.at;
-        let Some(&mut (module, ref mut process)) = self.programs.processes.get_mut(&at.pid) else {
-            return Rewritten::No;
-        };
+    fn rewrite(
+        &mut self,
+        sampled: Sampled<Self>,
+        walked: &mut Walked,
+        frames: &mut Vec<Frame>,
+        context: &mut Context,
+    ) -> Rewritten {
+        let Sampled { module, process, reading, interner, tally, keeps_interpreter, .. } = sampled;
         yjit::unwind(walked, frames, module);
         let (native, evaluator) =
             (&frames[frames.len() - walked.cursors.len()..], &process.iseqs.layout.evaluator);
         let evaluates = |frame: &Frame| frame.module == module && evaluator.contains(&frame.address);
-        let (activations, registers) = activations(walked, native, &mut self.registers, evaluates);
-        if !walked.is_still {
-            context.schedule.sampled(at, !activations.is_empty());
-        }
+        let (activations, registers) = activations(walked, native, &mut self.0, evaluates);
+        context.schedule.sampled(walked, !activations.is_empty());
         let Some(outermost) = activations.last() else { return Rewritten::No };
         if let Some((frame, cursor)) =
             native.iter().zip(&*walked.cursors).find(|(frame, _)| frame.module == module)
@@ -151,23 +104,21 @@ impl Runtime for Ruby {
             process.iseqs.bias = cursor.address().wrapping_sub(frame.address);
         }
 
-        let now = context.schedule.now();
-        process.iseqs.reading =
-            Reading { pid: at.pid, sampled_at: if walked.is_still { now } else { at.time }, now };
+        process.iseqs.reading = reading;
         let sp = walked.cursors[outermost.index].sp;
         let found = process.frames(&activations, || {
             let slots = (0..CONTEXT_SLOTS).map(|slot| walked.memory.word(sp.wrapping_add(8 * slot)));
             CONTEXT_REGISTERS
-                .into_iter()
-                .map(|number| registers.get(number))
+                .iter()
+                .map(|number| registers.get(*number))
                 .chain(slots)
                 .map(|word| word.unwrap_or(0))
                 .collect()
         });
         let steps = || found.iter().flat_map(|(_, steps)| steps);
         let leaf = steps().flatten().find_map(|call| call.code.as_ref());
-        self.tally.count(
-            at.pid,
+        tally.count(
+            reading.pid,
             module,
             leaf.map(|leaf| &leaf.function),
             steps().any(Option::is_none),
@@ -175,8 +126,8 @@ impl Runtime for Ruby {
         );
         let groups = found.into_iter().map(|(index, steps)| {
             let frames = steps.into_iter().filter_map(|step| match step {
-                Some(call) => call.code.map(|iseq| iseq.frame(call.place, &mut self.interner)),
-                None => Some(self.interner.names.unknown()),
+                Some(call) => call.code.map(|iseq| iseq.frame(call.place, interner)),
+                None => Some(interner.names.unknown()),
             });
             Group { index, frames: frames.collect() }
         });
@@ -189,7 +140,7 @@ impl Runtime for Ruby {
         {
             *walked.end = StackEnd::Complete;
         }
-        splice(walked, frames, groups, (!self.keeps_interpreter).then_some(module));
+        splice(walked, frames, groups, (!keeps_interpreter).then_some(module));
         Rewritten::Restructured
     }
 }

@@ -86,6 +86,12 @@ impl Process {
             indexes.push(activation.index);
             anchors.push(self.anchor(&activation.place, depth));
         }
+        for anchor in anchors.iter().rev().skip(1) {
+            if let Anchor::Known(Call { code: Some(iseq), place, .. }) = anchor {
+                // Native code has run more Ruby code for this instruction.
+                iseq.amend_site(*place, |site| site.is_open = true);
+            }
+        }
         let Reading { sampled_at, now, .. } = self.iseqs.reading;
         let mut stack = stack.and_then(|start| self.stacks.get_mut(&start));
         let mut groups = self.tree.fill(

@@ -1,16 +1,17 @@
 //! Reads the control frames of a running thread or fiber.
 //!
 //! They lie in an array that grows downwards, and change while they are copied. A frame that has returned stays
-//! until it is overwritten. So a frame is believed if its caller's instruction leads to it, or else if two copies
-//! agree that it is running.
+//! until it is overwritten. So a frame is believed if its caller's instruction leads to it, or else if that
+//! instruction can lead anywhere and two copies agree that it is running. Agreement alone is not enough: in a short
+//! loop, two copies often catch the same caller above the remains of another's callee.
 
 use std::ops::Range;
 
 use farprof_sys::memory::{read_process, read_process_parts};
 
-use super::iseq::{Iseq, Iseqs};
+use super::iseq::{CallSite, Iseq, Iseqs};
 use crate::call_tree::{Call, CallTree, Reads};
-use crate::memory::{read, word_at};
+use crate::memory::{read, read_vec, read_word, word_at};
 
 /// An execution context starts with its stack's address, its length in words, and its innermost frame.
 const CONTEXT_BYTES: usize = 24;
@@ -24,6 +25,8 @@ const MAX_FRAMES: u64 = 4096;
 const RETURNED_FRAMES: u64 = 12;
 /// A block is mostly called by the method that it was given to, or by one that this passed it on to.
 const BLOCK_HANDOVERS: usize = 2;
+/// A loop does not come back to the same few instructions for each of this many reads.
+const LASTING_READS: u32 = 8;
 
 pub struct Stack {
     context: u64,
@@ -100,7 +103,13 @@ impl Stack {
             };
             let is_live = depth <= still_live;
             let is_steady = is_live && callers_agree && same(FRAME_ISEQ) && same(FRAME_ENVIRONMENT);
-            if code.as_ref().is_some_and(|callee| !is_steady && !is_called(callee, &calls, is_live, iseqs)) {
+            let mut is_believed = |callee: &Iseq| {
+                is_live && iseqs.reading.is_still()
+                    || is_steady && may_be_called(callee, &calls, iseqs)
+                    || is_called(callee, &calls, is_live, iseqs)
+                    || is_steady && self.has_lasting_call(callee, &calls, iseqs)
+            };
+            if code.as_ref().is_some_and(|callee| !is_believed(callee)) {
                 break;
             }
             callers_agree &= same(FRAME_ISEQ) && same(0);
@@ -110,6 +119,25 @@ impl Stack {
         tree.add(&mut self.reads, calls, live as usize, now);
         true
     }
+
+    /// Whether many more reads show the last of `callers` in a call of `callee`. Its site then learns of that, since
+    /// Ruby may have emptied the inline cache, or filled it for another class.
+    fn has_lasting_call(&self, callee: &Iseq, callers: &[Call<Iseq>], iseqs: &Iseqs) -> bool {
+        let Some(Call { code: Some(caller), place, depth }) = callers.last() else { return false };
+        let (pid, size) = (iseqs.reading.pid, iseqs.layout.frame_bytes);
+        let frame = self.bytes.end - (depth + 2) * size;
+        let is_calling = |_| {
+            let innermost = read_word(pid, self.context + INNERMOST).filter(|innermost| *innermost <= frame);
+            innermost.and_then(|_| read_vec(pid, frame, size + 8)).is_some_and(|frames| {
+                (word_at(&frames, FRAME_ISEQ), word_at(&frames, size as usize)) == (callee.object, *place)
+            })
+        };
+        let lasts = *place != 0 && (0..LASTING_READS).all(is_calling);
+        if lasts {
+            caller.amend_site(*place, |site| site.add(&callee.function.name.function));
+        }
+        lasts
+    }
 }
 
 /// Whether the instruction that the last of `callers` is at leads to `callee`.
@@ -118,11 +146,20 @@ fn is_called(callee: &Iseq, callers: &[Call<Iseq>], is_live: bool, iseqs: &mut I
     let in_c = callers.iter().rev().take_while(|call| call.code.is_none()).count();
     let in_ruby = callers.iter().rev().filter_map(|call| Some((call.code.as_ref()?, call.place)));
     in_ruby.take(1 + BLOCK_HANDOVERS).enumerate().any(|(distance, (caller, place))| {
-        let site = iseqs.site(caller, place);
-        match (distance, in_c) {
-            (0, 0) => site.method.as_ref() == Some(label),
+        iseqs.site(caller, place, false, |site| match (distance, in_c) {
+            (0, 0) => site.methods.contains(label),
             (0, 1) if is_live && site.calls_c && &**label == "initialize" => true,
             _ => site.last_operand == callee.object,
-        }
+        })
     })
+}
+
+/// Whether that instruction can lead to `callee`. Its inline cache may have changed since it was read.
+fn may_be_called(callee: &Iseq, callers: &[Call<Iseq>], iseqs: &mut Iseqs) -> bool {
+    let label = &callee.function.name.function;
+    let Some(Call { code: Some(caller), place, .. }) = callers.last() else { return true };
+    let may_call = |site: &CallSite| site.is_open || site.methods.contains(label);
+    !callee.is_called
+        || &**label == "method_missing"
+        || [false, true].into_iter().any(|afresh| iseqs.site(caller, *place, afresh, may_call))
 }

@@ -8,6 +8,7 @@ use farprof_elf::ProcessAddr;
 use farprof_unwind::{Arch, Cursor};
 use farprof_wire::{Frame, ModuleId};
 
+use crate::aarch64;
 use crate::memory::{read, word_at};
 
 // By their DWARF numbers.
@@ -25,8 +26,12 @@ const CALL_BYTES: usize = 160;
 /// `sub r13, n`, `mov r13, rax` and `jmp [r13 - 8]`, after which the code is another method's.
 const FRAME_CHANGES: [&[u8]; 3] = [b"\x49\x83\xed", b"\x49\x89\xc5", b"\x41\xff\x65\xf8"];
 
+/// On aarch64 its code is like any other JIT compiler's.
+pub const IS_READ: bool = !aarch64::IS_NATIVE;
+
 pub fn is_generated(walked: &Walked, cursor: &Cursor) -> bool {
-    walked.space.find(ProcessAddr(cursor.address())).is_some_and(|(module, _)| module.elf().is_none())
+    IS_READ
+        && walked.space.find(ProcessAddr(cursor.address())).is_some_and(|(module, _)| module.elf().is_none())
 }
 
 /// Unwinds the stack again if it has generated code. Only the interpreter, which is in `module`, calls that.

@@ -11,6 +11,7 @@ use super::heap::{ITEMS, address_of, is_object, small_integer};
 use super::layout::Layout;
 use super::positions::{Position, bytecode_at, position_at};
 use super::process::{JsFunction, Process};
+use crate::aarch64;
 use crate::cache::{Found, Identity};
 use crate::memory::{read_vec, word_at};
 use crate::names::Interner;
@@ -25,8 +26,9 @@ const CODE_ALIGNMENT: u64 = 32;
 /// Most code is shorter than this.
 const FIRST_SEARCH_BYTES: u64 = 2 << 10;
 const CODE_INSTRUCTIONS: usize = 32;
-/// `push rbp; mov rbp, rsp`, and how far into optimised code it may be.
-const PROLOGUE: &[u8] = b"\x55\x48\x89\xe5";
+/// `stp x29, x30, [sp, -16]!; mov x29, sp`, or `push rbp; mov rbp, rsp`, and how far into optimised code it may be.
+const PROLOGUE: &[u8] =
+    if aarch64::IS_NATIVE { b"\xfd\x7b\xbf\xa9\xfd\x03\0\x91" } else { b"\x55\x48\x89\xe5" };
 const PROLOGUE_WITHIN: u64 = 160;
 /// Baseline code loads two registers, then calls a built-in to make its frame.
 const BASELINE_PROLOGUE_BYTES: u64 = 20;

@@ -4,12 +4,12 @@
 //! and a closure. An interpreted or baseline frame then has its bytecode, and the former its place in that.
 //!
 //! Many built-ins make no frame. If one was interrupted, the frame pointer is its caller's, and the address
-//! to return to is near the top of the stack.
+//! to return to is in the link register, or near the top of the stack.
 
 use std::rc::Rc;
 
 use farprof_capture::AddressSpace;
-use farprof_elf::ProcessAddr;
+use farprof_elf::{ElfAddr, ProcessAddr};
 use farprof_unwind::{Cursor, Memory, Registers};
 use farprof_wire::ModuleId;
 
@@ -17,6 +17,7 @@ use super::code::{Code, Site, Tier};
 use super::heap::small_integer;
 use super::layout::{Layout, follows_dispatch};
 use super::process::{JsFunction, Process};
+use crate::aarch64::IS_NATIVE as IS_AARCH64;
 use crate::names::Interner;
 
 // Below the frame pointer.
@@ -25,10 +26,22 @@ const CLOSURE: u64 = 16;
 const BYTECODE: u64 = 32;
 const BYTECODE_PLACE: u64 = 40;
 // By their DWARF numbers. The interpreter saves its place in the frame only before it calls something.
-const PLACE_REGISTER: u16 = 9;
-const BYTECODE_REGISTER: u16 = 12;
-/// `add rsp, 48; pop rbp; ret`.
-const POP_ALL: &[u8] = b"\x48\x83\xc4\x30\x5d\xc3";
+const PLACE_REGISTER: u16 = if IS_AARCH64 { 19 } else { 9 };
+const BYTECODE_REGISTER: u16 = if IS_AARCH64 { 20 } else { 12 };
+/// The ways in which `PushAllRegistersAndIterateStack` ends after its call, each with the bytes of its frame that lie
+/// above its frame pointer. Every collection runs under it. It has no tables, and no call vouches for it.
+const POP_ALL: &[(&[u8], i32)] = if IS_AARCH64 {
+    // `add sp, sp, 80` and `ldp x29, x30, [sp], 16` in either order, then `ret`.
+    &[
+        (b"\xff\x43\x01\x91\xfd\x7b\xc1\xa8\xc0\x03\x5f\xd6", 16),
+        (b"\xfd\x7b\xc1\xa8\xff\x43\x01\x91\xc0\x03\x5f\xd6", 96),
+    ]
+} else {
+    // `add rsp, 48; pop rbp; ret`
+    &[(b"\x48\x83\xc4\x30\x5d\xc3", 16)]
+};
+/// The same for the built-ins that C++ calls on aarch64, which first save all the registers that calls preserve.
+const ENTRY_FRAME_BYTES: i32 = 160;
 /// How many words a built-in with no frame may have pushed.
 const PUSHED_WORDS: usize = 20;
 
@@ -50,13 +63,18 @@ pub struct Places<'a> {
 }
 
 impl Places<'_> {
-    /// Whether `address` is in the call that `PushAllRegistersAndIterateStack` makes. From Node.js 22 on, every
-    /// collection runs under it. It has a frame pointer but no tables, and is jumped to, so no call vouches for it.
-    pub fn is_collecting(&self, address: u64) -> bool {
-        let found = self.space.find(ProcessAddr(address.wrapping_add(1)));
-        let code = found.filter(|(module, _)| module.id == self.module);
-        code.and_then(|(module, at)| module.elf()?.bytes_from(at))
-            .is_some_and(|code| code.starts_with(POP_ALL))
+    /// For V8's code that has no unwind tables: how many bytes of its frame lie above its frame pointer.
+    pub fn above_frame_pointer(&self, address: u64) -> Option<i32> {
+        let (module, at) = self.space.find(ProcessAddr(address))?;
+        let Some(elf) = module.elf() else { return Some(16) };
+        if module.id != self.module {
+            return None;
+        } else if self.layout.builtins.contains(&at.0) {
+            let is_entry = self.layout.entries.iter().any(|entry| entry.contains(&at.0));
+            return Some(if is_entry { ENTRY_FRAME_BYTES } else { 16 });
+        }
+        let code = elf.bytes_from(ElfAddr(at.0 + 1))?;
+        POP_ALL.iter().find(|(end, _)| code.starts_with(end)).map(|(_, bytes)| *bytes)
     }
 
     /// `address` is within an instruction, as from [`Cursor::address`].
@@ -98,6 +116,8 @@ pub struct FrameReader<'a> {
     pub cursor: Cursor,
     /// If the thread was interrupted in this frame, or in a built-in that it called.
     pub registers: Option<&'a Registers>,
+    /// The link register, if there is one and the thread was interrupted in this frame.
+    pub link: Option<u64>,
 }
 
 impl FrameReader<'_> {
@@ -181,7 +201,7 @@ impl FrameReader<'_> {
         // After its epilogue, a return address is on top of the stack. So may a stale one be before.
         let top = self.stack.word(self.cursor.sp).unwrap_or(0);
         let Tier::Optimised(outermost, _) = &code.tier else { return true };
-        self.places.of(top.wrapping_sub(1)) == Place::Native
+        !IS_AARCH64 && self.places.of(top.wrapping_sub(1)) == Place::Native
             || self.function().is_none_or(|function| function.is_some_and(|own| Rc::ptr_eq(&own, outermost)))
     }
 
@@ -196,10 +216,12 @@ impl FrameReader<'_> {
             function => function.flatten(),
         };
         if may_be_frameless {
-            let words = (self.cursor.sp..self.cursor.fp.unwrap_or(0) - CLOSURE).step_by(8);
-            // With no function to compare, only the top of the stack can be trusted.
-            for address in words.take(if function.is_some() { PUSHED_WORDS } else { 1 }) {
-                if let Some(site) = self.returning_from(address, function.as_ref()) {
+            let mut slots = (self.cursor.sp..self.cursor.fp.unwrap_or(0) - CLOSURE).step_by(8);
+            let mut link = self.link;
+            // With no function to compare, only the likeliest place can be trusted.
+            for _ in 0..if function.is_some() { PUSHED_WORDS } else { 1 } {
+                let Some(word) = link.take().or_else(|| self.stack.word(slots.next()?)) else { break };
+                if let Some(site) = self.returning_to(word, function.as_ref()) {
                     return Found::Site(site);
                 }
             }
@@ -213,9 +235,9 @@ impl FrameReader<'_> {
         may_be_frameless.then(|| Rc::new(Site::start_of(&function, self.interner))).into()
     }
 
-    /// The site that the word at `address` returns to, if that is in `function`.
-    fn returning_from(&mut self, address: u64, function: Option<&Rc<JsFunction>>) -> Option<Rc<Site>> {
-        let call = self.stack.word(address)?.wrapping_sub(1);
+    /// The site of the call that returns to `address`, if that is in `function`.
+    fn returning_to(&mut self, address: u64, function: Option<&Rc<JsFunction>>) -> Option<Rc<Site>> {
+        let call = address.wrapping_sub(1);
         let is_expected = |found| function.is_none_or(|function| Rc::ptr_eq(function, found));
         match self.places.of(call) {
             Place::Dispatch => {

@@ -6,11 +6,18 @@
 use std::ops::Range;
 
 use farprof_capture::LoadedModule;
-use farprof_elf::{Elf, ElfAddr, Machine};
+use farprof_elf::{Elf, ElfAddr};
 use farprof_unwind::{Binary as _, ElfTables};
 
-/// The interpreter's `mov rcx, [r15 + 8 * r10]; call rcx`. Every interpreted frame returns to just after it.
-const DISPATCH: &[u8] = b"\x4b\x8b\x0c\xd7\xff\xd1";
+use crate::aarch64::{self, IS_NATIVE as IS_AARCH64};
+use crate::programs::is_known;
+
+/// The interpreter's `ldr x2, [x21, x1]; blr x2`, or `mov rcx, [r15 + 8 * r10]; call rcx`. Every interpreted frame
+/// returns to just after it.
+const DISPATCH: &[u8] =
+    if IS_AARCH64 { b"\xa2\x6a\x61\xf8\x40\0\x3f\xd6" } else { b"\x4b\x8b\x0c\xd7\xff\xd1" };
+/// `stp d14, d15, [sp, -16]!; stp d12, d13, [sp, -16]!`
+const ENTRY_START: &[u8] = b"\xee\x3f\xbf\x6d\xec\x37\xbf\x6d";
 /// The built-ins take about 2 MB, and the interpreter's entry is within this much of their start.
 const BUILTINS_HEAD: usize = 256 << 10;
 const BYTECODE_SIZES: &str = "_ZN2v88internal11interpreter9Bytecodes14kBytecodeSizesE";
@@ -57,7 +64,8 @@ const NODE_24: Version = Version {
     ..NODE_22
 };
 const NODE_26: Version = Version { number: (14, 6), position_flags: 2, ..NODE_24 };
-pub const KNOWN: &str = "It reads Node.js 20, 22, 24 and 26 on x86-64, without pointer compression";
+pub const KNOWN: &str =
+    "It reads Node.js 20, 22, 24 and 26 on x86-64 and aarch64, without pointer compression";
 const VERSIONS: [Version; 4] = [NODE_20, NODE_22, NODE_24, NODE_26];
 
 /// Instance types, which each object's map holds.
@@ -96,6 +104,8 @@ pub struct Layout {
     pub bytecode_sizes: Vec<u8>,
     /// The interpreter and the other machine code that V8 generated when it was built.
     pub builtins: Range<u64>,
+    /// On aarch64, those among them that C++ calls.
+    pub entries: Vec<Range<u64>>,
 }
 
 impl Layout {
@@ -106,7 +116,7 @@ impl Layout {
         elf.export("v8dbg_SmiTag")?;
         let number = part("major").zip(part("minor"));
         let version = VERSIONS.into_iter().find(|known| Some(known.number) == number);
-        let is_plain = elf.machine == Machine::X86_64 && constant(elf, "v8dbg_TaggedSize") == Some(8);
+        let is_plain = is_known(elf.machine) && constant(elf, "v8dbg_TaggedSize") == Some(8);
         let layout = version.filter(|_| is_plain).and_then(|version| Self::read(module.tables()?, version));
         Some(layout.ok_or_else(|| match number {
             Some((major, minor)) if version.is_some() => format!("an unusual build of V8 {major}.{minor}"),
@@ -121,6 +131,7 @@ impl Layout {
         let kind = |name: &str| value(&format!("type_{name}_TYPE")).map(|kind| kind as u16);
         let index = |name: &str| value(&format!("DeoptimizationData{name}Index")).map(|index| index as usize);
         let byte_array = kind("ByteArray__BYTE_ARRAY")?;
+        let builtins = find_builtins(tables)?;
         Some(Self {
             version,
             types: Types {
@@ -146,7 +157,8 @@ impl Layout {
             regexp_frame: value("frametype_IrregexpFrame")?,
             wasm_frame: value("frametype_WasmFrame")?,
             bytecode_sizes: bytecode_sizes(elf).unwrap_or_default(),
-            builtins: find_builtins(tables)?,
+            entries: if IS_AARCH64 { find_entries(elf, builtins.start)? } else { Vec::new() },
+            builtins,
         })
     }
 }
@@ -177,6 +189,15 @@ fn find_builtins(tables: &ElfTables) -> Option<Range<u64>> {
     gaps.filter(|gap| gap.end.wrapping_sub(gap.start) > BUILTINS_HEAD as u64).find_map(|gap| {
         let start = tables.function_bounds(ElfAddr(gap.start)).map_or(gap.start, |last| last.end.0);
         let head = tables.elf().bytes_from(ElfAddr(start))?.get(..BUILTINS_HEAD)?;
-        head.windows(DISPATCH.len()).any(|code| code == DISPATCH).then_some(start..gap.end)
+        memchr::memmem::find(head, DISPATCH).map(|_| start..gap.end)
     })
+}
+
+fn find_entries(elf: &Elf, builtins: u64) -> Option<Vec<Range<u64>>> {
+    let head = elf.bytes_from(ElfAddr(builtins))?.get(..BUILTINS_HEAD)?;
+    let entry = |start: usize| {
+        let length = 4 * aarch64::instructions(&head[start..]).position(|word| word == aarch64::RETURN)?;
+        Some(builtins + start as u64..builtins + (start + length) as u64)
+    };
+    memchr::memmem::find_iter(head, ENTRY_START).map(entry).collect()
 }

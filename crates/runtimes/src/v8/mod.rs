@@ -15,47 +15,22 @@ mod positions;
 mod process;
 mod script;
 
-use farprof_capture::{LoadedModule, TaskEvent, Tasks, Walked};
+use std::rc::Rc;
+
+use farprof_capture::{LoadedModule, Walked};
 use farprof_elf::ProcessAddr;
 use farprof_unwind::Rule;
-use farprof_wire::{Frame, ModuleKind, StackEnd};
+use farprof_wire::{Frame, StackEnd};
 
 use self::frame::{Found, FrameReader, Place, Places};
-use self::layout::Layout;
+use self::layout::{KNOWN, Layout};
 use self::process::Process;
-use crate::cache::Reading;
-use crate::function::Tally;
-use crate::names::{FrameNames, Interner, Name};
-use crate::programs::{Language, Programs};
-use crate::{Context, Rewritten, Runtime, Setup};
+use crate::names::Name;
+use crate::programs::{Language, Sampled, unknown_version};
+use crate::{Context, Rewritten, aarch64};
 
-const BY_FRAME_POINTER: Rule =
-    Rule::Simple { from_frame_pointer: true, cfa_offset: 16, return_slot: -8, frame_pointer_slot: -16 };
-
-pub(crate) struct V8 {
-    interner: Interner,
-    keeps_builtins: bool,
-    programs: Programs<Layout, Process>,
-    tally: Tally,
-}
-
-impl V8 {
-    pub fn new(setup: &mut Setup) -> Self {
-        let names = FrameNames::new(ModuleKind::Named, "[javascript]", "[unknown JavaScript]", setup);
-        Self {
-            interner: Interner::new(names),
-            keeps_builtins: setup.keeps_interpreter,
-            programs: Programs::new(Language {
-                name: "V8",
-                recognise: Layout::recognise,
-                known: layout::KNOWN,
-                // Node.js forks only to exec.
-                survives_fork: false,
-            }),
-            tally: Tally::default(),
-        }
-    }
-}
+#[derive(Default)]
+pub(crate) struct V8;
 
 /// The unwinder guesses in code that has no tables. Walks again unless it always took the frame pointer.
 fn follow_frame_pointers(walked: &mut Walked, frames: &mut Vec<Frame>, places: Places) -> Vec<Place> {
@@ -64,69 +39,55 @@ fn follow_frame_pointers(walked: &mut Walked, frames: &mut Vec<Frame>, places: P
     let found: Vec<Place> = all_places(walked);
     let is_right = |(index, place): (usize, &Place)| match walked.cursors.get(index + 1) {
         _ if *place == Place::Native => true,
-        Some(caller) => walked.cursors[index].fp == Some(caller.sp.wrapping_sub(16)),
+        Some(caller) => caller.sp_is_exact && walked.cursors[index].fp == Some(caller.sp.wrapping_sub(16)),
         None => *walked.end == StackEnd::CopyExhausted,
     };
-    let is_stuck = walked.cursors.last().is_some_and(|last| places.is_collecting(last.address()));
-    if !is_stuck && found.iter().enumerate().all(is_right) {
+    let is_stuck =
+        walked.cursors.last().is_some_and(|last| places.above_frame_pointer(last.address()).is_some());
+    if (!is_stuck || *walked.end == StackEnd::CopyExhausted) && found.iter().enumerate().all(is_right) {
         return found;
     }
-    let has_frame = |address| places.of(address) != Place::Native || places.is_collecting(address);
-    walked.walk_again(frames, |address| has_frame(address).then_some(BY_FRAME_POINTER));
+    walked.walk_again(frames, |address| {
+        let bytes = places.above_frame_pointer(address)?;
+        let (return_slot, frame_pointer_slot) = (8 - bytes, -bytes);
+        Some(Rule::Simple { from_frame_pointer: true, cfa_offset: bytes, return_slot, frame_pointer_slot })
+    });
     all_places(walked)
 }
 
-impl Runtime for V8 {
-    fn observe(&mut self, event: &TaskEvent, module: Option<&LoadedModule>, context: &mut Context) {
-        self.programs.observe(event, module, context, |pid, layout, context| {
-            context.self_described.insert(pid);
-            Process::new(pid, layout.clone())
-        });
+impl Language for V8 {
+    const NAME: &str = "JavaScript";
+    const WHY_UNKNOWN: &str = "their code had been moved or freed before it could be read";
+    const IS_INTERPRETER: bool = false;
+    const DESCRIBES_GENERATED_CODE: bool = true;
+
+    type Binary = Layout;
+    type Process = Process;
+
+    fn recognise(module: &LoadedModule) -> Option<Result<Layout, String>> {
+        Some(Layout::recognise(module)?.map_err(|what| unknown_version(module, &what, KNOWN)))
     }
 
-    fn is_in_use(&self) -> bool {
-        !self.programs.processes.is_empty()
+    fn start(pid: u32, layout: &Rc<Layout>) -> Process {
+        Process::new(pid, layout.clone())
     }
 
-    fn polls_when_idle(&self) -> bool {
-        self.is_in_use()
-    }
-
-    fn names(&mut self) -> Option<&mut FrameNames> {
-        Some(&mut self.interner.names)
-    }
-
-    fn forget_old_frames(&mut self) {
-        self.interner.forget_old_frames();
-        for (pid, (_, process)) in &mut self.programs.processes {
-            *process = Process::new(*pid, process.layout.clone());
-        }
-    }
-
-    fn tick(&mut self, tasks: &Tasks, is_last: bool, context: &mut Context) {
-        self.programs.processes.retain(|pid, _| tasks.is_alive(*pid));
-        if is_last {
-            let why = "their code had been moved or freed before it could be read";
-            context.notes.extend(self.tally.note("JavaScript", why));
-        }
-    }
-
-    fn rewrite(&mut self, walked: &mut Walked, frames: &mut Vec<Frame>, context: &mut Context) -> Rewritten {
-        let Some(&mut (module, ref mut process)) = self.programs.processes.get_mut(&walked.at.pid) else {
-            return Rewritten::No;
-        };
-        let layout = process.layout.clone();
-        let places = Places { space: walked.space, module, layout: &layout };
+    fn rewrite(
+        &mut self,
+        sampled: Sampled<Self>,
+        walked: &mut Walked,
+        frames: &mut Vec<Frame>,
+        context: &mut Context,
+    ) -> Rewritten {
+        let Sampled { module, binary: layout, process, reading, interner, tally, keeps_interpreter } =
+            sampled;
+        let places = Places { space: walked.space, module, layout };
         let found = follow_frame_pointers(walked, frames, places);
         if found.iter().all(|place| *place == Place::Native) {
             return Rewritten::No;
         }
-        let now = context.schedule.now();
-        let sampled_at = if walked.is_still { now } else { walked.at.time };
-        process.reading = Reading { pid: walked.at.pid, sampled_at, now };
-        if !walked.is_still {
-            context.schedule.sampled(walked.at, false);
-        }
+        process.reading = reading;
+        context.schedule.sampled(walked, false);
 
         let native = frames.split_off(frames.len() - walked.cursors.len());
         let (mut leaf, mut has_unknown, is_cut) = (None, false, *walked.end != StackEnd::Complete);
@@ -134,7 +95,7 @@ impl Runtime for V8 {
             native.into_iter().zip(&*walked.cursors).zip(&found).enumerate()
         {
             let is_builtin = matches!(place, Place::Builtin | Place::Dispatch);
-            if place == Place::Native || is_builtin && self.keeps_builtins {
+            if place == Place::Native || is_builtin && keeps_interpreter {
                 frames.push(frame);
             }
             // A built-in that C++ called has no frame of JavaScript's to use.
@@ -143,8 +104,12 @@ impl Runtime for V8 {
             }
             let is_in_handler = index <= 1 && found[0] == Place::Builtin;
             let registers = is_in_handler.then_some(walked.registers);
-            let (interner, stack) = (&mut self.interner, &mut *walked.memory);
-            for part in (FrameReader { process, interner, places, stack, cursor, registers }).read(place) {
+            let link =
+                walked.registers.get(aarch64::LINK_REGISTER).filter(|_| aarch64::IS_NATIVE && index == 0);
+            let stack = &mut *walked.memory;
+            for part in
+                (FrameReader { process, interner, places, stack, cursor, registers, link }).read(place)
+            {
                 match part {
                     Found::Nothing => {}
                     Found::Site(site) => {
@@ -155,21 +120,21 @@ impl Runtime for V8 {
                         // With a perf map, it has been given its own name already.
                         let own = walked.space.find(ProcessAddr(cursor.address()));
                         let is_named = own.is_some_and(|(own, _)| own.id != frame.module);
-                        frames.push(if is_named { frame } else { self.interner.frame(Name::plain(kind)) });
+                        frames.push(if is_named { frame } else { interner.frame(Name::plain(kind)) });
                     }
                     // The last frame of a cut stack lies beyond the copy.
                     Found::Unknown if is_cut && index + 1 == found.len() && index > 0 => {}
                     Found::Unknown => {
-                        frames.push(self.interner.names.unknown());
+                        frames.push(interner.names.unknown());
                         has_unknown = true;
                     }
                 }
             }
         }
         if frames.is_empty() {
-            frames.push(self.interner.names.unknown());
+            frames.push(interner.names.unknown());
         }
-        self.tally.count(
+        tally.count(
             walked.at.pid,
             module,
             leaf.as_ref().map(|site| &site.leaf.function),

@@ -49,15 +49,25 @@ struct LineEnds {
 impl LineEnds {
     fn add(&mut self, characters: Characters) {
         match characters {
-            Characters::Latin1(bytes) => self.add_units(bytes.iter().copied().map(u16::from)),
-            Characters::Utf16(pairs) => self.add_units(pairs.iter().copied().map(u16::from_le_bytes)),
+            Characters::Latin1(bytes) => {
+                let ends = memchr::memchr2_iter(10, 13, bytes).map(|at| (at, bytes[at].into()));
+                self.add_ends(ends, bytes.len());
+            }
+            Characters::Utf16(pairs) => {
+                let units = pairs.iter().copied().map(u16::from_le_bytes).enumerate();
+                self.add_ends(
+                    units.filter(|(_, unit)| matches!(unit, 10 | 13 | 0x2028 | 0x2029)),
+                    pairs.len(),
+                );
+            }
         }
     }
 
-    fn add_units(&mut self, units: impl ExactSizeIterator<Item = u16>) {
+    /// `ends` are the characters that end lines, with their places in a run of `length`.
+    fn add_ends(&mut self, ends: impl Iterator<Item = (usize, u16)>, length: usize) {
         let first = self.scanned;
-        self.scanned += units.len() as u32;
-        for (at, unit) in (first..).zip(units).filter(|(_, unit)| matches!(unit, 10 | 13 | 0x2028 | 0x2029)) {
+        self.scanned += length as u32;
+        for (at, unit) in ends.map(|(at, unit)| (first + at as u32, unit)) {
             if unit == 10 && self.after_return == Some(at) {
                 self.ends.pop();
             }

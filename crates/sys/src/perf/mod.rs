@@ -117,6 +117,16 @@ impl Event {
         checked(unsafe { libc::ioctl(self.file.as_raw_fd(), request as _, number as libc::c_long) }).map(drop)
     }
 
+    /// Whether each of its samples, and of those that inherit it, raises SIGIO in this process.
+    pub fn set_signalling(&self, signals: bool) -> io::Result<()> {
+        let (fd, flags) = (self.file.as_raw_fd(), if signals { libc::O_ASYNC } else { 0 });
+        // SAFETY: neither request takes a pointer.
+        unsafe {
+            checked(libc::fcntl(fd, libc::F_SETOWN, std::process::id()))?;
+            checked(libc::fcntl(fd, libc::F_SETFL, flags)).map(drop)
+        }
+    }
+
     /// Sends this event's records to a ring on the same CPU, with the same clock.
     pub fn write_to(&self, ring: &crate::ring::Ring) -> io::Result<()> {
         self.control(abi::PERF_EVENT_IOC_SET_OUTPUT, ring.as_fd().as_raw_fd())

@@ -14,7 +14,8 @@ use farprof_capture::{Moment, StackSample, Unwound, UserStack};
 use farprof_elf::ProcessAddr;
 use farprof_sys::memory::ThreadMemory;
 use farprof_sys::procfs;
-use farprof_sys::ptrace::{self, Progress, StopSignal};
+use farprof_sys::ptrace::{self, Progress};
+use farprof_sys::signals::SignalFile;
 use farprof_sys::stop::Stop;
 use farprof_unwind::{Arch, Registers};
 use farprof_wire::collector::Subject;
@@ -68,7 +69,7 @@ pub struct PtraceSampler {
     tasks: PolledTasks,
     interrupted: FxHashMap<u32, Interrupted>,
     finishing: FxHashMap<u32, Finishing>,
-    stop_signal: StopSignal,
+    stop_signal: SignalFile,
     accounts: Accounts,
     series: SeriesId,
     frequency: u32,
@@ -117,7 +118,7 @@ impl PtraceSampler {
             tasks: PolledTasks::default(),
             interrupted: FxHashMap::default(),
             finishing: FxHashMap::default(),
-            stop_signal: StopSignal::open()?,
+            stop_signal: SignalFile::open(libc::SIGCHLD)?,
             accounts: Accounts::new(period, launched, paused, sink),
             series: cpu_clock::cpu_series(sink),
             frequency,

@@ -15,7 +15,8 @@ use std::time::Duration;
 use anyhow::{Context as _, Result, bail, ensure};
 use farprof_capture::perf::Record;
 use farprof_capture::{Moment, TaskEvent};
-use farprof_sys::ptrace::{RegisterSet, StopSignal, Stopped};
+use farprof_sys::ptrace::{RegisterSet, Stopped};
+use farprof_sys::signals::SignalFile;
 use farprof_sys::stop::{Stop, has_signal_to_take};
 use farprof_sys::tracer::{self, Change, Event};
 use farprof_sys::{arch, procfs};
@@ -61,7 +62,7 @@ pub struct TracedIo {
     held: Vec<Stopped>,
     /// Those that were let go. Only their accounts are read.
     untraced: FxHashMap<u32, Thread>,
-    stop_signal: StopSignal,
+    stop_signal: SignalFile,
     /// `None` without perf events. Tasks and mappings are then learnt from the stops.
     faults: Option<Faults>,
     recorder: Recorder,
@@ -105,7 +106,7 @@ impl TracedIo {
             leaving: FxHashSet::default(),
             held: Vec::new(),
             untraced: FxHashMap::default(),
-            stop_signal: StopSignal::open()?,
+            stop_signal: SignalFile::open(libc::SIGCHLD)?,
             faults,
             recorder: Recorder::new(setup.paused, setup.sink),
             spin: if procfs::online_cpus().len() > 1 { SPIN } else { 0 },
