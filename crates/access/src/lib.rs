@@ -19,7 +19,7 @@ mod x86;
 pub use labels::{Block, Labeler, Touch};
 pub use precise::source_labels;
 pub use ranges::Ranges;
-pub use trace::{Accesses, Listing, ReadMemory, Value};
+pub use trace::{Accesses, Certainty, Listing, ReadMemory, Value};
 
 /// A load or a store.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -45,6 +45,6 @@ pub enum Area {
 
 impl Access {
     pub fn exact_address(&self) -> Option<u64> {
-        self.address.filter(|address| address.is_exact).map(|address| address.number)
+        self.address.filter(|address| address.is_exact()).map(|address| address.number)
     }
 }

@@ -14,25 +14,44 @@ use crate::{Access, Area};
 const BEFORE: usize = 12;
 const AFTER: usize = 6;
 const ROUND: usize = 64;
+/// Fewer equal loads in a row may follow a pointer to a pointer, into another object.
+const UNROLLED_LINKS: usize = 4;
 /// How many registers may be looked up for one address.
 const LOOK_UPS: u32 = 64;
 /// Where programs that are not position-independent start. A smaller part of a sum is an offset.
 const LOWEST_POINTER: u64 = 0x40_0000;
 
+/// An address that is not exact tells the object, and not the cache line.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Certainty {
+    /// A part of it is lost, such as an index.
+    Near,
+    /// It is whole, but from another moment than the sample's.
+    Stale,
+    Exact,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Value {
     pub number: u64,
-    /// If not, it is only near: as an address it tells the object, and not the cache line.
-    pub is_exact: bool,
+    pub certainty: Certainty,
 }
 
 impl Value {
     pub fn exact(number: u64) -> Self {
-        Self { number, is_exact: true }
+        Self { number, certainty: Certainty::Exact }
     }
 
     pub fn near(number: u64) -> Self {
-        Self { number, is_exact: false }
+        Self { number, certainty: Certainty::Near }
+    }
+
+    pub fn is_exact(self) -> bool {
+        self.certainty == Certainty::Exact
+    }
+
+    pub fn at_most(self, certainty: Certainty) -> Self {
+        Self { certainty: self.certainty.min(certainty), ..self }
     }
 }
 
@@ -189,15 +208,28 @@ impl Trace<'_, '_> {
                 None => others.push(access),
             }
         }
-        if let Some(slow) = slow.as_mut().filter(|slow| slow.address.is_none() && slow.area == Area::Any)
-            && let Some(round) = code.next_round(pc, slow.instruction)
+        if let Some((slow, place)) = slow.as_mut().zip(place)
+            && slow.address.is_none()
+            && slow.area == Area::Any
         {
-            self.steps.truncate(self.sampled);
-            self.steps.extend(round);
-            let next = self.access(self.steps.len() - 1, true).and_then(|next| next.address);
+            let next = self.next_link(place).or_else(|| {
+                let round = code.next_round(pc, slow.instruction)?;
+                self.steps.truncate(self.sampled);
+                self.steps.extend(round);
+                self.access(self.steps.len() - 1, true)?.address
+            });
             slow.address = next.map(|address| Value::near(address.number));
         }
         Accesses { slow, others }
+    }
+
+    /// The next address of `p = p->next` where that is unrolled, perhaps too far for its loop to be followed.
+    fn next_link(&mut self, place: usize) -> Option<Value> {
+        let Step { operand, written, .. } = self.steps[place];
+        let Place::At(sum @ Sum { base: Some(base), index: None, .. }) = operand?.place else { return None };
+        let writers = Vec::from_iter(self.steps.iter().filter(|step| step.written == 1 << base));
+        let is_chain = writers.len() >= UNROLLED_LINKS && writers.iter().all(|step| step.operand == operand);
+        (is_chain && written == 1 << base).then(|| self.sum(sum, None, self.sampled))?
     }
 
     fn access(&mut self, place: usize, may_read_live: bool) -> Option<Access> {
@@ -241,7 +273,7 @@ impl Trace<'_, '_> {
         match width {
             Width::Whole => Some(value),
             // Half a word is an index, and one that is only near is of no use.
-            _ if !value.is_exact => None,
+            _ if !value.is_exact() => None,
             Width::Unsigned => Some(Value::exact((value.number as u32).into())),
             Width::Signed => Some(Value::exact(value.number as i32 as u64)),
         }
@@ -255,7 +287,7 @@ impl Trace<'_, '_> {
     /// Where a term is lost, the others still tell the object if one of them is the pointer.
     fn sum(&mut self, sum: Sum, loaded: Option<Operand>, place: usize) -> Option<Value> {
         let scaled = |value: Value, scale: u64| {
-            (value.is_exact || scale == 1)
+            (value.is_exact() || scale == 1)
                 .then_some(Value { number: value.number.wrapping_mul(scale), ..value })
         };
         let terms = [
@@ -265,7 +297,7 @@ impl Trace<'_, '_> {
         ];
         let known = terms.iter().flatten().flatten().fold(Value::exact(0), |all, term| Value {
             number: all.number.wrapping_add(term.number),
-            is_exact: all.is_exact && term.is_exact,
+            certainty: all.certainty.min(term.certainty),
         });
         if !terms.contains(&Some(None)) {
             return Some(Value { number: known.number.wrapping_add(sum.constant), ..known });
@@ -277,10 +309,10 @@ impl Trace<'_, '_> {
 
     fn load(&mut self, operand: Operand, place: usize) -> Option<Value> {
         let Place::At(sum) = operand.place else { return None };
-        let address = self.sum(sum, None, place).filter(|address| address.is_exact)?;
-        let value = (self.memory)(address.number, self.may_read_live)?;
+        let address = self.sum(sum, None, place).filter(|address| address.certainty > Certainty::Near)?;
+        let value = (self.memory)(address.number, self.may_read_live)?.at_most(address.certainty);
         let changes = |step: &Step| step.operand.is_some_and(|own| own.writes && own.place == operand.place);
-        Some(if self.between(place).iter().any(changes) { Value::near(value.number) } else { value })
+        Some(if self.between(place).iter().any(changes) { value.at_most(Certainty::Stale) } else { value })
     }
 }
 
@@ -330,8 +362,15 @@ mod tests {
                 "48 89 07 f0 83 44 24 c0 00 | c3",
                 Some(Value::exact(RDI)),
             ),
+            ("4 x mov (%rdi),%rdi", "48 8b 3f 48 8b 3f | 48 8b 3f 48 8b 3f c3", Some(Value::near(RDI))),
+            (
+                "nop; 1: 2 x mov (%rdi),%rdi; jne 1b",
+                "90 48 8b 3f 48 8b 3f | 75 f8 c3",
+                Some(Value::near(STORED)),
+            ),
             ("rep stosb", "48 8b 00 | f3 aa c3", Some(Value::near(RDI))),
             // What it loaded may point anywhere.
+            ("2 x mov (%rdi),%rdi", "48 8b 3f | 48 8b 3f c3", None),
             ("mov (%rdi),%rdi", "48 8b 3f | c3", None),
             ("1: xor %rsi,%rdi; mov (%rdi),%rdi; jne 1b", "48 31 f7 48 8b 3f | 75 f8 c3", None),
             ("lea (%rdi),%rax; 1: mov (%rax),%rax; ret; jmp 1b", "48 8d 07 48 8b 00 | c3 eb fa", None),

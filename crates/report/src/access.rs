@@ -1,6 +1,6 @@
 //! `report data`, and the summary's part for it: the data that takes the time, and the lines that threads share.
 
-use farprof_profile::{CacheLine, Key, LineUser, Profile, Query, SharedData, Sharing, Table};
+use farprof_profile::{CacheLine, Key, LineUser, Profile, Query, SharedData, Sharing, Table, Value};
 use farprof_wire::Unit;
 use farprof_wire::access::*;
 use serde::Serialize;
@@ -15,7 +15,6 @@ use crate::{Columns, Format, Output, Result, metric_facts, row_cells};
 const SUMMARY_OBJECTS: usize = 6;
 const SUMMARY_FINDINGS: usize = 3;
 const TEXT_LINES: usize = 10;
-/// An import has a line for nearly every sample.
 const DATA_LINES: usize = 1000;
 const TEXT_USERS: usize = 8;
 const WIDEST_NAME: usize = 60;
@@ -29,10 +28,19 @@ pub struct Data {
 
 impl Data {
     pub fn of(profile: &Profile, query: &Query) -> Result<Self> {
-        let objects = profile
-            .table(&Query { group_by: vec![Key::named(DATA_OBJECT)], ..profile.access_query(query)? })?;
-        let lines = profile.cache_lines(query)?;
-        Ok(Self { objects, shared: profile.shared_data(query, &lines)?, lines })
+        Self::with_lines(profile, query, profile.cache_lines(query)?)
+    }
+
+    /// Quicker, since an import has a line for nearly every sample, and few are shared.
+    pub fn with_shared_lines(profile: &Profile, query: &Query) -> Result<Self> {
+        let mut shared = query.clone();
+        shared.set("filter", &format!("{SHARING}!={}", Value::Missing))?;
+        Self::with_lines(profile, query, profile.cache_lines(&shared)?)
+    }
+
+    fn with_lines(profile: &Profile, query: &Query, lines: Vec<CacheLine>) -> Result<Self> {
+        let by_object = Query { group_by: vec![Key::named(DATA_OBJECT)], ..profile.access_query(query)? };
+        Ok(Self { objects: profile.table(&by_object)?, shared: profile.shared_data(query, &lines)?, lines })
     }
 
     fn write_objects(&self, output: &mut Output) -> Result<()> {
@@ -93,18 +101,15 @@ pub fn describe_sharing(shared: &SharedData, unit: Unit) -> String {
             "Padding will not help: give each thread its own copy and add them up later, or write less often.",
         ),
     };
-    let step = if shared.cpus == 1 {
-        "They took turns on one CPU here, so it will cost only on several."
-    } else {
-        step
-    };
+    let turns =
+        if shared.cpus == 1 { " They took turns on one CPU here, and it costs only on several." } else { "" };
     let more = match shared.lines - 1 {
         0 => String::new(),
         more => format!(" and {}", counted(more as u64, "more line")),
     };
     let whole = if unit == Unit::Nanoseconds { "CPU time" } else { "the sampled accesses" };
     let (line, share) = (&shared.cache_line, percent(shared.weight, shared.whole));
-    format!("{kind} sharing of {line}{more}, with {share} of {whole}: {first}, and {second}. {step}")
+    format!("{kind} sharing of {line}{more}, with {share} of {whole}: {first}, and {second}.{turns} {step}")
 }
 
 /// Its weight, and how it is shared.
@@ -204,7 +209,7 @@ impl Accesses {
         }
         let query =
             &Query { limit: Some(SUMMARY_OBJECTS), sort: None, find: None, ..profile.access_query(query)? };
-        let data = Data::of(profile, query)?;
+        let data = Data::with_shared_lines(profile, query)?;
         Ok(Some(Self {
             objects: Figures::of(profile, query, &[DATA_OBJECT], &[&query.metrics[0]])?
                 .keep_leading(SUMMARY_OBJECTS),

@@ -83,7 +83,10 @@ pub fn of(profile: &Profile, query: &Query, with_issues: bool) -> Result<Summary
             ));
         }
         if profile.has_accesses() {
-            let data = farprof_report::Data::of(profile, &Query { metrics: Vec::new(), ..query.clone() })?;
+            let data = farprof_report::Data::with_shared_lines(
+                profile,
+                &Query { metrics: Vec::new(), ..query.clone() },
+            )?;
             let unit = data.objects.metrics[0].unit;
             issues.extend(data.shared.iter().map(|shared| farprof_report::describe_sharing(shared, unit)));
         }

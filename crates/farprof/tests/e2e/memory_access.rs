@@ -36,6 +36,7 @@ fn slow_accesses_are_charged_to_their_objects() {
         let mut expected = vec![
             ("chase_list", "heap:make_nodes@objects.c:"),
             ("chase_keys", "heap:make_nodes@objects.c:"),
+            ("chase_unrolled", "heap:make_nodes@objects.c:"),
             ("chase_array", "heap:make_array@objects.c:"),
             ("chase_global", "big_global"),
             ("chase_file", "/mapped.bin"),

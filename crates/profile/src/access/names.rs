@@ -1,7 +1,7 @@
 //! Names the labels that a recording stored as stacks: see [`deferred_label`].
 
 use farprof_wire::access::*;
-use farprof_wire::{Frame, ModuleKind, StackEnd, StackId};
+use farprof_wire::{Analysis, Frame, ModuleKind, StackEnd, StackId};
 use rustc_hash::FxHashMap;
 
 use crate::names::{Inlined, Locator};
@@ -33,7 +33,8 @@ fn outwards(stacks: &Stacks, stack: StackId) -> impl Iterator<Item = Frame> {
 
 impl Profile {
     pub(crate) fn name_data(&mut self) -> Result<()> {
-        if self.metric(SHARED_COUNT).is_none() {
+        let is_collected = self.sources.iter().any(|source| source.run.analysis == Analysis::MemoryAccess);
+        if !is_collected && !self.has_accesses() {
             return Ok(());
         }
         self.label_keys.extend(KEYS.map(str::to_owned));

@@ -1,6 +1,6 @@
 //! Gives [`Listing::accesses`] the code and the memory of a timer sample.
 
-use farprof_access::{Accesses, Listing, Value};
+use farprof_access::{Accesses, Certainty, Listing, Value};
 use farprof_capture::perf::PerfSample;
 use farprof_capture::{AddressSpace, Moment};
 use farprof_elf::{Machine, ProcessAddr};
@@ -145,8 +145,9 @@ fn read_live(readings: &mut FxHashMap<(u32, u64), Reading>, at: Moment, address:
         let mut word = [0; 8];
         let read = read_process(at.pid, address, &mut word).ok().filter(|length| *length == word.len());
         let number = u64::from_le_bytes(word);
-        let is_exact = last.value.is_some_and(|last| last.number == number);
-        *last = Reading { time: at.time, value: read.map(|_| Value { number, is_exact }) };
+        let is_steady = last.value.is_some_and(|last| last.number == number);
+        let certainty = if is_steady { Certainty::Exact } else { Certainty::Stale };
+        *last = Reading { time: at.time, value: read.map(|_| Value { number, certainty }) };
     }
     last.value
 }
