@@ -10,7 +10,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use farprof_testkit::{Program, output};
-use farprof_wire::Analysis;
+use farprof_wire::{Analysis, FORMAT_VERSION};
 
 pub use self::readers::{READERS, import, open, read};
 
@@ -39,10 +39,13 @@ pub fn fixture(file: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../crates/farprof/tests/fixtures").join(file)
 }
 
-/// The stored file with this extension of each analysis that format 1 had.
-pub fn stored(extension: &str) -> [Vec<u8>; 5] {
-    let path = |analysis: Analysis| fixture(&format!("format-1/{}.{extension}", analysis.name()));
-    std::array::from_fn(|index| fs::read(path(Analysis::ALL[index])).unwrap())
+/// The stored files that have this extension, in the order of the formats and analyses.
+pub fn stored(extension: &str) -> Vec<Vec<u8>> {
+    let of_format = |format| {
+        Analysis::ALL.map(|analysis| fixture(&format!("format-{format}/{}.{extension}", analysis.name())))
+    };
+    let paths = (1..=FORMAT_VERSION).flat_map(of_format).filter(|path| path.exists());
+    paths.map(|path| fs::read(path).unwrap()).collect()
 }
 
 /// A fixture, compiled with as little padding as linkers allow.

@@ -12,7 +12,7 @@ use crate::SCRATCH;
 
 type Reader = fn(&Profile, &Query, &mut Output) -> Result<()>;
 
-pub const READERS: [Reader; 18] = [
+pub const READERS: &[Reader] = &[
     write_summary,
     write_hotspots,
     write_top_down,
@@ -23,6 +23,11 @@ pub const READERS: [Reader; 18] = [
     write_timeline,
     write_waits,
     write_modules,
+    write_loops,
+    write_latency,
+    write_data,
+    write_uarch,
+    |profile, query, output| write_llvm_sample(profile, query, output.out),
     |profile, query, output| write_folded(profile, query, output.out),
     |profile, query, output| write_flame_graph(profile, query, output.out),
     |profile, query, output| write_pprof(profile, query, output.out),

@@ -11,7 +11,7 @@ use farprof_wire::link::{receive, send};
 use farprof_wire::session::*;
 
 fn seeds() -> [Vec<u8>; 2] {
-    let [result, ..] = stored("farprof");
+    let result = stored("farprof").swap_remove(0);
     let mut frames = Vec::new();
     for packet in [
         Packet::Message(FromSupervisor::Began),

@@ -2,7 +2,7 @@
 //! Each time, the result opens up to its cut, the program is not harmed, and nothing is left running.
 //! After a fault that passes, no CPU time is missing.
 //!
-//! `FARPROF_FAULTS=0..385 cargo xtask test fault_points` takes those seeds, in place of the usual few.
+//! `FARPROF_FAULTS=0..396 cargo xtask test fault_points` takes those seeds, in place of the usual few.
 
 mod point;
 
@@ -274,7 +274,7 @@ impl Drop for Scene {
 #[test]
 fn every_result_opens_no_program_is_harmed_and_nothing_is_left_running() {
     let seeds = std::env::var("FARPROF_FAULTS").map_or(0..FAULTS.len(), |seeds| {
-        let (first, end) = seeds.split_once("..").expect("a range of seeds, such as 0..385");
+        let (first, end) = seeds.split_once("..").expect("a range of seeds, such as 0..396");
         first.parse().unwrap()..end.parse().unwrap()
     });
     let witness = fs::read(fixture("witness.c").build_in(host().directory())).unwrap();

@@ -35,7 +35,7 @@ pub const FAULTS: [Fault; 11] = [
 ];
 
 /// Each with whether it also has a method for targets that refuse perf events.
-const ANALYSES: [(&str, bool); 7] = [
+const ANALYSES: [(&str, bool); 12] = [
     ("hotspots", true),
     ("memory-consumption", false),
     ("threading", true),
@@ -43,6 +43,11 @@ const ANALYSES: [(&str, bool); 7] = [
     ("performance-snapshot", true),
     ("memory-consumption -k exact=true", false),
     ("hotspots -k call-counts=true", false),
+    ("latency --span sum", false),
+    ("io", true),
+    ("hpc-performance", true),
+    ("memory-access", false),
+    ("gpu-offload", false),
 ];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -82,14 +87,14 @@ pub struct Point {
 }
 
 impl Point {
-    /// Any 77 seeds in a row have each fault with each analysis.
+    /// Any 132 seeds in a row have each fault with each analysis.
     pub fn of(seed: usize) -> Self {
         let mut random = fastrand::Rng::with_seed(seed as u64);
         let (fault, (analysis, has_fallback)) =
             (FAULTS[seed % FAULTS.len()], ANALYSES[seed % ANALYSES.len()]);
         let is_on_target = matches!(fault, KillSupervisor | KillCollector | KillSymbolizer | FillTarget);
         let subject = match random.u8(..9) {
-            0..3 => Subject::Attached,
+            0..3 if analysis != "gpu-offload" => Subject::Attached,
             3 => Subject::Stubborn,
             4 => Subject::Pushed,
             5 | 6 if is_on_target => Subject::Detached,
@@ -132,7 +137,7 @@ impl Point {
 
     /// Whether the result must hold all the CPU time that the program says it has used.
     pub fn has_all_cpu_time(&self) -> bool {
-        let has_metric = !self.analysis.starts_with("memory") && self.analysis != "hw-events";
+        let has_metric = !self.analysis.starts_with("memory-consumption") && !matches!(self.analysis, "hw-events" | "io");
         has_metric && self.passes() && self.subject != Subject::Attached && !self.keeps_last_second
     }
 
