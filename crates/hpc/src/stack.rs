@@ -8,8 +8,6 @@ use core::mem::MaybeUninit;
 use farprof_shm::hpc::MAX_FRAMES;
 use farprof_shm::kernel;
 use farprof_unwind::{Arch, Binary, Code, Cursor, End, Memory, Rule, Walker};
-use linux_raw_sys::errno::EINVAL;
-use linux_raw_sys::general::__NR_rt_sigprocmask;
 
 use crate::image::Image;
 use crate::imports;
@@ -73,9 +71,7 @@ impl Readable {
     /// A wrong rule can lead anywhere, so each page is tried first.
     fn reaches(&self, address: u64) -> bool {
         if address >= self.end.get() {
-            // SAFETY: the kernel reads the new mask before it finds that the request makes no sense.
-            let tried = unsafe { kernel::call(__NR_rt_sigprocmask, [usize::MAX, address as usize, 0, 8]) };
-            if tried != Err(EINVAL) {
+            if kernel::is_readable(address) != Some(true) {
                 return false;
             }
             self.end.set((address + 1).next_multiple_of(PAGE));
@@ -205,15 +201,7 @@ impl Stacks {
             length += 1;
         });
         let reads = memory.count;
-        // The index of each end in `farprof_wire::StackEnd`.
-        record[1] = match end {
-            _ if code.lacks_rule => 2,
-            End::Complete | End::Entry => 0,
-            End::NoUnwindInfo => 2,
-            End::Unmapped => 3,
-            End::BadUnwindInfo | End::OutOfStack => 4,
-            End::TooDeep => 5,
-        };
+        record[1] = if code.lacks_rule { End::NoUnwindInfo } else { end }.number();
         record[0] = record[1..length].iter().copied().fold(1, mix);
 
         // A saved register that holds no address of code or of the stack cannot have steered the walk.

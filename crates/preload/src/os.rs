@@ -9,7 +9,7 @@ use core::time::Duration;
 
 use farprof_shm::kernel::{self, call};
 pub use farprof_shm::kernel::{die, has_ended, monotonic, pid, pid_namespace, tid};
-use linux_raw_sys::errno::{EFAULT, EINVAL};
+use linux_raw_sys::errno::EFAULT;
 use linux_raw_sys::general::*;
 use linux_raw_sys::prctl::PR_GET_NAME;
 
@@ -90,7 +90,7 @@ pub fn thread_name() -> [u64; 2] {
 }
 
 pub fn is_readable(address: u64) -> bool {
-    probe(address) == Some(true)
+    kernel::is_readable(address) == Some(true)
 }
 
 /// It asks the kernel to set no bits of the word, atomically. `None` if a seccomp filter forbids that.
@@ -101,21 +101,6 @@ pub fn is_writable<T>(word: &T) -> Option<bool> {
         Ok(_) => Some(true),
         Err(EFAULT) => Some(false),
         Err(_) => None,
-    }
-}
-
-/// Whether the address can be read. `None` if a seccomp filter forbids asking.
-///
-/// The kernel reads the new mask before it finds that the request makes no sense.
-pub fn probe(address: u64) -> Option<bool> {
-    if address < PAGE {
-        return Some(false);
-    }
-    // SAFETY: with that first argument it changes nothing.
-    match unsafe { call(__NR_rt_sigprocmask, [usize::MAX, address as usize & !7, 0, 8]) } {
-        Err(EINVAL) => Some(true),
-        Err(EFAULT) => Some(false),
-        _ => None,
     }
 }
 
@@ -132,7 +117,7 @@ pub fn copy(address: u64, into: &mut [u64]) -> bool {
                 return result.is_ok();
             }
         }
-        match probe(address) {
+        match kernel::is_readable(address) {
             Some(true) => into.as_mut_ptr().copy_from(address as _, into.len()),
             Some(false) => return false,
             None => {

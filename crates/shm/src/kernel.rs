@@ -6,7 +6,7 @@ use core::sync::atomic::AtomicPtr;
 use core::sync::atomic::Ordering::Relaxed;
 use core::time::Duration;
 
-use linux_raw_sys::errno::ESRCH;
+use linux_raw_sys::errno::{EFAULT, EINVAL, ESRCH};
 use linux_raw_sys::general::*;
 
 /// `mmap`. Only for an offset of zero, since its unit differs.
@@ -151,6 +151,21 @@ pub fn parse_clock_offset(text: &[u8]) -> u64 {
 pub fn pid() -> u32 {
     // SAFETY: it takes no arguments.
     unsafe { call(__NR_getpid, []) }.unwrap_or(0) as u32
+}
+
+/// Whether the address can be read. `None` if a seccomp filter forbids asking.
+///
+/// The kernel reads the new mask before it finds that the request makes no sense.
+pub fn is_readable(address: u64) -> Option<bool> {
+    if address < 4096 {
+        return Some(false);
+    }
+    // SAFETY: with that first argument it changes nothing.
+    match unsafe { call(__NR_rt_sigprocmask, [usize::MAX, address as usize & !7, 0, 8]) } {
+        Err(EINVAL) => Some(true),
+        Err(EFAULT) => Some(false),
+        _ => None,
+    }
 }
 
 pub fn tid() -> u32 {

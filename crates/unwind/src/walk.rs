@@ -69,6 +69,19 @@ pub enum End {
     TooDeep,
 }
 
+impl End {
+    /// Its place in `farprof_wire::StackEnd`, for a library that walks its own thread's stack.
+    pub fn number(self) -> u64 {
+        match self {
+            Self::Complete | Self::Entry => 0,
+            Self::NoUnwindInfo => 2,
+            Self::Unmapped => 3,
+            Self::BadUnwindInfo | Self::OutOfStack => 4,
+            Self::TooDeep => 5,
+        }
+    }
+}
+
 /// A frame, with enough to go on from it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Cursor {

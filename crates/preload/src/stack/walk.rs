@@ -110,17 +110,6 @@ impl Memory for OwnMemory<'_> {
     }
 }
 
-/// The index of each end in `farprof_wire::StackEnd`.
-fn end_number(end: End) -> u64 {
-    match end {
-        End::Complete | End::Entry => 0,
-        End::NoUnwindInfo => 2,
-        End::Unmapped => 3,
-        End::BadUnwindInfo | End::OutOfStack => 4,
-        End::TooDeep => 5,
-    }
-}
-
 impl Walk {
     pub fn frames(&self) -> &[Frame] {
         self.frames.all()
@@ -182,7 +171,7 @@ impl Walk {
         };
         let end = Walker::new(Arch::NATIVE, MAX_FRAMES).resume(*at, code, &mut memory, visit);
         self.reads.length = count.get();
-        self.outcome = joined_at.get().map_or((0, end_number(end)), |shared| (shared, self.end));
+        self.outcome = joined_at.get().map_or((0, end.number()), |shared| (shared, self.end));
         if !is_main && joined_at.get().is_none() && end != End::Complete {
             self.doubt_last_steps(at.sp / PAGE);
         }

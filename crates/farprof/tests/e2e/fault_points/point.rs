@@ -137,7 +137,8 @@ impl Point {
 
     /// Whether the result must hold all the CPU time that the program says it has used.
     pub fn has_all_cpu_time(&self) -> bool {
-        let has_metric = !self.analysis.starts_with("memory-consumption") && !matches!(self.analysis, "hw-events" | "io");
+        let has_metric =
+            !self.analysis.starts_with("memory-consumption") && !matches!(self.analysis, "hw-events" | "io");
         has_metric && self.passes() && self.subject != Subject::Attached && !self.keeps_last_second
     }
 
