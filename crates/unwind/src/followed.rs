@@ -245,7 +245,10 @@ impl<C: Code, M: Memory> Frame<'_, C, M> {
             true => {
                 found > Evidence::NotACall || pc == 0 || crate::start_up::is_planted(self.arch, pc, self.code)
             }
-            false => found >= Evidence::Possible,
+            false => {
+                found >= Evidence::Possible
+                    || self.arch.has_followed_rules() && crate::start_up::is_planted(self.arch, pc, self.code)
+            }
         };
         if !is_sound || slot < self.at.sp {
             return Err(End::BadUnwindInfo);

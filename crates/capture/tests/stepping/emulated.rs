@@ -160,6 +160,11 @@ impl Emulated {
         Some(Frame { module: module.id, address: address.0 })
     }
 
+    pub fn is_at_system_call(&self) -> bool {
+        let word = self.word_at(self.register(self.arch.program_counter()));
+        matches!(word, 0xef00_0000 | 0xd400_0001 | 0x73) || word & 0xffff == 0xdf00 && self.arch == Arch::Arm
+    }
+
     fn word_at(&self, address: u64) -> u32 {
         let mut bytes = [0; 4];
         self.memory.read_at(&mut bytes, self.base + address).unwrap();
@@ -208,11 +213,9 @@ impl Stepper for Emulated {
     fn step(&mut self) -> Option<Step> {
         let mut at = self.register(self.arch.program_counter());
         // QEMU takes a system call and the next instruction in one step.
-        at += match self.word_at(at) {
-            0xef00_0000 | 0xd400_0001 | 0x73 => 4,
-            word if word & 0xffff == 0xdf00 && self.arch == Arch::Arm => 2,
-            _ => 0,
-        };
+        if self.is_at_system_call() {
+            at += self.instruction_at(at).0;
+        }
         let (length, is_return) = self.instruction_at(at);
         let after = at + length;
         self.send("s")?;

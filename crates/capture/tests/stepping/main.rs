@@ -1,6 +1,7 @@
 //! Stacks on 32-bit Arm, aarch64 and RISC-V, against the calls and returns that single steps show.
 #![cfg(target_os = "linux")]
 
+mod damage;
 mod emulated;
 mod shadow;
 mod tables;
@@ -9,9 +10,10 @@ use std::process::Command;
 use std::time::Duration;
 
 use farprof_unwind::Arch;
+use farprof_wire::StackEnd;
 
 use crate::emulated::Emulated;
-use crate::shadow::Verdict;
+use crate::shadow::{Stepper, Verdict};
 
 /// Lets a program run, and checks a stretch of single steps after each `pause`.
 fn step_through(program: &mut Emulated, stretches: usize, steps: usize, pause: Duration) -> Verdict {
@@ -40,15 +42,20 @@ fn triple(arch: Arch) -> &'static str {
     }
 }
 
-/// Builds `mixed.c`, stripped, and steps through each of its `modes`.
-fn check_fixture(arch: Arch, flags: &str, modes: &[&str]) {
-    let directory = tempfile::tempdir().unwrap();
-    let (program, source) =
-        (directory.path().join("mixed"), concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/mixed.c"));
+/// `mixed.c`, stripped.
+fn build(arch: Arch, flags: &str) -> tempfile::TempPath {
+    let program = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/mixed.c");
     let mut compiler = Command::new(format!("{}-gcc", triple(arch)));
     assert!(
         compiler.args(["-s", source, "-o"]).arg(&program).args(flags.split(' ')).status().unwrap().success()
     );
+    program
+}
+
+/// Steps through each of the `modes` of `mixed.c`.
+fn check_fixture(arch: Arch, flags: &str, modes: &[&str]) {
+    let program = build(arch, flags);
     for mode in modes {
         let mut program =
             Emulated::start(arch, &format!("/usr/{}", triple(arch)), &[program.to_str().unwrap(), mode]);
@@ -92,14 +99,34 @@ fn aarch64_code_without_tables_or_frame_pointers_agrees_with_single_steps() {
 }
 
 #[test]
+fn a_blocked_thread_needs_only_its_stack_pointer_and_program_counter() {
+    for (arch, flags) in [(Arch::Arm, "-O0"), (Arch::Arm, "-O0 -marm"), (Arch::Riscv64, "-O0")] {
+        let program = build(arch, flags);
+        let root = format!("/usr/{}", triple(arch));
+        let mut program = Emulated::start(arch, &root, &[program.to_str().unwrap(), "write"]);
+        while !program.has_written() {
+            program.run(Duration::from_millis(20)).unwrap();
+        }
+        while !program.is_at_system_call() {
+            program.step().unwrap();
+        }
+        let whole = program.sample();
+        program.is_blocked = true;
+        let blocked = program.sample();
+        // A leaf's caller is in the link register, and so is unknown.
+        assert!(whole.frames.len() > 4 && whole.end == StackEnd::Complete, "{whole:?}");
+        assert_eq!((&blocked.frames[2..], blocked.end), (&whole.frames[2..], whole.end), "{arch:?} {flags}");
+    }
+}
+
+#[test]
 #[ignore = "it measures FARPROF_STEPPED: arm, aarch64 or riscv64, a root, and a command"]
 fn any_program_agrees_with_single_steps() {
     let command = std::env::var("FARPROF_STEPPED").unwrap();
     let words: Vec<_> = command.split(' ').collect();
     let arch = Arch::ALL.into_iter().find(|arch| format!("{arch:?}").eq_ignore_ascii_case(words[0])).unwrap();
     let mut program = Emulated::start(arch, words[1], &words[2..]);
-    program.is_blocked = std::env::var_os("FARPROF_STEPPED_AS_BLOCKED").is_some();
     let verdict = step_through(&mut program, 60, 400, Duration::from_millis(25));
-    println!("{verdict:?}");
+    println!("\n{verdict:?}");
     assert!(verdict.wrong * 200 < verdict.stacks);
 }

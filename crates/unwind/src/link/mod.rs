@@ -60,7 +60,9 @@ pub(crate) fn call_before(binary: &dyn Binary, arch: Arch, end: u64) -> Option<(
     let call_at = |back: &u64| {
         let (pc, instruction) = decoder(binary, arch, end.checked_sub(*back)?).next()?;
         let Flow::Call(target) = instruction.flow else { return None };
-        ((pc & !1) + u64::from(instruction.length) == end).then_some((pc, target))
+        // Arm's `nop`, for one, reads as a far call in Thumb.
+        target.is_none_or(|target| binary.bytes_from(target).is_some()).then_some(())?;
+        ((pc & !1).wrapping_add(instruction.length.into()) == end).then_some((pc, target))
     };
     match arch {
         Arch::Arm => match ([3, 1].iter().find_map(call_at), call_at(&4).filter(|_| end & 3 == 0)) {
@@ -126,7 +128,12 @@ impl<'a> Position<'a> {
 
     pub fn after_entry(&self, entry: u64, is_entry_known: bool) -> Option<Followed> {
         let (state, is_sure) = self.reached_from(entry)?;
-        state.entered(is_sure && is_entry_known)
+        // LLVM saves no link register in a function that never returns. Another path may have overwritten it.
+        let loses_link = || {
+            let mut search = Search::new(self.binary, self.arch, entry & !1 | self.current & 1, false);
+            search.reach(Goal::AnyCall).is_some_and(|(state, _)| !state.has_kept_link())
+        };
+        state.entered(is_sure && is_entry_known).filter(|_| state.has_kept_link() || !loses_link())
     }
 
     /// A function that calls has saved its link register, so the nearest prologue that leads here is its own.
@@ -166,7 +173,7 @@ impl<'a> Position<'a> {
     fn is_root(&self) -> bool {
         let entry = self.binary.entry() & !1;
         let is_near_entry = entry != 0 && self.current.wrapping_sub(entry) < START_UP_BYTES;
-        if is_near_entry && self.reached_from(entry).is_some_and(|(state, _)| !state.has_stored_link()) {
+        if is_near_entry && self.reached_from(entry).is_some_and(|(state, _)| !state.has_kept_link()) {
             return true;
         }
         let (register, exit) = self.arch.abi().exit_call;

@@ -111,7 +111,7 @@ impl<'a> Search<'a> {
         // Literals are aligned with a `nop`, and those of eight bytes with a wide one too.
         let (mut address, code) = (start & !1, self.binary.bytes_from(start & !1).unwrap_or_default());
         let rest = code.strip_prefix(&[0, 0xbf]).or(code.strip_prefix(&[0xc0, 0x46])).unwrap_or(code);
-        address += (code.len() - rest.len()) as u64;
+        address = address.wrapping_add((code.len() - rest.len()) as u64);
         let before = || around(self.binary, address, LITERAL_REACH).bytes_before(address);
         rest.starts_with(&[0xaf, 0xf3, 0, 0x80])
             || address & 3 == 0
@@ -180,8 +180,7 @@ impl<'a> Search<'a> {
                     }
                     Flow::Switch(table) => {
                         let code = around(self.binary, decoder.pc, 64);
-                        let wanted = if goal == Goal::Return { 8 } else { usize::MAX };
-                        for (start, _) in table.cases(code, decoder.pc, 2).take(wanted) {
+                        for (start, _) in table.cases(code, decoder.pc, 2) {
                             self.add(Run { start, ..next });
                         }
                     }

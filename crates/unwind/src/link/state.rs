@@ -141,9 +141,11 @@ impl State {
             .then(|| Followed::linked(self.arch, sp, link, is_sure, |register| self.get(register)))
     }
 
-    pub fn has_stored_link(&self) -> bool {
-        let link = Some(initial(self.arch.return_address()));
+    /// Whether the first value of the link register is on the stack or in another register.
+    pub fn has_kept_link(&self) -> bool {
+        let (number, link) = (self.arch.return_address(), Some(initial(self.arch.return_address())));
         self.stores[..self.store_count].iter().any(|store| store.1 == link)
+            || (0..32).any(|other| other != number && self.get(other) == link)
     }
 
     /// The frame where the path ends, if it began at the function's entry.

@@ -76,12 +76,13 @@ pub fn starts_thumb(code: Placed, pc: u64) -> bool {
 /// are rare.
 pub fn count_distances(code: &[u8]) -> usize {
     let words = code.as_chunks().0.iter().take(2).map(|word| i32::from_le_bytes(*word));
-    words
-        .take_while(|word| {
-            word.unsigned_abs() < 1 << 23 && !matches!(*word as u16, 0xb400..=0xb5ff | 0xf000..=0xf7ff)
-                || word >> 20 == 0 && *word & 1 == 0
-        })
-        .count()
+    // A wide instruction may end with a small halfword, and `movs` may follow a `push`.
+    let is_distance = |word: &i32| match *word as u16 {
+        0xe800.. => false,
+        0xb400..=0xb5ff => word.unsigned_abs() < 1 << 20,
+        _ => word.unsigned_abs() < 1 << 22,
+    };
+    words.take_while(is_distance).count()
 }
 
 /// Whether one of the instructions of `code` reads a literal at the aligned `address`, which is where `code` ends.
