@@ -175,7 +175,7 @@ fn what_cannot_be_honoured_is_refused_with_an_alternative() {
         ("-collect hotspots -target-pid x", "--pid"),
         ("-collect hotspots", "-duration"),
         ("-R hotspots -column 'Spin Time'", "It has: Function, CPU Time"),
-        ("-R hotspots -group-by cacheline", "-group-by=?"),
+        ("-R hotspots -group-by package", "-group-by=?"),
         ("-R hw-events", "event-config"),
     ] {
         run(&host, line).failure(2, &[phrase]);
