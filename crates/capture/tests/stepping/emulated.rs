@@ -118,10 +118,11 @@ impl Emulated {
     pub fn run(&mut self, time: Duration) -> Option<()> {
         self.send("c")?;
         std::thread::sleep(time);
+        // Unlike SIGINT, this signal is never inherited as ignored. The stub numbers it in hexadecimal.
         // SAFETY: it is our child, and has not been waited for.
-        unsafe { libc::syscall(libc::SYS_tgkill, self.qemu.id(), self.qemu.id(), libc::SIGINT) };
+        unsafe { libc::syscall(libc::SYS_tgkill, self.qemu.id(), self.qemu.id(), libc::SIGXCPU) };
         while let signal = self.await_stop()?
-            && signal != "02"
+            && signal != "18"
         {
             self.send(&format!("C{signal}"))?;
         }

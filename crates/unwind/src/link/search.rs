@@ -10,6 +10,8 @@ const MAX_INSTRUCTIONS: usize = 20_000;
 /// What it costs a path to pass a call, and to go where it may have left its function.
 const CALL_COST: u8 = 1;
 const DOUBT_COST: u8 = 8;
+/// One of a switch's first few cases nearly always leads to a return.
+const FIRST_CASES: usize = 4;
 /// The condition with which Arm code checks the index of a switch.
 const ABOVE: u8 = 8;
 /// How far back an instruction can be that reads a literal.
@@ -37,6 +39,8 @@ pub struct Search<'a> {
     runs: [Run; MAX_RUNS],
     count: usize,
     max_cost: u8,
+    max_cases: usize,
+    has_met_switch: bool,
     instructions: usize,
 }
 
@@ -51,7 +55,16 @@ impl<'a> Search<'a> {
     pub fn new(binary: &'a dyn Binary, arch: Arch, start: u64, follows_call: bool) -> Self {
         let mut runs = [Run::default(); MAX_RUNS];
         runs[0] = Run { start, has_lost_link: follows_call, is_after_exit: follows_call, ..Run::default() };
-        Self { binary, arch, runs, count: 1, max_cost: u8::MAX, instructions: 0 }
+        Self {
+            binary,
+            arch,
+            runs,
+            count: 1,
+            max_cost: u8::MAX,
+            max_cases: FIRST_CASES,
+            has_met_switch: false,
+            instructions: 0,
+        }
     }
 
     pub fn pass_no_call(&mut self) {
@@ -60,6 +73,14 @@ impl<'a> Search<'a> {
 
     /// The frame at the start, by the first path that returns soundly.
     pub fn find_return(&mut self) -> Option<Followed> {
+        self.first_return().or_else(|| {
+            (self.has_met_switch && self.max_cost > 0).then_some(())?;
+            (self.runs[0].is_done, self.count, self.instructions, self.max_cases) = (false, 1, 0, usize::MAX);
+            self.first_return()
+        })
+    }
+
+    fn first_return(&mut self) -> Option<Followed> {
         let link = self.arch.return_address();
         loop {
             let (index, flow, state) = self.next(Goal::Return)?;
@@ -180,7 +201,9 @@ impl<'a> Search<'a> {
                     }
                     Flow::Switch(table) => {
                         let code = around(self.binary, decoder.pc, 64);
-                        for (start, _) in table.cases(code, decoder.pc, 2) {
+                        let wanted = if goal == Goal::Return { self.max_cases } else { usize::MAX };
+                        self.has_met_switch = true;
+                        for (start, _) in table.cases(code, decoder.pc, 2).take(wanted) {
                             self.add(Run { start, ..next });
                         }
                     }
