@@ -65,7 +65,13 @@ export function grouper(label, usual, ofFrames) {
   const show = ({ keys, labels }) => {
     const hidden = [usual[0], "tid", "pid", !labels.includes("task") && "task"];
     const offered = keys.filter((key) => (ofFrames || !key.ofFrames) && !hidden.includes(key.name));
-    setOptions(select, [["", usual[1]], ...offered.map(({ name, title }) => [name, title])], get("group-by"));
+    const options = [["", usual[1]], ...offered.map(({ name, title }) => [name, title])];
+    // A link can ask for several keys.
+    const chosen = get("group-by");
+    const titleOf = (/** @type {string} */ name) => keys.find((key) => key.name === name)?.title ?? name;
+    if (!options.some(([name]) => name === chosen))
+      options.push([chosen, chosen.split(",").map(titleOf).join(", ")]);
+    setOptions(select, options, chosen);
   };
   return { element: labelled(label, select), show };
 }
