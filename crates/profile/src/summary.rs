@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use farprof_wire::hpc::Layer;
 use farprof_wire::memory::{ALLOC_BYTES, ALLOC_COUNT};
-use farprof_wire::{Aggregation, Field, Frame, LossKind, Metric, Role, StackEnd};
+use farprof_wire::{Aggregation, Column, Field, Frame, LossKind, Metric, Role, StackEnd};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
@@ -377,24 +377,32 @@ fn leaves<'a>(selection: &Selection<'a>, segment: &'a Segment) -> Result<Leaves<
     let totals = vec![0; selection.metrics.len()];
     let mut leaves =
         Leaves { segment, totals, ends: [0; ROOTS], inferred: 0, frames: Vec::new(), roots: [0; ROOTS] };
-    let mut weights = vec![0; ends.len()];
+    // Each stack's weight and samples lie together, so that a sample costs one miss of the CPU's cache.
+    let mut sums = vec![[0; 2]; ends.len()];
     selection.scan(segment, &segment.blocks, |batch| {
         let (ids, values, inferred) =
             (batch.stacks(ends.len())?, batch.values(0)?, batch.column(Field::InferredFrames)?);
-        for (row, id) in ids.into_iter().enumerate() {
-            let end = ends[id as usize];
-            add(&mut weights[id as usize], values.get(row));
-            leaves.ends[end as usize] += 1;
-            leaves.inferred += u64::from(end == StackEnd::Complete && inferred.get(row) > 0);
+        for (row, &id) in ids.iter().enumerate() {
+            let [weight, samples] = &mut sums[id as usize];
+            add(weight, values.get(row));
+            *samples += 1;
+        }
+        if !matches!(*inferred, Column::Constant(0)) {
+            let counts =
+                |row: &usize| inferred.get(*row) > 0 && ends[ids[*row] as usize] == StackEnd::Complete;
+            leaves.inferred += (0..ids.len()).filter(counts).count() as u64;
         }
         for (metric, total) in leaves.totals.iter_mut().enumerate() {
             add(total, batch.sum(metric)?);
         }
         Ok::<_, crate::Error>(())
     })?;
-    leaves.roots.copy_from_slice(&weights[..ROOTS]);
+    for (end, [_, samples]) in ends.iter().zip(&sums).filter(|pair| pair.1[1] > 0) {
+        leaves.ends[*end as usize] += samples;
+    }
+    leaves.roots = std::array::from_fn(|root| sums[root][0]);
     let mut by_frame = vec![0; stacks.frames.len()];
-    for (node, &weight) in stacks.nodes.iter().zip(&weights[ROOTS..]).filter(|pair| *pair.1 > 0) {
+    for (node, &[weight, _]) in stacks.nodes.iter().zip(&sums[ROOTS..]).filter(|pair| pair.1[0] > 0) {
         add(&mut by_frame[node.frame.0 as usize], weight);
     }
     leaves.frames = stacks.frames.iter().copied().zip(by_frame).filter(|pair| pair.1 > 0).collect();
