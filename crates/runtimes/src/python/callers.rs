@@ -24,6 +24,16 @@ pub struct Leaf<'a> {
 }
 
 impl Leaf<'_> {
+    /// Whether it shows only the frame of the `outer` activation, as one that is starting or ending does.
+    pub fn repeats(&self, outer: &Self) -> bool {
+        self.address != 0
+            && self.address == outer.address
+            && self
+                .frame
+                .as_ref()
+                .is_none_or(|own| outer.frame.as_ref().is_some_and(|outer| own.runs(&outer.code)))
+    }
+
     fn could_be(&self, other: &LiveFrame) -> bool {
         self.frame.as_ref().is_none_or(|frame| frame.runs(&other.code))
             && (self.address == 0 || other.in_generator || self.address == other.address)

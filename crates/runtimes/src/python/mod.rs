@@ -33,6 +33,7 @@ mod process;
 mod reported;
 mod search;
 mod tasks;
+mod tenants;
 mod thread;
 
 use std::cell::RefCell;

@@ -9,11 +9,12 @@ use rustc_hash::FxHashMap;
 use super::activation::{Activation, Rankings};
 use super::callers::{Callers, Group, Leaf};
 use super::chain::{LiveFrame, group_start, groups};
-use super::code::Code;
+use super::code::{Code, NO_LINE};
 use super::code_cache::CodeCache;
 use super::history::History;
 use super::objects::Objects;
 use super::tasks::{EventLoops, SuspendedTasks};
+use super::tenants::Tenants;
 use super::thread::Thread;
 use crate::names::Interner;
 use crate::schedule::PROMPT_NS;
@@ -37,6 +38,7 @@ pub struct Sample<'a> {
 pub struct Process {
     codes: CodeCache,
     history: History,
+    tenants: Tenants,
     threads: FxHashMap<u32, Thread>,
     objects: ObjectLayout,
     loops: EventLoops,
@@ -47,8 +49,8 @@ pub struct Process {
 
 impl Process {
     pub fn new(codes: CodeCache, objects: ObjectLayout, runtime: Range<u64>) -> Self {
-        let (history, threads, loops) = Default::default();
-        Self { codes, history, threads, objects, loops, runtime, gil: None }
+        let (history, tenants, threads, loops) = Default::default();
+        Self { codes, history, tenants, threads, objects, loops, runtime, gil: None }
     }
 
     pub fn end_thread(&mut self, tid: u32) {
@@ -93,7 +95,7 @@ impl Process {
 
     /// The frames of each activation, innermost first. One more group may follow, for those that were cut off.
     pub fn frames(&mut self, sample: &Sample, now: u64, rankings: &mut Rankings) -> Vec<Group> {
-        let Self { codes, history, threads, .. } = self;
+        let Self { codes, history, tenants, threads, .. } = self;
         let Sample { tid, activations, .. } = *sample;
         let thread = threads.entry(tid).or_insert_with(|| Thread::new(tid));
         let time = sample.time.unwrap_or(now);
@@ -117,13 +119,23 @@ impl Process {
             });
             Leaf { activation, address, frame }
         };
-        let leaves: Vec<_> = activations.iter().rev().map(leaf).collect();
+        let mut leaves: Vec<_> = activations.iter().rev().map(leaf).collect();
+        let is_empty = matches!(&leaves[..], [.., outer, inner] if inner.repeats(outer));
+        if is_empty {
+            leaves.pop();
+        } else if let Some(Leaf { address: address @ 1.., frame, .. }) = leaves.last_mut() {
+            match frame {
+                Some(frame) => tenants.sampled(*address, &frame.code),
+                None => *frame = tenant(thread, *address, tenants, codes),
+            }
+        }
         let outermost = leaves[0].frame.clone();
         let mut found = if codes.layout.is_inlined() {
             Callers { thread, history, codes, is_prompt, is_complete }.of(&leaves)
         } else {
             leaves.into_iter().map(|leaf| vec![leaf.frame]).collect()
         };
+        found.extend(is_empty.then(Vec::new));
         found.reverse();
         if !is_complete {
             found.push(cut_off(thread, activations, outermost, is_prompt));
@@ -177,9 +189,20 @@ fn running(
         let is_live = thread.live.iter().rev().take(NEAR_FRAMES).any(|frame| frame.runs(&code));
         (is_live || codes.is_current(thread.tid, &code)).then_some((code, offset))
     })?;
+    Some(frame_at(thread, address, code, offset))
+}
+
+/// The frame at `address`, if its sole tenant's code is still there.
+fn tenant(thread: &mut Thread, address: u64, tenants: &Tenants, codes: &mut CodeCache) -> Option<LiveFrame> {
+    let sole = tenants.sole(address)?;
+    let code = thread.code_of_frame(address, codes).filter(|code| Rc::ptr_eq(code, sole))?;
+    Some(frame_at(thread, address, code, NO_LINE))
+}
+
+fn frame_at(thread: &Thread, address: u64, code: Rc<Code>, offset: u32) -> LiveFrame {
     let is_near = |frame: &LiveFrame| !frame.in_generator && address.wrapping_sub(frame.address) < NEAR_BYTES;
     let in_generator = code.is_generator && !thread.live.iter().any(is_near);
-    Some(LiveFrame { address, code, offset, is_entry: false, in_generator })
+    LiveFrame { address, code, offset, is_entry: false, in_generator }
 }
 
 /// Up to 3.10. The stack may hold the instruction, bytecode and code of an earlier call, all in agreement.
