@@ -22,6 +22,7 @@ mod programs;
 pub mod python;
 mod ruby;
 mod schedule;
+mod unread;
 mod v8;
 
 use std::any::Any;
@@ -170,6 +171,7 @@ impl Runtimes {
         if let Some(pid) = new_program(event) {
             self.context.self_described.remove(&pid);
         }
+        self.context.notes.extend(module.and_then(unread::note));
         for runtime in &mut self.runtimes {
             runtime.observe(event, module, &mut self.context);
         }

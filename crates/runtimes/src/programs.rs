@@ -4,7 +4,6 @@ use std::collections::hash_map::Entry;
 use std::rc::Rc;
 
 use farprof_capture::{LoadedModule, TaskEvent, Tasks, Walked};
-use farprof_elf::Machine;
 use farprof_log::info;
 use farprof_wire::{Doubt, Frame, ModuleId, ModuleKind, Note};
 use rustc_hash::FxHashMap;
@@ -12,6 +11,7 @@ use rustc_hash::FxHashMap;
 use crate::cache::Reading;
 use crate::function::Tally;
 use crate::names::{FrameNames, Interner};
+use crate::unread::is_unread;
 use crate::{Context, Rewritten, Runtime, RuntimeWait, Setup, new_program};
 
 /// What is particular to one of them. [`Programs`] makes a [`Runtime`] of it.
@@ -72,11 +72,6 @@ pub fn unknown_version(module: &LoadedModule, what: &str, known: &str) -> String
     format!("{} is {what}, whose frames farprof cannot read. {known}.", module.definition.path)
 }
 
-/// Whether it is an architecture whose generated code and registers are known.
-pub fn is_known(machine: Machine) -> bool {
-    matches!(machine, Machine::X86_64 | Machine::Aarch64)
-}
-
 pub struct Program<L: Language> {
     module: ModuleId,
     binary: Rc<L::Binary>,
@@ -121,7 +116,7 @@ impl<L: Language> Runtime for Programs<L> {
             self.by_pid.remove(&pid);
         }
         let pid = match (*event, module) {
-            (TaskEvent::Map { pid, .. }, Some(module)) => {
+            (TaskEvent::Map { pid, .. }, Some(module)) if !is_unread(module) => {
                 self.language.mapped(module);
                 self.modules.entry(module.id).or_insert_with(|| {
                     let note = |text| context.notes.push(Note { doubt: Doubt::Nothing, text });

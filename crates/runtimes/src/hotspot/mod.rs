@@ -36,12 +36,12 @@ use self::threads::Threads;
 use self::walk::Walk;
 use crate::cache::{Frees, Reading};
 use crate::names::FrameNames;
-use crate::programs::{Language, Sampled, is_known, unknown_version};
+use crate::programs::{Language, Sampled, unknown_version};
 use crate::{Context, Rewritten, RuntimeWait};
 
 /// Much that is not in the JVM's tables has changed between versions, so only those that were tested are read.
 const VERSIONS: [u64; 5] = [8, 11, 17, 21, 25];
-const KNOWN: &str = "It reads HotSpot 8, 11, 17, 21 and 25, on x86-64 and aarch64";
+const KNOWN: &str = "It reads HotSpot 8, 11, 17, 21 and 25";
 const FORBIDDEN: &str = "Java frames are missing: this user may not read the process's memory, as under \
                          kernel.yama.ptrace_scope. Add --sudo, or have farprof launch it.";
 /// A JVM that is starting is tried again after one part in this many of the time that it has taken so far.
@@ -167,12 +167,8 @@ impl Language for HotSpot {
 
     fn recognise(module: &LoadedModule) -> Option<Result<(), String>> {
         let elf = module.elf().filter(|elf| elf.export("JNI_CreateJavaVM").is_some())?;
-        let what = match elf.export(structs::FIELDS) {
-            None => "a JVM other than HotSpot",
-            Some(_) if !is_known(elf.machine) => "HotSpot for another architecture",
-            Some(_) => return Some(Ok(())),
-        };
-        Some(Err(unknown_version(module, what, KNOWN)))
+        let other = || unknown_version(module, "a JVM other than HotSpot", KNOWN);
+        Some(elf.export(structs::FIELDS).map(drop).ok_or_else(other))
     }
 
     fn start(_: u32, _: &Rc<()>) -> Process {

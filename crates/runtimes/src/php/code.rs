@@ -168,7 +168,7 @@ impl Code {
     }
 
     fn read(pid: u32, layout: &Layout, header: &[u8], identity: &mut Identity) -> Option<Self> {
-        let (start, count) = (word_at(header, layout.opcodes), number_at(header, layout.variables + 4, 4));
+        let (start, count) = (word_at(header, layout.opcodes), number_at(header, layout.opcode_count, 4));
         let bytes = read_vec(pid, start, count * OP_BYTES as u64).filter(|bytes| !bytes.is_empty())?;
         for op in [0, bytes.len() - OP_BYTES] {
             identity.add(start + (op + LINE) as u64, &bytes[op + LINE..op + OP_BYTES]);

@@ -113,7 +113,7 @@ impl Index {
                     return;
                 }
                 let (start, count) =
-                    (word_at(function, layout.opcodes), number_at(function, layout.variables + 4, 4));
+                    (word_at(function, layout.opcodes), number_at(function, layout.opcode_count, 4));
                 self.functions.push((start..start.saturating_add(count * OP_BYTES as u64), address));
                 let closures = number_at(function, layout.closures - 12, 4);
                 if closures > 0 && unread.len() < MAX_FUNCTIONS {

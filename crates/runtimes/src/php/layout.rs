@@ -8,10 +8,8 @@ use farprof_unwind::Rule;
 
 use crate::aarch64;
 use crate::interpreter::cold_part;
-use crate::programs::is_known;
 
-pub const KNOWN: &str =
-    "It reads PHP 8.1 to 8.5 on x86-64 and aarch64, as built by GCC without thread safety";
+pub const KNOWN: &str = "It reads PHP 8.1 to 8.5, as built by GCC without thread safety";
 /// Every build has this header for HTTP, and the version follows it.
 const VERSION_MARK: &[u8] = b"X-Powered-By: PHP/";
 const PROLOGUE_BYTES: usize = 96;
@@ -26,8 +24,8 @@ pub struct Layout {
     pub vm_stack: ElfAddr,
     // In `zend_op_array`.
     pub temporaries: usize,
-    /// The number of opcodes follows it.
     pub variables: usize,
+    pub opcode_count: usize,
     pub opcodes: usize,
     /// The first and the last line follow it.
     pub file: usize,
@@ -45,24 +43,35 @@ impl Layout {
         let elf = module.elf()?;
         let hot = elf.export("zend_call_function").and(elf.export("execute_ex"))?;
         let version = version(elf).unwrap_or("of an unknown version");
-        let (vm_stack, temporaries, variables, opcodes, file, closures) = match version.rsplit_once('.') {
-            Some(("8.1", _)) => (472, 64, 60, 72, 144, 184),
-            Some(("8.2", _)) => (472, 56, 76, 88, 152, 192),
-            Some(("8.3", _)) => (472, 64, 72, 80, 144, 184),
-            Some(("8.4", _)) => (472, 72, 92, 104, 168, 200),
-            Some(("8.5", _)) => (496, 72, 92, 104, 168, 200),
-            _ => return Some(Err(format!("PHP {version}"))),
-        };
+        let (vm_stack, temporaries, variables, opcode_count, opcodes, file, closures) =
+            match version.rsplit_once('.') {
+                Some(("8.1", _)) => (472, 64, 60, 68, 72, 144, 184),
+                Some(("8.2", _)) => (472, 56, 76, 80, 88, 152, 192),
+                Some(("8.3", _)) => (472, 64, 72, 76, 80, 144, 184),
+                Some(("8.4", _)) => (472, 72, 92, 96, 104, 168, 200),
+                Some(("8.5", _)) => (496, 72, 92, 96, 104, 168, 200),
+                _ => return Some(Err(format!("PHP {version}"))),
+            };
         let Some(globals) = elf.export("executor_globals") else {
             return Some(Err(format!("a thread-safe PHP {version}")));
         };
-        let Some((saved, body)) = saved_registers(module, hot.start).filter(|_| is_known(elf.machine)) else {
+        let Some((saved, body)) = saved_registers(module, hot.start) else {
             return Some(Err(format!("an unusual build of PHP {version}")));
         };
         let cold = module.tables().and_then(|tables| cold_part(tables, &(hot.start.0..hot.end.0)));
         let (vm_stack, evaluator) =
             (ElfAddr(globals.start.0 + vm_stack), [body..hot.end.0, cold.unwrap_or_default()]);
-        Some(Ok(Self { vm_stack, temporaries, variables, opcodes, file, closures, evaluator, saved }))
+        Some(Ok(Self {
+            vm_stack,
+            temporaries,
+            variables,
+            opcode_count,
+            opcodes,
+            file,
+            closures,
+            evaluator,
+            saved,
+        }))
     }
 
     pub fn evaluates(&self, address: u64) -> bool {

@@ -9,9 +9,8 @@ use rustc_hash::FxHashMap;
 
 use super::yjit;
 use crate::aarch64::IS_NATIVE as IS_AARCH64;
-use crate::programs::is_known;
 
-pub const KNOWN: &str = "It reads Ruby 3.1 to 3.4 and 4.0 on x86-64 and aarch64, as built by GCC";
+pub const KNOWN: &str = "It reads Ruby 3.1 to 3.4 and 4.0, as built by GCC";
 
 // By their DWARF numbers. Ruby's source asks for these two.
 pub const PLACE_REGISTER: u16 = if IS_AARCH64 { 19 } else { 14 };
@@ -21,10 +20,10 @@ pub const CONTEXT_REGISTERS: &[u16] =
     if IS_AARCH64 { &[21, 22, 23, 24, 25, 26, 27, 28] } else { &[yjit::CONTEXT_REGISTER, 3, 6, 13] };
 /// `ldr x19, [x20]` or `mov r14, [r15]`. Before it, the frame has changed and the place has not.
 pub const LOAD_PLACE: &[u8] = if IS_AARCH64 { b"\x93\x02\x40\xf9" } else { b"\x4d\x8b\x37" };
-/// That and `ldr x0, [x19]`, or `jmp [r14]`, with which the evaluator goes to its next instruction. GCC gives it
-/// at least ten.
-const DISPATCH: &[u8] = if IS_AARCH64 { b"\x93\x02\x40\xf9\x60\x02\x40\xf9" } else { b"\x41\xff\x26" };
-const MIN_DISPATCHES: u32 = 4;
+/// `str x19, [x20]` or `jmp [r14]`, with which the evaluator goes on to an instruction. GCC gives it at least 80 of
+/// the one, or ten of the other.
+const DISPATCH: &[u8] = if IS_AARCH64 { b"\x93\x02\0\xf9" } else { b"\x41\xff\x26" };
+const MIN_DISPATCHES: u32 = if IS_AARCH64 { 32 } else { 4 };
 
 /// Offsets and sizes are in bytes.
 pub struct Layout {
@@ -50,7 +49,7 @@ impl Layout {
             (3, 3 | 4) | (4, 0) => (56, 112),
             _ => return Some(Err(format!("Ruby {major}.{minor}"))),
         };
-        let evaluator = module.tables().filter(|_| is_known(elf.machine)).and_then(find_evaluator);
+        let evaluator = module.tables().and_then(find_evaluator);
         let is_before_3_2 = (major, minor) < (3, 2);
         let layout = evaluator.map(|evaluator| Self { frame_bytes, line_info, is_before_3_2, evaluator });
         Some(layout.ok_or_else(|| format!("an unusual build of Ruby {major}.{minor}")))

@@ -10,7 +10,6 @@ use farprof_elf::{Elf, ElfAddr};
 use farprof_unwind::{Binary as _, ElfTables};
 
 use crate::aarch64::{self, IS_NATIVE as IS_AARCH64};
-use crate::programs::is_known;
 
 /// The interpreter's `ldr x2, [x21, x1]; blr x2`, or `mov rcx, [r15 + 8 * r10]; call rcx`. Every interpreted frame
 /// returns to just after it.
@@ -64,8 +63,7 @@ const NODE_24: Version = Version {
     ..NODE_22
 };
 const NODE_26: Version = Version { number: (14, 6), position_flags: 2, ..NODE_24 };
-pub const KNOWN: &str =
-    "It reads Node.js 20, 22, 24 and 26 on x86-64 and aarch64, without pointer compression";
+pub const KNOWN: &str = "It reads Node.js 20, 22, 24 and 26, without pointer compression";
 const VERSIONS: [Version; 4] = [NODE_20, NODE_22, NODE_24, NODE_26];
 
 /// Instance types, which each object's map holds.
@@ -116,7 +114,7 @@ impl Layout {
         elf.export("v8dbg_SmiTag")?;
         let number = part("major").zip(part("minor"));
         let version = VERSIONS.into_iter().find(|known| Some(known.number) == number);
-        let is_plain = is_known(elf.machine) && constant(elf, "v8dbg_TaggedSize") == Some(8);
+        let is_plain = constant(elf, "v8dbg_TaggedSize") == Some(8);
         let layout = version.filter(|_| is_plain).and_then(|version| Self::read(module.tables()?, version));
         Some(layout.ok_or_else(|| match number {
             Some((major, minor)) if version.is_some() => format!("an unusual build of V8 {major}.{minor}"),
