@@ -186,6 +186,10 @@ fn module_name(file: &str) -> &str {
 
 #[cfg(test)]
 impl Code {
+    pub fn brief(id: u64) -> Self {
+        Self { checks: Cell::default(), ..Self::long_running(id) }
+    }
+
     /// A function whose calls have been seen to take long.
     pub fn long_running(id: u64) -> Self {
         Self {
