@@ -90,8 +90,8 @@ fn unknown_versions_are_named_and_not_read() {
 #[test]
 fn a_runtime_of_another_architecture_is_named_and_not_read() {
     let (host, target) = (host(), SshTarget::start());
-    let flags = format!("-rdynamic {}", target.write("exports.c", "char PyCode_Type[8];"));
-    let program = fixture("hotspots/split.c").compiler(crate::stacks::I686).flags(&flags).build_on(&target);
+    let program =
+        fixture("hotspots/split.c").compiler(crate::stacks::I686).name("python3.11").build_on(&target);
     let (summary, _) = profile(&host, &target, &[&program]);
     assert!(summary.contains("runs Python, whose frames farprof reads only on"), "{summary}");
 }
