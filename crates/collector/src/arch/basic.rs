@@ -11,7 +11,7 @@ pub const RELATIVE_RELOCATION: object::elf::RelocationType = object::elf::R_RISC
 /// RISC-V has none, and Arm's are in `farprof_sys::arch::arm`.
 pub const LEGACY_CALLS: &[LegacyCall] = &[];
 
-/// Return addresses have no signature.
+/// Return addresses have no signature, though Thumb's are odd.
 pub fn code_mask() -> u64 {
-    u64::MAX
+    farprof_unwind::Walker::new(farprof_unwind::Arch::NATIVE, 0).code_mask
 }

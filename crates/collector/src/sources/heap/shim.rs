@@ -282,7 +282,7 @@ impl Shim {
                 for (sum, growth) in sums.zip(growth) {
                     *sum = sum.saturating_add(growth);
                 }
-                self.has_sampled |= growth[1] > 0;
+                self.has_sampled |= growth[1] > 0 || growth[4] > 0;
             }
             self.has_data |= !program.ledger.rows.is_empty();
             if growth[4] > 0 {
