@@ -23,7 +23,7 @@ fn samples_of(target: &SshTarget, command: &[&str]) -> Folded {
 }
 
 #[track_caller]
-pub fn assert_split(what: &str, samples: &Folded) {
+fn assert_split(what: &str, samples: &Folded) {
     for (frames, share) in [("main;parse;spin", 3.0), ("main;render;blend;spin", 2.0), ("main;spin", 1.0)] {
         assert_near(&format!("{what}: {frames} in {samples:?}"), samples.share(frames), share / 6.0, 0.06);
     }
