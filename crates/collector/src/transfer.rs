@@ -157,23 +157,26 @@ fn end_of_signal_page(tid: u32) -> Option<u64> {
 }
 
 fn padding_of_vdso(tid: u32, process: &File, length: usize) -> Option<u64> {
-    /// The vdso's last section header, and the offset of the padding that follows it.
-    static END: LazyLock<Option<(&[u8], u64)>> = LazyLock::new(|| {
-        let (vdso, endian) = (memory::own_vdso()?, object::LittleEndian);
-        let header = object::elf::FileHeader64::parse(vdso).ok()?;
-        let end = header.e_shoff(endian) as usize + 64 * usize::from(header.e_shnum(endian));
-        Some((vdso.get(end.checked_sub(64)?..end)?, end as u64))
-    });
-    let (last_header, offset) =
-        END.filter(|(_, end)| memory::own_vdso().is_some_and(|vdso| *end as usize + length <= vdso.len()))?;
+    const SECTION_HEADER_BYTES: usize = 64;
+    static VDSO: LazyLock<Option<&[u8]>> = LazyLock::new(memory::own_vdso);
+    let (own, endian) = ((*VDSO)?, object::LittleEndian);
+    let header = object::elf::FileHeader64::parse(own).ok()?;
+    let first = header.e_shoff(endian) as usize;
+    let end = first + SECTION_HEADER_BYTES * usize::from(header.e_shnum(endian));
+    let last_header = own.get(end.checked_sub(SECTION_HEADER_BYTES)?..end)?;
+    // Where the section headers fill the page, as on RISC-V, the first of them is still empty.
+    let offset =
+        if end + length <= own.len() { end } else { (length <= SECTION_HEADER_BYTES).then_some(first)? };
     let auxv = std::fs::read(format!("/proc/{tid}/auxv")).ok()?;
     let mut entries = auxv.as_chunks().0.iter().map(|entry| u128::from_le_bytes(*entry));
     let vdso = entries.find(|entry| *entry as libc::c_ulong == libc::AT_SYSINFO_EHDR)? >> 64;
-    let address = (vdso as u64).checked_add(offset)?;
+    let address = (vdso as u64).checked_add(offset as u64)?;
 
     // The program may have moved its vdso, and put something else there.
     let mut found = vec![0; last_header.len()];
-    process.read_exact_at(&mut found, address - last_header.len() as u64).ok()?;
+    process
+        .read_exact_at(&mut found, (vdso as u64).checked_add((end - SECTION_HEADER_BYTES) as u64)?)
+        .ok()?;
     (found == last_header).then_some(address)
 }
 

@@ -8,7 +8,7 @@ use gimli::{Register, RegisterRule};
 
 use crate::arch::Call;
 use crate::guess::{Evidence, evidence};
-use crate::{Binary, Code, Cursor, Memory, Rule, Walker, link};
+use crate::{Arch, Binary, Code, Cursor, Memory, Rule, Walker, link};
 
 /// Arguments that are pushed for a call, or a realignment, may add this much.
 const MAX_EXTRA_BYTES: u64 = 64;
@@ -22,6 +22,15 @@ fn function_at(binary: &dyn Binary, address: u64) -> Option<(&[u8], u64)> {
         binary.bytes_from(bounds.start)?.get(..(bounds.end - bounds.start) as usize)?,
         address - bounds.start,
     ))
+}
+
+/// If `code` is a PLT stub of RISC-V's, how far from it the address of its function is kept.
+fn slot_of_stub(arch: Arch, code: &[u8]) -> Option<i64> {
+    const AUIPC_T3: i32 = 0xe17;
+    const LD_T3_FROM_T3: i32 = 0xe_3e03;
+    let [high, low] = code.as_chunks().0.first_chunk::<2>()?.map(i32::from_le_bytes);
+    let is_stub = arch == Arch::Riscv64 && high & 0xfff == AUIPC_T3 && low & 0xf_ffff == LD_T3_FROM_T3;
+    is_stub.then(|| i64::from(high & !0xfff) + i64::from(low >> 20))
 }
 
 impl Walker {
@@ -74,6 +83,12 @@ impl Walker {
             let pc = self.arch.word(memory, sp.checked_add(distance)?)? & self.code_mask;
             let (binary, after) = code.binary(pc)?;
             let callee = link::call_before(binary, self.arch, after)?.1?;
+            let callee_in_process = pc.wrapping_add(callee.wrapping_sub(after));
+            let (binary, callee) =
+                code.binary(match slot_of_stub(self.arch, binary.bytes_from(callee)?) {
+                    Some(slot) => memory.word(callee_in_process.wrapping_add_signed(slot))?,
+                    None => callee_in_process,
+                })?;
             let rule = link::frame_in_calls(binary, self.arch, callee)?.rule(self.arch)?;
             let Rule::Simple { from_frame_pointer: false, cfa_offset, return_slot: slot @ ..0, .. } = rule
             else {

@@ -34,6 +34,8 @@ pub fn lint() -> Result<()> {
 const STATISTICAL: &[&str] = &[
     // It holds the shares of a few hundred random samples to a tolerance.
     "hotspots::an_overloaded_collector_sheds_openly_and_keeps_the_shares",
+    // It needs a sample in each of three short phases, on one emulated core that the agent shares.
+    "boards::an_armv7_board_is_profiled_within_16_mb",
     // It needs a ptrace sample in each of several short phases, on a slow emulated machine.
     "emulated::aarch64_unwinds_as_root_and_under_paranoid_3_and_yama",
     // Python's outer frames need enough reads within a run of under a second.

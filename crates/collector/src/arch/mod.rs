@@ -8,8 +8,10 @@ mod native;
 
 pub use native::*;
 
-/// Whether a sample of a thread in a system call has that call's first argument. RISC-V's kernel overwrites it.
-pub const SAMPLES_HAVE_FIRST_ARGUMENT: bool = !cfg!(target_arch = "riscv64");
+/// Whether this, in a sample of a thread in a system call, stands where the call's first argument was.
+pub fn hides_first_argument(register: u64) -> bool {
+    cfg!(target_arch = "riscv64") && register as i64 == -i64::from(libc::ENOSYS)
+}
 
 /// Says that `feature` needs a full port: see `build.rs`.
 pub fn lacks(feature: &str) -> String {

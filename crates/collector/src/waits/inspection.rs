@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io::{ErrorKind, Read};
 
+use farprof_capture::Moment;
 use farprof_log::info;
 use farprof_sys::arch::{self, arm};
 use farprof_sys::memory::ThreadMemory;
@@ -115,6 +116,12 @@ impl Position {
         };
         arch::is_in_shown_call(tid, self.pc).then_some(number)
     }
+}
+
+/// That of the call that a thread is blocked in, if it has this stack pointer and these other arguments.
+pub fn first_argument(at: Moment, sp: u64, arguments: [u64; 3]) -> Option<u64> {
+    let position = Position::parse(&procfs::read_text(format!("/proc/{}/task/{}/syscall", at.pid, at.tid))?)?;
+    (position.sp == sp && position.arguments[1..] == arguments[1..]).then_some(position.arguments[0])
 }
 
 /// `None` if the thread is runnable or gone.

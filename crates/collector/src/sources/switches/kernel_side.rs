@@ -13,7 +13,8 @@ use rustc_hash::FxHashMap;
 
 use crate::perf::{PerfCapabilities, PerfEvent, counting_attr};
 use crate::sink::Sink;
-use crate::waits::cause::{Blocked, BlockingCall, Objects, WaitKind};
+use crate::waits::cause::{Blocked, BlockingCall, Cause, LateCause, Objects, WaitKind};
+use crate::waits::inspection::first_argument;
 use crate::waits::site::WaitSite;
 
 const WAKING: &str = "sched:sched_waking";
@@ -38,7 +39,6 @@ pub struct SwitchStacks {
 
 impl SwitchStacks {
     pub fn new(capabilities: &PerfCapabilities) -> Option<Self> {
-        crate::arch::SAMPLES_HAVE_FIRST_ARGUMENT.then_some(())?;
         let mut symbols = Kallsyms::new(
             File::open("/proc/kallsyms").ok_or_log("open /proc/kallsyms").filter(|_| capabilities.kernel)?,
         );
@@ -91,6 +91,19 @@ impl SwitchStacks {
             blocked.call = None;
         }
         let mut cause = blocked.cause(&mut copy, objects, sink.tasks());
+        if crate::arch::hides_first_argument(blocked.arguments[0]) {
+            let sure = Cause {
+                object: cause.cause.object.filter(|_| cause.cause.kind == WaitKind::Join),
+                ..cause.cause
+            };
+            cause = sure.clone().into();
+            // /proc has it for as long as the wait lasts.
+            if let Some(first) = first_argument(at, copy.start, blocked.arguments) {
+                blocked.arguments[0] = first;
+                let cause_now = blocked.cause(&mut copy, objects, sink.tasks()).cause;
+                cause = LateCause { cause: cause_now, unless_ended_by: Some((sink.now(), sure)) };
+            }
+        }
 
         // Kernel frames stay only where they say more than the kind does.
         let tells_more = matches!(stack_sample.user, UserStack::None)
@@ -103,6 +116,8 @@ impl SwitchStacks {
         };
         stack_sample.kernel = &stack_sample.kernel[first_kept..];
         let stack = sink.unwind(&stack_sample).clone();
+        // Waits on unknown futexes must not pass for waits on one lock.
+        blocked.call = blocked.call.filter(|_| !crate::arch::hides_first_argument(blocked.arguments[0]));
         WaitSite {
             role: objects.roles.of(at.tid, &blocked, &mut cause.cause, &stack, sink),
             stack: Some(stack),
