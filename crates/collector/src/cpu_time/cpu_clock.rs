@@ -16,6 +16,8 @@ use crate::sink::{Row, Sink};
 use crate::source::{MethodPart, Rank, Setup};
 
 const DEFAULT_FREQUENCY: u32 = 999;
+/// A small board's ring then lasts half a second, while its slow core reads a new file's code.
+const SCARCE_FREQUENCY: u32 = 249;
 const SLOW_FREQUENCY: u32 = 199;
 /// The share of unsampled time from which the summary explains it.
 const NOTABLE_UNSAMPLED: f64 = 0.1;
@@ -53,6 +55,10 @@ fn cycles_counter(capabilities: &PerfCapabilities, sink: &mut Sink) -> Option<Co
     counter.ok()
 }
 
+fn default_frequency() -> u32 {
+    if farprof_sys::scarce_memory().is_some() { SCARCE_FREQUENCY } else { DEFAULT_FREQUENCY }
+}
+
 impl CpuClock {
     /// Adds its events to the run.
     pub fn new(Setup { plan, perf, sink, .. }: &mut Setup) -> Result<Self> {
@@ -60,7 +66,7 @@ impl CpuClock {
         let counter = if plan.knobs.cycles { cycles_counter(&capabilities, sink) } else { None };
         let is_slow = counter.as_ref().is_some_and(|counter| counter.is_slow);
         let frequency =
-            checked_frequency(plan.frequency, if is_slow { SLOW_FREQUENCY } else { DEFAULT_FREQUENCY })?;
+            checked_frequency(plan.frequency, if is_slow { SLOW_FREQUENCY } else { default_frequency() })?;
         let period_ns = timer_period::near(SECOND / u64::from(frequency));
 
         perf.expect_samples(frequency);
