@@ -28,5 +28,9 @@ ln -s busybox root/bin/sh
 for name in 'ld-linux*' libc.so.6 libm.so.6 libgcc_s.so.1 libstdc++.so.6 'ld-musl*.so.1'; do
     cp -L "$(find all -name "$name" | head -n 1)" root/lib
 done
-sed "s,/usr/,$PWD/all/usr/,g" "$(find all -name musl-gcc.specs)" >musl.specs
+# libgcc calls the C library too. Debian 12's linker crashes on the relocations of Debian 13's debug data.
+sed "s,/usr/,$PWD/all/usr/,g; s,^libgcc.a.*,& -lc," "$(find all -name musl-gcc.specs)" >musl.specs
+find all -name '*crt*.o' -exec llvm-strip --strip-debug {} +
+# Debian 12 has it in /lib, where the linker does not look.
+cp root/lib/ld-musl-*.so.1 "$(dirname "$(find all -name Scrt1.o)")/libc.so"
 rm -r apt
