@@ -84,11 +84,11 @@ impl Walker {
             let (binary, after) = code.binary(pc)?;
             let callee = link::call_before(binary, self.arch, after)?.1?;
             let callee_in_process = pc.wrapping_add(callee.wrapping_sub(after));
-            let (binary, callee) =
-                code.binary(match slot_of_stub(self.arch, binary.bytes_from(callee)?) {
-                    Some(slot) => memory.word(callee_in_process.wrapping_add_signed(slot))?,
-                    None => callee_in_process,
-                })?;
+            let function = match slot_of_stub(self.arch, binary.bytes_from(callee)?) {
+                Some(slot) => memory.word(callee_in_process.wrapping_add_signed(slot))?,
+                None => callee_in_process,
+            };
+            let (binary, callee) = code.binary(function)?;
             let rule = link::frame_in_calls(binary, self.arch, callee)?.rule(self.arch)?;
             let Rule::Simple { from_frame_pointer: false, cfa_offset, return_slot: slot @ ..0, .. } = rule
             else {
