@@ -35,14 +35,14 @@ pub static CPU_CLOCK: Next = Next::new("pthread_getcpuclockid\0");
 global_asm!(
     ".pushsection .tbss,\"awT\",%nobits",
     ".balign 8",
-    // On RISC-V the thread pointer can point right at our data, and an offset of zero means that the shim has joined.
+    // Except on x86-64, the thread pointer can point right at our data, and an offset of zero means that the shim has joined.
     ".fill {padding}, 8, 0",
     ".globl farprof_thread",
     ".hidden farprof_thread",
     ".type farprof_thread,%object",
     "farprof_thread: .zero 8",
     ".popsection",
-    padding = const cfg!(target_arch = "riscv64") as usize,
+    padding = const !cfg!(target_arch = "x86_64") as usize,
 );
 
 #[inline(always)]

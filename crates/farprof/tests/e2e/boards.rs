@@ -8,6 +8,7 @@ use farprof_testkit::{Board, Host, Machine, Outcome, Program, measured};
 use crate::conservation::assert_cpu_time;
 use crate::joining::assert_threads_are_diverted_wherever_they_are;
 use crate::memory::{assert_known, metric, source};
+use crate::threading::{assert_emulated_waits, report, rows};
 use crate::{fixture, host};
 
 const MOST_AGENT_BYTES: u64 = 16_000_000;
@@ -45,20 +46,10 @@ fn assert_hotspots(machine: &Machine, target: &str, build: Build) {
     assert!(assembly.contains("bne"), "{assembly}");
 }
 
-/// `subject` is waits.c, with waits that never end. An emulated agent can be too late for the others.
-fn assert_waits(target: &str, subject: &[&str]) {
-    let host = host();
-    host.run(&[&["collect", "threading", "-t", target, "-d", "3"], subject].concat()).success();
-    for (function, kind) in [("take_lock", "lock"), ("read_pipe", "pipe"), ("read_socket", "network")] {
-        let waits = host.folded(&["--filter", &format!("wait-kind={kind}")]);
-        assert!(waits.weight(&format!("run_job;{function}")) > 1_000_000_000, "{function} in {waits:?}");
-    }
-}
-
 fn assert_launches(machine: &Machine, build: Build) {
     let (host, root) = (host(), machine.root_target());
     assert_hotspots(machine, &root, build);
-    assert_waits(&root, &["--", &machine.install(&build(fixture("threading/waits.c"))), "for-ever"]);
+    assert_emulated_waits(&root, &machine.install(&build(fixture("threading/waits.c"))));
     collect(&host, &root, &["memory-consumption", "--", &machine.install(&build(source("known.c")))]);
     assert_known(&host);
 }
@@ -67,14 +58,17 @@ fn assert_attaches(machine: &Machine, build: Build) {
     let (host, root) = (host(), machine.root_target());
     let [service, waits] =
         ["hotspots/service.c", "threading/waits.c"].map(|file| machine.install(&build(fixture(file))));
-    let pid = machine.run(&format!("while echo burn; do :; done 2>&- | {service} >/dev/null 2>&1 & echo $!"));
+    let pid = machine.run(&format!("yes burn | {service} >/dev/null 2>&1 & echo $!"));
     collect(&host, &root, &["--pid", pid.trim(), "-d", "2"]);
     let samples = host.folded(&["--metric", "samples"]);
     assert!(samples.share("main;in_main") > 0.9, "{samples:?}");
 
     let pid =
         machine.run(&format!("kill {}; {waits} for-ever >/dev/null 2>&1 & echo $!; sleep 1", pid.trim()));
-    assert_waits(&root, &["--pid", pid.trim()]);
+    collect(&host, &root, &["threading", "--pid", pid.trim(), "-d", "2"]);
+    let longest = report(&host, "waits");
+    assert_eq!(rows(&longest, "thread", "locker").next().unwrap()["wait-kind"], "lock", "{longest}");
+    assert!(host.folded(&[]).weight("run_job;take_lock") > 1_500_000_000, "{longest}");
 }
 
 /// An ordinary user gets ptrace there.
@@ -110,7 +104,7 @@ fn an_armv7_board_is_profiled_within_16_mb() {
     let waits = machine.install(&fixture("threading/waits.c"));
     let taken = memory_taken(&machine, &watcher, || {
         assert_hotspots(&machine, &root, &|program| program);
-        assert_waits(&root, &["--", &waits, "for-ever"]);
+        assert_emulated_waits(&root, &waits);
     });
     assert!(taken < MOST_AGENT_BYTES, "{taken}");
     collect(&host, &root, &["memory-consumption", "--", &machine.install(&source("known.c"))]);

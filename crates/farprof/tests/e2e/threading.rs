@@ -34,7 +34,7 @@ pub fn sum(report: &Value, key: &str, value: &str, metric: &str) -> f64 {
 }
 
 /// `program` is waits.c.
-fn assert_emulated_waits(target: &str, program: &str) {
+pub fn assert_emulated_waits(target: &str, program: &str) {
     let host = host();
     let measured =
         measured(&host.run(&["collect", "threading", "-t", target, "--", program]).success().stdout);

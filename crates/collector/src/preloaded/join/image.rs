@@ -58,6 +58,9 @@ fn fixups<Header: FileHeader<Endian = LittleEndian>>(
         let RelocationTarget::Symbol(index) = relocation.target() else {
             if r_type == if file.is_64() { RELATIVE_RELOCATION } else { R_ARM_RELATIVE } {
                 words.extend([place, addend, fixup::RELATIVE]);
+            } else if r_type.0 != 0 {
+                // The place of thread-local data, where the linker may have left its offset in the file's block.
+                words.extend([place, 0, fixup::ABSOLUTE]);
             }
             continue;
         };
