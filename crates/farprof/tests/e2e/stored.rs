@@ -1,7 +1,7 @@
 //! Results of each released format version still open, whole.
 //!
-//! Each file in fixtures/format-1 was collected once, and must never be made again. The text
-//! beside it is its folded stacks under every metric, as that release printed them.
+//! Each file in fixtures/format-N was collected once, and must never be made again. The text
+//! beside it is its folded stacks, by metric, as that release printed them.
 
 use std::fs;
 
@@ -12,9 +12,18 @@ use crate::host;
 
 #[test]
 fn results_of_format_1_give_the_same_stacks() {
+    assert_same_stacks(1, &Analysis::ALL[..5]);
+}
+
+#[test]
+fn results_of_format_2_give_the_same_stacks() {
+    assert_same_stacks(2, &[Analysis::HpcPerformance, Analysis::Io, Analysis::Latency, Analysis::GpuOffload]);
+}
+
+fn assert_same_stacks(format: u32, analyses: &[Analysis]) {
     let host = host();
-    for analysis in Analysis::ALL[..5].iter().map(|analysis| analysis.name()) {
-        let stem = format!("{}/tests/fixtures/format-1/{analysis}", env!("CARGO_MANIFEST_DIR"));
+    for analysis in analyses.iter().map(|analysis| analysis.name()) {
+        let stem = format!("{}/tests/fixtures/format-{format}/{analysis}", env!("CARGO_MANIFEST_DIR"));
         let result = format!("{stem}.farprof");
         let summary = host.run(&["report", "summary", "-r", &result, "--format", "json"]).success();
         assert_eq!(summary.stderr, "");
