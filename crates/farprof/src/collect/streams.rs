@@ -91,7 +91,8 @@ pub fn share_if_local(target: &Target, request: &mut Collect) -> impl Send + use
     ];
     launch.surroundings = Some(Surroundings {
         streams: copies.each_ref().map(AsRawFd::as_raw_fd),
-        process_group: rustix::process::getpgrp().as_raw_pid(),
+        // It is zero if the group's leader is outside our pid namespace, which rustix does not allow for.
+        process_group: nix::unistd::getpgrp().as_raw(),
         environment: std::env::vars_os().map(|(name, value)| (bytes(name), bytes(value))).collect(),
     });
     Some(copies)

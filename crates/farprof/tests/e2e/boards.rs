@@ -58,7 +58,7 @@ fn assert_attaches(machine: &Machine, build: Build) {
     let (host, root) = (host(), machine.root_target());
     let [service, waits] =
         ["hotspots/service.c", "threading/waits.c"].map(|file| machine.install(&build(fixture(file))));
-    let pid = machine.run(&format!("yes burn | {service} >/dev/null 2>&1 & echo $!"));
+    let pid = machine.run(&format!("busybox yes burn | {service} >/dev/null 2>&1 & echo $!"));
     collect(&host, &root, &["--pid", pid.trim(), "-d", "2"]);
     let samples = host.folded(&["--metric", "samples"]);
     assert!(samples.share("main;in_main") > 0.9, "{samples:?}");

@@ -259,3 +259,13 @@ fn sudo_raises_only_the_collector() {
     Outcome::of(command.env("SUDO_ASKPASS", "echo")).failure(1, &["refused the password"]);
     assert_eq!(results(&host).len(), 2);
 }
+
+#[test]
+fn a_local_run_works_where_its_process_group_has_no_number() {
+    let host = host();
+    let collect = host.command(&["collect", "--", "echo", "hello"]);
+    let mut inside = std::process::Command::new("unshare");
+    inside.args(["--pid", "--fork", "--mount-proc"]).arg(collect.get_program()).args(collect.get_args());
+    let outcome = farprof_testkit::Outcome::of(inside.current_dir(host.directory())).success();
+    assert_eq!(outcome.stdout, "hello\n");
+}
