@@ -171,7 +171,11 @@ impl Rings {
     /// Whatever caused that record was written before it, and so can be read after this returns.
     pub fn newest(&mut self, layout: &Layout) -> Option<(u64, usize)> {
         let (mut newest, mut samples) = (None, 0);
-        for (place, _, ring) in all_rings(&self.cpus, &self.threads) {
+        // Task records go last. If we are held up in between, the exits of that time then come with its losses.
+        let rings = |of_tasks| {
+            all_rings(&self.cpus, &self.threads).filter(move |ring| (ring.0 == TASK_RING) == of_tasks)
+        };
+        for (place, _, ring) in rings(false).chain(rings(true)) {
             let last = ring.unread().inspect(|_| samples += usize::from(place == SAMPLE_RING)).last();
             newest = newest.max(last.and_then(|record| time_of(layout, record, &mut self.joined)));
         }
