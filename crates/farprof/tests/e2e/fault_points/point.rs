@@ -43,7 +43,7 @@ const ANALYSES: [(&str, bool); 12] = [
     ("performance-snapshot", true),
     ("memory-consumption -k exact=true", false),
     ("hotspots -k call-counts=true", false),
-    ("latency --span sum", false),
+    ("latency --span function:sum", false),
     ("io", true),
     ("hpc-performance", true),
     ("memory-access", false),
