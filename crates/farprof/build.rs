@@ -201,7 +201,7 @@ impl Toolchain {
         }
         let profile = match is_release() {
             true => "agent",
-            false if self.architecture.is_full_port => "agent-dev",
+            false if host.starts_with(self.architecture.cpu) => "agent-dev",
             false => "agent-dev-small",
         };
         self.build("farprof-agent", "farprof-agent", profile, &AGENT_FLAGS, &variables)

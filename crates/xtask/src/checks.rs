@@ -8,14 +8,17 @@ use anyhow::{Context, Result};
 use crate::setup::{RISCV64, WINDOWS, cargo_deny_prefix, rustc_has, windows_sysroot};
 use crate::{as_root, command, run};
 
-pub fn lint() -> Result<()> {
+pub fn lint_rust() -> Result<()> {
     run(&mut command("cargo fmt --all --check"))?;
     run(&mut command("cargo clippy --locked --workspace --all-targets --all-features -- --deny warnings"))?;
+    crate::fuzz::lint()
+}
+
+pub fn lint_the_rest() -> Result<()> {
     run(farprof_testkit::consumer("npm").args(["run", "--silent", "lint"]).current_dir("crates/web"))?;
     // Advisories are left out: they need the network, and change with no change of ours.
     let deny = "--locked --workspace check --hide-inclusion-graph bans licenses sources";
     run(Command::new(cargo_deny_prefix().join("bin/cargo-deny")).args(deny.split(' ')))?;
-    crate::fuzz::lint()?;
 
     run(&mut command(&format!(
         "cargo check --locked -p farprof-agent -p farprof-preload --target {RISCV64}"

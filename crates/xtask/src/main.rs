@@ -42,9 +42,15 @@ fn main() -> Result<()> {
     }
     match chore {
         Chore::Test { filters } => {
-            setup::install_missing()?;
             if filters.is_empty() {
-                checks::lint()?;
+                // Installing mostly waits for the network, and these need nothing of it.
+                std::thread::scope(|scope| {
+                    let linting = scope.spawn(checks::lint_rust);
+                    setup::install_missing().and(linting.join().expect("linting does not panic"))
+                })?;
+                checks::lint_the_rest()?;
+            } else {
+                setup::install_missing()?;
             }
             checks::test(&filters)
         }
