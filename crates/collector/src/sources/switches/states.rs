@@ -41,6 +41,8 @@ struct Thread {
     state: State,
     /// The state is from /proc, and the thread's first record may say otherwise.
     is_guessed: bool,
+    /// When it was last seen on a CPU whose records were lost, until it turned up on another.
+    unseen: Vec<Range<u64>>,
     cpu: u32,
     /// When the state began, and how much of it has been written.
     since: u64,
@@ -88,6 +90,8 @@ pub struct States {
     switched: Vec<u32>,
     /// The pid and tid of those whose account should be read.
     to_audit: Vec<(u32, u32)>,
+    /// The CPUs whose records are being lost, and since when.
+    lost_cpus: FxHashMap<u32, u64>,
     pub totals: Totals,
 }
 
@@ -238,6 +242,15 @@ impl Thread {
         self.enter(next, totals);
     }
 
+    /// Counts as waits of no known kind the part of `during` for which it did not run.
+    fn wait_but_for(&self, tid: u32, during: Range<u64>, ran: u64, totals: &mut Totals) {
+        let waited = during.end - during.start - ran;
+        totals.waits.extend(evenly(during, waited, MILLISECOND, MIN_SLICE).map(|(time, nanoseconds)| {
+            let (at, detail) = (self.at(tid, time), Detail::bare(WaitKind::Unknown));
+            WaitRow { at, nanoseconds, count: 0, is_single: false, like: None, detail }
+        }));
+    }
+
     fn enter(&mut self, state: State, totals: &mut Totals) {
         (self.state, self.since) = (state, self.written_until);
         if state == State::Running {
@@ -274,7 +287,8 @@ impl States {
             slack: SLACK_PERIODS * period,
             grain: MILLISECOND,
         };
-        Self { threads: FxHashMap::default(), switched: Vec::new(), to_audit: Vec::new(), totals }
+        let (threads, switched, to_audit, lost_cpus) = Default::default();
+        Self { threads, switched, to_audit, lost_cpus, totals }
     }
 
     pub fn has(&self, tid: u32) -> bool {
@@ -293,6 +307,7 @@ impl States {
             pid,
             state,
             is_guessed,
+            unseen: Vec::new(),
             cpu: UNKNOWN_CPU,
             since: time,
             written_until: time,
@@ -370,6 +385,7 @@ impl States {
 
     /// Records were lost from `at` on, so its thread cannot be taken to run until its next one.
     pub fn lose_track(&mut self, at: Moment) {
+        self.lost_cpus.entry(at.cpu).or_insert(at.time);
         if self.threads.get(&at.tid).is_some_and(|thread| thread.state == State::Running) {
             self.switch(at, State::Blocked);
         }
@@ -380,33 +396,36 @@ impl States {
     /// Returns whether it left out the time of a thread whose account is gone.
     pub fn bridge(&mut self, gap: Range<u64>, mut read: impl FnMut(u32, u32) -> Option<Reading>) -> bool {
         let mut has_left_out = false;
-        for (tid, thread) in self.threads.iter_mut().filter(|(_, thread)| thread.state != State::Running) {
+        self.lost_cpus.clear();
+        for (tid, thread) in &mut self.threads {
+            let (unseen, is_running) = (std::mem::take(&mut thread.unseen), thread.state == State::Running);
+            if is_running && unseen.is_empty() {
+                continue;
+            }
             let Some(reading) = read(thread.pid, *tid) else {
-                thread.leave_out(*tid, gap.clone(), State::Blocked, &mut self.totals);
+                if !is_running {
+                    thread.leave_out(*tid, gap.clone(), State::Blocked, &mut self.totals);
+                }
                 has_left_out = true;
                 continue;
             };
-            let after_gap = reading.time.saturating_sub(gap.end);
-            let begin = thread.written_until.max(gap.start);
             // It may have run for all the time since the gap, and later records will show that.
-            let missing = thread.audit.restart(reading.ran).saturating_sub(after_gap);
+            let unadded =
+                reading.time.saturating_sub(if is_running { thread.written_until } else { gap.end });
+            let mut missing = thread.audit.restart(reading.ran).saturating_sub(unadded);
+            // What it ran then is on its process's clock, and so becomes `[unsampled]`.
+            for during in unseen {
+                let ran = missing.min(during.end - during.start);
+                missing -= ran;
+                thread.wait_but_for(*tid, during, ran, &mut self.totals);
+            }
+            let begin = thread.written_until.max(gap.start);
             let ran = missing.min(gap.end.saturating_sub(begin));
-            if ran < MILLISECOND {
+            if is_running || ran < MILLISECOND {
                 continue;
             }
             thread.leave_state(*tid, begin, &mut self.totals);
-            let (waited, detail) = (gap.end - begin - ran, Detail::bare(WaitKind::Unknown));
-            for (time, nanoseconds) in evenly(begin..gap.end, waited, MILLISECOND, MIN_SLICE) {
-                let (at, detail) = (thread.at(*tid, time), detail.clone());
-                self.totals.waits.push(WaitRow {
-                    at,
-                    nanoseconds,
-                    count: 0,
-                    is_single: false,
-                    like: None,
-                    detail,
-                });
-            }
+            thread.wait_but_for(*tid, begin..gap.end, ran, &mut self.totals);
             (thread.unsampled_since, thread.last_ran, thread.written_until) = (begin, gap.end, gap.end);
             (thread.unsampled, thread.is_guessed) = (thread.unsampled + ran as i64, true);
             thread.enter(State::Blocked, &mut self.totals);
@@ -418,8 +437,9 @@ impl States {
     /// The thread ended at the end of `gap`, in which records were lost. Its account went with it, so
     /// nothing tells how much of the gap it waited. Returns whether that time was left out.
     pub fn end_in_gap(&mut self, tid: u32, gap: Range<u64>) -> bool {
+        let was_unseen = self.threads.get(&tid).is_some_and(|thread| !thread.unseen.is_empty());
         let thread = self.threads.get_mut(&tid).filter(|thread| thread.state != State::Running);
-        let is_unknown = thread.is_some();
+        let is_unknown = was_unseen || thread.is_some();
         if let Some(thread) = thread {
             thread.leave_out(tid, gap.clone(), State::Running, &mut self.totals);
         }
@@ -432,6 +452,14 @@ impl States {
         let Some(thread) = self.threads.get_mut(&at.tid).filter(|thread| at.time >= thread.since) else {
             return;
         };
+        if let Some(since) = self.lost_cpus.get(&thread.cpu).map(|since| thread.written_until.max(*since))
+            && thread.state != State::Running
+            && at.cpu != thread.cpu
+            && since < at.time
+        {
+            thread.leave_out(at.tid, since..at.time, State::Blocked, &mut self.totals);
+            thread.unseen.push(since..at.time);
+        }
         thread.correct(state != State::Running, &mut self.totals);
         if let Some(reading) = thread.audit.reading.take_if(|reading| reading.time <= at.time) {
             let is_running = thread.state == State::Running;
@@ -682,6 +710,25 @@ mod tests {
         states.end(1, 5 * SECOND);
         let waited: u64 = states.totals.waits.iter().map(|row| row.nanoseconds).sum();
         assert_eq!((cpu_time(&states), waited), (2 * SECOND, 3 * SECOND));
+    }
+
+    #[test]
+    fn a_thread_that_turns_up_on_another_cpu_has_not_waited_for_all_the_time_that_was_lost() {
+        let moved = || {
+            let mut states = one_thread(State::Running, false);
+            states.audit_from(1, Some(0));
+            states.lose_track(at(SECOND));
+            states.switch(Moment { cpu: 1, ..at(4 * SECOND) }, State::Running);
+            states
+        };
+        let waited = |states: &States| states.totals.waits.iter().map(|row| row.nanoseconds).sum::<u64>();
+        let mut states = moved();
+        states.bridge(SECOND..5 * SECOND, |_, _| Some(Reading { time: 5 * SECOND, ran: 4 * SECOND }));
+        states.end(1, 5 * SECOND);
+        assert_eq!(waited(&states), SECOND);
+        let mut states = moved();
+        assert!(states.end_in_gap(1, SECOND..5 * SECOND));
+        assert_eq!(waited(&states), 0);
     }
 
     #[test]
