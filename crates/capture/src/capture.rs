@@ -161,6 +161,7 @@ impl Capture {
                     beyond_anchor,
                     callee,
                     outermost,
+                    is_watched: false,
                 };
                 return deep.hold(key, self.cursors[index], held);
             }
@@ -251,6 +252,13 @@ impl Capture {
                 let mut copy = self.unwinder.copy_of(registers, bytes);
                 let CopyEnd { end, missed } = self.walk_copy(stack_sample.at, registers, copy);
                 self.unwound.end = end;
+                // Within an exec the registers are still those of the old program, whose stack is gone.
+                if end == StackEnd::Unmapped
+                    && !stack_sample.kernel.is_empty()
+                    && self.is_in_exec(stack_sample.at)
+                {
+                    self.unwound.end = StackEnd::Complete;
+                }
                 // With no copy at all, the kernel is at work on the stack: it is taking a fault, or an exit.
                 let is_fillable =
                     end == StackEnd::AbsentPage && (!bytes.is_empty() || stack_sample.kernel.is_empty());
@@ -265,6 +273,10 @@ impl Capture {
             }
         }
         None
+    }
+
+    fn is_in_exec(&mut self, at: Moment) -> bool {
+        self.cursors.is_empty() && self.tasks.thread(at.pid, at.tid).is_in_exec
     }
 
     /// The frame of a thread that is just past x86-64's `syscall`. Other ways into the kernel save all registers.
@@ -304,14 +316,16 @@ impl Capture {
             // They are in another core's cache, and most samples need only the leaf's.
             let needs_all = end.missed.is_some() || self.rewriter.is_some();
             self.cursors.extend(cursors.iter().take(if needs_all { usize::MAX } else { 1 }));
+            self.tasks.thread(at.pid, at.tid).is_in_exec &= self.cursors.is_empty();
             return end;
         }
         preload(copy, self.tasks.thread(at.pid, at.tid).last_frames.iter().copied());
         let trail = Trail { frames: &mut self.unwound.frames, cursors: &mut self.cursors };
         let end = self.unwinder.walk_copy(self.tasks.space(at.pid), registers, copy, trail);
-        let last_frames = &mut self.tasks.thread(at.pid, at.tid).last_frames;
-        last_frames.clear();
-        last_frames.extend(self.cursors.iter().map(|cursor| cursor.sp).take(MAX_PRELOADED_FRAMES));
+        let thread = self.tasks.thread(at.pid, at.tid);
+        thread.is_in_exec &= self.cursors.is_empty();
+        thread.last_frames.clear();
+        thread.last_frames.extend(self.cursors.iter().map(|cursor| cursor.sp).take(MAX_PRELOADED_FRAMES));
         end
     }
 
@@ -327,8 +341,12 @@ impl Capture {
         let (tasks, unwinder, now) = (&self.tasks, &mut self.unwinder, live.now());
         let prompt = self.holes.fill(now, live);
         let pause = self.deep.as_mut()?.read_all(now, |pid, tid, anchor| {
-            let callers = unwinder.callers_of(anchor, tasks.space(pid)?, &mut live.of_runnable(pid, tid)?);
-            Some((live.now(), callers))
+            let mut memory = live.of_runnable(pid, tid)?;
+            let callers = unwinder.callers_of(anchor, tasks.space(pid)?, &mut memory);
+            // A process that is exiting has no stack left, which says nothing of who called before.
+            let is_there = callers.is_some() || memory.word(anchor.sp).is_some();
+            drop(memory);
+            is_there.then(|| (live.now(), callers))
         });
         self.with_deep(|deep| deep.release_old(now));
         pause.into_iter().chain(prompt).min()

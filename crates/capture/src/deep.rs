@@ -30,6 +30,8 @@ const AGREEING_READS: u32 = 12;
 const SETTLED_READS: u32 = 128;
 /// An anchor with more changes than this is not read any more.
 const MAX_CHANGES: u32 = 6;
+/// An anchor that is read often is trusted before it holds so many samples.
+const SLOW_START_SAMPLES: usize = 40;
 const STEADY_PAUSE: u64 = 4 * MILLISECOND;
 const MAX_ANCHORS_A_THREAD: usize = 8;
 /// About 4 MB.
@@ -67,6 +69,8 @@ pub(crate) struct HeldSample {
     pub callee: u64,
     /// The address of the word that the copy lacked, and the frame that needed it.
     pub outermost: (u64, Cursor),
+    /// Whether `steady.rs` has counted it.
+    pub is_watched: bool,
 }
 
 /// A sample that is no longer held, with its inferred frames added.
@@ -203,7 +207,7 @@ impl DeepStacks {
     }
 
     /// Holds the sample that was just observed.
-    pub fn hold(&mut self, key: u64, cursor: Cursor, sample: HeldSample) {
+    pub fn hold(&mut self, key: u64, cursor: Cursor, mut sample: HeldSample) {
         let thread = self.threads.entry(sample.at.tid).or_default();
         (thread.pid, thread.current) = (sample.at.pid, Some((key, sample.callee)));
         let anchors = &mut thread.anchors;
@@ -223,6 +227,10 @@ impl DeepStacks {
         });
         (anchor.cursor, anchor.last_seen) = (cursor, sample.at.time);
         self.held_frames += sample.frames.len();
+        // Deep samples that seldom come in pairs give few reads, and the second chance cannot go back in time.
+        if !anchor.is_trusted() && anchor.recent.len() + anchor.enclosed.len() >= SLOW_START_SAMPLES {
+            thread.steady.watch(&mut sample);
+        }
         anchor.recent.push(sample);
         if anchor.changes > MAX_CHANGES {
             anchor.cut_recent(anchor.recent.len(), &mut self.released);
@@ -354,6 +362,7 @@ mod tests {
                     end: StackEnd::CopyExhausted,
                     beyond_anchor: 0,
                     outermost: (KEY, ANCHOR),
+                    is_watched: false,
                     callee,
                 },
             );

@@ -45,6 +45,10 @@ pub(crate) struct SteadyFrames {
 }
 
 impl OuterFrame {
+    fn may_complete(&self, sample: &HeldSample) -> bool {
+        !self.has_changed && sample.at.time >= self.span.0
+    }
+
     fn release(&mut self, samples: u32, before: impl Fn(bool) -> u64, released: &mut Vec<Released>) {
         let (first, last, samples_at_first) = self.span;
         let is_vouched = |sample: &HeldSample| {
@@ -68,13 +72,16 @@ impl OuterFrame {
 }
 
 impl SteadyFrames {
-    /// Gives the sample back if it cannot be completed.
-    pub fn hold(&mut self, sample: HeldSample) -> Option<HeldSample> {
+    /// Counts a sample that is cut, or likely to stay so. The reads of its outermost frame begin once there are enough.
+    pub fn watch(&mut self, sample: &mut HeldSample) {
         let (slot, cursor) = sample.outermost;
+        if std::mem::replace(&mut sample.is_watched, true) {
+            return;
+        }
         if !self.frames.iter().any(|frame| frame.slot == slot) {
             if self.frames.len() == MAX_FRAMES {
                 let idle = self.frames.iter().enumerate().filter(|(_, frame)| frame.held.is_empty());
-                let Some((rarest, _)) = idle.min_by_key(|(_, frame)| frame.cut) else { return Some(sample) };
+                let Some((rarest, _)) = idle.min_by_key(|(_, frame)| frame.cut) else { return };
                 self.frames.swap_remove(rarest);
             }
             self.frames.push(OuterFrame {
@@ -91,14 +98,19 @@ impl SteadyFrames {
                 held: Vec::new(),
             });
         }
-        let Some(frame) = self.frames.iter_mut().find(|frame| frame.slot == slot) else {
-            return Some(sample);
-        };
-        frame.cut = frame.cut.saturating_add(1);
-        if frame.has_changed || sample.at.time < frame.span.0 {
-            return Some(sample);
+        if let Some(frame) = self.frames.iter_mut().find(|frame| frame.slot == slot) {
+            frame.cut = frame.cut.saturating_add(1);
+            if frame.may_complete(sample) {
+                *frame.kinds.entry((cursor.pc, sample.callee)).or_default() += 1;
+            }
         }
-        *frame.kinds.entry((cursor.pc, sample.callee)).or_default() += 1;
+    }
+
+    /// Gives the sample back if it cannot be completed.
+    pub fn hold(&mut self, mut sample: HeldSample) -> Option<HeldSample> {
+        self.watch(&mut sample);
+        let own = self.frames.iter_mut().find(|frame| frame.slot == sample.outermost.0);
+        let Some(frame) = own.filter(|frame| frame.may_complete(&sample)) else { return Some(sample) };
         frame.held.push(sample);
         None
     }

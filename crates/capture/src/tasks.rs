@@ -62,6 +62,8 @@ pub(crate) struct Thread {
     ended: Option<u32>,
     /// The stack pointers of its last stack's frames. The next stack usually shares most.
     pub last_frames: Vec<u64>,
+    /// From the record of its exec until its first sample in the new program.
+    pub is_in_exec: bool,
 }
 
 #[derive(Default)]
@@ -97,6 +99,7 @@ impl Tasks {
                 let name = String::from_utf8_lossy(name).into_owned();
                 if exec {
                     self.start_program(pid, name.clone(), AddressSpace::default());
+                    self.thread(pid, tid).is_in_exec = true;
                 }
                 self.rename_thread(pid, tid, name.clone(), writer);
                 let process = self.process(pid);
@@ -225,6 +228,10 @@ impl Tasks {
 
     pub fn thread_name(&self, tid: u32) -> Option<&str> {
         self.threads.get(&tid).map(|thread| thread.name.as_str())
+    }
+
+    pub fn process_of(&self, tid: u32) -> Option<u32> {
+        self.threads.get(&tid).map(|thread| thread.pid)
     }
 
     pub fn is_alive(&self, pid: u32) -> bool {
