@@ -161,8 +161,9 @@ impl BlockingCall {
     /// The call that a kernel function serves. A call's entry often jumps to a helper, and so
     /// leaves no frame of its own.
     pub fn of_kernel_function(name: &str) -> Option<Self> {
-        const PREFIXES: [&str; 12] = [
+        const PREFIXES: [&str; 13] = [
             "__x64_sys_",
+            "__riscv_sys_",
             "__arm64_sys_",
             "__arm64_compat_sys_",
             "__do_compat_sys_",

@@ -18,7 +18,8 @@ type Build<'a> = &'a dyn Fn(Program) -> Program;
 
 #[track_caller]
 fn collect(host: &Host, target: &str, arguments: &[&str]) -> Outcome {
-    let outcome = host.run(&[&["collect", "-t", target, "--return-app-exitcode"], arguments].concat());
+    let of_launch: &[_] = if arguments.contains(&"--") { &["--return-app-exitcode"] } else { &[] };
+    let outcome = host.run(&[&["collect", "-t", target], of_launch, arguments].concat());
     println!("{arguments:?}\n{}{}", outcome.stdout, outcome.stderr);
     outcome.success()
 }
@@ -29,10 +30,10 @@ fn assert_split(host: &Host) {
     let cpu = host.folded(&[]);
     let weights = ["main;parse;spin", "main;render;blend;spin", "main;spin"].map(|frames| cpu.weight(frames));
     assert!(!weights.contains(&0) && weights.iter().sum::<u64>() == cpu.weight("spin"), "{cpu:#?}");
-    assert!(
-        cpu.0.iter().all(|(stack, _)| !stack.contains(";spin") || stack.starts_with("split;_start")),
-        "{cpu:#?}"
-    );
+    // On RISC-V, musl's loader jumps to the program, which jumps on to the caller of `main`.
+    let is_whole =
+        |stack: &str| ["split;_start;", "split;__dls3;"].iter().any(|root| stack.starts_with(root));
+    assert!(cpu.0.iter().all(|(stack, _)| !stack.contains(";spin") || is_whole(stack)), "{cpu:#?}");
     assert!(cpu.total() > 590_000_000, "{cpu:#?}");
 }
 
@@ -58,7 +59,8 @@ fn assert_attaches(machine: &Machine, build: Build) {
     let (host, root) = (host(), machine.root_target());
     let [service, waits] =
         ["hotspots/service.c", "threading/waits.c"].map(|file| machine.install(&build(fixture(file))));
-    let pid = machine.run(&format!("busybox yes burn | {service} >/dev/null 2>&1 & echo $!"));
+    let pid = machine
+        .run(&format!("while echo burn; do :; done 2>/dev/null | {service} >/dev/null 2>&1 & echo $!"));
     collect(&host, &root, &["--pid", pid.trim(), "-d", "2"]);
     let samples = host.folded(&["--metric", "samples"]);
     assert!(samples.share("main;in_main") > 0.9, "{samples:?}");

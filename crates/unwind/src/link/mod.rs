@@ -12,7 +12,7 @@ mod state;
 #[cfg(feature = "elf")]
 pub mod sweep;
 
-use self::decode::{Decoder, Effect, Flow, mode};
+use self::decode::{Decoder, Effect, Flow, ZERO, mode};
 use self::search::{Goal, Search};
 use self::state::State;
 use crate::{Arch, Binary, Followed, Placed, Rule, Way};
@@ -30,6 +30,8 @@ const MAX_PROLOGUES: usize = 4;
 const PROLOGUE_BYTES: u64 = 24;
 /// How far past a file's entry point its start-up code reaches.
 const START_UP_BYTES: u64 = 160;
+/// How far from its last call a loader jumps to the program.
+const LOADER_EXIT_INSTRUCTIONS: usize = 16;
 
 /// The code from up to `reach` bytes before `address` to the end of its segment.
 fn around(binary: &dyn Binary, address: u64, reach: u64) -> Placed<'_> {
@@ -176,6 +178,9 @@ impl<'a> Position<'a> {
         if is_near_entry && self.reached_from(entry).is_some_and(|(state, _)| !state.has_kept_link()) {
             return true;
         }
+        if self.arch == Arch::Riscv64 && self.is_in_call() && self.starts_program() {
+            return true;
+        }
         let (register, exit) = self.arch.abi().exit_call;
         let mut state = State::new(self.arch, true);
         let mut straight = decoder(self.binary, self.arch, self.next)
@@ -186,6 +191,25 @@ impl<'a> Position<'a> {
                 state.run(&instruction, self.binary);
                 instruction.effect == Effect::SystemCall && state.constant(register) == Some(exit)
             })
+    }
+
+    /// Whether it goes on to take another stack and jump away, as a loader does last. musl's start-up code
+    /// leaves the link register as it is, so the loader's last call seems to be the program's caller.
+    fn starts_program(&self) -> bool {
+        let sp = self.arch.stack_pointer() as u8;
+        let mut has_new_stack = false;
+        for (_, found) in decoder(self.binary, self.arch, self.next).take(LOADER_EXIT_INSTRUCTIONS) {
+            if found.flow != Flow::Next {
+                return has_new_stack && found.flow == Flow::Indirect;
+            }
+            has_new_stack = match found.effect {
+                Effect::Add { to, from, amount: 0 } | Effect::Combine { to, left: from, right: ZERO, .. } => {
+                    to == sp && from != sp
+                }
+                _ => false,
+            };
+        }
+        false
     }
 }
 
@@ -246,7 +270,13 @@ pub(crate) fn is_fiber_exit(binary: &dyn Binary, arch: Arch, pc: u64) -> bool {
 
 /// The frame of the function at `entry` while it makes a call.
 pub(crate) fn frame_in_calls(binary: &dyn Binary, arch: Arch, entry: u64) -> Option<Followed> {
-    let (state, is_sure) = Search::new(binary, arch, entry, false).reach(Goal::AnyCall)?;
+    // A function that it jumps to has another frame, which counts only if it makes no call itself.
+    let own = binary.tables().function_bounds(entry & !1);
+    let (state, is_sure) = own.into_iter().chain(Some(0..u64::MAX)).find_map(|bounds| {
+        let mut search = Search::new(binary, arch, entry, false);
+        search.bounds = bounds;
+        search.reach(Goal::AnyCall)
+    })?;
     state.entered(is_sure).filter(|_| is_sure)
 }
 

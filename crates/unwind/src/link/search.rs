@@ -1,5 +1,7 @@
 //! Finds a path through a function by its branches alone, and then runs that one path. So it needs no heap.
 
+use core::ops::Range;
+
 use super::decode::{ALWAYS, Decoder, Flow, mode};
 use super::state::State;
 use super::{HAS_ARM, around};
@@ -42,6 +44,8 @@ pub struct Search<'a> {
     max_cases: usize,
     has_met_switch: bool,
     instructions: usize,
+    /// No path leaves these addresses.
+    pub bounds: Range<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,6 +68,7 @@ impl<'a> Search<'a> {
             max_cases: FIRST_CASES,
             has_met_switch: false,
             instructions: 0,
+            bounds: 0..u64::MAX,
         }
     }
 
@@ -152,7 +157,7 @@ impl<'a> Search<'a> {
             let index = pending.min_by_key(|(_, run)| rank(run))?.0;
             self.runs[index].is_done = true;
             let (mut run, mut decoder) = (self.runs[index], self.decoder(index));
-            if run.is_after_exit && self.is_barred(run.start) {
+            if !self.bounds.contains(&run.start) || run.is_after_exit && self.is_barred(run.start) {
                 continue;
             }
             while let Some((pc, instruction)) = decoder.next() {
