@@ -13,9 +13,7 @@ pub const GOROUTINE: u16 = 28;
 /// A receive callback of DPDK's that counts polls. None has been written for this architecture.
 pub const POLL_CALLBACK: Option<&[u8]> = None;
 
-/// The words of the kernel's `pt_regs`, which has registers in the places that `farprof_sys::arch` gives.
-pub const SAVED_REGISTERS: usize = 34;
-/// A place in it, a mask, and what those bits are in a 64-bit program: here, of the processor's state.
+/// A place in the kernel's `pt_regs`, a mask, and what those bits are in a 64-bit program: here, of the processor's state.
 pub const NATIVE_MODE: (usize, i64, i64) = (33, 0x10, 0);
 /// The place of a leaf function's return address, unless that is on the stack.
 pub const LINK_REGISTER: Option<usize> = Some(30);

@@ -26,9 +26,7 @@ pub const POLL_CALLBACK: Option<&[u8]> = Some(&[
     0xc3,                   // ret
 ]);
 
-/// The words of the kernel's `pt_regs`, which has registers in the places that `farprof_sys::arch` gives.
-pub const SAVED_REGISTERS: usize = 21;
-/// A place in it, a mask, and what those bits are in a 64-bit program: here, of the code segment.
+/// A place in the kernel's `pt_regs`, a mask, and what those bits are in a 64-bit program: here, of the code segment.
 pub const NATIVE_MODE: (usize, i64, i64) = (17, 0xffff, 0x33);
 /// The place of a leaf function's return address, unless that is on the stack.
 pub const LINK_REGISTER: Option<usize> = None;

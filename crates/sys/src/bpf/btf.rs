@@ -4,9 +4,12 @@ use std::io;
 
 use farprof_log::Logged;
 
+use super::code::Cast;
+
 const MAGIC: u32 = 0xeb9f;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
+const FUNCTION: u32 = 12;
 /// `typedef`, `volatile`, `const`, `restrict`, and a tag: each only names another type.
 const ALIASES: [u32; 5] = [8, 9, 10, 11, 18];
 /// Deeper than any real nesting of aliases or of members with no name.
@@ -63,6 +66,19 @@ impl Btf {
     fn is_named(&self, at: usize, name: &str) -> bool {
         let text = self.word(at).and_then(|offset| self.bytes.get(self.names + offset as usize..));
         text.and_then(|text| text.strip_prefix(name.as_bytes())).is_some_and(|rest| rest.first() == Some(&0))
+    }
+
+    fn id_of(&self, kind: u32, name: &str) -> Option<i32> {
+        let is_wanted =
+            |at: &usize| self.kind(*at).is_some_and(|own| own.0 == kind) && self.is_named(*at, name);
+        Some(self.types.iter().position(is_wanted)? as i32 + 1)
+    }
+
+    /// `None` before Linux 6.2.
+    pub fn cast(&self) -> Option<Cast> {
+        // Any structure will do that starts with a 64-bit integer.
+        let structure = self.id_of(STRUCT, "__kernel_timespec")?;
+        Some(Cast { function: self.id_of(FUNCTION, "bpf_rdonly_cast")?, structure })
     }
 
     /// The offset in bytes of a path such as `file.f_path.dentry`, which starts with a structure's tag.

@@ -25,6 +25,16 @@ const ATOMIC_ADD: u8 = 0xdb;
 const JUMP: u8 = 0x05;
 const CALL: u8 = 0x85;
 const EXIT: u8 = 0x95;
+/// In a call's source register: its number is a function's id in the kernel's BTF.
+const BY_BTF_ID: u8 = 2;
+
+/// What lets a program load from any address of the kernel, at a fraction of a helper's cost. The verifier
+/// turns the call of this function into a move, and a load that faults gives zero.
+#[derive(Clone, Copy)]
+pub struct Cast {
+    pub(super) function: i32,
+    pub(super) structure: i32,
+}
 
 /// The kernel's functions that programs may call, by their numbers in `bpf.h`.
 #[derive(Clone, Copy)]
@@ -172,28 +182,28 @@ pub struct Code {
     labels: Vec<usize>,
     jumps: Vec<(usize, Label)>,
     stack_used: i16,
+    cast: Option<Cast>,
     /// Points to the tracepoint's arguments.
     pub context: Variable,
     pub end: Label,
 }
 
-impl Default for Code {
-    fn default() -> Self {
+impl Code {
+    pub fn new(cast: Option<Cast>) -> Self {
         let (instructions, jumps) = Default::default();
         let mut code = Self {
             instructions,
             labels: vec![0],
             jumps,
             stack_used: 8,
+            cast,
             context: Variable(-8),
             end: Label(0),
         };
         code.emit(STORE, FRAME, 1, -8, 0);
         code
     }
-}
 
-impl Code {
     fn emit(&mut self, code: u8, target: u8, source: u8, offset: i16, immediate: i32) {
         let start = u16::from_le_bytes([code, target | source << 4]);
         self.instructions
@@ -305,15 +315,46 @@ impl Code {
     /// Reads an unsigned number from the kernel's memory. A bad address gives zero.
     pub fn read(&mut self, address: Value, bytes: i64) -> Variable {
         let value = self.variable(0);
-        self.run(Helper::ReadKernel, [value.address(), bytes.into(), address]);
+        self.read_into(value, address, bytes);
         value
+    }
+
+    fn read_into(&mut self, value: Variable, address: Value, bytes: i64) {
+        let Some(Cast { function, structure }) = self.cast else {
+            return self.run(Helper::ReadKernel, [value.address(), bytes.into(), address]);
+        };
+        let load = match bytes {
+            1 => 0x71,
+            2 => 0x69,
+            4 => 0x61,
+            _ => LOAD,
+        };
+        self.evaluate(&address.0, 1, FIRST_SPARE);
+        self.emit(MOVE, 2, 0, 0, structure);
+        self.emit(CALL, 0, BY_BTF_ID, 0, function);
+        self.emit(load, 0, 0, 0, 0);
+        self.emit(STORE, FRAME, 0, value.0, 0);
+    }
+
+    /// Copies the words at these indexes from the kernel's memory, and perhaps those before them.
+    pub fn copy_words(&mut self, to: Value, from: Value, indexes: impl Iterator<Item = usize>) {
+        if self.cast.is_none() {
+            let bytes = indexes.max().map_or(0, |last| 8 * (last as i64 + 1));
+            return self.run(Helper::ReadKernel, [to, bytes.into(), from]);
+        }
+        for index in indexes {
+            self.block(|code, _| {
+                let word = code.read(from.clone() + 8 * index as i64, 8);
+                code.store(to.clone(), index, word);
+            });
+        }
     }
 
     /// The word at the end of a chain of pointers, each of which lies at an offset from the last.
     pub fn follow(&mut self, start: Variable, offsets: &[i64]) -> Variable {
         let value = self.variable(start);
         for offset in offsets {
-            self.run(Helper::ReadKernel, [value.address(), 8.into(), value + *offset]);
+            self.read_into(value, value + *offset, 8);
         }
         value
     }

@@ -14,7 +14,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use farprof_log::{Logged, info};
 
 pub use self::btf::Btf;
-pub use self::code::{Code, Helper, Label, Test, Value, Variable};
+pub use self::code::{Cast, Code, Helper, Label, Test, Value, Variable};
 
 const MAP_CREATE: u32 = 0;
 const MAP_LOOKUP: u32 = 1;

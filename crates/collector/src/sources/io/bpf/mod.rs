@@ -72,13 +72,19 @@ impl Loaded {
             .ok()
             .context("the kernel's BPF is older than Linux 5.6's")?;
         let btf = Btf::of_kernel().ok().context("the kernel has no BTF that can be read")?;
+        let cast = btf.cast();
         // Each group is listed so that what ends something is attached before what starts it.
         let attach = |group: &[(&CStr, Writer)]| -> io::Result<Vec<Attached>> {
             let attach = |&(tracepoint, write): &(&CStr, Writer)| {
-                let mut code = Code::default();
-                let program = Program::begin(&mut code, &maps, &btf)?;
-                write(&mut code, &program).logged(format_args!("write the program for {tracepoint:?}"))?;
-                Attached::new(tracepoint, code)
+                let with = |cast| {
+                    let mut code = Code::new(cast);
+                    let program = Program::begin(&mut code, &maps, &btf)?;
+                    write(&mut code, &program)
+                        .logged(format_args!("write the program for {tracepoint:?}"))?;
+                    Attached::new(tracepoint, code)
+                };
+                // Only a JIT can call a cast.
+                with(cast).or_else(|error| if cast.is_some() { with(None) } else { Err(error) })
             };
             group.iter().map(attach).collect()
         };

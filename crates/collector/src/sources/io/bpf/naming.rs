@@ -65,8 +65,8 @@ impl<'a> Naming<'a> {
         self.program.at(scratch::NAME)
     }
 
-    /// Gives the object's hash, or zero for no file, and sees that its name is in the map.
-    pub fn identify(&self, code: &mut Code, file: Variable) -> Variable {
+    /// Gives the object's hash, or zero for no file, and sees that its name is in the map. That of `named` is.
+    pub fn identify(&self, code: &mut Code, file: Variable, named: Value) -> Variable {
         let ([f_dentry, _, f_inode, f_private], [i_mode, i_ino, i_sb, s_magic]) = (self.file, self.inode);
         let ([d_parent, d_hash, _], [sk, _], [_, address, ports]) = (self.dentry, self.socket, self.common);
         let id = code.variable(0);
@@ -84,6 +84,7 @@ impl<'a> Naming<'a> {
             });
             let marks = [code.read(first.into(), 4), code.read(second.into(), 4)];
             [dentry, number, marks[0], marks[1]].into_iter().for_each(|word| mix(code, id, word));
+            code.jump_if(id.is(named), end);
             let known = code.lookup(&self.program.maps.names, id);
             code.jump_if(known.is_not(0), end);
 

@@ -186,9 +186,20 @@ impl<'a> Program<'a> {
     fn count_unless(&self, code: &mut Code, first: impl FnOnce(&mut Code, Variable, Label)) {
         code.block(|code, end| {
             code.jump_if(self.control(control::IS_PAUSED).is_not(0), end);
-            let table = code.variable(&self.maps.sums[0]);
-            code.when(self.control(control::TABLE).is_not(0), |code| code.set(table, &self.maps.sums[1]));
-            let sums = code.call(Helper::Lookup, [table.into(), self.record()]);
+            let [choice, table, sums] = code.array([self.control(control::TABLE), 0.into(), 0.into()]);
+            // The kernel inlines a look-up only if its call always has the same map.
+            code.block(|code, chosen| {
+                let look_in = |code: &mut Code, map: &Map| {
+                    code.set(table, map);
+                    let found = code.call(Helper::Lookup, [map.into(), self.record()]);
+                    code.set(sums, found);
+                };
+                code.when(choice.is(0), |code| {
+                    look_in(code, &self.maps.sums[0]);
+                    code.jump(chosen);
+                });
+                look_in(code, &self.maps.sums[1]);
+            });
             first(code, sums, end);
             let add_to = |code: &mut Code, sums: Value| {
                 (0..4).for_each(|metric| {

@@ -106,7 +106,7 @@ pub fn complete(code: &mut Code, program: &Program) -> io::Result<()> {
     code.exit_if((entry.word(key::KIND) >> 32).is_not(0));
     let (now, start) = (code.call(Helper::MonotonicTime, []), recall(code, program, request, entry));
     let (file, result) = (code.read(request + file, 8), code.read(request + result, 4));
-    let object = naming.identify(code, file);
+    let object = naming.identify(code, file, 0.into());
     code.store(program.record(), key::OBJECT, object);
     code.when((result >> 31).is(0), |code| program.set_sum(code, BYTES, result));
     program.set_latency(code, start.into(), now);

@@ -44,8 +44,7 @@ fn read_account(code: &mut Code, program: &Program) {
     if let Ok([account, _]) = program.offsets(["task_struct.ioac.rchar", "task_struct.ioac.write_bytes"]) {
         code.block(|code, _| {
             let task = code.call(Helper::Task, []);
-            let bytes = 8 * ACCOUNT_WORDS as i64;
-            code.run(Helper::ReadKernel, [program.at(scratch::ACCOUNT), bytes.into(), task + account]);
+            code.copy_words(program.at(scratch::ACCOUNT), task + account, 0..ACCOUNT_WORDS);
         });
     }
 }
@@ -116,10 +115,10 @@ pub fn enter(code: &mut Code, program: &Program) -> io::Result<()> {
         code.variable((Value::contents(&maps.calls) + ((number & (CALL_NUMBERS as i64 - 1)) << 3)).word(0));
     code.exit_if(call.is(0));
     let register = |place: usize| program.at(scratch::REGISTERS).word(place);
-    let bytes = 8 * arch::SAVED_REGISTERS as i64;
-    code.run(Helper::ReadKernel, [program.at(scratch::REGISTERS), bytes.into(), code.context.word(0)]);
-    // A 32-bit program numbers its calls differently, so all that it does is unseen.
     let (place, mask, native) = arch::NATIVE_MODE;
+    let wanted = places::ARGUMENTS.into_iter().take(3).chain([place, places::SP, places::PC]);
+    code.copy_words(program.at(scratch::REGISTERS), code.context.word(0), wanted.chain(arch::LINK_REGISTER));
+    // A 32-bit program numbers its calls differently, so all that it does is unseen.
     code.exit_if((register(place) & mask).is_not(native));
     for (index, place) in places::ARGUMENTS.into_iter().take(3).enumerate() {
         code.store(state, thread::ARGUMENTS + index, register(place));
@@ -130,6 +129,7 @@ pub fn enter(code: &mut Code, program: &Program) -> io::Result<()> {
         program.offsets(["task_struct.files", "files_struct.fdt", "fdtable.max_fds", "fdtable.fd"])?;
     let current = code.call(Helper::Task, []);
     for (word, argument) in [(key::OBJECT, byte(call, 1)), (thread::SOURCE, byte(call, 2))] {
+        let last = code.variable(state.word(word));
         code.store(state, word, 0);
         code.block(|code, end| {
             code.jump_if(argument.clone().is(0), end);
@@ -138,7 +138,7 @@ pub fn enter(code: &mut Code, program: &Program) -> io::Result<()> {
             let (size, slots) = (code.read(table + size, 4), code.read(table + slots, 8));
             code.jump_if(!size.exceeds(descriptor.clone()), end);
             let file = code.read(slots + (descriptor << 3), 8);
-            let object = naming.identify(code, file);
+            let object = naming.identify(code, file, last.into());
             code.store(state, word, object);
         });
     }
