@@ -18,7 +18,7 @@ use crate::{Context, Rewritten, Runtime, RuntimeWait, Setup, new_program};
 pub trait Language: Default + 'static {
     const NAME: &str;
     /// Why a frame may be unknown though the process can be read.
-    const WHY_UNKNOWN: &str;
+    const WHY_UNKNOWN: &str = "those calls had returned before they could be read";
     /// Whether it keeps frames on the heap. A child of such an interpreter also goes on interpreting.
     const IS_INTERPRETER: bool;
     /// Whether it accounts for all the code that a process generates, which then needs no perf map.

@@ -43,6 +43,16 @@ enum Function<'a> {
     Unwound(Range<u64>, Option<Entry<'a>>),
 }
 
+impl Function<'_> {
+    fn range(&self) -> Range<u64> {
+        let (Self::Go(GoFunction { range, .. })
+        | Self::Listed(Entry { range, .. })
+        | Self::Stub(range)
+        | Self::Unwound(range, _)) = self;
+        range.clone()
+    }
+}
+
 impl ModuleSymbols {
     /// Names a module whose file is at hand. `path` is where the process saw it.
     pub fn of_file(binary: impl Into<Arc<Elf>>, path: &str, places: &Places, depth: Depth) -> Self {
@@ -313,6 +323,20 @@ impl ModuleSymbols {
         Some(AddressLines { address, frames: frames.into() })
     }
 
+    fn symbol_of(&self, function: Function) -> Option<Symbol> {
+        let range = function.range();
+        let name = match function {
+            Function::Go(function) => function.name().map(text),
+            Function::Listed(entry) => entry.names(),
+            Function::Unwound(_, label) => label.and_then(|label| label.name()),
+            Function::Stub(range) => {
+                let callee = self.plt.as_ref()?.slot_in(range).and_then(|slot| self.slot_name(slot));
+                Some(callee.map_or("[plt]".into(), |callee| format!("{callee}@plt").into()))
+            }
+        };
+        Some(Symbol { start: range.start, size: range.end - range.start, name, owner: None })
+    }
+
     fn slot_name(&self, slot: u64) -> Option<Arc<str>> {
         match self.plt.as_ref()?.callee(slot)? {
             Callee::Named(name) => Some(name),
@@ -352,24 +376,11 @@ fn advice(path: &str, level: SymbolLevel, is_damaged: bool, other_build: Option<
 
 impl Lookup for ModuleSymbols {
     fn function(&self, address: u64) -> Option<Range<u64>> {
-        let (Function::Go(GoFunction { range, .. })
-        | Function::Listed(Entry { range, .. })
-        | Function::Stub(range)
-        | Function::Unwound(range, _)) = self.find(address)?;
-        Some(range)
+        Some(self.find(address)?.range())
     }
 
     fn symbol(&self, address: u64) -> Option<Symbol> {
-        let (name, range) = match self.find(address)? {
-            Function::Go(function) => (function.name().map(text), function.range),
-            Function::Listed(entry) => (entry.names(), entry.range),
-            Function::Unwound(range, label) => (label.and_then(|label| label.name()), range),
-            Function::Stub(range) => {
-                let callee = self.plt.as_ref()?.slot_in(range.clone()).and_then(|slot| self.slot_name(slot));
-                (Some(callee.map_or("[plt]".into(), |callee| format!("{callee}@plt").into())), range)
-            }
-        };
-        Some(Symbol { start: range.start, size: range.end - range.start, name, owner: None })
+        self.symbol_of(self.find(address)?)
     }
 
     fn lines(&mut self, addresses: &[u64]) -> Vec<AddressLines> {
@@ -401,12 +412,13 @@ impl Lookup for ModuleSymbols {
 
     fn callees(&self, start: u64, code: &[u8]) -> Vec<Symbol> {
         // Most targets are bytes that only look like a call, so nothing is spent on code with no name.
-        let is_listed = |address| self.stated(address).is_some() || self.label_at(address).is_some();
         let callee = |target| match target {
-            Target::Code(address) if is_listed(address) && self.function(address)?.start == address => {
-                self.symbol(address)
+            Target::Code(address) => {
+                let function = self
+                    .stated(address)
+                    .or_else(|| self.label_at(address).and_then(|_| self.find(address)))?;
+                (function.range().start == address).then(|| self.symbol_of(function))?
             }
-            Target::Code(_) => None,
             Target::Slot(slot) => {
                 Some(Symbol { start: slot, size: 8, name: Some(self.slot_name(slot)?), owner: None })
             }

@@ -66,17 +66,27 @@ pub fn restrain() -> u64 {
     memory / 4 * 3
 }
 
+/// Those that a file's symbols come from.
+const NAME_SECTIONS: [&str; 7] =
+    [".symtab", ".strtab", ".dynsym", ".dynstr", ".gopclntab", ".gnu_debugdata", ".gnu_debuglink"];
+
 /// A number that another run gives a module only if its symbols are the same.
 fn key_of(module: &Module, file: &File, lookup: &dyn Lookup) -> Option<u64> {
-    let (about, mut key) = (file.metadata().ok()?, DefaultHasher::new());
+    let about = file.metadata().ok().filter(|_| !module.path.starts_with('['))?;
+    let mut key = DefaultHasher::new();
     // One build can have other symbols after `strip`, or with a debug file.
     (&module.build_id, about.size(), about.mtime(), about.mtime_nsec(), lookup.status().found).hash(&mut key);
     if module.build_id.is_empty() {
         // No program can set this time, but an image that is built reproducibly gives all files one, in whole seconds.
-        (&module.path, about.ino(), about.ctime(), Some(about.ctime_nsec()).filter(|part| *part != 0)?)
-            .hash(&mut key);
+        (&module.path, about.ino(), about.ctime(), about.ctime_nsec()).hash(&mut key);
+        if about.ctime_nsec() == 0 {
+            let elf = Elf::open(file).ok()?;
+            let sections = Vec::from_iter(NAME_SECTIONS.iter().filter_map(|name| elf.section(name)));
+            sections.first()?;
+            sections.into_iter().for_each(|own| crc32fast::hash(&elf.bytes()[own.stored]).hash(&mut key));
+        }
     }
-    (module.kind == ModuleKind::Elf && !module.path.starts_with('[')).then(|| key.finish())
+    Some(key.finish())
 }
 
 struct Added {
@@ -91,6 +101,8 @@ struct Added {
     _root: Option<File>,
     places: Places,
     lookup: Option<Result<Box<dyn Lookup>, String>>,
+    /// That of `lookup`, if the host keeps symbols.
+    key: Option<u64>,
     /// In this segment.
     sampled: Vec<u64>,
 }
@@ -145,12 +157,10 @@ impl Added {
         if self.is_too_large {
             info!("some of {} is left to the host, for want of memory", self.module.path);
         }
-        Ok(Box::new(ModuleSymbols::of_file(
-            elf,
-            &self.module.path,
-            &self.places,
-            fitting.map_or(depth, |fitting| fitting.min(depth)),
-        )))
+        let depth = fitting.map_or(depth, |fitting| fitting.min(depth));
+        let lookup = ModuleSymbols::of_file(elf, &self.module.path, &self.places, depth);
+        self.key = naming.known.as_ref().and_then(|_| key_of(&self.module, file, &lookup));
+        Ok(Box::new(lookup))
     }
 }
 
@@ -240,6 +250,7 @@ impl Worker {
                 _root: root,
                 places,
                 lookup: None,
+                key: None,
                 sampled: Vec::new(),
             },
         );
@@ -267,9 +278,7 @@ impl Worker {
                 return Ok(());
             }
         };
-        if let Some(known) = &self.naming.known
-            && let Some(key) = added.file.as_ref().and_then(|file| key_of(&added.module, file, &**lookup))
-        {
+        if let Some((known, key)) = self.naming.known.as_ref().zip(added.key) {
             names.leave_out_known(id, key, known);
         }
         let known = added.sampled.len();

@@ -7,6 +7,7 @@ use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, ErrorKind};
 use std::path::PathBuf;
+use std::sync::Once;
 
 use farprof_log::Logged;
 use farprof_session::{invalid, records_of};
@@ -42,7 +43,8 @@ impl SymbolCache {
         (target, program, Vec::from_iter(crate::embedded::AGENTS.iter().map(|agent| agent.hash)))
             .hash(&mut name);
         let directory = cache::of_user().join("farprof/symbols");
-        cache::prune(&directory);
+        static PRUNED: Once = Once::new();
+        PRUNED.call_once(|| cache::prune(&directory));
         Self::at(directory.join(format!("{:016x}/symbols", name.finish())))
     }
 

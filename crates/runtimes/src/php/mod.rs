@@ -57,7 +57,6 @@ fn ends_at_fiber_root(walked: &Walked) -> bool {
 
 impl Language for Php {
     const NAME: &str = "PHP";
-    const WHY_UNKNOWN: &str = "those calls had returned before they could be read";
     const IS_INTERPRETER: bool = true;
 
     type Binary = Layout;

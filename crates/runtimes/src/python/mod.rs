@@ -74,7 +74,6 @@ impl Runtimes {
 
 impl Language for Python {
     const NAME: &str = "Python";
-    const WHY_UNKNOWN: &str = "those calls had returned before they could be read";
     const IS_INTERPRETER: bool = true;
 
     type Binary = Binary;

@@ -68,7 +68,6 @@ fn activations(
 
 impl Language for Ruby {
     const NAME: &str = "Ruby";
-    const WHY_UNKNOWN: &str = "those calls had returned before they could be read";
     const IS_INTERPRETER: bool = true;
     const DESCRIBES_GENERATED_CODE: bool = yjit::IS_READ;
 
