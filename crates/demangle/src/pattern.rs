@@ -4,6 +4,14 @@ use crate::folded::members;
 
 /// Whether `text` is `pattern`, in which `*` stands for any run of characters.
 pub fn matches(pattern: &str, text: &str) -> bool {
+    // Most patterns that are tried differ in their first letter.
+    if pattern
+        .as_bytes()
+        .first()
+        .is_some_and(|first| *first != b'*' && Some(first) != text.as_bytes().first())
+    {
+        return false;
+    }
     let Some((first, rest)) = pattern.split_once('*') else { return pattern == text };
     let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
     let inner = text.strip_prefix(first).and_then(|text| text.strip_suffix(last));

@@ -4,6 +4,8 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
+use farprof_wire::Metric;
+
 use crate::Result;
 use crate::select::{SampleChoice, Selection};
 use crate::shape::Shape;
@@ -15,7 +17,13 @@ const MAX_KEPT_BYTES: usize = 32 << 20;
 
 /// The latest comes first.
 #[derive(Default)]
-pub(crate) struct StackSumsCache(Mutex<VecDeque<(SampleChoice, Arc<Vec<StackSums>>)>>);
+pub(crate) struct StackSumsCache(Mutex<VecDeque<Arc<Sums>>>);
+
+struct Sums {
+    choice: SampleChoice,
+    metrics: Vec<Metric>,
+    parts: Vec<StackSums>,
+}
 
 /// Of some of a segment's samples.
 struct StackSums {
@@ -29,30 +37,35 @@ impl StackSumsCache {
     /// Every node's sums, with one for each metric.
     pub fn by_node(&self, selection: &Selection, shape: &Shape) -> Result<Vec<u64>> {
         let width = selection.metrics.len();
-        let mut by_node = vec![0; shape.len() * width];
-        for StackSums { segment, stacks, sums } in self.get(selection, shape)?.iter() {
-            for (&stack, sums) in stacks.iter().zip(sums.chunks_exact(width)) {
+        let (mut by_node, kept) = (vec![0; shape.len() * width], self.get(selection, shape)?);
+        for StackSums { segment, stacks, sums } in &kept.parts {
+            for (&stack, sums) in stacks.iter().zip(sums.chunks_exact(kept.metrics.len())) {
                 if selection.keeps_stack(*segment, stack) {
-                    add_each(&mut by_node[shape.nodes[*segment][stack as usize] as usize * width..], sums);
+                    let node = shape.nodes[*segment][stack as usize] as usize;
+                    add_each(&mut by_node[node * width..], &sums[..width]);
                 }
             }
         }
         Ok(by_node)
     }
 
-    fn get(&self, selection: &Selection, shape: &Shape) -> Result<Arc<Vec<StackSums>>> {
+    /// They may have more metrics, after those of the selection.
+    fn get(&self, selection: &Selection, shape: &Shape) -> Result<Arc<Sums>> {
         let (choice, kept) = (selection.sample_choice(), || self.0.lock().expect("no panic holds this lock"));
-        if let Some((_, parts)) = kept().iter().find(|known| known.0 == choice) {
-            return Ok(parts.clone());
+        let serves =
+            |known: &&Arc<Sums>| known.choice == choice && known.metrics.starts_with(&selection.metrics);
+        if let Some(known) = kept().iter().find(serves) {
+            return Ok(known.clone());
         }
-        let parts = Arc::new(add_up(&selection.with_every_stack(), shape)?);
+        let parts = add_up(&selection.with_every_stack(), shape)?;
+        let new = Arc::new(Sums { choice, metrics: selection.metrics.clone(), parts });
         let bytes = |part: &StackSums| size_of_val(&part.stacks[..]) + size_of_val(&part.sums[..]);
-        if parts.iter().map(bytes).sum::<usize>() <= MAX_KEPT_BYTES {
+        if new.parts.iter().map(bytes).sum::<usize>() <= MAX_KEPT_BYTES {
             let mut kept = kept();
-            kept.push_front((choice, parts.clone()));
+            kept.push_front(new.clone());
             kept.truncate(MAX_KEPT);
         }
-        Ok(parts)
+        Ok(new)
     }
 }
 

@@ -1,8 +1,11 @@
 //! The keys that belong to a sample rather than to its frames: thread, CPU, host and labels.
 
+use std::cell::RefCell;
 use std::sync::{Arc, Mutex};
 
+use farprof_wire::access::DATA_OBJECT;
 use farprof_wire::hpc::RANK;
+use farprof_wire::latency::SPAN;
 use farprof_wire::{Column, Field, ThreadId, UNKNOWN_CPU};
 use rustc_hash::FxHashMap;
 
@@ -43,18 +46,29 @@ impl SampleContext<'_> {
         }
     }
 
-    /// A thread or process answers to its name and to its id, a span to its name without its kind, and a block to
-    /// the function that allocated it.
-    pub fn matches(&self, filter: &Filter) -> bool {
-        let has = |key: &Key| pattern::matches(&filter.value, &self.value(key).to_string());
-        has(&filter.key)
-            || filter.key == Key::Thread && has(&Key::Tid)
-            || filter.key == Key::Process && has(&Key::Pid)
-            || filter.key.name() == farprof_wire::access::DATA_OBJECT
-                && crate::access::allocator_of(&self.value(&filter.key).to_string()) == Some(&filter.value)
-            || filter.key.name() == farprof_wire::latency::SPAN
-                && (self.value(&filter.key).to_string().split_once(':'))
-                    .is_some_and(|(_, name)| pattern::matches(&filter.value, name))
+    /// What a filter on `key` may name it by. A thread or process answers to its name and to its id, a span to its
+    /// name without its kind, and a block to the function that allocated it.
+    fn names(&self, key: &Key) -> [Option<String>; 2] {
+        let name = self.value(key).to_string();
+        let other = match key {
+            Key::Thread => Some(self.value(&Key::Tid).to_string()),
+            Key::Process => Some(self.value(&Key::Pid).to_string()),
+            _ if key.name() == DATA_OBJECT => crate::access::allocator_of(&name).map(str::to_owned),
+            _ if key.name() == SPAN => name.split_once(':').map(|(_, own)| own.to_owned()),
+            _ => None,
+        };
+        [Some(name), other]
+    }
+
+    /// Says whether a filter matches. A page of lanes has dozens on one key, so the last key's names are kept.
+    pub fn matcher(self) -> impl Fn(&Filter) -> bool {
+        let last = RefCell::new(None::<(Key, [Option<String>; 2])>);
+        move |filter| {
+            let mut last = last.borrow_mut();
+            last.take_if(|last| last.0 != filter.key);
+            let (_, names) = last.get_or_insert_with(|| (filter.key.clone(), self.names(&filter.key)));
+            names.iter().flatten().any(|name| pattern::matches(&filter.value, name))
+        }
     }
 }
 

@@ -27,10 +27,9 @@ pub(crate) struct Selection<'a> {
     stack_filter: Option<(Arc<Shape>, Vec<bool>)>,
 }
 
-/// All that decides which samples are selected and what they weigh, but for the filters on frames.
+/// All that decides which samples are selected, but for the filters on frames.
 #[derive(PartialEq)]
 pub(crate) struct SampleChoice {
-    metrics: Vec<Metric>,
     window: Window,
     slower_than: Option<u64>,
     filters: Vec<Filter>,
@@ -238,12 +237,7 @@ impl Profile {
 impl<'a> Selection<'a> {
     pub fn sample_choice(&self) -> SampleChoice {
         let filters = self.sample_filters.iter().copied().cloned().collect();
-        SampleChoice {
-            metrics: self.metrics.clone(),
-            window: self.window,
-            slower_than: self.slower_than,
-            filters,
-        }
+        SampleChoice { window: self.window, slower_than: self.slower_than, filters }
     }
 
     /// The same without the filters on frames.
@@ -342,7 +336,7 @@ impl<'a> Selection<'a> {
             }
         }
         if !self.sample_filters.is_empty() && batch.len() > 0 {
-            let judge = |sample: SampleContext| passes(&self.sample_filters, |filter| sample.matches(filter));
+            let judge = |sample: SampleContext| passes(&self.sample_filters, sample.matcher());
             let kept = verdicts.of_batch(batch, judge)?;
             batch.retain(|row| kept[row]);
         }

@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex};
 use farprof_wire::{Frame, StackEnd};
 use rustc_hash::FxHashMap;
 
+use crate::detail::{ADDRESS_KEYS, LINE_KEYS};
 use crate::names::{CUT_STACK, FrameKey, Inlined, Location, Locator, NO_STACK};
 use crate::owner::{Met, Owner, Step};
 use crate::segment::Stacks;
@@ -16,7 +17,9 @@ use crate::{Error, Key, LoopMode, Profile, Query, Result, StackMode, parallel};
 
 /// The node above the outermost frames. It is no frame itself.
 pub(crate) const ROOT: u32 = 0;
-const CACHED_SHAPES: usize = 4;
+/// The page's views need six. Beyond [`SMALL_SHAPE`] nodes, half as many are kept.
+const CACHED_SHAPES: usize = 8;
+const SMALL_SHAPE: usize = 1 << 22;
 /// About 2 GB while it is built.
 const MAX_NODES: usize = 1 << 26;
 
@@ -105,19 +108,36 @@ impl Shape {
     }
 }
 
-pub(crate) type ShapeCache = Mutex<Vec<(Detail, Arc<Shape>)>>;
+/// The latest comes first. Each is locked while it is built, so that queries that come together build it once.
+pub(crate) type ShapeCache = Mutex<Vec<(Detail, Arc<Mutex<Option<Arc<Shape>>>>)>>;
 
 impl Profile {
     pub(crate) fn shape(&self, detail: Detail) -> Result<Arc<Shape>> {
-        // The lock is held while building, so that queries that come together build it once.
-        let mut cache = self.shapes.lock().expect("no panic holds this lock");
-        let shape = match cache.iter().position(|cached| cached.0 == detail) {
-            Some(place) => cache.remove(place).1,
-            None => Arc::new(self.build_shape(detail)?),
+        let cache = || self.shapes.lock().expect("no panic holds this lock");
+        let slot = {
+            let mut cache = cache();
+            let known = cache.iter().position(|cached| cached.0 == detail).map(|place| cache.remove(place));
+            cache.insert(0, known.unwrap_or((detail, Arc::default())));
+            cache[0].1.clone()
         };
-        cache.insert(0, (detail, shape.clone()));
-        cache.truncate(CACHED_SHAPES);
+        let mut slot = slot.lock().expect("no panic holds this lock");
+        let shape = match &*slot {
+            Some(shape) => shape.clone(),
+            None => slot.insert(Arc::new(self.build_shape(detail)?)).clone(),
+        };
+        cache().truncate(if shape.len() > SMALL_SHAPE { CACHED_SHAPES / 2 } else { CACHED_SHAPES });
         Ok(shape)
+    }
+
+    /// Does ahead of time what the first table, tree or listing of each kind would have to.
+    pub fn prepare(&self) -> Result<()> {
+        let query = Query::default();
+        if self.weigh(&query, &[Key::Function])?.shape.len() > SMALL_SHAPE {
+            return Ok(());
+        }
+        let rest: [&[Key]; 5] =
+            [&[Key::Function, Key::Module], &LINE_KEYS, &Key::OF_FRAMES, &ADDRESS_KEYS, &[Key::Module]];
+        rest.into_iter().try_for_each(|keys| self.shape(Detail::new(keys, &query)).map(drop))
     }
 
     fn build_shape(&self, detail: Detail) -> Result<Shape> {

@@ -9,6 +9,7 @@ use farprof_wire::{Aggregation, Column, Field, Frame, LossKind, Metric, Role, St
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
+use crate::detail::LINE_KEYS;
 use crate::names::{CUT_STACK, Inlined, Location, Locator, NO_STACK, Text, UNSAMPLED};
 use crate::owner::Owner;
 use crate::segment::Segment;
@@ -121,7 +122,8 @@ impl Profile {
         let mut code_weights = crate::CodeWeights::new();
         let mut by_host = BTreeMap::<&str, FxHashMap<FunctionKey, u64>>::new();
         for segments in self.segments.chunks(4 * parallel::MAX_WORKERS) {
-            let all_leaves = parallel::map(segments, |segment| leaves(&selection, segment))?;
+            let mut all_leaves = parallel::map(segments, |segment| leaves(&selection, segment))?;
+            self.merge_repeated_frames(&mut all_leaves);
             for leaves in &all_leaves {
                 add_each(&mut totals, &leaves.totals);
                 stacks.inferred += leaves.inferred;
@@ -192,11 +194,26 @@ impl Profile {
         })
     }
 
+    /// Most of a long recording's frames come again in each segment. Their weights go to the first, to be named once.
+    fn merge_repeated_frames(&self, all_leaves: &mut [Leaves]) {
+        for of_part in all_leaves.chunk_by_mut(|a, b| a.segment.part == b.segment.part) {
+            let Some((first, later)) = of_part.split_first_mut() else { continue };
+            for Leaves { segment, frames, .. } in later {
+                let mut known = first.frames.iter_mut().peekable();
+                frames.retain(|&(frame, weight)| {
+                    while known.next_if(|known| known.0 < frame).is_some() {}
+                    let is_same = || self.frame_key(segment, frame) == self.frame_key(first.segment, frame);
+                    let same = known.next_if(|known| known.0 == frame && is_same());
+                    same.map(|same| add(&mut same.1, weight)).is_none()
+                });
+            }
+        }
+    }
+
     /// The first metric by the innermost frame that the query's stack mode shows. That needs whole stacks.
     fn innermost_shown(&self, query: &Query) -> Result<FxHashMap<Location, u64>> {
-        let keys = [Key::Function, Key::Module, Key::SourceFile, Key::SourceLine];
         let mut by_location = FxHashMap::<Location, u64>::default();
-        self.weigh(&self.first_metric_only(query), &keys)?.each_group(|_, weights| {
+        self.weigh(&self.first_metric_only(query), &LINE_KEYS)?.each_group(|_, weights| {
             for node in weights.live().filter(|node| weights.own(*node)[0] > 0) {
                 let location = weights.shape.locations[weights.shape.location[node as usize] as usize];
                 add(by_location.entry(location).or_default(), weights.own(node)[0]);

@@ -45,6 +45,14 @@ impl Profile {
         let mut weighed = self.weigh(query, &keys)?;
         let (order, limit) = (Order::OWN.or_as_asked(query, &keys, &weighed.metrics)?, query.row_limit());
         let new_part = |weighed: &Weighed| (LocationSums::new(weighed), Vec::<Row>::new(), 0);
+        // Threads times functions can be millions of rows, so those past the limit go early.
+        // The first of them stays, as the one to beat.
+        let prune = |rows: &mut Vec<Row>, omitted: &mut usize| {
+            if rows.len() / 2 > limit {
+                rows.select_nth_unstable_by(limit, |a, b| order.compare(a, b));
+                *omitted += rows.drain(limit + 1..).count();
+            }
+        };
         let parts = weighed.fold_groups(new_part, |(sums, rows, omitted), group, weights| {
             if weights.shape.locations.is_empty() && weights.is_live(ROOT) {
                 rows.push(Row {
@@ -61,13 +69,9 @@ impl Profile {
                 row.keys =
                     key_values(&keys, group, &self.names.place(&weights.shape.locations[location as usize]));
                 rows.push(row);
+                prune(rows, omitted);
             });
-            // Threads times functions can be millions of rows, so those past the limit go early.
-            // The first of them stays, as the one to beat.
-            if rows.len() / 2 > limit {
-                rows.select_nth_unstable_by(limit, |a, b| order.compare(a, b));
-                *omitted += rows.drain(limit + 1..).count();
-            }
+            prune(rows, omitted);
         })?;
         let omitted = parts.iter().map(|part| part.2).sum();
         let rows = parts.into_iter().flat_map(|part| part.1).collect();

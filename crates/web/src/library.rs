@@ -109,7 +109,13 @@ impl Library {
             Some(known) => known,
             None => {
                 let profile = Profile::open(&paths.concat())?.interactive();
-                Arc::new(Opened { profile, stamps, paths, at: Instant::now() })
+                let new = Arc::new(Opened { profile, stamps, paths, at: Instant::now() });
+                // One that grows is read again too soon to gain by it. A question meets any error itself.
+                if !new.stamps.iter().flatten().any(|stamp| stamp.live) {
+                    let new = new.clone();
+                    std::thread::spawn(move || new.profile.prepare());
+                }
+                new
             }
         };
         opened.insert(0, current.clone());

@@ -61,7 +61,8 @@ impl Server {
     pub fn run(self) -> io::Result<()> {
         let app = self.app;
         let early = app.clone();
-        std::thread::spawn(move || answers::prepare(&early.library));
+        // The first result is read while the browser starts. The page meets any error itself.
+        std::thread::spawn(move || early.library.open(&[0]).map(drop));
         let router = axum::Router::new()
             .route("/", get(async || asset("index.html")))
             .route("/api/session", get(session))

@@ -38,7 +38,7 @@ struct Lister<'a> {
 pub fn assembly_listing(profile: &Profile, query: &Query) -> Result<Listing> {
     let query = focused(profile, query)?;
     let detail = profile.function_addresses(&query)?;
-    let weights = profile.places_around(&query, &[Key::Module, Key::Address])?.rows;
+    let weights = profile.address_weights(&query, detail.rows.iter().map(|row| &row.0))?.rows;
     let mut lister = Lister {
         profile,
         weights: weights.into_iter().map(|(place, weights)| (place.address, weights)).collect(),

@@ -13,7 +13,12 @@ pub fn listing(profile: &Profile, question: &Question) -> Result<Json> {
         let command = report_command(report, profile, &question.query);
         json!({"sheet": sheet(&listing.table), "notes": listing.notes, "command": command})
     };
-    let assembly = assembly_listing(profile, &query)?;
+    let (source, assembly) = std::thread::scope(|scope| {
+        let source = scope.spawn(|| source_listing(profile, &query));
+        let assembly = assembly_listing(profile, &query);
+        (source.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), assembly)
+    });
+    let (source, assembly) = (source?, assembly?);
     let (table, runs) = (&assembly.table, assembly.blocks());
     let totals: Vec<_> =
         runs.iter().map(|run| Row { keys: Vec::new(), weights: run.weights.clone() }).collect();
@@ -29,7 +34,7 @@ pub fn listing(profile: &Profile, question: &Question) -> Result<Json> {
         .zip(totals.rows)
         .map(|(run, line)| json!({"rows": run.rows, "line": line, "isCold": run.is_folded}));
     Ok(json!({
-        "source": part(&source_listing(profile, &query)?, "source"),
+        "source": part(&source, "source"),
         "assembly": part(&assembly, "assembly"),
         "blocks": Vec::from_iter(blocks),
         "loops": assembly.brackets,

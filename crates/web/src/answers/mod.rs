@@ -63,12 +63,6 @@ impl Answer {
     }
 }
 
-/// Reads the first result and merges its stacks while the browser starts. The page meets any error itself.
-pub fn prepare(library: &Library) {
-    let nothing = Query { time_filter: Some("0:0".to_owned()), ..Query::default() };
-    let _ = library.open(&[0]).and_then(|opened| opened.profile.table(&nothing));
-}
-
 /// What holds whatever is selected.
 fn about(opened: &Opened) -> Json {
     let profile = &opened.profile;
