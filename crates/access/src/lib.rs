@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `x86`, `trace` | From a timer sample's registers and the code around it, to an [`Access`] |
 //! | `precise` | The same from what the processor says of an access |
+//! | `spe` | Arm's packets, as such samples |
 //! | `lines` | Which lines are hot, and which are shared |
 //! | `labels` | From an access to the labels of its row |
 //!
@@ -13,12 +14,14 @@ mod labels;
 mod lines;
 mod precise;
 mod ranges;
+mod spe;
 mod trace;
 mod x86;
 
 pub use labels::{Block, Labeler, Touch};
 pub use precise::source_labels;
 pub use ranges::Ranges;
+pub use spe::{SpeRecord, spe_records};
 pub use trace::{Accesses, Certainty, Listing, ReadMemory, Value};
 
 /// A load or a store.

@@ -5,15 +5,15 @@ use farprof_wire::access::{MEMORY_LEVEL, SNOOP, TLB};
 
 use crate::{Access, Area, Value};
 
-const LOAD: u64 = 1 << 1;
-const STORE: u64 = 1 << 2;
-const LEVEL_MISS: u64 = 1 << 7;
+pub(crate) const LOAD: u64 = 1 << 1;
+pub(crate) const STORE: u64 = 1 << 2;
+pub(crate) const LEVEL_MISS: u64 = 1 << 7;
 const FIRST_LEVEL_BIT: u32 = 8;
 const SNOOP_HIT_MODIFIED: u64 = 1 << 23;
-const TLB_HIT: u64 = 1 << 27;
-const TLB_MISS: u64 = 1 << 28;
-const LEVEL_NUMBER_SHIFT: u32 = 33;
-const REMOTE: u64 = 1 << 37;
+pub(crate) const TLB_HIT: u64 = 1 << 27;
+pub(crate) const TLB_MISS: u64 = 1 << 28;
+pub(crate) const LEVEL_NUMBER_SHIFT: u32 = 33;
+pub(crate) const REMOTE: u64 = 1 << 37;
 
 /// By `mem_lvl_num`.
 const NUMBERED_LEVELS: [&str; 16] = [

@@ -46,6 +46,19 @@ pub fn offset_of(pid: u32) -> u64 {
     kernel::parse_clock_offset(&std::fs::read(format!("/proc/{pid}/timens_offsets")).unwrap_or_default())
 }
 
+/// The reading of Arm's virtual counter, and its ticks a second. `None` on other processors.
+pub fn virtual_counter() -> Option<[u64; 2]> {
+    #[cfg(target_arch = "aarch64")]
+    {
+        let (ticks, rate): (u64, u64);
+        // SAFETY: Linux lets every program read these two registers.
+        unsafe { std::arch::asm!("mrs {}, cntvct_el0", "mrs {}, cntfrq_el0", out(reg) ticks, out(reg) rate) };
+        Some([ticks, rate])
+    }
+    #[cfg(not(target_arch = "aarch64"))]
+    None
+}
+
 pub fn unix() -> u64 {
     read(ClockId::Realtime)
 }

@@ -1,5 +1,6 @@
 //! The Linux interfaces that the agent uses.
 pub mod arch;
+pub mod aux_ring;
 pub mod bpf;
 pub mod children;
 pub mod clock;

@@ -15,7 +15,7 @@ use crate::perf::{Event, abi};
 
 pub struct Ring {
     owner: Event,
-    control: NonNull<abi::ControlPage>,
+    pub(crate) control: NonNull<abi::ControlPage>,
     page: usize,
     size: usize,
     /// Where the next record starts. The kernel learns of it in [`Ring::release`].

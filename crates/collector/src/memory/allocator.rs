@@ -14,6 +14,7 @@ use object::elf::{EF_ARM_ABI_FLOAT_SOFT, EM_ARM, FileHeader32};
 use object::read::elf::FileHeader;
 use object::{LittleEndian, Object, ObjectSymbol, SymbolKind};
 
+use super::inline_calls::restricts_itself;
 use crate::preloaded::libraries::{self, Library};
 
 /// Where a function has the size of its block.
@@ -59,6 +60,9 @@ pub const FOREIGN: &str = if farprof_sys::arch::arm::IS_RUN_HERE {
 } else {
     "32-bit or for another architecture"
 };
+
+pub const INLINE_CALLS: &str =
+    "the program can set a seccomp filter or lock its memory with an inline system call";
 
 pub struct Allocator {
     pub name: &'static str,
@@ -160,6 +164,8 @@ pub enum Blindness {
     Foreign,
     SetId,
     Sanitizer,
+    /// See [`restricts_itself`].
+    InlineCalls,
     BuiltIn(&'static str),
 }
 
@@ -186,6 +192,10 @@ impl Blindness {
         if has_sanitizer(&elf) {
             return Some((Self::Sanitizer, None));
         }
+        // The C library of a static program has such calls, whether it makes them or not.
+        if elf.section(".interp").is_some() && restricts_itself(&elf) {
+            return Some((Self::InlineCalls, None));
+        }
         // In a dynamic program, a plain `malloc` may well call the one that the shim sees.
         let allocator = Allocator::in_file(file, &elf);
         let cause = match &allocator {
@@ -208,6 +218,9 @@ impl Blindness {
             ),
             Self::Sanitizer => format!(
                 "{program} has a sanitizer, which must have malloc to itself, so the heap shim stepped aside and its calls are not seen. Build it without one for peak-bytes and leaked-bytes."
+            ),
+            Self::InlineCalls => format!(
+                "The heap shim stepped aside and the calls of {program} are not seen, since {INLINE_CALLS}. Make that call through the C library for peak-bytes and leaked-bytes."
             ),
             Self::BuiltIn(name) => format!(
                 "{program} has {name} built in, so some memory is not seen: the heap shim has only what goes through malloc or mmap, and its totals are not the whole."

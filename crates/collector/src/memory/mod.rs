@@ -6,6 +6,7 @@
 //! growth the shim does not explain gets its page faults sampled from then on.
 
 pub mod allocator;
+mod inline_calls;
 pub mod labels;
 pub mod series;
 

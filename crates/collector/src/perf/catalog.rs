@@ -26,7 +26,7 @@ pub struct Catalog {
     pub pmus: Pmus,
     pub capabilities: PerfCapabilities,
     /// Asked only when needed, since it may have to mount tracefs.
-    tracepoints: fn() -> Option<&'static Path>,
+    pub(super) tracepoints: fn() -> Option<&'static Path>,
 }
 
 impl Catalog {
@@ -169,18 +169,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::perf::trees;
-
-    fn catalog(tree: &tempfile::TempDir) -> Catalog {
-        let capabilities = PerfCapabilities {
-            kernel: true,
-            counts_losses: false,
-            build_ids: false,
-            monotonic_clock: false,
-            mmap2: true,
-        };
-        Catalog { pmus: Pmus::read(tree.path()), capabilities, tracepoints: || None }
-    }
+    use crate::perf::trees::{self, catalog};
 
     /// The `type`, `config` and CPUs of each part.
     fn parts(catalog: &Catalog, typed: &str) -> Vec<(u32, u64, Option<Vec<u32>>)> {

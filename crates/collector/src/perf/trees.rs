@@ -2,6 +2,10 @@
 
 use tempfile::TempDir;
 
+use super::PerfCapabilities;
+use super::catalog::Catalog;
+use super::pmu::Pmus;
+
 const RAPL: [(&str, &str); 7] = [
     ("power/type", "23"),
     ("power/cpumask", "0,28"),
@@ -20,6 +24,18 @@ pub fn tree(files: &[(&str, &str)]) -> TempDir {
         std::fs::write(path, format!("{text}\n")).unwrap();
     }
     root
+}
+
+/// For root, on a machine with these PMUs.
+pub fn catalog(tree: &TempDir) -> Catalog {
+    let capabilities = PerfCapabilities {
+        kernel: true,
+        counts_losses: false,
+        build_ids: false,
+        monotonic_clock: false,
+        mmap2: true,
+    };
+    Catalog { pmus: Pmus::read(tree.path()), capabilities, tracepoints: || None }
 }
 
 /// With two packages and SMT. `needs-mask` stands for the events that take a parameter.

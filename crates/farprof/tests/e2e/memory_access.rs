@@ -211,7 +211,7 @@ fn what_cannot_work_says_why() {
     let precise = host.collect(&target, &["memory-access", "-k", "precise=true", "--", "true"]);
     let devices = std::path::Path::new("/sys/bus/event_source/devices");
     if !["cpu", "cpu_core", "ibs_op"].iter().any(|pmu| devices.join(pmu).exists()) {
-        precise.failure(1, &["neither PEBS nor IBS", "needs no PMU"]);
+        precise.failure(1, &["no PEBS, IBS or SPE", "needs no PMU"]);
     }
     host.collect(&target, &["-r", "cpu.farprof", "--", "true"]).success();
     host.run(&["report", "data", "-r", "cpu.farprof"]).failure(2, &["collect memory-access"]);

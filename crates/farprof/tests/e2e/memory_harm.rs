@@ -78,6 +78,9 @@ fn the_shim_steps_aside_for_a_filter_that_leaves_it_no_way() {
         let summary = run(&host, &target, &[], &[&app, "filtered_exec", way, "/bin/echo", "ok"]);
         assert_stepped_aside(&summary, "seccomp filter");
     }
+    let evident = source("confined.c").name("evident").flags("-DEVIDENT").build_on(&target);
+    let summary = run(&host, &target, &[], &[&evident, "filtered_tightly", "inline"]);
+    assert_stepped_aside(&summary, "inline system call");
     // A static program has no shim to take the variable away.
     let launcher = source("confined.c").name("launcher").flags("-static").build_on(&target);
     run(&host, &target, &[], &[&launcher, "filtered_exec", "prctl", "/bin/echo", "ok"]);

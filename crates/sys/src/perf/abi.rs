@@ -39,6 +39,11 @@ pub struct ControlPage {
     unused: [u64; 128],
     pub data_head: u64,
     pub data_tail: u64,
+    data_extent: [u64; 2],
+    pub aux_head: u64,
+    pub aux_tail: u64,
+    pub aux_offset: u64,
+    pub aux_size: u64,
 }
 
 /// `perf_event_attr`.

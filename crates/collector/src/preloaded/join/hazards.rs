@@ -13,7 +13,7 @@ use farprof_sys::procfs;
 use farprof_sys::ptrace::Stopped;
 use libc::{MAP_ANONYMOUS, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_EXEC, PROT_READ, PROT_WRITE};
 
-use crate::memory::allocator::{Blindness, FOREIGN};
+use crate::memory::allocator::{Blindness, FOREIGN, INLINE_CALLS};
 use crate::obstacles;
 use crate::preloaded::libraries;
 
@@ -42,6 +42,7 @@ pub fn check(pid: u32) -> Result<()> {
         Some(Blindness::Static) => bail!("it is linked statically"),
         Some(Blindness::Foreign) => bail!("it is {FOREIGN}"),
         Some(Blindness::Sanitizer) => bail!("it has a sanitizer"),
+        Some(Blindness::InlineCalls) => bail!(INLINE_CALLS),
         Some(Blindness::BuiltIn(name)) => bail!("it has {name} built in"),
         Some(Blindness::SetId) | None => {}
     }

@@ -5,22 +5,24 @@ mod inference;
 mod precise;
 mod rows;
 mod shim;
+mod spe;
 
 use std::os::fd::BorrowedFd;
 
 use anyhow::{Result, ensure};
 use farprof_access::{Access, Area, Labeler, Touch, source_labels};
-use farprof_capture::Moment;
 use farprof_capture::perf::{Body, PerfSample, Record};
+use farprof_capture::{Moment, TaskEvent};
 use farprof_elf::ProcessAddr;
 use farprof_sys::procfs;
 use farprof_wire::access::{ACCESS_COUNT, ACCESS_TIME};
-use farprof_wire::{Frame, LabelsId};
+use farprof_wire::{Frame, LabelsId, LossKind};
 
 use self::inference::Inference;
 use self::precise::Precise;
 use self::rows::{Addition, Rows};
 use self::shim::Shim;
+use self::spe::Spe;
 use crate::budget::overhead::Chore;
 use crate::perf::{EventId, PerfEvent, idle_attr};
 use crate::processes::mapped_file;
@@ -45,7 +47,7 @@ impl DataAccesses {
         ensure!(
             inference.is_some() || precise.is_some(),
             "memory-access finds the data of timer samples only on x86-64\n\
-             Here, record with `perf mem record` where the processor allows, and read that with `farprof import`."
+             If this processor has Arm's SPE, add -k precise=true and --sudo."
         );
         let mut mappings = PerfEvent { stack: false, ..PerfEvent::new(idle_attr()) };
         mappings.attr.set_mmap_data(1);
@@ -118,6 +120,21 @@ impl DataAccesses {
         sink.write_sample(Row::new(self.precise.as_ref()?.series, at, labels, &values), sample);
         Some(())
     }
+
+    fn spe(&mut self) -> Option<&mut Spe> {
+        self.precise.as_mut()?.spe.as_mut()
+    }
+
+    /// Takes SPE's samples from before `time`. Those of the process `replaced` are of code that has gone.
+    fn catch_up(&mut self, time: u64, replaced: Option<u32>, sink: &mut Sink) {
+        while let Some((at, sample)) = self.spe().and_then(|spe| spe.next_until(time, sink)) {
+            if Some(at.pid) == replaced {
+                sink.lose(LossKind::Shed, 1);
+            } else {
+                self.take_precise_sample(at, &sample, sink);
+            }
+        }
+    }
 }
 
 impl Source for DataAccesses {
@@ -154,7 +171,12 @@ impl Source for DataAccesses {
 
     fn deadline(&self) -> u64 {
         let samples = self.inference.as_ref().map_or(u64::MAX, |(inference, _)| inference.next_wake);
-        self.shim.as_ref().map_or(u64::MAX, Shim::deadline).min(samples)
+        let spe = self.precise.as_ref().and_then(|precise| precise.spe.as_ref());
+        self.shim
+            .as_ref()
+            .map_or(u64::MAX, Shim::deadline)
+            .min(samples)
+            .min(spe.map_or(u64::MAX, Spe::next_round))
     }
 
     fn record(&mut self, record: &Record, event: Option<EventId>, sink: &mut Sink) {
@@ -169,6 +191,13 @@ impl Source for DataAccesses {
             }
             (Body::Lost(_), _) => self.labeler.forget_mappings(),
             (body, _) => {
+                match *body {
+                    Body::Task(TaskEvent::Name { pid, exec, .. }) => {
+                        self.catch_up(record.at.time, exec.then_some(pid), sink)
+                    }
+                    Body::Task(_) => self.catch_up(record.at.time, None, sink),
+                    _ => {}
+                }
                 self.labeler.observe(body, sink.tasks());
                 if let (Body::Task(event), Some(shim)) = (body, &mut self.shim) {
                     shim.observe(event, record.at.time, sink);
@@ -178,17 +207,30 @@ impl Source for DataAccesses {
     }
 
     fn ready(&mut self, is_readable: bool, cx: &mut Context) {
+        let drained_until = cx.perf.drained_until();
+        if self.spe().is_some_and(|spe| drained_until >= spe.next_round()) {
+            self.catch_up(drained_until, None, cx.sink);
+        }
+        let complete_until = self.spe().map_or(u64::MAX, |spe| spe.complete_until());
         if let Some(shim) = &mut self.shim {
-            shim.turn(is_readable, cx.perf.drained_until(), cx.sink);
+            shim.turn(is_readable, drained_until.min(complete_until), cx.sink);
         }
         if let Some((inference, _)) = &mut self.inference {
             inference.end_turn(cx.sink.now());
         }
     }
 
+    fn prepare_pause(&mut self, paused: bool, cx: &mut Context) {
+        if let Some(spe) = self.spe() {
+            spe.set_paused(paused, cx.sink);
+        }
+    }
+
     /// A pause has no records of mappings, and nor has the time before an attach.
     fn set_paused(&mut self, paused: bool, cx: &mut Context) {
-        if !paused {
+        if paused {
+            self.catch_up(u64::MAX, None, cx.sink);
+        } else {
             Vec::from_iter(cx.sink.tasks().live_processes())
                 .into_iter()
                 .for_each(|pid| self.read_mappings(pid));
@@ -206,6 +248,7 @@ impl Source for DataAccesses {
     }
 
     fn finish(&mut self, _end: End, cx: &mut Context) {
+        self.catch_up(u64::MAX, None, cx.sink);
         if let Some(shim) = &mut self.shim {
             shim.finish(cx.sink);
         }

@@ -5,10 +5,10 @@ use farprof_capture::perf::fields;
 use farprof_wire::access::{ACCESS_COUNT, ACCESS_LATENCY, SHARED_COUNT};
 use farprof_wire::{Metric, Series, SeriesId, Unit};
 
+use super::spe::{self, Spe};
 use crate::perf::catalog::Catalog;
 use crate::perf::pmu::Pmus;
 use crate::perf::{EventId, PerfEvent};
-use crate::sink::Sink;
 use crate::source::Setup;
 
 /// A PMU, the event that it must list, and what to sample on it. Each period gives about 1 kHz at most.
@@ -22,6 +22,7 @@ const EVENTS: [(&str, Option<&str>, &str); 7] = [
     ("ibs_op", None, "/cnt_ctl=0,period=2000000/"),
 ];
 const LOADS: &str = "/mem-loads,ldlat=30,period=100003/pp";
+const LOADS_LEADER: &str = "mem-loads-aux";
 const STORES: &str = "/mem-stores,period=1000003/pp";
 /// For an event that the user names without one.
 const DEFAULT_PERIOD: u64 = 100_003;
@@ -29,6 +30,7 @@ const EXPECTED_RATE: u32 = 1000;
 
 pub struct Precise {
     pub events: Vec<EventId>,
+    pub spe: Option<Spe>,
     pub series: SeriesId,
     pub description: String,
 }
@@ -44,40 +46,51 @@ fn offered(pmus: &Pmus) -> Vec<String> {
         .collect()
 }
 
-fn open(catalog: &Catalog, name: &str, sink: &mut Sink) -> Result<Vec<PerfEvent>> {
-    let mut chosen = catalog.choose(name)?;
-    for part in &mut chosen.parts {
+/// From Sapphire Rapids on, the kernel gives the level of a load only in a group behind this event.
+fn leader_for(catalog: &Catalog, load: &PerfEvent) -> Option<PerfEvent> {
+    let pmu = catalog.pmus.all().iter().find(|pmu| pmu.kind == load.attr.type_ && pmu.has(LOADS_LEADER))?;
+    let mut attr = pmu.encode(&[LOADS_LEADER]).ok()?;
+    attr.set_exclude_kernel(load.attr.exclude_kernel());
+    attr.set_exclude_user(load.attr.exclude_user());
+    Some(PerfEvent { cpus: load.cpus.clone(), stack: false, ..PerfEvent::new(attr) })
+}
+
+fn open(catalog: &Catalog, name: &str) -> Result<Vec<PerfEvent>> {
+    let (chosen, mut events) = (catalog.choose(name)?, Vec::new());
+    for mut part in chosen.parts {
         part.attr.sample_period = chosen.period.unwrap_or(DEFAULT_PERIOD);
         part.fields = fields::ADDR | fields::WEIGHT | fields::DATA_SRC;
         part.attr.sample_type = part.fields;
-        // From Sapphire Rapids on, the kernel gives the level of a load only in a group behind `mem-loads-aux`.
-        if catalog.try_open(part).is_err_and(|error| error.raw_os_error() == Some(libc::ENODATA)) {
-            part.fields &= !fields::DATA_SRC;
-            part.attr.sample_type = part.fields;
-            sink.explain("This processor's loads have no memory-level here. `perf mem record` and `farprof import` give it.".to_owned());
+        if let Err(error) = catalog.try_open(&part) {
+            let leader = leader_for(catalog, &part).filter(|_| error.raw_os_error() == Some(libc::ENODATA));
+            events.push(leader.ok_or_else(|| anyhow!(catalog.cause(&error)))?);
+            part.follows = true;
         }
-        catalog.try_open(part).map_err(|error| anyhow!(catalog.cause(&error)))?;
+        events.push(part);
     }
-    Ok(chosen.parts)
+    Ok(events)
 }
 
 impl Precise {
     /// `None` unless a knob asks for them.
-    pub fn start(Setup { plan, perf, sink, .. }: &mut Setup) -> Result<Option<Self>> {
+    pub fn start(Setup { plan, perf, sink, paused, .. }: &mut Setup) -> Result<Option<Self>> {
         if !plan.knobs.precise && plan.knobs.events.is_empty() {
             return Ok(None);
         }
         let catalog = Catalog::of_this_machine(perf.capabilities()?);
         let names =
             if plan.knobs.events.is_empty() { offered(&catalog.pmus) } else { plan.knobs.events.clone() };
+        let has_spe = plan.knobs.precise && spe::units(&catalog.pmus).next().is_some();
+        let spe = has_spe.then(|| Spe::open(&catalog, &plan.cpus, *paused, sink));
+        let spe = spe.transpose().context("cannot sample with SPE")?;
         anyhow::ensure!(
-            !names.is_empty(),
-            "the target has neither PEBS nor IBS, as most virtual machines have not\n\
+            has_spe || !names.is_empty(),
+            "the target has no PEBS, IBS or SPE, as most virtual machines have not\n\
              Leave out the knob `precise`: memory-access needs no PMU."
         );
         let mut events = Vec::new();
         for name in &names {
-            let parts = open(&catalog, name, sink).with_context(|| format!("cannot sample {name}"))?;
+            let parts = open(&catalog, name).with_context(|| format!("cannot sample {name}"))?;
             events.extend(parts.into_iter().map(|part| perf.add(part)));
             perf.expect_samples(EXPECTED_RATE);
         }
@@ -87,7 +100,9 @@ impl Precise {
             metrics: metrics.into(),
             spans: false,
         });
-        Ok(Some(Self { events, series, description: names.join(", ") }))
+        let description =
+            Vec::from_iter(names.into_iter().chain(has_spe.then(|| "SPE".to_owned()))).join(", ");
+        Ok(Some(Self { events, spe, series, description }))
     }
 }
 
@@ -95,6 +110,20 @@ impl Precise {
 mod tests {
     use super::*;
     use crate::perf::trees;
+
+    #[test]
+    fn a_load_gets_the_leader_that_its_own_kind_of_core_lists() {
+        let tree = trees::tree(&[
+            ("cpu_core/type", "4"),
+            ("cpu_core/format/event", "config:0-7"),
+            ("cpu_core/format/umask", "config:8-15"),
+            ("cpu_core/events/mem-loads-aux", "event=0x03,umask=0x82"),
+            ("cpu_atom/type", "10"),
+        ]);
+        let catalog = trees::catalog(&tree);
+        let leader = |kind| leader_for(&catalog, &PerfEvent::new(crate::perf::counting_attr(kind, 0x1cd)));
+        assert_eq!([4, 10].map(|kind| leader(kind).map(|leader| leader.attr.config)), [Some(0x8203), None]);
+    }
 
     #[test]
     fn each_vendor_gets_the_events_that_it_lists() {

@@ -17,7 +17,7 @@ use farprof_wire::Frame;
 use rustc_hash::FxHashMap;
 
 use super::blocks::{Blocks, Change, Kind, MAX_SMALL_BLOCKS, UNTIMED};
-use crate::memory::allocator::{Blindness, shim_for_program};
+use crate::memory::allocator::{Blindness, INLINE_CALLS, shim_for_program};
 use crate::memory::may_join;
 use crate::preloaded::join::{JOIN_PATIENCE, Joins, Outcome};
 use crate::preloaded::merge::Merge;
@@ -82,6 +82,7 @@ impl Shim {
             Some(Some((Blindness::Foreign, _))) => "the program is 32-bit or for another architecture",
             Some(Some((Blindness::SetId, _))) => "the program is setuid or setgid",
             Some(Some((Blindness::Sanitizer, _))) => "the program has a sanitizer",
+            Some(Some((Blindness::InlineCalls, _))) => INLINE_CALLS,
             _ => "",
         };
         let opened = if obstacle.is_empty() { Self::open(setup) } else { Err(anyhow::anyhow!(obstacle)) };

@@ -24,7 +24,7 @@ use rustc_hash::FxHashMap;
 use self::program::{Lane, Program};
 use self::rows::Rows;
 use self::status::Outcome;
-use crate::memory::allocator::Blindness;
+use crate::memory::allocator::{Blindness, INLINE_CALLS};
 use crate::perf::EventId;
 use crate::preloaded::libraries::{self, Library};
 use crate::preloaded::merge::Merge;
@@ -65,6 +65,7 @@ impl Gpu {
             Some((Blindness::Sanitizer, _)) => {
                 "the program has a sanitizer, which allows no library before its own"
             }
+            Some((Blindness::InlineCalls, _)) => INLINE_CALLS,
             Some((Blindness::SetId, _)) => "the program is setuid or setgid",
             _ => "",
         };

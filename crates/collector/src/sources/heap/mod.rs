@@ -54,7 +54,9 @@ impl Heap {
     pub fn start(ladder: &SharedLadder, blind: Option<&Blind>, setup: &mut Setup) -> Option<Self> {
         let is_launched = setup.subject.launched().is_some();
         if !is_launched && !may_join(setup)
-            || blind.is_some_and(|blind| matches!(blind.cause, Blindness::Foreign | Blindness::Sanitizer))
+            || blind.is_some_and(|blind| {
+                matches!(blind.cause, Blindness::Foreign | Blindness::Sanitizer | Blindness::InlineCalls)
+            })
         {
             return None;
         }
