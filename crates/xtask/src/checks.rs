@@ -2,6 +2,8 @@
 
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
 
@@ -82,7 +84,24 @@ pub fn test(filters: &[String]) -> Result<()> {
     }
     let failed = chance_failures(&printed).context("the tests failed")?;
     eprintln!("Only statistical tests failed, so they run once more: {}", failed.join(", "));
-    run(&mut cargo(&failed))
+    under_load(|| run(&mut cargo(&failed)))
+}
+
+/// Keeps every other core busy, as the rest of the tests did. A fault that needs load must fail again.
+fn under_load<T>(work: impl FnOnce() -> T) -> T {
+    let is_done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        for _ in 1..std::thread::available_parallelism().map_or(1, usize::from) {
+            scope.spawn(|| {
+                while !is_done.load(Relaxed) {
+                    std::hint::spin_loop();
+                }
+            });
+        }
+        let outcome = work();
+        is_done.store(true, Relaxed);
+        outcome
+    })
 }
 
 /// The tests that failed, if every test binary finished and all of them are statistical.
