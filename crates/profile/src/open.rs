@@ -31,6 +31,7 @@ impl Profile {
         profile.name_regions();
         profile.list_metrics()?;
         profile.name_data()?;
+        profile.list_optional_keys();
         profile.align_times()?;
         profile.join_parts();
         for segment in &mut profile.segments {
@@ -64,6 +65,15 @@ impl Profile {
             self.sources.push(Source { file: self.files.len(), lacks_early_segments, ..Source::default() });
         }
         self.files.push(file);
+    }
+
+    /// A filter that works on one result of an analysis must work on the next.
+    fn list_optional_keys(&mut self) {
+        if self.metric(io::IO_BYTES).is_some()
+            && let Err(place) = self.label_keys.binary_search(&io::IO_STACK.to_owned())
+        {
+            self.label_keys.insert(place, io::IO_STACK.to_owned());
+        }
     }
 
     fn read_definitions(&mut self) -> Result<()> {

@@ -13,6 +13,8 @@ pub const GOROUTINE: u16 = 28;
 /// A receive callback of DPDK's that counts polls. None has been written for this architecture.
 pub const POLL_CALLBACK: Option<&[u8]> = None;
 
+/// Where the kernel keeps the number of a system call until its end.
+pub const SAVED_CALL_NUMBER: &str = "pt_regs.syscallno";
 /// A place in the kernel's `pt_regs`, a mask, and what those bits are in a 64-bit program: here, of the processor's state.
 pub const NATIVE_MODE: (usize, i64, i64) = (33, 0x10, 0);
 /// The place of a leaf function's return address, unless that is on the stack.

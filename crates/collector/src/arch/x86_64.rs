@@ -26,6 +26,8 @@ pub const POLL_CALLBACK: Option<&[u8]> = Some(&[
     0xc3,                   // ret
 ]);
 
+/// Where the kernel keeps the number of a system call until its end.
+pub const SAVED_CALL_NUMBER: &str = "pt_regs.orig_ax";
 /// A place in the kernel's `pt_regs`, a mask, and what those bits are in a 64-bit program: here, of the code segment.
 pub const NATIVE_MODE: (usize, i64, i64) = (17, 0xffff, 0x33);
 /// The place of a leaf function's return address, unless that is on the stack.

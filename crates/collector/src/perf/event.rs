@@ -46,6 +46,10 @@ impl PerfEvent {
         }
     }
 
+    pub fn is_cpu_clock(&self) -> bool {
+        (self.attr.type_, self.attr.config) == (abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_CPU_CLOCK.into())
+    }
+
     /// Whether its samples have stacks, and come at a steady rate that could wake us for each.
     pub fn is_steady(&self) -> bool {
         let is_clock = self.attr.type_ == abi::PERF_TYPE_SOFTWARE

@@ -71,8 +71,9 @@ pub fn keep_apart(tid: u32) -> io::Result<Event> {
 
 impl Followed {
     pub fn new(mut task_attr: Attr, events: Vec<PerfEvent>, sampled_cpus: Vec<u32>, paused: bool) -> Self {
-        // Switch records give each thread's time already, and final counts make a switch dearer.
-        task_attr.set_inherit_stat(events.iter().all(|event| event.attr.context_switch() == 0).into());
+        // Final counts make each switch dearer. Only the timer's account needs them, and not beside switch records.
+        let has_switches = events.iter().any(|event| event.attr.context_switch() == 1);
+        task_attr.set_inherit_stat((!has_switches && events.iter().any(PerfEvent::is_cpu_clock)).into());
         Self {
             closed: vec![Counts::default(); events.len()],
             muted: vec![false; events.len()],

@@ -100,6 +100,18 @@ fn every_call_is_counted_with_its_file_and_its_stack() {
     }
 }
 
+/// Both callers have the same stack pointer and the same nearby return addresses, as an interpreter's do.
+#[test]
+fn rare_large_calls_do_not_get_the_stack_of_small_ones() {
+    let (host, target) = (host(), SshTarget::builder().root().start());
+    let app = fixture("io/sizes.c").build_on(&target);
+    host.collect(&target, &["io", "--", &app]).success();
+    for (function, bytes) in [("small", 100_000 * 10), ("rare", 20 * 60_000)] {
+        let filter = format!("function={function}");
+        assert_eq!(sums(&host, "io-bytes", "io-op", &[&filter, "io-op=write"])["write"], bytes, "{function}");
+    }
+}
+
 #[test]
 fn fio_counts_the_same_with_each_engine() {
     for target in [SshTarget::builder().root(), SshTarget::builder()] {

@@ -32,7 +32,8 @@ fn aarch64_counts_io_and_an_overview_names_each_disturbance() {
         .run(&["collect", "system-overview", "-t", &machine.root_target(), "--", "/opt/disturb"])
         .success();
     assert!(summary.stderr.contains("The cgroup /capped was throttled"), "{}", summary.stderr);
-    let by_cpu = sums(&root, "cpu-time", "cgroup,cpu", &["process=spin"]);
+    // Unsampled time has no CPU.
+    let by_cpu = sums(&root, "cpu-time", "cgroup,cpu", &["process=spin", "function!=[unsampled]"]);
     assert_eq!(by_cpu.keys().collect::<Vec<_>>(), ["/capped 1"]);
     let interrupts = sums(&root, "interrupt-time", "interrupt,cpu", &[]);
     assert!(

@@ -16,7 +16,7 @@ pub mod key {
     pub const PLACE: usize = 2;
     /// A hash of the place, and of the return addresses near the top of the stack.
     pub const CALLERS: usize = 3;
-    /// The `Op` in the low byte, the class in the next, and a device's number in the high half.
+    /// From the low byte up: the `Op`, the class, the class of its size, and a device's number in the high half.
     pub const KIND: usize = 4;
     pub const WORDS: usize = 5;
 

@@ -5,7 +5,7 @@ use std::io;
 use farprof_sys::bpf::{Btf, Code, Helper, Label, Map, MapKind, Value, Variable};
 use farprof_wire::io::LATENCIES;
 
-use super::super::rows::{COUNT, TIME};
+use super::super::rows::{BYTES, COUNT, TIME};
 use super::maps::*;
 use crate::budget::overhead::Allowance;
 
@@ -14,6 +14,8 @@ pub mod scratch {
     /// Never written.
     pub const ZEROS: usize = 0;
     pub const RECORD: usize = 24;
+    /// Counts the calls that move no data.
+    pub const OTHER_CALLS: usize = 39;
     pub const ACCOUNT: usize = 40;
     pub const REGISTERS: usize = 48;
     pub const STACK: usize = 88;
@@ -103,10 +105,7 @@ impl<'a> Program<'a> {
     pub fn set_latency(&self, code: &mut Code, start: Value, now: Variable) {
         code.block(|code, _| {
             let time = code.variable(now - start);
-            // The sign bit counts the classes without a branch for the verifier to follow.
-            let class = LATENCIES[1..].iter().fold(Value::from(0), |class, (least, _)| {
-                class + ((Value::from(*least as i64 - 1) - time) >> 63)
-            });
+            let class = class_of(time, LATENCIES[1..].iter().map(|(least, _)| *least));
             code.store(self.record(), key::KIND, (class << 8) | self.record().word(key::KIND));
             self.set_sum(code, COUNT, 1);
             self.set_sum(code, TIME, time);
@@ -120,6 +119,12 @@ impl<'a> Program<'a> {
 
     /// The same, but it may send the record with the thread's stack instead.
     pub fn count_or_send(&self, code: &mut Code, now: Variable, stack_pointer: Value) {
+        // An interpreter makes all its calls from one place. A rare large one must not get the stack of small ones.
+        code.block(|code, _| {
+            let bytes = code.variable(self.record().word(record::SUMS + BYTES));
+            let class = class_of(bytes, (2..=12).map(|power| 4_u64.pow(power)));
+            code.store(self.record(), key::KIND, (class << 16) | self.record().word(key::KIND));
+        });
         self.count_unless(code, |code, sums, sent| {
             code.block(|code, not_sent| {
                 code.when(sums.is_not(0), |code| {
@@ -224,6 +229,11 @@ impl<'a> Program<'a> {
             add_to(code, sums.into());
         });
     }
+}
+
+/// How many of the `limits` a value reaches. Sign bits count them without a branch for the verifier to follow.
+fn class_of(value: Variable, limits: impl Iterator<Item = u64>) -> Value {
+    limits.fold(Value::from(0), |class, limit| class + ((Value::from(limit as i64 - 1) - value) >> 63))
 }
 
 /// Adds a word to a hash.

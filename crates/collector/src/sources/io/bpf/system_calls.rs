@@ -34,9 +34,20 @@ const _: () = assert!(thread::ACCOUNT + ACCOUNT_WORDS == THREAD_WORDS);
 const DIRECTIONS: [Op; 2] = [Op::Read, Op::Write];
 /// Enough to reach the program's own frames from below the C library's buffering.
 const CALLER_WORDS: usize = 40;
+/// Of the calls that move no data, one in this many looks at its thread's account. The rest cost next to nothing.
+const OTHER_CALLS_A_LOOK: i64 = 16;
 
 fn byte(word: impl Into<Value>, index: i64) -> Value {
     (word.into() >> (8 * index)) & 0xff
+}
+
+/// A call's entry in the table, which is zero if it moves no data.
+fn entry_of(code: &mut Code, program: &Program, number: Variable) -> Variable {
+    let (entry, last) = (code.variable(0), CALL_NUMBERS as i64 - 1);
+    code.when(!number.exceeds(last), |code| {
+        code.set(entry, (Value::contents(&program.maps.calls) + ((number & last) << 3)).word(0));
+    });
+    entry
 }
 
 /// Copies the thread's account to the scratch memory. A kernel that keeps none leaves zeros there.
@@ -84,7 +95,16 @@ fn count_unseen(code: &mut Code, program: &Program, task: Variable, state: Varia
 /// For `sys_enter(regs, number)`.
 pub fn enter(code: &mut Code, program: &Program) -> io::Result<()> {
     let maps = program.maps;
-    let (task, number) = (code.call(Helper::TaskIds, []), code.variable(code.context.word(1)));
+    let number = code.variable(code.context.word(1));
+    let call = entry_of(code, program, number);
+    code.block(|code, end| {
+        code.jump_if(call.is_not(0), end);
+        code.jump_if(number.is(libc::SYS_execve), end);
+        let count = || program.at(scratch::OTHER_CALLS).word(0);
+        code.store(program.at(scratch::OTHER_CALLS), 0, count() + 1);
+        code.exit_if((count() & (OTHER_CALLS_A_LOOK - 1)).is_not(0));
+    });
+    let task = code.call(Helper::TaskIds, []);
     let state = code.lookup(&maps.threads, task);
     code.when(state.is(0), |code| {
         let standing = program.standing(code, task);
@@ -110,9 +130,6 @@ pub fn enter(code: &mut Code, program: &Program) -> io::Result<()> {
     code.store(state, thread::CALL, 0);
     count_unseen(code, program, task, state);
 
-    code.exit_if(number.exceeds(CALL_NUMBERS as i64 - 1));
-    let call =
-        code.variable((Value::contents(&maps.calls) + ((number & (CALL_NUMBERS as i64 - 1)) << 3)).word(0));
     code.exit_if(call.is(0));
     let register = |place: usize| program.at(scratch::REGISTERS).word(place);
     let (place, mask, native) = arch::NATIVE_MODE;
@@ -180,6 +197,10 @@ fn describe_site(code: &mut Code, program: &Program, state: Variable, current: V
 
 /// For `sys_exit(regs, result)`.
 pub fn exit(code: &mut Code, program: &Program) -> io::Result<()> {
+    let [saved_number] = program.offsets([arch::SAVED_CALL_NUMBER])?;
+    let number = code.read(code.context.word(0) + saved_number, 4);
+    let entry = entry_of(code, program, number);
+    code.exit_if(entry.is(0));
     let task = code.call(Helper::TaskIds, []);
     let state = code.lookup(&program.maps.threads, task);
     code.exit_if(state.is(0));
@@ -239,12 +260,18 @@ pub fn exit(code: &mut Code, program: &Program) -> io::Result<()> {
 
 /// For `sched_process_fork(parent, child)`.
 pub fn fork(code: &mut Code, program: &Program) -> io::Result<()> {
-    let [pid] = program.offsets(["task_struct.tgid"])?;
+    let [pid, tid] = program.offsets(["task_struct.tgid", "task_struct.pid"])?;
     let task = code.call(Helper::TaskIds, []);
-    code.exit_if(program.control(control::FOLLOWS_ALL).is_not(0));
     let standing = program.standing(code, task);
     code.exit_if(standing.is_not(RECORDED as i64));
-    let child = code.read(code.context.word(1) + pid, 4);
+    let [child, thread] = [pid, tid].map(|field| code.read(code.context.word(1) + field, 4));
+    // A new thread's account starts at zero. If the table is full, its first call says so.
+    code.set(thread, (child << 32) | thread);
+    code.run(
+        Helper::Update,
+        [(&program.maps.threads).into(), thread.address(), program.at(scratch::ZEROS), 0.into()],
+    );
+    code.exit_if(program.control(control::FOLLOWS_ALL).is_not(0));
     let followed = (&program.maps.followed).into();
     let outcome = code.call(Helper::Update, [followed, child.address(), standing.address(), 0.into()]);
     code.when(outcome.is_not(0), |code| program.count_overflow(code));
