@@ -1,5 +1,6 @@
 //! The exports of a file, even without section headers, as in one rebuilt from a process's memory.
 
+use std::ffi::CStr;
 use std::ops::Range;
 
 use object::elf::{self, FileHeader32, FileHeader64, Sym64};
@@ -129,6 +130,19 @@ impl Elf {
         } else {
             find::<FileHeader64<_>>(self, name)
         }
+    }
+
+    /// Whether any version of a 64-bit file's export is a function which gives the address.
+    pub fn has_indirect_function(&self, name: &str) -> bool {
+        let Some((symbols, names)) = self.loaded_symbols() else { return false };
+        let name_of = |symbol: &Sym64<_>| {
+            CStr::from_bytes_until_nul(
+                self.bytes().get(names.clone())?.get(symbol.st_name(LittleEndian) as usize..)?,
+            )
+            .ok()
+        };
+        let mut indirect = symbols.iter().filter(|symbol| symbol.st_type() == elf::STT_GNU_IFUNC);
+        indirect.any(|symbol| name_of(symbol).is_some_and(|own| own.to_bytes() == name.as_bytes()))
     }
 
     /// The dynamic symbols of a 64-bit file, and where their names lie in it.

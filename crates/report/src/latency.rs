@@ -83,8 +83,10 @@ impl<'a> Findings<'a> {
             let time =
                 |time: Option<u64>| time.map(|time| format!("{about}{}", duration(time))).unwrap_or_default();
             let spans = format!("{}{}", if latency.lower_bound { "≥" } else { about }, count(latency.count));
-            let times = [latency.p50, latency.p90, latency.p99, latency.p999, latency.max].map(time);
-            grid.push([spans].into_iter().chain(times).collect(), vec![latency.span.clone()]);
+            let times = [latency.p50, latency.p90, latency.p99, latency.p999].map(time);
+            let least = if latency.lower_bound || latency.estimate { "≥" } else { "" };
+            let max = latency.max.map(|max| format!("{least}{}", duration(max))).unwrap_or_default();
+            grid.push([spans].into_iter().chain(times).chain([max]).collect(), vec![latency.span.clone()]);
         }
         writeln!(output.out)?;
         grid.write(output)?;

@@ -121,6 +121,10 @@ impl Allowance {
         self.balance >= amount as f64
     }
 
+    pub fn is_full(&self) -> bool {
+        self.has(self.most)
+    }
+
     /// When it will have `amount`, if it spends nothing.
     pub fn time_to_have(&self, amount: u64) -> u64 {
         let lacking = (amount as f64 - self.balance).max(0.0);

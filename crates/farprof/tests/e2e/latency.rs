@@ -123,7 +123,7 @@ fn no_way_of_leaving_a_function_gives_a_false_span() {
         assert!((40.0 * MILLISECOND..=measured(&outcome.stdout)["total"]).contains(&total), "{row}");
         let was_left = ["throws", "jumps", "exits"].contains(&shape);
         assert_eq!(
-            outcome.stderr.contains(&format!("20 of {span} with no end")),
+            outcome.stderr.contains(&format!("20 of {span} whose end was not seen")),
             was_left,
             "{}",
             outcome.stderr
@@ -164,6 +164,11 @@ fn spans_that_are_too_frequent_are_sampled() {
     assert!(outcome.stderr.contains("Spans were sampled"), "{}", outcome.stderr);
     assert!((100.0..0.8 * calls).contains(&number(&row["timed"])), "{calls} calls: {row}");
     assert!(row["estimate"] == true, "{row}");
+    let count = number(&row["count"]);
+    assert!(
+        if row["lower-bound"] == true { count <= calls } else { count > 0.5 * calls },
+        "{calls} calls: {row}"
+    );
 }
 
 /// On AMD's processors, a breakpoint in the loop's line would make it many times as slow.
@@ -244,4 +249,7 @@ fn mistakes_in_asking_for_spans_are_explained() {
         host.run(&["collect", "latency", "--span", "function:missing", "--", "true"]).success().stderr;
     assert!(summary.contains("no function missing"), "{summary}");
     assert_eq!(report(&host, "latency")["rows"][0]["count"], 0);
+    let summary =
+        host.run(&["collect", "latency", "--span", "function:memcpy", "--", "true"]).success().stderr;
+    assert!(summary.contains("Name the variant"), "{summary}");
 }

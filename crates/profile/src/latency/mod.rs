@@ -33,7 +33,7 @@ pub struct Latency {
     pub timed: u64,
     /// Only a sample of the spans was timed, so all the figures are estimates.
     pub estimate: bool,
-    /// `count` lacks an unknown number of spans.
+    /// `count` lacks an unknown number of spans, which may be longer than `max`.
     pub lower_bound: bool,
     pub mean: Option<u64>,
     pub p50: Option<u64>,
@@ -63,7 +63,9 @@ struct Tally {
     max: u64,
     untimed: u64,
     has_untimed: bool,
-    is_sampled: bool,
+    /// The times in which spans were sampled, and how many of those have no estimate.
+    sampled: u64,
+    unknown: u64,
 }
 
 fn count_of(classes: &[LengthClass]) -> u64 {
@@ -83,12 +85,14 @@ impl Latency {
             });
             class.map(|class| class.time / class.count)
         };
+        // An estimate that lacks over a tenth of the time is neither that nor a bound.
+        let untimed = if tally.unknown * 10 > tally.sampled { 0 } else { tally.untimed };
         let mut latency = Self {
             span,
-            count: timed.saturating_add(tally.untimed),
+            count: timed.saturating_add(untimed),
             timed,
-            estimate: tally.is_sampled,
-            lower_bound: tally.has_untimed && tally.untimed == 0,
+            estimate: tally.sampled > 0,
+            lower_bound: tally.has_untimed && untimed == 0,
             mean: time.checked_div(timed),
             p50: percentile(500),
             p90: percentile(900),
@@ -157,7 +161,8 @@ impl Profile {
                     let (tally, first, count) =
                         (tallies.entry(span).or_default(), first.get(row), counts.get(row));
                     if [UNTIMED_SPANS, MISSED_SPANS].contains(&&*series.name) {
-                        tally.is_sampled |= series.name == UNTIMED_SPANS;
+                        tally.sampled += u64::from(series.name == UNTIMED_SPANS);
+                        tally.unknown += u64::from(series.name == UNTIMED_SPANS && first == 0);
                         tally.has_untimed = true;
                         add(&mut tally.untimed, first);
                     } else if let Some(from) = slow::length_of(labels).filter(|_| count > 0) {

@@ -22,7 +22,7 @@ impl Spans {
                      a new program, thread or caller, or while records were lost."
                 ));
             }
-            if is_missed || estimates.is_some() {
+            if is_missed || estimates.is_some() || probes.finder.indirect.contains(&kind) {
                 self.writer.write_untimed(
                     kind,
                     estimates.as_ref().map(|estimates| estimates[kind]),
@@ -46,6 +46,12 @@ impl Spans {
         if probes.finder.too_broad.contains(&kind) {
             let cause = format!("{} matches over {MAX_FUNCTIONS} functions in one file", self.specs[kind]);
             return Some((cause, "Name one, or their caller.".to_owned()));
+        } else if probes.finder.indirect.contains(&kind) {
+            let cause = format!(
+                "{} only picks the variant for this processor, and calls go straight there",
+                self.specs[kind]
+            );
+            return Some((cause, "Name the variant that `hotspots` shows, or its caller.".to_owned()));
         } else if probes.found[kind] {
             return None;
         }
@@ -91,7 +97,8 @@ impl Spans {
             }
             if abandoned > 0 {
                 sink.explain(format!(
-                    "Left out: {abandoned} of {spec} with no end, as after an exception, longjmp or exit."
+                    "Left out: {abandoned} of {spec} whose end was not seen, as after an exception, longjmp or exit, or \
+                     before a new caller had its probe."
                 ));
             }
             if open > 0 {

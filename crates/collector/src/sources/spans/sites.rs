@@ -59,6 +59,8 @@ pub struct Finder {
     pub other_probes: Vec<String>,
     /// The spans whose name matched too many functions in some file.
     pub too_broad: Vec<usize>,
+    /// Those whose name is an indirect function's in some file, as `memcpy` is.
+    pub indirect: Vec<usize>,
 }
 
 impl Finder {
@@ -81,6 +83,7 @@ impl Finder {
             function_spans,
             other_probes: Vec::new(),
             too_broad: Vec::new(),
+            indirect: Vec::new(),
         }
     }
 
@@ -93,8 +96,14 @@ impl Finder {
         if !self.functions.is_empty() {
             let symbols = self.functions.symbols(pid, elf, &module.definition.path);
             let mut all = self.functions.find(&symbols, false);
-            for (asked, (span, _)) in self.function_spans.iter().enumerate() {
-                if all.iter().filter(|named| named.asked == asked).count() > MAX_FUNCTIONS {
+            for (asked, ((span, _), (name, _))) in
+                self.function_spans.iter().zip(self.functions.all()).enumerate()
+            {
+                // An old version may have the same name, and gets no calls.
+                if elf.has_indirect_function(name) {
+                    all.retain(|named| named.asked != asked);
+                    self.indirect.push(*span);
+                } else if all.iter().filter(|named| named.asked == asked).count() > MAX_FUNCTIONS {
                     all.retain(|named| named.asked != asked);
                     self.too_broad.push(*span);
                 }

@@ -90,6 +90,10 @@ impl Windows {
         // While it samples, it aims at half of the limit.
         self.program_time += if self.wants_probes() { program_time } else { program_time / 2 };
         self.allowance.earn(self.program_time);
+        // A quiet time, such as the program's start, says nothing of the pace once spans are too frequent.
+        if self.allowance.is_full() && self.untimed_ns == 0.0 {
+            self.weigh(0.0);
+        }
         self.allowance.spend(cost);
         // With several threads at work, a hit holds up only one of them.
         let own_ns = (program_time as f64 - cost as f64) * elapsed.min(program_time) as f64
@@ -135,10 +139,15 @@ impl Windows {
         let estimate =
             |timed: &f64| if is_known { (timed * untimed_ns / self.own_ns).ceil() as u64 } else { 0 };
         let estimates = (untimed_ns > 0.0).then(|| self.timed.iter().map(estimate).collect());
-        for figure in self.timed.iter_mut().chain([&mut self.open_ns, &mut self.own_ns]) {
-            *figure /= 2.0;
-        }
+        self.weigh(0.5);
         estimates
+    }
+
+    /// Makes the windows so far count for less.
+    fn weigh(&mut self, weight: f64) {
+        for figure in self.timed.iter_mut().chain([&mut self.open_ns, &mut self.own_ns]) {
+            *figure *= weight;
+        }
     }
 }
 
@@ -151,7 +160,9 @@ mod tests {
     fn run(span_ns: u64, probes_ns: u64) -> (f64, f64, f64) {
         let mut windows = Windows::new(1);
         let (mut all, mut timed, mut untimed, mut cost) = (0, 0, 0, 0);
-        for now in (1..=5000).map(|step| step * 2 * MILLISECOND) {
+        // It starts with no spans.
+        windows.update(SECOND / 2, 0, SECOND / 2, |_| false);
+        for now in (251..=5250).map(|step| step * 2 * MILLISECOND) {
             let was_on = windows.wants_probes();
             let each = if was_on { probes_ns } else { 0 };
             let spans = 2 * MILLISECOND / (span_ns + each);
@@ -164,7 +175,7 @@ mod tests {
             if windows.wants_probes() && !was_on {
                 windows.opened(now);
             }
-            if now % SECOND == 0 {
+            if now % SECOND == SECOND / 2 {
                 untimed += windows.estimate().map_or(0, |estimates| estimates[0]);
             }
         }

@@ -27,6 +27,8 @@ const STRETCH: f64 = 1.5;
 const MOST_LENT: u64 = 4 * INSPECTION_INTERVAL;
 /// How many of the like waits on either side are asked.
 const NEAREST_LENDERS: usize = 4;
+/// A sum has one time for all its spans, so a larger one would stand out in a timeline.
+const FULL_SUM: u64 = 2 * crate::MILLISECOND;
 
 #[derive(Debug, Clone)]
 pub struct Span {
@@ -78,12 +80,14 @@ struct Kept {
     class: Option<Class>,
 }
 
-/// What the spans of one class add up to, where they have no rows of their own.
+/// What some spans of one class add up to, where they have no rows of their own.
 #[derive(Default)]
 struct Sum {
     /// The start of one of them, picked at random, and how many it was picked from.
     time: u64,
     picked_from: u64,
+    /// The length of those, whether or not they have rows of their own.
+    covered: u64,
     count: u64,
     length: u64,
     running: u64,
@@ -189,14 +193,20 @@ impl Timeline {
         self.waits.sort_by_key(|wait| wait.row.at.time);
         self.samples.sort_by_key(|sample| sample.row.at.time);
         let mut sums = BTreeMap::<Class, Sum>::new();
+        let mut full = Vec::new();
         let spans: Vec<_> = self.spans.extract_if(.., |span| span.during.end <= until).collect();
         let mut terms = Terms { period, lenders: self.lenders(&spans) };
         for span in spans {
             let class = Class { kind: span.kind, length: length_class(length(&span.during)) };
             let is_single = length(&span.during) >= single_from[span.kind];
-            self.divide(&span, class, is_single, &mut terms, sums.entry(class).or_default(), out);
+            let sum = sums.entry(class).or_default();
+            self.divide(&span, class, is_single, &mut terms, sum, out);
+            if sum.covered >= FULL_SUM {
+                full.extend(sums.remove_entry(&class));
+            }
         }
-        self.write_sums(sums.into_iter().collect(), out);
+        full.extend(sums);
+        self.write_sums(full, out);
 
         let keep_from = self.spans.iter().map(|span| span.during.start).fold(keep_from, u64::min);
         self.known_since = self.known_since.max(keep_from);
@@ -252,7 +262,7 @@ impl Timeline {
         out: &mut impl Parts,
     ) {
         let (begin, whole) = (span.during.start, length(&span.during));
-        sum.picked_from += 1;
+        (sum.picked_from, sum.covered) = (sum.picked_from + 1, sum.covered + whole);
         if fastrand::u64(..sum.picked_from) == 0 {
             sum.time = begin;
         }
@@ -339,8 +349,9 @@ impl Timeline {
     }
 
     /// Brief spans have a sample only now and then, so those within a factor of two in length share theirs.
-    fn write_sums(&self, sums: Vec<(Class, Sum)>, out: &mut impl Parts) {
+    fn write_sums(&self, mut sums: Vec<(Class, Sum)>, out: &mut impl Parts) {
         let octave = |(class, _): &(Class, Sum)| (class.kind, class.length.max(1).ilog2());
+        sums.sort_by_key(|sum| (octave(sum), sum.1.time));
         for alike in sums.chunk_by(|a, b| octave(a) == octave(b)) {
             let samples: Vec<usize> = alike.iter().flat_map(|(_, sum)| &sum.samples).copied().collect();
             let running: u64 = alike.iter().map(|(_, sum)| sum.running).sum();

@@ -12,6 +12,8 @@ struct Totals {
     spans: BTreeMap<Class, (u64, u64)>,
     parts: BTreeMap<(Class, &'static str), u64>,
     released: Vec<Option<Class>>,
+    /// The time and the length of each part.
+    placed: Vec<(u64, u64)>,
 }
 
 impl Parts for Totals {
@@ -20,7 +22,8 @@ impl Parts for Totals {
         *sum = (sum.0 + count, sum.1 + nanoseconds);
     }
 
-    fn part(&mut self, class: Class, _: u64, nanoseconds: u64, doing: Doing, _: bool) {
+    fn part(&mut self, class: Class, time: u64, nanoseconds: u64, doing: Doing, _: bool) {
+        self.placed.push((time, nanoseconds));
         let name = match doing {
             Doing::Seen(row) if row.is_wait => "wait",
             Doing::Seen(_) => "sampled",
@@ -79,6 +82,18 @@ fn brief_spans_share_their_samples() {
     }
     timeline.settle(u64::MAX, u64::MAX, &[u64::MAX], PERIOD, &mut totals);
     assert_eq!([totals.of("sampled"), totals.of("unsampled")], [49_500, 0]);
+}
+
+#[test]
+fn steady_spans_stay_where_they_were_in_time() {
+    let (mut timeline, mut totals) = (Timeline::default(), Totals::default());
+    let (step, tenth) = (400_000, 100_000_000);
+    timeline.spans.extend((0..2500).map(|index| span(index * step..index * step + step / 2)));
+    timeline.settle(u64::MAX, u64::MAX, &[u64::MAX], step, &mut totals);
+    for index in 0..10 {
+        let inside = totals.placed.iter().filter(|part| part.0 / tenth == index).map(|part| part.1);
+        assert!(inside.sum::<u64>().abs_diff(tenth / 2) <= FULL_SUM, "{index}");
+    }
 }
 
 #[test]
