@@ -32,6 +32,8 @@ pub struct Activation {
     /// Its position among the stack's user frames.
     pub index: usize,
     interrupted: bool,
+    /// Whether the thread was in another file's code, such as the C library's.
+    pub is_in_library: bool,
     /// Its part of the native stack.
     pub native_frame: Range<u64>,
     /// Its registers, then its stack. What is not known is zero.
@@ -100,7 +102,8 @@ impl RegisterRecovery {
                 }
             }
             if !words.is_empty() {
-                activations.push(Activation { index, interrupted: cursor.interrupted, native_frame, words });
+                let (interrupted, is_in_library) = (cursor.interrupted, frames[0].module != module);
+                activations.push(Activation { index, interrupted, is_in_library, native_frame, words });
             }
         }
         activations
@@ -137,9 +140,9 @@ impl Ranking {
         }
     }
 
-    fn likeliest(&self, words: &[u64]) -> Option<u64> {
+    fn likely(&self, words: &[u64]) -> impl Iterator<Item = u64> {
         let known = self.0.iter().take_while(|location| location.score > 0);
-        known.filter_map(|location| words.get(location.index).copied()).find(|word| *word != 0)
+        known.filter_map(|location| words.get(location.index).copied()).filter(|word| *word != 0)
     }
 }
 
@@ -169,14 +172,14 @@ impl Rankings {
         }
     }
 
-    /// The likeliest address of an activation's next instruction.
-    pub fn instruction(&self, activation: &Activation) -> Option<u64> {
-        self.instructions[usize::from(activation.interrupted)].likeliest(&activation.words)
+    /// The likely addresses of an activation's next instruction, the likeliest first.
+    pub fn instructions(&self, activation: &Activation) -> impl Iterator<Item = u64> {
+        self.instructions[usize::from(activation.interrupted)].likely(&activation.words)
     }
 
     /// The likeliest address of its innermost frame.
     pub fn frame(&self, activation: &Activation) -> Option<u64> {
-        self.frames[usize::from(activation.interrupted)].likeliest(&activation.words)
+        self.frames[usize::from(activation.interrupted)].likely(&activation.words).next()
     }
 
     /// The code that it was running, with the offset of its instruction.
@@ -189,7 +192,7 @@ impl Rankings {
         codes: &CodeCache,
         is_plausible: impl Fn(&Rc<Code>, bool) -> bool,
     ) -> Option<(Rc<Code>, u32)> {
-        let likeliest = self.instruction(activation);
+        let likeliest = self.instructions(activation).next();
         let (ranking, words) = (&self.instructions[usize::from(activation.interrupted)], &activation.words);
         let mut best = None;
         // A register is far less often stale than a slot.

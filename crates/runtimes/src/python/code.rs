@@ -35,6 +35,9 @@ pub struct Code {
     pub is_generator: bool,
     /// Whether it is one of asyncio's, that is on the stack for as long as an event loop runs.
     pub runs_event_loop: bool,
+    /// Whether it is the one of importlib's that runs a module's code.
+    pub runs_module: bool,
+    pub is_module: bool,
     /// Whether it is where a `threading.Thread` begins, with that as its first argument.
     pub starts_thread: bool,
     /// How much of its thread's stack of frames a call takes.
@@ -99,6 +102,8 @@ impl Code {
             fingerprint,
             is_generator,
             runs_event_loop: is("/asyncio/base_events.py", "run_forever") || is("/asyncio/runners.py", "run"),
+            runs_module: is("importlib._bootstrap>", "_call_with_frames_removed"),
+            is_module: &*function == "<module>",
             starts_thread: is("/threading.py", "_bootstrap"),
             frame_bytes: if is_generator { 0 } else { layout.frame_header as u64 + 8 * slots },
             short_name: field(layout.short_name),
@@ -199,6 +204,8 @@ impl Code {
             fingerprint: id,
             is_generator: false,
             runs_event_loop: false,
+            runs_module: false,
+            is_module: false,
             starts_thread: false,
             frame_bytes: 100,
             short_name: 0,

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::chain::{LiveFrame, stack_top};
 use super::code::Code;
@@ -45,6 +45,8 @@ pub struct History {
     calls: FxHashMap<(u64, bool), Vec<Call>>,
     /// The codes whose frames have ended at each address, and so could have called a frame that starts there.
     callers_by_top: FxHashMap<u64, Vec<Rc<Code>>>,
+    /// The ids of the callers in the native ones of `calls`.
+    native_callers: FxHashSet<u64>,
     /// An upper bound on the frames that `chains` keeps alive.
     frames: usize,
 }
@@ -84,6 +86,7 @@ impl History {
             }
             let (caller, offset) =
                 read[..index].last().map(|caller| (caller.code.clone(), caller.offset)).unzip();
+            self.native_callers.extend(caller.as_ref().filter(|_| frame.is_entry).map(|code| code.id));
             let call = Call { caller, offset: offset.unwrap_or(0), is_native: frame.is_entry };
             let key = |call: &Call| (call.caller.as_ref().map(|code| code.id), call.is_native);
             let calls = self.calls.entry((frame.code.id, frame.in_generator)).or_default();
@@ -102,6 +105,7 @@ impl History {
         }
         if self.calls.len() > MAX_CODES {
             self.calls.clear();
+            self.native_callers.clear();
         }
     }
 
@@ -116,6 +120,10 @@ impl History {
 
     pub fn has_seen(&self, address: u64, code: &Code) -> bool {
         self.chains.contains_key(&(address, code.id))
+    }
+
+    pub fn calls_natively(&self, code: &Code) -> bool {
+        self.native_callers.contains(&code.id)
     }
 
     pub fn calls_to(&self, frame: &LiveFrame) -> &[Call] {

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use farprof_cpython::ObjectLayout;
+use farprof_sys::clock::MILLISECOND;
 use rustc_hash::FxHashMap;
 
 use super::activation::{Activation, Rankings};
@@ -24,6 +25,12 @@ const NEAR_BYTES: u64 = 2 << 10;
 
 /// How many of the innermost live frames are worth searching, to save reading a code object again.
 const NEAR_FRAMES: usize = 64;
+
+/// How many of the likeliest locations are searched for a call's instruction.
+const CALL_SLOTS: usize = 4;
+
+/// After this long, the code of an outer activation must be known to make a native call.
+const STALE_NS: u64 = 3 * MILLISECOND;
 
 pub struct Sample<'a> {
     pub tid: u32,
@@ -112,20 +119,38 @@ impl Process {
         }
 
         let (is_prompt, is_complete) = (thread.read_at.saturating_sub(time) < PROMPT_NS, sample.is_complete);
-        let leaf = |activation| {
+        let is_stale = now.saturating_sub(time) > STALE_NS;
+        let mut leaves = Vec::<Leaf>::with_capacity(activations.len());
+        let mut is_in_import = false;
+        for (depth, activation) in activations.iter().enumerate().rev() {
             let address = rankings.frame(activation).unwrap_or(0);
-            let frame = running(thread, activation, address, rankings, codes, history).or_else(|| {
-                thread.long_running(is_prompt).iter().rfind(|frame| frame.address == address).cloned()
-            });
-            Leaf { activation, address, frame }
-        };
-        let mut leaves: Vec<_> = activations.iter().rev().map(leaf).collect();
+            // A module's code is freed after its import, and a function's may soon lie at its address.
+            let is_doubtful =
+                if depth == 0 { is_in_import && (is_stale || !is_prompt) } else { is_in_import || is_stale };
+            let is_sure = !is_doubtful || !codes.layout.is_inlined();
+            let is_believed = |frame: &LiveFrame| {
+                let is_known = if depth == 0 {
+                    !history.calls_to(frame).is_empty()
+                } else {
+                    history.calls_natively(&frame.code)
+                };
+                is_sure || is_known || is_in_import && frame.code.is_module
+            };
+            let frame =
+                running(thread, activation, address, rankings, codes, history).filter(is_believed).or_else(
+                    || thread.long_running(is_prompt).iter().rfind(|frame| frame.address == address).cloned(),
+                );
+            is_in_import = frame.as_ref().map_or(is_in_import, |frame| frame.code.runs_module);
+            leaves.push(Leaf { activation, address, frame });
+        }
         let is_empty = matches!(&leaves[..], [.., outer, inner] if inner.repeats(outer));
         if is_empty {
             leaves.pop();
         } else if let Some(Leaf { address: address @ 1.., frame, .. }) = leaves.last_mut() {
             match frame {
                 Some(frame) => tenants.sampled(*address, &frame.code),
+                // Only the interpreter's own code pushes and pops frames.
+                None if activations[0].is_in_library => {}
                 None => *frame = tenant(thread, *address, tenants, codes),
             }
         }
@@ -239,7 +264,7 @@ fn inlined_position(
     history: &History,
 ) -> Option<(Rc<Code>, u32)> {
     // No read may ever have shown a brief function, so look for its code object.
-    if let Some(likeliest) = rankings.instruction(activation)
+    if let Some(likeliest) = rankings.instructions(activation).next()
         && codes.holding(likeliest).is_none()
         && codes.is_worth_finding(likeliest)
     {
@@ -248,8 +273,18 @@ fn inlined_position(
             codes.find_near(thread.tid, likeliest);
         }
     }
-    rankings.position(activation, codes, |code, is_likely| {
+    let position = rankings.position(activation, codes, |code, is_likely| {
         let is_there = |frame: &LiveFrame| frame.runs(code) && frame.address == address;
         is_likely || thread.live.iter().any(is_there) || history.has_seen(address, code)
-    })
+    });
+    if position.is_some() || !activation.is_in_library || codes.layout.minor != 11 {
+        return position;
+    }
+    // Each kind of call keeps its instruction in its own slot. 3.11 keeps the bytecode's start too, which confirms it.
+    for word in rankings.instructions(activation).take(CALL_SLOTS) {
+        if codes.holding(word).is_none() && codes.is_worth_finding(word) {
+            codes.find_near(thread.tid, word);
+        }
+    }
+    rankings.position(activation, codes, |code, _| activation.words.contains(&code.bytecode.start))
 }
