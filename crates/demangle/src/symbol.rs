@@ -74,8 +74,9 @@ fn demangle(symbol: &str) -> Option<String> {
         return write!(name, "{rust:#}").ok().map(|()| name.0);
     }
     let stem = symbol.split('.').next()?;
-    let parsed =
-        Symbol::new_with_options(stem, &ParseOptions::default().recursion_limit(MAX_NESTING)).ok()?;
+    // The name comes first. The library cannot read some of the types that follow it, which are dropped anyway.
+    let (parsed, _) =
+        Symbol::with_tail_and_options(stem, &ParseOptions::default().recursion_limit(MAX_NESTING)).ok()?;
     let options = DemangleOptions::new().no_params().no_return_type().recursion_limit(MAX_NESTING);
     parsed.structured_demangle(&mut name, &options).ok()?;
     // An empty parameter pack leaves its comma behind.
@@ -112,6 +113,10 @@ mod tests {
             ("_ZNK2ns4Grid4sizeEv", "ns::Grid::size"),
             ("_Z4nameB5cxx11v", "name"),
             ("_Z3maxIiET_S0_S0_", "max<int>"),
+            (
+                "_ZSt9__fill_a1IPiiEN9__gnu_cxx11__enable_ifIXsrSt11__is_scalarIT0_E7__valueEvE6__typeET_S8_RKS4_",
+                "std::__fill_a1<int*, int>",
+            ),
             ("_ZN3BoxIiJEE3getEv", "Box<int>::get"),
             ("_ZN3app4work17h0123456789abcdefE.llvm.123456", "app::work"),
             ("_ZN3app4work17h0123456789abcdefE.42", "app::work"),
