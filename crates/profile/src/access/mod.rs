@@ -198,7 +198,10 @@ impl Profile {
         if query.metrics[0] == ACCESS_TIME && self.metric(CPU_TIME).is_some() {
             query.metrics.push(CPU_TIME.to_owned());
         }
-        // A filter on data leaves no CPU time.
+        // A filter on data would leave no CPU time.
+        query.filters.retain(|filter| {
+            !KEYS.iter().chain(&[MEMORY_LEVEL, SNOOP, TLB]).any(|key| *key == filter.key.name())
+        });
         let whole = self.table_by(&query, Vec::new())?.totals.into_iter().max().unwrap_or(0);
         let mut found = FxHashMap::<_, (SharedData, u64)>::default();
         for line in lines {
