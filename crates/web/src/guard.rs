@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use axum::http::{HeaderMap, header};
 use subtle::ConstantTimeEq;
 
-/// Every response has these.
+/// Every response has these, unless it sets its own.
 pub const HEADERS: [(&str, &str); 6] = [
     (
         "content-security-policy",

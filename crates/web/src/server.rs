@@ -71,6 +71,8 @@ impl Server {
             .route_layer(middleware::from_fn_with_state(app.clone(), need_token))
             // The page's own files hold no data, and a module's imports cannot carry the token.
             .route("/static/{*name}", get(async |Path(name): Path<String>| asset(&name)))
+            // Browsers ask for it again at each step of the history.
+            .route("/icon.svg", get(async || ([(header::CACHE_CONTROL, "max-age=86400")], asset("icon.svg"))))
             .route("/open", get(redeem))
             .layer(middleware::from_fn(keep_local))
             .with_state(app.clone());
@@ -117,7 +119,7 @@ async fn keep_local(request: Request, next: Next) -> Response {
             .into_response(),
     };
     for (name, value) in guard::HEADERS {
-        response.headers_mut().insert(name, HeaderValue::from_static(value));
+        response.headers_mut().entry(name).or_insert(HeaderValue::from_static(value));
     }
     response
 }

@@ -14,6 +14,7 @@ import {
   tooltipOf,
 } from "./frame-style.js";
 import { Frames, WHOLE } from "./frames.js";
+import { shortName } from "./names.js";
 import { percent } from "./units.js";
 
 export const ROW = 20;
@@ -137,7 +138,7 @@ export class Flame {
     const actions = (module !== null && this.#behaviour.actions?.(label)) || [];
     fill(
       this.#details,
-      h("strong", { title: label }, label),
+      h("strong", { title: label }, shortName(label)),
       muted([module, ...figures].filter(Boolean).join(" · ")),
       ...actions,
     );

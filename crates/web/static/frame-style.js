@@ -2,6 +2,7 @@
 
 import { hash, isDark } from "./canvas.js";
 import { facts, h } from "./dom.js";
+import { withoutGenerics } from "./names.js";
 import { percent, quantity } from "./units.js";
 
 const KERNEL_HUE = 305;
@@ -61,17 +62,6 @@ function relative({ before, after }) {
 
 /** What colour says, for those who cannot see it. @param {Change | undefined} change */
 export const changePrefix = (change) => (change && isBeyondNoise(change) ? `${relative(change)} ` : "");
-
-/** `Vec<T>::push` gives `Vec‹…›::push`. @param {string} name */
-function withoutGenerics(name) {
-  let [kept, depth] = ["", 0];
-  for (const piece of name.split(/(operator[<>=-]+|->|[<>])/)) {
-    const opens = piece === "<" && (depth > 0 || /[\w:]$/.test(kept));
-    if (depth === 0) kept += opens ? "‹…›" : piece;
-    depth += opens ? 1 : piece === ">" && depth > 0 ? -1 : 0;
-  }
-  return kept;
-}
 
 /** A name, then ever shorter forms of it: without generic arguments, then without namespaces. @param {string} name */
 function spellings(name) {

@@ -1,6 +1,7 @@
 // The ways from one view to another.
 
 import { h } from "./dom.js";
+import { shortName } from "./names.js";
 import { address, all, get, go, remember, withFilter } from "./state.js";
 
 /** @type {(text: string | Node, changes: () => Changes, attributes?: Record<string, string | number>) => HTMLElement} */
@@ -17,6 +18,9 @@ export function link(text, changes, attributes) {
 /** In a grid, which is one stop for Tab however many rows it has. @type {(text: string | Node, changes: () => Changes) => HTMLElement} */
 export const cellLink = (text, changes) =>
   link(text, changes, { tabindex: -1, title: typeof text === "string" ? text : "" });
+
+/** The same for a function. @type {(name: string, changes: () => Changes) => HTMLElement} */
+export const functionCell = (name, changes) => link(shortName(name), changes, { tabindex: -1, title: name });
 
 /** What can be done with a selected function. The views of one function will open at it. @param {string} name */
 export function functionActions(name) {

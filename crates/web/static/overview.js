@@ -22,6 +22,8 @@ export class Overview {
   );
   /** @type {Answers["overview"] | undefined} */
   #answer;
+  /** The time filter that is drawn. */
+  #filter = "";
 
   constructor() {
     redrawOnChange(this.element, () => this.#draw());
@@ -43,7 +45,9 @@ export class Overview {
     const selected = dragged
       ? { begin: 1e9 * Number(dragged[1]), end: 1e9 * Number(dragged[2]) }
       : answer.selected;
-    this.#answer = { ...answer, selected };
+    const filter = get("time-filter");
+    if (this.#answer?.strip === answer.strip && this.#filter === filter) return;
+    [this.#answer, this.#filter] = [{ ...answer, selected }, filter];
     const { metric, gauges } = answer.strip;
     fill(
       this.#legend,

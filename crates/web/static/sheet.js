@@ -1,6 +1,7 @@
 // Lays the server's tables out in a grid: the numbers first, then the names.
 
 import { h, muted } from "./dom.js";
+import { shortName } from "./names.js";
 
 /** @typedef {import("./grid.js").GridColumn} GridColumn */
 
@@ -65,13 +66,16 @@ export function fileFirst(path) {
   );
 }
 
+/** @type {(text: string, key: string) => string | Node} */
+const plainCell = (text, key) => (key === "function" ? h("span", { title: text }, shortName(text)) : text);
+
 /**
  * The names come after the first metric, so that further metrics cannot push them out of sight.
  * @param {Sheet} sheet
  * @param {(text: string, key: string, line: Line) => string | Node} keyCell
  * @returns {import("./grid.js").Content}
  */
-export function contentOf(sheet, keyCell = (text) => text) {
+export function contentOf(sheet, keyCell = plainCell) {
   const firstOther = sheet.numbers.findLastIndex(({ title }) => title === "%") + 1 || sheet.numbers.length;
   return {
     columns: numberColumns(sheet).toSpliced(firstOther, 0, ...keyColumns(sheet)),

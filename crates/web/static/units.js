@@ -5,8 +5,10 @@ const SCALES = {
   Bytes: { step: 1024, names: ["B", "KiB", "MiB", "GiB", "TiB"] },
 };
 
+const WHOLE_NUMBERS = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
+
 /** @param {number} value */
-export const count = (value) => Math.round(value).toLocaleString("en-US");
+export const count = (value) => WHOLE_NUMBERS.format(value);
 
 /** @type {(unit: Unit, value: number) => string} */
 export function quantity(unit, value) {

@@ -100,7 +100,9 @@ pub fn tree(profile: &Profile, question: &Question) -> Result<Json> {
     let tree = profile.tree(&query, &TreeOptions { inverted, open_share, ..TreeOptions::default() })?;
     let nodes: Vec<_> = tree.nodes.iter().filter(|node| node.depth >= above).collect();
     let places = nodes.iter().map(|node| {
-        json!({"depth": node.depth, "step": node.row.step(), "label": tree.label(node), "hasMore": node.pruned})
+        // Most are a function's name, which the row has too, and which is half of the answer.
+        let label = (node.is_group || tree.keys != [Key::Function, Key::Module]).then(|| tree.label(node));
+        json!({"depth": node.depth, "step": node.row.step(), "label": label, "hasMore": node.pruned})
     });
     Ok(json!({
         "sheet": sheet_of(&tree.keys, &tree.metrics, tree.totals[0], &Numbers::of_tree(&tree), nodes.iter().map(|node| &node.row)),

@@ -16,6 +16,8 @@ const MAX_BINS: u64 = 2000;
 /// Bins narrower than a few sampling periods show only where the samples happened to fall.
 const MIN_BIN_NS: u64 = 10_000_000;
 const MIN_BINS: u64 = 100;
+/// A bin is drawn as a wait from this share of it. A thread that runs has a few brief waits too.
+const LEAST_WAIT: f64 = 0.25;
 const MAX_LANES: usize = 200;
 const MAX_GAUGES: usize = 6;
 const MAX_MARKS: usize = 1000;
@@ -55,16 +57,24 @@ pub fn overview(profile: &Profile, question: &Question) -> Result<Json> {
 }
 
 /// For each lane: what `label` mostly was in each bin, as runs of `[value, number of bins]`.
-fn mostly(profile: &Profile, query: &Query, label: &str, bins: usize) -> Result<HashMap<Vec<Value>, Json>> {
+/// A value must fill `least` of a bin.
+fn mostly(
+    profile: &Profile,
+    query: &Query,
+    label: &str,
+    bins: usize,
+    least: f64,
+) -> Result<HashMap<Vec<Value>, Json>> {
     if !profile.label_keys.iter().any(|key| key == label) {
         return Ok(HashMap::new());
     }
     let group_by = [query.group_by.clone(), vec![Key::named(label)]].concat();
     let timeline = profile.timeline(&Query { group_by, ..query.clone() }, bins)?;
+    let least = (least * timeline.bin_ns as f64) as u64;
     let mut heaviest = HashMap::<&[Value], Vec<(u64, &Value)>>::new();
     for lane in &timeline.lanes {
         let Some((value, keys)) = lane.keys.split_last() else { continue };
-        let heaviest = heaviest.entry(keys).or_insert_with(|| vec![(0, &Value::Missing); bins]);
+        let heaviest = heaviest.entry(keys).or_insert_with(|| vec![(least, &Value::Missing); bins]);
         for (most, &weight) in heaviest.iter_mut().zip(&lane.bins).filter(|(most, weight)| **weight > most.0)
         {
             *most = (weight, value);
@@ -118,12 +128,14 @@ pub fn lanes(profile: &Profile, question: &Question) -> Result<Json> {
     let mut weights: HashMap<_, _> = weights.into_iter().map(|lane| (lane.keys, lane.bins)).collect();
     let waiting = Query { metrics: vec![WAIT_TIME.to_owned()], ..query.clone() };
     let has_kinds = shows_waits && !query.group_by.contains(&Key::named(WAIT_KIND));
-    let mut waits = if has_kinds { mostly(profile, &waiting, WAIT_KIND, bins)? } else { HashMap::new() };
+    let least = if is_of_waits { 0.0 } else { LEAST_WAIT };
+    let mut waits =
+        if has_kinds { mostly(profile, &waiting, WAIT_KIND, bins, least)? } else { HashMap::new() };
     // A task's own span also covers the time that it waited.
     let spans = profile.metric(TASK_TIME);
     let in_tasks =
         spans.map_or(query.clone(), |metric| Query { metrics: vec![metric.name.clone()], ..query.clone() });
-    let mut tasks = mostly(profile, &in_tasks, TASK, bins)?;
+    let mut tasks = mostly(profile, &in_tasks, TASK, bins, 0.0)?;
     let lanes = table.rows.iter().map(|Row { keys, .. }| {
         json!({"bins": weights.remove(keys), "waits": waits.remove(keys), "tasks": tasks.remove(keys)})
     });

@@ -2,7 +2,7 @@
 
 import { fill, h, pane, toolbar } from "../dom.js";
 import { Grid } from "../grid.js";
-import { cellLink, link } from "../links.js";
+import { functionCell, link } from "../links.js";
 import { contentOf, narrowed } from "../sheet.js";
 import { get, go } from "../state.js";
 import { PagedGrid, chosenFunction, finder, questionOf, refusal } from "./parts.js";
@@ -11,7 +11,9 @@ const MAX_NEIGHBOURS = 2000;
 
 /** @param {Sheet} sheet */
 const walkable = (sheet) =>
-  contentOf(sheet, (text, key) => (key === "function" ? cellLink(text, () => ({ function: text })) : text));
+  contentOf(sheet, (text, key) =>
+    key === "function" ? functionCell(text, () => ({ function: text })) : text,
+  );
 
 /** @param {string} label */
 function neighbours(label) {

@@ -49,8 +49,8 @@ export class Code {
   #lineAt = (row) =>
     this.#value(row, "line") && `${this.#value(row, "source-file")}:${this.#value(row, "line")}`;
 
-  /** @param {number} row */
-  #heat = (row) => this.#lineOf(row)?.shares[1] ?? 0;
+  /** Own time counts twice, or a call that leads back here would hide the work, as OpenMP's does. @param {number} row */
+  #heat = (row) => this.#lineOf(row)?.shares.reduce((own, total) => own + total) ?? 0;
 
   /** @param {number} row */
   #unfold(row) {

@@ -2,7 +2,7 @@
 
 import { fill, h, muted, toolbar, viewOf } from "../dom.js";
 import { filterOf } from "../filters.js";
-import { cellLink, functionActions } from "../links.js";
+import { cellLink, functionActions, functionCell } from "../links.js";
 import { contentOf, fileFirst, valueOf } from "../sheet.js";
 import { get, go, withFilter } from "../state.js";
 import { count } from "../units.js";
@@ -11,7 +11,7 @@ import { PagedGrid, finder, grouper, questionOf } from "./parts.js";
 /** A function leads to its callers, and any other first key to a filter. @param {Sheet} sheet */
 export function linkedContent(sheet) {
   return contentOf(sheet, (text, key, line) => {
-    if (key === "function") return cellLink(text, () => ({ view: "callers", function: text }));
+    if (key === "function") return functionCell(text, () => ({ view: "callers", function: text }));
     return key === sheet.keys[0].name
       ? cellLink(key === "source-file" ? fileFirst(text) : text, () => withFilter(filterOf(sheet, line)))
       : text;

@@ -1,5 +1,6 @@
 import { fill, h } from "../dom.js";
 import { link } from "../links.js";
+import { shortName } from "../names.js";
 import { all, get } from "../state.js";
 import { summaryOf } from "../summary.js";
 
@@ -43,7 +44,7 @@ export function summaryView() {
     async update({ about, ask }) {
       /** @type {(name: string, metric: string) => Node} */
       const functionLink = (name, metric) =>
-        link(name, () => ({
+        link(shortName(name), () => ({
           view: "callers",
           function: name,
           metric: about.metrics.findIndex(({ name }) => name === metric) > 0 ? metric : null,

@@ -2,12 +2,13 @@
 
 import { button, fill, h, muted, toolbar, viewOf } from "../dom.js";
 import { Grid } from "../grid.js";
+import { shortName } from "../names.js";
 import { numberCells, numberColumns, valueOf } from "../sheet.js";
 import { all, get, go, pathText, remember } from "../state.js";
 import { SelectedFunction } from "./functions.js";
 import { grouper, questionOf, refusal } from "./parts.js";
 
-const MAX_ROWS = 5000;
+const MAX_ROWS = 2000;
 /** A branch with this share of the one above it is on a hot path. */
 const HOT_SHARE = 0.3;
 /** Levels of indentation in sight. Deeper branches shift left. */
@@ -118,7 +119,8 @@ export function treeView(inverted) {
 
   /** @type {(index: number) => import("../grid.js").GridRow} */
   function row(index) {
-    const { line, label, depth, isOpen, hasMore, children } = rows[index];
+    const { line, depth, isOpen, hasMore, children } = rows[index];
+    const label = rows[index].label ?? valueOf(sheet, line, "function");
     const unfolds = hasMore || children.length > 0;
     const handle = button("", () => toggle(index), {
       class: "handle",
@@ -127,7 +129,12 @@ export function treeView(inverted) {
       onmousedown: (event) => (event.preventDefault(), grid.element.focus()),
       ondblclick: (event) => event.stopPropagation(),
     });
-    const name = h("span", { class: "branch", title: label, "--depth": depth }, unfolds && handle, label);
+    const name = h(
+      "span",
+      { class: "branch", title: label, "--depth": depth },
+      unfolds && handle,
+      shortName(label),
+    );
     const attributes = { "aria-level": depth + 1, "aria-expanded": unfolds ? isOpen : null };
     return { cells: [...numberCells(sheet, line), name, valueOf(sheet, line, "module")], attributes };
   }
