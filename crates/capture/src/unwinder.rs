@@ -11,6 +11,8 @@ use crate::space::Review;
 pub(crate) const MAX_PRELOADED_FRAMES: usize = 128;
 /// A wrong table leads to garbage, which ends a walk within so many frames.
 const REVIEWED_FRAMES: usize = 4;
+/// A signal handler that is further than this from the code that it interrupted runs on a `sigaltstack`.
+const MAX_SIGNAL_FRAME_BYTES: u64 = 64 << 10;
 
 pub(crate) struct Unwinder {
     pub walker: Walker,
@@ -104,13 +106,25 @@ impl Unwinder {
         space: Option<&AddressSpace>,
         registers: &Registers,
         copy: StackCopy,
-        trail: Trail,
+        Trail { frames, cursors }: Trail,
     ) -> CopyEnd {
         let mut memory = WatchedCopy { copy, missed: None };
-        let end = self.walk(space, registers, &mut memory, trail);
+        let first = cursors.len();
+        let end = self.walk(space, registers, &mut memory, Trail { frames, cursors });
         let missed = memory.missed.filter(|missed| end == StackEnd::CopyExhausted && *missed >= copy.start);
         let is_hole = missed.is_some_and(|missed| holes::is_hole(copy, missed));
-        CopyEnd { end: if is_hole { StackEnd::AbsentPage } else { end }, missed }
+        let end = match cursors[first..] {
+            [.., handler, last]
+                if end == StackEnd::CopyExhausted
+                    && last.interrupted
+                    && last.sp.wrapping_sub(handler.sp) > MAX_SIGNAL_FRAME_BYTES =>
+            {
+                StackEnd::OtherStack
+            }
+            _ if is_hole => StackEnd::AbsentPage,
+            _ => end,
+        };
+        CopyEnd { end, missed }
     }
 
     /// The walker for a thread that is at `pc` and `sp`, if it runs 32-bit code. With it come the holders of

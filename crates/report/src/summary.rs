@@ -297,7 +297,7 @@ pub fn describe_stacks(stacks: &StackCounts) -> String {
             StackEnd::NoUnwindInfo => "no unwind tables",
             StackEnd::Unmapped => "a caller in no known code",
             StackEnd::BadUnwindInfo => "bad unwind tables",
-            StackEnd::OtherStack => "a goroutine that had moved on, or a virtual thread",
+            StackEnd::OtherStack => "callers on another stack",
             StackEnd::AbsentPage => "a stack page that was not in memory",
             StackEnd::NoStackPointer => "in a system call, where this kernel gives no stack pointer",
             StackEnd::TooDeep => "too many frames",

@@ -90,6 +90,14 @@ fn a_stack_that_reaches_its_fibers_entry_is_whole() {
 }
 
 #[test]
+fn a_handler_on_its_own_stack_is_cut_for_that_reason() {
+    let (host, target) = (host(), SshTarget::start());
+    let program = fixture("stacks/handlers.c").build_on(&target);
+    let summary = host.collect(&target, &["--", &program, "own"]).success().stderr;
+    assert!(summary.contains("callers on another stack") && !summary.contains("deeper"), "{summary}");
+}
+
+#[test]
 fn programs_for_32_bit_x86_unwind() {
     let no_perf = SshTarget::builder().refusing(&[(libc::SYS_perf_event_open, libc::EPERM)]).start();
     let (host, root) = (host(), SshTarget::builder().root().start());
