@@ -51,7 +51,11 @@ await inBrowser(async (user) => {
   // A double click zooms once.
   await user.open("r=1&view=flame&filter=function%3Dparse");
   const graph = page.getByRole("img", { name: "Flame graph" });
-  await graph.dblclick({ position: { x: 600, y: 20 * 4 + 10 } });
+  const { x, y } = await graph.boundingBox();
+  const [clientX, clientY] = [x + 600, y + 20 * 4 + 10];
+  await page.mouse.click(clientX, clientY);
+  // Firefox's driver does not count its clicks.
+  await graph.dispatchEvent("click", { clientX, clientY, detail: 2 });
   await user.settle();
   assert.equal(new URL(page.url()).searchParams.get("zoom")?.split(".").length, 4);
 

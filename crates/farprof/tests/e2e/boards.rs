@@ -78,7 +78,8 @@ fn assert_stops_do_no_harm(machine: &Machine, build: Build) {
     let user = machine.user_target();
     assert_hotspots(machine, &user, build);
     let run = |program: &str| {
-        let app = machine.install(&build(fixture(program)));
+        // The RISC-V board has 17 MB free.
+        let app = machine.install(&build(fixture(program).flags("-DMEGABYTES=4")));
         host().run(&["collect", "-t", &user, "--frequency", "1000", "--", &app, "500"])
     };
     let outcome = run("hotspots/whole_calls.c").success();
