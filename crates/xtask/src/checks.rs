@@ -34,8 +34,7 @@ pub fn lint_the_rest() -> Result<()> {
     run(windows.env("FARPROF_AGENTS", "none"))
 }
 
-/// The only tests that may be run again, since a correct profiler fails them now and then. A name that
-/// ends with `::` stands for a module.
+/// The only tests that may be run again, since a correct profiler fails them now and then.
 const STATISTICAL: &[&str] = &[
     // It holds the shares of a few hundred random samples to a tolerance.
     "hotspots::an_overloaded_collector_sheds_openly_and_keeps_the_shares",
@@ -53,9 +52,10 @@ const STATISTICAL: &[&str] = &[
     "node::code_that_is_moved_or_replaced_does_not_get_anothers_name",
     "python::stacks_have_only_calls_that_a_trace_has",
     // These divide short runs among waits and threads, which other programs on the same CPUs disturb.
-    "holdups::",
-    "hpc::",
-    "latency::",
+    "holdups::a_locks_waits_are_charged_to_what_its_holder_did",
+    "hpc::gnu_regions_have_their_callers_times_and_imbalance",
+    "hpc::llvm_regions_have_their_callers_times_and_imbalance",
+    "latency::five_kinds_of_stall_are_named_for_an_ordinary_user_and_for_root",
 ];
 
 /// Builds as the user, and runs as root. If only statistical tests fail, they run once more.
@@ -109,10 +109,7 @@ fn chance_failures(printed: &[String]) -> Option<Vec<&str>> {
     let count = |start: &str| printed.iter().filter(|line| line.starts_with(start)).count();
     let failed: Vec<_> =
         printed.iter().filter_map(|line| line.strip_prefix("test ")?.strip_suffix(" ... FAILED")).collect();
-    let is_listed = |name: &&str| {
-        STATISTICAL.iter().any(|own| name == own || own.ends_with("::") && name.starts_with(own))
-    };
-    let is_chance = !failed.is_empty() && failed.iter().all(is_listed);
+    let is_chance = !failed.is_empty() && failed.iter().all(|name| STATISTICAL.contains(name));
     (is_chance && count("running ") == count("test result: ")).then_some(failed)
 }
 
@@ -127,7 +124,6 @@ mod tests {
         let failure = |name: &str| format!("running 1 test\ntest {name} ... FAILED\ntest result: FAILED.\n");
         let listed = failure(STATISTICAL[0]);
         assert!(is_run_again(&listed));
-        assert!(is_run_again(&failure("hpc::any")));
         assert!(!is_run_again(&(failure("launch::other") + &listed)));
         assert!(!is_run_again(&(listed + "running 3 tests\n")), "a test binary crashed");
         assert!(!is_run_again(""), "the build failed");
