@@ -51,7 +51,7 @@ await inBrowser(async (user) => {
   // A double click zooms once.
   await user.open("r=1&view=flame&filter=function%3Dparse");
   const graph = page.getByRole("img", { name: "Flame graph" });
-  const { x, y } = await graph.boundingBox();
+  const { x, y } = (await graph.boundingBox()) ?? assert.fail("the graph is hidden");
   const [clientX, clientY] = [x + 600, y + 20 * 4 + 10];
   await page.mouse.click(clientX, clientY);
   // Firefox's driver does not count its clicks.
