@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::Result;
-use farprof_sys::procfs;
+use farprof_sys::{clock, procfs};
 use farprof_wire::collector::Subject;
 use farprof_wire::polls::*;
 use farprof_wire::{
@@ -94,7 +94,7 @@ impl Polls {
     }
 
     fn scan(&mut self, sink: &mut Sink) {
-        let now = sink.now();
+        let (now, cpu_before) = (sink.now(), clock::own_thread_cpu());
         for pid in sink.tasks().live_processes() {
             self.candidates.entry(pid).or_insert(Some(now));
         }
@@ -106,9 +106,10 @@ impl Polls {
             }
             sink.tasks().is_alive(*pid) || crate::subject::is_running(*pid)
         });
-        let is_waiting = self.candidates.values().any(Option::is_some);
+        // One that has just started DPDK may have yet to start its ports.
+        let is_waiting = !found.is_empty() || self.candidates.values().any(Option::is_some);
         let rest = if is_waiting || !self.processes.is_empty() { SCAN_INTERVAL } else { SECOND };
-        self.next_scan = now + Chore::POLLS.interval_after(sink.now() - now).max(rest);
+        self.next_scan = now + Chore::POLLS.interval_after(clock::own_thread_cpu() - cpu_before).max(rest);
         self.has_dpdk |= !found.is_empty();
         for pid in found.into_iter().filter(|_| self.is_allowed) {
             match Dpdk::open(pid, sink) {
