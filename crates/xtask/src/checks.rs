@@ -51,6 +51,8 @@ const STATISTICAL: &[&str] = &[
     // These allow 0.5% of a few hundred samples to be wrong, which a correct profiler exceeds now and then.
     "node::code_that_is_moved_or_replaced_does_not_get_anothers_name",
     "python::stacks_have_only_calls_that_a_trace_has",
+    // Switch records count a stall of the virtual machine as running time, and the program's own account may not.
+    "threading::a_thread_that_execs_stops_running_under_its_old_id",
     // These divide short runs among waits and threads, which other programs on the same CPUs disturb.
     "holdups::a_locks_waits_are_charged_to_what_its_holder_did",
     "hpc::gnu_regions_have_their_callers_times_and_imbalance",
