@@ -1,6 +1,5 @@
 //! The exports of a file, even without section headers, as in one rebuilt from a process's memory.
 
-use std::ffi::CStr;
 use std::ops::Range;
 
 use object::elf::{self, FileHeader32, FileHeader64, Sym64};
@@ -57,6 +56,12 @@ pub fn unrelocate(image: &mut [u8], start: u64) -> Option<()> {
         }
     }
     Some(())
+}
+
+/// Whether a table of strings has just `name` at `offset`.
+fn is_name_at(names: &[u8], offset: u32, name: &[u8]) -> bool {
+    let rest = names.get(offset as usize..).and_then(|text| text.strip_prefix(name));
+    rest.is_some_and(|rest| rest.first() == Some(&0))
 }
 
 impl Elf {
@@ -118,10 +123,7 @@ impl Elf {
             let (symbols, names) = file.symbols_as::<Header>()?;
             let names = file.bytes().get(names)?;
             let symbol = symbols.iter().find(|symbol| {
-                let rest = names
-                    .get(symbol.st_name(LittleEndian) as usize..)
-                    .and_then(|text| text.strip_prefix(name));
-                !symbol.is_undefined(LittleEndian) && rest.is_some_and(|rest| rest.first() == Some(&0))
+                !symbol.is_undefined(LittleEndian) && is_name_at(names, symbol.st_name(LittleEndian), name)
             })?;
             Some((symbol.st_value(LittleEndian).into(), symbol.st_type() == elf::STT_GNU_IFUNC))
         }
@@ -135,14 +137,9 @@ impl Elf {
     /// Whether any version of a 64-bit file's export is a function which gives the address.
     pub fn has_indirect_function(&self, name: &str) -> bool {
         let Some((symbols, names)) = self.loaded_symbols() else { return false };
-        let name_of = |symbol: &Sym64<_>| {
-            CStr::from_bytes_until_nul(
-                self.bytes().get(names.clone())?.get(symbol.st_name(LittleEndian) as usize..)?,
-            )
-            .ok()
-        };
+        let names = self.bytes().get(names).unwrap_or_default();
         let mut indirect = symbols.iter().filter(|symbol| symbol.st_type() == elf::STT_GNU_IFUNC);
-        indirect.any(|symbol| name_of(symbol).is_some_and(|own| own.to_bytes() == name.as_bytes()))
+        indirect.any(|symbol| is_name_at(names, symbol.st_name(LittleEndian), name.as_bytes()))
     }
 
     /// The dynamic symbols of a 64-bit file, and where their names lie in it.

@@ -19,6 +19,13 @@ const MAX_LISTED_PLACES: usize = 200;
 /// By [`Module::build`]. Other modules are known by their id in their source.
 type ModuleIndex = FxHashMap<(Vec<u8>, String), usize>;
 
+/// Keeps `keys` sorted, with each once.
+pub(crate) fn list_key(keys: &mut Vec<String>, key: &str) {
+    if let Err(place) = keys.binary_search_by(|known| known.as_str().cmp(key)) {
+        keys.insert(place, key.to_owned());
+    }
+}
+
 impl Profile {
     /// Opens results as one profile. A file that is cut off or damaged is read up to that point:
     /// [`Profile::warnings`] says so.
@@ -31,7 +38,10 @@ impl Profile {
         profile.name_regions();
         profile.list_metrics()?;
         profile.name_data()?;
-        profile.list_optional_keys();
+        // A filter that works on one result of an analysis must work on the next.
+        if profile.metric(io::IO_BYTES).is_some() {
+            list_key(&mut profile.label_keys, io::IO_STACK);
+        }
         profile.align_times()?;
         profile.join_parts();
         for segment in &mut profile.segments {
@@ -65,15 +75,6 @@ impl Profile {
             self.sources.push(Source { file: self.files.len(), lacks_early_segments, ..Source::default() });
         }
         self.files.push(file);
-    }
-
-    /// A filter that works on one result of an analysis must work on the next.
-    fn list_optional_keys(&mut self) {
-        if self.metric(io::IO_BYTES).is_some()
-            && let Err(place) = self.label_keys.binary_search(&io::IO_STACK.to_owned())
-        {
-            self.label_keys.insert(place, io::IO_STACK.to_owned());
-        }
     }
 
     fn read_definitions(&mut self) -> Result<()> {
@@ -147,9 +148,7 @@ impl Profile {
             Record::Labels(id, mut labels) => {
                 segment.slow_labels.extend(SlowLabels::split(&mut labels).map(|slow| (id, slow)));
                 for (key, _) in &labels {
-                    if let Err(place) = self.label_keys.binary_search(key) {
-                        self.label_keys.insert(place, key.clone());
-                    }
+                    list_key(&mut self.label_keys, key);
                     if self.label_keys.len() > MAX_METRICS {
                         return Err(self.files[source.file].error(FormatError::OverLimit("keys of labels")));
                     }

@@ -5,6 +5,7 @@ use farprof_wire::{Analysis, Frame, ModuleKind, StackEnd, StackId};
 use rustc_hash::FxHashMap;
 
 use crate::names::{Inlined, Locator};
+use crate::open::list_key;
 use crate::segment::{Segment, Stacks};
 use crate::sites::asker;
 use crate::{Place, Profile, Result, function_name, is_library};
@@ -37,9 +38,7 @@ impl Profile {
         if !is_collected && !self.has_accesses() {
             return Ok(());
         }
-        self.label_keys.extend(KEYS.map(str::to_owned));
-        self.label_keys.sort_unstable();
-        self.label_keys.dedup();
+        KEYS.into_iter().for_each(|key| list_key(&mut self.label_keys, key));
         for index in 0..self.segments.len() {
             let mut labels = std::mem::take(&mut self.segments[index].labels);
             let (segment, mut known) = (&self.segments[index], FxHashMap::default());
